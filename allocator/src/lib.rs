@@ -1,0 +1,1 @@
+//! Decides which donors hold which slabs.

@@ -1,0 +1,1 @@
+//! The donor daemon: lends this machine's RAM.

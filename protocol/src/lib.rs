@@ -1,0 +1,1 @@
+//! Ids, limits, control messages and the authenticated channel.

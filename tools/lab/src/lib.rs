@@ -1,0 +1,1 @@
+//! Runs swapmeet on stock kernels in QEMU guests.

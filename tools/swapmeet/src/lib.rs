@@ -1,0 +1,1 @@
+//! Swap to other machines' RAM.

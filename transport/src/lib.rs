@@ -1,0 +1,1 @@
+//! Reads and writes on remote slabs, at both ends.

@@ -1,0 +1,1 @@
+//! Serves a volume as /dev/ublkbN.

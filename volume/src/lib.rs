@@ -1,0 +1,1 @@
+//! The borrower's engine, and the loop that drives it.
