@@ -1,0 +1,77 @@
+//! The lab's tools inside a guest: the agent, and the loads and probes that scenarios run.
+
+#![forbid(unsafe_code)]
+
+mod agent;
+mod device;
+mod memory;
+mod stamp;
+mod workload;
+
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpListener};
+use std::ops::Range;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(about = "The lab's tools inside a guest. PAGES is a range such as 0..512")]
+enum Command {
+    /// Run the lab's commands, as process 1
+    Agent { port: PathBuf },
+    /// Fill memory with stamped pages, rewrite them and verify them
+    Workload(workload::Options),
+    /// Write stamped pages to a device
+    Write(device::Transfer),
+    /// Read pages from a device, and fail unless each has this version
+    Verify(device::Transfer),
+    /// Write to the same pages from CPU 0 (version 1) and CPU 1 (version 2) at once
+    Race {
+        device: PathBuf,
+        #[arg(value_parser = parse_pages)]
+        pages: Range<u64>,
+    },
+    /// Print the number and version of each intact stamped page in a process's memory
+    Find { pid: u32 },
+    /// Flip one bit in each of these stamped pages in a process's memory, and print how many
+    Corrupt {
+        pid: u32,
+        #[arg(value_parser = parse_pages)]
+        pages: Range<u64>,
+    },
+    /// Greet every connection as a donor of this protocol version would
+    Greet { address: SocketAddr, version: u16 },
+}
+
+fn main() -> Result<()> {
+    match Command::parse() {
+        Command::Agent { port } => agent::serve(&port),
+        Command::Workload(options) => workload::run(&options),
+        Command::Write(transfer) => transfer.write(),
+        Command::Verify(transfer) => transfer.verify(),
+        Command::Race { device, pages } => device::race(&device, &pages),
+        Command::Find { pid } => memory::find(pid),
+        Command::Corrupt { pid, pages } => memory::corrupt(pid, &pages),
+        Command::Greet { address, version } => greet(address, version),
+    }
+}
+
+fn parse_pages(text: &str) -> Result<Range<u64>> {
+    let (start, end) = text.split_once("..").context("expected START..END")?;
+    let pages = start.parse()?..end.parse()?;
+    anyhow::ensure!(!pages.is_empty(), "the range is empty");
+    Ok(pages)
+}
+
+fn greet(address: SocketAddr, version: u16) -> Result<()> {
+    let listener = TcpListener::bind(address)?;
+    println!("{address}");
+    loop {
+        let (mut peer, _) = listener.accept()?;
+        peer.write_all(&[b"swapmeet".as_slice(), &version.to_be_bytes()].concat())?;
+        // Closing first would reset the connection, and the greeting could be lost.
+        let _however_it_ends = io::copy(&mut peer, &mut io::sink());
+    }
+}

@@ -1,0 +1,93 @@
+//! Test pages that say which they are, so a stale, misplaced or damaged one cannot pass.
+
+use std::ops::Range;
+
+use anyhow::{Result, bail};
+use swapmeet_lab::PAGE;
+
+const MAGIC: u64 = u64::from_le_bytes(*b"lab page");
+const HEADER_BYTES: usize = 24;
+
+/// Odd, so that stepping by it never repeats a word.
+const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// Decides every byte of a page. Version 0 is a page of zeros, as one that was never written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Stamp {
+    pub(crate) page: u64,
+    pub(crate) version: u64,
+}
+
+impl Stamp {
+    /// What the header of `bytes` claims, whether or not the rest bears it out.
+    pub(crate) fn claimed_by(bytes: &[u8]) -> Option<Self> {
+        let &[magic, page, version, ..] = bytes.as_chunks().0 else { return None };
+        let [magic, page, version] = [magic, page, version].map(u64::from_le_bytes);
+        (magic == MAGIC).then_some(Self { page, version })
+    }
+
+    pub(crate) fn write(self, bytes: &mut [u8]) {
+        if self.version == 0 {
+            return bytes.fill(0);
+        }
+        let (header, body) = bytes.split_at_mut(HEADER_BYTES);
+        let fields = [MAGIC, self.page, self.version].map(u64::to_le_bytes);
+        header.copy_from_slice(fields.as_flattened());
+        let mut word = (self.page ^ self.version.rotate_left(40)) << 9;
+        word = word.wrapping_mul(STEP);
+        for slot in body.as_chunks_mut().0 {
+            word = word.wrapping_add(STEP);
+            *slot = word.to_le_bytes();
+        }
+    }
+
+    pub(crate) fn matches(self, bytes: &[u8]) -> bool {
+        let mut expected = [0; PAGE];
+        self.write(&mut expected);
+        bytes == expected
+    }
+
+    pub(crate) fn verify(self, bytes: &[u8]) -> Result<()> {
+        if self.matches(bytes) {
+            return Ok(());
+        }
+        let found = match Self::claimed_by(bytes) {
+            Some(claimed) if claimed == self => "a damaged copy of it".to_owned(),
+            Some(Self { page, version }) => format!("version {version} of page {page}"),
+            None if bytes.iter().all(|&byte| byte == 0) => "zeros".to_owned(),
+            None => "bytes with no stamp".to_owned(),
+        };
+        bail!("wrong page: wanted version {} of page {}, found {found}", self.version, self.page)
+    }
+}
+
+/// Pairs each page of `buffer` with the stamp that it has as one of `pages`.
+pub(crate) fn stamped(
+    buffer: &mut [u8],
+    pages: Range<u64>,
+    version: u64,
+) -> impl Iterator<Item = (Stamp, &mut [u8])> {
+    pages.map(move |page| Stamp { page, version }).zip(buffer.chunks_exact_mut(PAGE))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_very_page_verifies() {
+        let stamp = Stamp { page: 7, version: 2 };
+        let mut bytes = [0; PAGE];
+        assert!(stamp.verify(&bytes).is_err());
+        stamp.write(&mut bytes);
+        stamp.verify(&bytes).unwrap();
+        for (page, version) in [(8, 2), (7, 1), (7, 0)] {
+            assert!(Stamp { page, version }.verify(&bytes).is_err());
+        }
+        for byte in 0..PAGE {
+            let mut damaged = bytes;
+            damaged[byte] ^= 1;
+            assert!(!stamp.matches(&damaged));
+        }
+    }
+}

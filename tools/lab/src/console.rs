@@ -1,0 +1,51 @@
+//! Recognises a kernel in trouble by what it prints.
+
+const SYMPTOMS: [&str; 11] = [
+    "Oops",
+    "BUG:", // Soft lockups too.
+    "kernel BUG at",
+    "general protection fault",
+    "Kernel panic",
+    "detected stall",
+    "detected expedited stall",
+    "blocked for more than",
+    "hard LOCKUP",
+    "Out of memory",
+    "Memory cgroup out of memory",
+];
+
+/// The first sign of trouble on a console.
+pub(crate) fn trouble(console: &str) -> Option<String> {
+    let line = console.lines().find(|line| SYMPTOMS.iter().any(|sign| line.contains(sign)))?.trim();
+    Some(if line.contains("int3") {
+        format!("{line} (a known fault of QEMU's parallel CPUs, not of the guest)")
+    } else {
+        line.to_owned()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_kind_of_trouble_is_recognised() {
+        for line in [
+            "[ 9.1] Oops: 0002 [#1] PREEMPT SMP NOPTI",
+            "[ 9.1] watchdog: BUG: soft lockup - CPU#0 stuck for 26s! [fio:212]",
+            "[ 9.1] kernel BUG at mm/swapfile.c:100!",
+            "[ 9.1] rcu: INFO: rcu_preempt self-detected stall on CPU",
+            "[ 9.1] rcu: INFO: rcu_preempt detected stalls on CPUs/tasks:",
+            "[ 9.1] INFO: task kswapd0:40 blocked for more than 120 seconds.",
+            "[ 9.1] Out of memory: Killed process 212 (fio)",
+            "[ 9.1] Memory cgroup out of memory: Killed process 212 (fio)",
+        ] {
+            assert_eq!(trouble(&format!("booting\r\n{line}\r\n")).as_deref(), Some(line));
+        }
+    }
+
+    #[test]
+    fn a_failed_read_is_for_the_scenario_to_judge() {
+        assert_eq!(trouble("[ 9.1] I/O error, dev ublkb0, sector 8 op 0x0:(READ)\r\n"), None);
+    }
+}

@@ -1,0 +1,118 @@
+//! One guest: the commands it runs and the faults it can suffer.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use crate::agent::Agent;
+use crate::console;
+use crate::process::{Output, PATIENCE, Process};
+use crate::qemu::{Machine, Qemu};
+use crate::switch::Link;
+
+/// A machine in the lab. Its commands run as root, in `sh`, with the programs under test on the path.
+pub struct Guest {
+    machine: Machine,
+    qemu: Mutex<Qemu>,
+    link: Arc<Link>,
+    pub(crate) agent: Agent,
+    run_directory: PathBuf,
+    booted: Instant,
+}
+
+impl Guest {
+    /// Returns at once. The first command waits for the boot.
+    pub(crate) fn boot(
+        machine: Machine,
+        kernel_image: &Path,
+        run_directory: &Path,
+        (link, network): (Arc<Link>, UnixStream),
+    ) -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let qemu = Qemu::start(&machine, kernel_image, run_directory, network, theirs)?;
+        Ok(Self {
+            machine,
+            qemu: Mutex::new(qemu),
+            link,
+            agent: Agent::new(ours)?,
+            run_directory: run_directory.to_owned(),
+            booted: Instant::now(),
+        })
+    }
+
+    /// Its host name.
+    pub fn name(&self) -> &str {
+        &self.machine.name
+    }
+
+    /// Its IPv4 address.
+    pub fn ipv4(&self) -> Ipv4Addr {
+        self.machine.ipv4()
+    }
+
+    /// Its IPv6 address.
+    pub fn ipv6(&self) -> Ipv6Addr {
+        self.machine.ipv6()
+    }
+
+    /// Runs a script that must succeed, line by line, and returns its standard output.
+    pub fn run(&self, script: &str) -> Result<String> {
+        self.start(script, "commands")?.succeed()
+    }
+
+    /// Runs a script that may fail.
+    pub fn attempt(&self, script: &str) -> Result<Output> {
+        self.start(script, "commands")?.wait(PATIENCE)
+    }
+
+    /// Starts one program in the background, with a log file named after it.
+    pub fn spawn(&self, command: &str) -> Result<Process<'_>> {
+        let program = command.split_whitespace().next().unwrap_or_default();
+        self.start(&format!("exec {command}"), &program.replace('/', ""))
+    }
+
+    /// A figure from `/proc/meminfo`, or from a file laid out like it, in bytes.
+    pub fn memory_figure(&self, file: &str, field: &str) -> Result<u64> {
+        let figures = self.run(&format!("cat {file}"))?;
+        let kib = figures
+            .lines()
+            .find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.strip_suffix("kB"))
+            .with_context(|| format!("{file} has no {field}"))?;
+        Ok(kib.trim().parse::<u64>()? << 10)
+    }
+
+    /// Ends it as a power cut would.
+    pub fn kill(&self) {
+        self.qemu.lock().unwrap_or_else(PoisonError::into_inner).kill();
+    }
+
+    /// Silently drops every frame to or from it. It still runs commands.
+    pub fn cut_link(&self) {
+        self.link.set_cut(true);
+    }
+
+    /// Undoes [`Guest::cut_link`].
+    pub fn restore_link(&self) {
+        self.link.set_cut(false);
+    }
+
+    /// The first sign on its console of a kernel in trouble.
+    pub(crate) fn trouble(&self) -> Result<Option<String>> {
+        let printed = fs::read(self.run_directory.join(self.machine.console_file()))
+            .with_context(|| format!("{} has no console", self.name()))?;
+        Ok(console::trouble(&String::from_utf8_lossy(&printed)))
+    }
+
+    fn start(&self, script: &str, log_name: &str) -> Result<Process<'_>> {
+        let path = self.run_directory.join(format!("{}-{log_name}.log", self.name()));
+        let mut log = File::options().create(true).append(true).open(path)?;
+        writeln!(log, "[{:.1} s] $ {script}", self.booted.elapsed().as_secs_f64())?;
+        Process::start(self, script, log)
+    }
+}

@@ -1,0 +1,51 @@
+//! Packs the little that a guest needs to reach the host's files: busybox, 9p and `init.sh`.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::kernel::Kernel;
+use crate::tool::output_of;
+
+const MODULES: [&str; 4] = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p"];
+
+/// Builds an archive that boots into the agent in `run_directory`.
+pub(crate) fn build(kernel: &Kernel, run_directory: &Path) -> Result<Vec<u8>> {
+    let staging = tempfile::tempdir()?;
+    let mut names = String::new();
+    let mut add = |name: &str, contents: &[u8]| {
+        names += &format!("{name}\n");
+        let path = staging.path().join(name);
+        fs::write(&path, contents)?;
+        fs::set_permissions(&path, Permissions::from_mode(0o755))
+    };
+
+    add("init", include_bytes!("init.sh"))?;
+    add("busybox", &fs::read("/bin/busybox").context("the lab needs busybox-static")?)?;
+    add("run-directory", run_directory.as_os_str().as_encoded_bytes())?;
+    add("kernel-directory", kernel.root.as_os_str().as_encoded_bytes())?;
+    for (place, module) in kernel.module_files(&MODULES)?.iter().enumerate() {
+        add(&format!("{place:02}.ko"), &decompressed(module)?)?;
+    }
+
+    let list = staging.path().join("list");
+    fs::write(&list, names)?;
+    output_of(
+        Command::new("cpio")
+            .args(["--create", "--format=newc", "--owner=0:0"])
+            .current_dir(&staging)
+            .stdin(File::open(list)?),
+    )
+}
+
+fn decompressed(module: &Path) -> Result<Vec<u8>> {
+    let tool = match module.extension().and_then(|extension| extension.to_str()) {
+        Some("xz") => "xz",
+        Some("zst") => "zstd",
+        _ => return Ok(fs::read(module)?),
+    };
+    output_of(Command::new(tool).args(["--decompress", "--stdout"]).arg(module))
+}

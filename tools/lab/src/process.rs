@@ -1,0 +1,175 @@
+//! A process in a guest, seen from the lab. Every wait has a deadline.
+
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::Signal;
+
+use crate::guest::Guest;
+use crate::wire::{Event, Exit, JobId, Request};
+
+/// How long any one step may take. It is there to end a hang, and says nothing about speed.
+pub const PATIENCE: Duration = Duration::from_secs(180);
+
+/// Polls until `holds` says yes. `what` completes "gave up waiting until".
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds()? {
+        ensure!(Instant::now() < deadline, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(300));
+    }
+    Ok(())
+}
+
+/// All that a finished process left behind.
+#[derive(Debug)]
+pub struct Output {
+    /// How it ended.
+    pub exit: Exit,
+    /// Its standard output.
+    pub stdout: String,
+    /// Its standard error.
+    pub stderr: String,
+}
+
+/// A command that was started in a guest. Dropping this leaves it running.
+pub struct Process<'lab> {
+    guest: &'lab Guest,
+    command: String,
+    id: JobId,
+    events: Receiver<Event>,
+    pid: u32,
+    stdout: Vec<u8>,
+    /// How much of `stdout` has been handed out as lines.
+    stdout_read: usize,
+    stderr: Vec<u8>,
+    exit: Option<Exit>,
+}
+
+impl<'lab> Process<'lab> {
+    pub(crate) fn start(guest: &'lab Guest, command: &str, log: std::fs::File) -> Result<Self> {
+        let (id, events) = guest
+            .agent
+            .start(command, log)
+            .with_context(|| format!("cannot run `{command}`: {} is dead", guest.name()))?;
+        let mut process = Self {
+            guest,
+            command: command.to_owned(),
+            id,
+            events,
+            pid: 0,
+            stdout: Vec::new(),
+            stdout_read: 0,
+            stderr: Vec::new(),
+            exit: None,
+        };
+        process.wait_for("start", PATIENCE, |process| process.pid != 0)?;
+        Ok(process)
+    }
+
+    /// Its process id in the guest.
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    /// Sends it a signal.
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        let request = Request::Signal(self.id, signal.as_raw());
+        self.guest.agent.send(&request).with_context(|| format!("cannot signal {self}"))
+    }
+
+    /// Whether it has yet to end.
+    pub fn is_running(&mut self) -> bool {
+        while let Ok(event) = self.events.try_recv() {
+            self.note(event);
+        }
+        self.exit.is_none()
+    }
+
+    /// Its next line of standard output, or `None` if it has ended without one.
+    pub fn next_line(&mut self) -> Result<Option<String>> {
+        let length = |process: &Self| {
+            process.stdout[process.stdout_read..].iter().position(|&byte| byte == b'\n')
+        };
+        self.wait_for("print a line", PATIENCE, |process| {
+            process.exit.is_some() || length(process).is_some()
+        })?;
+        let Some(length) = length(self) else { return Ok(None) };
+        let line = text(&self.stdout[self.stdout_read..][..length]);
+        self.stdout_read += length + 1;
+        Ok(Some(line))
+    }
+
+    /// Skips to its next line of standard output that contains `words`.
+    pub fn line_with(&mut self, words: &str) -> Result<String> {
+        while let Some(line) = self.next_line()? {
+            if line.contains(words) {
+                return Ok(line);
+            }
+        }
+        bail!("{self} ended without printing {words:?}: {}", text(&self.stderr))
+    }
+
+    /// Waits until its standard error contains `words`.
+    pub fn wait_for_log(&mut self, words: &str) -> Result<()> {
+        self.wait_for(&format!("log {words:?}"), PATIENCE, |process| {
+            text(&process.stderr).contains(words)
+        })
+    }
+
+    /// Waits for its end, however that turns out.
+    pub fn wait(&mut self, patience: Duration) -> Result<Output> {
+        self.wait_for("end", patience, |process| process.exit.is_some())?;
+        let exit = self.exit.context("the process has not ended")?;
+        Ok(Output { exit, stdout: text(&self.stdout), stderr: text(&self.stderr) })
+    }
+
+    /// Waits for it to succeed, and returns its standard output. Each line renews the deadline.
+    pub fn succeed(&mut self) -> Result<String> {
+        while self.next_line()?.is_some() {}
+        let Output { exit, stdout, stderr } = self.wait(Duration::ZERO)?;
+        ensure!(exit == Exit::Code(0), "{self} ended with {exit:?}: {stderr}");
+        Ok(stdout)
+    }
+
+    fn wait_for(
+        &mut self,
+        what: &str,
+        patience: Duration,
+        done: impl Fn(&Self) -> bool,
+    ) -> Result<()> {
+        let deadline = Instant::now() + patience;
+        while !done(self) {
+            match self.events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok(event) => self.note(event),
+                Err(RecvTimeoutError::Timeout) => bail!("{self} did not {what} in {patience:?}"),
+                Err(RecvTimeoutError::Disconnected) => match self.exit {
+                    Some(exit) => bail!("{self} ended with {exit:?} and did not {what}"),
+                    None => bail!("{self} did not {what}: the guest is dead"),
+                },
+            }
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, event: Event) {
+        match event {
+            Event::Started(pid) => self.pid = pid,
+            Event::Stdout(bytes) => self.stdout.extend(bytes),
+            Event::Stderr(bytes) => self.stderr.extend(bytes),
+            Event::Ended(exit) => self.exit = Some(exit),
+        }
+    }
+}
+
+impl fmt::Display for Process<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "`{}` on {}", self.command, self.guest.name())
+    }
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}

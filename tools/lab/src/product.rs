@@ -1,0 +1,178 @@
+//! Drives `memserver` and `swapmeet` in the guests, through their command lines alone.
+
+use std::net::{IpAddr, SocketAddr};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use crate::MIB;
+use crate::guest::Guest;
+use crate::lab::Lab;
+use crate::process::{Process, wait_until};
+use crate::tool::output_of;
+
+const PORT: u16 = 7464;
+
+/// The most RAM that the borrower's daemon may use: 32 MiB, 4 MiB a queue, 0.15% of the volume.
+pub fn daemon_memory_bound(queues: u64, volume_bytes: u64) -> u64 {
+    (32 + 4 * queues) * MIB + volume_bytes * 15 / 10_000
+}
+
+/// A memserver on every donor, all with one key.
+pub struct Pool<'lab> {
+    lab: &'lab Lab,
+    lend_mib: u64,
+    /// The key, at a path that every guest can read.
+    pub key_file: String,
+    /// Where each memserver listens, in the order of [`Lab::donors`].
+    pub addresses: Vec<SocketAddr>,
+    /// The memservers, in the same order.
+    pub memservers: Vec<Process<'lab>>,
+}
+
+impl<'lab> Pool<'lab> {
+    /// Has every donor lend `lend_mib`, over IPv4.
+    pub fn start(lab: &'lab Lab, lend_mib: u64) -> Result<Self> {
+        Self::start_at(lab, lend_mib, |donor| donor.ipv4().into())
+    }
+
+    /// Has every donor lend `lend_mib`, at the address that `address_of` picks.
+    pub fn start_at(
+        lab: &'lab Lab,
+        lend_mib: u64,
+        address_of: impl Fn(&Guest) -> IpAddr,
+    ) -> Result<Self> {
+        let key_file = lab.directory().join("key");
+        if !key_file.exists() {
+            let swapmeet = lab.directory().join("bin/swapmeet");
+            output_of(Command::new(swapmeet).arg("keygen").arg(&key_file))?;
+        }
+        let mut pool = Self {
+            lab,
+            lend_mib,
+            key_file: key_file.display().to_string(),
+            addresses: lab.donors().iter().map(|donor| (address_of(donor), PORT).into()).collect(),
+            memservers: Vec::new(),
+        };
+        pool.memservers =
+            (0..lab.donors().len()).map(|donor| pool.spawn(donor)).collect::<Result<_>>()?;
+        for (memserver, address) in pool.memservers.iter_mut().zip(&pool.addresses) {
+            memserver.line_with(&address.to_string())?;
+        }
+        Ok(pool)
+    }
+
+    /// Kills one donor's memserver and starts another, which holds nothing, in its place.
+    pub fn restart(&mut self, donor: usize) -> Result<()> {
+        self.memservers[donor].signal(crate::Signal::KILL)?;
+        self.memservers[donor].wait(crate::PATIENCE)?;
+        self.memservers[donor] = self.spawn(donor)?;
+        self.memservers[donor].line_with(&self.addresses[donor].to_string())?;
+        Ok(())
+    }
+
+    /// The command line that asks this pool for swap.
+    pub fn swap_command(&self, options: &str) -> String {
+        let join: Vec<_> = self.addresses.iter().map(SocketAddr::to_string).collect();
+        format!("swapmeet swap --join {} --key-file {} {options}", join.join(","), self.key_file)
+    }
+
+    /// Gives the borrower swap in this pool.
+    pub fn swap(&self, options: &str) -> Result<Swap<'lab>> {
+        let borrower = self.lab.borrower();
+        let mut daemon = borrower.spawn(&self.swap_command(options))?;
+        let device = daemon.line_with("/dev/ublkb")?;
+        Ok(Swap { borrower, daemon, device })
+    }
+
+    /// As [`Pool::swap`], but with the kernel's swapping turned off, so the device is free for I/O.
+    pub fn raw_device(&self, options: &str) -> Result<Swap<'lab>> {
+        let swap = self.swap(options)?;
+        swap.borrower.run(&format!("swapoff {}", swap.device))?;
+        Ok(swap)
+    }
+
+    fn spawn(&self, donor: usize) -> Result<Process<'lab>> {
+        let Self { lend_mib, key_file, addresses, .. } = self;
+        let address = addresses[donor];
+        self.lab.donors()[donor].spawn(&format!(
+            "memserver --lend {lend_mib}M --listen {address} --key-file {key_file}"
+        ))
+    }
+}
+
+/// A swap volume, and the daemon that serves it.
+pub struct Swap<'lab> {
+    /// Where it is served.
+    pub borrower: &'lab Guest,
+    /// `swapmeet swap`.
+    pub daemon: Process<'lab>,
+    /// `/dev/ublkbN`.
+    pub device: String,
+}
+
+impl Swap<'_> {
+    /// What `swapmeet status` says.
+    pub fn status(&self) -> Result<Status> {
+        let json = self.borrower.run("swapmeet status swap --json")?;
+        serde_json::from_str(&json).with_context(|| format!("cannot read the status {json}"))
+    }
+
+    /// Waits until the status shows `state`.
+    pub fn wait_for(&self, state: State) -> Result<()> {
+        wait_until(&format!("the volume is {state:?}"), || Ok(self.status()?.state == state))
+    }
+
+    /// A memory figure of the daemon, such as `VmRSS`, in bytes.
+    pub fn daemon_memory(&self, field: &str) -> Result<u64> {
+        self.borrower.memory_figure(&format!("/proc/{}/status", self.daemon.pid()), field)
+    }
+
+    /// Detaches the volume, and waits for its daemon to end well.
+    pub fn detach(mut self) -> Result<()> {
+        self.borrower.run("swapmeet detach swap")?;
+        self.daemon.succeed().map(drop)
+    }
+}
+
+/// The parts of `swapmeet status --json` that the lab uses. They are declared here, apart from the
+/// product's own types, so that a change of spelling fails a test.
+#[derive(Debug, Deserialize)]
+#[expect(missing_docs, reason = "the fields are the product's interface")]
+pub struct Status {
+    pub state: State,
+    pub device: String,
+    pub worker_pid: u32,
+    pub size_bytes: u64,
+    pub copies: u64,
+    pub held_bytes: u64,
+    pub written_bytes: u64,
+    pub checksum_errors: u64,
+    pub queue_allocations: u64,
+    pub donors: Vec<DonorStatus>,
+}
+
+/// One donor in a [`Status`].
+#[derive(Debug, Deserialize)]
+#[expect(missing_docs, reason = "the fields are the product's interface")]
+pub struct DonorStatus {
+    pub name: String,
+    pub transport: String,
+    pub held_bytes: u64,
+    pub reachable: bool,
+}
+
+/// The state of a volume.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    /// Every slab has all its copies.
+    Healthy,
+    /// Some slab lacks a copy.
+    Degraded,
+    /// Some slab has no reachable copy.
+    Waiting,
+    /// Some data is lost.
+    Failed,
+}

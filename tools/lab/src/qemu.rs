@@ -1,0 +1,103 @@
+//! The QEMU process of one guest.
+
+use std::fs::File;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+
+use anyhow::{Context, Result};
+
+use crate::switch::Mac;
+
+/// The initramfs's name in the run directory.
+pub(crate) const INITRAMFS: &str = "initramfs";
+
+/// One guest's identity and hardware.
+pub(crate) struct Machine {
+    pub(crate) name: String,
+    /// The last part of each of its addresses.
+    pub(crate) number: u8,
+    pub(crate) memory_mib: u64,
+    pub(crate) cpus: u8,
+    pub(crate) parallel_cpus: bool,
+}
+
+impl Machine {
+    pub(crate) fn mac(&self) -> Mac {
+        [2, 0, 0, 0, 0, self.number]
+    }
+
+    pub(crate) fn ipv4(&self) -> Ipv4Addr {
+        Ipv4Addr::new(192, 0, 2, self.number)
+    }
+
+    pub(crate) fn ipv6(&self) -> Ipv6Addr {
+        Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, self.number.into())
+    }
+
+    /// Where its console goes, within the run directory.
+    pub(crate) fn console_file(&self) -> PathBuf {
+        format!("{}-console.log", self.name).into()
+    }
+}
+
+/// A running guest. It ends when this is dropped, or with the thread that started it.
+pub(crate) struct Qemu(Child);
+
+impl Qemu {
+    /// Boots `machine`, always under emulation: where KVM is nested it can open and then hang.
+    pub(crate) fn start(
+        machine: &Machine,
+        kernel_image: &Path,
+        run_directory: &Path,
+        network: UnixStream,
+        agent: UnixStream,
+    ) -> Result<Self> {
+        let Machine { name, memory_mib, cpus, parallel_cpus, .. } = machine;
+        let threads = if *parallel_cpus { "multi" } else { "single" };
+        let mac = machine.mac().map(|byte| format!("{byte:02x}")).join(":");
+        let kernel_options = format!(
+            "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check \
+             lab_name={name} lab_ipv4={} lab_ipv6={}",
+            machine.ipv4(),
+            machine.ipv6(),
+        );
+        let child = Command::new("setpriv")
+            .args(["--pdeathsig", "KILL", "qemu-system-x86_64"])
+            .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
+            .args(["-accel", &format!("tcg,thread={threads}"), "-cpu", "max"])
+            .args(["-smp", &cpus.to_string(), "-m", &memory_mib.to_string()])
+            .args(["-initrd", INITRAMFS, "-append", &kernel_options, "-kernel"])
+            .arg(kernel_image)
+            .args(["-serial", &format!("file:{}", machine.console_file().display())])
+            .arg("-virtfs")
+            .arg("local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap")
+            // The two sockets go in as QEMU's standard streams, so they need no names.
+            .stdin(OwnedFd::from(network))
+            .args(["-netdev", "socket,id=network,fd=0"])
+            .args(["-device", &format!("virtio-net-pci,netdev=network,mac={mac},romfile=")])
+            .stdout(OwnedFd::from(agent))
+            .args(["-chardev", "socket,id=agent,fd=1", "-device", "virtio-serial-pci,max_ports=2"])
+            .args(["-device", "virtserialport,chardev=agent,nr=1,name=agent"])
+            .stderr(File::create(run_directory.join(format!("{name}-qemu.log")))?)
+            .current_dir(run_directory)
+            .spawn()
+            .context("cannot start QEMU through setpriv")?;
+        Ok(Self(child))
+    }
+
+    /// Pulls the plug.
+    pub(crate) fn kill(&mut self) {
+        // Either fails only where the process is gone already.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+impl Drop for Qemu {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
