@@ -1,3 +1,10 @@
 //! Scenarios that run the real programs on real kernels, in the guests of the lab.
 
+mod copies;
+mod device;
+mod observe;
+mod outages;
+mod refusals;
+mod stopping;
+mod swapping;
 mod the_lab;

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
-use swapmeet_lab::{Exit, Lab, PATIENCE, Plan};
+use swapmeet_lab::{Exit, Lab, MIB, PATIENCE, Plan};
 use swapmeet_tests::{check, in_lab};
 
 #[test]
@@ -18,10 +18,10 @@ fn a_kernel_crash_fails_the_run_even_if_the_scenario_ignores_it() {
 
 #[test]
 fn without_swap_the_workload_is_killed_and_that_fails_the_run() {
-    let plan = Plan::with_donors(0);
-    let outcome = in_lab(plan, |lab| {
-        lab.borrower().attempt(&format!("lab-guest workload {}", plan.borrower_mib))?;
-        // The agent has outlived the pressure.
+    let outcome = in_lab(Plan::with_donors(0), |lab| {
+        let ram_mib = lab.borrower().memory_figure("/proc/meminfo", "MemTotal")? / MIB;
+        lab.borrower().attempt(&format!("lab-guest workload {ram_mib}"))?;
+        // The agent has outlived the pressure, and its children get no protection from it.
         assert_eq!(lab.borrower().run("cat /proc/self/oom_score_adj")?, "0\n");
         Ok(())
     });

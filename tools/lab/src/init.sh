@@ -37,7 +37,6 @@ echo /run/bin/modprobe >/host/proc/sys/kernel/modprobe
 # An MTU of 4200 lets one RoCE packet carry a whole page.
 exec switch_root /host /usr/bin/env -i \
     PATH="$run_directory/bin:/run/bin:/usr/sbin:/usr/bin:/sbin:/bin" /bin/sh -euc "
-    modprobe --all virtio_net rdma_rxe rdma_ucm ublk_drv
     ip link set lo up
     ip link set eth0 mtu 4200 up
     ip address add $lab_ipv4/24 dev eth0

@@ -1,4 +1,4 @@
-//! Packs the little that a guest needs to reach the host's files: busybox, 9p and `init.sh`.
+//! Packs the little that a guest needs to reach the host's files: busybox, modules and `init.sh`.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -10,7 +10,17 @@ use anyhow::{Context, Result};
 use crate::kernel::Kernel;
 use crate::tool::output_of;
 
-const MODULES: [&str; 4] = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p"];
+/// Every module that a guest starts with. The host decompresses them much faster than it could.
+const MODULES: [&str; 8] = [
+    "virtio_pci",
+    "virtio_console",
+    "virtio_net",
+    "9pnet_virtio",
+    "9p",
+    "rdma_rxe",
+    "rdma_ucm",
+    "ublk_drv",
+];
 
 /// Builds an archive that boots into the agent in `run_directory`.
 pub(crate) fn build(kernel: &Kernel, run_directory: &Path) -> Result<Vec<u8>> {

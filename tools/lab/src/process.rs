@@ -1,5 +1,6 @@
 //! A process in a guest, seen from the lab. Every wait has a deadline.
 
+use std::fs::File;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
@@ -49,7 +50,7 @@ pub struct Process<'lab> {
 }
 
 impl<'lab> Process<'lab> {
-    pub(crate) fn start(guest: &'lab Guest, command: &str, log: std::fs::File) -> Result<Self> {
+    pub(crate) fn start(guest: &'lab Guest, command: &str, log: File) -> Result<Self> {
         let (id, events) = guest
             .agent
             .start(command, log)

@@ -4,12 +4,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use rustix::process::Signal;
 use serde::Deserialize;
 
 use crate::MIB;
 use crate::guest::Guest;
 use crate::lab::Lab;
-use crate::process::{Process, wait_until};
+use crate::process::{PATIENCE, Process, wait_until};
 use crate::tool::output_of;
 
 const PORT: u16 = 7464;
@@ -65,8 +66,8 @@ impl<'lab> Pool<'lab> {
 
     /// Kills one donor's memserver and starts another, which holds nothing, in its place.
     pub fn restart(&mut self, donor: usize) -> Result<()> {
-        self.memservers[donor].signal(crate::Signal::KILL)?;
-        self.memservers[donor].wait(crate::PATIENCE)?;
+        self.memservers[donor].signal(Signal::KILL)?;
+        self.memservers[donor].wait(PATIENCE)?;
         self.memservers[donor] = self.spawn(donor)?;
         self.memservers[donor].line_with(&self.addresses[donor].to_string())?;
         Ok(())

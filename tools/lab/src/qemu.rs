@@ -67,7 +67,8 @@ impl Qemu {
         let child = Command::new("setpriv")
             .args(["--pdeathsig", "KILL", "qemu-system-x86_64"])
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
-            .args(["-accel", &format!("tcg,thread={threads}"), "-cpu", "max"])
+            // Emulated vector and string instructions are slower than the plain code they replace.
+            .args(["-accel", &format!("tcg,thread={threads}"), "-cpu", "qemu64"])
             .args(["-smp", &cpus.to_string(), "-m", &memory_mib.to_string()])
             .args(["-initrd", INITRAMFS, "-append", &kernel_options, "-kernel"])
             .arg(kernel_image)

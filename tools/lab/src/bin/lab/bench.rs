@@ -8,7 +8,7 @@ use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, State, daemon_memory_bound};
 
 use crate::mirror;
 
-const VOLUME_MIB: u64 = 128;
+const VOLUME_MIB: u64 = 64;
 
 struct Row {
     name: &'static str,

@@ -1,0 +1,80 @@
+//! Donors go silent, come back or restart. I/O waits, or fails once the loss is certain.
+
+use anyhow::Result;
+use swapmeet_lab::{Guest, Lab, Plan, Pool, State, Swap, wait_until};
+use swapmeet_tests::{check, in_lab};
+
+use crate::observe::{Pages, SLAB_PAGES, expect_io_error, expect_waiting, pages_held};
+
+#[test]
+fn io_waits_for_a_current_copy_and_never_takes_a_stale_one() -> Result<()> {
+    in_lab(Plan::with_donors(2), |lab| {
+        let pool = Pool::start(lab, 16)?;
+        let swap = pool.raw_device("--size 16M")?;
+        check!((lab, &pool, &swap) =>
+            io_waits_out_a_cut_of_every_link,
+            a_copy_that_missed_a_write_is_never_read,
+        );
+        assert_eq!(swap.status()?.queue_allocations, 0);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_donor_that_restarts_with_the_only_copy_fails_the_volume() -> Result<()> {
+    in_lab(Plan::with_donors(1), |lab| {
+        let mut pool = Pool::start(lab, 16)?;
+        let swap = pool.raw_device("--size 16M --copies 1")?;
+        swap.write(0..64, 1)?;
+        pool.restart(0)?;
+        expect_io_error(swap.start("verify", 0..64, 1)?)?;
+        expect_io_error(swap.start("write", 0..64, 2)?)?;
+        swap.wait_for(State::Failed)
+    })
+}
+
+fn io_waits_out_a_cut_of_every_link((lab, _, swap): (&Lab, &Pool, &Swap)) -> Result<()> {
+    swap.write(0..64, 1)?;
+    lab.borrower().cut_link();
+    swap.wait_for(State::Waiting)?;
+    let mut read = swap.start("verify", 0..64, 1)?;
+    expect_waiting(&mut read)?;
+    lab.borrower().restore_link();
+    read.succeed()?;
+    // Silence alone makes no copy stale.
+    swap.wait_for(State::Healthy)
+}
+
+fn a_copy_that_missed_a_write_is_never_read((lab, pool, swap): (&Lab, &Pool, &Swap)) -> Result<()> {
+    let [stale, current] = [&lab.donors()[0], &lab.donors()[1]];
+    let pages = 0..2 * SLAB_PAGES;
+    swap.write(pages.clone(), 2)?;
+    stale.cut_link();
+    swap.write(pages.clone(), 3)?;
+    assert_eq!(swap.status()?.state, State::Degraded);
+    stale.restore_link();
+    wait_until_reachable(swap, stale)?;
+    assert!(pages_held(lab, pool, 0)?.iter().any(|&(_, version)| version == 2));
+
+    current.cut_link();
+    let mut read = swap.start("verify", 0..SLAB_PAGES, 3)?;
+    let mut write = swap.start("write", SLAB_PAGES..SLAB_PAGES + 8, 4)?;
+    swap.wait_for(State::Waiting)?;
+    expect_waiting(&mut read)?;
+    assert!(write.is_running(), "a write was answered with no current copy in reach");
+    current.restore_link();
+    read.succeed()?;
+    write.succeed()?;
+    swap.verify(SLAB_PAGES..SLAB_PAGES + 8, 4)?;
+
+    // The checksums would catch a stale page too, but it must not come to that.
+    let status = swap.status()?;
+    assert_eq!((status.state, status.checksum_errors), (State::Degraded, 0));
+    Ok(())
+}
+
+fn wait_until_reachable(swap: &Swap, guest: &Guest) -> Result<()> {
+    wait_until(&format!("{} is reachable", guest.name()), || {
+        Ok(swap.status()?.donors.iter().any(|donor| donor.name == guest.name() && donor.reachable))
+    })
+}

@@ -1,0 +1,143 @@
+//! The main job: a borrower with no disk and default sysctls swaps to its donors.
+
+use anyhow::Result;
+use swapmeet_lab::{Guest, Lab, MIB, PAGE, Plan, Pool, Process, State, Swap, daemon_memory_bound};
+use swapmeet_tests::{check, in_lab};
+
+use crate::observe::{expect_no_failed_request, expect_waiting, threads};
+
+const PLAN: Plan = Plan::with_donors(3);
+const VOLUME_MIB: u64 = 2 * PLAN.borrower_mib;
+const QUEUES: u64 = 2;
+
+/// `PF_MEMALLOC_NOIO | PF_LOCAL_THROTTLE`, which `PR_SET_IO_FLUSHER` sets.
+const IO_FLUSHER: u64 = 0x0008_0000 | 0x0010_0000;
+
+#[test]
+fn a_workload_of_twice_the_ram_verifies_and_the_daemon_stays_out_of_swap() -> Result<()> {
+    in_lab(PLAN, |lab| {
+        let default_reserve = min_free_kbytes(lab.borrower())?;
+        let mut swap = start_swap(lab)?;
+        assert!(min_free_kbytes(lab.borrower())? > default_reserve);
+        swap.daemon.wait_for_log("min_free_kbytes")?;
+
+        let faults_at_start = major_faults(&swap)?;
+        check!(&swap =>
+            twice_a_cgroups_limit_verifies,
+            twice_the_ram_verifies,
+            every_thread_is_safe_to_swap_through,
+            the_daemon_stays_within_its_memory_bound,
+            the_queue_threads_never_allocated,
+        );
+        assert_eq!(major_faults(&swap)?, faults_at_start);
+        assert_eq!(swap.status()?.state, State::Healthy);
+        expect_no_failed_request(lab.borrower())
+    })
+}
+
+#[test]
+fn a_donor_killed_in_mid_run_costs_no_page() -> Result<()> {
+    in_lab(PLAN, |lab| {
+        let swap = start_swap(lab)?;
+        let victim = &lab.donors()[1];
+        let mut workload = overload(lab.borrower(), twice_the_ram_mib(lab.borrower())?)?;
+        workload.line_with("fill 80%")?;
+        victim.kill();
+        workload.succeed()?;
+
+        let status = swap.status()?;
+        assert_eq!(status.state, State::Degraded);
+        assert_eq!(status.donors.len(), lab.donors().len(), "every donor was in use");
+        for donor in &status.donors {
+            assert_eq!(donor.reachable, donor.name != victim.name(), "{status:?}");
+        }
+        check!(&swap => the_queue_threads_never_allocated);
+        expect_no_failed_request(lab.borrower())
+    })
+}
+
+#[test]
+fn swapping_waits_while_every_link_is_cut_and_then_goes_on() -> Result<()> {
+    in_lab(Plan::with_donors(2), |lab| {
+        let swap = Pool::start(lab, 256)?.swap("--size 256M")?;
+        let faults_at_start = major_faults(&swap)?;
+        // All of the RAM is more than fits, so the last part of the fill cannot do without swap.
+        let mut workload = overload(lab.borrower(), PLAN.borrower_mib)?;
+        workload.line_with("fill 70%")?;
+        lab.borrower().cut_link();
+        expect_waiting(&mut workload)?;
+        lab.borrower().restore_link();
+        workload.succeed()?;
+
+        assert_eq!(major_faults(&swap)?, faults_at_start);
+        check!(&swap => the_queue_threads_never_allocated);
+        expect_no_failed_request(lab.borrower())
+    })
+}
+
+fn twice_a_cgroups_limit_verifies(swap: &Swap) -> Result<()> {
+    let before = mib_swapped_in(swap.borrower)?;
+    swap.borrower.run("lab-guest workload 32 --limit-mib 16")?;
+    assert!(mib_swapped_in(swap.borrower)? >= before + 16);
+    Ok(())
+}
+
+fn twice_the_ram_verifies(swap: &Swap) -> Result<()> {
+    let workload_mib = twice_the_ram_mib(swap.borrower)?;
+    let before = mib_swapped_in(swap.borrower)?;
+    overload(swap.borrower, workload_mib)?.succeed()?;
+    assert!(mib_swapped_in(swap.borrower)? >= before + workload_mib / 2);
+    Ok(())
+}
+
+fn every_thread_is_safe_to_swap_through(swap: &Swap) -> Result<()> {
+    let pid = swap.status()?.worker_pid;
+    assert_eq!(pid, swap.daemon.pid());
+    let threads = threads(swap.borrower, pid)?;
+    let queues = threads.iter().filter(|thread| thread.name.starts_with("queue-"));
+    assert_eq!(queues.count() as u64, QUEUES, "{threads:?}");
+    for thread in &threads {
+        assert_eq!(thread.flags & IO_FLUSHER, IO_FLUSHER, "{thread:?}");
+    }
+    assert_eq!(swap.borrower.run(&format!("cat /proc/{pid}/oom_score_adj"))?, "-1000\n");
+    assert_eq!(swap.daemon_memory("VmSwap")?, 0);
+    Ok(())
+}
+
+fn the_daemon_stays_within_its_memory_bound(swap: &Swap) -> Result<()> {
+    let peak = swap.daemon_memory("VmHWM")?;
+    let bound = daemon_memory_bound(QUEUES, VOLUME_MIB * MIB);
+    assert!(peak <= bound, "{peak} bytes are more than {bound}");
+    Ok(())
+}
+
+fn the_queue_threads_never_allocated(swap: &Swap) -> Result<()> {
+    assert_eq!(swap.status()?.queue_allocations, 0);
+    Ok(())
+}
+
+fn start_swap(lab: &Lab) -> Result<Swap<'_>> {
+    Pool::start(lab, 384)?.swap(&format!("--size {VOLUME_MIB}M --queues {QUEUES}"))
+}
+
+/// Starts a workload that fills `mib` and then verifies it.
+fn overload(guest: &Guest, mib: u64) -> Result<Process<'_>> {
+    guest.spawn(&format!("lab-guest workload {mib} --rewrites 0"))
+}
+
+fn twice_the_ram_mib(guest: &Guest) -> Result<u64> {
+    Ok(2 * guest.memory_figure("/proc/meminfo", "MemTotal")?.div_ceil(MIB))
+}
+
+fn mib_swapped_in(guest: &Guest) -> Result<u64> {
+    let pages: u64 = guest.run("sed -n 's/^pswpin //p' /proc/vmstat")?.trim().parse()?;
+    Ok(pages * PAGE as u64 / MIB)
+}
+
+fn min_free_kbytes(guest: &Guest) -> Result<u64> {
+    Ok(guest.run("cat /proc/sys/vm/min_free_kbytes")?.trim().parse()?)
+}
+
+fn major_faults(swap: &Swap) -> Result<u64> {
+    Ok(threads(swap.borrower, swap.daemon.pid())?.iter().map(|thread| thread.major_faults).sum())
+}
