@@ -1,0 +1,42 @@
+//! Random identifiers.
+
+use serde::{Deserialize, Serialize};
+
+/// Names one volume, for ever and across the pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct VolumeId(pub [u8; 16]);
+
+/// Names one run of a memserver. A restarted donor is empty, and has a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Incarnation(pub [u8; 16]);
+
+/// Admits one data connection, once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Token(pub [u8; 16]);
+
+impl VolumeId {
+    /// An id that nobody has used.
+    pub fn random() -> Self {
+        Self(random_bytes())
+    }
+}
+
+impl Incarnation {
+    /// An id that nobody has used.
+    pub fn random() -> Self {
+        Self(random_bytes())
+    }
+}
+
+impl Token {
+    /// A token that nobody can guess.
+    pub fn random() -> Self {
+        Self(random_bytes())
+    }
+}
+
+pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("getrandom(2) does not fail once the kernel has booted");
+    bytes
+}

@@ -1,0 +1,80 @@
+//! The pool's key, and its form in a file.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::ids::random_bytes;
+
+const PREFIX: &str = "swapmeet-key-v1:";
+
+/// The secret that every member of a pool shares.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Key([u8; 32]);
+
+/// Text that does not hold a key.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a key is `{PREFIX}` and 64 hexadecimal digits")]
+pub struct BadKey;
+
+impl Key {
+    /// What programs use when they were given no key. It is no secret, so it is for loopback only.
+    pub const NONE: Self = Self([0; 32]);
+
+    /// A new secret.
+    pub fn random() -> Self {
+        Self(random_bytes())
+    }
+
+    /// The contents of a key file.
+    pub fn to_text(&self) -> String {
+        format!("{PREFIX}{}\n", hex::encode(self.0))
+    }
+
+    pub(crate) fn as_bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+}
+
+impl FromStr for Key {
+    type Err = BadKey;
+
+    fn from_str(text: &str) -> Result<Self, BadKey> {
+        let text = text.trim_start_matches('\u{feff}').trim();
+        let digits = text.strip_prefix(PREFIX).ok_or(BadKey)?;
+        hex::FromHex::from_hex(digits).map(Self).map_err(|_| BadKey)
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key(..)")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_survives_the_editors_that_it_passes_through() {
+        let key = Key::random();
+        let line = key.to_text().trim().to_owned();
+        for text in [line.clone(), format!("{line}\r\n"), format!("\u{feff}{line}\n\n")] {
+            assert_eq!(text.parse(), Ok(key.clone()));
+        }
+    }
+
+    #[test]
+    fn version_1_of_the_file_stays_readable() {
+        let text = format!("swapmeet-key-v1:{}\n", "0f".repeat(32));
+        assert_eq!(text.parse(), Ok(Key([0x0f; 32])));
+    }
+
+    #[test]
+    fn anything_else_is_refused() {
+        let whole = Key::random().to_text();
+        for text in ["", "hunter2", &whole[..40], &whole.replace("v1", "v2")] {
+            assert_eq!(text.parse::<Key>(), Err(BadKey));
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! The sizes and bounds that donors and borrowers agree on.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+/// The version of the control protocol that this build speaks.
+pub const PROTOCOL_VERSION: u16 = 1;
+
+/// Where a memserver listens unless told otherwise.
+pub const DEFAULT_PORT: u16 = 7464;
+
+/// The device's logical block, and the unit of checksums.
+pub const PAGE_BYTES: usize = 4096;
+
+/// How large a volume may be.
+pub const VOLUME_BYTES: RangeInclusive<u64> = 16 << 20..=16 << 40;
+
+/// How large a slab may be. It is a power of two, though a volume's last slab may be cut short.
+pub const SLAB_BYTES: RangeInclusive<u64> = 2 << 20..=1 << 30;
+
+/// The most slabs in one volume.
+pub const MAX_SLABS: u32 = 16_384;
+
+/// The most copies of one slab.
+pub const MAX_COPIES: u8 = 4;
+
+/// The most queues of one device, and so the most data connections from it to one donor.
+pub const MAX_QUEUES: u16 = 64;
+
+/// The most volumes on one donor.
+pub const MAX_VOLUMES: usize = 1024;
+
+/// The longest name of a volume, donor or zone.
+pub const MAX_NAME_CHARS: usize = 63;
+
+/// The most connections that a donor keeps while they have yet to show the key.
+pub const MAX_STRANGERS: usize = 64;
+
+/// How long a connection has to show the key.
+pub const STRANGER_DEADLINE: Duration = Duration::from_secs(5);

@@ -1,0 +1,76 @@
+//! The control channel admits the pool's members and nobody else.
+
+use swapmeet_protocol::{Channel, ChannelError, Key, Reply, Request, VolumeId};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
+
+type Shaken = Result<Channel<DuplexStream>, ChannelError>;
+
+const PIPE_BYTES: usize = 1 << 17;
+
+async fn shake(ours: &Key, theirs: &Key) -> (Shaken, Shaken) {
+    let (near, far) = duplex(PIPE_BYTES);
+    tokio::join!(Channel::connect(near, ours), Channel::accept(far, theirs))
+}
+
+/// What a listener makes of a peer that sends `bytes` and then nothing.
+async fn accept_from(bytes: &[u8], key: &Key) -> Shaken {
+    let (mut near, far) = duplex(PIPE_BYTES);
+    near.write_all(bytes).await?;
+    near.shutdown().await?;
+    Channel::accept(far, key).await
+}
+
+#[tokio::test]
+async fn holders_of_one_key_exchange_messages() {
+    let key = Key::random();
+    let (near, far) = shake(&key, &key).await;
+    let (mut near, mut far) = (near.unwrap(), far.unwrap());
+    let request = Request::Release(VolumeId::random());
+    near.send(&request).await.unwrap();
+    assert_eq!(far.receive::<Request>().await.unwrap(), request);
+    far.send(&Reply::Done).await.unwrap();
+    assert_eq!(near.receive::<Reply>().await.unwrap(), Reply::Done);
+    assert!(matches!(near.send(&vec![0u8; 1 << 16]).await, Err(ChannelError::Malformed)));
+}
+
+#[tokio::test]
+async fn both_ends_learn_that_their_keys_differ() {
+    let (near, far) = shake(&Key::random(), &Key::random()).await;
+    assert!(matches!(near, Err(ChannelError::WrongKey)));
+    assert!(matches!(far, Err(ChannelError::WrongKey)));
+}
+
+#[tokio::test]
+async fn another_version_is_refused_and_both_are_named() {
+    let error = accept_from(b"swapmeet\x00\x63", &Key::NONE).await.err().unwrap();
+    assert_eq!(
+        error.to_string(),
+        "it speaks protocol version 99, and this program speaks version 1"
+    );
+}
+
+#[tokio::test]
+async fn a_replayed_handshake_is_not_admitted() {
+    let key = Key::random();
+    let (near, mut tap) = duplex(PIPE_BYTES);
+    let record = async move {
+        let mut opening = [0; 10 + 2 + 48];
+        tap.write_all(b"swapmeet\x00\x01").await.unwrap();
+        tap.read_exact(&mut opening).await.unwrap();
+        opening
+    };
+    let (_, opening) = tokio::join!(Channel::connect(near, &key), record);
+    let replay = [&opening[..], &[0, 16], &[0; 16]].concat();
+    assert!(matches!(accept_from(&replay, &key).await, Err(ChannelError::Malformed)));
+}
+
+#[tokio::test]
+async fn garbage_is_never_admitted() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..500 {
+        let opening = b"swapmeet\x00\x01\x00\x30";
+        let mut bytes = opening[..rng.usize(..=opening.len())].to_vec();
+        bytes.extend((0..rng.usize(..200)).map(|_| rng.u8(..)));
+        assert!(accept_from(&bytes, &Key::NONE).await.is_err());
+    }
+}
