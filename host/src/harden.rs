@@ -1,0 +1,97 @@
+//! Makes a process safe to swap through (G8).
+//!
+//! A daemon on the path to swap must never wait for swap itself: not by a page fault, and not by
+//! an allocation that makes the kernel write other pages out.
+
+use std::thread::{self, JoinHandle};
+use std::{fs, io, panic, process};
+
+use rustix::mm::{MlockAllFlags, mlockall};
+use rustix::process::{Resource, Rlimit, configure_io_flusher_behavior, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+use swapmeet_protocol::Bytes;
+
+use crate::heap;
+
+/// Stacks are locked in full, so they are kept small.
+pub const STACK_BYTES: usize = 256 << 10;
+
+/// Ample room for a daemon's code, libraries, stacks and heap.
+const PROGRAM_BYTES: u64 = 48 << 20;
+
+/// A protection that the host would not give.
+#[derive(Debug, thiserror::Error)]
+pub enum HardenError {
+    /// The memlock limit is too low.
+    #[error(
+        "the memlock limit is {}, and {} must be locked in RAM. Raise it with `ulimit -l \
+         unlimited`, or with LimitMEMLOCK=infinity in a systemd unit",
+        Bytes(*.limit_bytes), Bytes(*.needed_bytes)
+    )]
+    MemlockLimit {
+        /// What this process may lock.
+        limit_bytes: u64,
+        /// What it has to.
+        needed_bytes: u64,
+    },
+    /// Locking failed within the limit.
+    #[error("cannot lock this process in RAM: {0}. Free some memory")]
+    Lock(io::Error),
+    /// The I/O flusher flag or the OOM exemption was refused.
+    #[error("cannot {0}: {1}. Run as root, with CAP_SYS_RESOURCE")]
+    Privilege(&'static str, io::Error),
+}
+
+/// Stops this process's allocations from waiting for I/O, and the OOM killer from choosing it.
+///
+/// Threads inherit the flag from their creator, so call this before starting any.
+pub fn become_io_flusher() -> Result<(), HardenError> {
+    let flag = configure_io_flusher_behavior(true).and_then(|()| rustix::process::is_io_flusher());
+    match flag {
+        Ok(true) => Ok(()),
+        Ok(false) => Err(io::Error::other("the kernel ignored the flag")),
+        Err(errno) => Err(errno.into()),
+    }
+    .map_err(|error| HardenError::Privilege("become an I/O flusher", error))?;
+    fs::write("/proc/self/oom_score_adj", "-1000")
+        .map_err(|error| HardenError::Privilege("leave the OOM killer's reach", error))
+}
+
+/// Raises the memlock limit as far as it goes, and checks that it allows this program and `bytes`.
+pub fn check_memlock(bytes: u64) -> Result<(), HardenError> {
+    let needed_bytes = PROGRAM_BYTES.saturating_add(bytes);
+    let maximum = getrlimit(Resource::Memlock).maximum;
+    let _ = setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum });
+    let is_exempt =
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    match getrlimit(Resource::Memlock).current {
+        Some(limit_bytes) if limit_bytes < needed_bytes && !is_exempt => {
+            Err(HardenError::MemlockLimit { limit_bytes, needed_bytes })
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Locks all that this process has mapped or will map, with a reserve of heap to allocate from.
+pub fn lock_in_ram() -> Result<(), HardenError> {
+    heap::reserve();
+    mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE)
+        .map_err(|errno| HardenError::Lock(errno.into()))
+}
+
+/// Makes a panic end the whole process. A thread that died alone would leave I/O waiting for ever.
+pub fn abort_on_panic() {
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        report(info);
+        process::abort();
+    }));
+}
+
+/// Starts a named thread with a small stack.
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES).spawn(work)
+}

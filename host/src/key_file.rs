@@ -1,0 +1,98 @@
+//! Reads and writes the file that holds the pool's key.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use swapmeet_protocol::{BadKey, Key};
+
+const DEFAULT_PATH: &str = "/etc/swapmeet/key";
+const MAX_FILE_BYTES: u64 = 1024;
+
+/// The `--key-file` flag.
+#[derive(Clone, Debug, clap::Args)]
+pub struct KeyFile {
+    /// The pool's key, from `swapmeet keygen` [default: /etc/swapmeet/key if it exists]
+    #[arg(long, value_name = "FILE", env = "SWAPMEET_KEY_FILE")]
+    key_file: Option<PathBuf>,
+}
+
+/// Why a key file could not be read or made.
+#[derive(Debug, thiserror::Error)]
+pub enum KeyFileError {
+    /// It is missing or private.
+    #[error(
+        "cannot read the key file {0:?}: {1}. Copy it from a member of the pool, or start a pool \
+         with `swapmeet keygen`"
+    )]
+    Read(PathBuf, io::Error),
+    /// It holds something else.
+    #[error("{0:?} is not a key file: {1}. Make one with `swapmeet keygen`")]
+    NotAKey(PathBuf, BadKey),
+    /// Writing would replace it.
+    #[error("{0:?} already exists, and a pool may depend on it. Remove it first to replace it")]
+    Exists(PathBuf),
+    /// It could not be written.
+    #[error("cannot write {0:?}: {1}. Choose another path, or use sudo")]
+    Write(PathBuf, io::Error),
+}
+
+impl KeyFile {
+    /// The key, or [`Key::NONE`] if no file was named and the default one does not exist.
+    pub fn load(&self) -> Result<Key, KeyFileError> {
+        match &self.key_file {
+            Some(path) => read(path),
+            None if matches!(fs::exists(DEFAULT_PATH), Ok(false)) => Ok(Key::NONE),
+            None => read(Path::new(DEFAULT_PATH)),
+        }
+    }
+}
+
+fn read(path: &Path) -> Result<Key, KeyFileError> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes))
+        .map_err(|error| KeyFileError::Read(path.into(), error))?;
+    String::from_utf8_lossy(&bytes).parse().map_err(|bad| KeyFileError::NotAKey(path.into(), bad))
+}
+
+/// Writes a new key to a new file that only its owner can read.
+pub fn create(path: &Path) -> Result<(), KeyFileError> {
+    let failed = |error| KeyFileError::Write(path.into(), error);
+    path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
+    let mut file = match OpenOptions::new().write(true).create_new(true).mode(0o600).open(path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            return Err(KeyFileError::Exists(path.into()));
+        }
+        opened => opened.map_err(failed)?,
+    };
+    let written = file.write_all(Key::random().to_text().as_bytes()).and_then(|()| file.sync_all());
+    written.map_err(|error| {
+        let _ = fs::remove_file(path);
+        failed(error)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn a_new_key_is_private_and_never_replaces_one() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("new/key");
+        create(&path).unwrap();
+        let key = read(&path).unwrap();
+        assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
+        assert!(matches!(create(&path), Err(KeyFileError::Exists(_))));
+        assert_eq!(read(&path).unwrap(), key);
+    }
+
+    #[test]
+    fn an_endless_file_is_not_read_to_its_end() {
+        assert!(matches!(read(Path::new("/dev/zero")), Err(KeyFileError::NotAKey(..))));
+    }
+}
