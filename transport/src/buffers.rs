@@ -1,0 +1,127 @@
+//! A queue's buffers, and the rule for sharing them with a device.
+//!
+//! The kernel and the NIC use the same memory, so nothing is copied in between. A buffer can be
+//! looked at only while no [`Loan`] of it exists, and a connection keeps each loan until its device
+//! has finished with the bytes.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::{io, slice};
+
+use swapmeet_protocol::limits::PAGE_BYTES;
+
+use crate::{Mapping, Tag};
+
+/// One buffer for each tag of a queue.
+pub struct Buffers {
+    memory: Memory,
+    slots: Box<[Arc<Slot>]>,
+}
+
+/// The memory behind one queue's [`Buffers`], for making connections that can reach it.
+#[derive(Clone)]
+pub struct Memory {
+    pub(crate) mapping: Arc<Mapping>,
+    /// How many buffers it has, and so how many transfers a connection may hold.
+    pub(crate) tags: usize,
+}
+
+/// Part of a buffer, on loan to a device.
+pub struct Loan {
+    slot: Arc<Slot>,
+    range: Range<usize>,
+}
+
+struct Slot {
+    mapping: Arc<Mapping>,
+    offset: usize,
+    bytes: usize,
+}
+
+impl Buffers {
+    /// Locks `tags` buffers of `bytes` each in RAM.
+    pub fn new(tags: Tag, bytes: usize) -> io::Result<Self> {
+        let tags = usize::from(tags);
+        let mapping = Arc::new(Mapping::new(tags * bytes + PAGE_BYTES)?);
+        let slot = |tag| Arc::new(Slot { mapping: mapping.clone(), offset: tag * bytes, bytes });
+        let slots = (0..tags).map(slot).collect();
+        Ok(Self { memory: Memory { mapping, tags }, slots })
+    }
+
+    /// What a connection needs in order to use these buffers.
+    pub fn memory(&self) -> Memory {
+        self.memory.clone()
+    }
+
+    /// Where a buffer starts, for a front end to tell the kernel.
+    pub fn address(&self, tag: Tag) -> *const u8 {
+        self.slots[usize::from(tag)].start()
+    }
+
+    /// A buffer's bytes.
+    ///
+    /// # Panics
+    /// If any of it is on loan.
+    pub fn get_mut(&mut self, tag: Tag) -> &mut [u8] {
+        let slot = Arc::get_mut(&mut self.slots[usize::from(tag)]).expect("the buffer is on loan");
+        // SAFETY: the slot is inside its mapping and overlaps no other. It has no loans, and none
+        // can be made while `self` is borrowed.
+        unsafe { slice::from_raw_parts_mut(slot.start(), slot.bytes) }
+    }
+
+    /// Lends `range` of a buffer.
+    ///
+    /// # Panics
+    /// If the range is outside it.
+    pub fn lend(&self, tag: Tag, range: Range<usize>) -> Loan {
+        let slot = self.slots[usize::from(tag)].clone();
+        assert!(range.start <= range.end && range.end <= slot.bytes, "outside the buffer");
+        Loan { slot, range }
+    }
+}
+
+impl Memory {
+    /// A page after the last buffer, that probes may scribble on.
+    pub(crate) fn scratch(&self) -> *mut u8 {
+        self.mapping.start().wrapping_add(self.mapping.bytes() - PAGE_BYTES)
+    }
+}
+
+impl Loan {
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.slot.start().wrapping_add(self.range.start)
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.range.len()
+    }
+}
+
+impl Slot {
+    fn start(&self) -> *mut u8 {
+        self.mapping.start().wrapping_add(self.offset)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buffers_start_zeroed_and_do_not_overlap() {
+        let mut buffers = Buffers::new(2, PAGE_BYTES).unwrap();
+        drop(buffers.lend(0, 0..1));
+        let other = buffers.lend(1, 0..1);
+        buffers.get_mut(0).fill(1);
+        drop(other);
+        assert_eq!(buffers.get_mut(1), [0; PAGE_BYTES]);
+    }
+
+    #[test]
+    #[should_panic = "on loan"]
+    fn a_buffer_on_loan_cannot_be_touched() {
+        let mut buffers = Buffers::new(1, PAGE_BYTES).unwrap();
+        let _loan = buffers.lend(0, 0..1);
+        buffers.get_mut(0);
+    }
+}

@@ -1,0 +1,106 @@
+//! What a borrower may expect of any data connection.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use swapmeet_protocol::Region;
+
+use crate::Loan;
+
+/// Names a request within its queue, and the buffer that goes with it.
+pub type Tag = u16;
+
+/// Which way bytes move.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the donor to the buffer.
+    Read,
+    /// From the buffer to the donor.
+    Write,
+}
+
+/// One read or write of a donor's memory.
+pub struct Transfer {
+    /// Reported when it is done.
+    pub tag: Tag,
+    /// Which way the bytes move.
+    pub direction: Direction,
+    /// The bytes here.
+    pub local: Loan,
+    /// Where they start on the donor.
+    pub remote: Region,
+}
+
+/// Why a connection is of no further use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    /// Nothing came back in time.
+    #[error("it went silent")]
+    Silent,
+    /// The donor ended the connection.
+    #[error("it closed the connection")]
+    HungUp,
+    /// The donor would not carry out a transfer.
+    #[error("it refused a transfer")]
+    Refused,
+    /// This host failed, most likely for lack of memory. It says nothing about the donor.
+    #[error("this host failed a transfer (status {0})")]
+    Local(u32),
+}
+
+/// One queue's way to one donor's memory.
+///
+/// A write is reported done only when the donor's memory holds it. After a [`Fault`], unfinished
+/// writes may still land, in whole or in part, until the donor has fenced this connection. It does
+/// so before it admits the queue's next one.
+///
+/// The descriptor becomes readable when [`poll`](Self::poll) has work. Only [`halt`](Self::halt)
+/// and `drop` block or allocate.
+pub trait Connection: AsFd + Send {
+    /// Adds a transfer to the next batch. A tag may have one transfer at a time.
+    fn start(&mut self, transfer: Transfer);
+
+    /// Sends the batch.
+    fn flush(&mut self, now: Instant) -> Result<(), Fault>;
+
+    /// Ends finished transfers, returning their loans, and reports them to `done`.
+    ///
+    /// Call it on a timer as well: wake-ups can be lost, and deadlines are checked here.
+    fn poll(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault>;
+
+    /// Abandons unfinished transfers, and returns their loans once nothing can touch the bytes.
+    fn halt(self: Box<Self>) -> Remains;
+}
+
+/// What is left of a halted connection. Dropping it may take seconds, so that is a separate step.
+pub type Remains = Option<Box<dyn Send>>;
+
+/// Gives each transfer a deadline, and notices a donor that dies while there are none.
+pub(crate) struct Watchdog {
+    last_progress: Instant,
+}
+
+impl Watchdog {
+    /// How long a transfer may take once all before it are done.
+    const DEADLINE: Duration = Duration::from_secs(5);
+    const PROBE_AFTER: Duration = Duration::from_secs(1);
+
+    pub(crate) fn new(now: Instant) -> Self {
+        Self { last_progress: now }
+    }
+
+    /// A transfer has finished, or has started on an idle connection.
+    pub(crate) fn progress(&mut self, now: Instant) {
+        self.last_progress = now;
+    }
+
+    /// For a connection with work in flight.
+    pub(crate) fn check(&self, now: Instant) -> Result<(), Fault> {
+        if now < self.last_progress + Self::DEADLINE { Ok(()) } else { Err(Fault::Silent) }
+    }
+
+    /// For a connection with none.
+    pub(crate) fn wants_probe(&self, now: Instant) -> bool {
+        now >= self.last_progress + Self::PROBE_AFTER
+    }
+}

@@ -1,0 +1,70 @@
+//! Memory that a device may read and write behind the program's back.
+
+use std::ffi::c_void;
+use std::{io, ptr};
+
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// Zeroed memory, locked in RAM, on huge pages where the host allows.
+///
+/// It comes fresh from the kernel and goes back there, so no holder sees another's bytes.
+pub struct Mapping {
+    start: *mut u8,
+    bytes: usize,
+}
+
+// SAFETY: a mapping belongs to no thread, and hands out nothing but a raw pointer.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Takes `bytes` of RAM now, so that no later access can fail or wait.
+    pub fn new(bytes: usize) -> io::Result<Self> {
+        let mapping = Self::reserve(bytes.next_multiple_of(rustix::param::page_size()))?;
+        let (start, bytes) = (mapping.start.cast::<c_void>(), mapping.bytes);
+        // SAFETY: the range is the one just mapped, and nothing refers into it yet.
+        unsafe {
+            // A host without transparent huge pages refuses, and gives small ones.
+            let _ = mm::madvise(start, bytes, Advice::LinuxHugepage);
+            mm::madvise(start, bytes, Advice::LinuxDontFork)?;
+            mm::madvise(start, bytes, Advice::LinuxDontDump)?;
+            mm::mprotect(start, bytes, MprotectFlags::READ | MprotectFlags::WRITE)?;
+            mm::mlock(start, bytes)?;
+        }
+        Ok(mapping)
+    }
+
+    /// Finds addresses that start on a huge page. They stay inaccessible, or else `mlockall` would
+    /// fill them with small pages before huge ones could be asked for.
+    fn reserve(bytes: usize) -> io::Result<Self> {
+        let padded = bytes + HUGE_PAGE_BYTES;
+        // SAFETY: the kernel picks addresses that nothing else uses.
+        let start = unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), padded, ProtFlags::empty(), MapFlags::PRIVATE)?
+        }
+        .cast::<u8>();
+        let head = start.addr().next_multiple_of(HUGE_PAGE_BYTES) - start.addr();
+        let part = |offset, bytes| Self { start: start.wrapping_add(offset), bytes };
+        drop((part(0, head), part(head + bytes, HUGE_PAGE_BYTES - head)));
+        Ok(part(head, bytes))
+    }
+
+    /// Its size.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.start
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is this mapping's alone, and whatever points into it keeps it alive.
+        let _ = unsafe { mm::munmap(self.start.cast(), self.bytes) };
+    }
+}

@@ -1,0 +1,194 @@
+//! The borrower's end of a data connection.
+//!
+//! A WRITE's completion does not show that it has arrived, but that of a later READ on the same
+//! queue pair does. So every batch ends in a READ, a tiny one if need be, and only READs are
+//! signalled: each completion finishes all the work up to it.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use swapmeet_protocol::Region;
+use swapmeet_protocol::limits::PAGE_BYTES;
+
+use super::sys::{MemoryRegion, QueuePair, WorkRequest};
+use crate::connection::Watchdog;
+use crate::{Connection, Direction, Fault, Memory, Remains, Tag, Transfer};
+
+/// A READ of nothing need not wait for earlier WRITEs, so the shortest useful one has some bytes.
+const PROOF: Work = Work::Probe { direction: Direction::Read, bytes: 8 };
+const DRAIN_POLL: Duration = Duration::from_micros(200);
+const DRAIN_DEADLINE: Duration = Duration::from_secs(1);
+
+pub(super) struct RdmaConnection {
+    /// First, so that it is destroyed before the loans in `work` are returned.
+    queue_pair: QueuePair,
+    /// Unfinished work, oldest first. Ids are consecutive.
+    work: VecDeque<Work>,
+    first_id: u64,
+    /// How much of `work` the device has been given.
+    posted: usize,
+    /// How much it has room for.
+    depth: usize,
+    /// The id after the last one that the device has let go of, finished or not.
+    released_until: u64,
+    memory: Memory,
+    registration: Arc<MemoryRegion>,
+    remote_scratch: Region,
+    watchdog: Watchdog,
+}
+
+enum Work {
+    Transfer(Transfer),
+    /// Between the two ends' scratch pages.
+    Probe {
+        direction: Direction,
+        bytes: usize,
+    },
+}
+
+impl RdmaConnection {
+    /// The work requests that `memory`'s transfers need at worst, each followed by a probe.
+    pub(super) fn depth_wanted(memory: &Memory) -> usize {
+        2 * memory.tags + 2
+    }
+
+    pub(super) fn new(
+        queue_pair: QueuePair,
+        depth: usize,
+        memory: Memory,
+        registration: Arc<MemoryRegion>,
+        remote_scratch: Region,
+    ) -> Self {
+        Self {
+            queue_pair,
+            work: VecDeque::with_capacity(Self::depth_wanted(&memory)),
+            first_id: 0,
+            posted: 0,
+            depth,
+            released_until: 0,
+            memory,
+            registration,
+            remote_scratch,
+            watchdog: Watchdog::new(Instant::now()),
+        }
+    }
+
+    /// Moves a whole page each way. The two ends agree on an MTU without trying it.
+    pub(super) async fn probe(&mut self) -> Result<(), Fault> {
+        for direction in [Direction::Write, Direction::Read] {
+            self.work.push_back(Work::Probe { direction, bytes: PAGE_BYTES });
+        }
+        while !self.work.is_empty() {
+            self.flush(Instant::now())?;
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            self.poll(Instant::now(), &mut |_| {})?;
+        }
+        Ok(())
+    }
+
+    /// Chooses the next batch, as much waiting work as fits, and returns where it ends.
+    fn close_batch(&mut self) -> usize {
+        let end = self.work.len().min(self.depth - 1).max(self.posted);
+        if end > self.posted && self.work[end - 1].direction() == Direction::Write {
+            self.work.insert(end, PROOF);
+            return end + 1;
+        }
+        end
+    }
+
+    fn finish_until(&mut self, id: u64, done: &mut dyn FnMut(Tag)) {
+        while self.first_id < id {
+            self.first_id += 1;
+            self.posted -= 1;
+            if let Some(Work::Transfer(Transfer { tag, local, .. })) = self.work.pop_front() {
+                drop(local);
+                done(tag);
+            }
+        }
+    }
+
+    /// Whether the device lets go of all posted work in good time.
+    fn drain(&mut self) -> bool {
+        self.queue_pair.move_to_error();
+        let deadline = Instant::now() + DRAIN_DEADLINE;
+        while self.released_until < self.first_id + self.posted as u64 {
+            match self.queue_pair.completions.take() {
+                Some((id, _)) => self.released_until = id + 1,
+                None if Instant::now() < deadline => thread::sleep(DRAIN_POLL),
+                None => return false,
+            }
+        }
+        true
+    }
+}
+
+impl Connection for RdmaConnection {
+    fn start(&mut self, transfer: Transfer) {
+        self.work.push_back(Work::Transfer(transfer));
+    }
+
+    fn flush(&mut self, now: Instant) -> Result<(), Fault> {
+        let batch = self.posted..self.close_batch();
+        if batch.is_empty() {
+            return Ok(());
+        }
+        if self.posted == 0 {
+            self.watchdog.progress(now);
+        }
+        self.posted = batch.end;
+        let ids = self.first_id + batch.start as u64..;
+        let requests = self.work.range(batch).zip(ids).map(|(work, id)| {
+            let (local, bytes, remote) = match work {
+                Work::Transfer(it) => (it.local.start(), it.local.bytes(), it.remote),
+                Work::Probe { bytes, .. } => (self.memory.scratch(), *bytes, self.remote_scratch),
+            };
+            let (direction, local_key) = (work.direction(), self.registration.local_key());
+            let is_signalled = direction == Direction::Read;
+            WorkRequest { id, direction, local, local_key, bytes, remote, is_signalled }
+        });
+        // SAFETY: each loan stays in `work` until a completion covers it or the queue pair is gone,
+        // and nothing reads the scratch page.
+        unsafe { self.queue_pair.post(requests) }
+    }
+
+    fn poll(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
+        self.queue_pair.completions.rearm();
+        while let Some((id, outcome)) = self.queue_pair.completions.take() {
+            self.released_until = id + 1;
+            outcome?;
+            self.finish_until(id + 1, done);
+            self.watchdog.progress(now);
+        }
+        if self.work.is_empty() && self.watchdog.wants_probe(now) {
+            self.work.push_back(PROOF);
+        }
+        if self.posted > 0 { self.watchdog.check(now) } else { Ok(()) }
+    }
+
+    fn halt(mut self: Box<Self>) -> Remains {
+        if self.drain() {
+            self.work.clear();
+            return Some(self);
+        }
+        None
+    }
+}
+
+impl AsFd for RdmaConnection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.queue_pair.completions.as_fd()
+    }
+}
+
+impl Work {
+    fn direction(&self) -> Direction {
+        match self {
+            Self::Transfer(Transfer { direction, .. }) | Self::Probe { direction, .. } => {
+                *direction
+            }
+        }
+    }
+}

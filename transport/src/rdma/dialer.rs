@@ -1,0 +1,94 @@
+//! Makes a queue's data connections. It runs on the control thread, never on the queue's own.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use swapmeet_protocol::Ticket;
+
+use super::RdmaError;
+use super::connection::RdmaConnection;
+use super::sys::{
+    Access, CompletionQueue, Device, Event, Events, MemoryRegion, ProtectionDomain, QueuePair,
+};
+use crate::{Connection, Memory};
+
+const STEP_DEADLINE: Duration = Duration::from_secs(5);
+
+/// Connects one queue's buffers to donors.
+pub struct Dialer {
+    memory: Memory,
+    /// By local address. Registering needs kernel memory, so reconnecting must not repeat it.
+    registrations: Mutex<HashMap<SocketAddr, Arc<MemoryRegion>>>,
+}
+
+/// Hears when the donor or the device ends a connection, sooner than its transfers would.
+pub struct Hangup(Events);
+
+impl Dialer {
+    /// A dialer for the queue that owns `memory`.
+    pub fn new(memory: Memory) -> Self {
+        Self { memory, registrations: Mutex::default() }
+    }
+
+    /// Redeems a ticket that came over a control channel between `local` and `donor`.
+    pub async fn dial(
+        &self,
+        mut local: SocketAddr,
+        mut donor: SocketAddr,
+        ticket: Ticket,
+    ) -> Result<(Box<dyn Connection>, Hangup), RdmaError> {
+        local.set_port(0);
+        donor.set_port(ticket.port);
+        let registration = self.register(local)?;
+        let limits = &registration.domain.device.limits;
+
+        let events = Events::new()?;
+        let mut id = events.create_id()?;
+        id.resolve_address(local, donor, STEP_DEADLINE)?;
+        advance(&events).await?;
+        id.resolve_route(STEP_DEADLINE)?;
+        advance(&events).await?;
+
+        let depth = RdmaConnection::depth_wanted(&self.memory).min(limits.work_requests).max(2);
+        let completions = CompletionQueue::new(registration.domain.clone(), depth)?;
+        let mut queue_pair = QueuePair::new(id, completions, depth)?;
+        queue_pair.connect(ticket.token, limits.reads_sent.min(ticket.read_depth))?;
+        advance(&events).await?;
+
+        let memory = self.memory.clone();
+        let mut connection =
+            RdmaConnection::new(queue_pair, depth, memory, registration, ticket.scratch);
+        connection.probe().await.map_err(RdmaError::Probe)?;
+        Ok((Box::new(connection), Hangup(events)))
+    }
+
+    fn register(&self, local: SocketAddr) -> Result<Arc<MemoryRegion>, RdmaError> {
+        let mut registrations = self.registrations.lock();
+        if let Some(registration) = registrations.get(&local) {
+            return Ok(registration.clone());
+        }
+        let domain = ProtectionDomain::new(Device::at(local)?)?;
+        let registration = Arc::new(domain.register(self.memory.mapping.clone(), Access::Local)?);
+        registrations.insert(local, registration.clone());
+        Ok(registration)
+    }
+}
+
+async fn advance(events: &Events) -> Result<(), RdmaError> {
+    let event = tokio::time::timeout(STEP_DEADLINE, events.next()).await;
+    match event.map_err(|_| RdmaError::Unreachable("no answer"))?? {
+        Event::Advanced => Ok(()),
+        Event::Ended { cause, .. } => Err(RdmaError::Unreachable(cause)),
+        Event::Request { .. } => Err(RdmaError::Unreachable("a request in place of an answer")),
+    }
+}
+
+impl Hangup {
+    /// Waits for it. Once a connection is established, any news of it is bad.
+    pub async fn wait(&self) {
+        let _ = self.0.next().await;
+    }
+}

@@ -1,0 +1,252 @@
+//! The connection manager: ids, and the channels that their events arrive on.
+
+use std::ffi::{CStr, c_int};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, slice};
+
+use rdma_mummy_sys::{self as ffi, rdma_cm_event_type as kind};
+use socket2::SockAddr;
+use swapmeet_protocol::Token;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::{RdmaError, created, set_nonblocking, succeeded};
+
+const RDMA_OPTION_ID: c_int = 0;
+const RDMA_OPTION_ID_ACK_TIMEOUT: c_int = 3;
+
+/// 4.096 µs × 2¹⁷, about half a second. Much less gives false alarms on a busy host.
+const ACK_TIMEOUT_EXPONENT: u8 = 17;
+/// The most that is finite everywhere: Soft-RoCE takes 7 to mean for ever.
+const RETRIES: u8 = 6;
+
+/// The events of the ids that were made from it.
+pub(in crate::rdma) struct Events(AsyncFd<Arc<Channel>>);
+
+/// What the connection manager has to say.
+pub(in crate::rdma) enum Event {
+    /// The address or the route is resolved, or the connection is established.
+    Advanced,
+    /// Somebody wants to connect.
+    Request { id: Id, token: Option<Token>, read_depth: u8 },
+    /// The id's connection could not be made, or is over.
+    Ended { id: IdKey, cause: &'static str },
+}
+
+/// RDMA's counterpart of a socket.
+pub(in crate::rdma) struct Id {
+    raw: NonNull<ffi::rdma_cm_id>,
+    _channel: Arc<Channel>,
+}
+
+/// Tells living ids apart.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::rdma) struct IdKey(usize);
+
+struct Channel(NonNull<ffi::rdma_event_channel>);
+
+// SAFETY: librdmacm locks what its calls share.
+unsafe impl Send for Channel {}
+// SAFETY: as above.
+unsafe impl Sync for Channel {}
+// SAFETY: as above.
+unsafe impl Send for Id {}
+// SAFETY: the methods that take `&self` only read fields that are fixed once the id is bound.
+unsafe impl Sync for Id {}
+
+impl Events {
+    pub(in crate::rdma) fn new() -> Result<Self, RdmaError> {
+        // SAFETY: no arguments.
+        let raw = unsafe { ffi::rdma_create_event_channel() };
+        let channel = Channel(created("open the RDMA connection manager (rdma_ucm)", raw)?);
+        set_nonblocking(channel.as_fd())?;
+        // SAFETY: the channel keeps one descriptor open for all its life.
+        let watched =
+            unsafe { AsyncFd::register_with_interest(channel.into(), Interest::READABLE) };
+        watched.map(Self).map_err(|it| RdmaError::Call("watch the connection manager", it.into()))
+    }
+
+    pub(in crate::rdma) fn create_id(&self) -> Result<Id, RdmaError> {
+        let channel = self.0.get_ref().clone();
+        let (mut raw, space) = (ptr::null_mut(), ffi::rdma_port_space::RDMA_PS_TCP);
+        // SAFETY: the channel is alive, and the id keeps it so. `raw` stays null on failure.
+        unsafe { ffi::rdma_create_id(channel.0.as_ptr(), &raw mut raw, ptr::null_mut(), space) };
+        Ok(Id { raw: created("create an RDMA id", raw)?, _channel: channel })
+    }
+
+    pub(in crate::rdma) async fn next(&self) -> Result<Event, RdmaError> {
+        let event = self.0.async_io(Interest::READABLE, Channel::take_event).await;
+        event.map_err(|error| RdmaError::Call("read the connection manager's events", error))
+    }
+}
+
+impl Channel {
+    fn take_event(self: &Arc<Self>) -> io::Result<Event> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the event is valid from here until it is acknowledged, and is copied before that.
+        unsafe {
+            if ffi::rdma_get_cm_event(self.0.as_ptr(), &raw mut raw) != 0 {
+                return Err(io::Error::last_os_error());
+            }
+            let event = self.copy_event(&*raw);
+            ffi::rdma_ack_cm_event(raw);
+            Ok(event)
+        }
+    }
+
+    /// # Safety
+    /// `event` came from this channel, has not been acknowledged, and is copied only once.
+    unsafe fn copy_event(self: &Arc<Self>, event: &ffi::rdma_cm_event) -> Event {
+        match (event.event, NonNull::new(event.id)) {
+            (
+                kind::RDMA_CM_EVENT_ADDR_RESOLVED
+                | kind::RDMA_CM_EVENT_ROUTE_RESOLVED
+                | kind::RDMA_CM_EVENT_ESTABLISHED,
+                _,
+            ) => Event::Advanced,
+            (kind::RDMA_CM_EVENT_CONNECT_REQUEST, Some(raw)) => {
+                // SAFETY: ids in the TCP port space have connection parameters.
+                let theirs = unsafe { event.param.conn };
+                let data = NonNull::new(theirs.private_data.cast_mut()).map(|data| {
+                    let bytes = theirs.private_data_len.into();
+                    // SAFETY: librdmacm keeps this many bytes there for the event's life.
+                    unsafe { slice::from_raw_parts(data.cast::<u8>().as_ptr(), bytes) }
+                });
+                Event::Request {
+                    id: Id { raw, _channel: self.clone() },
+                    token: data.and_then(<[u8]>::first_chunk).copied().map(Token),
+                    read_depth: theirs.responder_resources,
+                }
+            }
+            (other, _) => {
+                // SAFETY: the library returns a static string for any number.
+                let cause = unsafe { CStr::from_ptr(ffi::rdma_event_str(other)) };
+                Event::Ended { id: IdKey(event.id.addr()), cause: cause.to_str().unwrap_or("?") }
+            }
+        }
+    }
+}
+
+impl AsRawFd for Channel {
+    fn as_raw_fd(&self) -> RawFd {
+        // SAFETY: the channel is alive.
+        unsafe { self.0.as_ref().fd }
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the channel is.
+        unsafe { BorrowedFd::borrow_raw(self.as_raw_fd()) }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: every id held the channel alive, so none is left.
+        unsafe { ffi::rdma_destroy_event_channel(self.0.as_ptr()) };
+    }
+}
+
+impl Id {
+    pub(in crate::rdma) fn key(&self) -> IdKey {
+        IdKey(self.raw.addr().get())
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut ffi::rdma_cm_id {
+        self.raw.as_ptr()
+    }
+
+    /// Binds to the device that has `address`, and returns the port.
+    pub(in crate::rdma) fn bind(&mut self, address: SocketAddr) -> Result<u16, RdmaError> {
+        let address = SockAddr::from(address);
+        // SAFETY: the address is only read. IPv4 and IPv6 keep their ports in the same place.
+        unsafe {
+            let status = ffi::rdma_bind_addr(self.as_ptr(), address.as_ptr().cast_mut().cast());
+            succeeded("bind an RDMA address", status)?;
+            Ok(u16::from_be((*self.as_ptr()).route.addr.src_addr_union.src_sin.sin_port))
+        }
+    }
+
+    pub(in crate::rdma) fn listen(&mut self, backlog: u16) -> Result<(), RdmaError> {
+        // SAFETY: the id is alive.
+        succeeded("listen for RDMA", unsafe { ffi::rdma_listen(self.as_ptr(), backlog.into()) })
+    }
+
+    pub(in crate::rdma) fn resolve_address(
+        &mut self,
+        from: SocketAddr,
+        to: SocketAddr,
+        timeout: Duration,
+    ) -> Result<(), RdmaError> {
+        let addresses = [SockAddr::from(from), SockAddr::from(to)];
+        let [from, to] = addresses.each_ref().map(|address| address.as_ptr().cast_mut().cast());
+        // SAFETY: the addresses are only read.
+        let status = unsafe { ffi::rdma_resolve_addr(self.as_ptr(), from, to, millis(timeout)) };
+        succeeded("resolve an RDMA address", status)
+    }
+
+    pub(in crate::rdma) fn resolve_route(&mut self, timeout: Duration) -> Result<(), RdmaError> {
+        let mut exponent = ACK_TIMEOUT_EXPONENT;
+        let (level, name) = (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT);
+        // SAFETY: the id is alive, and the option is one byte.
+        let status = unsafe {
+            // Where this is not supported, each transfer's own deadline still holds.
+            ffi::rdma_set_option(self.as_ptr(), level, name, (&raw mut exponent).cast(), 1);
+            ffi::rdma_resolve_route(self.as_ptr(), millis(timeout))
+        };
+        succeeded("resolve an RDMA route", status)
+    }
+
+    pub(super) fn connect(&mut self, token: Token, read_depth: u8) -> Result<(), RdmaError> {
+        let mut ours = ffi::rdma_conn_param {
+            private_data: token.0.as_ptr().cast(),
+            private_data_len: 16,
+            initiator_depth: read_depth,
+            ..parameters()
+        };
+        // SAFETY: the parameters and the token outlive the call.
+        succeeded("connect by RDMA", unsafe { ffi::rdma_connect(self.as_ptr(), &raw mut ours) })
+    }
+
+    pub(super) fn accept(&mut self, read_depth: u8) -> Result<(), RdmaError> {
+        let mut ours = ffi::rdma_conn_param { responder_resources: read_depth, ..parameters() };
+        // SAFETY: the parameters outlive the call.
+        let status = unsafe { ffi::rdma_accept(self.as_ptr(), &raw mut ours) };
+        succeeded("accept an RDMA connection", status)
+    }
+
+    pub(in crate::rdma) fn reject(self) {
+        // SAFETY: the id is alive, and no data is passed.
+        unsafe { ffi::rdma_reject(self.as_ptr(), ptr::null(), 0) };
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        // SAFETY: its queue pair owned it and is gone, and events are acknowledged as they are read.
+        unsafe { ffi::rdma_destroy_id(self.as_ptr()) };
+    }
+}
+
+fn parameters() -> ffi::rdma_conn_param {
+    ffi::rdma_conn_param {
+        private_data: ptr::null(),
+        private_data_len: 0,
+        responder_resources: 0,
+        initiator_depth: 0,
+        flow_control: 0,
+        retry_count: RETRIES,
+        rnr_retry_count: 0,
+        srq: 0,
+        qp_num: 0,
+    }
+}
+
+fn millis(duration: Duration) -> c_int {
+    duration.as_millis().try_into().unwrap_or(c_int::MAX)
+}

@@ -1,0 +1,101 @@
+//! Completion queues, and the descriptors that announce them.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use rdma_mummy_sys::{self as ffi, ibv_wc_status as status};
+
+use super::{ProtectionDomain, RdmaError, created, set_nonblocking};
+use crate::Fault;
+
+/// Where a queue pair's signalled or failed work requests end up.
+pub(in crate::rdma) struct CompletionQueue {
+    raw: NonNull<ffi::ibv_cq>,
+    channel: Channel,
+    pub(super) domain: Arc<ProtectionDomain>,
+}
+
+struct Channel(NonNull<ffi::ibv_comp_channel>);
+
+// SAFETY: a completion queue belongs to no thread.
+unsafe impl Send for CompletionQueue {}
+
+impl CompletionQueue {
+    pub(in crate::rdma) fn new(
+        domain: Arc<ProtectionDomain>,
+        entries: usize,
+    ) -> Result<Self, RdmaError> {
+        let context = domain.device.as_ptr();
+        // SAFETY: the domain keeps the device open.
+        let raw = unsafe { ffi::ibv_create_comp_channel(context) };
+        let channel = Channel(created("make an RDMA completion channel", raw)?);
+        let entries = entries.try_into().unwrap_or(i32::MAX);
+        // SAFETY: as above, and the channel outlives the queue.
+        let raw =
+            unsafe { ffi::ibv_create_cq(context, entries, ptr::null_mut(), channel.0.as_ptr(), 0) };
+        let queue = Self { raw: created("make an RDMA completion queue", raw)?, channel, domain };
+        set_nonblocking(queue.as_fd())?;
+        Ok(queue)
+    }
+
+    /// Clears the descriptor, and has the next completion make it readable again. Completions that
+    /// are already here will not, so take them afterwards.
+    pub(in crate::rdma) fn rearm(&mut self) {
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel serves only this queue, and does not block.
+        unsafe {
+            if ffi::ibv_get_cq_event(self.channel.0.as_ptr(), &raw mut queue, &raw mut context) == 0
+            {
+                ffi::ibv_ack_cq_events(self.as_ptr(), 1);
+            }
+            ffi::ibv_req_notify_cq(self.as_ptr(), 0);
+        }
+    }
+
+    /// The id and the outcome of the oldest completion.
+    pub(in crate::rdma) fn take(&mut self) -> Option<(u64, Result<(), Fault>)> {
+        let mut completion = MaybeUninit::<ffi::ibv_wc>::zeroed();
+        // SAFETY: there is room for one completion, which is plain numbers.
+        let completion = unsafe {
+            let taken = ffi::ibv_poll_cq(self.as_ptr(), 1, completion.as_mut_ptr());
+            // A queue that has failed yields nothing more, and the transfers' deadlines expire.
+            (taken == 1).then(|| completion.assume_init())?
+        };
+        let outcome = match completion.status {
+            status::IBV_WC_SUCCESS => Ok(()),
+            status::IBV_WC_RETRY_EXC_ERR | status::IBV_WC_RESP_TIMEOUT_ERR => Err(Fault::Silent),
+            status::IBV_WC_REM_ACCESS_ERR
+            | status::IBV_WC_REM_INV_REQ_ERR
+            | status::IBV_WC_REM_OP_ERR => Err(Fault::Refused),
+            other => Err(Fault::Local(other)),
+        };
+        Some((completion.wr_id, outcome))
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut ffi::ibv_cq {
+        self.raw.as_ptr()
+    }
+}
+
+impl AsFd for CompletionQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the channel is.
+        unsafe { BorrowedFd::borrow_raw(self.channel.0.as_ref().fd) }
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: its queue pair owned it and is gone, and every event was acknowledged.
+        unsafe { ffi::ibv_destroy_cq(self.as_ptr()) };
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: its queue is gone.
+        unsafe { ffi::ibv_destroy_comp_channel(self.0.as_ptr()) };
+    }
+}

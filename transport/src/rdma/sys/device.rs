@@ -1,0 +1,159 @@
+//! RDMA devices: finding them, their limits, and their asynchronous events.
+
+use std::ffi::CStr;
+use std::io;
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use rdma_mummy_sys::{self as ffi, ibv_event_type as kind};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::{Events, Id, RdmaError, set_nonblocking, succeeded};
+use crate::task::Task;
+
+/// The device that has one of this host's addresses.
+pub(in crate::rdma) struct Device {
+    context: Arc<Context>,
+    pub(in crate::rdma) limits: Limits,
+    _watcher: Task,
+}
+
+/// What a device allows.
+pub(in crate::rdma) struct Limits {
+    /// Work requests on one queue pair, each with room for its completion.
+    pub(in crate::rdma) work_requests: usize,
+    /// READs that one queue pair may have in flight.
+    pub(in crate::rdma) reads_sent: u8,
+    /// READs that one queue pair serves at once.
+    pub(in crate::rdma) reads_served: u8,
+}
+
+struct Context {
+    /// librdmacm may close a device to which no id is bound.
+    anchor: Id,
+}
+
+/// Checks that this host can do RDMA at all.
+pub fn check_devices() -> Result<(), RdmaError> {
+    let mut count = 0;
+    // SAFETY: the list is freed once, and none of its entries is used.
+    unsafe {
+        let Some(list) = NonNull::new(ffi::rdma_get_devices(&raw mut count)) else {
+            let is_unloaded = io::Error::last_os_error().raw_os_error() == Some(libc::EOPNOTSUPP);
+            return Err(if is_unloaded { RdmaError::NoLibrary } else { RdmaError::NoDevice });
+        };
+        ffi::rdma_free_devices(list.as_ptr());
+    }
+    if count > 0 { Ok(()) } else { Err(RdmaError::NoDevice) }
+}
+
+/// Checks that an RDMA device has `address`.
+pub fn check_address(address: SocketAddr) -> Result<(), RdmaError> {
+    Context::at(address).map(drop)
+}
+
+impl Device {
+    pub(in crate::rdma) fn at(address: SocketAddr) -> Result<Self, RdmaError> {
+        let context = Arc::new(Context::at(address)?);
+        let limits = context.limits()?;
+        let watcher = Task::spawn(context.clone().log_events(context.event_fd()?));
+        Ok(Self { context, limits, _watcher: watcher })
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut ffi::ibv_context {
+        self.context.as_ptr()
+    }
+
+    pub(super) fn is_iwarp(&self) -> bool {
+        self.context.device().transport_type == ffi::ibv_transport_type::IBV_TRANSPORT_IWARP
+    }
+}
+
+impl Context {
+    fn at(mut address: SocketAddr) -> Result<Self, RdmaError> {
+        address.set_port(0);
+        let mut anchor = Events::new()?.create_id()?;
+        let is_bound = anchor.bind(address).is_ok();
+        let context = Self { anchor };
+        if is_bound && !context.as_ptr().is_null() {
+            Ok(context)
+        } else {
+            Err(RdmaError::NoDeviceAt(address.ip()))
+        }
+    }
+
+    fn as_ptr(&self) -> *mut ffi::ibv_context {
+        // SAFETY: the id is alive.
+        unsafe { (*self.anchor.as_ptr()).verbs }
+    }
+
+    fn device(&self) -> &ffi::ibv_device {
+        // SAFETY: an open context keeps its device, which never changes.
+        unsafe { &*(*self.as_ptr()).device }
+    }
+
+    fn limits(&self) -> Result<Limits, RdmaError> {
+        let mut attributes = MaybeUninit::<ffi::ibv_device_attr>::zeroed();
+        // SAFETY: the context is open, and the attributes are plain numbers.
+        let attributes = unsafe {
+            let status = ffi::ibv_query_device(self.as_ptr(), attributes.as_mut_ptr());
+            succeeded("query the RDMA device", status)?;
+            attributes.assume_init()
+        };
+        let depth = |reads: i32| u8::try_from(reads.clamp(1, 128)).unwrap_or(1);
+        Ok(Limits {
+            work_requests: attributes.max_qp_wr.min(attributes.max_cqe).try_into().unwrap_or(0),
+            reads_sent: depth(attributes.max_qp_init_rd_atom),
+            reads_served: depth(attributes.max_qp_rd_atom),
+        })
+    }
+
+    /// A descriptor of its own, because many users of one device may watch it.
+    fn event_fd(&self) -> Result<AsyncFd<OwnedFd>, RdmaError> {
+        // SAFETY: the descriptor is open for as long as the context is.
+        let shared = unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) };
+        set_nonblocking(shared)?;
+        let failed = |error| RdmaError::Call("watch the RDMA device", error);
+        let own = shared.try_clone_to_owned().map_err(failed)?;
+        // SAFETY: an owned descriptor stays open until it is dropped.
+        unsafe { AsyncFd::register_with_interest(own, Interest::READABLE) }
+            .map_err(|error| failed(error.into()))
+    }
+
+    /// Unread events pile up in the kernel. Connections learn of trouble from their own transfers,
+    /// so the events serve only to explain it.
+    async fn log_events(self: Arc<Self>, fd: AsyncFd<OwnedFd>) {
+        const NEWS: [(u32, &str); 5] = [
+            (kind::IBV_EVENT_DEVICE_FATAL as u32, "has failed"),
+            (kind::IBV_EVENT_PORT_ERR as u32, "lost its link"),
+            (kind::IBV_EVENT_PORT_ACTIVE as u32, "has its link again"),
+            (kind::IBV_EVENT_CQ_ERR as u32, "overran a completion queue"),
+            (kind::IBV_EVENT_QP_ACCESS_ERR as u32, "refused access outside a volume's slabs"),
+        ];
+        while let Ok(event) = fd.async_io(Interest::READABLE, |_| self.take_event()).await {
+            if let Some((_, news)) = NEWS.iter().find(|(kind, _)| *kind == event) {
+                // SAFETY: the name is a C string.
+                let name = unsafe { CStr::from_ptr(self.device().name.as_ptr()) };
+                log::warn!("the RDMA device {} {news}", name.to_string_lossy());
+            }
+        }
+    }
+
+    fn take_event(&self) -> io::Result<u32> {
+        let mut event = MaybeUninit::<ffi::ibv_async_event>::zeroed();
+        let event = event.as_mut_ptr();
+        // SAFETY: the context is open. The type is read as a number, because a newer library may
+        // know more kinds than the enum does.
+        unsafe {
+            if ffi::ibv_get_async_event(self.as_ptr(), event) != 0 {
+                return Err(io::Error::last_os_error());
+            }
+            ffi::ibv_ack_async_event(event);
+            Ok((&raw const (*event).event_type).cast::<u32>().read())
+        }
+    }
+}

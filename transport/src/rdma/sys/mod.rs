@@ -1,0 +1,39 @@
+//! Types that own verbs and connection manager resources. All of RDMA's `unsafe` is below here.
+//!
+//! Each resource keeps alive those that it was made from, so they are destroyed in the right order.
+//! libibverbs and librdmacm may be called from any thread, which is why the types are `Send`.
+
+mod cm;
+mod completion;
+mod device;
+mod queue_pair;
+mod region;
+
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+
+pub(super) use cm::{Event, Events, Id, IdKey};
+pub(super) use completion::CompletionQueue;
+pub(super) use device::Device;
+pub use device::{check_address, check_devices};
+pub(super) use queue_pair::{QueuePair, WorkRequest};
+pub(super) use region::{Access, MemoryRegion, ProtectionDomain};
+
+use super::RdmaError;
+
+/// For calls that return null and set `errno`.
+fn created<T>(what: &'static str, pointer: *mut T) -> Result<NonNull<T>, RdmaError> {
+    NonNull::new(pointer).ok_or_else(|| RdmaError::Call(what, io::Error::last_os_error()))
+}
+
+/// For calls that return non-zero and set `errno`.
+fn succeeded(what: &'static str, status: c_int) -> Result<(), RdmaError> {
+    if status == 0 { Ok(()) } else { Err(RdmaError::Call(what, io::Error::last_os_error())) }
+}
+
+fn set_nonblocking(fd: BorrowedFd<'_>) -> Result<(), RdmaError> {
+    rustix::io::ioctl_fionbio(fd, true)
+        .map_err(|errno| RdmaError::Call("make an RDMA channel non-blocking", errno.into()))
+}

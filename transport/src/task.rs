@@ -1,0 +1,17 @@
+//! A background task that lasts as long as its owner.
+
+use tokio::task::AbortHandle;
+
+pub(crate) struct Task(AbortHandle);
+
+impl Task {
+    pub(crate) fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(tokio::spawn(work).abort_handle())
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
