@@ -1,1 +1,0 @@
-//! The donor daemon: lends this machine's RAM.
