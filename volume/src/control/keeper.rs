@@ -1,0 +1,116 @@
+//! Keeps one queue connected to one donor.
+//!
+//! Every connection starts with a ticket, and the donor fences the queue's old connection before it
+//! issues one. So a write that is tried again on the new connection cannot be overtaken by itself.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use crossbeam_channel::Receiver;
+use swapmeet_protocol::Refusal;
+use swapmeet_transport::rdma::{Dialer, Hangup};
+use swapmeet_transport::{Fault, Remains};
+use tokio::sync::oneshot;
+
+use super::session::{DonorError, Session};
+use super::{Donor, Shared};
+use crate::map::DonorIndex;
+use crate::queue::{Broken, Line, Mailbox, Notice};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(20);
+const LAST_BACKOFF: Duration = Duration::from_secs(1);
+
+pub(super) struct Keeper {
+    pub(super) shared: Arc<Shared>,
+    pub(super) donor: DonorIndex,
+    pub(super) queue: u16,
+    pub(super) dialer: Arc<Dialer>,
+    pub(super) mailbox: Mailbox,
+}
+
+/// A connection that is out with its queue.
+pub(super) struct Lent {
+    hangup: Hangup,
+    halted: oneshot::Receiver<(Fault, Remains)>,
+}
+
+impl Keeper {
+    /// Makes a connection and gives it to the queue.
+    pub(super) async fn connect(&self, session: &mut Session) -> Result<Lent, DonorError> {
+        let ticket = session.ticket(self.shared.id, self.queue).await?;
+        let (connection, hangup) = self.dialer.dial(session.local, session.address, ticket).await?;
+        let (keeper, halted) = oneshot::channel();
+        self.mailbox.send(Notice::Connected(self.donor, Line { connection, keeper }));
+        self.donor().connections.fetch_add(1, Relaxed);
+        Ok(Lent { hangup, halted })
+    }
+
+    /// Replaces each connection that breaks, until the queue ends or the donor's copies are gone.
+    pub(super) async fn run(self, mut lent: Lent) {
+        let (name, queue) = (&self.donor().info.name, self.queue);
+        while let Some(fault) = self.take_back(lent).await {
+            log::warn!("queue {queue} lost its connection to donor {name}: {fault}");
+            let Some(next) = self.reconnect().await else {
+                if !self.donor().is_gone.swap(true, Relaxed) {
+                    log::error!(
+                        "donor {name} has restarted or freed the volume: its copies are gone"
+                    );
+                    self.shared.map.lose_donor(self.donor);
+                }
+                return;
+            };
+            log::info!("queue {queue} is connected to donor {name} again");
+            lent = next;
+        }
+    }
+
+    async fn take_back(&self, Lent { hangup, mut halted }: Lent) -> Option<Fault> {
+        let halted = tokio::select! {
+            halted = &mut halted => halted,
+            () = hangup.wait() => {
+                self.mailbox.send(Notice::HungUp(self.donor));
+                halted.await
+            }
+        };
+        let (fault, _remains) = halted.ok()?;
+        self.donor().connections.fetch_sub(1, Relaxed);
+        Some(fault)
+    }
+
+    /// Gives up only on the donor's own word that it no longer holds the volume.
+    async fn reconnect(&self) -> Option<Lent> {
+        let (mut backoff, mut last_complaint) = (FIRST_BACKOFF, String::new());
+        loop {
+            tokio::time::sleep(backoff).await;
+            backoff = LAST_BACKOFF.min(backoff * 2);
+            let attempt =
+                async { self.connect(&mut self.shared.reopen(self.donor()).await?).await };
+            match attempt.await {
+                Ok(lent) => return Some(lent),
+                Err(DonorError::Refused(Refusal::NoSuchVolume)) => return None,
+                Err(error) if self.queue == 0 && error.to_string() != last_complaint => {
+                    last_complaint = error.to_string();
+                    log::warn!("still trying donor {}: {error}", self.donor().info.name);
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    fn donor(&self) -> &Donor {
+        &self.shared.donors[self.donor.0]
+    }
+}
+
+/// Halts the connections that queues give up, so that their requests can go to other copies.
+///
+/// It has a thread of its own and needs no new memory. Connecting does, and may have to wait for
+/// the very swap-out that a broken connection is holding up.
+pub(super) fn halt_all(broken: Receiver<Broken>) {
+    for Broken { line, fault, donor, mailbox } in broken {
+        let remains = line.connection.halt();
+        mailbox.send(Notice::Halted(donor));
+        let _ = line.keeper.send((fault, remains));
+    }
+}

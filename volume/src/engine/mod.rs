@@ -1,0 +1,173 @@
+//! One queue's decisions: which copies to read and write, when to wait, and when to go on without.
+//!
+//! The engine does no I/O and reads no clock. It is told of requests, transfers and links, and
+//! [`Engine::advance`] turns that into [`Action`]s. It allocates only when it is made.
+
+mod links;
+mod request;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use swapmeet_protocol::Region;
+use swapmeet_protocol::limits::MAX_COPIES;
+use swapmeet_transport::{Direction, Fault, Tag};
+
+use self::links::Links;
+use self::request::{Context, Request, Step, Wait};
+use crate::map::{DonorIndex, Map};
+
+/// What a front end asks for.
+#[derive(Clone, Debug)]
+pub struct Command {
+    /// What to do.
+    pub op: Op,
+    /// Which pages to do it to.
+    pub pages: Range<u64>,
+}
+
+/// The kinds of [`Command`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    /// Fill the start of the tag's buffer with the pages.
+    Read,
+    /// Store the pages from the start of the tag's buffer.
+    Write,
+    /// Make the pages read as zeros: both discard and write-zeroes.
+    Zero,
+    /// Nothing is cached, so this is done at once.
+    Flush,
+}
+
+/// Why a command failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum IoError {
+    /// It reaches past the volume or past its buffer.
+    #[error("the request is out of range")]
+    OutOfRange,
+    /// No donor has a current copy any more.
+    #[error("every copy is lost")]
+    Lost,
+    /// Every current copy of a page fails its checksum.
+    #[error("every copy is corrupt")]
+    Corrupt,
+    /// The user said to stop waiting.
+    #[error("the volume was detached by force")]
+    Abandoned,
+}
+
+/// What the engine wants done.
+#[derive(Debug)]
+pub(crate) enum Action {
+    /// Move `local`, a range of the tag's buffer, to or from a donor whose link is up.
+    Transfer {
+        tag: Tag,
+        donor: DonorIndex,
+        direction: Direction,
+        local: Range<usize>,
+        remote: Region,
+    },
+    /// Acknowledge the command.
+    Finish { tag: Tag, result: Result<(), IoError> },
+}
+
+/// The buffer of each tag. The engine asks only for those that no transfer is using.
+pub(crate) trait Buffers {
+    fn get(&mut self, tag: Tag) -> &mut [u8];
+}
+
+pub(crate) struct Engine {
+    map: Arc<Map>,
+    links: Links,
+    /// By tag.
+    requests: Box<[Option<Request>]>,
+    /// The requests that have no transfer in flight.
+    idle: VecDeque<Tag>,
+    actions: VecDeque<Action>,
+}
+
+impl Engine {
+    /// An engine with all its links down.
+    pub(crate) fn new(map: Arc<Map>, donors: usize, tags: Tag) -> Self {
+        Self {
+            map,
+            links: Links::new(donors),
+            requests: (0..tags).map(|_| None).collect(),
+            idle: VecDeque::with_capacity(tags.into()),
+            actions: VecDeque::with_capacity(usize::from(tags) * usize::from(MAX_COPIES)),
+        }
+    }
+
+    /// # Panics
+    /// If the tag is in use.
+    pub(crate) fn submit(&mut self, tag: Tag, command: Command) {
+        let old = self.requests[usize::from(tag)].replace(Request::new(tag, command));
+        assert!(old.is_none(), "tag {tag} is in use");
+        self.idle.push_back(tag);
+    }
+
+    pub(crate) fn transfer_done(&mut self, tag: Tag, donor: DonorIndex) {
+        self.links.carried_a_transfer(donor);
+        self.end_transfer(tag, donor, true);
+    }
+
+    pub(crate) fn link_up(&mut self, donor: DonorIndex, now: Instant) {
+        self.links.came_up(donor, now);
+    }
+
+    /// Its transfers stay in flight until [`Self::link_halted`].
+    pub(crate) fn link_broke(&mut self, donor: DonorIndex, fault: Fault, now: Instant) {
+        self.links.broke(donor, fault, now);
+    }
+
+    /// The broken link's transfers have failed, and their buffers are free.
+    pub(crate) fn link_halted(&mut self, donor: DonorIndex) {
+        for (tag, _) in (0..).zip(0..self.requests.len()) {
+            self.end_transfer(tag, donor, false);
+        }
+    }
+
+    /// Takes every request as far as it can go. Returns how soon to call again even without news.
+    pub(crate) fn advance(&mut self, now: Instant, buffers: &mut impl Buffers) -> Option<Duration> {
+        let Self { map, links, requests, idle, actions } = self;
+        let mut soonest = None;
+        idle.retain(|&tag| {
+            let slot = &mut requests[usize::from(tag)];
+            let Some(request) = slot else { return false };
+            let mut context = Context { map, links, now, buffer: buffers.get(tag), actions };
+            match request.advance(&mut context) {
+                Step::Wait(Wait::Transfers) => false,
+                Step::Wait(reason) => {
+                    soonest = Some(soonest.map_or(reason, |other: Wait| other.min(reason)));
+                    true
+                }
+                Step::Finish(result) => {
+                    *slot = None;
+                    actions.push_back(Action::Finish { tag, result });
+                    false
+                }
+            }
+        });
+        soonest.map(Wait::retry_after)
+    }
+
+    pub(crate) fn next_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    pub(crate) fn is_busy(&self) -> bool {
+        self.requests.iter().any(Option::is_some)
+    }
+
+    fn end_transfer(&mut self, tag: Tag, donor: DonorIndex, is_done: bool) {
+        let request = self.requests[usize::from(tag)].as_mut();
+        if request.is_some_and(|request| request.end_transfer(&self.map, donor, is_done)) {
+            // In front, because others may be waiting for the marks that it is about to release.
+            self.idle.push_front(tag);
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! The checksum of each page's last acknowledged write.
+//!
+//! Bytes that match it are the right ones, wherever they came from. So a read needs no mark unless
+//! it finds a mismatch, which a write in flight can cause as well as a bad copy.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use swapmeet_protocol::limits::PAGE_BYTES;
+use xxhash_rust::xxh64::xxh64;
+
+use crate::geometry::index;
+
+/// Stands for a page that reads as zeros, whatever the donors have there.
+const UNWRITTEN: u32 = 0;
+
+pub(crate) struct Checksums(Box<[AtomicU32]>);
+
+impl Checksums {
+    pub(super) fn new(pages: u64) -> Self {
+        Self((0..pages).map(|_| AtomicU32::new(UNWRITTEN)).collect())
+    }
+
+    /// The part of `pages` from its first written page to its last.
+    pub(crate) fn written_span(&self, pages: Range<u64>) -> Option<Range<u64>> {
+        let mut written = pages.filter(|&page| self.0[index(page)].load(Acquire) != UNWRITTEN);
+        let first = written.next()?;
+        Some(first..written.next_back().unwrap_or(first) + 1)
+    }
+
+    /// Whether `data` is the pages from `first_page`, once the unwritten ones have been zeroed.
+    pub(crate) fn verify(&self, first_page: u64, data: &mut [u8]) -> bool {
+        for (bytes, page) in data.chunks_exact_mut(PAGE_BYTES).zip(first_page..) {
+            match self.0[index(page)].load(Acquire) {
+                UNWRITTEN => bytes.fill(0),
+                expected if expected == checksum(bytes) => {}
+                _ => return false,
+            }
+        }
+        true
+    }
+
+    /// Makes `data` the content of the marked pages from `first_page`. Returns how many are new.
+    pub(crate) fn record(&self, first_page: u64, data: &[u8]) -> i64 {
+        let pages = data.chunks_exact(PAGE_BYTES).zip(first_page..);
+        pages.map(|(bytes, page)| self.set(page, checksum(bytes))).sum()
+    }
+
+    /// Makes marked `pages` unwritten. Returns the change in the number of written ones.
+    pub(crate) fn clear(&self, pages: Range<u64>) -> i64 {
+        pages.map(|page| self.set(page, UNWRITTEN)).sum()
+    }
+
+    fn set(&self, page: u64, new: u32) -> i64 {
+        let slot = &self.0[index(page)];
+        let old = slot.load(Acquire);
+        slot.store(new, Release);
+        i64::from(new != UNWRITTEN) - i64::from(old != UNWRITTEN)
+    }
+}
+
+fn checksum(page: &[u8]) -> u32 {
+    ((xxh64(page, 0) >> 32) as u32).max(UNWRITTEN + 1)
+}
