@@ -1,1 +1,57 @@
-//! Serves a volume as /dev/ublkbN.
+//! Serves a volume as `/dev/ublkbN`.
+//!
+//! Anybody may run `mkswap` on a block device, so every one is made safe to swap on: a [`Device`]
+//! can be started only with a [`Prepared`] process.
+
+mod device;
+mod prepare;
+mod ring;
+mod serve;
+
+use std::io;
+
+pub use device::Device;
+pub use prepare::{Prepared, check_host, max_queues};
+use swapmeet_host::harden::HardenError;
+
+/// Why a device could not be served.
+#[derive(Debug, thiserror::Error)]
+pub enum UblkError {
+    /// The caller may not make block devices.
+    #[error("only root can make a block device. Run this with sudo")]
+    NotRoot,
+    /// The kernel has no ublk.
+    #[error(
+        "cannot open /dev/ublk-control: {0}. Run `modprobe ublk_drv`; if there is no such module, \
+         boot a kernel that has it"
+    )]
+    NoDriver(io::Error),
+    /// The kernel's ublk is too old.
+    #[error("this kernel's ublk driver is too old. Boot Linux 6.4 or later")]
+    OldDriver,
+    /// The kernel will not make a ring.
+    #[error(
+        "io_uring is not available: {0}. Run `sysctl kernel.io_uring_disabled=0`, and in a \
+         container allow its system calls"
+    )]
+    NoIoUring(io::Error),
+    /// The process could not be made safe to swap through.
+    #[error(transparent)]
+    Harden(#[from] HardenError),
+    /// The driver refused a command.
+    #[error("cannot {0}: {1}. `dmesg` may say more")]
+    Driver(&'static str, io::Error),
+}
+
+/// Words libublk's errors, which keep their causes to themselves.
+fn failed_to(what: &'static str) -> impl Fn(libublk::UblkError) -> UblkError {
+    use libublk::UblkError::{IOError, OtherError, UringIOError};
+    move |error| {
+        let cause = match error {
+            IOError(cause) => cause,
+            OtherError(errno) | UringIOError(errno) => io::Error::from_raw_os_error(-errno),
+            other => io::Error::other(other),
+        };
+        UblkError::Driver(what, cause)
+    }
+}

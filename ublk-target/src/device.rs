@@ -1,0 +1,213 @@
+//! A ublk device's life: added, started, stopped and deleted.
+//!
+//! Those commands block, some until I/O has drained, and libublk ties them to one thread. So they
+//! get a thread of their own, and the control thread stays free to reconnect.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::{fs, io};
+
+use crossbeam_channel::{Receiver, Sender};
+use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
+use libublk::io::UblkDev;
+use libublk::{UblkFlags, sys};
+use swapmeet_host::harden;
+use swapmeet_protocol::limits::PAGE_BYTES;
+use swapmeet_volume::Queue;
+use tokio::sync::oneshot;
+
+use crate::serve::{SECTOR_BYTES, Server};
+use crate::{Prepared, UblkError, failed_to};
+
+/// A discard is served in one go, so this bounds how long it holds up its queue.
+const MAX_DISCARD_BYTES: u32 = 32 << 20;
+
+/// A block device that is being served.
+pub struct Device {
+    path: PathBuf,
+    stop: Sender<()>,
+    removed: oneshot::Receiver<Result<(), UblkError>>,
+}
+
+type Thread = JoinHandle<Result<(), UblkError>>;
+
+/// The kernel's side of a device, and the threads that serve it.
+struct Owner {
+    control: UblkCtrl,
+    threads: Vec<Thread>,
+}
+
+impl Device {
+    /// Adds a device of `bytes`, with a thread for each of `queues`.
+    pub async fn start(_: &Prepared, bytes: u64, queues: Vec<Queue>) -> Result<Self, UblkError> {
+        let (started, path) = oneshot::channel();
+        let (ended, mut removed) = oneshot::channel();
+        let (stop, stopped) = crossbeam_channel::bounded(1);
+        let queue_ended = stop.clone();
+        harden::spawn("ublk", move || {
+            let _ = ended.send(own(bytes, queues, started, &queue_ended, &stopped));
+        })
+        .map_err(no_thread)?;
+        match path.await {
+            Ok(path) => Ok(Self { path, stop, removed }),
+            Err(_) => Err(outcome(&mut removed).await.expect_err("it ended without starting")),
+        }
+    }
+
+    /// `/dev/ublkbN`.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Starts to remove the device, which takes until its I/O has ended.
+    pub fn stop(&self) {
+        let _ = self.stop.try_send(());
+    }
+
+    /// Waits until the device is gone, whoever removed it. It may be cancelled, but returns once.
+    pub async fn removed(&mut self) -> Result<(), UblkError> {
+        outcome(&mut self.removed).await
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+async fn outcome(removed: &mut oneshot::Receiver<Result<(), UblkError>>) -> Result<(), UblkError> {
+    removed.await.expect("a panic ends the process")
+}
+
+fn no_thread(error: io::Error) -> UblkError {
+    UblkError::Driver("start a thread", error)
+}
+
+fn own(
+    bytes: u64,
+    queues: Vec<Queue>,
+    started: oneshot::Sender<PathBuf>,
+    queue_ended: &Sender<()>,
+    stopped: &Receiver<()>,
+) -> Result<(), UblkError> {
+    let mut owner = Owner::add(queues.len())?;
+    let served = owner.start(bytes, queues, queue_ended).map(|path| {
+        if started.send(path).is_ok() {
+            let _ = stopped.recv();
+        }
+    });
+    owner.remove().and(served)
+}
+
+impl Owner {
+    fn add(queues: usize) -> Result<Self, UblkError> {
+        let control = UblkCtrlBuilder::default()
+            .name("swapmeet")
+            .nr_queues(queues.try_into().unwrap_or(u16::MAX))
+            .depth(Queue::DEPTH)
+            .io_buf_bytes(Queue::BUFFER_BYTES.try_into().unwrap_or(u32::MAX))
+            .dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV)
+            .build()
+            .map_err(failed_to("add a ublk device"))?;
+        // The kernel changes what it does not support, and says nothing.
+        control.read_dev_info().map_err(failed_to("read the device's settings"))?;
+        if control.dev_info().flags & u64::from(sys::UBLK_F_CMD_IOCTL_ENCODE) == 0 {
+            return Err(UblkError::OldDriver);
+        }
+        Ok(Self { control, threads: Vec::new() })
+    }
+
+    fn start(
+        &mut self,
+        bytes: u64,
+        queues: Vec<Queue>,
+        queue_ended: &Sender<()>,
+    ) -> Result<PathBuf, UblkError> {
+        let describe = |device: &mut UblkDev| {
+            device.tgt.dev_size = bytes;
+            device.tgt.params = parameters(bytes, device.dev_info.max_io_buf_bytes);
+            Ok(())
+        };
+        let device = UblkDev::new(self.control.get_name(), describe, &self.control);
+        let device = Arc::new(device.map_err(failed_to("open the ublk device"))?);
+        for (number, queue) in (0..).zip(queues) {
+            self.start_queue(device.clone(), number, queue, queue_ended.clone())?;
+        }
+        // libublk passes EBUSY off as a success.
+        let started = self.control.start_dev(&device).and_then(|status| match status {
+            0.. => Ok(()),
+            errno => Err(libublk::UblkError::OtherError(errno)),
+        });
+        started.map_err(failed_to("start the ublk device"))?;
+
+        // A scheduler only adds latency to RAM, and allocates on the way to swap.
+        let scheduler = format!("/sys/block/ublkb{}/queue/scheduler", device.dev_info.dev_id);
+        if let Err(error) = fs::write(&scheduler, "none") {
+            log::warn!("cannot set {scheduler} to none: {error}");
+        }
+        Ok(self.control.get_bdev_path().into())
+    }
+
+    fn start_queue(
+        &mut self,
+        device: Arc<UblkDev>,
+        number: u16,
+        queue: Queue,
+        ended: Sender<()>,
+    ) -> Result<(), UblkError> {
+        let (ready, thread_id) = crossbeam_channel::bounded(1);
+        let thread = harden::spawn(&format!("queue-{number}"), move || {
+            let served = Server::new(&device, number, queue).and_then(|server| {
+                let _ = ready.send(rustix::thread::gettid());
+                server.run()
+            });
+            let _ = ended.try_send(());
+            served
+        });
+        let thread = thread.map_err(no_thread)?;
+        let Ok(thread_id) = thread_id.recv() else { return join(thread) };
+        self.control.set_thread_affinity(number, thread_id.as_raw_pid());
+        self.threads.push(thread);
+        Ok(())
+    }
+
+    fn remove(self) -> Result<(), UblkError> {
+        // These fail only if somebody else has already removed it.
+        let _ = self.control.stop_dev();
+        let served = self.threads.into_iter().map(join).fold(Ok(()), Result::and);
+        // Deleting would otherwise wait for whoever still has the dead device open.
+        let _ = self.control.del_dev_async();
+        served
+    }
+}
+
+fn join(thread: Thread) -> Result<(), UblkError> {
+    thread.join().expect("a panic ends the process")
+}
+
+/// Non-rotational and with no volatile cache, so that the kernel completes flushes itself.
+fn parameters(bytes: u64, buffer_bytes: u32) -> sys::ublk_params {
+    let page_shift = PAGE_BYTES.ilog2().try_into().unwrap_or(u8::MAX);
+    sys::ublk_params {
+        types: sys::UBLK_PARAM_TYPE_BASIC | sys::UBLK_PARAM_TYPE_DISCARD,
+        basic: sys::ublk_param_basic {
+            logical_bs_shift: page_shift,
+            physical_bs_shift: page_shift,
+            io_min_shift: page_shift,
+            io_opt_shift: page_shift,
+            max_sectors: buffer_bytes / SECTOR_BYTES,
+            dev_sectors: bytes / u64::from(SECTOR_BYTES),
+            ..Default::default()
+        },
+        discard: sys::ublk_param_discard {
+            discard_granularity: 1 << page_shift,
+            max_discard_sectors: MAX_DISCARD_BYTES / SECTOR_BYTES,
+            max_write_zeroes_sectors: MAX_DISCARD_BYTES / SECTOR_BYTES,
+            max_discard_segments: 1,
+            ..Default::default()
+        },
+        ..Default::default()
+    }
+}

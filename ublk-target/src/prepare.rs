@@ -1,0 +1,39 @@
+//! What must hold of the host and of this process before there is a device.
+
+use std::fs::File;
+
+use io_uring::IoUring;
+use swapmeet_host::harden;
+use swapmeet_protocol::limits::MAX_QUEUES;
+
+use crate::UblkError;
+
+/// Shows that this process is safe to swap through (G8).
+pub struct Prepared(());
+
+/// Checks that this host and this user can have a ublk device.
+pub fn check_host() -> Result<(), UblkError> {
+    if !rustix::process::geteuid().is_root() {
+        return Err(UblkError::NotRoot);
+    }
+    File::open("/dev/ublk-control").map_err(UblkError::NoDriver)?;
+    IoUring::new(1).map(drop).map_err(UblkError::NoIoUring)
+}
+
+/// The most queues that a device can have here: the kernel allows one for each CPU.
+pub fn max_queues() -> u16 {
+    // SAFETY: sysconf takes no pointers.
+    let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
+    u16::try_from(cpus).map_or(1, |cpus| cpus.clamp(1, MAX_QUEUES))
+}
+
+impl Prepared {
+    /// Hardens this process, which will go on to allocate `bytes`. Call it before starting threads.
+    pub fn new(bytes: u64) -> Result<Self, UblkError> {
+        harden::check_memlock(bytes)?;
+        harden::become_io_flusher()?;
+        harden::lock_in_ram()?;
+        harden::abort_on_panic();
+        Ok(Self(()))
+    }
+}

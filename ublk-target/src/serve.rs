@@ -1,0 +1,116 @@
+//! A queue thread: passes the kernel's requests to the volume's queue, and its results back.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use libublk::io::UblkDev;
+use libublk::sys;
+use swapmeet_host::heap;
+use swapmeet_protocol::limits::PAGE_BYTES;
+use swapmeet_volume::{Command, Op, Queue, Tag};
+
+use crate::ring::{Event, Ring};
+use crate::{UblkError, failed_to};
+
+/// The block layer counts in these, whatever the device's block size.
+pub(crate) const SECTOR_BYTES: u32 = 512;
+
+pub(crate) struct Server<'a> {
+    ring: Ring<'a>,
+    queue: Queue,
+    slots: [Slot; Queue::DEPTH as usize],
+    live_tags: Tag,
+}
+
+struct Slot {
+    buffer: *const u8,
+    /// What to tell the kernel if the tag's request succeeds.
+    success: i32,
+}
+
+impl<'a> Server<'a> {
+    /// Asks the driver for a request on every tag.
+    pub(crate) fn new(device: &'a UblkDev, number: u16, queue: Queue) -> Result<Self, UblkError> {
+        let ring = Ring::new(device, number).map_err(failed_to("set up a ublk queue"))?;
+        let mut slots = [const { Slot { buffer: std::ptr::null(), success: 0 } }; _];
+        for (tag, slot) in (0..).zip(&mut slots) {
+            slot.buffer = queue.buffer_address(tag);
+            // SAFETY: the queue leaves a buffer alone until a command is submitted on its tag. The
+            // driver copies only while this thread is in `Ring::wait`, which needs the server.
+            unsafe { ring.fetch(tag, slot.buffer) };
+        }
+        ring.watch(queue.as_fd());
+        device.notify_buffer_registration_complete(false);
+        Ok(Self { ring, queue, slots, live_tags: Queue::DEPTH })
+    }
+
+    /// Serves requests until the device stops.
+    pub(crate) fn run(mut self) -> Result<(), UblkError> {
+        heap::watch(|| self.serve()).map_err(|error| UblkError::Driver("serve a ublk queue", error))
+    }
+
+    fn serve(&mut self) -> io::Result<()> {
+        let mut sleep = Duration::ZERO;
+        while self.live_tags > 0 {
+            self.ring.wait(sleep)?;
+            let is_readable = self.take_events()?;
+            sleep = self.queue.turn(is_readable, |tag, result| {
+                let Slot { buffer, success } = self.slots[usize::from(tag)];
+                // SAFETY: the command has ended, so the queue has finished with the buffer.
+                unsafe { self.ring.commit(tag, buffer, result.map_or(-libc::EIO, |()| success)) };
+            });
+        }
+        Ok(())
+    }
+
+    /// Returns whether the queue's descriptor is readable.
+    fn take_events(&mut self) -> io::Result<bool> {
+        let mut is_readable = false;
+        while let Some(event) = self.ring.next_event() {
+            match event {
+                Event::Request(tag, request) => self.accept(tag, &request),
+                Event::Retired(reason) => {
+                    reason?;
+                    self.live_tags -= 1;
+                }
+                Event::Readable { is_watched } => {
+                    is_readable = true;
+                    if !is_watched {
+                        self.ring.watch(self.queue.as_fd());
+                    }
+                }
+            }
+        }
+        Ok(is_readable)
+    }
+
+    fn accept(&mut self, tag: Tag, request: &sys::ublksrv_io_desc) {
+        let slot = &mut self.slots[usize::from(tag)];
+        match command(request) {
+            Ok(command) => {
+                slot.success = request.nr_sectors.wrapping_mul(SECTOR_BYTES).cast_signed();
+                self.queue.submit(tag, command);
+            }
+            // SAFETY: the queue was never given the tag.
+            Err(errno) => unsafe { self.ring.commit(tag, slot.buffer, -errno) },
+        }
+    }
+}
+
+fn command(request: &sys::ublksrv_io_desc) -> Result<Command, i32> {
+    const PAGE_SECTORS: u64 = PAGE_BYTES as u64 / SECTOR_BYTES as u64;
+    let op = match request.op_flags & 0xff {
+        sys::UBLK_IO_OP_READ => Op::Read,
+        sys::UBLK_IO_OP_WRITE => Op::Write,
+        sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES => Op::Zero,
+        sys::UBLK_IO_OP_FLUSH => return Ok(Command { op: Op::Flush, pages: 0..0 }),
+        _ => return Err(libc::EOPNOTSUPP),
+    };
+    let (start, sectors) = (request.start_sector, u64::from(request.nr_sectors));
+    if start % PAGE_SECTORS != 0 || sectors % PAGE_SECTORS != 0 {
+        return Err(libc::EINVAL);
+    }
+    let first = start / PAGE_SECTORS;
+    Ok(Command { op, pages: first..first + sectors / PAGE_SECTORS })
+}
