@@ -1,1 +1,0 @@
-//! Swap to other machines' RAM.

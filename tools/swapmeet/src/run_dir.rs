@@ -1,0 +1,88 @@
+//! The run directory, where each daemon on this host has a lock and a socket.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use anyhow::{Context, bail};
+use swapmeet_protocol::Name;
+
+const ROOTS_DIR: &str = "/run/swapmeet";
+
+/// The `--run-dir` flag.
+#[derive(clap::Args)]
+pub(crate) struct RunDir {
+    /// Where daemons keep their sockets [default: /run/swapmeet, or under XDG_RUNTIME_DIR]
+    #[arg(long, value_name = "DIR", env = "SWAPMEET_RUN_DIR")]
+    run_dir: Option<PathBuf>,
+}
+
+/// The right to serve one name on this host.
+pub(crate) struct Claim {
+    socket: PathBuf,
+    _lock: File,
+}
+
+impl RunDir {
+    pub(crate) fn path(&self) -> PathBuf {
+        let users =
+            env::var_os("XDG_RUNTIME_DIR").filter(|_| !rustix::process::geteuid().is_root());
+        let default = users.map_or(ROOTS_DIR.into(), |dir| Path::new(&dir).join("swapmeet"));
+        self.run_dir.clone().unwrap_or(default)
+    }
+
+    /// Takes `name`, and listens on its socket.
+    pub(crate) fn claim(&self, name: &Name) -> anyhow::Result<(Claim, UnixListener)> {
+        let dir = self.path();
+        let unusable = || format!("change --run-dir, because {dir:?} cannot be used");
+        DirBuilder::new().recursive(true).mode(0o700).create(&dir).with_context(unusable)?;
+        let lock = File::create(dir.join(format!("{name}.lock"))).with_context(unusable)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => bail!(
+                "{name} is already served on this host. Stop it with `swapmeet detach {name}`, or \
+                 choose another --name"
+            ),
+            locked => locked.with_context(unusable)?,
+        }
+        let claim = Claim { socket: dir.join(socket_name(name)), _lock: lock };
+        let _ = fs::remove_file(&claim.socket);
+        let listener = self.with_socket(name, UnixListener::bind).with_context(unusable)?;
+        Ok((claim, listener))
+    }
+
+    pub(crate) fn connect(&self, name: &Name) -> io::Result<UnixStream> {
+        self.with_socket(name, UnixStream::connect)
+    }
+
+    /// The names that have a socket, in order.
+    pub(crate) fn names(&self) -> io::Result<Vec<Name>> {
+        let entries = match fs::read_dir(self.path()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries?.flatten(),
+        };
+        let name =
+            |entry: fs::DirEntry| entry.file_name().to_str()?.strip_suffix(".sock")?.parse().ok();
+        let mut names: Vec<_> = entries.filter_map(name).collect();
+        names.sort();
+        Ok(names)
+    }
+
+    /// A socket's path may have only 107 bytes, so the directory goes by its descriptor.
+    fn with_socket<T>(&self, name: &Name, open: fn(String) -> io::Result<T>) -> io::Result<T> {
+        let dir = File::open(self.path())?;
+        open(format!("/proc/self/fd/{}/{}", dir.as_raw_fd(), socket_name(name)))
+    }
+}
+
+fn socket_name(name: &Name) -> String {
+    format!("{name}.sock")
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.socket);
+    }
+}

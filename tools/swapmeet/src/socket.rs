@@ -1,0 +1,128 @@
+//! How commands talk to a daemon: one line of JSON each way, over its socket in the run directory.
+
+use std::io::{self, BufRead, Read, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use serde::{Deserialize, Serialize};
+use swapmeet_protocol::Name;
+use swapmeet_volume::Status;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+
+use crate::run_dir::RunDir;
+
+const MAX_LINE_BYTES: u64 = 1 << 20;
+const QUESTION_DEADLINE: Duration = Duration::from_secs(10);
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
+
+/// A daemon outlives upgrades of the command, so every question says which version it is in.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Versioned {
+    V1(Question),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Question {
+    Status,
+    Detach { force: bool },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Answer {
+    Status(Box<Report>),
+    Detached,
+    Refused(String),
+}
+
+/// What `swapmeet status --json` prints.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Report {
+    pub(crate) name: Name,
+    pub(crate) kind: String,
+    pub(crate) device: PathBuf,
+    pub(crate) worker_pid: u32,
+    /// How often the queue threads have allocated while serving, which should be never.
+    pub(crate) queue_allocations: u64,
+    #[serde(flatten)]
+    pub(crate) status: Status,
+}
+
+/// A command that is waiting for its answer.
+pub(crate) struct Caller(UnixStream);
+
+/// Asks the daemon that serves `name`. Returns `None` if there is none.
+pub(crate) fn ask(
+    run_dir: &RunDir,
+    name: &Name,
+    question: Question,
+    deadline: Option<Duration>,
+) -> anyhow::Result<Option<Answer>> {
+    use io::ErrorKind::{ConnectionRefused, NotFound};
+    let mut stream = match run_dir.connect(name) {
+        Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => return Ok(None),
+        stream => stream.with_context(|| format!("use sudo, because {name} cannot be asked"))?,
+    };
+    stream.set_read_timeout(deadline)?;
+    let mut line = String::new();
+    (stream.write_all(&to_line(&Versioned::V1(question))))
+        .and_then(|()| io::BufReader::new(stream.take(MAX_LINE_BYTES)).read_line(&mut line))
+        .ok()
+        .filter(|&bytes| bytes > 0)
+        .with_context(|| format!("the daemon that serves {name} did not answer. See its log"))?;
+    match serde_json::from_str(&line).context("the daemon is of another release")? {
+        Answer::Refused(reason) => bail!(reason),
+        answer => Ok(Some(answer)),
+    }
+}
+
+pub(crate) fn not_served(name: &Name) -> anyhow::Error {
+    anyhow!(
+        "no volume called {name} is served on this host. `swapmeet status` lists those that are"
+    )
+}
+
+/// The questions that arrive on `listener`.
+pub(crate) fn questions(listener: UnixListener) -> mpsc::Receiver<(Question, Caller)> {
+    let (sender, receiver) = mpsc::channel(1);
+    tokio::spawn(async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(hear(Caller(stream), sender.clone()))),
+                Err(_) => sleep(PAUSE_AFTER_ERROR).await,
+            }
+        }
+    });
+    receiver
+}
+
+async fn hear(mut caller: Caller, questions: mpsc::Sender<(Question, Caller)>) {
+    let mut line = String::new();
+    let mut reader = BufReader::new((&mut caller.0).take(1024));
+    let _ = timeout(QUESTION_DEADLINE, reader.read_line(&mut line)).await;
+    match serde_json::from_str(&line) {
+        Ok(Versioned::V1(question)) => drop(questions.send((question, caller)).await),
+        Err(_) => {
+            let reason = "the daemon is of an older release, and does not know this question";
+            caller.answer(Answer::Refused(reason.to_owned())).await;
+        }
+    }
+}
+
+impl Caller {
+    pub(crate) async fn answer(mut self, answer: Answer) {
+        let _ = timeout(QUESTION_DEADLINE, self.0.write_all(&to_line(&answer))).await;
+    }
+}
+
+fn to_line(message: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(message).unwrap_or_default();
+    line.push(b'\n');
+    line
+}

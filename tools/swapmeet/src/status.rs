@@ -1,0 +1,89 @@
+//! `swapmeet status`.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::Context;
+use comfy_table::{Table, presets};
+use swapmeet_protocol::{Bytes, Name};
+use swapmeet_volume::DonorStatus;
+
+use crate::run_dir::RunDir;
+use crate::socket::{self, Answer, Question, Report};
+
+/// A host that is swapping hard is slow to run anything.
+const DEADLINE: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Show only this volume
+    name: Option<Name>,
+
+    /// Print JSON: an object for NAME, or else an array
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    run_dir: RunDir,
+}
+
+pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
+    let reports = match &args.name {
+        Some(name) => vec![ask(&args.run_dir, name)?.ok_or_else(|| socket::not_served(name))?],
+        None => ask_all(&args.run_dir)?,
+    };
+    let text = match (args.json, &args.name) {
+        (true, Some(_)) => serde_json::to_string_pretty(&reports[0])?,
+        (true, None) => serde_json::to_string_pretty(&reports)?,
+        (false, _) if reports.is_empty() => "No volumes are served on this host.".to_owned(),
+        (false, _) => table(&reports),
+    };
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot print"),
+    }
+}
+
+fn ask(run_dir: &RunDir, name: &Name) -> anyhow::Result<Option<Report>> {
+    Ok(match socket::ask(run_dir, name, Question::Status, Some(DEADLINE))? {
+        Some(Answer::Status(report)) => Some(*report),
+        _ => None,
+    })
+}
+
+fn ask_all(run_dir: &RunDir) -> anyhow::Result<Vec<Report>> {
+    let unreadable = || format!("use sudo, because {:?} cannot be read", run_dir.path());
+    let names = run_dir.names().with_context(unreadable)?;
+    names.iter().filter_map(|name| ask(run_dir, name).transpose()).collect()
+}
+
+fn table(reports: &[Report]) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING);
+    table.set_header(["NAME", "KIND", "STATE", "DEVICE", "SIZE", "WRITTEN", "COPIES", "DONORS"]);
+    let mut reasons = String::new();
+    for Report { name, kind, device, status, .. } in reports {
+        table.add_row([
+            name.to_string(),
+            kind.clone(),
+            status.state.to_string(),
+            device.display().to_string(),
+            Bytes(status.size_bytes).to_string(),
+            Bytes(status.written_bytes).to_string(),
+            status.copies.to_string(),
+            status.donors.iter().map(describe).collect::<Vec<_>>().join(", "),
+        ]);
+        if let Some(reason) = &status.reason {
+            reasons += &format!("\n{name} is {}: {reason}.", status.state);
+        }
+    }
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.trim_fmt() + &reasons
+}
+
+fn describe(donor: &DonorStatus) -> String {
+    let way = if donor.reachable { &donor.transport } else { "unreachable" };
+    format!("{} ({way})", donor.name)
+}
