@@ -1,0 +1,173 @@
+//! The engine keeps G1, G2 and G4 in chosen cases here, and under random faults in `chaos`.
+
+mod chaos;
+mod world;
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use self::world::World;
+use super::links::PATIENCE;
+use super::*;
+
+const DONE: Option<Result<(), IoError>> = Some(Ok(()));
+const WAITING: Option<Result<(), IoError>> = None;
+const OUT_OF_MEMORY: Fault = Fault::Local(5);
+
+/// One queue and two donors, with version 1 on pages 0 to 7.
+fn mirror() -> World {
+    let mut world = World::new(1, 2, 2);
+    assert_eq!(world.run(Op::Write, 0..8, 1), DONE);
+    world
+}
+
+#[test]
+fn unwritten_and_zeroed_pages_read_as_zeros_without_a_donor() {
+    let mut world = mirror();
+    assert_eq!(world.run(Op::Zero, 2..4, 0), DONE);
+    assert_eq!(world.read(1..9), [1, 0, 0, 1, 1, 1, 1, 0]);
+    assert_eq!(world.map.slabs[0].written_pages(), 6);
+    (0..2).for_each(|donor| world.break_link(0, donor, Fault::Silent));
+    assert_eq!(world.run(Op::Zero, 0..4096, 0), DONE);
+    assert_eq!(world.read(0..8), [0; 8]);
+}
+
+#[test]
+fn a_request_across_slabs_reaches_the_donors_of_each() {
+    let mut world = World::new(1, 3, 2);
+    assert_eq!(world.run(Op::Write, 511..513, 1), DONE);
+    assert_eq!([0, 1, 2].map(|donor| world.held(donor, 511)), [Some(1), Some(1), Some(0)]);
+    assert_eq!([0, 1, 2].map(|donor| world.held(donor, 512)), [Some(0), Some(1), Some(1)]);
+    assert_eq!(world.read(510..514), [0, 1, 1, 0]);
+}
+
+#[test]
+fn a_request_out_of_range_fails() {
+    let mut world = mirror();
+    for (op, pages) in [(Op::Read, 4095..4097), (Op::Zero, 0..u64::MAX), (Op::Write, 0..9)] {
+        assert_eq!(world.run(op, pages, 1), Some(Err(IoError::OutOfRange)));
+    }
+}
+
+#[test]
+fn a_write_is_acknowledged_only_when_every_current_copy_holds_it() {
+    let mut world = mirror();
+    world.submit(0, 0, Op::Write, 0..1, 2);
+    world.deliver(0);
+    world.advance(0);
+    assert_eq!(world.queues[0].results[0], WAITING);
+    assert_eq!(world.settle(), DONE);
+}
+
+#[test]
+fn a_copy_goes_stale_only_by_missing_a_write_that_another_holds() {
+    let mut world = mirror();
+    world.break_link(0, 0, Fault::Silent);
+    assert_eq!(world.read(0..1), [1]);
+    world.submit(0, 0, Op::Write, 0..1, 2);
+    assert_eq!(world.current(0), [0, 1]);
+    assert_eq!(world.settle(), DONE);
+    assert_eq!((world.current(0), world.current(512)), (vec![1], vec![1, 0]));
+
+    world.connect(0, 0);
+    world.break_link(0, 1, Fault::Silent);
+    assert_eq!(world.run(Op::Read, 0..1, 0), WAITING);
+}
+
+#[test]
+fn two_queues_cannot_drop_each_others_copy() {
+    let mut world = World::new(2, 2, 2);
+    for queue in 0..2 {
+        world.break_link(queue, queue, Fault::Silent);
+        world.submit(queue, 0, Op::Write, queue as u64..queue as u64 + 1, 1);
+    }
+    assert_eq!((world.settle(), world.queues[1].results[0]), (DONE, WAITING));
+    world.connect(1, 1);
+    world.settle();
+    assert_eq!((world.read(0..2), world.current(0)), (vec![1, 1], vec![1]));
+}
+
+#[test]
+fn after_a_cut_of_every_link_a_write_waits_for_all_of_them() {
+    let mut world = mirror();
+    (0..2).for_each(|donor| world.break_link(0, donor, Fault::Silent));
+    assert_eq!(world.run(Op::Write, 0..1, 2), WAITING);
+    world.wait(100 * PATIENCE);
+    world.connect(0, 0);
+    assert_eq!(world.settle(), WAITING);
+    world.connect(0, 1);
+    assert_eq!((world.settle(), world.current(0)), (DONE, vec![0, 1]));
+}
+
+#[test]
+fn a_local_fault_is_waited_out_but_not_for_ever() {
+    let mut world = mirror();
+    world.break_link(0, 0, OUT_OF_MEMORY);
+    assert_eq!(world.run(Op::Write, 0..1, 2), WAITING);
+    world.wait(PATIENCE);
+    assert_eq!((world.settle(), world.current(0)), (DONE, vec![1]));
+    assert_eq!(world.run(Op::Write, 512..513, 2), DONE, "it delays only once");
+}
+
+#[test]
+fn a_link_that_never_works_holds_up_no_write() {
+    let mut world = mirror();
+    world.break_link(0, 0, OUT_OF_MEMORY);
+    world.connect(0, 0);
+    world.submit(0, 0, Op::Write, 0..1, 2);
+    world.break_link(0, 0, OUT_OF_MEMORY);
+    assert_eq!(world.settle(), DONE);
+}
+
+#[test]
+fn bad_pages_are_bypassed_and_mended_whichever_copies_they_are_in() {
+    let mut world = World::new(1, 3, 3);
+    world.run(Op::Write, 0..4, 1);
+    for (donor, page) in [(0, 1), (0, 2), (1, 2), (2, 1)] {
+        world.corrupt(donor, page);
+    }
+    assert_eq!(world.read(0..4), [1; 4]);
+    assert_eq!([world.held(0, 1), world.held(0, 2), world.held(1, 2)], [Some(1); 3]);
+    assert_eq!(world.map.checksum_errors.load(Relaxed), 3);
+}
+
+#[test]
+fn a_page_fails_only_when_no_copy_of_it_can_be_right() {
+    let mut world = mirror();
+    (0..2).for_each(|donor| world.corrupt(donor, 3));
+    world.break_link(0, 1, Fault::Silent);
+    assert_eq!(world.run(Op::Read, 0..8, 0), WAITING);
+    world.connect(0, 1);
+    assert_eq!(world.settle(), Some(Err(IoError::Corrupt)));
+    assert_eq!(world.run(Op::Write, 3..4, 2), DONE);
+    assert_eq!(world.read(2..5), [1, 2, 1]);
+}
+
+#[test]
+fn a_write_in_flight_is_not_taken_for_corruption() {
+    let mut world = mirror();
+    world.submit(0, 1, Op::Write, 0..1, 2);
+    world.deliver(0);
+    world.submit(0, 0, Op::Read, 0..1, 0);
+    world.deliver(1);
+    world.advance(0);
+    assert_eq!(world.queues[0].results[0], WAITING);
+    assert_eq!((world.settle(), world.versions(0, 0, 0..1)), (DONE, vec![2]));
+    assert_eq!(world.map.checksum_errors.load(Relaxed), 0);
+}
+
+#[test]
+fn waiting_ends_in_an_error_when_the_loss_is_certain_or_the_user_says_so() {
+    let mut world = mirror();
+    (0..2).for_each(|donor| world.break_link(0, donor, Fault::HungUp));
+    world.map.lose_donor(DonorIndex(0));
+    assert_eq!(world.run(Op::Read, 0..1, 0), WAITING);
+    world.map.lose_donor(DonorIndex(1));
+    assert_eq!(world.settle(), Some(Err(IoError::Lost)));
+    assert_eq!(world.run(Op::Write, 0..1, 2), Some(Err(IoError::Lost)));
+
+    let mut world = mirror();
+    (0..2).for_each(|donor| world.break_link(0, donor, Fault::Silent));
+    assert_eq!(world.run(Op::Write, 0..1, 2), WAITING);
+    world.map.abandon();
+    assert_eq!(world.settle(), Some(Err(IoError::Abandoned)));
+}

@@ -1,0 +1,221 @@
+//! Engines and donors joined by a network that the test moves by hand.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use swapmeet_protocol::Region;
+use swapmeet_protocol::limits::PAGE_BYTES;
+use swapmeet_transport::{Direction, Fault, Tag};
+
+use crate::Geometry;
+use crate::engine::{Action, Buffers, Command, Engine, IoError, Op};
+use crate::geometry::{index, to_bytes};
+use crate::map::{DonorIndex, Location, Map};
+
+pub(super) const TAGS: Tag = 4;
+pub(super) const BUFFER_PAGES: u64 = 8;
+const VOLUME_BYTES: u64 = 16 << 20;
+
+/// Slab `n` has its copies on donors `n`, `n + 1` and so on, at the same address as in the volume.
+pub(super) struct World {
+    pub(super) map: Arc<Map>,
+    pub(super) now: Instant,
+    pub(super) queues: Vec<Queue>,
+    pub(super) donors: Vec<Vec<u8>>,
+    pub(super) in_flight: Vec<Flight>,
+    /// Writes whose links broke. They may land until the donor is asked for a new link.
+    pub(super) strays: Vec<(Flight, Vec<u8>)>,
+}
+
+pub(super) struct Queue {
+    pub(super) engine: Engine,
+    pub(super) buffers: Vec<Vec<u8>>,
+    pub(super) results: Vec<Option<Result<(), IoError>>>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Flight {
+    pub(super) queue: usize,
+    pub(super) donor: usize,
+    tag: Tag,
+    direction: Direction,
+    local: Range<usize>,
+    remote: Range<usize>,
+}
+
+impl World {
+    pub(super) fn new(queues: usize, donors: usize, copies: u8) -> Self {
+        let geometry = Geometry::new(VOLUME_BYTES, None, copies).unwrap();
+        let locate = |slab: usize| {
+            let region = Region { address: to_bytes(geometry.pages_of(slab).start), key: 0 };
+            let holders = (slab..).take(copies.into()).map(|donor| DonorIndex(donor % donors));
+            holders.map(|donor| Location { donor, region }).collect()
+        };
+        let map = Arc::new(Map::new(geometry, (0..geometry.slabs()).map(locate).collect()));
+        let queue = |_| Queue {
+            engine: Engine::new(map.clone(), donors, TAGS),
+            buffers: vec![vec![0xee; index(to_bytes(BUFFER_PAGES))]; TAGS.into()],
+            results: vec![None; TAGS.into()],
+        };
+        let mut world = Self {
+            queues: (0..queues).map(queue).collect(),
+            map,
+            now: Instant::now(),
+            donors: (0..donors).map(|_| vec![0; index(VOLUME_BYTES)]).collect(),
+            in_flight: Vec::new(),
+            strays: Vec::new(),
+        };
+        (0..queues).for_each(|queue| (0..donors).for_each(|donor| world.connect(queue, donor)));
+        world
+    }
+
+    /// Submits a command, with pages of `version` in its buffer if it is a write.
+    pub(super) fn submit(
+        &mut self,
+        queue: usize,
+        tag: Tag,
+        op: Op,
+        pages: Range<u64>,
+        version: u32,
+    ) {
+        let Queue { engine, buffers, results } = &mut self.queues[queue];
+        if op == Op::Write {
+            for (bytes, page) in buffers.get(tag).chunks_mut(PAGE_BYTES).zip(pages.clone()) {
+                bytes.copy_from_slice(&stamp(page, version));
+            }
+        }
+        results[usize::from(tag)] = None;
+        engine.submit(tag, Command { op, pages });
+        self.advance(queue);
+    }
+
+    /// Runs a command on the first queue until it ends or can only wait.
+    pub(super) fn run(
+        &mut self,
+        op: Op,
+        pages: Range<u64>,
+        version: u32,
+    ) -> Option<Result<(), IoError>> {
+        self.submit(0, 0, op, pages, version);
+        self.settle()
+    }
+
+    /// Delivers all transfers, and returns the result of the first queue's first tag.
+    pub(super) fn settle(&mut self) -> Option<Result<(), IoError>> {
+        loop {
+            (0..self.queues.len()).for_each(|queue| self.advance(queue));
+            if self.in_flight.is_empty() {
+                return self.queues[0].results[0];
+            }
+            self.deliver(0);
+        }
+    }
+
+    /// The versions that a read of `pages` finds, with 0 for zeros.
+    pub(super) fn read(&mut self, pages: Range<u64>) -> Vec<u32> {
+        assert_eq!(self.run(Op::Read, pages.clone(), 0), Some(Ok(())));
+        self.versions(0, 0, pages)
+    }
+
+    pub(super) fn versions(&self, queue: usize, tag: Tag, pages: Range<u64>) -> Vec<u32> {
+        let buffer = &self.queues[queue].buffers[usize::from(tag)];
+        let version = |(bytes, page)| version_of(page, bytes).expect("a whole, right page");
+        buffer.chunks(PAGE_BYTES).zip(pages).map(version).collect()
+    }
+
+    /// The version of a page in a donor's memory, unless it is damaged.
+    pub(super) fn held(&self, donor: usize, page: u64) -> Option<u32> {
+        version_of(page, &self.donors[donor][index(to_bytes(page))..][..PAGE_BYTES])
+    }
+
+    pub(super) fn corrupt(&mut self, donor: usize, page: u64) {
+        self.donors[donor][index(to_bytes(page)) + 99] ^= 1;
+    }
+
+    pub(super) fn advance(&mut self, queue: usize) {
+        let Queue { engine, buffers, results } = &mut self.queues[queue];
+        engine.advance(self.now, buffers);
+        while let Some(action) = engine.next_action() {
+            match action {
+                Action::Finish { tag, result } => results[usize::from(tag)] = Some(result),
+                Action::Transfer { tag, donor, direction, local, remote } => {
+                    assert!(engine.links.is_up(donor));
+                    let remote = index(remote.address)..index(remote.address) + local.len();
+                    let donor = donor.0;
+                    self.in_flight.push(Flight { queue, donor, tag, direction, local, remote });
+                }
+            }
+        }
+    }
+
+    pub(super) fn deliver(&mut self, flight: usize) {
+        let Flight { queue, donor, tag, direction, local, remote } = self.in_flight.remove(flight);
+        let Queue { engine, buffers, .. } = &mut self.queues[queue];
+        let (local, remote) = (&mut buffers.get(tag)[local], &mut self.donors[donor][remote]);
+        match direction {
+            Direction::Read => local.copy_from_slice(remote),
+            Direction::Write => remote.copy_from_slice(local),
+        }
+        engine.transfer_done(tag, DonorIndex(donor));
+    }
+
+    pub(super) fn is_up(&self, queue: usize, donor: usize) -> bool {
+        self.queues[queue].engine.links.is_up(DonorIndex(donor))
+    }
+
+    pub(super) fn break_link(&mut self, queue: usize, donor: usize, fault: Fault) {
+        let Queue { engine, buffers, .. } = &mut self.queues[queue];
+        engine.link_broke(DonorIndex(donor), fault, self.now);
+        for flight in self.in_flight.extract_if(.., |it| (it.queue, it.donor) == (queue, donor)) {
+            let bytes = &mut buffers.get(flight.tag)[flight.local.clone()];
+            match flight.direction {
+                Direction::Read => bytes.fill(0xdd),
+                Direction::Write => self.strays.push((flight, bytes.to_vec())),
+            }
+        }
+        engine.link_halted(DonorIndex(donor));
+    }
+
+    /// Lands the first `bytes` of a stray write.
+    pub(super) fn land(&mut self, stray: usize, bytes: usize) {
+        let (Flight { donor, remote, .. }, data) = self.strays.remove(stray);
+        self.donors[donor][remote]
+            .iter_mut()
+            .zip(data)
+            .take(bytes)
+            .for_each(|(to, from)| *to = from);
+    }
+
+    pub(super) fn connect(&mut self, queue: usize, donor: usize) {
+        self.strays.retain(|(it, _)| (it.queue, it.donor) != (queue, donor));
+        self.queues[queue].engine.link_up(DonorIndex(donor), self.now);
+    }
+
+    pub(super) fn wait(&mut self, duration: Duration) {
+        self.now += duration;
+    }
+
+    /// The donors that have current copies of the slab that holds `page`.
+    pub(super) fn current(&self, page: u64) -> Vec<usize> {
+        let slab = &self.map.slabs[self.map.geometry.slab_of(page)];
+        slab.locations(slab.current()).map(|copy| copy.donor.0).collect()
+    }
+}
+
+impl Buffers for Vec<Vec<u8>> {
+    fn get(&mut self, tag: Tag) -> &mut [u8] {
+        &mut self[usize::from(tag)]
+    }
+}
+
+/// A page that says which it is, all the way through. Version 0 is zeros.
+fn stamp(page: u64, version: u32) -> Vec<u8> {
+    let word = if version == 0 { 0 } else { page << 32 | u64::from(version) };
+    word.to_le_bytes().repeat(PAGE_BYTES / 8)
+}
+
+fn version_of(page: u64, bytes: &[u8]) -> Option<u32> {
+    let version = u32::from_le_bytes(*bytes.first_chunk()?);
+    (bytes == stamp(page, version)).then_some(version)
+}
