@@ -4,20 +4,24 @@
 //! an allocation that makes the kernel write other pages out.
 
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 use std::{fs, io, panic, process};
 
 use rustix::mm::{MlockAllFlags, mlockall};
 use rustix::process::{Resource, Rlimit, configure_io_flusher_behavior, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use swapmeet_protocol::Bytes;
+use tokio::runtime::{self, Runtime};
 
 use crate::heap;
 
 /// Stacks are locked in full, so they are kept small.
-pub const STACK_BYTES: usize = 256 << 10;
+const STACK_BYTES: usize = 256 << 10;
 
 /// Ample room for a daemon's code, libraries, stacks and heap.
 const PROGRAM_BYTES: u64 = 48 << 20;
+
+const OOM_SCORE_ADJ: &str = "/proc/self/oom_score_adj";
 
 /// A protection that the host would not give.
 #[derive(Debug, thiserror::Error)]
@@ -53,15 +57,20 @@ pub fn become_io_flusher() -> Result<(), HardenError> {
         Err(errno) => Err(errno.into()),
     }
     .map_err(|error| HardenError::Privilege("become an I/O flusher", error))?;
-    fs::write("/proc/self/oom_score_adj", "-1000")
+    fs::write(OOM_SCORE_ADJ, "-1000")
         .map_err(|error| HardenError::Privilege("leave the OOM killer's reach", error))
+}
+
+/// Undoes [`become_io_flusher`] in a child, which must be free to wait for swap, and to be killed.
+pub fn become_ordinary() {
+    let _ = configure_io_flusher_behavior(false);
+    let _ = fs::write(OOM_SCORE_ADJ, "0");
 }
 
 /// Raises the memlock limit as far as it goes, and checks that it allows this program and `bytes`.
 pub fn check_memlock(bytes: u64) -> Result<(), HardenError> {
     let needed_bytes = PROGRAM_BYTES.saturating_add(bytes);
-    let maximum = getrlimit(Resource::Memlock).maximum;
-    let _ = setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum });
+    raise_limit(Resource::Memlock);
     let is_exempt =
         capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
     match getrlimit(Resource::Memlock).current {
@@ -74,6 +83,7 @@ pub fn check_memlock(bytes: u64) -> Result<(), HardenError> {
 
 /// Locks all that this process has mapped or will map, with a reserve of heap to allocate from.
 pub fn lock_in_ram() -> Result<(), HardenError> {
+    heap::keep_what_is_freed();
     heap::reserve();
     mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE)
         .map_err(|errno| HardenError::Lock(errno.into()))
@@ -94,4 +104,22 @@ pub fn spawn<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
     thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES).spawn(work)
+}
+
+/// The control thread's runtime, with up to `helpers` lasting threads for work that blocks.
+pub fn runtime(helpers: usize) -> io::Result<Runtime> {
+    // A connection that cannot be made again for lack of a descriptor holds up swap.
+    raise_limit(Resource::Nofile);
+    runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(helpers)
+        .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
+        .thread_name("helper")
+        .thread_stack_size(STACK_BYTES)
+        .build()
+}
+
+fn raise_limit(resource: Resource) {
+    let maximum = getrlimit(resource).maximum;
+    let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
 }

@@ -1,23 +1,29 @@
-//! The signals that ask a daemon to stop.
+//! The signals that ask a daemon to stop, and those that must not stop it.
 
 use std::io;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// SIGTERM, SIGINT and SIGHUP. While this exists, none of them ends the process by itself: closing
-/// a terminal must not lose anybody's pages.
-pub struct StopSignals([Signal; 3]);
+/// What a terminal sends. Closing it must lose no page, and after Ctrl-Z the shell that could
+/// resume the daemon may itself be swapped out.
+const IGNORED: [i32; 4] = [libc::SIGHUP, libc::SIGQUIT, libc::SIGTSTP, libc::SIGTTOU];
+
+/// SIGTERM and SIGINT.
+pub struct StopSignals([Signal; 2]);
 
 impl StopSignals {
-    /// Starts catching them.
+    /// Starts catching them, and ignoring a terminal's other signals.
     pub fn catch() -> io::Result<Self> {
-        let hangup = signal(SignalKind::hangup())?;
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, hangup]))
+        for ignored in IGNORED {
+            // SAFETY: no handler is installed.
+            unsafe { libc::signal(ignored, libc::SIG_IGN) };
+        }
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
     }
 
-    /// Waits for the next SIGTERM or SIGINT.
+    /// Waits for the next one.
     pub async fn next(&mut self) {
-        let [terminate, interrupt, _hangup] = &mut self.0;
+        let [terminate, interrupt] = &mut self.0;
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}

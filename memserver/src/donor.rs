@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::fmt::Display;
 use std::net::SocketAddr;
 
-use swapmeet_host::memory;
+use swapmeet_host::{heap, memory};
 use swapmeet_protocol::limits::MAX_QUEUES;
 use swapmeet_protocol::{Bytes, DonorInfo, Incarnation, Name, Refusal, Reply, Request, VolumeId};
 use swapmeet_transport::rdma::{Gate, Slab};
@@ -50,6 +50,7 @@ impl Donor {
                 let mut ledger = self.ledger.borrow_mut();
                 let Holding { name, bytes, .. } = ledger.commit(volume)?;
                 log::info!("lent {} to {name}", Bytes(*bytes));
+                heap::reserve();
             }
             Request::Release(volume) => self.release(volume).await?,
         }

@@ -8,7 +8,6 @@ mod listen;
 mod server;
 
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Parser;
@@ -16,7 +15,6 @@ use swapmeet_host::key_file::KeyFile;
 use swapmeet_host::{Address, harden, logging, memory, parse_size};
 use swapmeet_protocol::{Bytes, Name};
 use swapmeet_transport::rdma;
-use tokio::runtime::{self, Runtime};
 use tokio::task::LocalSet;
 
 use crate::donor::Donor;
@@ -74,7 +72,8 @@ fn run(args: Args) -> anyhow::Result<()> {
         log::warn!("two hosts that swap to each other could deadlock: {error}");
     }
 
-    let runtime = runtime().context("cannot start")?;
+    // One helper takes and frees memory, in the order asked.
+    let runtime = harden::runtime(1).context("cannot start")?;
     let served = LocalSet::new().block_on(&runtime, async {
         let listener = listen::bind(args.listen.as_ref(), &key)?;
         let [name, zone] = [args.name, args.zone].map(|it| it.unwrap_or_else(swapmeet_host::name));
@@ -82,15 +81,4 @@ fn run(args: Args) -> anyhow::Result<()> {
     });
     runtime.shutdown_background();
     served
-}
-
-/// One thread for all connections, and one that takes and frees memory, in the order asked.
-fn runtime() -> std::io::Result<Runtime> {
-    runtime::Builder::new_current_thread()
-        .enable_all()
-        .max_blocking_threads(1)
-        .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
-        .thread_name("slabs")
-        .thread_stack_size(harden::STACK_BYTES)
-        .build()
 }

@@ -34,6 +34,10 @@ fn stopping_loses_no_page_and_leaves_nothing_behind() -> Result<()> {
 fn sigterm_brings_the_pages_home_first((lab, pool): (&Lab, &Pool)) -> Result<()> {
     let mut swap = pool.swap(WHOLE_POOL)?;
     let workload = Parked::start(&swap)?;
+    // A terminal's other signals must neither end the daemon nor freeze it.
+    for signal in [Signal::HUP, Signal::QUIT, Signal::TSTP, Signal::TTOU] {
+        swap.daemon.signal(signal)?;
+    }
     assert!(pinned_bytes(lab, pool)?[0] >= POOL_MIB * MIB);
     swap.daemon.signal(Signal::TERM)?;
     swap.daemon.succeed()?;

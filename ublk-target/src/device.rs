@@ -159,10 +159,10 @@ impl Owner {
     ) -> Result<(), UblkError> {
         let (ready, thread_id) = crossbeam_channel::bounded(1);
         let thread = harden::spawn(&format!("queue-{number}"), move || {
-            let served = Server::new(&device, number, queue).and_then(|server| {
-                let _ = ready.send(rustix::thread::gettid());
-                server.run()
-            });
+            let mut server = Server::new(&device, number, queue)?;
+            let _ = ready.send(rustix::thread::gettid());
+            let served = server.run();
+            // After an error, the server cannot be dropped until the device has been stopped.
             let _ = ended.try_send(());
             served
         });

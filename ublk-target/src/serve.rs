@@ -46,7 +46,7 @@ impl<'a> Server<'a> {
     }
 
     /// Serves requests until the device stops.
-    pub(crate) fn run(mut self) -> Result<(), UblkError> {
+    pub(crate) fn run(&mut self) -> Result<(), UblkError> {
         heap::watch(|| self.serve()).map_err(|error| UblkError::Driver("serve a ublk queue", error))
     }
 

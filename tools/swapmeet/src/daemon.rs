@@ -94,7 +94,7 @@ impl Detaching {
         }
         let path = device.path().to_owned();
         log::info!("detaching {}", path.display());
-        self.vacating = Some(Box::pin(async move { swap_area::vacate(&path).await }));
+        self.vacating = Some(Box::pin(swap_area::vacate(path)));
     }
 
     async fn vacated(&mut self) -> anyhow::Result<()> {

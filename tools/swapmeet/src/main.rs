@@ -45,6 +45,8 @@ enum Command {
         /// Where to write it. Copy the file to every donor and borrower
         file: PathBuf,
     },
+    #[command(hide = true)]
+    SwapArea(swap_area::Args),
 }
 
 fn main() -> ExitCode {
@@ -53,5 +55,6 @@ fn main() -> ExitCode {
         Command::Status(args) => status::run(&args),
         Command::Detach(args) => detach::run(&args),
         Command::Keygen { file } => key_file::create(&file).map_err(Into::into),
+        Command::SwapArea(args) => swap_area::run(&args),
     })
 }

@@ -7,14 +7,14 @@ use anyhow::{Context, bail, ensure};
 use clap::error::ErrorKind;
 use clap::value_parser;
 use swapmeet_host::key_file::KeyFile;
-use swapmeet_host::{Address, StopSignals, logging, memory, parse_size};
+use swapmeet_host::{Address, StopSignals, harden, heap, logging, memory, parse_size};
 use swapmeet_protocol::limits::MAX_QUEUES;
 use swapmeet_protocol::{Bytes, Name};
 use swapmeet_transport::rdma;
 use swapmeet_ublk_target::{self as ublk, Device, Prepared};
 use swapmeet_volume::{Geometry, Spec, Volume};
 use tokio::net::UnixListener;
-use tokio::runtime;
+use tokio::task::spawn_blocking;
 
 use crate::daemon::Daemon;
 use crate::run_dir::RunDir;
@@ -88,8 +88,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let prepared = Prepared::new(spec.local_bytes())?;
     logging::start()?;
     unknown.iter().for_each(|unknown| log::warn!("going on without {unknown}"));
-    let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(serve(&args, &spec, &prepared))
+    let runtime = harden::runtime(2)?;
+    let served = runtime.block_on(serve(&args, &spec, &prepared));
+    runtime.shutdown_background();
+    served
 }
 
 fn wrong_usage(message: &str) -> ! {
@@ -137,9 +139,12 @@ async fn serve(args: &Args, spec: &Spec, prepared: &Prepared) -> anyhow::Result<
 async fn swap_on(device: &Device, priority: u16, spec: &Spec) -> anyhow::Result<()> {
     memory::raise_reserve(spec.reserve_bytes())
         .context("make /proc/sys writable, because vm.min_free_kbytes must be raised")?;
-    swap_area::turn_on(device.path(), priority).await?;
+    swap_area::turn_on(device.path().to_owned(), priority).await?;
     let (path, size) = (device.path().display(), Bytes(spec.geometry.bytes()));
     log::info!("swapping to {path}: {size}, with {} queues", spec.queues);
-    let _ = writeln!(io::stdout(), "{path}");
+    heap::reserve();
+    let line = path.to_string();
+    // Whoever reads it may be slow, or swapped out.
+    spawn_blocking(move || writeln!(io::stdout(), "{line}"));
     Ok(())
 }
