@@ -16,7 +16,7 @@ pub(super) struct Links(Box<[Link]>);
 
 #[derive(Clone, Copy)]
 enum Link {
-    Up { has_worked: bool },
+    Up { since: Instant, has_worked: bool },
     Down { awaited_until: Option<Instant> },
 }
 
@@ -38,19 +38,22 @@ impl Links {
         if self.0.iter().all(|link| matches!(link, Link::Down { .. })) {
             self.0.fill(Link::Down { awaited_until: Some(now + PATIENCE) });
         }
-        self.0[donor.0] = Link::Up { has_worked: false };
+        self.0[donor.0] = Link::Up { since: now, has_worked: false };
     }
 
     pub(super) fn carried_a_transfer(&mut self, donor: DonorIndex) {
-        if let Link::Up { has_worked } = &mut self.0[donor.0] {
+        if let Link::Up { has_worked, .. } = &mut self.0[donor.0] {
             *has_worked = true;
         }
     }
 
     pub(super) fn broke(&mut self, donor: DonorIndex, fault: Fault, now: Instant) {
         // A link that connects and then fails every transfer must not hold up writes for ever.
-        let is_worth_waiting =
-            matches!((self.0[donor.0], fault), (Link::Up { has_worked: true }, Fault::Local(_)));
+        let was_sound = matches!(
+            self.0[donor.0],
+            Link::Up { since, has_worked } if has_worked || now >= since + PATIENCE
+        );
+        let is_worth_waiting = was_sound && matches!(fault, Fault::Local(_));
         self.0[donor.0] = Link::Down { awaited_until: is_worth_waiting.then(|| now + PATIENCE) };
     }
 }

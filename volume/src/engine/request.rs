@@ -220,8 +220,10 @@ impl Request {
 
     fn mend(&mut self, page: u64, bad: CopySet, holders: CopySet, cx: &mut Context<'_>) -> Flow {
         self.stage = Stage::Mending { page, bad, holders };
-        if !bad.is_empty() {
-            self.replicate(page..page + 1, bad, holders, cx)?;
+        let mended = self.replicate(page..page + 1, bad, holders, cx);
+        // The reader has the right page, and need not wait for a donor that has a wrong one.
+        if let Flow::Break(step @ Step::Wait(Wait::Transfers)) = mended {
+            return Flow::Break(step);
         }
         Flow::Continue(Stage::Checking { page: page + 1, bad: CopySet::NONE })
     }

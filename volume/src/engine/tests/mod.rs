@@ -109,6 +109,31 @@ fn a_local_fault_is_waited_out_but_not_for_ever() {
 }
 
 #[test]
+fn a_local_fault_in_the_first_write_is_waited_out_too() {
+    let mut world = World::new(1, 2, 2);
+    world.wait(PATIENCE);
+    world.submit(0, 0, Op::Write, 0..1, 1);
+    world.break_link(0, 0, OUT_OF_MEMORY);
+    assert_eq!(world.settle(), WAITING);
+}
+
+#[test]
+fn a_read_that_has_its_page_does_not_wait_to_mend_it() {
+    let mut world = World::new(1, 3, 3);
+    world.run(Op::Write, 0..1, 1);
+    world.corrupt(0, 0);
+    world.submit(0, 0, Op::Read, 0..1, 0);
+    while world.in_flight[0].donor == 0 {
+        world.deliver(0);
+        world.advance(0);
+    }
+    world.deliver(0);
+    world.break_link(0, 0, Fault::Silent);
+    world.map.lose_donor(DonorIndex(1));
+    assert_eq!((world.settle(), world.versions(0, 0, 0..1)), (DONE, vec![1]));
+}
+
+#[test]
 fn a_link_that_never_works_holds_up_no_write() {
     let mut world = mirror();
     world.break_link(0, 0, OUT_OF_MEMORY);
