@@ -11,7 +11,7 @@ use swapmeet_protocol::Ticket;
 use super::RdmaError;
 use super::connection::RdmaConnection;
 use super::sys::{
-    Access, CompletionQueue, Device, Event, Events, MemoryRegion, ProtectionDomain, QueuePair,
+    Access, CompletionQueue, Device, Event, Events, Id, MemoryRegion, ProtectionDomain, QueuePair,
 };
 use crate::{Connection, Memory};
 
@@ -42,9 +42,6 @@ impl Dialer {
     ) -> Result<(Box<dyn Connection>, Hangup), RdmaError> {
         local.set_port(0);
         donor.set_port(ticket.port);
-        let registration = self.register(local)?;
-        let limits = &registration.domain.device.limits;
-
         let events = Events::new()?;
         let mut id = events.create_id()?;
         id.resolve_address(local, donor, STEP_DEADLINE)?;
@@ -52,6 +49,8 @@ impl Dialer {
         id.resolve_route(STEP_DEADLINE)?;
         advance(&events).await?;
 
+        let registration = self.register(local, &id)?;
+        let limits = &registration.domain.device.limits;
         let depth = RdmaConnection::depth_wanted(&self.memory).min(limits.work_requests).max(2);
         let completions = CompletionQueue::new(registration.domain.clone(), depth)?;
         let mut queue_pair = QueuePair::new(id, completions, depth)?;
@@ -65,9 +64,12 @@ impl Dialer {
         Ok((Box::new(connection), Hangup(events)))
     }
 
-    fn register(&self, local: SocketAddr) -> Result<Arc<MemoryRegion>, RdmaError> {
+    fn register(&self, local: SocketAddr, id: &Id) -> Result<Arc<MemoryRegion>, RdmaError> {
         let mut registrations = self.registrations.lock();
-        if let Some(registration) = registrations.get(&local) {
+        // A device that was reset is a new one.
+        if let Some(registration) = registrations.get(&local)
+            && registration.domain.device.has(id)
+        {
             return Ok(registration.clone());
         }
         let domain = ProtectionDomain::new(Device::at(local)?)?;

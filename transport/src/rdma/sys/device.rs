@@ -64,6 +64,12 @@ impl Device {
         Ok(Self { context, limits, _watcher: watcher })
     }
 
+    /// Whether `id` is bound to this device.
+    pub(in crate::rdma) fn has(&self, id: &Id) -> bool {
+        // SAFETY: the id is alive.
+        unsafe { (*id.as_ptr()).verbs == self.as_ptr() }
+    }
+
     pub(super) fn as_ptr(&self) -> *mut ffi::ibv_context {
         self.context.as_ptr()
     }
