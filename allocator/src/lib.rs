@@ -1,7 +1,9 @@
-//! Decides which donors hold which slabs. It does no I/O and reads no clock.
+//! Knows the pool's donors, and decides which hold which slabs. It does no I/O and reads no clock.
 
 #![forbid(unsafe_code)]
 
+mod membership;
 mod placement;
 
+pub use membership::{Membership, News};
 pub use placement::{Offer, Placement, PlacementError, place};

@@ -3,6 +3,7 @@
 //! A daemon on the path to swap must never wait for swap itself: not by a page fault, and not by
 //! an allocation that makes the kernel write other pages out.
 
+use std::sync::OnceLock;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{fs, io, panic, process};
@@ -22,6 +23,8 @@ const STACK_BYTES: usize = 256 << 10;
 const PROGRAM_BYTES: u64 = 48 << 20;
 
 const OOM_SCORE_ADJ: &str = "/proc/self/oom_score_adj";
+
+static LOCKED_BYTES: OnceLock<u64> = OnceLock::new();
 
 /// A protection that the host would not give.
 #[derive(Debug, thiserror::Error)]
@@ -67,9 +70,25 @@ pub fn become_ordinary() {
     let _ = fs::write(OOM_SCORE_ADJ, "0");
 }
 
-/// Raises the memlock limit as far as it goes, and checks that it allows this program and `bytes`.
-pub fn check_memlock(bytes: u64) -> Result<(), HardenError> {
+/// Locks all that this process has mapped or will map, with a reserve of heap to allocate from.
+/// The memlock limit must allow the program and `bytes` more.
+pub fn lock_in_ram(bytes: u64) -> Result<(), HardenError> {
     let needed_bytes = PROGRAM_BYTES.saturating_add(bytes);
+    check_memlock(needed_bytes)?;
+    heap::keep_what_is_freed();
+    heap::reserve();
+    mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE)
+        .map_err(|errno| HardenError::Lock(errno.into()))?;
+    let _ = LOCKED_BYTES.set(needed_bytes);
+    Ok(())
+}
+
+/// Checks that this process may take `bytes` more than it told [`lock_in_ram`], if it called that.
+pub fn check_growth(bytes: u64) -> Result<(), HardenError> {
+    LOCKED_BYTES.get().map_or(Ok(()), |locked| check_memlock(locked.saturating_add(bytes)))
+}
+
+fn check_memlock(needed_bytes: u64) -> Result<(), HardenError> {
     raise_limit(Resource::Memlock);
     let is_exempt =
         capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
@@ -79,14 +98,6 @@ pub fn check_memlock(bytes: u64) -> Result<(), HardenError> {
         }
         _ => Ok(()),
     }
-}
-
-/// Locks all that this process has mapped or will map, with a reserve of heap to allocate from.
-pub fn lock_in_ram() -> Result<(), HardenError> {
-    heap::keep_what_is_freed();
-    heap::reserve();
-    mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE)
-        .map_err(|errno| HardenError::Lock(errno.into()))
 }
 
 /// Makes a panic end the whole process. A thread that died alone would leave I/O waiting for ever.

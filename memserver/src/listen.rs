@@ -1,40 +1,77 @@
-//! Chooses the address to listen on.
+//! Chooses the address to listen on. Other hosts are told it, so it is never a wildcard.
 
-use std::net::SocketAddr;
+use std::io;
+use std::net::{self, IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, ensure};
-use swapmeet_host::Address;
+use swapmeet_host::{Address, Network, own_addresses, route_to};
 use swapmeet_protocol::Key;
 use swapmeet_protocol::limits::DEFAULT_PORT;
 use swapmeet_transport::rdma;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, UdpSocket};
 
-pub(crate) fn bind(wanted: Option<&Address>, key: &Key) -> anyhow::Result<TcpListener> {
-    let address = wanted.map_or_else(first_with_rdma, resolve)?;
+/// How often to ask for a free TCP port in the hope that it is free for UDP too.
+const PORT_ATTEMPTS: u32 = 20;
+
+pub(crate) fn choose(
+    listen: Option<&Address>,
+    network: Option<&Network>,
+    seeds: &[SocketAddr],
+    key: &Key,
+) -> anyhow::Result<SocketAddr> {
+    let wildcard = SocketAddr::from((Ipv4Addr::UNSPECIFIED, DEFAULT_PORT));
+    let mut address = listen.map_or(Ok(wildcard), resolve)?;
+    if address.ip().is_unspecified() {
+        address.set_ip(match network {
+            Some(network) => network.own_address(seeds)?,
+            None if *key == Key::NONE && listen.is_none() => Ipv4Addr::LOCALHOST.into(),
+            None => toward(seeds).map_or_else(likeliest, Ok)?,
+        });
+    }
     ensure!(
         address.ip().is_loopback() || *key != Key::NONE,
         "without a key, anybody who can reach {address} could take this host's memory. Make one \
          with `swapmeet keygen /etc/swapmeet/key`, or name one with --key-file"
     );
-    if !address.ip().is_unspecified() {
-        rdma::check_address(address)?;
+    Ok(address)
+}
+
+pub(crate) fn bind(address: SocketAddr) -> anyhow::Result<(TcpListener, UdpSocket)> {
+    let mut bound = bind_both(address);
+    for _ in 1..PORT_ATTEMPTS {
+        if address.port() == 0 && bound.is_err() {
+            bound = bind_both(address);
+        }
     }
-    let listener = std::net::TcpListener::bind(address).and_then(|listener| {
-        listener.set_nonblocking(true)?;
-        TcpListener::from_std(listener)
-    });
-    listener.with_context(|| format!("change --listen, because {address} cannot be used"))
+    bound.with_context(|| format!("change --listen, because {address} cannot be used"))
 }
 
+fn bind_both(address: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
+    let listener = net::TcpListener::bind(address)?;
+    let socket = net::UdpSocket::bind(listener.local_addr()?)?;
+    listener.set_nonblocking(true)?;
+    socket.set_nonblocking(true)?;
+    Ok((TcpListener::from_std(listener)?, UdpSocket::from_std(socket)?))
+}
+
+/// A host's own name often has a loopback address too, which is of no use to the others.
 fn resolve(wanted: &Address) -> anyhow::Result<SocketAddr> {
-    let found = wanted.resolve().ok().and_then(|addresses| addresses.first().copied());
-    found.with_context(|| format!("cannot look up {wanted}. Give --listen an address of this host"))
+    let found = wanted.resolve().unwrap_or_default().into_iter();
+    let best = found.min_by_key(|address| (address.ip().is_loopback(), address.is_ipv6()));
+    best.with_context(|| format!("cannot look up {wanted}. Give --listen an address of this host"))
 }
 
-fn first_with_rdma() -> anyhow::Result<SocketAddr> {
-    let interfaces = if_addrs::get_if_addrs().context("cannot list this host's addresses")?;
-    (interfaces.iter())
-        .map(|interface| SocketAddr::new(interface.ip(), DEFAULT_PORT))
-        .find(|&address| rdma::check_address(address).is_ok())
-        .context("no RDMA device has an IP address. Give one to its network interface")
+fn toward(seeds: &[SocketAddr]) -> Option<IpAddr> {
+    let routes = seeds.iter().filter_map(|&seed| Some((seed, route_to(seed).ok()?)));
+    // Debian gives a host's own name 127.0.1.1, and the route to that starts at 127.0.0.1.
+    let routes = routes.filter(|(seed, own)| !own.is_loopback() || seed.ip() == *own);
+    routes.map(|(_, own)| own).min_by_key(IpAddr::is_loopback)
+}
+
+/// With nobody to join: an address with an RDMA device, or else any that other hosts might reach.
+fn likeliest() -> anyhow::Result<IpAddr> {
+    let lacks_rdma = |own: IpAddr| rdma::check_address((own, 0).into()).is_err();
+    let addresses = own_addresses().context("cannot list this host's addresses")?.into_iter();
+    let best = addresses.min_by_key(|&own| (own.is_loopback(), lacks_rdma(own)));
+    best.context("this host has no address. Bring up a network interface")
 }

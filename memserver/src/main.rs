@@ -3,21 +3,32 @@
 #![forbid(unsafe_code)]
 
 mod donor;
+mod gossip;
 mod ledger;
 mod listen;
 mod server;
 
+use std::io::{self, Write};
+use std::net::SocketAddr;
 use std::process::ExitCode;
+use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Parser;
-use swapmeet_host::key_file::KeyFile;
-use swapmeet_host::{Address, harden, logging, memory, parse_size};
-use swapmeet_protocol::{Bytes, Name};
+use swapmeet_host::{
+    Address, PoolFlags, StopSignals, Transport, harden, logging, memory, parse_size,
+};
+use swapmeet_protocol::{Bytes, Identity, Incarnation, Key, Name};
 use swapmeet_transport::rdma;
-use tokio::task::LocalSet;
+use tokio::task::{LocalSet, spawn_local};
+use tokio::time::timeout;
 
 use crate::donor::Donor;
+use crate::gossip::Gossip;
+
+/// How long the members in `--join` may hold up the start. They are called again afterwards.
+const JOIN_DEADLINE: Duration = Duration::from_secs(1);
 
 /// Lends this machine's RAM to swapmeet's borrowers.
 ///
@@ -30,7 +41,7 @@ struct Args {
     #[arg(long, value_name = "SIZE", value_parser = parse_lend)]
     lend: u64,
 
-    /// Where to listen [default: the first address that has an RDMA device, port 7464]
+    /// Where to listen. Port 0 picks a free one [default: see --network; port 7464]
     #[arg(long, value_name = "ADDR")]
     listen: Option<Address>,
 
@@ -42,16 +53,16 @@ struct Args {
     #[arg(long)]
     zone: Option<Name>,
 
-    /// How borrowers reach the memory
-    #[arg(long, value_parser = ["auto", "rdma"], default_value = "auto")]
-    transport: String,
+    /// How borrowers may reach the memory
+    #[arg(long, value_enum, default_value_t)]
+    transport: Transport,
 
     #[command(flatten)]
-    key_file: KeyFile,
+    pool: PoolFlags,
 }
 
 fn main() -> ExitCode {
-    logging::exit_code(run(Args::parse()))
+    logging::exit_code(run(&Args::parse()))
 }
 
 fn parse_lend(text: &str) -> anyhow::Result<u64> {
@@ -60,25 +71,67 @@ fn parse_lend(text: &str) -> anyhow::Result<u64> {
     Ok(bytes)
 }
 
-fn run(args: Args) -> anyhow::Result<()> {
-    let key = args.key_file.load()?;
-    rdma::check_devices()?;
-    harden::check_memlock(args.lend)?;
+fn run(args: &Args) -> anyhow::Result<()> {
+    let key = args.pool.key()?;
+    let (seeds, unknown) = args.pool.resolve();
     let flusher = harden::become_io_flusher();
-    harden::lock_in_ram()?;
+    // The rest is for the checksums of detached volumes.
+    let locked = match harden::lock_in_ram(args.lend + args.lend / 512) {
+        Err(error) if args.transport == Transport::Rdma => return Err(error.into()),
+        locked => locked,
+    };
     harden::abort_on_panic();
     logging::start()?;
+    unknown.iter().for_each(|unknown| log::warn!("cannot join {unknown}"));
     if let Err(error) = flusher {
         log::warn!("two hosts that swap to each other could deadlock: {error}");
     }
+    let transport = match locked {
+        Ok(()) => Ok(args.transport),
+        Err(error) => {
+            log::warn!("serving only TCP, from memory that this host could swap out: {error}");
+            Err("the memlock limit is too low".to_owned())
+        }
+    };
 
     // One helper takes and frees memory, in the order asked.
     let runtime = harden::runtime(1).context("cannot start")?;
-    let served = LocalSet::new().block_on(&runtime, async {
-        let listener = listen::bind(args.listen.as_ref(), &key)?;
-        let [name, zone] = [args.name, args.zone].map(|it| it.unwrap_or_else(swapmeet_host::name));
-        server::run(listener, key, Donor::new(name, zone, args.lend)).await
-    });
+    let served = LocalSet::new().block_on(&runtime, serve(args, key, &seeds, transport));
     runtime.shutdown_background();
     served
+}
+
+async fn serve(
+    args: &Args,
+    key: Key,
+    seeds: &[SocketAddr],
+    transport: Result<Transport, String>,
+) -> anyhow::Result<()> {
+    let address = listen::choose(args.listen.as_ref(), args.pool.network.as_ref(), seeds, &key)?;
+    match (args.transport, rdma::check_address(address)) {
+        (Transport::Rdma, Err(error)) => return Err(error.into()),
+        (Transport::Auto, Err(error)) => log::info!("serving TCP, because {}", error.cause()),
+        _ => {}
+    }
+    let (listener, socket) = listen::bind(address)?;
+    let address = listener.local_addr()?;
+    let [name, zone] =
+        [&args.name, &args.zone].map(|it| it.clone().unwrap_or_else(swapmeet_host::name));
+    let identity = Identity { name, zone, address, incarnation: Incarnation::random() };
+    let gossip = Rc::new(Gossip::new(identity, socket, key.clone()));
+    let donor = Rc::new(Donor::new(gossip.clone(), transport, args.lend));
+    let signals = StopSignals::catch()?;
+    spawn_local(server::accept(listener, key, donor.clone()));
+
+    let belong = async {
+        // So that whoever waits for the address finds this donor in the pool.
+        let _ = timeout(JOIN_DEADLINE, gossip.join(seeds)).await;
+        let _ = writeln!(io::stdout(), "{address}");
+        gossip.rejoin(seeds).await;
+    };
+    tokio::select! {
+        _ = async { tokio::join!(gossip.chatter(), belong) } => {}
+        () = server::until_stopped(&donor, signals) => gossip.leave(),
+    }
+    Ok(())
 }

@@ -1,18 +1,26 @@
-//! Ids, limits, control messages and the authenticated channel.
+//! Ids, limits, control messages, the authenticated channel, and gossip's datagrams.
 
 #![forbid(unsafe_code)]
 
 mod channel;
+mod datagram;
 mod ids;
 mod key;
 pub mod limits;
 mod message;
 mod name;
+mod record;
+mod session;
 mod size;
 
-pub use channel::{Channel, ChannelError};
+pub use channel::{Caller, Channel, ChannelError, Pass};
+pub use datagram::Seal;
 pub use ids::{Incarnation, Token, VolumeId};
 pub use key::{BadKey, Key};
-pub use message::{DonorInfo, Refusal, Region, Reply, Request, Ticket};
+pub use message::{
+    DonorInfo, Identity, Listing, Member, RdmaPort, Refusal, Region, Remark, Reply, Request, Ticket,
+};
 pub use name::{BadName, Name};
+pub use record::{Custody, Kind, Layout, Record, SlabCopy};
+pub use session::{Answer, DonorError, Route, Session};
 pub use size::Bytes;

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-/// The version of the control protocol that this build speaks.
+/// The version of the wire protocol that this build speaks.
 pub const PROTOCOL_VERSION: u16 = 1;
 
 /// Where a memserver listens unless told otherwise.
@@ -33,8 +33,17 @@ pub const MAX_VOLUMES: usize = 1024;
 /// The longest name of a volume, donor or zone.
 pub const MAX_NAME_CHARS: usize = 63;
 
-/// The most connections that a donor keeps while they have yet to show the key.
+/// The most donors in a pool.
+pub const MAX_MEMBERS: usize = 4096;
+
+/// The longest control message. The record of the largest volume fits, as do a slab's checksums.
+pub const MAX_MESSAGE_BYTES: usize = 2 << 20;
+
+/// The most that one transfer moves.
+pub const MAX_TRANSFER_BYTES: usize = 128 << 10;
+
+/// The most connections that a listener keeps while they have yet to finish their greeting.
 pub const MAX_STRANGERS: usize = 64;
 
-/// How long a connection has to show the key.
+/// How long a connection has for its greeting.
 pub const STRANGER_DEADLINE: Duration = Duration::from_secs(5);

@@ -25,7 +25,7 @@ pub struct Transfer {
     pub tag: Tag,
     /// Which way the bytes move.
     pub direction: Direction,
-    /// The bytes here.
+    /// The bytes here: whole pages, up to the protocol's limit.
     pub local: Loan,
     /// Where they start on the donor.
     pub remote: Region,
@@ -54,8 +54,8 @@ pub enum Fault {
 /// writes may still land, in whole or in part, until the donor has fenced this connection. It does
 /// so before it admits the queue's next one.
 ///
-/// The descriptor becomes readable when [`poll`](Self::poll) has work. Only [`halt`](Self::halt)
-/// and `drop` block or allocate.
+/// Watch the descriptor, edge-triggered, for reading and writing: then [`poll`](Self::poll) and
+/// [`flush`](Self::flush) have work. Only [`halt`](Self::halt) and `drop` block or allocate.
 pub trait Connection: AsFd + Send {
     /// Adds a transfer to the next batch. A tag may have one transfer at a time.
     fn start(&mut self, transfer: Transfer);
@@ -82,7 +82,7 @@ pub(crate) struct Watchdog {
 
 impl Watchdog {
     /// How long a transfer may take once all before it are done.
-    const DEADLINE: Duration = Duration::from_secs(5);
+    pub(crate) const DEADLINE: Duration = Duration::from_secs(5);
     const PROBE_AFTER: Duration = Duration::from_secs(1);
 
     pub(crate) fn new(now: Instant) -> Self {

@@ -1,14 +1,24 @@
-//! Reads and writes on remote slabs, at both ends.
+//! Reads and writes on remote slabs, at both ends, by RDMA or by TCP.
 //!
-//! A borrower's queue lends its [`Buffers`] to a [`Connection`] for the length of a [`Transfer`].
-//! A donor puts each slab in a [`Mapping`] and opens it to its holder.
+//! A borrower's [`Dialer`] makes a [`Connection`], to which a queue lends its [`Buffers`] for the
+//! length of a [`Transfer`]. A donor opens each [`Slab`] to its holder through a [`Gate`].
 
 mod buffers;
 mod connection;
+mod dialer;
+mod entrances;
+mod gate;
 mod mapping;
 pub mod rdma;
+mod slabs;
 mod task;
+mod tcp;
 
 pub use buffers::{Buffers, Loan, Memory};
 pub use connection::{Connection, Direction, Fault, Remains, Tag, Transfer};
-pub use mapping::Mapping;
+pub use dialer::{DialError, Dialed, Dialer, Hangup};
+pub use gate::Gate;
+use mapping::Mapping;
+pub use slabs::{Registrar, Slab};
+#[cfg(any(test, feature = "fuzz"))]
+pub use tcp::fuzz;

@@ -3,14 +3,15 @@
 use std::ffi::c_void;
 use std::{io, ptr};
 
+use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 
-/// Zeroed memory, locked in RAM, on huge pages where the host allows.
+/// Zeroed memory, on huge pages and locked in RAM where the host allows.
 ///
 /// It comes fresh from the kernel and goes back there, so no holder sees another's bytes.
-pub struct Mapping {
+pub(crate) struct Mapping {
     start: *mut u8,
     bytes: usize,
 }
@@ -22,7 +23,7 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Takes `bytes` of RAM now, so that no later access can fail or wait.
-    pub fn new(bytes: usize) -> io::Result<Self> {
+    pub(crate) fn new(bytes: usize) -> io::Result<Self> {
         let mapping = Self::reserve(bytes.next_multiple_of(rustix::param::page_size()))?;
         let (start, bytes) = (mapping.start.cast::<c_void>(), mapping.bytes);
         // SAFETY: the range is the one just mapped, and nothing refers into it yet.
@@ -32,7 +33,13 @@ impl Mapping {
             mm::madvise(start, bytes, Advice::LinuxDontFork)?;
             mm::madvise(start, bytes, Advice::LinuxDontDump)?;
             mm::mprotect(start, bytes, MprotectFlags::READ | MprotectFlags::WRITE)?;
-            mm::mlock(start, bytes)?;
+            match mm::mlock(start, bytes) {
+                // Past the memlock limit. Whoever cannot do without the lock has checked that.
+                Err(Errno::PERM | Errno::NOMEM) => (0..bytes)
+                    .step_by(rustix::param::page_size())
+                    .for_each(|offset| mapping.start.add(offset).write_volatile(0)),
+                locked => locked?,
+            }
         }
         Ok(mapping)
     }
@@ -52,8 +59,7 @@ impl Mapping {
         Ok(part(head, bytes))
     }
 
-    /// Its size.
-    pub fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.bytes
     }
 

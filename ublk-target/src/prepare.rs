@@ -22,17 +22,14 @@ pub fn check_host() -> Result<(), UblkError> {
 
 /// The most queues that a device can have here: the kernel allows one for each CPU.
 pub fn max_queues() -> u16 {
-    // SAFETY: sysconf takes no pointers.
-    let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
-    u16::try_from(cpus).map_or(1, |cpus| cpus.clamp(1, MAX_QUEUES))
+    swapmeet_host::cpus().min(MAX_QUEUES)
 }
 
 impl Prepared {
     /// Hardens this process, which will go on to allocate `bytes`. Call it before starting threads.
     pub fn new(bytes: u64) -> Result<Self, UblkError> {
-        harden::check_memlock(bytes)?;
+        harden::lock_in_ram(bytes)?;
         harden::become_io_flusher()?;
-        harden::lock_in_ram()?;
         harden::abort_on_panic();
         Ok(Self(()))
     }

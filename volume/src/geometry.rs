@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use swapmeet_protocol::Bytes;
 use swapmeet_protocol::limits::{MAX_COPIES, MAX_SLABS, PAGE_BYTES, SLAB_BYTES, VOLUME_BYTES};
+use swapmeet_protocol::{Bytes, Layout, Record};
 
 /// Enough slabs to spread evenly, and few enough to grant quickly.
 const PREFERRED_SLABS: u64 = 256;
@@ -57,6 +57,19 @@ impl Geometry {
         }
         let page_bytes = PAGE_BYTES as u64;
         Ok(Self { pages: bytes / page_bytes, slab_pages: slab_bytes / page_bytes, copies })
+    }
+
+    /// `None` if the record breaks a limit, or has the wrong number of slabs or copies.
+    pub(crate) fn of(record: &Record) -> Option<Self> {
+        let Layout::Mirrored { slab_bytes, copies } = record.layout;
+        let geometry = Self::new(record.size_bytes, Some(slab_bytes), copies).ok()?;
+        let has_its_slabs = record.slabs.len() == geometry.slabs()
+            && record.slabs.iter().all(|slab| slab.len() == usize::from(copies));
+        has_its_slabs.then_some(geometry)
+    }
+
+    pub(crate) fn layout(&self) -> Layout {
+        Layout::Mirrored { slab_bytes: self.slab_bytes(), copies: self.copies }
     }
 
     /// The size that the volume offers.

@@ -108,6 +108,14 @@ impl Queue {
         self.buffers.address(tag)
     }
 
+    /// A tag's buffer, while it is the front end's.
+    ///
+    /// # Panics
+    /// If a transfer is using it.
+    pub fn buffer(&mut self, tag: Tag) -> &mut [u8] {
+        self.buffers.get_mut(tag)
+    }
+
     /// Accepts a command.
     ///
     /// # Panics
@@ -182,7 +190,8 @@ impl Queue {
 
     fn install(&mut self, donor: DonorIndex, line: Line, now: Instant) {
         let data = epoll::EventData::new_u64(donor.0 as u64);
-        let added = epoll::add(&self.epoll, &line.connection, data, epoll::EventFlags::IN);
+        let events = epoll::EventFlags::IN | epoll::EventFlags::OUT | epoll::EventFlags::ET;
+        let added = epoll::add(&self.epoll, &line.connection, data, events);
         self.lines[donor.0] = Some(line);
         self.engine.link_up(donor, now);
         if let Err(errno) = added {

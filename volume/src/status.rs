@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use swapmeet_protocol::{Bytes, Name};
 
 use crate::geometry::to_bytes;
-use crate::map::{CopySet, Map};
+use crate::map::Map;
 
 /// How a volume is doing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -51,8 +51,10 @@ pub enum State {
 pub struct DonorStatus {
     /// Its name.
     pub name: Name,
-    /// How it is reached.
+    /// How it is reached: `tcp` if any queue uses that, and else `rdma`.
     pub transport: String,
+    /// Why that is `tcp`.
+    pub why_not_rdma: Option<String>,
     /// What it holds for this volume.
     pub held_bytes: u64,
     /// Whether every queue has a connection to it.
@@ -67,7 +69,7 @@ impl Status {
         for slab in &map.slabs {
             let (current, written) = (slab.current(), to_bytes(slab.written_pages()));
             let usable = current & slab.copies_on(|donor| donors[donor.0].reachable);
-            state = state.max(State::of_slab(current, usable, copies));
+            state = state.max(State::of_slab(current.len(), usable.len(), copies));
             written_bytes += written;
             if current.is_empty() {
                 lost_bytes += written;
@@ -101,9 +103,10 @@ fn reason(state: State, lost_bytes: u64, donors: &[DonorStatus]) -> Option<Strin
 }
 
 impl State {
-    fn of_slab(current: CopySet, usable: CopySet, copies: u8) -> Self {
-        match usable.len() {
-            _ if current.is_empty() => Self::Failed,
+    /// Of a slab with so many `current` copies, of which so many are `usable`.
+    pub(crate) fn of_slab(current: u64, usable: u64, copies: u8) -> Self {
+        match usable {
+            _ if current == 0 => Self::Failed,
             0 => Self::Waiting,
             usable if usable < copies.into() => Self::Degraded,
             _ => Self::Healthy,

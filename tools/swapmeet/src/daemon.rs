@@ -1,84 +1,205 @@
 //! A volume that is being served: answers questions about it, and ends it when that is safe.
 
 use std::future::pending;
-use std::pin::Pin;
+use std::time::Duration;
 use std::{mem, process};
 
+use anyhow::{anyhow, bail};
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
 use swapmeet_host::{StopSignals, heap};
-use swapmeet_protocol::Name;
-use swapmeet_ublk_target::Device;
-use swapmeet_volume::Volume;
+use swapmeet_protocol::{Kind, Name};
+use swapmeet_volume::{Queue, State, Volume, VolumeError};
+use tokio::net::UnixListener;
 use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 
-use crate::run_dir::Claim;
-use crate::socket::{Answer, Caller, Question, Report};
-use crate::swap_area;
+use crate::front::{Front, Site};
+use crate::run_dir::{Claim, RunDir};
+use crate::socket::{self, Answer, Caller, Question, Report};
+use crate::{output, swap_area};
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Daemon {
-    pub(crate) name: Name,
-    pub(crate) volume: Volume,
-    pub(crate) device: Device,
-    pub(crate) claim: Claim,
+    ears: Ears,
+    volume: Volume,
+    /// Where the front end is.
+    device: String,
+    /// The commands that wait for the end.
+    detachers: Vec<Caller>,
+    is_forced: bool,
 }
 
-/// An attempt to stop. It goes on beside the daemon's other work, since swapoff can take long.
-#[derive(Default)]
-struct Detaching {
-    vacating: Option<Pin<Box<dyn Future<Output = anyhow::Result<()>>>>>,
-    is_forced: bool,
-    callers: Vec<Caller>,
+/// A name on this host, and the signals and questions that come for it.
+pub(crate) struct Ears {
+    name: Name,
+    signals: StopSignals,
+    questions: mpsc::Receiver<(Question, Caller)>,
+    _claim: Claim,
+}
+
+/// Who wants the volume to end.
+#[derive(PartialEq, Eq)]
+enum Stop {
+    Signal,
+    Detach,
+}
+
+impl Ears {
+    pub(crate) fn open(run_dir: &RunDir, name: &Name) -> anyhow::Result<Self> {
+        let signals = StopSignals::catch()?;
+        let (claim, listener) = run_dir.claim(name)?;
+        listener.set_nonblocking(true)?;
+        let questions = socket::questions(UnixListener::from_std(listener)?);
+        Ok(Self { name: name.clone(), signals, questions, _claim: claim })
+    }
+
+    /// For the part of a start that leaves nothing behind if it is cut short.
+    pub(crate) async fn unless_stopped<T>(
+        &mut self,
+        work: impl Future<Output = Result<T, VolumeError>>,
+    ) -> anyhow::Result<T> {
+        tokio::select! {
+            outcome = work => Ok(outcome?),
+            () = self.signals.next() => bail!("interrupted before {} was served", self.name),
+        }
+    }
 }
 
 impl Daemon {
-    /// Serves until the device is gone.
+    /// Serves `volume` at `site` until it is detached, as swap if there is a `priority`.
     pub(crate) async fn run(
-        mut self,
-        mut signals: StopSignals,
-        mut questions: mpsc::Receiver<(Question, Caller)>,
+        ears: Ears,
+        (volume, queues): (Volume, Vec<Queue>),
+        site: Site,
+        priority: Option<u16>,
     ) -> anyhow::Result<()> {
-        let mut detaching = Detaching::default();
-        let removed = loop {
-            tokio::select! {
-                () = signals.next() => detaching.begin(&self.device),
-                Some((question, caller)) = questions.recv() => match question {
-                    Question::Status => drop(tokio::spawn(caller.answer(self.report()))),
-                    Question::Detach { force } => {
-                        if force {
-                            self.volume.abandon();
-                            detaching.is_forced = true;
-                        }
-                        detaching.callers.push(caller);
-                        detaching.begin(&self.device);
-                    }
-                },
-                vacated = detaching.vacated() => match vacated {
-                    Err(error) if !detaching.is_forced => detaching.refuse(&self.name, &error),
-                    _ => self.device.stop(),
-                },
-                removed = self.device.removed() => break removed,
-            }
-        };
-        self.volume.release().await;
-        drop(self.claim);
-        for caller in detaching.callers {
-            caller.answer(Answer::Detached).await;
+        let front = Front::start(site, &ears.name, volume.status().size_bytes, queues).await;
+        let device = front.as_ref().map(Front::location).unwrap_or_default();
+        let mut daemon = Self { ears, volume, device, detachers: Vec::new(), is_forced: false };
+        let served = async { daemon.serve(front?, priority).await }.await;
+        let ended = daemon.end().await;
+        drop(daemon.ears);
+        for caller in daemon.detachers {
+            let refusal = ended.as_ref().err().map(|error| Answer::Refused(error.to_string()));
+            caller.answer(refusal.unwrap_or(Answer::Detached)).await;
         }
-        Ok(removed?)
+        served.and(ended)
     }
 
-    /// Removes a device that never came into use, and gives the slabs back.
-    pub(crate) async fn dismantle(mut self) {
-        self.volume.abandon();
-        self.device.stop();
-        let _ = self.device.removed().await;
-        self.volume.release().await;
+    /// Returns when the front end is gone.
+    async fn serve(&mut self, mut front: Front, priority: Option<u16>) -> anyhow::Result<()> {
+        if let Err(error) = self.open(priority).await {
+            self.volume.abandon();
+            front.stop();
+            return front.removed().await.and(Err(error));
+        }
+        let mut vacating: Option<LocalBoxFuture<'_, _>> = None;
+        loop {
+            tokio::select! {
+                stop = self.hear() => {
+                    if vacating.is_some() {
+                        log::info!("still detaching. `swapmeet detach --force` gives up the pages");
+                    }
+                    vacating.get_or_insert_with(|| self.vacate(&front, &stop));
+                }
+                vacated = when_ready(&mut vacating) => match vacated {
+                    Err(error) if !self.is_forced => self.refuse(&error),
+                    _ => front.stop(),
+                },
+                removed = front.removed() => return removed,
+            }
+        }
+    }
+
+    async fn open(&mut self, priority: Option<u16>) -> anyhow::Result<()> {
+        if let Some(priority) = priority {
+            let mut turning_on = Box::pin(swap_area::turn_on(self.device.clone().into(), priority));
+            tokio::select! {
+                turned_on = &mut turning_on => turned_on?,
+                _ = self.hear() => {
+                    // The donors may have vanished, and swap must not come on afterwards.
+                    self.volume.abandon();
+                    let _ = turning_on.await;
+                    let _ = swap_area::vacate(self.device.clone().into()).await;
+                    bail!("interrupted before swap was on");
+                }
+            }
+        }
+        heap::reserve();
+        log::info!("serving {} as {}", self.ears.name, self.device);
+        // Whoever reads this may be slow, or swapped out.
+        let line = self.device.clone();
+        spawn_blocking(move || output::print(&line));
+        Ok(())
+    }
+
+    fn vacate(&self, front: &Front, stop: &Stop) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+        log::info!("detaching {}", self.device);
+        let status = self.volume.status();
+        let verdict = if self.volume.kind() == Kind::Named && status.state == State::Waiting {
+            let reason = status.reason.unwrap_or_default();
+            Err(anyhow!("it {reason}, so its checksums could not be saved. Bring the donors back"))
+        } else if matches!(front, Front::Nbd(_)) && (self.is_forced || *stop == Stop::Signal) {
+            Ok(())
+        } else {
+            return front.vacate();
+        };
+        async { verdict }.boxed_local()
+    }
+
+    fn refuse(&mut self, error: &anyhow::Error) {
+        let reason = format!("{} is still being served: {error:#}", self.ears.name);
+        log::warn!("{reason}");
+        for caller in mem::take(&mut self.detachers) {
+            tokio::spawn(caller.answer(Answer::Refused(reason.clone())));
+        }
+    }
+
+    /// Only this process has a named volume's checksums, so it stays until a donor has them too.
+    async fn end(&mut self) -> anyhow::Result<()> {
+        let mut last_complaint = String::new();
+        while let Err(error) = self.volume.end().await {
+            if self.is_forced {
+                bail!("{} is no longer served, but stays attached: {error}", self.ears.name);
+            } else if mem::replace(&mut last_complaint, error.to_string()) != last_complaint {
+                log::warn!("still detaching: {error}");
+            }
+            tokio::select! {
+                () = sleep(RETRY_INTERVAL) => {}
+                _ = self.hear() => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Answers questions until somebody wants the volume to end. It may be cancelled.
+    async fn hear(&mut self) -> Stop {
+        loop {
+            let (question, caller) = tokio::select! {
+                () = self.ears.signals.next() => return Stop::Signal,
+                Some(asked) = self.ears.questions.recv() => asked,
+            };
+            let Question::Detach { force } = question else {
+                tokio::spawn(caller.answer(self.report()));
+                continue;
+            };
+            if force {
+                self.volume.abandon();
+                self.is_forced = true;
+            }
+            self.detachers.push(caller);
+            return Stop::Detach;
+        }
     }
 
     fn report(&self) -> Answer {
         Answer::Status(Box::new(Report {
-            name: self.name.clone(),
-            kind: "swap".to_owned(),
-            device: self.device.path().to_owned(),
+            name: self.ears.name.clone(),
+            kind: self.volume.kind(),
+            device: self.device.clone(),
             worker_pid: process::id(),
             queue_allocations: heap::watched_allocations(),
             status: self.volume.status(),
@@ -86,29 +207,10 @@ impl Daemon {
     }
 }
 
-impl Detaching {
-    fn begin(&mut self, device: &Device) {
-        if self.vacating.is_some() {
-            log::info!("still turning swap off. `swapmeet detach --force` gives up the pages");
-            return;
-        }
-        let path = device.path().to_owned();
-        log::info!("detaching {}", path.display());
-        self.vacating = Some(Box::pin(swap_area::vacate(path)));
-    }
-
-    async fn vacated(&mut self) -> anyhow::Result<()> {
-        let Some(vacating) = &mut self.vacating else { return pending().await };
-        let vacated = vacating.await;
-        self.vacating = None;
-        vacated
-    }
-
-    fn refuse(&mut self, name: &Name, error: &anyhow::Error) {
-        let reason = format!("{name} is still being served: {error:#}");
-        log::warn!("{reason}");
-        for caller in mem::take(&mut self.callers) {
-            tokio::spawn(caller.answer(Answer::Refused(reason.clone())));
-        }
-    }
+/// Waits for the work in `slot`, if there is any, and empties it.
+async fn when_ready<T>(slot: &mut Option<LocalBoxFuture<'_, T>>) -> T {
+    let Some(work) = slot else { return pending().await };
+    let outcome = work.await;
+    *slot = None;
+    outcome
 }

@@ -2,12 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+mod commands;
 mod daemon;
-mod detach;
+mod flags;
+mod front;
+mod output;
 mod run_dir;
 mod socket;
-mod status;
-mod swap;
 mod swap_area;
 
 use std::path::PathBuf;
@@ -17,11 +18,13 @@ use clap::{Parser, Subcommand};
 use swapmeet_host::heap::CountingAllocator;
 use swapmeet_host::{key_file, logging};
 
+use crate::commands::{attach, create, delete, detach, pool, status, swap};
+
 /// Lets `status` show that the queue threads never allocate.
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;
 
-/// Swap to other machines' RAM.
+/// Swap to other machines' RAM, or keep a volume in it.
 #[derive(Parser)]
 #[command(version)]
 struct Cli {
@@ -36,10 +39,21 @@ enum Command {
     /// It prints the device when swap is on, and stays in the foreground. On SIGTERM or SIGINT it
     /// turns swap off and exits. If swap cannot be turned off, it keeps serving.
     Swap(swap::Args),
-    /// Show the volumes served on this host
-    Status(status::Args),
+    /// Make a named volume, which lasts until it is deleted
+    Create(create::Args),
+    /// Serve a named volume on this host, as a block device or an NBD export
+    ///
+    /// It prints the device or the URI when it is ready, and stays in the foreground. On SIGTERM or
+    /// SIGINT it detaches the volume and exits. While the device is mounted, it keeps serving.
+    Attach(attach::Args),
     /// Stop serving a volume on this host
     Detach(detach::Args),
+    /// Free a volume that nobody serves
+    Delete(delete::Args),
+    /// Show the volumes served on this host
+    Status(status::Args),
+    /// Show every donor and volume in the pool
+    Pool(pool::Args),
     /// Make a key for a new pool
     Keygen {
         /// Where to write it. Copy the file to every donor and borrower
@@ -51,9 +65,13 @@ enum Command {
 
 fn main() -> ExitCode {
     logging::exit_code(match Cli::parse().command {
-        Command::Swap(args) => swap::run(args),
-        Command::Status(args) => status::run(&args),
+        Command::Swap(args) => swap::run(&args),
+        Command::Create(args) => create::run(&args),
+        Command::Attach(args) => attach::run(&args),
         Command::Detach(args) => detach::run(&args),
+        Command::Delete(args) => delete::run(&args),
+        Command::Status(args) => status::run(&args),
+        Command::Pool(args) => pool::run(&args),
         Command::Keygen { file } => key_file::create(&file).map_err(Into::into),
         Command::SwapArea(args) => swap_area::run(&args),
     })

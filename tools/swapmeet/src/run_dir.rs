@@ -28,9 +28,11 @@ pub(crate) struct Claim {
 
 impl RunDir {
     pub(crate) fn path(&self) -> PathBuf {
-        let users =
-            env::var_os("XDG_RUNTIME_DIR").filter(|_| !rustix::process::geteuid().is_root());
-        let default = users.map_or(ROOTS_DIR.into(), |dir| Path::new(&dir).join("swapmeet"));
+        let user = rustix::process::geteuid();
+        let default = match env::var_os("XDG_RUNTIME_DIR") {
+            Some(dir) if !user.is_root() => Path::new(&dir).join("swapmeet"),
+            _ => ROOTS_DIR.into(),
+        };
         self.run_dir.clone().unwrap_or(default)
     }
 
@@ -42,8 +44,8 @@ impl RunDir {
         let lock = File::create(dir.join(format!("{name}.lock"))).with_context(unusable)?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => bail!(
-                "{name} is already served on this host. Stop it with `swapmeet detach {name}`, or \
-                 choose another --name"
+                "{name} is already served on this host, {}. Stop it with `swapmeet detach {name}`",
+                swapmeet_host::name()
             ),
             locked => locked.with_context(unusable)?,
         }

@@ -1,12 +1,11 @@
 //! How commands talk to a daemon: one line of JSON each way, over its socket in the run directory.
 
 use std::io::{self, BufRead, Read, Write};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, Serialize};
-use swapmeet_protocol::Name;
+use swapmeet_protocol::{Kind, Name};
 use swapmeet_volume::Status;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
@@ -45,8 +44,9 @@ pub(crate) enum Answer {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Report {
     pub(crate) name: Name,
-    pub(crate) kind: String,
-    pub(crate) device: PathBuf,
+    pub(crate) kind: Kind,
+    /// The block device, or the NBD export's URI.
+    pub(crate) device: String,
     pub(crate) worker_pid: u32,
     /// How often the queue threads have allocated while serving, which should be never.
     pub(crate) queue_allocations: u64,

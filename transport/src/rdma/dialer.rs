@@ -1,4 +1,4 @@
-//! Makes a queue's data connections. It runs on the control thread, never on the queue's own.
+//! Makes a queue's RDMA connections.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -6,42 +6,46 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use swapmeet_protocol::Ticket;
+use swapmeet_protocol::{RdmaPort, Route, Token};
 
-use super::RdmaError;
 use super::connection::RdmaConnection;
 use super::sys::{
     Access, CompletionQueue, Device, Event, Events, Id, MemoryRegion, ProtectionDomain, QueuePair,
 };
+use super::{RdmaError, check_address};
 use crate::{Connection, Memory};
 
 const STEP_DEADLINE: Duration = Duration::from_secs(5);
 
 /// Connects one queue's buffers to donors.
-pub struct Dialer {
+pub(crate) struct Dialer {
     memory: Memory,
     /// By local address. Registering needs kernel memory, so reconnecting must not repeat it.
     registrations: Mutex<HashMap<SocketAddr, Arc<MemoryRegion>>>,
 }
 
 /// Hears when the donor or the device ends a connection, sooner than its transfers would.
-pub struct Hangup(Events);
+pub(crate) struct Hangup(Events);
 
 impl Dialer {
-    /// A dialer for the queue that owns `memory`.
-    pub fn new(memory: Memory) -> Self {
+    pub(crate) fn new(memory: Memory) -> Self {
         Self { memory, registrations: Mutex::default() }
     }
 
-    /// Redeems a ticket that came over a control channel between `local` and `donor`.
-    pub async fn dial(
+    /// Checks that this host can do RDMA from `local`.
+    pub(crate) fn check(&self, mut local: SocketAddr) -> Result<(), RdmaError> {
+        local.set_port(0);
+        if self.registrations.lock().contains_key(&local) { Ok(()) } else { check_address(local) }
+    }
+
+    pub(crate) async fn dial(
         &self,
-        mut local: SocketAddr,
-        mut donor: SocketAddr,
-        ticket: Ticket,
+        Route { mut local, remote: mut donor }: Route,
+        token: Token,
+        RdmaPort { port, read_depth, scratch }: RdmaPort,
     ) -> Result<(Box<dyn Connection>, Hangup), RdmaError> {
         local.set_port(0);
-        donor.set_port(ticket.port);
+        donor.set_port(port);
         let events = Events::new()?;
         let mut id = events.create_id()?;
         id.resolve_address(local, donor, STEP_DEADLINE)?;
@@ -54,12 +58,11 @@ impl Dialer {
         let depth = RdmaConnection::depth_wanted(&self.memory).min(limits.work_requests).max(2);
         let completions = CompletionQueue::new(registration.domain.clone(), depth)?;
         let mut queue_pair = QueuePair::new(id, completions, depth)?;
-        queue_pair.connect(ticket.token, limits.reads_sent.min(ticket.read_depth))?;
+        queue_pair.connect(token, limits.reads_sent.min(read_depth))?;
         advance(&events).await?;
 
         let memory = self.memory.clone();
-        let mut connection =
-            RdmaConnection::new(queue_pair, depth, memory, registration, ticket.scratch);
+        let mut connection = RdmaConnection::new(queue_pair, depth, memory, registration, scratch);
         connection.probe().await.map_err(RdmaError::Probe)?;
         Ok((Box::new(connection), Hangup(events)))
     }
@@ -90,7 +93,7 @@ async fn advance(events: &Events) -> Result<(), RdmaError> {
 
 impl Hangup {
     /// Waits for it. Once a connection is established, any news of it is bad.
-    pub async fn wait(&self) {
+    pub(crate) async fn wait(&self) {
         let _ = self.0.next().await;
     }
 }

@@ -1,18 +1,18 @@
 //! The RDMA transport: one-sided READs and WRITEs on reliable connections.
 //!
-//! A borrower's [`Dialer`] connects to a donor's [`Gate`] through the connection manager, which
+//! A borrower's dialer connects to a donor's listener through the connection manager, which
 //! covers InfiniBand, RoCE and iWARP. From then on the donor's CPU has no part in a transfer.
 
 mod connection;
 mod dialer;
-mod gate;
+mod listener;
 mod sys;
 
 use std::io;
 use std::net::IpAddr;
 
-pub use dialer::{Dialer, Hangup};
-pub use gate::{Gate, Registrar, Slab};
+pub(crate) use dialer::{Dialer, Hangup};
+pub(crate) use listener::{Accepted, Domain, Listener, Registration};
 pub use sys::{check_address, check_devices};
 
 use crate::Fault;
@@ -46,4 +46,12 @@ pub enum RdmaError {
         "a full-size RDMA probe failed: {0}. Check that both ends and the network share an MTU"
     )]
     Probe(Fault),
+}
+
+impl RdmaError {
+    /// The message without its remedy, for where TCP is the remedy.
+    pub fn cause(&self) -> String {
+        let message = self.to_string();
+        message.split_once(". ").map_or(&*message, |(cause, _)| cause).to_owned()
+    }
 }

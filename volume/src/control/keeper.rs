@@ -3,18 +3,15 @@
 //! Every connection starts with a ticket, and the donor fences the queue's old connection before it
 //! issues one. So a write that is tried again on the new connection cannot be overtaken by itself.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::rc::Rc;
 use std::time::Duration;
 
 use crossbeam_channel::Receiver;
-use swapmeet_protocol::Refusal;
-use swapmeet_transport::rdma::{Dialer, Hangup};
-use swapmeet_transport::{Fault, Remains};
+use swapmeet_protocol::{Request, Session};
+use swapmeet_transport::{DialError, Dialed, Dialer, Fault, Hangup, Remains};
 use tokio::sync::oneshot;
 
-use super::session::{DonorError, Session};
-use super::{Donor, Shared};
+use super::shared::{Donor, Link, Shared};
 use crate::map::DonorIndex;
 use crate::queue::{Broken, Line, Mailbox, Notice};
 
@@ -22,10 +19,10 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const LAST_BACKOFF: Duration = Duration::from_secs(1);
 
 pub(super) struct Keeper {
-    pub(super) shared: Arc<Shared>,
+    pub(super) shared: Rc<Shared>,
     pub(super) donor: DonorIndex,
     pub(super) queue: u16,
-    pub(super) dialer: Arc<Dialer>,
+    pub(super) dialer: Rc<Dialer>,
     pub(super) mailbox: Mailbox,
 }
 
@@ -37,31 +34,28 @@ pub(super) struct Lent {
 
 impl Keeper {
     /// Makes a connection and gives it to the queue.
-    pub(super) async fn connect(&self, session: &mut Session) -> Result<Lent, DonorError> {
-        let ticket = session.ticket(self.shared.id, self.queue).await?;
-        let (connection, hangup) = self.dialer.dial(session.local, session.address, ticket).await?;
+    pub(super) async fn connect(&self, session: &mut Session) -> Result<Lent, DialError> {
+        let (volume, queue, route) = (self.shared.id, self.queue, session.route);
+        let generation = self.shared.record.borrow().generation;
+        let ticket = async || session.ask(Request::Connect { volume, generation, queue }).await;
+        let Dialed { connection, hangup, why_not_rdma } = self.dialer.dial(route, ticket).await?;
         let (keeper, halted) = oneshot::channel();
         self.mailbox.send(Notice::Connected(self.donor, Line { connection, keeper }));
-        self.donor().connections.fetch_add(1, Relaxed);
+        self.donor().links.borrow_mut()[usize::from(queue)] = Link { is_up: true, why_not_rdma };
         Ok(Lent { hangup, halted })
     }
 
     /// Replaces each connection that breaks, until the queue ends or the donor's copies are gone.
-    pub(super) async fn run(self, mut lent: Lent) {
-        let (name, queue) = (&self.donor().info.name, self.queue);
-        while let Some(fault) = self.take_back(lent).await {
-            log::warn!("queue {queue} lost its connection to donor {name}: {fault}");
-            let Some(next) = self.reconnect().await else {
-                if !self.donor().is_gone.swap(true, Relaxed) {
-                    log::error!(
-                        "donor {name} has restarted or freed the volume: its copies are gone"
-                    );
-                    self.shared.map.lose_donor(self.donor);
-                }
-                return;
-            };
+    pub(super) async fn run(self, mut lent: Option<Lent>) {
+        let (name, queue) = (&self.donor().identity.name, self.queue);
+        loop {
+            if let Some(lent) = lent {
+                let Some(fault) = self.take_back(lent).await else { return };
+                log::warn!("queue {queue} lost its connection to donor {name}: {fault}");
+            }
+            let Some(next) = self.reconnect().await else { return };
             log::info!("queue {queue} is connected to donor {name} again");
-            lent = next;
+            lent = Some(next);
         }
     }
 
@@ -74,32 +68,34 @@ impl Keeper {
             }
         };
         let (fault, _remains) = halted.ok()?;
-        self.donor().connections.fetch_sub(1, Relaxed);
+        self.donor().links.borrow_mut()[usize::from(self.queue)].is_up = false;
         Some(fault)
     }
 
     /// Gives up only on the donor's own word that it no longer holds the volume.
     async fn reconnect(&self) -> Option<Lent> {
         let (mut backoff, mut last_complaint) = (FIRST_BACKOFF, String::new());
-        loop {
+        while !self.donor().is_gone() {
             tokio::time::sleep(backoff).await;
             backoff = LAST_BACKOFF.min(backoff * 2);
-            let attempt =
-                async { self.connect(&mut self.shared.reopen(self.donor()).await?).await };
-            match attempt.await {
+            let attempt = async { self.connect(&mut self.shared.reopen(self.donor).await?).await };
+            let error = match attempt.await {
                 Ok(lent) => return Some(lent),
-                Err(DonorError::Refused(Refusal::NoSuchVolume)) => return None,
-                Err(error) if self.queue == 0 && error.to_string() != last_complaint => {
-                    last_complaint = error.to_string();
-                    log::warn!("still trying donor {}: {error}", self.donor().info.name);
-                }
-                Err(_) => {}
+                Err(error) => error,
+            };
+            if let DialError::Ticket(error) = &error {
+                self.shared.heed(self.donor, error);
+            }
+            if self.queue == 0 && !self.donor().is_gone() && error.to_string() != last_complaint {
+                last_complaint = error.to_string();
+                log::warn!("still trying donor {}: {error}", self.donor().identity.name);
             }
         }
+        None
     }
 
     fn donor(&self) -> &Donor {
-        &self.shared.donors[self.donor.0]
+        self.shared.donor(self.donor)
     }
 }
 

@@ -37,6 +37,14 @@ pub enum Op {
     Read,
     /// Store the pages from the start of the tag's buffer.
     Write,
+    /// Change part of one page, with no other write in between. The new bytes are at the same
+    /// offsets in the second page of the tag's buffer.
+    Patch {
+        /// The offset of the first.
+        start: u16,
+        /// The offset after the last.
+        end: u16,
+    },
     /// Make the pages read as zeros: both discard and write-zeroes.
     Zero,
     /// Nothing is cached, so this is done at once.

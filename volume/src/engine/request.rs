@@ -7,6 +7,7 @@
 //! zero   Claiming                                 forget the checksums
 //! read   Reading                                  from one copy, with no marks
 //!          └ on a mismatch: Claiming → Checking ⇄ Mending        page by page, copy by copy
+//! patch  Claiming → Checking ⇄ Mending → Writing
 //! ```
 //!
 //! It moves on only while it has no transfer in flight, so its buffer is then its own.
@@ -17,6 +18,7 @@ use std::ops::{ControlFlow, Range};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_transport::{Direction, Tag};
 
 use super::links::Links;
@@ -140,6 +142,11 @@ impl Request {
         match self.command.op {
             Op::Flush => Flow::Break(Step::Finish(Ok(()))),
             _ if !is_inside => fail(IoError::OutOfRange),
+            Op::Patch { start: from, end: to }
+                if end - start != 1 || from > to || usize::from(to) > PAGE_BYTES =>
+            {
+                fail(IoError::OutOfRange)
+            }
             Op::Read | Op::Write if index(to_bytes(end - start)) > cx.buffer.len() => {
                 fail(IoError::OutOfRange)
             }
@@ -188,7 +195,9 @@ impl Request {
             return Flow::Break(Step::Wait(Wait::Marks));
         }
         Flow::Continue(match self.command.op {
-            Op::Read => Stage::Checking { page: self.piece.start, bad: CopySet::NONE },
+            Op::Read | Op::Patch { .. } => {
+                Stage::Checking { page: self.piece.start, bad: CopySet::NONE }
+            }
             _ => Stage::Writing { holders: CopySet::NONE },
         })
     }
@@ -208,7 +217,10 @@ impl Request {
     /// With the marks held, a mismatch can only be a bad copy.
     fn check(&mut self, page: u64, bad: CopySet, arrived: CopySet, cx: &mut Context<'_>) -> Flow {
         if page == self.piece.end {
-            return self.next_piece(cx.map);
+            let Op::Patch { start, end } = self.command.op else { return self.next_piece(cx.map) };
+            let [start, end] = [start, end].map(usize::from);
+            cx.buffer.copy_within(PAGE_BYTES + start..PAGE_BYTES + end, start);
+            return Flow::Continue(Stage::Writing { holders: CopySet::NONE });
         }
         if self.verify(page..page + 1, cx) {
             return Flow::Continue(Stage::Mending { page, bad, holders: arrived });

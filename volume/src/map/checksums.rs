@@ -13,7 +13,7 @@ use xxhash_rust::xxh64::xxh64;
 use crate::geometry::index;
 
 /// Stands for a page that reads as zeros, whatever the donors have there.
-const UNWRITTEN: u32 = 0;
+pub(super) const UNWRITTEN: u32 = 0;
 
 pub(crate) struct Checksums(Box<[AtomicU32]>);
 
@@ -24,7 +24,7 @@ impl Checksums {
 
     /// The part of `pages` from its first written page to its last.
     pub(crate) fn written_span(&self, pages: Range<u64>) -> Option<Range<u64>> {
-        let mut written = pages.filter(|&page| self.0[index(page)].load(Acquire) != UNWRITTEN);
+        let mut written = pages.filter(|&page| self.get(page) != UNWRITTEN);
         let first = written.next()?;
         Some(first..written.next_back().unwrap_or(first) + 1)
     }
@@ -32,7 +32,7 @@ impl Checksums {
     /// Whether `data` is the pages from `first_page`, once the unwritten ones have been zeroed.
     pub(crate) fn verify(&self, first_page: u64, data: &mut [u8]) -> bool {
         for (bytes, page) in data.chunks_exact_mut(PAGE_BYTES).zip(first_page..) {
-            match self.0[index(page)].load(Acquire) {
+            match self.get(page) {
                 UNWRITTEN => bytes.fill(0),
                 expected if expected == checksum(bytes) => {}
                 _ => return false,
@@ -52,7 +52,11 @@ impl Checksums {
         pages.map(|page| self.set(page, UNWRITTEN)).sum()
     }
 
-    fn set(&self, page: u64, new: u32) -> i64 {
+    pub(super) fn get(&self, page: u64) -> u32 {
+        self.0[index(page)].load(Acquire)
+    }
+
+    pub(super) fn set(&self, page: u64, new: u32) -> i64 {
         let slot = &self.0[index(page)];
         let old = slot.load(Acquire);
         slot.store(new, Release);

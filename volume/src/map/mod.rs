@@ -5,12 +5,15 @@
 mod checksums;
 mod marks;
 mod slab;
+mod table;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 pub(crate) use checksums::Checksums;
 pub(crate) use marks::{Marks, RUN_PAGES, Turn};
-pub(crate) use slab::{CopySet, DonorIndex, Location, Slab};
+pub(crate) use slab::{CopySet, DonorIndex, Slab};
+use swapmeet_protocol::SlabCopy;
+pub(crate) use table::Provenance;
 
 use crate::Geometry;
 
@@ -25,11 +28,11 @@ pub(crate) struct Map {
 }
 
 impl Map {
-    /// A volume with nothing written, whose slabs' copies are at `locations`.
-    pub(crate) fn new(geometry: Geometry, locations: Vec<Vec<Location>>) -> Self {
+    /// A volume with nothing written.
+    pub(crate) fn new(geometry: Geometry, slabs: &[Vec<SlabCopy>]) -> Self {
         Self {
             geometry,
-            slabs: locations.into_iter().map(Slab::new).collect(),
+            slabs: slabs.iter().map(|copies| Slab::new(copies)).collect(),
             checksums: Checksums::new(geometry.pages()),
             marks: Marks::new(geometry.pages()),
             checksum_errors: AtomicU64::new(0),

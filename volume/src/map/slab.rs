@@ -4,8 +4,8 @@ use std::ops::{BitAnd, BitOr, Sub};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicI64, AtomicU8};
 
-use swapmeet_protocol::Region;
 use swapmeet_protocol::limits::MAX_COPIES;
+use swapmeet_protocol::{Region, SlabCopy};
 
 /// A donor's place among those that this volume uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,9 +30,27 @@ pub(crate) struct Slab {
 pub(crate) struct CopySet(u8);
 
 impl Slab {
-    pub(super) fn new(locations: Vec<Location>) -> Self {
-        let current = AtomicU8::new((1 << locations.len()) - 1);
-        Self { locations: locations.into(), current, written_pages: AtomicI64::new(0) }
+    pub(super) fn new(copies: &[SlabCopy]) -> Self {
+        let locate = |copy: &SlabCopy| Location {
+            donor: DonorIndex(copy.donor.into()),
+            region: copy.region,
+        };
+        let current = copies.iter().zip(0..).map(|(copy, n)| u8::from(copy.is_current) << n).sum();
+        Self {
+            locations: copies.iter().map(locate).collect(),
+            current: AtomicU8::new(current),
+            written_pages: AtomicI64::new(0),
+        }
+    }
+
+    /// As a record has them.
+    pub(crate) fn copies(&self) -> impl Iterator<Item = SlabCopy> {
+        let current = self.current();
+        self.locations.iter().zip(0..).map(move |(&Location { donor, region }, n)| SlabCopy {
+            donor: donor.0.try_into().unwrap_or(u16::MAX),
+            region,
+            is_current: current.0 >> n & 1 == 1,
+        })
     }
 
     pub(crate) fn current(&self) -> CopySet {

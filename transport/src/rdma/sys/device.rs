@@ -53,6 +53,7 @@ pub fn check_devices() -> Result<(), RdmaError> {
 
 /// Checks that an RDMA device has `address`.
 pub fn check_address(address: SocketAddr) -> Result<(), RdmaError> {
+    check_devices()?;
     Context::at(address).map(drop)
 }
 

@@ -181,6 +181,23 @@ fn a_write_in_flight_is_not_taken_for_corruption() {
 }
 
 #[test]
+fn patches_of_one_page_from_two_queues_both_last() {
+    let mut world = World::new(2, 2, 2);
+    world.run(Op::Write, 0..1, 1);
+    world.corrupt(0, 0);
+    let mut expected = world.donors[1][..4096].to_vec();
+    for (queue, start, end) in [(0, 10, 522), (1, 4000, 4096)] {
+        world.queues[queue].buffers[0].fill(0xab);
+        expected[start.into()..end.into()].fill(0xab);
+        world.submit(queue, 0, Op::Patch { start, end }, 0..1, 0);
+    }
+    world.settle();
+    assert_eq!((world.settle(), world.queues[1].results[0]), (DONE, DONE));
+    assert!(world.donors.iter().all(|donor| donor[..4096] == expected));
+    assert!(world.map.checksums.verify(0, &mut expected));
+}
+
+#[test]
 fn waiting_ends_in_an_error_when_the_loss_is_certain_or_the_user_says_so() {
     let mut world = mirror();
     (0..2).for_each(|donor| world.break_link(0, donor, Fault::HungUp));

@@ -4,14 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use swapmeet_protocol::Region;
 use swapmeet_protocol::limits::PAGE_BYTES;
+use swapmeet_protocol::{Region, SlabCopy};
 use swapmeet_transport::{Direction, Fault, Tag};
 
 use crate::Geometry;
 use crate::engine::{Action, Buffers, Command, Engine, IoError, Op};
 use crate::geometry::{index, to_bytes};
-use crate::map::{DonorIndex, Location, Map};
+use crate::map::{DonorIndex, Map};
 
 pub(super) const TAGS: Tag = 4;
 pub(super) const BUFFER_PAGES: u64 = 8;
@@ -49,10 +49,10 @@ impl World {
         let geometry = Geometry::new(VOLUME_BYTES, None, copies).unwrap();
         let locate = |slab: usize| {
             let region = Region { address: to_bytes(geometry.pages_of(slab).start), key: 0 };
-            let holders = (slab..).take(copies.into()).map(|donor| DonorIndex(donor % donors));
-            holders.map(|donor| Location { donor, region }).collect()
+            let holders = (slab..).take(copies.into()).map(|it| (it % donors).try_into().unwrap());
+            holders.map(|donor| SlabCopy { donor, region, is_current: true }).collect()
         };
-        let map = Arc::new(Map::new(geometry, (0..geometry.slabs()).map(locate).collect()));
+        let map = Arc::new(Map::new(geometry, &Vec::from_iter((0..geometry.slabs()).map(locate))));
         let queue = |_| Queue {
             engine: Engine::new(map.clone(), donors, TAGS),
             buffers: vec![vec![0xee; index(to_bytes(BUFFER_PAGES))]; TAGS.into()],

@@ -1,8 +1,14 @@
 //! The control channel: versioned, authenticated by the pool's key, and encrypted.
 //!
 //! Each side first sends `swapmeet` and its protocol version in the clear, so that a mismatch can
-//! be named. All the rest is frames: a big-endian `u16` length, which caps every message at 64 KiB,
-//! and that many bytes of Noise.
+//! be named. All the rest is frames: a big-endian `u16` length, and that many bytes of Noise. A
+//! message ends with its first frame that is not full.
+//!
+//! A TCP data connection comes to the same port. It starts with `swapdata`, the version and a
+//! [`Pass`], and is the transport's from then on.
+
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::sync::LazyLock;
@@ -12,14 +18,16 @@ use serde::de::DeserializeOwned;
 use snow::{HandshakeState, TransportState};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::Key;
-use crate::limits::PROTOCOL_VERSION;
+use crate::limits::{MAX_MESSAGE_BYTES, PROTOCOL_VERSION};
+use crate::{Bytes, Key, Token, VolumeId};
 
-const MAGIC: [u8; 8] = *b"swapmeet";
+const CONTROL_MAGIC: [u8; 8] = *b"swapmeet";
+const DATA_MAGIC: [u8; 8] = *b"swapdata";
 static PREAMBLE: LazyLock<Vec<u8>> =
-    LazyLock::new(|| [&MAGIC[..], &PROTOCOL_VERSION.to_be_bytes()].concat());
+    LazyLock::new(|| [&CONTROL_MAGIC[..], &PROTOCOL_VERSION.to_be_bytes()].concat());
 const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 const TAG_BYTES: usize = 16;
+const FULL_FRAME_BYTES: usize = u16::MAX as usize - TAG_BYTES;
 /// An ephemeral key and a tag. Nobody gets to send more before showing the key.
 const HANDSHAKE_BYTES: usize = 32 + TAG_BYTES;
 
@@ -27,6 +35,23 @@ const HANDSHAKE_BYTES: usize = 32 + TAG_BYTES;
 pub struct Channel<S> {
     stream: S,
     noise: TransportState,
+}
+
+/// What has connected to a donor's port.
+pub enum Caller<S> {
+    /// A holder of the key.
+    Control(Channel<S>),
+    /// Somebody who wants to read and write, and whose pass has yet to be checked.
+    Data(S, Pass),
+}
+
+/// What a TCP data connection shows to be let in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pass {
+    /// The volume whose slabs it wants.
+    pub volume: VolumeId,
+    /// From a ticket for that volume.
+    pub token: Token,
 }
 
 /// Why a channel could not be made, or has ended.
@@ -48,26 +73,51 @@ pub enum ChannelError {
     #[error("it has a different key")]
     WrongKey,
     /// A frame was too long, was tampered with, or made no sense.
-    #[error("a control message was malformed or longer than 64 KiB")]
+    #[error("a control message was malformed or longer than {}", Bytes(MAX_MESSAGE_BYTES as u64))]
     Malformed,
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Caller<S> {
+    /// Hears out whoever has connected.
+    pub async fn accept(mut stream: S, key: &Key) -> Result<Self, ChannelError> {
+        match read_array(&mut stream).await? {
+            CONTROL_MAGIC => Channel::accept(stream, key).await.map(Self::Control),
+            DATA_MAGIC => {
+                expect_version(stream.read_u16().await?)?;
+                let volume = VolumeId(read_array(&mut stream).await?);
+                let token = Token(read_array(&mut stream).await?);
+                Ok(Self::Data(stream, Pass { volume, token }))
+            }
+            _ => Err(ChannelError::NotSwapmeet),
+        }
+    }
+}
+
+impl Pass {
+    /// The first bytes of a data connection.
+    pub fn to_bytes(self) -> Vec<u8> {
+        [&DATA_MAGIC[..], &PROTOCOL_VERSION.to_be_bytes(), &self.volume.0, &self.token.0].concat()
+    }
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
     /// Shakes hands as the side that connected.
     pub async fn connect(mut stream: S, key: &Key) -> Result<Self, ChannelError> {
         stream.write_all(&PREAMBLE).await?;
-        expect_version(read_preamble(&mut stream).await?)?;
+        if read_array(&mut stream).await? != CONTROL_MAGIC {
+            return Err(ChannelError::NotSwapmeet);
+        }
+        expect_version(stream.read_u16().await?)?;
         let mut noise = handshake(key)?.build_initiator()?;
         write_handshake(&mut stream, &mut noise).await?;
         read_handshake(&mut stream, &mut noise).await?;
         let mut channel = Self { stream, noise: noise.into_transport_mode()? };
-        channel.send(&()).await?;
+        channel.send_frame(&[]).await?;
         Ok(channel)
     }
 
-    /// Shakes hands as the side that listened.
-    pub async fn accept(mut stream: S, key: &Key) -> Result<Self, ChannelError> {
-        let version = read_preamble(&mut stream).await?;
+    async fn accept(mut stream: S, key: &Key) -> Result<Self, ChannelError> {
+        let version = stream.read_u16().await?;
         stream.write_all(&PREAMBLE).await?;
         expect_version(version)?;
         let mut noise = handshake(key)?.build_responder()?;
@@ -79,21 +129,33 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
         write_handshake(&mut stream, &mut noise).await?;
         let mut channel = Self { stream, noise: noise.into_transport_mode()? };
         // The first handshake message can be replayed. Only this empty one proves the key.
-        channel.receive_at_most::<()>(TAG_BYTES).await?;
+        channel.receive_frame(0).await?;
         Ok(channel)
     }
 
     /// Sends one message.
     pub async fn send(&mut self, message: &impl Serialize) -> Result<(), ChannelError> {
         let plain = postcard::to_stdvec(message)?;
-        let mut sealed = vec![0; plain.len() + TAG_BYTES];
-        self.noise.write_message(&plain, &mut sealed)?;
-        write_frame(&mut self.stream, &sealed).await
+        if plain.len() > MAX_MESSAGE_BYTES {
+            return Err(ChannelError::Malformed);
+        }
+        let mut frames = plain.chunks_exact(FULL_FRAME_BYTES);
+        for frame in &mut frames {
+            self.send_frame(frame).await?;
+        }
+        self.send_frame(frames.remainder()).await
     }
 
     /// Waits for one message. If this is cancelled, the channel is of no further use.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T, ChannelError> {
-        self.receive_at_most(u16::MAX.into()).await
+        let mut plain = Vec::new();
+        loop {
+            let frame = self.receive_frame(MAX_MESSAGE_BYTES - plain.len()).await?;
+            plain.extend_from_slice(&frame);
+            if frame.len() < FULL_FRAME_BYTES {
+                return Ok(postcard::from_bytes(&plain)?);
+            }
+        }
     }
 
     /// The connection underneath.
@@ -101,24 +163,25 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
         &self.stream
     }
 
-    async fn receive_at_most<T: DeserializeOwned>(
-        &mut self,
-        max_bytes: usize,
-    ) -> Result<T, ChannelError> {
-        let sealed = read_frame(&mut self.stream, max_bytes).await?;
+    async fn send_frame(&mut self, plain: &[u8]) -> Result<(), ChannelError> {
+        let mut sealed = vec![0; plain.len() + TAG_BYTES];
+        self.noise.write_message(plain, &mut sealed)?;
+        write_frame(&mut self.stream, &sealed).await
+    }
+
+    async fn receive_frame(&mut self, max_bytes: usize) -> Result<Vec<u8>, ChannelError> {
+        let sealed = read_frame(&mut self.stream, max_bytes + TAG_BYTES).await?;
         let mut plain = vec![0; sealed.len()];
         let bytes = self.noise.read_message(&sealed, &mut plain)?;
-        Ok(postcard::from_bytes(&plain[..bytes])?)
+        plain.truncate(bytes);
+        Ok(plain)
     }
 }
 
-async fn read_preamble(stream: &mut (impl AsyncRead + Unpin)) -> Result<u16, ChannelError> {
-    let mut magic = [0; MAGIC.len()];
-    stream.read_exact(&mut magic).await?;
-    if magic != MAGIC {
-        return Err(ChannelError::NotSwapmeet);
-    }
-    Ok(stream.read_u16().await?)
+async fn read_array<const N: usize>(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    stream.read_exact(&mut bytes).await?;
+    Ok(bytes)
 }
 
 fn expect_version(theirs: u16) -> Result<(), ChannelError> {

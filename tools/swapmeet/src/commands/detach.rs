@@ -10,7 +10,7 @@ pub(crate) struct Args {
     /// The volume. Swap is called `swap` unless it was given a --name
     name: Name,
 
-    /// Fail the I/O that is waiting. Processes lose any pages that are still swapped out
+    /// Fail the I/O that is waiting, and cut off any users. Processes lose any pages that are still swapped out
     #[arg(long)]
     force: bool,
 

@@ -1,13 +1,13 @@
 //! `swapmeet status`.
 
-use std::io::{self, Write};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Context;
-use comfy_table::{Table, presets};
 use swapmeet_protocol::{Bytes, Name};
 use swapmeet_volume::DonorStatus;
 
+use crate::output;
 use crate::run_dir::RunDir;
 use crate::socket::{self, Answer, Question, Report};
 
@@ -38,10 +38,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         (false, _) if reports.is_empty() => "No volumes are served on this host.".to_owned(),
         (false, _) => table(&reports),
     };
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot print"),
-    }
+    output::print(&text)
 }
 
 fn ask(run_dir: &RunDir, name: &Name) -> anyhow::Result<Option<Report>> {
@@ -58,29 +55,36 @@ fn ask_all(run_dir: &RunDir) -> anyhow::Result<Vec<Report>> {
 }
 
 fn table(reports: &[Report]) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING);
-    table.set_header(["NAME", "KIND", "STATE", "DEVICE", "SIZE", "WRITTEN", "COPIES", "DONORS"]);
-    let mut reasons = String::new();
-    for Report { name, kind, device, status, .. } in reports {
-        table.add_row([
+    let header = ["NAME", "KIND", "STATE", "DEVICE", "SIZE", "WRITTEN", "COPIES", "DONORS"];
+    let row = |Report { name, kind, device, status, .. }: &Report| {
+        [
             name.to_string(),
-            kind.clone(),
+            kind.to_string(),
             status.state.to_string(),
-            device.display().to_string(),
+            device.clone(),
             Bytes(status.size_bytes).to_string(),
             Bytes(status.written_bytes).to_string(),
             status.copies.to_string(),
             status.donors.iter().map(describe).collect::<Vec<_>>().join(", "),
-        ]);
-        if let Some(reason) = &status.reason {
-            reasons += &format!("\n{name} is {}: {reason}.", status.state);
+        ]
+    };
+    output::table(header, reports.iter().map(row)) + &String::from_iter(reports.iter().map(notes))
+}
+
+/// Why the volume is not healthy, and why it does not use RDMA.
+fn notes(Report { name, status, .. }: &Report) -> String {
+    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+    for donor in status.donors.iter().filter(|donor| donor.reachable) {
+        if let Some(reason) = &donor.why_not_rdma {
+            by_reason.entry(reason).or_default().push(donor.name.as_str());
         }
     }
-    for column in table.column_iter_mut() {
-        column.set_padding((0, 2));
-    }
-    table.trim_fmt() + &reasons
+    let health =
+        status.reason.iter().map(|reason| format!("\n{name} is {}: {reason}.", status.state));
+    let transports = (by_reason.iter()).map(|(reason, donors)| {
+        format!("\n{name} reaches {} by TCP: {reason}.", donors.join(", "))
+    });
+    health.chain(transports).collect()
 }
 
 fn describe(donor: &DonorStatus) -> String {

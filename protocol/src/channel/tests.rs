@@ -1,15 +1,23 @@
 //! The control channel admits the pool's members and nobody else.
 
-use swapmeet_protocol::{Channel, ChannelError, Key, Reply, Request, VolumeId};
+use crate::limits::MAX_MESSAGE_BYTES;
+use crate::{Caller, Channel, ChannelError, Key, Pass, Reply, Request, Token, VolumeId};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 
 type Shaken = Result<Channel<DuplexStream>, ChannelError>;
 
 const PIPE_BYTES: usize = 1 << 17;
 
+async fn accept(stream: DuplexStream, key: &Key) -> Shaken {
+    match Caller::accept(stream, key).await? {
+        Caller::Control(channel) => Ok(channel),
+        Caller::Data(..) => panic!("it was taken for a data connection"),
+    }
+}
+
 async fn shake(ours: &Key, theirs: &Key) -> (Shaken, Shaken) {
     let (near, far) = duplex(PIPE_BYTES);
-    tokio::join!(Channel::connect(near, ours), Channel::accept(far, theirs))
+    tokio::join!(Channel::connect(near, ours), accept(far, theirs))
 }
 
 /// What a listener makes of a peer that sends `bytes` and then nothing.
@@ -17,7 +25,7 @@ async fn accept_from(bytes: &[u8], key: &Key) -> Shaken {
     let (mut near, far) = duplex(PIPE_BYTES);
     near.write_all(bytes).await?;
     near.shutdown().await?;
-    Channel::accept(far, key).await
+    accept(far, key).await
 }
 
 #[tokio::test]
@@ -30,7 +38,29 @@ async fn holders_of_one_key_exchange_messages() {
     assert_eq!(far.receive::<Request>().await.unwrap(), request);
     far.send(&Reply::Done).await.unwrap();
     assert_eq!(near.receive::<Reply>().await.unwrap(), Reply::Done);
-    assert!(matches!(near.send(&vec![0u8; 1 << 16]).await, Err(ChannelError::Malformed)));
+}
+
+#[tokio::test]
+async fn a_message_may_span_frames_up_to_its_limit() {
+    let (near, far) = shake(&Key::NONE, &Key::NONE).await;
+    let (mut near, mut far) = (near.unwrap(), far.unwrap());
+    // The length of these takes three bytes, and a full frame has 65519.
+    for bytes in [65_515, 65_516, 65_517, 2 * 65_519 - 3, MAX_MESSAGE_BYTES - 3] {
+        let message = vec![7u8; bytes];
+        let (sent, received) = tokio::join!(near.send(&message), far.receive::<Vec<u8>>());
+        assert!(sent.is_ok() && received.unwrap() == message, "{bytes} bytes");
+    }
+    let too_long = vec![0u8; MAX_MESSAGE_BYTES];
+    assert!(matches!(near.send(&too_long).await, Err(ChannelError::Malformed)));
+}
+
+#[tokio::test]
+async fn a_data_connection_shows_its_pass() {
+    let pass = Pass { volume: VolumeId::random(), token: Token::random() };
+    let (mut near, far) = duplex(PIPE_BYTES);
+    near.write_all(&pass.to_bytes()).await.unwrap();
+    let caller = Caller::accept(far, &Key::NONE).await;
+    assert!(matches!(caller, Ok(Caller::Data(_, shown)) if shown == pass));
 }
 
 #[tokio::test]

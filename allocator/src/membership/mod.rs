@@ -1,0 +1,193 @@
+//! Which donors are in the pool, by SWIM.
+//!
+//! Gossip passes only between donors that know each other's incarnation. They first learn it when
+//! they [meet](Membership::meet) over a control channel, which is also how a split pool heals.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::time::{Duration, Instant};
+
+use foca::{AccumulatingRuntime, Foca, NoCustomBroadcast, OwnedNotification, PostcardCodec};
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+use serde::{Deserialize, Serialize};
+use swapmeet_protocol::limits::MAX_MEMBERS;
+use swapmeet_protocol::{Identity, Key, Member, Name, Seal};
+
+/// SWIM's timings grow with the logarithm of this, so one setting serves all likely pools.
+const TYPICAL_MEMBERS: NonZeroU32 = NonZeroU32::new(30).unwrap();
+/// Sealed, it still fits the smallest packet that IPv6 promises.
+const MAX_GOSSIP_BYTES: NonZeroUsize = NonZeroUsize::new(1180).unwrap();
+/// How long a dead donor stays on the list.
+const FORGET_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// One donor's view of the pool.
+pub struct Membership {
+    swim: Foca<Peer, PostcardCodec, SmallRng, NoCustomBroadcast>,
+    output: AccumulatingRuntime<Peer>,
+    /// By when they are due, and then by when they were set.
+    timers: BTreeMap<(Instant, u64), foca::Timer<Peer>>,
+    timers_set: u64,
+    seal: Seal,
+}
+
+/// A change in the pool.
+#[derive(Debug, PartialEq, Eq)]
+pub enum News {
+    /// A donor has joined or come back.
+    Up(Name),
+    /// A donor has left or gone silent.
+    Down(Name),
+}
+
+/// To SWIM, a member that is down is down for good. A donor comes back with a higher epoch.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Peer {
+    identity: Identity,
+    epoch: u64,
+}
+
+impl Membership {
+    /// A pool of one.
+    pub fn new(identity: Identity, key: &Key) -> Self {
+        let config = foca::Config {
+            max_packet_size: MAX_GOSSIP_BYTES,
+            remove_down_after: Some(FORGET_AFTER),
+            periodic_announce_to_down_members: None,
+            ..foca::Config::new_lan(TYPICAL_MEMBERS)
+        };
+        let seed = identity.incarnation.0.first_chunk().copied().unwrap_or_default();
+        let rng = SmallRng::seed_from_u64(u64::from_le_bytes(seed));
+        Self {
+            seal: Seal::new(key, identity.incarnation),
+            swim: Foca::new(Peer { identity, epoch: 0 }, config, rng, PostcardCodec),
+            output: AccumulatingRuntime::new(),
+            timers: BTreeMap::new(),
+            timers_set: 0,
+        }
+    }
+
+    /// This donor.
+    pub fn own(&self) -> Member {
+        self.swim.identity().to_member(true)
+    }
+
+    /// This donor, and then all the others that it knows.
+    pub fn members(&self) -> Vec<Member> {
+        let own = self.own();
+        let mut members: Vec<_> = (self.swim.iter_membership_state())
+            .filter(|it| it.id().identity.address != own.identity.address)
+            .map(|it| it.id().to_member(it.state() != foca::State::Down))
+            .take(MAX_MEMBERS - 1)
+            .collect();
+        members.insert(0, own);
+        members
+    }
+
+    /// Takes in another donor's [`members`](Self::members).
+    pub fn meet(&mut self, mut members: Vec<Member>, now: Instant) {
+        members.truncate(MAX_MEMBERS);
+        let own = self.own();
+        for Member { identity, epoch, is_up } in members {
+            let peer = Peer { identity, epoch };
+            if peer.identity.address == own.identity.address {
+                self.outrank(&peer, is_up);
+            } else if is_up {
+                self.apply(foca::Member::alive(peer), true);
+            } else if !self.swim.iter_members().any(|it| it.id() == &peer) {
+                // What the far side of a split has given up on may be alive on this one.
+                self.apply(foca::Member::down(peer), false);
+            }
+        }
+        self.set_timers(now);
+    }
+
+    /// Takes in a datagram. One that is forged, replayed or garbled changes nothing.
+    pub fn handle_datagram(&mut self, datagram: &[u8], now: Instant) {
+        if let Some(message) = self.seal.open(datagram) {
+            let _ = self.swim.handle_data(&message, &mut self.output);
+            self.set_timers(now);
+        }
+    }
+
+    /// Does what has become due.
+    pub fn handle_time(&mut self, now: Instant) {
+        while let Some(timer) = self.timers.first_entry().filter(|timer| timer.key().0 <= now) {
+            let _ = self.swim.handle_timer(timer.remove(), &mut self.output);
+            self.set_timers(now);
+        }
+    }
+
+    /// Tells the others that this donor is going.
+    pub fn leave(&mut self) {
+        let _ = self.swim.leave_cluster(&mut self.output);
+    }
+
+    /// When [`Self::handle_time`] next has work.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.timers.first_key_value().map(|((due, _), _)| *due)
+    }
+
+    /// The next datagram to send.
+    pub fn poll_datagram(&mut self) -> Option<(SocketAddr, Vec<u8>)> {
+        let (Peer { identity, .. }, message) = self.output.to_send()?;
+        Some((identity.address, self.seal.close(identity.incarnation, &message)))
+    }
+
+    /// The next change to report.
+    pub fn poll_news(&mut self) -> Option<News> {
+        std::iter::from_fn(|| self.output.to_notify()).find_map(|notification| match notification {
+            OwnedNotification::MemberUp(peer) => Some(News::Up(peer.identity.name)),
+            OwnedNotification::MemberDown(peer) => Some(News::Down(peer.identity.name)),
+            _ => None,
+        })
+    }
+
+    /// Makes this donor count for more than what another has at its address.
+    fn outrank(&mut self, rival: &Peer, is_up: bool) {
+        let own = self.swim.identity();
+        if rival.epoch >= own.epoch && !(rival == own && is_up) {
+            let renewed = Peer { epoch: rival.epoch.saturating_add(1), ..own.clone() };
+            let _ = self.swim.change_identity(renewed, &mut self.output);
+            // This starts the probes again.
+            let _ = self.swim.apply_many([].into_iter(), false, &mut self.output);
+        }
+    }
+
+    fn apply(&mut self, member: foca::Member<Peer>, is_news: bool) {
+        let _ = self.swim.apply_many([member].into_iter(), is_news, &mut self.output);
+    }
+
+    fn set_timers(&mut self, now: Instant) {
+        while let Some((delay, timer)) = self.output.to_schedule() {
+            self.timers_set += 1;
+            self.timers.insert((now + delay, self.timers_set), timer);
+        }
+    }
+}
+
+impl Peer {
+    fn to_member(&self, is_up: bool) -> Member {
+        Member { identity: self.identity.clone(), epoch: self.epoch, is_up }
+    }
+}
+
+impl foca::Identity for Peer {
+    type Addr = SocketAddr;
+
+    fn renew(&self) -> Option<Self> {
+        Some(Self { epoch: self.epoch.saturating_add(1), ..self.clone() })
+    }
+
+    fn addr(&self) -> SocketAddr {
+        self.identity.address
+    }
+
+    fn win_addr_conflict(&self, other: &Self) -> bool {
+        (self.epoch, self.identity.incarnation) > (other.epoch, other.identity.incarnation)
+    }
+}

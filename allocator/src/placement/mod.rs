@@ -1,0 +1,150 @@
+//! Places a new volume's slabs, in three steps.
+//!
+//! 1. *Which donors.* All borrowers put the donors in the same ring, by a hash of their names, and
+//!    a volume takes the roomiest of the shortest arcs that it fits in. So only neighbours share a
+//!    slab, and a few machines that reboot together seldom have all the copies of anything.
+//! 2. *How much each.* One slab after another goes to the donor with the most room left, so that
+//!    donors of any sizes run out together. No zone gets more than one copy of everything.
+//! 3. *Which slabs.* The shares are laid end to end, zone by zone, and cut into one row for each
+//!    copy. A column is then a slab's donors, and changes only where a share ends.
+
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+
+use swapmeet_protocol::Name;
+use xxhash_rust::xxh64::xxh64;
+
+/// The room that one donor has.
+#[derive(Clone, Debug)]
+pub struct Offer {
+    /// Gives it its place in the ring.
+    pub name: Name,
+    /// Donors in one zone are expected to fail together.
+    pub zone: Name,
+    /// How many of this volume's slabs it could hold.
+    pub free_slabs: u64,
+    /// It is in the borrower's zone, and gets only what fits nowhere else.
+    pub is_last_resort: bool,
+}
+
+/// Where a volume's slabs go.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Placement {
+    /// For each slab, the offers that hold its copies, by index.
+    pub slabs: Vec<Vec<usize>>,
+    /// Whether the copies of some slab share a zone.
+    pub shares_zones: bool,
+}
+
+/// Why a volume does not fit.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PlacementError {
+    /// Each copy needs a donor of its own.
+    #[error("there are fewer donors than copies")]
+    TooFewDonors,
+    /// The donors lack the room.
+    #[error("there is room for only {room_slabs} slabs")]
+    TooSmall {
+        /// The most slabs that would fit, with all their copies.
+        room_slabs: u64,
+    },
+}
+
+/// One way to try.
+struct Attempt<'a> {
+    offers: &'a [Offer],
+    slabs: u64,
+    copies: usize,
+    shares_zones: bool,
+}
+
+/// What may hold only one copy of a slab: a zone, or one donor in it.
+type Domain<'a> = (&'a Name, Option<usize>);
+
+/// Gives each of `slabs` slabs `copies` different donors, in different zones where that fits.
+pub fn place(offers: &[Offer], slabs: u64, copies: usize) -> Result<Placement, PlacementError> {
+    if offers.len() < copies {
+        return Err(PlacementError::TooFewDonors);
+    }
+    let mut ring: Vec<_> = (0..offers.len()).filter(|&it| offers[it].free_slabs > 0).collect();
+    ring.sort_by_cached_key(|&donor| xxh64(offers[donor].name.as_str().as_bytes(), 0));
+    let preferred: Vec<_> = ring.iter().copied().filter(|&it| !offers[it].is_last_resort).collect();
+    for shares_zones in [false, true] {
+        let attempt = Attempt { offers, slabs, copies, shares_zones };
+        if let Some(donors) = attempt.best_arc(&preferred).or_else(|| attempt.best_arc(&ring)) {
+            return Ok(Placement { slabs: attempt.cut(attempt.shares(&donors)), shares_zones });
+        }
+    }
+    let usable = |slabs: u64| offers.iter().map(|it| it.free_slabs.min(slabs)).sum::<u64>();
+    let room_slabs = (0..slabs).rfind(|&slabs| usable(slabs) >= slabs * copies as u64);
+    Err(PlacementError::TooSmall { room_slabs: room_slabs.unwrap_or(0) })
+}
+
+impl Attempt<'_> {
+    fn best_arc(&self, ring: &[usize]) -> Option<Vec<usize>> {
+        let arc = |start| ring.iter().copied().cycle().skip(start).take(ring.len());
+        // One donor more than it takes lets the shares even out.
+        let min_length = ring.len().min(self.copies + 1);
+        let rank = |start| {
+            let length = self.donors_needed(arc(start))?.max(min_length);
+            let free = || arc(start).take(length).map(|donor| self.offers[donor].free_slabs);
+            // The roomiest donor is the one that might be left with nobody to share a slab with,
+            // so it is worth a somewhat longer arc.
+            let shortness = Reverse(length.max(2 * min_length));
+            let room = free().fold(0, u64::saturating_add);
+            Some((shortness, free().max(), Reverse(length), room, start))
+        };
+        let (_, _, Reverse(length), _, start) = (0..ring.len()).filter_map(rank).max()?;
+        Some(arc(start).take(length).collect())
+    }
+
+    /// How many of `donors`, taken in order, have room for the volume.
+    fn donors_needed(&self, mut donors: impl Iterator<Item = usize>) -> Option<usize> {
+        let (mut held, mut unplaced) = (BTreeMap::new(), self.slabs * self.copies as u64);
+        let last = donors.position(|donor| {
+            let held = held.entry(self.domain(donor)).or_insert(0);
+            let more = self.offers[donor].free_slabs.min(self.slabs - *held);
+            *held += more;
+            unplaced = unplaced.saturating_sub(more);
+            unplaced == 0
+        });
+        last.map(|last| last + 1)
+    }
+
+    /// A donor for every copy of every slab.
+    fn shares(&self, donors: &[usize]) -> Vec<usize> {
+        let rank = |&it: &usize| (!self.offers[it].is_last_resort, self.offers[it].free_slabs, it);
+        let mut roomiest: BinaryHeap<_> = donors.iter().map(rank).collect();
+        let (mut held, mut shares) = (BTreeMap::new(), Vec::new());
+        while (shares.len() as u64) < self.slabs * self.copies as u64
+            && let Some((is_preferred, free, donor)) = roomiest.pop()
+        {
+            let held = held.entry(self.domain(donor)).or_insert(0);
+            if free > 0 && *held < self.slabs {
+                *held += 1;
+                shares.push(donor);
+                roomiest.push((is_preferred, free - 1, donor));
+            }
+        }
+        shares
+    }
+
+    fn cut(&self, mut shares: Vec<usize>) -> Vec<Vec<usize>> {
+        shares.sort_by_key(|&donor| (&self.offers[donor].zone, donor));
+        let slabs = shares.len() / self.copies;
+        let column = |slab| {
+            let mut donors: Vec<_> = shares[slab..].iter().copied().step_by(slabs).collect();
+            // Reads prefer a slab's first copy, so the donors take turns at it.
+            donors.rotate_left(slab % self.copies);
+            donors
+        };
+        (0..slabs).map(column).collect()
+    }
+
+    fn domain(&self, donor: usize) -> Domain<'_> {
+        (&self.offers[donor].zone, self.shares_zones.then_some(donor))
+    }
+}

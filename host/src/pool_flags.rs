@@ -1,0 +1,42 @@
+//! The flags that lead a program to its pool.
+
+use std::net::SocketAddr;
+
+use swapmeet_protocol::Key;
+
+use crate::key_file::{KeyFile, KeyFileError};
+use crate::{Address, Network};
+
+/// `--join`, `--network` and `--key-file`.
+#[derive(Clone, Debug, clap::Args)]
+pub struct PoolFlags {
+    /// Members of the pool. Any that lives leads to the rest
+    #[arg(long, value_name = "ADDR", env = "SWAPMEET_JOIN", value_delimiter = ',')]
+    pub join: Vec<Address>,
+
+    /// Use this host's address in a range or on an interface [default: the route to --join]
+    #[arg(long, value_name = "CIDR|INTERFACE")]
+    pub network: Option<Network>,
+
+    #[command(flatten)]
+    key_file: KeyFile,
+}
+
+impl PoolFlags {
+    /// The pool's key.
+    pub fn key(&self) -> Result<Key, KeyFileError> {
+        self.key_file.load()
+    }
+
+    /// The addresses of `--join`, and why any could not be looked up. This blocks.
+    pub fn resolve(&self) -> (Vec<SocketAddr>, Vec<String>) {
+        let (mut found, mut unknown) = (Vec::new(), Vec::new());
+        for address in &self.join {
+            match address.resolve() {
+                Ok(addresses) => found.extend(addresses),
+                Err(error) => unknown.push(format!("{address}: {error}")),
+            }
+        }
+        (found, unknown)
+    }
+}

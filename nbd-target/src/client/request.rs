@@ -1,0 +1,126 @@
+//! An NBD request, and how it is cut into commands of whole pages that fit a buffer.
+
+use std::ops::Range;
+
+use swapmeet_protocol::limits::PAGE_BYTES;
+use swapmeet_volume::{Command, Op, Queue};
+
+use crate::MAX_REQUEST_BYTES;
+
+pub(super) type Header = [u8; 28];
+pub(super) type Cookie = [u8; 8];
+
+const MAGIC: u32 = 0x2560_9513;
+const PAGE: u64 = PAGE_BYTES as u64;
+/// Zeroing is done in one go, so this bounds how long it holds up the queue.
+const MAX_ZERO_BYTES: u64 = 32 << 20;
+
+const CMD_READ: u16 = 0;
+const CMD_WRITE: u16 = 1;
+const CMD_DISC: u16 = 2;
+const CMD_FLUSH: u16 = 3;
+const CMD_TRIM: u16 = 4;
+const CMD_WRITE_ZEROES: u16 = 6;
+
+/// FUA, NO_HOLE and FAST_ZERO. They ask for nothing that is not so anyway.
+const KNOWN_FLAGS: u16 = 1 << 0 | 1 << 1 | 1 << 4;
+
+pub(super) const EIO: u32 = 5;
+const EINVAL: u32 = 22;
+const ENOSPC: u32 = 28;
+const EOVERFLOW: u32 = 75;
+
+/// What is left to do of a request.
+pub(super) struct Request {
+    pub(super) cookie: Cookie,
+    /// It fails with this, once its payload has been passed over.
+    pub(super) refusal: Option<u32>,
+    op: Op,
+    bytes: Range<u64>,
+}
+
+/// The next command of a request.
+pub(super) struct Piece {
+    pub(super) command: Command,
+    /// The part of the command's buffer to fill with payload, with zeros, and to answer with.
+    pub(super) payload: Range<usize>,
+    pub(super) zeros: Range<usize>,
+    pub(super) answer: Range<usize>,
+    end: u64,
+}
+
+impl Request {
+    /// `None` ends the connection: the client has said goodbye, or cannot be followed any further.
+    pub(super) fn decode(header: &Header, size_bytes: u64) -> Option<Self> {
+        let (magic, rest) = header.split_first_chunk()?;
+        let (flags, rest) = rest.split_first_chunk()?;
+        let (command, rest) = rest.split_first_chunk()?;
+        let (&cookie, rest) = rest.split_first_chunk()?;
+        let (offset, length) = rest.split_first_chunk()?;
+        let (offset, length) =
+            (u64::from_be_bytes(*offset), u32::from_be_bytes(*length.first_chunk()?));
+        let op = match u16::from_be_bytes(*command) {
+            _ if u32::from_be_bytes(*magic) != MAGIC => return None,
+            CMD_DISC => return None,
+            CMD_WRITE if length > MAX_REQUEST_BYTES => return None,
+            CMD_READ => Some(Op::Read),
+            CMD_WRITE => Some(Op::Write),
+            CMD_TRIM | CMD_WRITE_ZEROES => Some(Op::Zero),
+            CMD_FLUSH => Some(Op::Flush),
+            _ => None,
+        };
+        let bytes = offset..offset.saturating_add(length.into());
+        let refusal = match op {
+            Some(_) if u16::from_be_bytes(*flags) & !KNOWN_FLAGS != 0 => EINVAL,
+            Some(Op::Flush) => {
+                return Some(Self { cookie, refusal: None, op: Op::Flush, bytes: 0..0 });
+            }
+            Some(Op::Read) if length > MAX_REQUEST_BYTES => EOVERFLOW,
+            Some(op) if bytes.end <= size_bytes => {
+                return Some(Self { cookie, refusal: None, op, bytes });
+            }
+            Some(Op::Write) => ENOSPC,
+            _ => EINVAL,
+        };
+        let payload_bytes = if op == Some(Op::Write) { length.into() } else { 0 };
+        Some(Self { cookie, refusal: Some(refusal), op: Op::Write, bytes: 0..payload_bytes })
+    }
+
+    pub(super) fn next_piece(&self) -> Piece {
+        let Range { start, end } = self.bytes;
+        let (page, skip) = (start / PAGE, start % PAGE);
+        let is_partial = self.op != Op::Read && (skip > 0 || end - start < PAGE);
+        let end = match self.op {
+            _ if is_partial => end.min((page + 1) * PAGE),
+            Op::Read => end.min(page * PAGE + Queue::BUFFER_BYTES as u64),
+            Op::Zero => (end - end % PAGE).min(start + MAX_ZERO_BYTES),
+            _ => (end - end % PAGE).min(start + Queue::BUFFER_BYTES as u64),
+        };
+        // A patch's new bytes go in the buffer's second page.
+        let offset = if is_partial { PAGE + skip } else { skip };
+        let place = small::<usize>(offset)..small(offset + end - start);
+        let op = match self.op {
+            _ if start == end || self.refusal.is_some() => Op::Flush,
+            _ if is_partial => Op::Patch { start: small(skip), end: small(skip + end - start) },
+            op => op,
+        };
+        let only_if = |is_so| if is_so { place.clone() } else { 0..0 };
+        Piece {
+            command: Command { op, pages: page..end.div_ceil(PAGE) },
+            payload: only_if(self.op == Op::Write),
+            zeros: only_if(self.op == Op::Zero && is_partial),
+            answer: only_if(self.op == Op::Read),
+            end,
+        }
+    }
+
+    /// Moves on past `piece`, and returns whether it was the last.
+    pub(super) fn pass(&mut self, piece: &Piece) -> bool {
+        self.bytes.start = piece.end;
+        self.bytes.is_empty()
+    }
+}
+
+fn small<T: TryFrom<u64>>(number: u64) -> T {
+    number.try_into().ok().expect("a piece is small")
+}

@@ -1,0 +1,90 @@
+use fastrand::Rng;
+
+use crate::fuzz::{SIZE_BYTES, requests};
+
+const READ: u16 = 0;
+const WRITE: u16 = 1;
+const FLUSH: u16 = 3;
+const TRIM: u16 = 4;
+const WRITE_ZEROES: u16 = 6;
+const COOKIE: &[u8] = b"a cookie";
+const READABLE_BYTES: usize = SIZE_BYTES - 4096;
+
+fn request(command: u16, offset: usize, length: usize) -> Vec<u8> {
+    let (offset, length) =
+        ((offset as u64).to_be_bytes(), u32::try_from(length).unwrap().to_be_bytes());
+    [&b"\x25\x60\x95\x13\0\0"[..], &command.to_be_bytes(), COOKIE, &offset, &length].concat()
+}
+
+fn reply(errno: u8, data: &[u8]) -> Vec<u8> {
+    [&b"\x67\x44\x66\x98\0\0\0"[..], &[errno], COOKIE, data].concat()
+}
+
+#[test]
+fn requests_of_any_size_and_alignment_act_as_on_a_plain_array() {
+    for seed in 0..20 {
+        let mut rng = Rng::with_seed(seed);
+        let (mut model, mut sent, mut expected) = (vec![0; SIZE_BYTES], Vec::new(), Vec::new());
+        for _ in 0..60 {
+            let unit = [1, 512, 4096][rng.usize(..3)];
+            let length = (rng.usize(..=READABLE_BYTES) >> rng.u8(..16)) / unit * unit;
+            let offset = (rng.usize(..=READABLE_BYTES - length) >> rng.u8(..6)) / unit * unit;
+            let command = [READ, READ, WRITE, WRITE, FLUSH, TRIM, WRITE_ZEROES][rng.usize(..7)];
+            let bytes = &mut model[offset..][..length];
+            sent.extend(request(command, offset, length));
+            if command == WRITE {
+                rng.fill(bytes);
+                sent.extend_from_slice(bytes);
+            } else if command >= TRIM {
+                bytes.fill(0);
+            }
+            expected.extend(reply(0, if command == READ { bytes } else { &[] }));
+        }
+        sent.extend(request(READ, 0, READABLE_BYTES));
+        expected.extend(reply(0, &model[..READABLE_BYTES]));
+        assert!(requests(&sent, 1000 << rng.u8(..12)) == expected, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_request_that_fails_or_is_refused_does_not_disturb_the_next() {
+    for (bad, errno) in [
+        (request(READ, SIZE_BYTES - (1 << 20), 1 << 20), 5),
+        (request(READ, SIZE_BYTES, 1), 22),
+        (request(TRIM, usize::MAX, 2), 22),
+        (request(99, 0, 0), 22),
+        ([request(WRITE, SIZE_BYTES - 1, 70_000), vec![1; 70_000]].concat(), 28),
+        (request(READ, 0, (32 << 20) + 1), 75),
+    ] {
+        let replies = requests(&[request(READ, 0, 5000), bad, request(READ, 0, 2)].concat(), 9999);
+        assert!(replies == [reply(0, &[0; 5000]), reply(errno, &[]), reply(0, &[0; 2])].concat());
+    }
+}
+
+#[test]
+fn a_long_read_that_fails_late_ends_the_connection_short_of_its_length() {
+    let replies = requests(&[request(READ, 0, SIZE_BYTES), request(FLUSH, 0, 0)].concat(), 9999);
+    assert!(replies.len() < SIZE_BYTES && replies == reply(0, &vec![0; replies.len() - 16]));
+}
+
+#[test]
+fn garbage_and_oversized_writes_end_the_connection_after_the_replies_before_them() {
+    for bad in [vec![0x55; 28], request(WRITE, 0, (32 << 20) + 1), request(WRITE, 0, 4096)] {
+        let sent = [request(FLUSH, 0, 0), bad, request(FLUSH, 0, 0)].concat();
+        assert_eq!(requests(&sent, 9999), reply(0, &[]));
+    }
+}
+
+#[test]
+fn garbled_requests_get_well_formed_replies_or_none() {
+    let mut rng = Rng::with_seed(1);
+    for _ in 0..500 {
+        let mut sent = [request(rng.u16(..7), 4000, 5000), vec![0; 5000]].concat();
+        (0..rng.u8(1..4)).for_each(|_| sent[rng.usize(..28)] = rng.u8(..));
+        let replies = requests(&sent, 1 << 20);
+        assert!(
+            replies.is_empty()
+                || replies[..4] == reply(0, &[])[..4] && replies[8..16] == sent[8..16]
+        );
+    }
+}

@@ -1,0 +1,128 @@
+//! An export's life on the control thread: started, given clients, and stopped.
+
+use std::cell::RefCell;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use swapmeet_host::{Strangers, harden, heap};
+use swapmeet_protocol::Name;
+use swapmeet_volume::Queue;
+use tokio::net::UnixStream;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use crate::client::Client;
+use crate::handshake::{Description, negotiate};
+use crate::serve::{Door, Seat, Server};
+use crate::{MAX_CLIENTS, NbdError, Socket};
+
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
+
+/// An export that is being served. It needs a `LocalSet`.
+pub struct Export {
+    uri: String,
+    hall: Rc<Hall>,
+    doorman: JoinSet<()>,
+    /// Each queue thread sends how it ended.
+    endings: mpsc::Receiver<io::Result<()>>,
+    failure: Option<io::Error>,
+}
+
+struct Hall {
+    description: Description,
+    /// Each queue's door, and the seat that its clients share.
+    queues: RefCell<Vec<(Door, Seat)>>,
+}
+
+impl Export {
+    /// Serves `size_bytes` under `name`, with a thread for each of `queues`.
+    pub fn start(
+        socket: Socket,
+        name: Name,
+        size_bytes: u64,
+        queues: Vec<Queue>,
+    ) -> Result<Self, NbdError> {
+        let (ended, endings) = mpsc::channel(queues.len());
+        let mut doors = Vec::new();
+        for (number, queue) in queues.into_iter().enumerate() {
+            let ((mut server, door), ended) = (Server::new(queue)?, ended.clone());
+            harden::spawn(&format!("queue-{number}"), move || {
+                let served = heap::watch(|| server.run());
+                drop(server);
+                let _ = ended.try_send(served);
+            })?;
+            doors.push((door, Seat::default()));
+        }
+        let uri = socket.uri(&name);
+        let hall =
+            Rc::new(Hall { description: Description { name, size_bytes }, queues: doors.into() });
+        let mut doorman = JoinSet::new();
+        doorman.spawn_local(accept(socket, hall.clone()));
+        Ok(Self { uri, hall, doorman, endings, failure: None })
+    }
+
+    /// What clients connect to.
+    pub fn uri(&self) -> &str {
+        &self.uri
+    }
+
+    /// Returns a way to count the clients that are connected.
+    pub fn clients(&self) -> impl Fn() -> usize + use<> {
+        let hall = self.hall.clone();
+        move || hall.clients()
+    }
+
+    /// Starts to disconnect the clients, which takes until their I/O has ended.
+    pub fn stop(&mut self) {
+        self.doorman.abort_all();
+        self.hall.queues.borrow_mut().clear();
+    }
+
+    /// Waits until the socket and the queues are gone. It may be cancelled.
+    pub async fn removed(&mut self) -> Result<(), NbdError> {
+        while let Some(ending) = self.endings.recv().await {
+            self.failure = self.failure.take().or(ending.err());
+            self.stop();
+        }
+        self.doorman.shutdown().await;
+        self.failure.take().map_or(Ok(()), |error| Err(error.into()))
+    }
+}
+
+impl Hall {
+    fn clients(&self) -> usize {
+        self.queues.borrow().iter().map(|(_, seat)| Arc::strong_count(seat) - 1).sum()
+    }
+
+    /// At the queue with the fewest clients.
+    fn take_seat(&self) -> Option<Seat> {
+        let queues = self.queues.borrow();
+        let (_, seat) = queues.iter().min_by_key(|(_, seat)| Arc::strong_count(seat))?;
+        (self.clients() < MAX_CLIENTS).then(|| seat.clone())
+    }
+
+    async fn greet(self: Rc<Self>, mut stream: UnixStream) {
+        if let Ok(Some(seat)) = negotiate(&mut stream, &self.description, || self.take_seat()).await
+            && let Ok(socket) = stream.into_std()
+            && let Some((door, _)) =
+                self.queues.borrow().iter().find(|it| Arc::ptr_eq(&it.1, &seat))
+        {
+            door.admit(Client::new(socket, self.description.size_bytes), seat);
+            heap::reserve();
+        }
+    }
+}
+
+async fn accept(socket: Socket, hall: Rc<Hall>) {
+    let mut strangers = Strangers::default();
+    loop {
+        match socket.listener.accept().await {
+            Ok((stream, _)) => strangers.hear(hall.clone().greet(stream)).await,
+            // Out of descriptors or memory, most likely.
+            Err(_) => sleep(PAUSE_AFTER_ERROR).await,
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Feeds any bytes to the two decoders, for the property tests and the fuzz targets.
+
+use std::io::{self, Read, Write};
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+
+use swapmeet_protocol::Name;
+use swapmeet_protocol::limits::PAGE_BYTES;
+use swapmeet_volume::{Command, IoError, Op, Queue, Tag};
+
+use crate::client::{Client, Tags};
+use crate::handshake::{Description, negotiate};
+
+/// The size of the export `db` that the bytes are sent to. Its last page cannot be read.
+pub const SIZE_BYTES: usize = 2 << 20;
+
+/// Returns whether a client that sends `bytes` gets as far as making requests.
+pub fn handshake(bytes: &[u8]) -> bool {
+    let export = Description { name: Name::lossy("db"), size_bytes: SIZE_BYTES as u64 };
+    let stream = tokio::io::join(bytes, tokio::io::sink());
+    let outcome = pin!(negotiate(stream, &export, || Some(())));
+    matches!(outcome.poll(&mut Context::from_waker(Waker::noop())), Poll::Ready(Ok(Some(()))))
+}
+
+/// Returns the replies to `bytes`, over a socket that moves `burst` bytes and then blocks.
+pub fn requests(bytes: &[u8], burst: usize) -> Vec<u8> {
+    let mut replies = Vec::new();
+    let socket = Trickle { input: bytes, output: &mut replies, burst, is_blocked: [false; 2] };
+    let mut client = Client::new(socket, SIZE_BYTES as u64);
+    let mut disk = Disk { bytes: vec![0; SIZE_BYTES], ..Disk::default() };
+    while !client.has_ended() {
+        client.wake(true, true);
+        client.submit(&mut disk);
+        client.reply(&mut disk);
+    }
+    replies
+}
+
+struct Trickle<'a> {
+    input: &'a [u8],
+    output: &'a mut Vec<u8>,
+    burst: usize,
+    is_blocked: [bool; 2],
+}
+
+impl Trickle<'_> {
+    fn allowance(&mut self, direction: usize, wanted: usize) -> io::Result<usize> {
+        self.is_blocked[direction] ^= true;
+        if self.is_blocked[direction] {
+            Err(io::ErrorKind::WouldBlock.into())
+        } else {
+            Ok(wanted.min(self.burst))
+        }
+    }
+}
+
+impl Read for Trickle<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let bytes = self.allowance(0, buffer.len())?;
+        self.input.read(&mut buffer[..bytes])
+    }
+}
+
+impl Write for Trickle<'_> {
+    fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
+        let bytes = self.allowance(1, buffer.len())?;
+        self.output.write(&buffer[..bytes])
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Carries out each command as it is submitted.
+#[derive(Default)]
+struct Disk {
+    bytes: Vec<u8>,
+    results: std::collections::VecDeque<Result<Vec<u8>, IoError>>,
+    collected: Vec<u8>,
+}
+
+impl Tags for Disk {
+    fn has_free(&self) -> bool {
+        true
+    }
+
+    fn submit(&mut self, Command { op, pages }: Command, fill: impl FnOnce(&mut [u8])) -> Tag {
+        let mut buffer = vec![0xee; Queue::BUFFER_BYTES];
+        fill(&mut buffer);
+        let [first, last] =
+            [pages.start, pages.end].map(|it| usize::try_from(it).unwrap_or(0) * PAGE_BYTES);
+        let pages = self.bytes.get_mut(first..last);
+        match (op, pages) {
+            (Op::Flush, _) => {}
+            (_, None) => panic!("a command is out of range"),
+            (Op::Read, Some(pages)) => buffer[..pages.len()].copy_from_slice(pages),
+            (Op::Write, Some(pages)) => pages.copy_from_slice(&buffer[..pages.len()]),
+            (Op::Zero, Some(pages)) => pages.fill(0),
+            (Op::Patch { start, end }, Some(page)) => {
+                let place = usize::from(start)..usize::from(end);
+                page[place.clone()].copy_from_slice(&buffer[PAGE_BYTES..][place]);
+            }
+        }
+        let is_lost = op == Op::Read && last == SIZE_BYTES;
+        self.results.push_back(if is_lost { Err(IoError::Lost) } else { Ok(buffer) });
+        0
+    }
+
+    fn collect(&mut self, _: Tag) -> Option<Result<&[u8], IoError>> {
+        Some(self.results.pop_front()?.map(|buffer| {
+            self.collected = buffer;
+            &self.collected[..]
+        }))
+    }
+}

@@ -1,0 +1,186 @@
+//! NBD's fixed newstyle handshake.
+
+use std::io;
+
+use swapmeet_protocol::Name;
+use swapmeet_protocol::limits::PAGE_BYTES;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::{MAX_CLIENTS, MAX_REQUEST_BYTES};
+
+const OPTION_MAGIC: [u8; 8] = *b"IHAVEOPT";
+const REPLY_MAGIC: u64 = 0x0003_e889_0455_65a9;
+/// Twice the longest name that the protocol allows.
+const MAX_OPTION_BYTES: u32 = 8192;
+
+const FIXED_NEWSTYLE: u16 = 1 << 0;
+const NO_ZEROES: u16 = 1 << 1;
+
+const OPT_EXPORT_NAME: u32 = 1;
+const OPT_ABORT: u32 = 2;
+const OPT_LIST: u32 = 3;
+const OPT_INFO: u32 = 6;
+const OPT_GO: u32 = 7;
+
+const REP_ACK: u32 = 1;
+const REP_SERVER: u32 = 2;
+const REP_INFO: u32 = 3;
+const REP_ERR_UNSUP: u32 = 1 << 31 | 1;
+const REP_ERR_POLICY: u32 = 1 << 31 | 2;
+const REP_ERR_INVALID: u32 = 1 << 31 | 3;
+const REP_ERR_UNKNOWN: u32 = 1 << 31 | 6;
+
+const INFO_EXPORT: u16 = 0;
+const INFO_BLOCK_SIZE: u16 = 3;
+
+const HAS_FLAGS: u16 = 1 << 0;
+const SEND_FLUSH: u16 = 1 << 2;
+const SEND_FUA: u16 = 1 << 3;
+const SEND_TRIM: u16 = 1 << 5;
+const SEND_WRITE_ZEROES: u16 = 1 << 6;
+const CAN_MULTI_CONN: u16 = 1 << 8;
+const SEND_FAST_ZERO: u16 = 1 << 11;
+const ABILITIES: u16 = HAS_FLAGS
+    | SEND_FLUSH
+    | SEND_FUA
+    | SEND_TRIM
+    | SEND_WRITE_ZEROES
+    | CAN_MULTI_CONN
+    | SEND_FAST_ZERO;
+
+/// What is exported. It also answers to the empty name.
+pub(crate) struct Description {
+    pub(crate) name: Name,
+    pub(crate) size_bytes: u64,
+}
+
+/// Haggles until the client is ready to make requests, and returns the seat that it has taken.
+/// `None` means that the connection is to be closed.
+pub(crate) async fn negotiate<T>(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    export: &Description,
+    take_seat: impl Fn() -> Option<T>,
+) -> io::Result<Option<T>> {
+    let offered = FIXED_NEWSTYLE | NO_ZEROES;
+    stream.write_all(&[b"NBDMAGIC", &OPTION_MAGIC[..], &offered.to_be_bytes()].concat()).await?;
+    let taken = stream.read_u32().await?;
+    if taken & !u32::from(offered) != 0 {
+        return Ok(None);
+    }
+    while let Some((option, data)) = read_option(&mut stream).await? {
+        if option == OPT_EXPORT_NAME {
+            let Some(seat) = export.is_called(&data).then(take_seat).flatten() else { break };
+            let padding = if taken & u32::from(NO_ZEROES) == 0 { 124 } else { 0 };
+            stream.write_all(&[export.size_and_abilities(), vec![0; padding]].concat()).await?;
+            return Ok(Some(seat));
+        }
+        let (mut replies, mut seat) = (export.answer(option, &data), None);
+        if option == OPT_GO && matches!(replies.last(), Some((REP_ACK, _))) {
+            seat = take_seat();
+            if seat.is_none() {
+                let reason = format!("the export has its limit of {MAX_CLIENTS} connections");
+                replies = vec![(REP_ERR_POLICY, reason.into())];
+            }
+        }
+        for (kind, data) in replies {
+            let head = [option, kind, length(&data)].map(u32::to_be_bytes);
+            stream
+                .write_all(&[&REPLY_MAGIC.to_be_bytes(), head.as_flattened(), &data].concat())
+                .await?;
+        }
+        if seat.is_some() || option == OPT_ABORT {
+            return Ok(seat);
+        }
+    }
+    Ok(None)
+}
+
+async fn read_option(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<(u32, Vec<u8>)>> {
+    if stream.read_u64().await?.to_be_bytes() != OPTION_MAGIC {
+        return Ok(None);
+    }
+    let (option, bytes @ ..=MAX_OPTION_BYTES) =
+        (stream.read_u32().await?, stream.read_u32().await?)
+    else {
+        return Ok(None);
+    };
+    let mut data = vec![0; bytes as usize];
+    stream.read_exact(&mut data).await?;
+    Ok(Some((option, data)))
+}
+
+impl Description {
+    /// The kind and the data of each reply to an option.
+    fn answer(&self, option: u32, data: &[u8]) -> Vec<(u32, Vec<u8>)> {
+        let (name, ack) = (self.name.as_str().as_bytes(), (REP_ACK, Vec::new()));
+        match (option, wanted_export(data)) {
+            (OPT_ABORT, _) => vec![ack],
+            (OPT_LIST, _) if data.is_empty() => {
+                vec![(REP_SERVER, [&length(name).to_be_bytes(), name].concat()), ack]
+            }
+            (OPT_INFO | OPT_GO, Some(wanted)) if self.is_called(wanted) => {
+                let info =
+                    |kind: u16, data: &[u8]| (REP_INFO, [&kind.to_be_bytes(), data].concat());
+                let sizes = [1, length(&[0; PAGE_BYTES]), MAX_REQUEST_BYTES].map(u32::to_be_bytes);
+                let export = info(INFO_EXPORT, &self.size_and_abilities());
+                vec![export, info(INFO_BLOCK_SIZE, sizes.as_flattened()), ack]
+            }
+            (OPT_INFO | OPT_GO, Some(_)) => {
+                vec![(REP_ERR_UNKNOWN, format!("the only export is {}", self.name).into())]
+            }
+            (OPT_LIST | OPT_INFO | OPT_GO, _) => vec![(REP_ERR_INVALID, Vec::new())],
+            _ => vec![(REP_ERR_UNSUP, Vec::new())],
+        }
+    }
+
+    fn is_called(&self, name: &[u8]) -> bool {
+        name.is_empty() || name == self.name.as_str().as_bytes()
+    }
+
+    fn size_and_abilities(&self) -> Vec<u8> {
+        [&self.size_bytes.to_be_bytes()[..], &ABILITIES.to_be_bytes()].concat()
+    }
+}
+
+/// The name in a request for information. The list after it only asks for what is sent anyway.
+fn wanted_export(data: &[u8]) -> Option<&[u8]> {
+    let (bytes, rest) = data.split_first_chunk()?;
+    let (name, rest) = rest.split_at_checked(u32::from_be_bytes(*bytes) as usize)?;
+    let (count, list) = rest.split_first_chunk()?;
+    (list.len() == 2 * usize::from(u16::from_be_bytes(*count))).then_some(name)
+}
+
+fn length(data: &[u8]) -> u32 {
+    data.len().try_into().unwrap_or(u32::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::fuzz::handshake;
+
+    const GO: &[u8] = b"\0\0\0\x03IHAVEOPT\0\0\0\x07\0\0\0\x0a\0\0\0\x02db\0\x01\0\x03";
+
+    #[test]
+    fn both_ways_of_choosing_the_export_work_and_only_with_its_name() {
+        for (hello, is_seated) in [
+            (GO, true),
+            (b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\0", true),
+            (b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\x02no", false),
+            (b"\0\0\0\x03IHAVEOPT\0\0\0\x07\0\0\0\x08\0\0\0\x02no\0\0", false),
+            (b"\0\0\0\x03IHAVEOPT\0\0\0\x07\xff\xff\xff\xff", false),
+        ] {
+            assert_eq!(handshake(hello), is_seated, "{hello:?}");
+        }
+    }
+
+    #[test]
+    fn a_garbled_or_cut_off_handshake_gets_no_seat() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            // The flags before this, and the list after it, could be changed and still be right.
+            let (mut garbled, place) = (GO.to_vec(), rng.usize(4..GO.len() - 2));
+            garbled[place] ^= rng.u8(1..);
+            assert!(!handshake(&garbled) && !handshake(&GO[..place]), "{garbled:?}");
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! A queue thread: passes its clients' requests to the volume's queue, and the results back.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, Sender, TryRecvError};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, Timespec, eventfd};
+use rustix::io::Errno;
+use swapmeet_volume::{Command, IoError, Queue, Tag};
+
+use crate::MAX_CLIENTS;
+use crate::client::{Client, Tags};
+
+/// In `epoll`, clients go by their places, and the rest by these.
+const QUEUE: u64 = u64::MAX;
+const BELL: u64 = u64::MAX - 1;
+
+/// Counts a client, for as long as it is connected, among those that share this.
+pub(crate) type Seat = Arc<()>;
+type Guest = (Client<UnixStream>, Seat);
+
+pub(crate) struct Server {
+    slots: Slots,
+    clients: Box<[Option<Guest>]>,
+    /// They take turns at being first to the tags.
+    first: usize,
+    epoll: OwnedFd,
+    bell: Arc<OwnedFd>,
+    arrivals: Receiver<Guest>,
+    is_stopping: bool,
+}
+
+/// The way to give a [`Server`] a client. Dropping it stops the server.
+pub(crate) struct Door {
+    arrivals: Sender<Guest>,
+    bell: Bell,
+}
+
+/// Rings once more as it is dropped.
+struct Bell(Arc<OwnedFd>);
+
+struct Slots {
+    queue: Queue,
+    free: Vec<Tag>,
+    results: [Option<Result<(), IoError>>; Queue::DEPTH as usize],
+}
+
+impl Server {
+    pub(crate) fn new(queue: Queue) -> io::Result<(Self, Door)> {
+        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        epoll::add(&epoll, &queue, EventData::new_u64(QUEUE), EventFlags::IN)?;
+        epoll::add(&epoll, &bell, EventData::new_u64(BELL), EventFlags::IN)?;
+        let (sender, arrivals) = crossbeam_channel::bounded(MAX_CLIENTS);
+        let door = Door { arrivals: sender, bell: Bell(bell.clone()) };
+        let slots = Slots { queue, free: (0..Queue::DEPTH).collect(), results: [None; _] };
+        let clients = (0..MAX_CLIENTS).map(|_| None).collect();
+        Ok((Self { slots, clients, first: 0, epoll, bell, arrivals, is_stopping: false }, door))
+    }
+
+    /// Serves until the door is dropped and every command has ended.
+    pub(crate) fn run(&mut self) -> io::Result<()> {
+        let mut sleep = Duration::ZERO;
+        while !self.is_stopping || self.clients.iter().flatten().any(|(it, _)| !it.is_idle()) {
+            let is_readable = self.wait(sleep)?;
+            sleep = self.turn(is_readable);
+        }
+        Ok(())
+    }
+
+    /// Returns how long the thread may sleep.
+    fn turn(&mut self, is_readable: bool) -> Duration {
+        let (mut is_held_up, mut has_freed) = (false, false);
+        let (earlier, later) = self.clients.split_at_mut(self.first);
+        for (client, _) in later.iter_mut().chain(earlier).flatten() {
+            is_held_up |= client.submit(&mut self.slots);
+        }
+        let next = self.clients[self.first..].iter().position(Option::is_some);
+        self.first = next.map_or(0, |next| self.first + next + 1);
+
+        let Slots { queue, results, .. } = &mut self.slots;
+        let sleep = queue.turn(is_readable, |tag, result| results[usize::from(tag)] = Some(result));
+        for place in &mut self.clients {
+            has_freed |= place.as_mut().is_some_and(|(client, _)| client.reply(&mut self.slots));
+            place.take_if(|(client, _)| client.has_ended());
+        }
+        if is_held_up && has_freed { Duration::ZERO } else { sleep }
+    }
+
+    /// Returns whether the queue's descriptor is readable.
+    fn wait(&mut self, sleep: Duration) -> io::Result<bool> {
+        let mut events = [MaybeUninit::uninit(); MAX_CLIENTS + 2];
+        let timeout = Timespec::try_from(sleep).unwrap_or_default();
+        let (events, _) = match epoll::wait(&self.epoll, &mut events, Some(&timeout)) {
+            Err(Errno::INTR) => return Ok(false),
+            events => events?,
+        };
+        let mut is_readable = false;
+        for &mut epoll::Event { flags, data, .. } in events {
+            match data.u64() {
+                QUEUE => is_readable = true,
+                BELL => self.answer_bell(),
+                place => self.wake(place, flags),
+            }
+        }
+        Ok(is_readable)
+    }
+
+    fn wake(&mut self, place: u64, flags: EventFlags) {
+        let has = |flag| flags.intersects(flag | EventFlags::HUP | EventFlags::ERR);
+        if let Ok(place) = usize::try_from(place)
+            && let Some((client, _)) = &mut self.clients[place]
+        {
+            client.wake(has(EventFlags::IN), has(EventFlags::OUT));
+        }
+    }
+
+    fn answer_bell(&mut self) {
+        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        loop {
+            match self.arrivals.try_recv() {
+                Ok(guest) => self.seat(guest),
+                Err(TryRecvError::Empty) => return,
+                Err(TryRecvError::Disconnected) => break,
+            }
+        }
+        self.is_stopping = true;
+        self.clients.iter_mut().flatten().for_each(|(client, _)| client.hang_up());
+    }
+
+    fn seat(&mut self, guest: Guest) {
+        let events = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
+        if let Some((number, place)) = (0..).zip(&mut self.clients).find(|(_, it)| it.is_none())
+            && epoll::add(&self.epoll, guest.0.socket(), EventData::new_u64(number), events).is_ok()
+        {
+            *place = Some(guest);
+        }
+    }
+}
+
+impl Door {
+    pub(crate) fn admit(&self, client: Client<UnixStream>, seat: Seat) {
+        let _ = self.arrivals.try_send((client, seat));
+        self.bell.ring();
+    }
+}
+
+impl Bell {
+    fn ring(&self) {
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+}
+
+impl Drop for Bell {
+    fn drop(&mut self) {
+        self.ring();
+    }
+}
+
+impl Tags for Slots {
+    fn has_free(&self) -> bool {
+        !self.free.is_empty()
+    }
+
+    fn submit(&mut self, command: Command, fill: impl FnOnce(&mut [u8])) -> Tag {
+        let tag = self.free.pop().expect("a tag is free");
+        fill(self.queue.buffer(tag));
+        self.queue.submit(tag, command);
+        tag
+    }
+
+    fn collect(&mut self, tag: Tag) -> Option<Result<&[u8], IoError>> {
+        let result = self.results[usize::from(tag)].take()?;
+        self.free.push(tag);
+        Some(result.map(|()| &*self.queue.buffer(tag)))
+    }
+}

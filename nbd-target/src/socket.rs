@@ -1,0 +1,61 @@
+//! The export's socket, which only its owner can connect to.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::UnixStream;
+use std::path::{self, Path, PathBuf};
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use socket2::{Domain, SockAddr, Type};
+use swapmeet_protocol::Name;
+use tokio::net::UnixListener;
+
+use crate::NbdError;
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+const BACKLOG: i32 = 1024;
+
+/// A listening socket. Its file is removed when this is dropped.
+pub struct Socket {
+    pub(crate) listener: UnixListener,
+    path: PathBuf,
+}
+
+impl Socket {
+    /// Listens at `path`, in place of a socket that nobody listens on any more.
+    pub fn bind(path: &Path) -> Result<Self, NbdError> {
+        let failed = |error| NbdError::Listen(path.into(), error);
+        let path = path::absolute(path).map_err(failed)?;
+        if let Ok(existing) = fs::symlink_metadata(&path) {
+            let is_refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+            if !existing.file_type().is_socket()
+                || !UnixStream::connect(&path).is_err_and(is_refused)
+            {
+                return Err(NbdError::PathTaken(path));
+            }
+            fs::remove_file(&path).map_err(failed)?;
+        }
+        Ok(Self { listener: listen(&path).map_err(failed)?, path })
+    }
+
+    pub(crate) fn uri(&self, export: &Name) -> String {
+        let path = percent_encode(self.path.as_os_str().as_bytes(), ESCAPED);
+        format!("nbd+unix:///{export}?socket={path}")
+    }
+}
+
+fn listen(path: &Path) -> io::Result<UnixListener> {
+    let socket = socket2::Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+    socket.bind(&SockAddr::unix(path)?)?;
+    fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    socket.listen(BACKLOG)?;
+    UnixListener::from_std(socket.into())
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}

@@ -1,0 +1,243 @@
+//! What a borrower asks of a donor, and what it is told.
+//!
+//! Messages are encoded by `postcard`, which numbers variants and fields by their place. Any change
+//! other than a new last variant needs a new [`PROTOCOL_VERSION`](crate::limits::PROTOCOL_VERSION).
+
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, Incarnation, Kind, Name, Record, Token, VolumeId};
+
+/// Each request gets one [`Reply`]: the one named here, or [`Reply::Refused`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request {
+    /// Who are you? [`Reply::Donor`].
+    Describe,
+    /// Here are the members that I know, if I am one. Which do you? [`Reply::Members`].
+    Meet(Vec<Member>),
+    /// Which volumes do you hold? [`Reply::Volumes`].
+    List,
+    /// [`Reply::Record`].
+    Fetch(VolumeId),
+    /// Let nobody else create a volume of this name while this channel lasts. [`Reply::Done`].
+    Reserve(Name),
+    /// Start a volume. Until it is committed, it lasts only as long as this channel, so a borrower
+    /// that gives up leaves nothing behind. [`Reply::Done`].
+    Open(VolumeId),
+    /// Lend a slab of locked, zeroed memory. [`Reply::Granted`].
+    Grant {
+        /// Its holder.
+        volume: VolumeId,
+        /// Its number in the volume.
+        slab: u32,
+        /// Its size, in whole pages.
+        bytes: u64,
+    },
+    /// Replace an older record, and fence any writer that this one ends. [`Reply::Done`].
+    Store(Record),
+    /// Keep the volume until it is released. [`Reply::Done`].
+    Commit(VolumeId),
+    /// Let nobody else lock the volume while this channel lasts. [`Reply::Record`].
+    Lock(VolumeId),
+    /// Fence a queue's data connection, if it has one, and admit a new one. [`Reply::Ticket`].
+    Connect {
+        /// The volume whose slabs the connection may reach.
+        volume: VolumeId,
+        /// The writer's. Earlier writers are fenced, and a later one refuses this.
+        generation: u64,
+        /// The borrower's queue.
+        queue: u16,
+    },
+    /// Keep a slab's checksums for the volume's next writer. [`Reply::Done`].
+    SaveChecksums {
+        /// The slab's holder.
+        volume: VolumeId,
+        /// Its number in the volume.
+        slab: u32,
+        /// In a form that only borrowers read.
+        table: Vec<u8>,
+    },
+    /// [`Reply::Checksums`].
+    LoadChecksums {
+        /// The slab's holder.
+        volume: VolumeId,
+        /// Its number in the volume.
+        slab: u32,
+    },
+    /// Fence all the volume's connections and free its slabs. [`Reply::Done`].
+    Release(VolumeId),
+}
+
+/// A donor's answer to a [`Request`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reply {
+    /// It will not, and why.
+    Refused(Refusal),
+    /// It has.
+    Done,
+    /// Who it is.
+    Donor(DonorInfo),
+    /// All the members that it knows, itself first.
+    Members(Vec<Member>),
+    /// Its committed volumes.
+    Volumes(Vec<Listing>),
+    /// The newest record that it has been given.
+    Record(Record),
+    /// Where the slab is.
+    Granted(Region),
+    /// The old connection is fenced, and this admits the next.
+    Ticket(Ticket),
+    /// The table that was saved last, or nothing.
+    Checksums(Vec<u8>),
+}
+
+/// One run of a memserver, and where to find it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    /// What people call it.
+    pub name: Name,
+    /// Donors in one zone are expected to fail together.
+    pub zone: Name,
+    /// For control channels, TCP data and gossip.
+    pub address: SocketAddr,
+    /// Tells this run from others.
+    pub incarnation: Incarnation,
+}
+
+/// A donor, as gossip knows it. That is advice, and changes nothing about its copies.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    /// Which donor.
+    pub identity: Identity,
+    /// Of two members with one address, the one with the higher epoch counts.
+    pub epoch: u64,
+    /// Whether it answers gossip.
+    pub is_up: bool,
+}
+
+/// Enough of a [`Record`] to find the newest.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listing {
+    /// Its id.
+    pub volume: VolumeId,
+    /// Its name in the pool.
+    pub name: Name,
+    /// What it is for.
+    pub kind: Kind,
+    /// The record's.
+    pub sequence: u64,
+}
+
+/// A donor's account of itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DonorInfo {
+    /// Who it is.
+    pub identity: Identity,
+    /// Whether it has been told to stop, and so takes no new slabs.
+    pub is_stopping: bool,
+    /// The most that it lends.
+    pub lend_bytes: u64,
+    /// What it has lent.
+    pub held_bytes: u64,
+    /// What it would lend now, which is less than the difference if its host is short.
+    pub free_bytes: u64,
+}
+
+/// Memory on a donor, as a data connection names it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Region {
+    /// Its first byte.
+    pub address: u64,
+    /// Opens it, on the connections of the volume that holds it and on no others.
+    pub key: u32,
+}
+
+/// What a borrower needs to make one data connection, by either transport.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ticket {
+    /// Shown on connecting.
+    pub token: Token,
+    /// The way in by RDMA, or why there is none.
+    pub rdma: Result<RdmaPort, Remark>,
+    /// Whether there is one by TCP, at the control channel's own port.
+    pub has_tcp: bool,
+}
+
+/// Where a volume's RDMA connections go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RdmaPort {
+    /// The RDMA connection manager's port, at the control channel's address.
+    pub port: u16,
+    /// How many READs the donor's device serves at once.
+    pub read_depth: u8,
+    /// A page of no meaning, for probes.
+    pub scratch: Region,
+}
+
+/// Why a donor will not do as asked.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    /// It has never held the volume, or has freed it.
+    #[error("it does not hold this volume")]
+    NoSuchVolume,
+    /// The slab would take it past its limit.
+    #[error("it has only {} left to lend", Bytes(*.free_bytes))]
+    Full {
+        /// What it has left.
+        free_bytes: u64,
+    },
+    /// It has been told to stop.
+    #[error("it is stopping, and takes no new slabs")]
+    Stopping,
+    /// The request breaks a limit, or repeats one that it has carried out.
+    #[error("the request is outside the protocol's limits")]
+    Invalid,
+    /// Another control channel has the lock or the name.
+    #[error("another command is at work on the volume")]
+    Busy,
+    /// It holds a named volume of that name.
+    #[error("it holds a volume of this name")]
+    NameTaken,
+    /// It has seen a later record or a later writer.
+    #[error("the volume has been detached or attached elsewhere since")]
+    Outdated,
+    /// Its host or its device failed it.
+    #[error("{0}")]
+    Failed(Remark),
+}
+
+/// Words from another machine, which must not be able to drive a terminal or forge a log line.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Remark(pub String);
+
+impl fmt::Display for Remark {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.replace(char::is_control, " "))
+    }
+}
+
+impl Identity {
+    /// Whether this is what `old` became by restarting. If so, all that `old` held is gone.
+    pub fn succeeds(&self, old: &Self) -> bool {
+        (&self.name, self.address) == (&old.name, old.address)
+            && self.incarnation != old.incarnation
+    }
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}", self.name, self.address)
+    }
+}
+
+impl Region {
+    /// The same memory, from `bytes` further in.
+    pub fn offset(self, bytes: u64) -> Self {
+        Self { address: self.address.wrapping_add(bytes), ..self }
+    }
+}

@@ -1,0 +1,137 @@
+//! Every message keeps the encoding that its version gave it, and no bytes can upset a decoder.
+
+use std::fmt::Debug;
+
+use serde::de::DeserializeOwned;
+
+use super::*;
+use crate::{Custody, Layout, SlabCopy};
+
+/// One line of hexadecimal for each of `requests`, and then for each of `replies`.
+const VERSION_1: &str = include_str!("version-1.hex");
+
+const VOLUME: VolumeId = VolumeId([1; 16]);
+const REGION: Region = Region { address: 1 << 40, key: 77 };
+
+fn identity() -> Identity {
+    let (name, zone) = (Name::lossy("node1"), Name::lossy("rack2"));
+    let address = "[2001:db8::1]:7464".parse().unwrap();
+    Identity { name, zone, address, incarnation: Incarnation([2; 16]) }
+}
+
+fn members() -> Vec<Member> {
+    vec![Member { identity: identity(), epoch: 3, is_up: true }]
+}
+
+fn record(kind: Kind, custody: Custody) -> Record {
+    Record {
+        volume: VOLUME,
+        name: Name::lossy("db"),
+        kind,
+        size_bytes: 16 << 20,
+        layout: Layout::Mirrored { slab_bytes: 16 << 20, copies: 1 },
+        sequence: 5,
+        generation: 4,
+        custody,
+        donors: vec![identity()],
+        slabs: vec![vec![SlabCopy { donor: 0, region: REGION, is_current: true }]],
+    }
+}
+
+fn requests() -> Vec<Request> {
+    let (volume, slab) = (VOLUME, 300);
+    vec![
+        Request::Describe,
+        Request::Meet(members()),
+        Request::List,
+        Request::Fetch(volume),
+        Request::Reserve(Name::lossy("db")),
+        Request::Open(volume),
+        Request::Grant { volume, slab, bytes: 2 << 20 },
+        Request::Store(record(Kind::Swap, Custody::Attached { host: Name::lossy("node7") })),
+        Request::Commit(volume),
+        Request::Lock(volume),
+        Request::Connect { volume, generation: 4, queue: 2 },
+        Request::SaveChecksums { volume, slab, table: vec![9; 3] },
+        Request::LoadChecksums { volume, slab },
+        Request::Release(volume),
+    ]
+}
+
+fn replies() -> Vec<Reply> {
+    let remark = || Remark("why".to_owned());
+    let ticket = |rdma| Reply::Ticket(Ticket { token: Token([6; 16]), rdma, has_tcp: true });
+    let (identity, name) = (identity(), Name::lossy("db"));
+    let mut replies = vec![
+        Reply::Done,
+        Reply::Donor(DonorInfo {
+            identity,
+            is_stopping: false,
+            lend_bytes: 9,
+            held_bytes: 8,
+            free_bytes: 1,
+        }),
+        Reply::Members(members()),
+        Reply::Volumes(vec![Listing { volume: VOLUME, name, kind: Kind::Named, sequence: 5 }]),
+        Reply::Record(record(Kind::Named, Custody::Detached { witnesses: vec![0] })),
+        Reply::Granted(REGION),
+        ticket(Ok(RdmaPort { port: 40_000, read_depth: 16, scratch: REGION })),
+        ticket(Err(remark())),
+        Reply::Checksums(vec![9; 3]),
+    ];
+    let refusals = [
+        Refusal::NoSuchVolume,
+        Refusal::Full { free_bytes: 4096 },
+        Refusal::Stopping,
+        Refusal::Invalid,
+        Refusal::Busy,
+        Refusal::NameTaken,
+        Refusal::Outdated,
+        Refusal::Failed(remark()),
+    ];
+    replies.extend(refusals.map(Reply::Refused));
+    replies
+}
+
+fn encode(messages: &[impl Serialize]) -> Vec<Vec<u8>> {
+    messages.iter().map(|message| postcard::to_stdvec(message).unwrap()).collect()
+}
+
+#[test]
+fn version_1_of_every_message_stays_as_it_is() {
+    let encoded = [encode(&requests()), encode(&replies())].concat();
+    let text: String = encoded.iter().map(|bytes| hex::encode(bytes) + "\n").collect();
+    assert!(text == VERSION_1, "the messages are now:\n{text}");
+}
+
+#[test]
+fn a_garbled_message_is_refused_or_is_another_message() {
+    garble(&requests());
+    garble(&replies());
+}
+
+fn garble<T: Serialize + DeserializeOwned + PartialEq + Debug>(messages: &[T]) {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for (message, whole) in messages.iter().zip(encode(messages)) {
+        assert_eq!(postcard::from_bytes::<T>(&whole).as_ref(), Ok(message));
+        for _ in 0..500 {
+            assert!(postcard::from_bytes::<T>(&whole[..rng.usize(..whole.len())]).is_err());
+            let mut bytes = whole.clone();
+            (0..rng.u8(1..4)).for_each(|_| bytes[rng.usize(..whole.len())] = rng.u8(..));
+            if let Ok(other) = postcard::from_bytes::<T>(&bytes) {
+                assert_eq!(postcard::from_bytes(&encode(&[&other])[0]), Ok(other));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_record_that_names_a_donor_twice_or_an_unlisted_one_is_unsound() {
+    let sound = record(Kind::Named, Custody::Detached { witnesses: vec![0] });
+    let copy = sound.slabs[0][0];
+    assert!(sound.is_sound());
+    for slab in [vec![copy; 2], vec![SlabCopy { donor: 1, ..copy }]] {
+        assert!(!Record { slabs: vec![slab], ..sound.clone() }.is_sound());
+    }
+    assert!(!record(Kind::Named, Custody::Detached { witnesses: vec![1] }).is_sound());
+}

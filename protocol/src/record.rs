@@ -1,0 +1,121 @@
+//! A volume's record: all that another host needs in order to serve it. Each of its donors has one.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::limits::{MAX_COPIES, MAX_MEMBERS, MAX_SLABS};
+use crate::{Identity, Name, Region, VolumeId};
+
+/// What a volume is, where its copies are, and who may write to it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    /// Its id.
+    pub volume: VolumeId,
+    /// Its name in the pool.
+    pub name: Name,
+    /// What it is for.
+    pub kind: Kind,
+    /// What it offers.
+    pub size_bytes: u64,
+    /// How its slabs hold its pages.
+    pub layout: Layout,
+    /// Of two records of one volume, the one with the higher number counts.
+    pub sequence: u64,
+    /// How many writers it has had.
+    pub generation: u64,
+    /// Whether the last of them has finished.
+    pub custody: Custody,
+    /// The donors that it uses. The rest of the record names them by their places here.
+    pub donors: Vec<Identity>,
+    /// The copies of each slab.
+    pub slabs: Vec<Vec<SlabCopy>>,
+}
+
+/// What a volume is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// It ends with its borrower.
+    Swap,
+    /// It lasts until it is deleted.
+    Named,
+}
+
+/// How slabs hold a volume's pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Layout {
+    /// Every copy of a slab holds all its pages, as they are.
+    Mirrored {
+        /// The size of every slab but perhaps the last.
+        slab_bytes: u64,
+        /// How many copies each should have.
+        copies: u8,
+    },
+}
+
+/// Whether a volume has a writer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Custody {
+    /// It has, as far as anybody knows.
+    Attached {
+        /// Where.
+        host: Name,
+    },
+    /// It has none, and the checksums of the last one are saved.
+    Detached {
+        /// The only donors that may have this record. The next writer must replace it on all that
+        /// still live, and then nobody can find the volume detached any more.
+        witnesses: Vec<u16>,
+    },
+}
+
+/// One donor's instance of a slab.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SlabCopy {
+    /// Who has it.
+    pub donor: u16,
+    /// Where.
+    pub region: Region,
+    /// Whether it holds every acknowledged write.
+    pub is_current: bool,
+}
+
+impl Record {
+    /// Whether it is within the limits, and every donor that it names is one that it lists.
+    pub fn is_sound(&self) -> bool {
+        let is_listed = |donor: u16| usize::from(donor) < self.donors.len();
+        let is_slab = |copies: &Vec<SlabCopy>| {
+            copies.len() <= MAX_COPIES.into()
+                && copies.iter().enumerate().all(|(place, copy)| {
+                    is_listed(copy.donor) && copies[..place].iter().all(|it| it.donor != copy.donor)
+                })
+        };
+        let has_known_witnesses = match &self.custody {
+            Custody::Attached { .. } => true,
+            Custody::Detached { witnesses } => witnesses.iter().copied().all(is_listed),
+        };
+        has_known_witnesses
+            && self.sequence.max(self.generation) < u64::MAX / 2
+            && self.donors.len() <= MAX_MEMBERS
+            && self.slabs.len() <= MAX_SLABS as usize
+            && self.slabs.iter().all(is_slab)
+    }
+
+    /// The host that serves the volume.
+    pub fn host(&self) -> Option<&Name> {
+        match &self.custody {
+            Custody::Attached { host } => Some(host),
+            Custody::Detached { .. } => None,
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Swap => "swap",
+            Self::Named => "named",
+        })
+    }
+}

@@ -1,0 +1,143 @@
+//! A conversation with one donor, over a control channel.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use tokio::net::{TcpSocket, TcpStream};
+use tokio::time::timeout;
+
+use crate::{
+    Channel, ChannelError, DonorInfo, Key, Listing, Member, Record, Refusal, Region, Reply,
+    Request, Ticket,
+};
+
+/// For a donor to show that it is there.
+const PROMPT_DEADLINE: Duration = Duration::from_secs(4);
+/// For it to carry out a request that may mean zeroing or freeing gigabytes.
+const SLOW_DEADLINE: Duration = Duration::from_secs(60);
+
+/// A control channel to a donor. After any error but a refusal, it is of no further use.
+pub struct Session {
+    channel: Option<Channel<TcpStream>>,
+    /// The way that it took.
+    pub route: Route,
+    /// What the donor said of itself when it began.
+    pub donor: DonorInfo,
+}
+
+/// The two ends of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// This host's address.
+    pub local: SocketAddr,
+    /// The donor's.
+    pub remote: SocketAddr,
+}
+
+/// Why a donor did not do as asked.
+#[derive(Debug, thiserror::Error)]
+pub enum DonorError {
+    /// It is frozen, cut off or gone.
+    #[error("it did not answer in time")]
+    Silent,
+    /// The channel could not be made, or broke.
+    #[error(transparent)]
+    Channel(#[from] ChannelError),
+    /// It said no.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+/// What a kind of [`Reply`] carries.
+pub trait Answer: Sized {
+    /// `None` for a reply of another kind.
+    fn from_reply(reply: Reply) -> Option<Self>;
+}
+
+impl Session {
+    /// Greets the donor at `remote`, from `local` or else from wherever the route to it starts.
+    pub async fn open(
+        local: Option<IpAddr>,
+        remote: SocketAddr,
+        key: &Key,
+    ) -> Result<Self, DonorError> {
+        let greet = async {
+            let stream = dial(local.map(|ip| (ip, 0).into()), remote).await?;
+            let route = Route { local: stream.local_addr()?, remote };
+            let mut channel = Channel::connect(stream, key).await?;
+            channel.send(&Request::Describe).await?;
+            let donor = DonorInfo::from_reply(channel.receive().await?);
+            let donor = donor.ok_or(ChannelError::Malformed)?;
+            Ok::<_, ChannelError>(Self { channel: Some(channel), route, donor })
+        };
+        Ok(timeout(PROMPT_DEADLINE, greet).await.map_err(|_| DonorError::Silent)??)
+    }
+
+    /// Makes a request whose only answer is that it is done.
+    pub async fn tell(&mut self, request: Request) -> Result<(), DonorError> {
+        self.ask(request).await
+    }
+
+    /// Makes a request.
+    pub async fn ask<T: Answer>(&mut self, request: Request) -> Result<T, DonorError> {
+        let deadline = match request {
+            Request::Grant { .. } | Request::Release(_) => SLOW_DEADLINE,
+            Request::Meet(_) | Request::List | Request::Connect { .. } => PROMPT_DEADLINE,
+            _ => 3 * PROMPT_DEADLINE,
+        };
+        // If this ends early, the reply must not be taken for that of a later request.
+        let mut channel = self.channel.take().ok_or(ChannelError::Closed)?;
+        let exchange = async {
+            channel.send(&request).await?;
+            channel.receive().await
+        };
+        let reply = timeout(deadline, exchange).await.map_err(|_| DonorError::Silent)??;
+        self.channel = Some(channel);
+        match reply {
+            Reply::Refused(refusal) => Err(refusal.into()),
+            reply => Ok(T::from_reply(reply).ok_or(ChannelError::Malformed)?),
+        }
+    }
+}
+
+impl Route {
+    /// Makes another TCP connection between the same two addresses.
+    pub async fn connect(mut self) -> io::Result<TcpStream> {
+        self.local.set_port(0);
+        dial(Some(self.local), self.remote).await
+    }
+}
+
+async fn dial(local: Option<SocketAddr>, remote: SocketAddr) -> io::Result<TcpStream> {
+    let socket = if remote.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_nodelay(true)?;
+    if let Some(local) = local {
+        socket.bind(local)?;
+    }
+    socket.connect(remote).await
+}
+
+macro_rules! answers {
+    ($($answer:ty: $reply:pat $(if $is_sound:expr)? => $value:expr,)+) => {$(
+        impl Answer for $answer {
+            fn from_reply(reply: Reply) -> Option<Self> {
+                match reply {
+                    $reply $(if $is_sound)? => Some($value),
+                    _ => None,
+                }
+            }
+        }
+    )+};
+}
+
+answers! {
+    (): Reply::Done => (),
+    DonorInfo: Reply::Donor(donor) => donor,
+    Vec<Member>: Reply::Members(members) => members,
+    Vec<Listing>: Reply::Volumes(volumes) => volumes,
+    Record: Reply::Record(record) if record.is_sound() => record,
+    Region: Reply::Granted(region) => region,
+    Ticket: Reply::Ticket(ticket) => ticket,
+    Vec<u8>: Reply::Checksums(table) => table,
+}

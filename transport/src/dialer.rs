@@ -1,0 +1,102 @@
+//! Makes a queue's data connections, choosing the transport anew for each.
+//!
+//! It runs on the control thread, never on the queue's own.
+
+use std::future::pending;
+use std::io;
+
+use swapmeet_host::Transport;
+use swapmeet_protocol::{DonorError, Pass, Remark, Route, Ticket, VolumeId};
+
+use crate::rdma::{self, RdmaError};
+use crate::tcp::TcpConnection;
+use crate::{Connection, Memory};
+
+/// Connects one queue's buffers to donors.
+pub struct Dialer {
+    volume: VolumeId,
+    transport: Transport,
+    memory: Memory,
+    rdma: rdma::Dialer,
+}
+
+/// A connection that has been shown to work.
+pub struct Dialed {
+    /// For the queue.
+    pub connection: Box<dyn Connection>,
+    /// For whoever will replace it.
+    pub hangup: Hangup,
+    /// Why it is TCP, if it is.
+    pub why_not_rdma: Option<String>,
+}
+
+/// Hears when the donor or the device ends a connection, if its transfers might not.
+pub struct Hangup(Option<rdma::Hangup>);
+
+/// Why there is no connection.
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    /// The donor gave no ticket.
+    #[error(transparent)]
+    Ticket(#[from] DonorError),
+    /// RDMA failed at this end or on the way.
+    #[error(transparent)]
+    Rdma(#[from] RdmaError),
+    /// The donor offers no RDMA.
+    #[error("the donor has no RDMA ({0}). Use --transport auto")]
+    DonorLacksRdma(Remark),
+    /// The donor offers no TCP.
+    #[error("the donor takes only RDMA, and {0}. Start its memserver with --transport auto")]
+    DonorLacksTcp(String),
+    /// TCP failed.
+    #[error("the TCP connection failed: {0}")]
+    Tcp(io::Error),
+}
+
+impl Dialer {
+    /// A dialer for the queue that owns `memory`.
+    pub fn new(volume: VolumeId, memory: Memory, transport: Transport) -> Self {
+        Self { volume, transport, rdma: rdma::Dialer::new(memory.clone()), memory }
+    }
+
+    /// Connects along `route`. Each attempt takes a new ticket, which fences the one before.
+    pub async fn dial(
+        &self,
+        route: Route,
+        mut ticket: impl AsyncFnMut() -> Result<Ticket, DonorError>,
+    ) -> Result<Dialed, DialError> {
+        let why_not_rdma = match self.transport {
+            Transport::Tcp => "--transport tcp was given".to_owned(),
+            Transport::Rdma => return self.dial_rdma(route, ticket().await?).await,
+            Transport::Auto => match self.dial_rdma(route, ticket().await?).await {
+                Err(DialError::Rdma(error)) => error.cause(),
+                Err(DialError::DonorLacksRdma(reason)) => format!("on the donor, {reason}"),
+                dialed => return dialed,
+            },
+        };
+        let Ticket { token, has_tcp: true, .. } = ticket().await? else {
+            return Err(DialError::DonorLacksTcp(why_not_rdma));
+        };
+        let pass = Pass { volume: self.volume, token };
+        let connection = TcpConnection::dial(route, pass, &self.memory).await;
+        let connection = Box::new(connection.map_err(DialError::Tcp)?);
+        Ok(Dialed { connection, hangup: Hangup(None), why_not_rdma: Some(why_not_rdma) })
+    }
+
+    async fn dial_rdma(&self, route: Route, ticket: Ticket) -> Result<Dialed, DialError> {
+        self.rdma.check(route.local)?;
+        let port = ticket.rdma.map_err(DialError::DonorLacksRdma)?;
+        let (connection, hangup) = self.rdma.dial(route, ticket.token, port).await?;
+        Ok(Dialed { connection, hangup: Hangup(Some(hangup)), why_not_rdma: None })
+    }
+}
+
+impl Hangup {
+    /// Waits for it.
+    pub async fn wait(&self) {
+        match &self.0 {
+            Some(hangup) => hangup.wait().await,
+            None => pending().await,
+        }
+    }
+}

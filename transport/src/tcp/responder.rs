@@ -1,0 +1,174 @@
+//! The donor's end of a TCP data connection: a thread that carries out its requests.
+//!
+//! A write is applied only once all of it has come, so a connection that breaks tears no page.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use swapmeet_host::harden;
+use swapmeet_protocol::limits::{MAX_TRANSFER_BYTES, PAGE_BYTES};
+
+use super::{DONE, HEADER_BYTES, Header, REFUSED};
+use crate::Direction;
+use crate::slabs::Slabs;
+
+/// Room for the largest request or answer, or for a full queue of single pages.
+const BUFFER_BYTES: usize = MAX_TRANSFER_BYTES + PAGE_BYTES;
+
+/// Dropping it fences the connection.
+pub(crate) struct Responder {
+    stream: Arc<TcpStream>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// Answers that are yet to be sent.
+struct Outbox<W> {
+    writer: W,
+    bytes: Box<[u8]>,
+    filled: usize,
+}
+
+impl Responder {
+    pub(crate) fn start(stream: TcpStream, slabs: Arc<Slabs>) -> io::Result<Self> {
+        stream.set_nonblocking(false)?;
+        stream.set_nodelay(true)?;
+        let stream = Arc::new(stream);
+        let theirs = stream.clone();
+        let thread = harden::spawn("tcp", move || {
+            let _ = serve(&*theirs, &*theirs, &slabs);
+            let _ = theirs.shutdown(Shutdown::Both);
+        })?;
+        Ok(Self { stream, thread: Some(thread) })
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        // This ends the thread's wait for the socket, which is the only wait that it has.
+        let _ = self.stream.shutdown(Shutdown::Both);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// Goes on until the borrower has finished, or has asked for something that it may not have.
+fn serve(mut reader: impl Read, writer: impl Write, slabs: &Slabs) -> io::Result<()> {
+    let (mut inbox, mut filled) = (vec![0; BUFFER_BYTES], 0);
+    let mut outbox = Outbox { writer, bytes: vec![0; BUFFER_BYTES].into(), filled: 0 };
+    loop {
+        match reader.read(&mut inbox[filled..]) {
+            Ok(0) => return Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            bytes => filled += bytes?,
+        }
+        let mut rest = &inbox[..filled];
+        while let Some(encoded) = rest.first_chunk() {
+            let Some(header) = Header::decode(encoded) else { return outbox.refuse() };
+            let Some(pages) = rest[HEADER_BYTES..].get(..header.request_bytes()) else { break };
+            let answer = outbox.room(1 + header.answer_bytes())?;
+            if carry_out(header, pages, answer, slabs).is_none() {
+                return outbox.refuse();
+            }
+            outbox.filled += 1 + header.answer_bytes();
+            rest = &rest[HEADER_BYTES + pages.len()..];
+        }
+        let used = filled - rest.len();
+        outbox.flush()?;
+        if used > 0 {
+            inbox.copy_within(used..filled, 0);
+            filled -= used;
+        }
+    }
+}
+
+fn carry_out(header: Header, pages: &[u8], answer: &mut [u8], slabs: &Slabs) -> Option<()> {
+    answer[0] = DONE;
+    match header.direction {
+        _ if header.bytes == 0 => Some(()),
+        Direction::Read => slabs.read(header.remote, &mut answer[1..]),
+        Direction::Write => slabs.write(header.remote, pages),
+    }
+}
+
+impl<W: Write> Outbox<W> {
+    /// Where the next answer goes.
+    fn room(&mut self, bytes: usize) -> io::Result<&mut [u8]> {
+        if self.filled + bytes > self.bytes.len() {
+            self.flush()?;
+        }
+        Ok(&mut self.bytes[self.filled..][..bytes])
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.writer.write_all(&self.bytes[..std::mem::take(&mut self.filled)])
+    }
+
+    fn refuse(&mut self) -> io::Result<()> {
+        self.flush()?;
+        self.writer.write_all(&[REFUSED])
+    }
+}
+
+/// Serves `requests` from a slab of two pages, and returns the answers and the slab.
+#[cfg(any(test, feature = "fuzz"))]
+pub fn fuzz(requests: impl Read) -> (Vec<u8>, Vec<u8>) {
+    let registrar = crate::Registrar::new(None);
+    let slab = registrar.lend(2 * PAGE_BYTES).expect("there are two pages of memory");
+    let (mut answers, mut pages) = (Vec::new(), vec![0; 2 * PAGE_BYTES]);
+    serve(requests, &mut answers, &registrar.slabs()).expect("memory does not fail");
+    registrar.slabs().read(slab.region(), &mut pages).expect("the slab is there");
+    (answers, pages)
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+    use swapmeet_protocol::Region;
+
+    use super::*;
+
+    fn request(direction: Direction, page: u64, pages: &[u8]) -> Vec<u8> {
+        let remote = Region { address: page * PAGE_BYTES as u64, key: 0 };
+        let header = Header { direction, remote, bytes: pages.len() };
+        [&header.encode()[..], &pages[..header.request_bytes()]].concat()
+    }
+
+    #[test]
+    fn version_1_of_a_header_is_laid_out_as_documented() {
+        let remote = Region { address: 0x0102_0304_0506_7000, key: 0x090a_0b0c };
+        let header = Header { direction: Direction::Write, remote, bytes: 3 * PAGE_BYTES };
+        assert_eq!(header.encode(), [1, 2, 3, 4, 5, 6, 0x70, 0, 9, 10, 11, 12, 0, 3, 0, 1]);
+        assert_eq!(Header::decode(&header.encode()), Some(header));
+    }
+
+    #[test]
+    fn requests_may_be_split_anywhere_and_one_that_is_cut_off_changes_nothing() {
+        let (ones, twos) = ([1; PAGE_BYTES], [2; 2 * PAGE_BYTES]);
+        let whole = [request(Direction::Write, 1, &ones), request(Direction::Read, 1, &ones)];
+        let (last, mut rng) = (request(Direction::Write, 0, &twos), Rng::with_seed(1));
+        for _ in 0..100 {
+            let bytes = [&whole.concat(), &last[..rng.usize(..last.len())]].concat();
+            let (first, second) = bytes.split_at(rng.usize(..bytes.len()));
+            let (answers, slab) = fuzz(first.chain(second));
+            assert_eq!(answers, [&[DONE, DONE][..], &ones].concat());
+            assert_eq!(slab, [[0; PAGE_BYTES], ones].concat());
+        }
+    }
+
+    #[test]
+    fn a_garbled_write_stores_whole_pages_or_is_refused() {
+        let (mut rng, mut refusals) = (Rng::with_seed(2), 0);
+        for _ in 0..1000 {
+            let mut bytes = request(Direction::Write, 0, &[0xff; 2 * PAGE_BYTES]);
+            bytes[rng.usize(..HEADER_BYTES)] = rng.u8(..) >> rng.u8(..8);
+            let (answers, slab) = fuzz(&bytes[..]);
+            assert!(slab.chunks(PAGE_BYTES).all(|page| page.iter().all(|&byte| byte == page[0])));
+            if answers == [REFUSED] {
+                assert!(slab.iter().all(|&byte| byte == 0));
+                refusals += 1;
+            }
+        }
+        assert!(refusals > 500);
+    }
+}

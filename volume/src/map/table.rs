@@ -1,0 +1,111 @@
+//! A slab's checksums, as they rest on its donors while the volume is detached.
+//!
+//! A table is a format number, the checksums up to the last written page, and a digest, all
+//! little-endian. A wrong checksum could pass a written page off as zeros, so the digest also covers
+//! which slab of which volume it is for, and which writer saved it.
+
+use swapmeet_protocol::VolumeId;
+use xxhash_rust::xxh64::Xxh64;
+
+use super::Map;
+use super::checksums::UNWRITTEN;
+
+const FORMAT: u8 = 1;
+
+/// What a table is for.
+#[derive(Clone, Copy)]
+pub(crate) struct Provenance {
+    pub(crate) volume: VolumeId,
+    pub(crate) generation: u64,
+    pub(crate) slab: u32,
+}
+
+impl Map {
+    pub(crate) fn save_checksums(&self, provenance: Provenance) -> Vec<u8> {
+        let pages = self.geometry.pages_of(provenance.slab as usize);
+        let end = self.checksums.written_span(pages.clone()).map_or(pages.start, |span| span.end);
+        let mut table = vec![FORMAT];
+        table.extend((pages.start..end).flat_map(|page| self.checksums.get(page).to_le_bytes()));
+        table.extend(provenance.digest(&table));
+        table
+    }
+
+    /// Returns whether `table` is sound. If it is not, nothing has changed.
+    pub(crate) fn load_checksums(&self, provenance: Provenance, table: &[u8]) -> bool {
+        match table.split_last_chunk() {
+            Some((body @ [FORMAT, checksums @ ..], digest))
+                if *digest == provenance.digest(body) =>
+            {
+                let checksums = checksums.as_chunks().0.iter().copied().map(u32::from_le_bytes);
+                self.restore(provenance.slab as usize, checksums);
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// For a slab with no copy left. Any of its pages may have been written, so none reads as zeros.
+    pub(crate) fn lose_checksums(&self, slab: usize) {
+        self.restore(slab, std::iter::repeat(!UNWRITTEN));
+    }
+
+    fn restore(&self, slab: usize, checksums: impl Iterator<Item = u32>) {
+        let pages = self.geometry.pages_of(slab).zip(checksums);
+        self.slabs[slab]
+            .add_written_pages(pages.map(|(page, it)| self.checksums.set(page, it)).sum());
+    }
+}
+
+impl Provenance {
+    fn digest(self, body: &[u8]) -> [u8; 8] {
+        let mut digest = Xxh64::new(self.generation);
+        [&self.volume.0[..], &self.slab.to_le_bytes(), body]
+            .iter()
+            .for_each(|it| digest.update(it));
+        digest.digest().to_le_bytes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Geometry;
+
+    const SAVED: Provenance = Provenance { volume: VolumeId([7; 16]), generation: 3, slab: 1 };
+    /// Page 513 holds sevens.
+    const VERSION_1: [u8; 17] =
+        [1, 0, 0, 0, 0, 159, 24, 135, 58, 31, 248, 219, 28, 12, 128, 231, 190];
+
+    fn empty_map() -> Map {
+        Map::new(Geometry::new(16 << 20, None, 1).unwrap(), &vec![Vec::new(); 8])
+    }
+
+    #[test]
+    fn version_1_of_a_table_stays_readable() {
+        let (old, new) = (empty_map(), empty_map());
+        old.checksums.record(513, &[7; 4096]);
+        assert_eq!(old.save_checksums(SAVED), VERSION_1);
+        assert!(new.load_checksums(SAVED, &VERSION_1));
+        assert_eq!(new.checksums.written_span(0..4096), Some(513..514));
+        assert!(new.checksums.verify(513, &mut [7; 4096]) && new.slabs[1].written_pages() == 1);
+    }
+
+    #[test]
+    fn a_table_that_is_damaged_old_or_another_slabs_is_refused() {
+        let map = empty_map();
+        for byte in 0..VERSION_1.len() {
+            let mut damaged = VERSION_1;
+            damaged[byte] ^= 1;
+            assert!(!map.load_checksums(SAVED, &damaged));
+            assert!(!map.load_checksums(SAVED, &VERSION_1[..byte]));
+        }
+        for other in [
+            Provenance { generation: 4, ..SAVED },
+            Provenance { slab: 2, ..SAVED },
+            Provenance { volume: VolumeId([8; 16]), ..SAVED },
+        ] {
+            assert!(!map.load_checksums(other, &VERSION_1));
+        }
+        assert_eq!(map.checksums.written_span(0..4096), None);
+    }
+}

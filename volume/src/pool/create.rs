@@ -1,0 +1,185 @@
+//! Chooses the donors for a new volume, and has them grant its slabs.
+
+use futures_util::future::{join_all, try_join_all};
+use swapmeet_allocator::{Offer, Placement, PlacementError, place};
+use swapmeet_protocol::{
+    Custody, DonorError, Kind, Name, Record, Refusal, Region, Request, Session, SlabCopy, VolumeId,
+};
+
+use super::{Access, Pool, Present, blame};
+use crate::{Geometry, VolumeError};
+
+/// What to make.
+pub struct Spec {
+    /// The volume's name in the pool.
+    pub name: Name,
+    /// Its size and copies.
+    pub geometry: Geometry,
+    /// The borrower's zone.
+    pub zone: Name,
+}
+
+/// A new volume, which its donors hold only for as long as this lasts.
+pub struct Grants {
+    pub(crate) access: Access,
+    pub(crate) record: Record,
+    /// In the record's order.
+    pub(crate) sessions: Vec<Session>,
+}
+
+struct Choice {
+    /// The donors that get any slabs, by their places in the pool.
+    donors: Vec<usize>,
+    /// For each slab those that get it, by their places in `donors`.
+    slabs: Vec<Vec<u16>>,
+    shares_zones: bool,
+}
+
+impl Pool {
+    /// Makes a named volume.
+    pub async fn create(mut self, spec: &Spec) -> Result<(), VolumeError> {
+        if self.choose(spec, Kind::Named).is_err() {
+            self.find_all().await?;
+        }
+        self.reserve(&spec.name).await?;
+        let mut grants = self.grant(spec, Kind::Named).await?;
+        // The other donors keep the name reserved until now.
+        grants.commit().await
+    }
+
+    /// Gets the slabs of a swap volume.
+    pub async fn grant_swap(mut self, spec: &Spec) -> Result<Grants, VolumeError> {
+        self.find_all().await?;
+        self.grant(spec, Kind::Swap).await
+    }
+
+    /// Takes `name` on every donor in reach, so that any two creators that share one will meet.
+    async fn reserve(&mut self, name: &Name) -> Result<(), VolumeError> {
+        let reserve = async |donor: &mut Present| {
+            donor.ask_in_turn(Request::Reserve(name.clone())).await.map_err(|error| match error {
+                DonorError::Refused(Refusal::NameTaken) => VolumeError::Exists(name.clone()),
+                DonorError::Refused(Refusal::Busy) => VolumeError::Busy(name.clone()),
+                error => blame(&donor.session)(error),
+            })
+        };
+        let (first, rest) = self.present.split_at_mut(1);
+        let () = reserve(&mut first[0]).await?;
+        try_join_all(rest.iter_mut().map(reserve)).await.map(drop)
+    }
+
+    async fn grant(&mut self, spec: &Spec, kind: Kind) -> Result<Grants, VolumeError> {
+        let Choice { donors, slabs, shares_zones } = self.choose(spec, kind)?;
+        if shares_zones {
+            log::warn!("too few zones have room, so losing one zone could lose data");
+        }
+        if let Some(absences) = self.absences() {
+            log::warn!("going on without {absences}");
+        }
+        let mut taken = (0..).map(|place| donors.contains(&place));
+        let chosen = self.present.extract_if(.., |_| taken.next() == Some(true));
+        let mut sessions: Vec<_> = chosen.map(|donor| donor.session).collect();
+        let mut record = first_record(spec, kind, &sessions);
+
+        let requests = sessions.iter_mut().zip(0..).map(async |(session, donor)| {
+            let wanted = (0..).zip(&slabs).filter(|(_, holders)| holders.contains(&donor));
+            let granted = request(session, record.volume, spec.geometry, wanted.map(|it| it.0));
+            granted.await.map(Vec::into_iter).map_err(blame(session))
+        });
+        let mut regions = try_join_all(requests).await?;
+        let mut locate = |&donor: &u16| {
+            let region = regions[usize::from(donor)].next()?;
+            Some(SlabCopy { donor, region, is_current: true })
+        };
+        record.slabs = slabs.iter().map(|it| it.iter().filter_map(&mut locate).collect()).collect();
+        let store = async |session: &mut Session| {
+            session.tell(Request::Store(record.clone())).await.map_err(blame(session))
+        };
+        try_join_all(sessions.iter_mut().map(store)).await?;
+        Ok(Grants { access: self.access.clone(), record, sessions })
+    }
+
+    fn choose(&self, spec: &Spec, kind: Kind) -> Result<Choice, VolumeError> {
+        let (geometry, copies) = (spec.geometry, spec.geometry.copies());
+        let offer = |donor: &Present| Offer {
+            name: donor.identity().name.clone(),
+            zone: donor.identity().zone.clone(),
+            free_slabs: donor.session.donor.free_bytes / geometry.slab_bytes(),
+            is_last_resort: donor.identity().zone == spec.zone,
+        };
+        let (places, offers): (Vec<_>, Vec<_>) = (self.present.iter().map(offer).enumerate())
+            .filter(|(_, offer)| kind == Kind::Named || !offer.is_last_resort)
+            .unzip();
+        let placement = place(&offers, geometry.slabs() as u64, copies.into());
+        let Placement { slabs, shares_zones } = placement.map_err(|error| match error {
+            _ if offers.is_empty() => VolumeError::OwnZone(spec.zone.clone()),
+            PlacementError::TooFewDonors => {
+                VolumeError::TooFewDonors { copies, donors: offers.len() }
+            }
+            PlacementError::TooSmall { room_slabs } => VolumeError::PoolTooSmall {
+                room_bytes: room_slabs * geometry.slab_bytes(),
+                size_bytes: geometry.bytes(),
+                copies,
+            },
+        })?;
+        let mut used = slabs.concat();
+        used.sort_unstable();
+        used.dedup();
+        let renumber = |offer: &usize| used.binary_search(offer).ok()?.try_into().ok();
+        let slabs = slabs.iter().map(|it| it.iter().filter_map(renumber).collect()).collect();
+        Ok(Choice {
+            donors: used.iter().map(|&offer| places[offer]).collect(),
+            slabs,
+            shares_zones,
+        })
+    }
+}
+
+impl Grants {
+    /// Has the donors keep the volume, or else give it all up.
+    pub(crate) async fn commit(&mut self) -> Result<(), VolumeError> {
+        let volume = self.record.volume;
+        let commit =
+            async |it: &mut Session| it.tell(Request::Commit(volume)).await.map_err(blame(it));
+        let committed: Result<(), _> =
+            join_all(self.sessions.iter_mut().map(commit)).await.into_iter().collect();
+        if committed.is_err() {
+            join_all(self.sessions.iter_mut().map(|it| it.tell(Request::Release(volume)))).await;
+        }
+        committed
+    }
+}
+
+/// It has no slabs yet.
+fn first_record(spec: &Spec, kind: Kind, sessions: &[Session]) -> Record {
+    let (generation, custody) = match kind {
+        Kind::Swap => (1, Custody::Attached { host: swapmeet_host::name() }),
+        Kind::Named => (0, Custody::Detached { witnesses: (0..).take(sessions.len()).collect() }),
+    };
+    Record {
+        volume: VolumeId::random(),
+        name: spec.name.clone(),
+        kind,
+        size_bytes: spec.geometry.bytes(),
+        layout: spec.geometry.layout(),
+        sequence: 0,
+        generation,
+        custody,
+        donors: sessions.iter().map(|session| session.donor.identity.clone()).collect(),
+        slabs: Vec::new(),
+    }
+}
+
+async fn request(
+    session: &mut Session,
+    volume: VolumeId,
+    geometry: Geometry,
+    slabs: impl Iterator<Item = u32>,
+) -> Result<Vec<Region>, DonorError> {
+    session.tell(Request::Open(volume)).await?;
+    let mut regions = Vec::new();
+    for slab in slabs {
+        let bytes = geometry.bytes_of(slab as usize);
+        regions.push(session.ask(Request::Grant { volume, slab, bytes }).await?);
+    }
+    Ok(regions)
+}

@@ -1,0 +1,209 @@
+//! The pool, as one command finds it.
+//!
+//! A borrower does not gossip. It greets the members that it was given, then all that those know,
+//! and hangs up on the donors that it has no use for.
+
+mod create;
+mod lock;
+mod report;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+pub use create::{Grants, Spec};
+pub use lock::Locked;
+pub(crate) use lock::Standing;
+pub use report::{DonorState, PoolDonor, PoolStatus, PoolVolume};
+use swapmeet_protocol::limits::MAX_MEMBERS;
+use swapmeet_protocol::{
+    Answer, ChannelError, DonorError, Identity, Key, Listing, Member, Refusal, Request, Session,
+};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::VolumeError;
+
+/// Once one donor has answered, the others get at least this long, and more on a slow network.
+const MIN_GRACE: Duration = Duration::from_millis(250);
+/// How long to wait for another command to let go of a name or a volume.
+const RIVAL_PATIENCE: Duration = Duration::from_secs(3);
+const RIVAL_POLL: Duration = Duration::from_millis(20);
+
+/// The way to a pool.
+#[derive(Clone)]
+pub struct Access {
+    /// Some of its members.
+    pub join: Vec<SocketAddr>,
+    /// Its key.
+    pub key: Key,
+    /// This host's address, if the route is not to choose it.
+    pub local: Option<IpAddr>,
+}
+
+/// Control channels to the donors that answer.
+pub struct Pool {
+    access: Access,
+    present: Vec<Present>,
+    /// All that anybody has heard of.
+    members: BTreeMap<SocketAddr, Member>,
+    called: BTreeSet<SocketAddr>,
+    calls: JoinSet<(SocketAddr, Result<Greeting, DonorError>)>,
+    /// Why calls have failed.
+    failures: BTreeMap<SocketAddr, DonorError>,
+}
+
+struct Present {
+    session: Session,
+    volumes: Vec<Listing>,
+}
+
+type Greeting = (Present, Vec<Member>);
+
+impl Access {
+    pub(crate) async fn open(&self, donor: SocketAddr) -> Result<Session, DonorError> {
+        let local = self.local.filter(|local| local.is_ipv4() == donor.is_ipv4());
+        Session::open(local, donor, &self.key).await
+    }
+
+    fn allows(&self, donor: SocketAddr) -> bool {
+        donor.ip().is_loopback() || self.key != Key::NONE
+    }
+
+    async fn greet(&self, donor: SocketAddr) -> Result<Greeting, DonorError> {
+        let mut session = self.open(donor).await?;
+        let members = session.ask(Request::Meet(Vec::new())).await?;
+        let volumes = session.ask(Request::List).await?;
+        Ok((Present { session, volumes }, members))
+    }
+}
+
+impl Pool {
+    /// Finds the donors that answer promptly. One that has just gone silent holds up nothing.
+    pub async fn find(access: Access) -> Result<Self, VolumeError> {
+        if let Some(&remote) = access.join.iter().find(|&&donor| !access.allows(donor)) {
+            return Err(VolumeError::NoKey(remote));
+        }
+        let mut pool = Self {
+            access,
+            present: Vec::new(),
+            members: BTreeMap::new(),
+            called: BTreeSet::new(),
+            calls: JoinSet::new(),
+            failures: BTreeMap::new(),
+        };
+        let start = Instant::now();
+        pool.access.join.clone().into_iter().for_each(|donor| pool.call(donor));
+        while pool.present.is_empty() {
+            if !pool.hear_one().await? {
+                return Err(VolumeError::NoAnswer(pool.absences().unwrap_or_default()));
+            }
+        }
+        let grace = MIN_GRACE.max(3 * start.elapsed());
+        while timeout(grace, pool.hear_one()).await.unwrap_or(Ok(false))? {}
+        Ok(pool)
+    }
+
+    /// Waits for the slow donors too.
+    async fn find_all(&mut self) -> Result<(), VolumeError> {
+        while self.hear_one().await? {}
+        Ok(())
+    }
+
+    fn call(&mut self, donor: SocketAddr) {
+        if self.access.allows(donor) && self.called.len() < MAX_MEMBERS && self.called.insert(donor)
+        {
+            let access = self.access.clone();
+            self.calls.spawn(async move { (donor, access.greet(donor).await) });
+        }
+    }
+
+    /// Returns whether any call was still under way.
+    async fn hear_one(&mut self) -> Result<bool, VolumeError> {
+        let Some(Ok((address, outcome))) = self.calls.join_next().await else { return Ok(false) };
+        let is_named = self.access.join.contains(&address);
+        match outcome {
+            Ok(greeting) => self.welcome(greeting),
+            Err(DonorError::Channel(ChannelError::WrongKey)) if is_named => {
+                return Err(VolumeError::WrongKey(address));
+            }
+            Err(error @ DonorError::Channel(ChannelError::Version(_))) if is_named => {
+                return Err(VolumeError::Version(address, error));
+            }
+            Err(error) => drop(self.failures.insert(address, error)),
+        }
+        Ok(true)
+    }
+
+    fn welcome(&mut self, (donor, members): Greeting) {
+        if self.place_of(donor.identity()).is_some() {
+            return;
+        }
+        self.called.insert(donor.identity().address);
+        // Every command takes locks in this order, so that of two rivals one gets them all.
+        let incarnation = donor.identity().incarnation;
+        let place = self.present.partition_point(|it| it.identity().incarnation < incarnation);
+        self.present.insert(place, donor);
+        for member in members {
+            let address = member.identity.address;
+            if member.is_up {
+                self.call(address);
+            }
+            if self.members.len() < MAX_MEMBERS {
+                self.members.entry(address).or_insert(member);
+            }
+        }
+    }
+
+    fn place_of(&self, donor: &Identity) -> Option<usize> {
+        self.present.binary_search_by_key(&donor.incarnation, |it| it.identity().incarnation).ok()
+    }
+
+    /// Whether an empty memserver has taken `donor`'s place, so that its copies are surely gone.
+    fn has_restarted(&self, donor: &Identity) -> bool {
+        self.present.iter().any(|it| it.identity().succeeds(donor))
+    }
+
+    /// The donors that have not answered, in words, if there are any.
+    fn absences(&self) -> Option<String> {
+        let has_answered = |address: &SocketAddr| {
+            let is_at =
+                |it: &Present| [it.session.route.remote, it.identity().address].contains(address);
+            self.present.iter().any(is_at)
+        };
+        let known: BTreeSet<_> = self.called.iter().chain(self.members.keys()).collect();
+        let describe = |address: &SocketAddr| {
+            let name = self.members.get(address).map(|it| format!("{} at ", it.identity.name));
+            let cause = self.failures.get(address).unwrap_or(&DonorError::Silent);
+            format!("{}{address}: {cause}", name.unwrap_or_default())
+        };
+        let absent: Vec<_> =
+            known.into_iter().filter(|it| !has_answered(it)).map(describe).collect();
+        (!absent.is_empty()).then(|| absent.join("; "))
+    }
+}
+
+impl Present {
+    fn identity(&self) -> &Identity {
+        &self.session.donor.identity
+    }
+
+    /// Asks again for a while if another command is in the way.
+    async fn ask_in_turn<T: Answer>(&mut self, request: Request) -> Result<T, DonorError> {
+        let deadline = Instant::now() + RIVAL_PATIENCE;
+        loop {
+            match self.session.ask(request.clone()).await {
+                Err(DonorError::Refused(Refusal::Busy)) if Instant::now() < deadline => {
+                    sleep(RIVAL_POLL).await;
+                }
+                answer => return answer,
+            }
+        }
+    }
+}
+
+/// Blames the donor at the other end of `session`.
+pub(crate) fn blame(session: &Session) -> impl Fn(DonorError) -> VolumeError + use<> {
+    let name = session.donor.identity.name.clone();
+    move |error| VolumeError::Donor(name.clone(), error)
+}

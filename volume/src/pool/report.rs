@@ -1,0 +1,145 @@
+//! What `swapmeet pool` shows: every donor and every volume.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::SocketAddr;
+
+use serde::Serialize;
+use swapmeet_protocol::{DonorInfo, Identity, Kind, Layout, Name, Record, SlabCopy};
+
+use super::Pool;
+use crate::State;
+
+/// Every donor and volume, by name.
+#[derive(Debug, Serialize)]
+pub struct PoolStatus {
+    /// The donors.
+    pub donors: Vec<PoolDonor>,
+    /// The volumes that any donor in reach holds.
+    pub volumes: Vec<PoolVolume>,
+}
+
+/// One donor of a pool.
+#[derive(Debug, Serialize)]
+pub struct PoolDonor {
+    /// Its name.
+    pub name: Name,
+    /// Where it listens.
+    pub address: SocketAddr,
+    /// Its zone.
+    pub zone: Name,
+    /// Whether it lends.
+    pub state: DonorState,
+    /// The most that it lends, or 0 if it is down.
+    pub lend_bytes: u64,
+    /// What it has lent, or 0 if it is down.
+    pub held_bytes: u64,
+    /// Its price. Every donor gives its memory away.
+    pub ask: f64,
+}
+
+/// Whether a donor lends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DonorState {
+    /// It does.
+    Up,
+    /// It keeps what it has, and takes no more.
+    Draining,
+    /// It does not answer.
+    Down,
+}
+
+/// One volume of a pool.
+#[derive(Debug, Serialize)]
+pub struct PoolVolume {
+    /// Its name in the pool.
+    pub name: Name,
+    /// What it is for.
+    pub kind: Kind,
+    /// The state of its worst slab, by its record and the donors that answer.
+    pub state: State,
+    /// Where it is attached.
+    pub host: Option<Name>,
+    /// What it offers.
+    pub size_bytes: u64,
+    /// How many copies it should have.
+    pub copies: u8,
+    /// The donors that it uses.
+    pub donors: Vec<Name>,
+}
+
+impl Pool {
+    /// Describes it.
+    pub async fn status(mut self) -> PoolStatus {
+        let mut records = Vec::new();
+        for volume in BTreeSet::from_iter(self.listings().map(|listing| listing.volume)) {
+            records.extend(self.fetch(volume).await);
+        }
+        let mut volumes: Vec<_> = records.iter().map(|record| self.describe(record)).collect();
+        volumes.sort_by(|one, other| one.name.cmp(&other.name));
+
+        let heard_of = (self.members.values().map(|member| &member.identity))
+            .chain(records.iter().flat_map(|record| &record.donors))
+            .map(PoolDonor::down);
+        let present = self.present.iter().map(|donor| PoolDonor::present(&donor.session.donor));
+        let by_address = BTreeMap::from_iter(heard_of.chain(present).map(|it| (it.address, it)));
+        let mut donors: Vec<_> = by_address.into_values().collect();
+        donors.sort_by(|one, other| one.name.cmp(&other.name));
+        PoolStatus { donors, volumes }
+    }
+
+    fn describe(&self, record: &Record) -> PoolVolume {
+        let Layout::Mirrored { copies, .. } = record.layout;
+        // For each donor: whether its copies may still exist, and whether they can be reached.
+        let standing = |donor| match self.place_of(donor).map(|place| &self.present[place]) {
+            Some(present) => [present.volumes.iter().any(|it| it.volume == record.volume); 2],
+            None => [!self.has_restarted(donor), false],
+        };
+        let standings: Vec<_> = record.donors.iter().map(standing).collect();
+        let state_of = |slab: &Vec<SlabCopy>| {
+            let current = || slab.iter().filter(|copy| copy.is_current);
+            let [existing, usable] = [0, 1].map(|which| {
+                current().filter(|copy| standings[usize::from(copy.donor)][which]).count() as u64
+            });
+            State::of_slab(existing, usable, copies)
+        };
+        let mut donors: Vec<_> = record.donors.iter().map(|donor| donor.name.clone()).collect();
+        donors.sort();
+        PoolVolume {
+            name: record.name.clone(),
+            kind: record.kind,
+            state: record.slabs.iter().map(state_of).max().unwrap_or(State::Failed),
+            host: record.host().cloned(),
+            size_bytes: record.size_bytes,
+            copies,
+            donors,
+        }
+    }
+}
+
+impl PoolDonor {
+    fn down(Identity { name, zone, address, .. }: &Identity) -> Self {
+        let (name, zone, state) = (name.clone(), zone.clone(), DonorState::Down);
+        Self { name, address: *address, zone, state, lend_bytes: 0, held_bytes: 0, ask: 0.0 }
+    }
+
+    fn present(donor: &DonorInfo) -> Self {
+        Self {
+            state: if donor.is_stopping { DonorState::Draining } else { DonorState::Up },
+            lend_bytes: donor.lend_bytes,
+            held_bytes: donor.held_bytes,
+            ..Self::down(&donor.identity)
+        }
+    }
+}
+
+impl fmt::Display for DonorState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Up => "up",
+            Self::Draining => "draining",
+            Self::Down => "down",
+        })
+    }
+}
