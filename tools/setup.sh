@@ -4,9 +4,10 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
 build_packages=(build-essential clang cmake libclang-dev pkg-config)
+client_packages=(fio libnbd-bin qemu-utils)
 lab_packages=(
-    busybox-static cpio fio ibverbs-providers iproute2 kmod libibverbs1 librdmacm1 mdadm mount
-    qemu-system-x86 util-linux xz-utils zstd
+    busybox-static cpio cryptsetup-bin e2fsprogs ibverbs-providers iproute2 kmod libibverbs1
+    librdmacm1 mdadm mount qemu-system-x86 util-linux xfsprogs xz-utils zstd "${client_packages[@]}"
 )
 
 fail() {
@@ -45,19 +46,20 @@ is_installed() {
         grep -E "^installed( .*)? $1[ ,]" >/dev/null
 }
 
-prepare_build() {
-    install_missing "${build_packages[@]}"
+# build PACKAGE...: installs these and what the build needs, and builds every program.
+build() {
+    install_missing "${build_packages[@]}" "$@"
+    cargo build --release --workspace
 }
 
-# Also builds the programs that the guests run.
 prepare_lab() {
     [[ $(uname -m) == x86_64 ]] || fail "the lab's guests run this host's programs, and are x86-64"
+    # A backported qemu-utils makes way for QEMU itself, and then has to be installed again.
     install_missing "${build_packages[@]}" "${lab_packages[@]}"
-    cargo build --release --workspace
+    build "${lab_packages[@]}"
 }
 
 # lab SUBCOMMAND [OPTION...]
 lab() {
-    prepare_lab
     exec cargo run --release --quiet --bin lab -- "$@"
 }

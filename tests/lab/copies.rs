@@ -12,7 +12,8 @@ use crate::observe::{Pages, SLAB_PAGES, expect_io_error, pages_held, wait_until_
 #[test]
 fn one_to_four_copies_lie_on_as_many_donors_over_ipv6() -> Result<()> {
     in_lab(Plan::with_donors(4), |lab| {
-        let pool = Pool::start_at(lab, 16, |donor| donor.ipv6().into())?;
+        let pool =
+            Pool::start_on(lab, &Vec::from_iter(lab.donors()), 16, |donor| donor.ipv6().into())?;
         let pages = SLAB_PAGES / 2..5 * SLAB_PAGES / 2;
         for copies in 1..=4 {
             let swap = pool.raw_device(&format!("--size 16M --copies {copies}"))?;

@@ -2,9 +2,11 @@
 
 mod copies;
 mod device;
+mod file_systems;
 mod observe;
 mod outages;
 mod refusals;
 mod stopping;
 mod swapping;
 mod the_lab;
+mod transports;

@@ -127,3 +127,12 @@ pub(crate) fn threads(guest: &Guest, pid: u32) -> Result<Vec<Thread>> {
     };
     guest.run(&format!("cat /proc/{pid}/task/*/stat"))?.lines().map(parse).collect()
 }
+
+pub(crate) fn major_faults(guest: &Guest, pid: u32) -> Result<u64> {
+    Ok(threads(guest, pid)?.iter().map(|thread| thread.major_faults).sum())
+}
+
+pub(crate) fn mib_swapped_in(guest: &Guest) -> Result<u64> {
+    let pages: u64 = guest.run("sed -n 's/^pswpin //p' /proc/vmstat")?.trim().parse()?;
+    Ok(pages * PAGE as u64 / MIB)
+}

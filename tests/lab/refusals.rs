@@ -32,6 +32,7 @@ fn every_obstacle_is_refused_with_its_cause_and_remedy() -> Result<()> {
             an_ordinary_user_is_refused,
             a_low_memlock_limit_is_refused,
             a_wrong_key_is_refused,
+            no_key_is_refused_beyond_loopback,
             another_protocol_version_is_refused,
             no_donor_answering_is_refused,
             a_pool_too_small_is_refused,
@@ -74,6 +75,14 @@ fn a_wrong_key_is_refused(setting: &Setting) -> Result<()> {
     setting.refuses(&command, &["different key", "--key-file"])
 }
 
+fn no_key_is_refused_beyond_loopback(setting: &Setting) -> Result<()> {
+    for command in [setting.swap(), setting.memserver()] {
+        let command = command.replace(&format!("--key-file {}", setting.pool.key_file), "");
+        setting.refuses(&command, &["without a key", "--key-file"])?;
+    }
+    Ok(())
+}
+
 fn another_protocol_version_is_refused(setting: &Setting) -> Result<()> {
     let donor = &setting.lab.donors()[0];
     let address = format!("{}:7499", donor.ipv4());
@@ -92,17 +101,17 @@ fn no_donor_answering_is_refused(setting: &Setting) -> Result<()> {
 }
 
 fn a_pool_too_small_is_refused(setting: &Setting) -> Result<()> {
-    let command = setting.pool.swap_command("--size 48M");
+    let command = setting.pool.command("swap --size 48M");
     setting.refuses(&command, &["has room for", "32 MiB", "--size"])
 }
 
 fn fewer_donors_than_copies_are_refused(setting: &Setting) -> Result<()> {
-    setting.refuses(&setting.pool.swap_command("--size 16M --copies 3"), &["--copies 1"])
+    setting.refuses(&setting.pool.command("swap --size 16M --copies 3"), &["--copies 1"])
 }
 
 fn a_bad_size_is_refused(setting: &Setting) -> Result<()> {
     for (size, words) in [("plenty", "plenty"), ("1M", "16 MiB"), ("17T", "16 TiB")] {
-        let command = setting.pool.swap_command(&format!("--size {size}"));
+        let command = setting.pool.command(&format!("swap --size {size}"));
         setting.ends_with(2, &command, &[words])?;
     }
     Ok(())
@@ -123,7 +132,7 @@ impl Setting<'_> {
 
     /// A command that works when nothing is in its way.
     fn swap(&self) -> String {
-        self.pool.swap_command(WHOLE_POOL)
+        self.pool.command(&format!("swap {WHOLE_POOL} --transport rdma"))
     }
 
     fn swap_from(&self, donor: &str) -> String {
@@ -133,7 +142,7 @@ impl Setting<'_> {
 
     fn memserver(&self) -> String {
         let (address, key_file) = (self.borrower().ipv4(), &self.pool.key_file);
-        format!("memserver --lend 16M --listen {address} --key-file {key_file}")
+        format!("memserver --lend 16M --listen {address} --key-file {key_file} --transport rdma")
     }
 
     fn refuses(&self, command: &str, words: &[&str]) -> Result<()> {

@@ -1,10 +1,12 @@
 //! The main job: a borrower with no disk and default sysctls swaps to its donors.
 
 use anyhow::Result;
-use swapmeet_lab::{Guest, Lab, MIB, PAGE, Plan, Pool, Process, State, Swap, daemon_memory_bound};
+use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, Process, State, Swap, daemon_memory_bound};
 use swapmeet_tests::{check, in_lab};
 
-use crate::observe::{expect_no_failed_request, expect_waiting, threads};
+use crate::observe::{
+    expect_no_failed_request, expect_waiting, major_faults, mib_swapped_in, threads,
+};
 
 const PLAN: Plan = Plan::with_donors(3);
 const VOLUME_MIB: u64 = 2 * PLAN.borrower_mib;
@@ -21,7 +23,7 @@ fn a_workload_of_twice_the_ram_verifies_and_the_daemon_stays_out_of_swap() -> Re
         assert!(min_free_kbytes(lab.borrower())? > default_reserve);
         swap.daemon.wait_for_log("min_free_kbytes")?;
 
-        let faults_at_start = major_faults(&swap)?;
+        let faults_at_start = major_faults(swap.borrower, swap.daemon.pid())?;
         check!(&swap =>
             twice_a_cgroups_limit_verifies,
             twice_the_ram_verifies,
@@ -29,7 +31,7 @@ fn a_workload_of_twice_the_ram_verifies_and_the_daemon_stays_out_of_swap() -> Re
             the_daemon_stays_within_its_memory_bound,
             the_queue_threads_never_allocated,
         );
-        assert_eq!(major_faults(&swap)?, faults_at_start);
+        assert_eq!(major_faults(swap.borrower, swap.daemon.pid())?, faults_at_start);
         assert_eq!(swap.status()?.state, State::Healthy);
         expect_no_failed_request(lab.borrower())
     })
@@ -60,7 +62,7 @@ fn a_donor_killed_in_mid_run_costs_no_page() -> Result<()> {
 fn swapping_waits_while_every_link_is_cut_and_then_goes_on() -> Result<()> {
     in_lab(Plan::with_donors(2), |lab| {
         let swap = Pool::start(lab, 256)?.swap("--size 256M")?;
-        let faults_at_start = major_faults(&swap)?;
+        let faults_at_start = major_faults(swap.borrower, swap.daemon.pid())?;
         // All of the RAM is more than fits, so the last part of the fill cannot do without swap.
         let mut workload = overload(lab.borrower(), PLAN.borrower_mib)?;
         workload.line_with("fill 70%")?;
@@ -69,7 +71,7 @@ fn swapping_waits_while_every_link_is_cut_and_then_goes_on() -> Result<()> {
         lab.borrower().restore_link();
         workload.succeed()?;
 
-        assert_eq!(major_faults(&swap)?, faults_at_start);
+        assert_eq!(major_faults(swap.borrower, swap.daemon.pid())?, faults_at_start);
         check!(&swap => the_queue_threads_never_allocated);
         expect_no_failed_request(lab.borrower())
     })
@@ -129,15 +131,6 @@ fn twice_the_ram_mib(guest: &Guest) -> Result<u64> {
     Ok(2 * guest.memory_figure("/proc/meminfo", "MemTotal")?.div_ceil(MIB))
 }
 
-fn mib_swapped_in(guest: &Guest) -> Result<u64> {
-    let pages: u64 = guest.run("sed -n 's/^pswpin //p' /proc/vmstat")?.trim().parse()?;
-    Ok(pages * PAGE as u64 / MIB)
-}
-
 fn min_free_kbytes(guest: &Guest) -> Result<u64> {
     Ok(guest.run("cat /proc/sys/vm/min_free_kbytes")?.trim().parse()?)
-}
-
-fn major_faults(swap: &Swap) -> Result<u64> {
-    Ok(threads(swap.borrower, swap.daemon.pid())?.iter().map(|thread| thread.major_faults).sum())
 }

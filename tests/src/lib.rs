@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+pub mod conformance;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{LazyLock, Mutex, PoisonError};
@@ -12,12 +14,16 @@ use swapmeet_lab::{Lab, Plan};
 /// Runs `scenario` in a fresh lab. Labs take turns, or their guests would starve each other of CPU.
 pub fn in_lab(plan: Plan, scenario: impl FnOnce(&Lab) -> Result<()>) -> Result<()> {
     static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    Lab::run(plan, programs(), scenario)
+}
+
+/// The directory of the programs under test.
+pub fn programs() -> &'static Path {
     static PROGRAMS: LazyLock<PathBuf> = LazyLock::new(|| {
         std::env::var_os("SWAPMEET_LAB_PROGRAMS").map_or_else(build_programs, PathBuf::from)
     });
-
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    Lab::run(plan, &PROGRAMS, scenario)
+    &PROGRAMS
 }
 
 /// `cargo test` does not build other crates' programs, and debug builds crawl under emulation.

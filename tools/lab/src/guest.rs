@@ -79,12 +79,7 @@ impl Guest {
 
     /// A figure from `/proc/meminfo`, or from a file laid out like it, in bytes.
     pub fn memory_figure(&self, file: &str, field: &str) -> Result<u64> {
-        let figures = self.run(&format!("cat {file}"))?;
-        let kib = figures
-            .lines()
-            .find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.strip_suffix("kB"))
-            .with_context(|| format!("{file} has no {field}"))?;
-        Ok(kib.trim().parse::<u64>()? << 10)
+        crate::memory_figure(&self.run(&format!("cat {file}"))?, field)
     }
 
     /// Ends it as a power cut would.

@@ -17,9 +17,11 @@ pub const PATIENCE: Duration = Duration::from_secs(180);
 /// Polls until `holds` says yes. `what` completes "gave up waiting until".
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
     let deadline = Instant::now() + PATIENCE;
+    let mut pause = Duration::from_millis(5);
     while !holds()? {
         ensure!(Instant::now() < deadline, "gave up waiting until {what}");
-        thread::sleep(Duration::from_millis(300));
+        thread::sleep(pause);
+        pause = Duration::from_millis(300).min(2 * pause);
     }
     Ok(())
 }

@@ -5,13 +5,12 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use rustix::process::Signal;
-use serde::Deserialize;
 
-use crate::MIB;
 use crate::guest::Guest;
 use crate::lab::Lab;
 use crate::process::{PATIENCE, Process, wait_until};
 use crate::tool::output_of;
+use crate::{MIB, State, Status};
 
 const PORT: u16 = 7464;
 
@@ -23,10 +22,11 @@ pub fn daemon_memory_bound(queues: u64, volume_bytes: u64) -> u64 {
 /// A memserver on every donor, all with one key.
 pub struct Pool<'lab> {
     lab: &'lab Lab,
+    donors: Vec<&'lab Guest>,
     lend_mib: u64,
     /// The key, at a path that every guest can read.
     pub key_file: String,
-    /// Where each memserver listens, in the order of [`Lab::donors`].
+    /// Where each memserver listens, in the order of the donors.
     pub addresses: Vec<SocketAddr>,
     /// The memservers, in the same order.
     pub memservers: Vec<Process<'lab>>,
@@ -35,12 +35,13 @@ pub struct Pool<'lab> {
 impl<'lab> Pool<'lab> {
     /// Has every donor lend `lend_mib`, over IPv4.
     pub fn start(lab: &'lab Lab, lend_mib: u64) -> Result<Self> {
-        Self::start_at(lab, lend_mib, |donor| donor.ipv4().into())
+        Self::start_on(lab, &Vec::from_iter(lab.donors()), lend_mib, |donor| donor.ipv4().into())
     }
 
-    /// Has every donor lend `lend_mib`, at the address that `address_of` picks.
-    pub fn start_at(
+    /// Has each of `donors` lend `lend_mib`, at the address that `address_of` picks.
+    pub fn start_on(
         lab: &'lab Lab,
+        donors: &[&'lab Guest],
         lend_mib: u64,
         address_of: impl Fn(&Guest) -> IpAddr,
     ) -> Result<Self> {
@@ -51,13 +52,14 @@ impl<'lab> Pool<'lab> {
         }
         let mut pool = Self {
             lab,
+            donors: donors.to_vec(),
             lend_mib,
             key_file: key_file.display().to_string(),
-            addresses: lab.donors().iter().map(|donor| (address_of(donor), PORT).into()).collect(),
+            addresses: donors.iter().map(|donor| (address_of(donor), PORT).into()).collect(),
             memservers: Vec::new(),
         };
         pool.memservers =
-            (0..lab.donors().len()).map(|donor| pool.spawn(donor)).collect::<Result<_>>()?;
+            (0..donors.len()).map(|donor| pool.spawn(donor)).collect::<Result<_>>()?;
         for (memserver, address) in pool.memservers.iter_mut().zip(&pool.addresses) {
             memserver.line_with(&address.to_string())?;
         }
@@ -73,18 +75,24 @@ impl<'lab> Pool<'lab> {
         Ok(())
     }
 
-    /// The command line that asks this pool for swap.
-    pub fn swap_command(&self, options: &str) -> String {
-        let join: Vec<_> = self.addresses.iter().map(SocketAddr::to_string).collect();
-        format!("swapmeet swap --join {} --key-file {} {options}", join.join(","), self.key_file)
+    /// The command line `swapmeet WORDS`, for this pool.
+    pub fn command(&self, words: &str) -> String {
+        format!("swapmeet {words} {}", self.flags())
     }
 
     /// Gives the borrower swap in this pool.
     pub fn swap(&self, options: &str) -> Result<Swap<'lab>> {
-        let borrower = self.lab.borrower();
-        let mut daemon = borrower.spawn(&self.swap_command(options))?;
-        let device = daemon.line_with("/dev/ublkb")?;
-        Ok(Swap { borrower, daemon, device })
+        self.swap_on(self.lab.borrower(), options)
+    }
+
+    /// Gives any guest swap in this pool.
+    pub fn swap_on(&self, guest: &'lab Guest, options: &str) -> Result<Swap<'lab>> {
+        self.serve(guest, "swap", &format!("swap {options}"))
+    }
+
+    /// Serves a named volume as a block device.
+    pub fn attach(&self, guest: &'lab Guest, name: &'static str) -> Result<Swap<'lab>> {
+        self.serve(guest, name, &format!("attach {name}"))
     }
 
     /// As [`Pool::swap`], but with the kernel's swapping turned off, so the device is free for I/O.
@@ -94,20 +102,30 @@ impl<'lab> Pool<'lab> {
         Ok(swap)
     }
 
+    fn serve(&self, borrower: &'lab Guest, name: &'static str, words: &str) -> Result<Swap<'lab>> {
+        let mut daemon = borrower.spawn(&self.command(words))?;
+        let device = daemon.line_with("/dev/ublkb")?;
+        Ok(Swap { borrower, name, daemon, device })
+    }
+
     fn spawn(&self, donor: usize) -> Result<Process<'lab>> {
-        let Self { lend_mib, key_file, addresses, .. } = self;
-        let address = addresses[donor];
-        self.lab.donors()[donor].spawn(&format!(
-            "memserver --lend {lend_mib}M --listen {address} --key-file {key_file}"
-        ))
+        let (lend_mib, address, flags) = (self.lend_mib, self.addresses[donor], self.flags());
+        self.donors[donor]
+            .spawn(&format!("memserver --lend {lend_mib}M --listen {address} {flags}"))
+    }
+
+    fn flags(&self) -> String {
+        let join: Vec<_> = self.addresses.iter().map(SocketAddr::to_string).collect();
+        format!("--join {} --key-file {}", join.join(","), self.key_file)
     }
 }
 
-/// A swap volume, and the daemon that serves it.
+/// A volume, and the daemon that serves it.
 pub struct Swap<'lab> {
     /// Where it is served.
     pub borrower: &'lab Guest,
-    /// `swapmeet swap`.
+    name: &'static str,
+    /// `swapmeet swap` or `swapmeet attach`.
     pub daemon: Process<'lab>,
     /// `/dev/ublkbN`.
     pub device: String,
@@ -116,7 +134,7 @@ pub struct Swap<'lab> {
 impl Swap<'_> {
     /// What `swapmeet status` says.
     pub fn status(&self) -> Result<Status> {
-        let json = self.borrower.run("swapmeet status swap --json")?;
+        let json = self.borrower.run(&format!("swapmeet status {} --json", self.name))?;
         serde_json::from_str(&json).with_context(|| format!("cannot read the status {json}"))
     }
 
@@ -132,48 +150,7 @@ impl Swap<'_> {
 
     /// Detaches the volume, and waits for its daemon to end well.
     pub fn detach(mut self) -> Result<()> {
-        self.borrower.run("swapmeet detach swap")?;
+        self.borrower.run(&format!("swapmeet detach {}", self.name))?;
         self.daemon.succeed().map(drop)
     }
-}
-
-/// The parts of `swapmeet status --json` that the lab uses. They are declared here, apart from the
-/// product's own types, so that a change of spelling fails a test.
-#[derive(Debug, Deserialize)]
-#[expect(missing_docs, reason = "the fields are the product's interface")]
-pub struct Status {
-    pub state: State,
-    pub device: String,
-    pub worker_pid: u32,
-    pub size_bytes: u64,
-    pub copies: u64,
-    pub held_bytes: u64,
-    pub written_bytes: u64,
-    pub checksum_errors: u64,
-    pub queue_allocations: u64,
-    pub donors: Vec<DonorStatus>,
-}
-
-/// One donor in a [`Status`].
-#[derive(Debug, Deserialize)]
-#[expect(missing_docs, reason = "the fields are the product's interface")]
-pub struct DonorStatus {
-    pub name: String,
-    pub transport: String,
-    pub held_bytes: u64,
-    pub reachable: bool,
-}
-
-/// The state of a volume.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum State {
-    /// Every slab has all its copies.
-    Healthy,
-    /// Some slab lacks a copy.
-    Degraded,
-    /// Some slab has no reachable copy.
-    Waiting,
-    /// Some data is lost.
-    Failed,
 }

@@ -18,6 +18,6 @@ pub(crate) fn output_of(command: &mut Command) -> Result<Vec<u8>> {
 }
 
 /// As [`output_of`], for a tool that prints text.
-pub(crate) fn text_of(command: &mut Command) -> Result<String> {
+pub fn text_of(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output_of(command)?)?)
 }

@@ -12,8 +12,7 @@ use memmap2::MmapMut;
 use rustix::fs::{Mode, OFlags};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use swapmeet_lab::PAGE;
-
-use crate::stamp::stamped;
+use swapmeet_lab::stamp::stamped;
 
 const RACE_REQUEST_PAGES: u16 = 8;
 

@@ -5,7 +5,6 @@
 mod agent;
 mod device;
 mod memory;
-mod stamp;
 mod workload;
 
 use std::io::{self, Write};

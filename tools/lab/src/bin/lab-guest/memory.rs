@@ -7,8 +7,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
 use swapmeet_lab::PAGE;
-
-use crate::stamp::Stamp;
+use swapmeet_lab::stamp::Stamp;
 
 pub(crate) fn find(pid: u32) -> Result<()> {
     let mut output = BufWriter::new(io::stdout().lock());

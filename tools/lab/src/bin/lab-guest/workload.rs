@@ -6,9 +6,8 @@ use std::{fs, hint, process, thread};
 
 use anyhow::Result;
 use memmap2::MmapMut;
+use swapmeet_lab::stamp::{Stamp, stamped};
 use swapmeet_lab::{MIB, PAGE};
-
-use crate::stamp::{Stamp, stamped};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {

@@ -4,6 +4,7 @@
 
 mod bench;
 mod demo;
+mod local_demo;
 mod mirror;
 
 use anyhow::{Context, Result};
@@ -13,7 +14,11 @@ use clap::Parser;
 #[command(about = "Runs swapmeet in QEMU guests. The host's own swap is never touched")]
 enum Command {
     /// Swap a workload to three donors, kill one of them, and verify every page
-    Demo,
+    Demo {
+        /// Use no guests: donors on loopback, and an NBD export
+        #[arg(long)]
+        local: bool,
+    },
     /// Compare swapmeet with md-raid1 over two NVMe-oF/RDMA RAM disks
     Bench(bench::Options),
 }
@@ -23,7 +28,8 @@ fn main() -> Result<()> {
     let this_program = std::env::current_exe()?;
     let programs = this_program.parent().context("this program is in no directory")?;
     match command {
-        Command::Demo => demo::run(programs),
+        Command::Demo { local: false } => demo::run(programs),
+        Command::Demo { local: true } => local_demo::run(programs),
         Command::Bench(options) => bench::run(&options, programs),
     }
 }

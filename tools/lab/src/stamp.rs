@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use anyhow::{Result, bail};
-use swapmeet_lab::PAGE;
+
+use crate::PAGE;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"lab page");
 const HEADER_BYTES: usize = 24;
@@ -13,20 +14,23 @@ const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Decides every byte of a page. Version 0 is a page of zeros, as one that was never written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Stamp {
-    pub(crate) page: u64,
-    pub(crate) version: u64,
+pub struct Stamp {
+    /// Its number.
+    pub page: u64,
+    /// Tells one write of it from another.
+    pub version: u64,
 }
 
 impl Stamp {
     /// What the header of `bytes` claims, whether or not the rest bears it out.
-    pub(crate) fn claimed_by(bytes: &[u8]) -> Option<Self> {
+    pub fn claimed_by(bytes: &[u8]) -> Option<Self> {
         let &[magic, page, version, ..] = bytes.as_chunks().0 else { return None };
         let [magic, page, version] = [magic, page, version].map(u64::from_le_bytes);
         (magic == MAGIC).then_some(Self { page, version })
     }
 
-    pub(crate) fn write(self, bytes: &mut [u8]) {
+    /// Fills a page.
+    pub fn write(self, bytes: &mut [u8]) {
         if self.version == 0 {
             return bytes.fill(0);
         }
@@ -41,13 +45,15 @@ impl Stamp {
         }
     }
 
-    pub(crate) fn matches(self, bytes: &[u8]) -> bool {
+    /// Whether every byte is right.
+    pub fn matches(self, bytes: &[u8]) -> bool {
         let mut expected = [0; PAGE];
         self.write(&mut expected);
         bytes == expected
     }
 
-    pub(crate) fn verify(self, bytes: &[u8]) -> Result<()> {
+    /// The same, but says what was found instead.
+    pub fn verify(self, bytes: &[u8]) -> Result<()> {
         if self.matches(bytes) {
             return Ok(());
         }
@@ -62,7 +68,7 @@ impl Stamp {
 }
 
 /// Pairs each page of `buffer` with the stamp that it has as one of `pages`.
-pub(crate) fn stamped(
+pub fn stamped(
     buffer: &mut [u8],
     pages: Range<u64>,
     version: u64,

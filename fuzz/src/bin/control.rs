@@ -1,0 +1,18 @@
+//! A donor's port, up to the end of the greeting, and the messages after it.
+
+#![no_main]
+
+use futures_util::FutureExt;
+use swapmeet_protocol::{Caller, Key, Reply, Request};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let stream = tokio::io::join(bytes, tokio::io::sink());
+    let caller = Caller::accept(stream, &Key::random()).now_or_never();
+    assert!(!matches!(caller, Some(Ok(Caller::Control(_)))), "it was admitted without the key");
+    if let Ok(Request::Store(record)) = postcard::from_bytes(bytes) {
+        record.is_sound();
+    }
+    if let Ok(Reply::Refused(refusal)) = postcard::from_bytes(bytes) {
+        assert!(!refusal.to_string().contains(char::is_control));
+    }
+});

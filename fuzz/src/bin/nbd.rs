@@ -1,0 +1,10 @@
+//! The NBD socket, before and after the handshake.
+
+#![no_main]
+
+use swapmeet_nbd_target::fuzz;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    fuzz::handshake(bytes);
+    fuzz::requests(bytes, 100_000);
+});

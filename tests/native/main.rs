@@ -1,0 +1,44 @@
+//! Tests that run the real programs on this host, over TCP on loopback and without privilege.
+
+mod export;
+mod hostile;
+mod membership;
+mod volumes;
+
+use anyhow::Result;
+use swapmeet_lab::local::LocalPool;
+
+/// The pages of a volume of 16 MiB.
+const PAGES: std::ops::Range<u64> = 0..4096;
+
+/// Donors `a`, `b` and so on, which lend so many MiB.
+fn pool(lend_mib: &[u64]) -> Result<LocalPool> {
+    LocalPool::start(swapmeet_tests::programs(), lend_mib)
+}
+
+/// Checks that `swapmeet COMMAND` fails, and that its error has all of `words`.
+#[track_caller]
+fn refuses(pool: &LocalPool, command: &str, words: &[&str]) {
+    let output = pool.swapmeet(command).output().expect("swapmeet starts");
+    let log = String::from_utf8_lossy(&output.stderr);
+    let error = log.lines().last().unwrap_or_default();
+    assert!(
+        output.status.code() == Some(1) && error.starts_with("error: "),
+        "{command}: {output:?}"
+    );
+    assert!(words.iter().all(|words| error.contains(words)), "{command}: {error}");
+}
+
+#[test]
+fn the_transport_contract_holds_over_tcp() {
+    swapmeet_tests::conformance::run([127, 0, 0, 1].into(), swapmeet_host::Transport::Tcp);
+}
+
+#[test]
+fn the_local_demo_runs_to_its_end() -> Result<()> {
+    let mut demo = std::process::Command::new(swapmeet_tests::programs().join("lab"));
+    let output = demo.args(["demo", "--local"]).output()?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && text.contains("pages are right"), "{output:?}");
+    Ok(())
+}

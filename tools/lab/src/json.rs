@@ -1,0 +1,82 @@
+//! The parts of the product's JSON that the lab uses. They are declared here, apart from the
+//! product's own types, so that a change of spelling fails a test.
+
+#![expect(missing_docs, reason = "the fields are the product's interface")]
+
+use serde::Deserialize;
+
+/// `swapmeet status NAME --json`.
+#[derive(Debug, Deserialize)]
+pub struct Status {
+    pub kind: String,
+    pub state: State,
+    pub reason: Option<String>,
+    pub device: String,
+    pub worker_pid: u32,
+    pub size_bytes: u64,
+    pub copies: u64,
+    pub held_bytes: u64,
+    pub written_bytes: u64,
+    pub checksum_errors: u64,
+    pub queue_allocations: u64,
+    pub donors: Vec<DonorStatus>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct DonorStatus {
+    pub name: String,
+    pub transport: String,
+    pub why_not_rdma: Option<String>,
+    pub held_bytes: u64,
+    pub reachable: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Healthy,
+    Degraded,
+    Waiting,
+    Failed,
+}
+
+/// `swapmeet pool --json`.
+#[derive(Debug, Deserialize)]
+pub struct PoolStatus {
+    pub donors: Vec<PoolDonor>,
+    pub volumes: Vec<PoolVolume>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct PoolDonor {
+    pub name: String,
+    pub address: String,
+    pub zone: String,
+    pub state: String,
+    pub lend_bytes: u64,
+    pub held_bytes: u64,
+    pub ask: f64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct PoolVolume {
+    pub name: String,
+    pub kind: String,
+    pub state: State,
+    pub host: Option<String>,
+    pub size_bytes: u64,
+    pub copies: u64,
+    pub donors: Vec<String>,
+}
+
+impl PoolStatus {
+    /// What all the donors hold together.
+    pub fn held_bytes(&self) -> u64 {
+        self.donors.iter().map(|donor| donor.held_bytes).sum()
+    }
+
+    /// The names of the donors that are up, run together.
+    pub fn up(&self) -> String {
+        self.donors.iter().filter(|it| it.state == "up").map(|it| it.name.as_str()).collect()
+    }
+}

@@ -1,0 +1,103 @@
+//! A pool of real processes on this host's loopback. It needs no guests and no privilege.
+
+mod daemon;
+mod nbd;
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+pub use daemon::Daemon;
+pub use nbd::Nbd;
+use tempfile::TempDir;
+
+use crate::tool::{output_of, text_of};
+use crate::{PoolStatus, Status};
+
+/// Memservers that share a key, and the way to run `swapmeet` against them.
+pub struct LocalPool {
+    /// In the order in which they were started.
+    pub donors: Vec<Daemon>,
+    /// What commands are given as `--join`. It starts as the first donor alone.
+    pub join: String,
+    /// The commands' run directory, within the pool's own.
+    pub run_dir: &'static str,
+    programs: PathBuf,
+    directory: TempDir,
+}
+
+impl LocalPool {
+    /// Starts donors `a`, `b` and so on, each in a zone of its own, from the binaries in `programs`.
+    pub fn start(programs: &Path, lend_mib: &[u64]) -> Result<Self> {
+        let directory = tempfile::Builder::new().prefix("swapmeet-").tempdir()?;
+        let (donors, programs) = (Vec::new(), programs.to_owned());
+        let mut pool = Self { donors, join: String::new(), run_dir: "run", programs, directory };
+        output_of(pool.swapmeet("keygen").arg(pool.path("key")))?;
+        for (name, lend_mib) in ('a'..).zip(lend_mib) {
+            pool.add_donor(&name.to_string(), &format!("--lend {lend_mib}M --listen 127.0.0.1:0"))?;
+            pool.join = pool.donors[0].line.clone();
+        }
+        Ok(pool)
+    }
+
+    /// Starts a memserver, and waits for its address.
+    pub fn add_donor(&mut self, name: &str, options: &str) -> Result<()> {
+        let memserver =
+            self.command("memserver", &format!("--name {name} --zone {name} {options}"));
+        self.donors.push(Daemon::start(memserver)?);
+        Ok(())
+    }
+
+    /// A place for a file that ends with the pool.
+    pub fn path(&self, name: impl AsRef<OsStr>) -> PathBuf {
+        self.directory.path().join(name.as_ref())
+    }
+
+    /// The command line `swapmeet WORDS`.
+    pub fn swapmeet(&self, words: &str) -> Command {
+        self.command("swapmeet", words)
+    }
+
+    /// Runs `swapmeet WORDS`, which must succeed, and returns its standard output.
+    pub fn run(&self, words: &str) -> Result<String> {
+        text_of(&mut self.swapmeet(words))
+    }
+
+    /// Serves a volume on the socket `NAME.nbd`, and waits for its URI.
+    pub fn attach(&self, name: &str, options: &str) -> Result<Daemon> {
+        Daemon::start(self.swapmeet(&format!("attach {name} --nbd {name}.nbd {options}")))
+    }
+
+    /// Connects to a volume that is attached.
+    pub fn connect(&self, name: &str) -> Result<Nbd> {
+        Nbd::connect(&self.path(format!("{name}.nbd")))
+    }
+
+    /// What `swapmeet status NAME` says.
+    pub fn status(&self, name: &str) -> Result<Status> {
+        let json = self.run(&format!("status {name} --json"))?;
+        serde_json::from_str(&json).with_context(|| format!("cannot read the status {json}"))
+    }
+
+    /// What `swapmeet pool` says.
+    pub fn survey(&self) -> Result<PoolStatus> {
+        let json = self.run("pool --json")?;
+        serde_json::from_str(&json).with_context(|| format!("cannot read the pool {json}"))
+    }
+
+    /// It runs in the pool's directory, under an ordinary user's memlock limit, and ends with the
+    /// thread that starts it.
+    fn command(&self, program: &str, words: &str) -> Command {
+        let mut command = Command::new("prlimit");
+        command.args(["--memlock=65536", "setpriv", "--pdeathsig=KILL"]);
+        if rustix::process::geteuid().is_root() {
+            command.args(["--bounding-set=-all", "--inh-caps=-all"]);
+        }
+        command.arg(self.programs.join(program)).args(words.split_whitespace());
+        command.current_dir(&self.directory).env_remove("SWAPMEET_JOIN");
+        command.env("SWAPMEET_KEY_FILE", self.path("key")).env("SWAPMEET_RUN_DIR", self.run_dir);
+        command.envs((!self.join.is_empty()).then_some(("SWAPMEET_JOIN", &self.join)));
+        command
+    }
+}

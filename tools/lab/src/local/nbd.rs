@@ -1,0 +1,85 @@
+//! The least of an NBD client, one request at a time.
+
+use std::io::{Read, Write};
+use std::ops::Range;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use crate::stamp::stamped;
+use crate::{PAGE, PATIENCE};
+
+const REQUEST_PAGES: u64 = 256;
+
+/// A connection that has finished its handshake.
+pub struct Nbd(pub UnixStream);
+
+impl Nbd {
+    /// Connects to the default export.
+    pub fn connect(socket: &Path) -> Result<Self> {
+        let mut stream = UnixStream::connect(socket)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.write_all(b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\0")?;
+        // The greeting, the size and the flags.
+        stream.read_exact(&mut [0; 18 + 8 + 2])?;
+        Ok(Self(stream))
+    }
+
+    /// A request's header. Command 0 reads, and 1 writes.
+    pub fn header(command: u16, offset: u64, bytes: u32) -> Vec<u8> {
+        let magic_and_flags = &b"\x25\x60\x95\x13\0\0"[..];
+        [
+            magic_and_flags,
+            &command.to_be_bytes(),
+            &[0; 8],
+            &offset.to_be_bytes(),
+            &bytes.to_be_bytes(),
+        ]
+        .concat()
+    }
+
+    /// Fills `bytes` from `offset`.
+    pub fn read_at(&mut self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        self.exchange(&Self::header(0, offset, bytes.len().try_into()?))?;
+        Ok(self.0.read_exact(bytes)?)
+    }
+
+    /// Stores `bytes` at `offset`.
+    pub fn write_at(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.exchange(&[&Self::header(1, offset, bytes.len().try_into()?), bytes].concat())
+    }
+
+    /// Writes `pages`, stamped with `version`.
+    pub fn write(&mut self, pages: Range<u64>, version: u64) -> Result<()> {
+        requests(pages).try_for_each(|(pages, mut buffer)| {
+            stamped(&mut buffer, pages.clone(), version)
+                .for_each(|(stamp, page)| stamp.write(page));
+            self.write_at(pages.start * PAGE as u64, &buffer)
+        })
+    }
+
+    /// Fails unless each of `pages` has `version`. Version 0 is zeros.
+    pub fn verify(&mut self, pages: Range<u64>, version: u64) -> Result<()> {
+        requests(pages).try_for_each(|(pages, mut buffer)| {
+            self.read_at(pages.start * PAGE as u64, &mut buffer)?;
+            stamped(&mut buffer, pages, version).try_for_each(|(stamp, page)| stamp.verify(page))
+        })
+    }
+
+    fn exchange(&mut self, request: &[u8]) -> Result<()> {
+        let mut reply = [0; 16];
+        self.0.write_all(request)?;
+        self.0.read_exact(&mut reply)?;
+        ensure!(reply[4..8] == [0; 4], "the export answered with error {}", reply[7]);
+        Ok(())
+    }
+}
+
+fn requests(pages: Range<u64>) -> impl Iterator<Item = (Range<u64>, Vec<u8>)> {
+    let starts = (0..).map(move |n| pages.start + n * REQUEST_PAGES);
+    starts.take_while(move |&start| start < pages.end).map(move |start| {
+        let pages = start..pages.end.min(start + REQUEST_PAGES);
+        (pages.clone(), vec![0; pages.count() * PAGE])
+    })
+}
