@@ -64,6 +64,19 @@ pub fn become_io_flusher() -> Result<(), HardenError> {
         .map_err(|error| HardenError::Privilege("leave the OOM killer's reach", error))
 }
 
+/// Lets this thread, and those that it starts, take half of the kernel's reserve of free memory.
+///
+/// A socket needs new memory to send a page that is being swapped out, at the very time when
+/// ordinary threads get none. Only real-time threads may go lower, so this is the least of those.
+pub fn reach_into_reserve() {
+    if let Err(error) = set_scheduler(libc::SCHED_RR, 1) {
+        log::warn!(
+            "swap over TCP could deadlock when memory runs out, because real-time scheduling was \
+             refused: {error}. Run with CAP_SYS_NICE, and outside any limit on real-time CPU"
+        );
+    }
+}
+
 /// Undoes [`become_io_flusher`] in a child, which must be free to wait for swap, and to be killed.
 pub fn become_ordinary() {
     let _ = configure_io_flusher_behavior(false);
@@ -125,6 +138,7 @@ pub fn runtime(helpers: usize) -> io::Result<Runtime> {
         .enable_all()
         .max_blocking_threads(helpers)
         .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
+        .on_thread_start(|| drop(set_scheduler(libc::SCHED_OTHER, 0)))
         .thread_name("helper")
         .thread_stack_size(STACK_BYTES)
         .build()
@@ -133,4 +147,13 @@ pub fn runtime(helpers: usize) -> io::Result<Runtime> {
 fn raise_limit(resource: Resource) {
     let maximum = getrlimit(resource).maximum;
     let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+}
+
+fn set_scheduler(policy: i32, sched_priority: i32) -> io::Result<()> {
+    let parameters = libc::sched_param { sched_priority };
+    // SAFETY: the parameters are only read.
+    match unsafe { libc::sched_setscheduler(0, policy, &raw const parameters) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }

@@ -83,8 +83,9 @@ fn run(args: &Args) -> anyhow::Result<()> {
     harden::abort_on_panic();
     logging::start()?;
     unknown.iter().for_each(|unknown| log::warn!("cannot join {unknown}"));
-    if let Err(error) = flusher {
-        log::warn!("two hosts that swap to each other could deadlock: {error}");
+    match flusher {
+        Ok(()) => harden::reach_into_reserve(),
+        Err(error) => log::warn!("two hosts that swap to each other could deadlock: {error}"),
     }
     let transport = match locked {
         Ok(()) => Ok(args.transport),

@@ -76,7 +76,7 @@ impl Daemon {
         site: Site,
         priority: Option<u16>,
     ) -> anyhow::Result<()> {
-        let front = Front::start(site, &ears.name, volume.status().size_bytes, queues).await;
+        let front = Front::start(site, &ears.name, &volume, queues).await;
         let device = front.as_ref().map(Front::location).unwrap_or_default();
         let mut daemon = Self { ears, volume, device, detachers: Vec::new(), is_forced: false };
         let served = async { daemon.serve(front?, priority).await }.await;

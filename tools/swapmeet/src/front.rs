@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use swapmeet_host::memory;
+use swapmeet_host::{harden, memory};
 use swapmeet_nbd_target::{Export, Socket};
 use swapmeet_protocol::Name;
 use swapmeet_ublk_target::{Device, Prepared};
-use swapmeet_volume::{Queue, Serving};
+use swapmeet_volume::{Queue, Volume};
 use tokio::time::{sleep, timeout};
 
 use crate::swap_area;
@@ -20,7 +20,7 @@ const FAREWELL_POLL: Duration = Duration::from_millis(5);
 
 /// Where a front end will be, made ready before the volume is touched.
 pub(crate) enum Site {
-    Ublk(Prepared, Serving),
+    Ublk(Prepared),
     Nbd(Socket),
 }
 
@@ -33,12 +33,14 @@ impl Front {
     pub(crate) async fn start(
         site: Site,
         name: &Name,
-        size_bytes: u64,
+        volume: &Volume,
         queues: Vec<Queue>,
     ) -> anyhow::Result<Self> {
+        let size_bytes = volume.status().size_bytes;
         Ok(match site {
-            Site::Ublk(prepared, serving) => {
-                memory::raise_reserve(serving.reserve_bytes()).context(
+            Site::Ublk(prepared) => {
+                harden::reach_into_reserve();
+                memory::raise_reserve(volume.reserve_bytes()).context(
                     "make /proc/sys writable, because vm.min_free_kbytes must be raised",
                 )?;
                 Self::Ublk(Device::start(&prepared, size_bytes, queues).await?)

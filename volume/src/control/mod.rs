@@ -40,11 +40,6 @@ impl Serving {
     pub fn buffer_bytes(self) -> u64 {
         u64::from(self.queues) * u64::from(Queue::DEPTH) * Queue::BUFFER_BYTES as u64
     }
-
-    /// The RAM that the kernel must keep free, for a transport in software to make its packets.
-    pub fn reserve_bytes(self) -> u64 {
-        (12 << 20) + 2 * self.buffer_bytes()
-    }
 }
 
 impl Volume {
@@ -62,6 +57,13 @@ impl Volume {
     /// What it is for.
     pub fn kind(&self) -> Kind {
         self.shared.record.borrow().kind
+    }
+
+    /// The RAM that the kernel must keep free, for a transport in software to make its packets.
+    pub fn reserve_bytes(&self) -> u64 {
+        // Half of it can be used, and what was sent to silent donors stays in it for a while.
+        let silent_donors = u64::from(self.shared.map.geometry.copies() - 1).max(1);
+        (12 << 20) + 2 * silent_donors * self.shared.serving.buffer_bytes()
     }
 
     /// How it is doing.

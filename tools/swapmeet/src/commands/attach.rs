@@ -34,15 +34,16 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         ublk::check_host()?;
         let serving = args.serve.serving(ublk::max_queues())?;
         let prepared = Prepared::new(serving.buffer_bytes())?;
-        return super::control(serve(args, serving, || Ok(Site::Ublk(prepared, serving))));
+        return super::control(serve(args, serving, || Ok(Site::Ublk(prepared))));
     };
     let serving = args.serve.serving(MAX_QUEUES)?;
     let locked = harden::lock_in_ram(serving.buffer_bytes() + nbd::MAX_MEMORY_BYTES);
     let hardened = locked.and(harden::become_io_flusher());
     harden::abort_on_panic();
     super::control(serve(args, serving, || {
-        if let Err(error) = hardened {
-            log::warn!("do not swap to this export: {error}");
+        match hardened {
+            Ok(()) => harden::reach_into_reserve(),
+            Err(error) => log::warn!("do not swap to this export: {error}"),
         }
         Ok(Site::Nbd(nbd::Socket::bind(path)?))
     }))

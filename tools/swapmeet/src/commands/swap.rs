@@ -34,7 +34,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let spec = args.shape.spec(Name::lossy(&format!("{}.{}", swapmeet_host::name(), args.name)));
     ublk::check_host()?;
     let serving = args.serve.serving(ublk::max_queues())?;
-    let site = Site::Ublk(Prepared::new(serving.buffer_bytes())?, serving);
+    let site = Site::Ublk(Prepared::new(serving.buffer_bytes())?);
     super::control(async {
         let access = flags::access(&args.pool)?;
         let mut ears = Ears::open(&args.serve.run_dir, &args.name)?;
