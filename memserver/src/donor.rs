@@ -53,9 +53,11 @@ impl Donor {
             Request::Grant { volume, slab, bytes } => {
                 self.grant(volume, slab, bytes).await.map(Reply::Granted)
             }
-            Request::Store(record) => {
-                self.ledger().store(record).map(|(gate, fence)| apply(fence, gate)).map(done)
-            }
+            Request::Store(record) => self
+                .ledger()
+                .store(session, record)
+                .map(|(gate, fence)| apply(fence, gate))
+                .map(done),
             Request::Commit(volume) => self.commit(volume).map(done),
             Request::Lock(volume) => {
                 self.ledger().get(volume)?.lock(session).cloned().map(Reply::Record)
@@ -63,8 +65,8 @@ impl Donor {
             Request::Connect { volume, generation, queue } => {
                 self.admit(volume, generation, queue).map(Reply::Ticket)
             }
-            Request::SaveChecksums { volume, slab, table } => {
-                self.ledger().get(volume)?.save_checksums(slab, table).map(done)
+            Request::SaveChecksums { volume, generation, slab, table } => {
+                self.as_writer(volume, generation, |it| it.save_checksums(slab, table)).map(done)
             }
             Request::LoadChecksums { volume, slab } => {
                 Ok(Reply::Checksums(self.ledger().get(volume)?.checksums(slab)?.to_vec()))
@@ -151,10 +153,20 @@ impl Donor {
         if queue >= MAX_QUEUES {
             return Err(Refusal::Invalid);
         }
+        self.as_writer(volume, generation, |holding| Ok(holding.gate.admit(queue)))
+    }
+
+    /// Does `work` for the writer of `generation`, unless that has been fenced.
+    fn as_writer<T>(
+        &self,
+        volume: VolumeId,
+        generation: u64,
+        work: impl FnOnce(&mut Holding<Gate, Slab>) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
         let mut ledger = self.ledger();
         let holding = ledger.get(volume)?;
         apply(holding.admit(generation)?, &holding.gate);
-        Ok(holding.gate.admit(queue))
+        work(holding)
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{MAX_COPIES, MAX_MEMBERS, MAX_SLABS};
-use crate::{Identity, Name, Region, VolumeId};
+use crate::{Identity, Incarnation, Name, Region, VolumeId};
 
 /// What a volume is, where its copies are, and who may write to it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +61,8 @@ pub enum Custody {
     Attached {
         /// Where.
         host: Name,
+        /// Tells this claim from every other.
+        writer: Incarnation,
     },
     /// It has none, and the checksums of the last one are saved.
     Detached {
@@ -79,6 +81,13 @@ pub struct SlabCopy {
     pub region: Region,
     /// Whether it holds every acknowledged write.
     pub is_current: bool,
+}
+
+impl Custody {
+    /// A new claim by `host`.
+    pub fn claim(host: Name) -> Self {
+        Self::Attached { host, writer: Incarnation::random() }
+    }
 }
 
 impl Record {
@@ -105,7 +114,7 @@ impl Record {
     /// The host that serves the volume.
     pub fn host(&self) -> Option<&Name> {
         match &self.custody {
-            Custody::Attached { host } => Some(host),
+            Custody::Attached { host, .. } => Some(host),
             Custody::Detached { .. } => None,
         }
     }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use tokio::net::{TcpSocket, TcpStream};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     Channel, ChannelError, DonorInfo, Key, Listing, Member, Record, Refusal, Region, Reply,
@@ -16,6 +16,9 @@ use crate::{
 const PROMPT_DEADLINE: Duration = Duration::from_secs(4);
 /// For it to carry out a request that may mean zeroing or freeing gigabytes.
 const SLOW_DEADLINE: Duration = Duration::from_secs(60);
+/// For another command to let go of a name or a volume.
+const RIVAL_PATIENCE: Duration = Duration::from_secs(3);
+const RIVAL_POLL: Duration = Duration::from_millis(20);
 
 /// A control channel to a donor. After any error but a refusal, it is of no further use.
 pub struct Session {
@@ -77,6 +80,19 @@ impl Session {
     /// Makes a request whose only answer is that it is done.
     pub async fn tell(&mut self, request: Request) -> Result<(), DonorError> {
         self.ask(request).await
+    }
+
+    /// Makes a request, and asks again for a while if another command is in the way.
+    pub async fn ask_in_turn<T: Answer>(&mut self, request: Request) -> Result<T, DonorError> {
+        let deadline = Instant::now() + RIVAL_PATIENCE;
+        loop {
+            match self.ask(request.clone()).await {
+                Err(DonorError::Refused(Refusal::Busy)) if Instant::now() < deadline => {
+                    sleep(RIVAL_POLL).await;
+                }
+                answer => return answer,
+            }
+        }
     }
 
     /// Makes a request.

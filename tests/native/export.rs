@@ -91,6 +91,23 @@ fn a_client_holds_off_a_detach_but_not_a_signal_and_loses_nothing() -> Result<()
 }
 
 #[test]
+fn a_forced_detach_in_mid_write_leaves_every_page_readable() -> Result<()> {
+    let pool = pool(&[16; 2])?;
+    pool.run("create db --size 16M")?;
+    for _ in 0..5 {
+        let _daemon = pool.attach("db", "")?;
+        let mut export = pool.connect("db")?;
+        export.read_at(0, &mut vec![0; 16 << 20])?;
+        export.write(PAGES, 1)?;
+        thread::scope(|scope| {
+            scope.spawn(move || (2..).try_for_each(|version| export.write(PAGES, version)));
+            pool.run("detach db --force")
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
 fn the_socket_is_private_may_have_any_name_and_replaces_no_file() -> Result<()> {
     let pool = pool(&[32; 2])?;
     pool.run("create db --size 16M")?;

@@ -76,6 +76,35 @@ fn of_creators_that_race_for_a_name_one_wins() -> Result<()> {
 }
 
 #[test]
+fn a_slow_donor_is_asked_for_the_name_too() -> Result<()> {
+    let pool = pool(&[16, 32])?;
+    pool.run("create db --size 16M --copies 1")?;
+    assert_eq!(pool.survey()?.volumes[0].donors, ["b"]);
+    pool.donors[1].signal(Signal::STOP)?;
+    thread::scope(|scope| {
+        scope.spawn(|| refuses(&pool, "create db --size 16M --copies 1", &["already exists"]));
+        thread::sleep(std::time::Duration::from_secs(1));
+        pool.donors[1].signal(Signal::CONT)
+    })
+}
+
+#[test]
+fn a_name_that_two_pools_each_had_is_refused_until_one_volume_is_deleted() -> Result<()> {
+    let mut pool = pool(&[16])?;
+    let first = std::mem::take(&mut pool.join);
+    pool.add_donor("b", "--lend 16M --listen 127.0.0.1:0")?;
+    for donor in &pool.donors {
+        pool.run(&format!("create db --size 16M --copies 1 --join {}", donor.line))?;
+    }
+    pool.join = format!("{first},{}", pool.donors[1].line);
+    wait_until("both answer", || Ok(pool.survey()?.volumes.len() == 2))?;
+    refuses(&pool, "attach db --nbd db.nbd", &["more than one", "--on DONOR"]);
+    pool.run("delete db --on a")?;
+    assert_eq!(pool.survey()?.volumes[0].donors, ["b"]);
+    pool.attach("db", "").map(drop)
+}
+
+#[test]
 fn of_hosts_that_race_to_attach_one_wins() -> Result<()> {
     let pool = pool(&[16; 3])?;
     pool.run("create db --size 16M")?;

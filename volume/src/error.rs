@@ -76,8 +76,8 @@ pub enum VolumeError {
     NotInReach(Name, String),
     /// Creators that shared no donor have each made one.
     #[error(
-        "more than one volume is called {0}, because they were made while the pool was split. Stop \
-         the donors of the one that is not wanted; `swapmeet pool` lists them"
+        "more than one volume is called {0}. Find their donors in `swapmeet pool`, and free the \
+         wrong one with `swapmeet delete {0} --on DONOR`"
     )]
     Ambiguous(Name),
     /// It is the swap of some host.

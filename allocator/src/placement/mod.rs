@@ -4,7 +4,7 @@
 //!    a volume takes the roomiest of the shortest arcs that it fits in. So only neighbours share a
 //!    slab, and a few machines that reboot together seldom have all the copies of anything.
 //! 2. *How much each.* One slab after another goes to the donor with the most room left, so that
-//!    donors of any sizes run out together. No zone gets more than one copy of everything.
+//!    donors of any sizes run out together. No zone gets more copies than it must.
 //! 3. *Which slabs.* The shares are laid end to end, zone by zone, and cut into one row for each
 //!    copy. A column is then a slab's donors, and changes only where a share ends.
 
@@ -58,11 +58,9 @@ struct Attempt<'a> {
     offers: &'a [Offer],
     slabs: u64,
     copies: usize,
-    shares_zones: bool,
+    /// The most copies of a slab that one zone may have.
+    per_zone: u64,
 }
-
-/// What may hold only one copy of a slab: a zone, or one donor in it.
-type Domain<'a> = (&'a Name, Option<usize>);
 
 /// Gives each of `slabs` slabs `copies` different donors, in different zones where that fits.
 pub fn place(offers: &[Offer], slabs: u64, copies: usize) -> Result<Placement, PlacementError> {
@@ -72,8 +70,8 @@ pub fn place(offers: &[Offer], slabs: u64, copies: usize) -> Result<Placement, P
     let mut ring: Vec<_> = (0..offers.len()).filter(|&it| offers[it].free_slabs > 0).collect();
     ring.sort_by_cached_key(|&donor| xxh64(offers[donor].name.as_str().as_bytes(), 0));
     let preferred: Vec<_> = ring.iter().copied().filter(|&it| !offers[it].is_last_resort).collect();
-    for shares_zones in [false, true] {
-        let attempt = Attempt { offers, slabs, copies, shares_zones };
+    for per_zone in 1..=copies as u64 {
+        let (attempt, shares_zones) = (Attempt { offers, slabs, copies, per_zone }, per_zone > 1);
         if let Some(donors) = attempt.best_arc(&preferred).or_else(|| attempt.best_arc(&ring)) {
             return Ok(Placement { slabs: attempt.cut(attempt.shares(&donors)), shares_zones });
         }
@@ -86,8 +84,8 @@ pub fn place(offers: &[Offer], slabs: u64, copies: usize) -> Result<Placement, P
 impl Attempt<'_> {
     fn best_arc(&self, ring: &[usize]) -> Option<Vec<usize>> {
         let arc = |start| ring.iter().copied().cycle().skip(start).take(ring.len());
-        // One donor more than it takes lets the shares even out.
-        let min_length = ring.len().min(self.copies + 1);
+        // One donor more than it takes lets the shares even out. With one copy it only adds risk.
+        let min_length = ring.len().min(self.copies + usize::from(self.copies > 1));
         let rank = |start| {
             let length = self.donors_needed(arc(start))?.max(min_length);
             let free = || arc(start).take(length).map(|donor| self.offers[donor].free_slabs);
@@ -105,8 +103,8 @@ impl Attempt<'_> {
     fn donors_needed(&self, mut donors: impl Iterator<Item = usize>) -> Option<usize> {
         let (mut held, mut unplaced) = (BTreeMap::new(), self.slabs * self.copies as u64);
         let last = donors.position(|donor| {
-            let held = held.entry(self.domain(donor)).or_insert(0);
-            let more = self.offers[donor].free_slabs.min(self.slabs - *held);
+            let held = held.entry(&self.offers[donor].zone).or_insert(0);
+            let more = self.most(donor).min(self.per_zone * self.slabs - *held);
             *held += more;
             unplaced = unplaced.saturating_sub(more);
             unplaced == 0
@@ -122,8 +120,9 @@ impl Attempt<'_> {
         while (shares.len() as u64) < self.slabs * self.copies as u64
             && let Some((is_preferred, free, donor)) = roomiest.pop()
         {
-            let held = held.entry(self.domain(donor)).or_insert(0);
-            if free > 0 && *held < self.slabs {
+            let held = held.entry(&self.offers[donor].zone).or_insert(0);
+            let has_room = self.offers[donor].free_slabs - free < self.most(donor);
+            if has_room && *held < self.per_zone * self.slabs {
                 *held += 1;
                 shares.push(donor);
                 roomiest.push((is_preferred, free - 1, donor));
@@ -144,7 +143,7 @@ impl Attempt<'_> {
         (0..slabs).map(column).collect()
     }
 
-    fn domain(&self, donor: usize) -> Domain<'_> {
-        (&self.offers[donor].zone, self.shares_zones.then_some(donor))
+    fn most(&self, donor: usize) -> u64 {
+        self.offers[donor].free_slabs.min(self.slabs)
     }
 }

@@ -55,6 +55,12 @@ fn copies_share_a_zone_only_when_they_must() {
 }
 
 #[test]
+fn with_fewer_zones_than_copies_every_zone_still_gets_one() {
+    let pool = offers([("a", 99), ("a", 99), ("a", 99), ("b", 10)]);
+    assert_eq!(held(&place(&pool, 10, 3).unwrap(), 3), 10);
+}
+
+#[test]
 fn the_borrowers_zone_gets_only_what_fits_nowhere_else() {
     let pool = offers([("own", 999), ("a", 20), ("b", 20)]);
     assert_eq!(held(&place(&pool, 20, 2).unwrap(), 0), 0);

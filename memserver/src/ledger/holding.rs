@@ -89,15 +89,14 @@ impl<G, S> Holding<G, S> {
         Ok(())
     }
 
-    /// Takes a later record. The same one may come again, if its answer was lost.
-    pub(super) fn store(&mut self, record: Record) -> Result<Fence, Refusal> {
+    /// Takes a later record from a writer that has not been fenced, or from the lock's holder. The
+    /// same one may come again, if its answer was lost.
+    pub(super) fn store(&mut self, session: SessionId, record: Record) -> Result<Fence, Refusal> {
+        let is_later = self.record.as_ref().is_none_or(|it| it.sequence < record.sequence);
+        let may_store = record.generation >= self.generation || self.locked_by == Some(session);
         if !record.is_sound() {
             return Err(Refusal::Invalid);
-        } else if self
-            .record
-            .as_ref()
-            .is_some_and(|it| it.sequence >= record.sequence && *it != record)
-        {
+        } else if !(is_later && may_store) && self.record.as_ref() != Some(&record) {
             return Err(Refusal::Outdated);
         }
         let fence = self.advance(record.generation + u64::from(record.host().is_none()));

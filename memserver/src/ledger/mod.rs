@@ -111,9 +111,13 @@ impl<G, S> Ledger<G, S> {
         Ok(&holding.gate)
     }
 
-    pub(crate) fn store(&mut self, record: Record) -> Result<(&G, Fence), Refusal> {
+    pub(crate) fn store(
+        &mut self,
+        session: SessionId,
+        record: Record,
+    ) -> Result<(&G, Fence), Refusal> {
         let holding = self.get(record.volume)?;
-        let fence = holding.store(record)?;
+        let fence = holding.store(session, record)?;
         Ok((&holding.gate, fence))
     }
 

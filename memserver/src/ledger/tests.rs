@@ -16,13 +16,13 @@ fn ledger() -> Ledger<(), ()> {
     let mut ledger = Ledger::new(6 * MIB);
     ledger.open(FIRST, A, ()).unwrap();
     ledger.open(SECOND, B, ()).unwrap();
-    assert!(ledger.store(record(0, 0, None)).is_ok());
+    assert!(ledger.store(FIRST, record(0, 0, None)).is_ok());
     ledger.get(A).unwrap().commit().unwrap();
     ledger
 }
 
 fn record(sequence: u64, generation: u64, host: Option<&str>) -> Record {
-    let attached = host.map(|host| Custody::Attached { host: Name::lossy(host) });
+    let attached = host.map(|host| Custody::claim(Name::lossy(host)));
     Record {
         volume: A,
         name: Name::lossy("db"),
@@ -61,7 +61,7 @@ fn requests_outside_the_limits_change_nothing() {
         assert_eq!(ledger.reserve(A, slab, bytes, PLENTY), Err(Refusal::Invalid));
     }
     assert_eq!(ledger.open(THIRD, A, ()), Err(Refusal::Invalid));
-    assert_eq!(ledger.store(record(u64::MAX, 1, None)), Err(Refusal::Invalid));
+    assert_eq!(ledger.store(FIRST, record(u64::MAX, 1, None)), Err(Refusal::Invalid));
     for (slab, bytes) in [(1, 8), (0, 2000)] {
         let saved = ledger.get(A).unwrap().save_checksums(slab, vec![0; bytes]);
         assert_eq!(saved, Err(Refusal::Invalid));
@@ -101,16 +101,17 @@ fn a_name_and_a_lock_each_have_one_holder_until_its_session_ends() {
 fn a_writer_is_fenced_by_its_detach_and_by_its_successor() {
     let mut ledger = ledger();
     assert_eq!(ledger.get(A).unwrap().admit(0), Err(Refusal::Outdated));
-    assert!(ledger.store(record(1, 1, Some("one"))).is_ok());
+    assert!(ledger.store(FIRST, record(1, 1, Some("one"))).is_ok());
     assert_eq!(ledger.get(A).unwrap().admit(1), Ok(Fence::Needless));
-    assert_eq!(ledger.store(record(2, 1, Some("one"))), Ok((&(), Fence::Needless)));
+    assert_eq!(ledger.store(FIRST, record(2, 1, Some("one"))), Ok((&(), Fence::Needless)));
 
-    assert_eq!(ledger.store(record(4, 1, None)), Ok((&(), Fence::Needed)));
-    assert_eq!(ledger.store(record(4, 1, None)), Ok((&(), Fence::Needless)));
-    assert_eq!(ledger.store(record(3, 1, Some("one"))), Err(Refusal::Outdated));
+    assert_eq!(ledger.store(FIRST, record(4, 1, None)), Ok((&(), Fence::Needed)));
+    assert_eq!(ledger.store(FIRST, record(4, 1, None)), Ok((&(), Fence::Needless)));
+    assert_eq!(ledger.store(FIRST, record(3, 1, Some("one"))), Err(Refusal::Outdated));
     assert_eq!(ledger.get(A).unwrap().admit(1), Err(Refusal::Outdated));
 
     assert_eq!(ledger.get(A).unwrap().admit(2), Ok(Fence::Needless));
     assert_eq!(ledger.get(A).unwrap().admit(3), Ok(Fence::Needed));
     assert_eq!(ledger.get(A).unwrap().admit(2), Err(Refusal::Outdated));
+    assert_eq!(ledger.store(FIRST, record(5, 2, None)), Err(Refusal::Outdated));
 }

@@ -22,8 +22,10 @@ const CMD_FLUSH: u16 = 3;
 const CMD_TRIM: u16 = 4;
 const CMD_WRITE_ZEROES: u16 = 6;
 
-/// FUA, NO_HOLE and FAST_ZERO. They ask for nothing that is not so anyway.
-const KNOWN_FLAGS: u16 = 1 << 0 | 1 << 1 | 1 << 4;
+// These flags ask for nothing that is not so anyway.
+const FUA: u16 = 1 << 0;
+const NO_HOLE: u16 = 1 << 1;
+const FAST_ZERO: u16 = 1 << 4;
 
 pub(super) const EIO: u32 = 5;
 const EINVAL: u32 = 22;
@@ -59,7 +61,9 @@ impl Request {
         let (offset, length) = rest.split_first_chunk()?;
         let (offset, length) =
             (u64::from_be_bytes(*offset), u32::from_be_bytes(*length.first_chunk()?));
-        let op = match u16::from_be_bytes(*command) {
+        let command = u16::from_be_bytes(*command);
+        let known_flags = if command == CMD_WRITE_ZEROES { FUA | NO_HOLE | FAST_ZERO } else { FUA };
+        let op = match command {
             _ if u32::from_be_bytes(*magic) != MAGIC => return None,
             CMD_DISC => return None,
             CMD_WRITE if length > MAX_REQUEST_BYTES => return None,
@@ -71,7 +75,7 @@ impl Request {
         };
         let bytes = offset..offset.saturating_add(length.into());
         let refusal = match op {
-            Some(_) if u16::from_be_bytes(*flags) & !KNOWN_FLAGS != 0 => EINVAL,
+            Some(_) if u16::from_be_bytes(*flags) & !known_flags != 0 => EINVAL,
             Some(Op::Flush) => {
                 return Some(Self { cookie, refusal: None, op: Op::Flush, bytes: 0..0 });
             }
@@ -79,7 +83,7 @@ impl Request {
             Some(op) if bytes.end <= size_bytes => {
                 return Some(Self { cookie, refusal: None, op, bytes });
             }
-            Some(Op::Write) => ENOSPC,
+            _ if matches!(command, CMD_WRITE | CMD_WRITE_ZEROES) => ENOSPC,
             _ => EINVAL,
         };
         let payload_bytes = if op == Some(Op::Write) { length.into() } else { 0 };

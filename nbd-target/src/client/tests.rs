@@ -52,6 +52,7 @@ fn a_request_that_fails_or_is_refused_does_not_disturb_the_next() {
         (request(READ, SIZE_BYTES - (1 << 20), 1 << 20), 5),
         (request(READ, SIZE_BYTES, 1), 22),
         (request(TRIM, usize::MAX, 2), 22),
+        (request(WRITE_ZEROES, SIZE_BYTES, 1), 28),
         (request(99, 0, 0), 22),
         ([request(WRITE, SIZE_BYTES - 1, 70_000), vec![1; 70_000]].concat(), 28),
         (request(READ, 0, (32 << 20) + 1), 75),

@@ -57,6 +57,8 @@ pub enum Request {
     SaveChecksums {
         /// The slab's holder.
         volume: VolumeId,
+        /// The writer's.
+        generation: u64,
         /// Its number in the volume.
         slab: u32,
         /// In a form that only borrowers read.

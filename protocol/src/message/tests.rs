@@ -48,11 +48,14 @@ fn requests() -> Vec<Request> {
         Request::Reserve(Name::lossy("db")),
         Request::Open(volume),
         Request::Grant { volume, slab, bytes: 2 << 20 },
-        Request::Store(record(Kind::Swap, Custody::Attached { host: Name::lossy("node7") })),
+        Request::Store(record(
+            Kind::Swap,
+            Custody::Attached { host: Name::lossy("node7"), writer: Incarnation([3; 16]) },
+        )),
         Request::Commit(volume),
         Request::Lock(volume),
         Request::Connect { volume, generation: 4, queue: 2 },
-        Request::SaveChecksums { volume, slab, table: vec![9; 3] },
+        Request::SaveChecksums { volume, generation: 4, slab, table: vec![9; 3] },
         Request::LoadChecksums { volume, slab },
         Request::Release(volume),
     ]

@@ -5,13 +5,13 @@
 //! So whoever finds a volume detached has found its newest record, and is its only writer (G7).
 
 use futures_util::future::join_all;
-use swapmeet_protocol::{Custody, DonorError, Kind, Record, Request, Session};
+use swapmeet_protocol::{Custody, DonorError, Kind, Record, Refusal, Request, Session};
 
 use super::shared::Shared;
 use super::{Serving, Volume};
 use crate::map::{CopySet, DonorIndex, Provenance};
 use crate::pool::{Standing, blame};
-use crate::{Locked, Queue, VolumeError};
+use crate::{Access, Locked, Queue, VolumeError};
 
 impl Volume {
     /// Becomes the writer of a detached volume. If this fails, the volume is left as it was.
@@ -27,7 +27,7 @@ impl Volume {
         let found = locked.record.clone();
         let claim = Record {
             generation: found.generation + 1,
-            custody: Custody::Attached { host: swapmeet_host::name() },
+            custody: Custody::claim(swapmeet_host::name()),
             ..found.clone()
         };
         let shared = Shared::new(locked.access.clone(), claim, serving)?;
@@ -35,11 +35,16 @@ impl Volume {
         gone.for_each(|(donor, _)| shared.lose(DonorIndex(donor)));
         load_checksums(&shared, &mut locked).await?;
 
+        let claim = shared.record.borrow().custody.clone();
         let attached = Self::claim(shared, &mut locked).await;
         if attached.is_err() {
+            // Some of its sessions may have broken, so this starts afresh.
+            let Locked { access, .. } = { locked };
             let restored = Record { sequence: found.sequence + 2, ..found };
-            let witnesses = locked.sessions().filter(|(donor, _)| witnesses.contains(donor));
-            join_all(witnesses.map(|(_, it)| it.tell(Request::Store(restored.clone())))).await;
+            let restore = |&donor: &u16| restore(&access, &restored, donor, &claim);
+            if !join_all(witnesses.iter().map(restore)).await.iter().any(Result::is_ok) {
+                log::warn!("no donor answered, so {} may stay attached", restored.name);
+            }
         }
         attached
     }
@@ -65,14 +70,37 @@ impl Volume {
             }
         };
         let last = self.last_record.insert(last);
-        let store =
-            async |donor| shared.reopen(donor).await?.tell(Request::Store(last.clone())).await;
+        let store = async |donor| {
+            let stored =
+                async { shared.reopen(donor).await?.tell(Request::Store(last.clone())).await };
+            match stored.await.inspect_err(|error| shared.heed(donor, error)) {
+                // An earlier try worked, and the next writer has come already.
+                Err(DonorError::Refused(Refusal::Outdated)) => Ok(()),
+                stored => stored,
+            }
+        };
         let witnesses = living_witnesses(shared, last);
         let stored = join_all(witnesses.iter().copied().map(store)).await;
         if witnesses.is_empty() || stored.iter().any(Result::is_ok) {
             return Ok(());
         }
         Err(needs(shared, witnesses))
+    }
+}
+
+/// Takes back `claim` on one donor, if that is what it has.
+async fn restore(
+    access: &Access,
+    record: &Record,
+    donor: u16,
+    claim: &Custody,
+) -> Result<(), DonorError> {
+    let mut session = access.open(record.donors[usize::from(donor)].address).await?;
+    let theirs: Record = session.ask_in_turn(Request::Lock(record.volume)).await?;
+    if theirs.custody == *claim {
+        session.tell(Request::Store(record.clone())).await
+    } else {
+        Ok(())
     }
 }
 
@@ -102,7 +130,8 @@ async fn save_on(shared: &Shared, donor: DonorIndex) -> Result<(), DonorError> {
     for (slab, copies) in (0..).zip(&shared.map.slabs) {
         if !copies.copies_on(|holder| holder == donor).is_empty() {
             let table = shared.map.save_checksums(Provenance { volume, generation, slab });
-            let saved = session.tell(Request::SaveChecksums { volume, slab, table }).await;
+            let saved =
+                session.tell(Request::SaveChecksums { volume, generation, slab, table }).await;
             saved.inspect_err(|error| shared.heed(donor, error))?;
         }
     }

@@ -7,7 +7,7 @@ mod watch;
 
 use std::rc::Rc;
 
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::join_all;
 use swapmeet_host::{Transport, harden};
 use swapmeet_protocol::{DonorError, Kind, Record, Refusal, Request, Session};
 use swapmeet_transport::Dialer;
@@ -133,8 +133,8 @@ impl Volume {
                     }
                 }
             };
-            for keeper in try_join_all(sessions.iter_mut().enumerate().map(connect)).await? {
-                tasks.spawn_local(keeper);
+            for keeper in join_all(sessions.iter_mut().enumerate().map(connect)).await {
+                tasks.spawn_local(keeper?);
             }
             queues.push(queue);
         }

@@ -56,6 +56,11 @@ enum Stage {
         bad: CopySet,
         holders: CopySet,
     },
+    /// The page's last write was cut short. What the buffer and `holders` have is to be its content.
+    Settling {
+        page: u64,
+        holders: CopySet,
+    },
 }
 
 /// What a request works with.
@@ -124,6 +129,7 @@ impl Request {
                 Stage::Mending { page, bad, holders } => {
                     self.mend(page, bad, holders | arrived, cx)
                 }
+                Stage::Settling { page, holders } => self.settle(page, holders | arrived, cx),
             };
             match flow {
                 Flow::Continue(stage) => self.stage = stage,
@@ -170,9 +176,7 @@ impl Request {
         match mem::replace(&mut self.stage, Stage::New) {
             Stage::New | Stage::Reading | Stage::Claiming(None) => {}
             Stage::Claiming(Some(turn)) => map.marks.leave(turn),
-            Stage::Writing { .. } | Stage::Checking { .. } | Stage::Mending { .. } => {
-                map.marks.release(&self.piece);
-            }
+            _ => map.marks.release(&self.piece),
         }
     }
 
@@ -207,6 +211,7 @@ impl Request {
         let change = if self.command.op == Op::Zero {
             cx.map.checksums.clear(self.piece.clone())
         } else {
+            cx.map.checksums.unsettle(self.piece.clone());
             self.replicate(self.piece.clone(), CopySet::ALL, holders, cx)?;
             cx.map.checksums.record(self.piece.start, &cx.buffer[self.local(&self.piece)])
         };
@@ -222,12 +227,21 @@ impl Request {
             cx.buffer.copy_within(PAGE_BYTES + start..PAGE_BYTES + end, start);
             return Flow::Continue(Stage::Writing { holders: CopySet::NONE });
         }
-        if self.verify(page..page + 1, cx) {
+        if cx.map.checksums.is_unsettled(page) && !arrived.is_empty() {
+            return Flow::Continue(Stage::Settling { page, holders: arrived });
+        } else if self.verify(page..page + 1, cx) {
             return Flow::Continue(Stage::Mending { page, bad, holders: arrived });
         }
         cx.map.checksum_errors.fetch_add(arrived.len(), Relaxed);
         self.stage = Stage::Checking { page, bad: bad | arrived };
         self.fetch(page..page + 1, bad | arrived, cx)
+    }
+
+    fn settle(&mut self, page: u64, holders: CopySet, cx: &mut Context<'_>) -> Flow {
+        self.stage = Stage::Settling { page, holders };
+        self.replicate(page..page + 1, CopySet::ALL, holders, cx)?;
+        cx.map.checksums.record(page, &cx.buffer[self.local(&(page..page + 1))]);
+        Flow::Continue(Stage::Checking { page: page + 1, bad: CopySet::NONE })
     }
 
     fn mend(&mut self, page: u64, bad: CopySet, holders: CopySet, cx: &mut Context<'_>) -> Flow {

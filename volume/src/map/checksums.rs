@@ -15,6 +15,9 @@ use crate::geometry::index;
 /// Stands for a page that reads as zeros, whatever the donors have there.
 pub(super) const UNWRITTEN: u32 = 0;
 
+/// Stands for a page whose last write was begun and not acknowledged. Its copies may differ.
+const UNSETTLED: u32 = 1;
+
 pub(crate) struct Checksums(Box<[AtomicU32]>);
 
 impl Checksums {
@@ -47,6 +50,17 @@ impl Checksums {
         pages.map(|(bytes, page)| self.set(page, checksum(bytes))).sum()
     }
 
+    /// Notes that marked `pages` are about to change. An unwritten one may go on reading as zeros.
+    pub(crate) fn unsettle(&self, pages: Range<u64>) {
+        for page in pages.filter(|&page| self.get(page) != UNWRITTEN) {
+            self.set(page, UNSETTLED);
+        }
+    }
+
+    pub(crate) fn is_unsettled(&self, page: u64) -> bool {
+        self.get(page) == UNSETTLED
+    }
+
     /// Makes marked `pages` unwritten. Returns the change in the number of written ones.
     pub(crate) fn clear(&self, pages: Range<u64>) -> i64 {
         pages.map(|page| self.set(page, UNWRITTEN)).sum()
@@ -65,5 +79,5 @@ impl Checksums {
 }
 
 fn checksum(page: &[u8]) -> u32 {
-    ((xxh64(page, 0) >> 32) as u32).max(UNWRITTEN + 1)
+    ((xxh64(page, 0) >> 32) as u32).max(UNSETTLED + 1)
 }

@@ -38,6 +38,8 @@ struct Choice {
 impl Pool {
     /// Makes a named volume.
     pub async fn create(mut self, spec: &Spec) -> Result<(), VolumeError> {
+        // Any of them may have the name.
+        self.find_members().await?;
         if self.choose(spec, Kind::Named).is_err() {
             self.find_all().await?;
         }
@@ -56,10 +58,12 @@ impl Pool {
     /// Takes `name` on every donor in reach, so that any two creators that share one will meet.
     async fn reserve(&mut self, name: &Name) -> Result<(), VolumeError> {
         let reserve = async |donor: &mut Present| {
-            donor.ask_in_turn(Request::Reserve(name.clone())).await.map_err(|error| match error {
-                DonorError::Refused(Refusal::NameTaken) => VolumeError::Exists(name.clone()),
-                DonorError::Refused(Refusal::Busy) => VolumeError::Busy(name.clone()),
-                error => blame(&donor.session)(error),
+            donor.session.ask_in_turn(Request::Reserve(name.clone())).await.map_err(|error| {
+                match error {
+                    DonorError::Refused(Refusal::NameTaken) => VolumeError::Exists(name.clone()),
+                    DonorError::Refused(Refusal::Busy) => VolumeError::Busy(name.clone()),
+                    error => blame(&donor.session)(error),
+                }
             })
         };
         let (first, rest) = self.present.split_at_mut(1);
@@ -152,7 +156,7 @@ impl Grants {
 /// It has no slabs yet.
 fn first_record(spec: &Spec, kind: Kind, sessions: &[Session]) -> Record {
     let (generation, custody) = match kind {
-        Kind::Swap => (1, Custody::Attached { host: swapmeet_host::name() }),
+        Kind::Swap => (1, Custody::claim(swapmeet_host::name())),
         Kind::Named => (0, Custody::Detached { witnesses: (0..).take(sessions.len()).collect() }),
     };
     Record {

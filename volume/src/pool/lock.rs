@@ -39,6 +39,17 @@ impl Standing {
 }
 
 impl Pool {
+    /// Sees only those volumes called `name` that `donor` has a part of.
+    pub async fn narrow(&mut self, name: &Name, donor: &Name) -> Result<(), VolumeError> {
+        self.find_all().await?;
+        let named = self.present.iter().filter(|it| it.identity().name == *donor);
+        let wanted: Vec<_> = named.flat_map(|it| &it.volumes).map(|it| it.volume).collect();
+        for donor in &mut self.present {
+            donor.volumes.retain(|it| it.name != *name || wanted.contains(&it.volume));
+        }
+        Ok(())
+    }
+
     /// Locks the volume called `name` on all its donors that answer.
     pub async fn lock(mut self, name: &Name) -> Result<Locked, VolumeError> {
         if self.id_of(name).is_err() {
@@ -57,7 +68,7 @@ impl Pool {
             let Some(place) = record.donors.iter().position(|it| it == donor.identity()) else {
                 continue;
             };
-            donors[place] = match donor.ask_in_turn::<Record>(Request::Lock(volume)).await {
+            donors[place] = match donor.session.ask_in_turn::<Record>(Request::Lock(volume)).await {
                 Ok(theirs) if theirs.donors != record.donors => {
                     return Err(VolumeError::BadRecord(name.clone()));
                 }
@@ -130,7 +141,7 @@ impl Locked {
     pub(crate) fn witnesses(&self) -> Result<Vec<u16>, VolumeError> {
         match self.record.custody.clone() {
             Custody::Detached { witnesses } => Ok(witnesses),
-            Custody::Attached { host } => {
+            Custody::Attached { host, .. } => {
                 Err(VolumeError::Attached { name: self.record.name.clone(), host })
             }
         }

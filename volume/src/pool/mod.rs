@@ -17,18 +17,15 @@ pub(crate) use lock::Standing;
 pub use report::{DonorState, PoolDonor, PoolStatus, PoolVolume};
 use swapmeet_protocol::limits::MAX_MEMBERS;
 use swapmeet_protocol::{
-    Answer, ChannelError, DonorError, Identity, Key, Listing, Member, Refusal, Request, Session,
+    ChannelError, DonorError, Identity, Key, Listing, Member, Request, Session,
 };
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use crate::VolumeError;
 
 /// Once one donor has answered, the others get at least this long, and more on a slow network.
 const MIN_GRACE: Duration = Duration::from_millis(250);
-/// How long to wait for another command to let go of a name or a volume.
-const RIVAL_PATIENCE: Duration = Duration::from_secs(3);
-const RIVAL_POLL: Duration = Duration::from_millis(20);
 
 /// The way to a pool.
 #[derive(Clone)]
@@ -110,6 +107,17 @@ impl Pool {
         Ok(())
     }
 
+    /// Waits for the slow donors that gossip takes to be alive.
+    async fn find_members(&mut self) -> Result<(), VolumeError> {
+        let is_awaited = |pool: &Self, Member { identity, is_up, .. }: &Member| {
+            *is_up
+                && pool.place_of(identity).is_none()
+                && !pool.failures.contains_key(&identity.address)
+        };
+        while self.members.values().any(|it| is_awaited(self, it)) && self.hear_one().await? {}
+        Ok(())
+    }
+
     fn call(&mut self, donor: SocketAddr) {
         if self.access.allows(donor) && self.called.len() < MAX_MEMBERS && self.called.insert(donor)
         {
@@ -186,19 +194,6 @@ impl Pool {
 impl Present {
     fn identity(&self) -> &Identity {
         &self.session.donor.identity
-    }
-
-    /// Asks again for a while if another command is in the way.
-    async fn ask_in_turn<T: Answer>(&mut self, request: Request) -> Result<T, DonorError> {
-        let deadline = Instant::now() + RIVAL_PATIENCE;
-        loop {
-            match self.session.ask(request.clone()).await {
-                Err(DonorError::Refused(Refusal::Busy)) if Instant::now() < deadline => {
-                    sleep(RIVAL_POLL).await;
-                }
-                answer => return answer,
-            }
-        }
     }
 }
 

@@ -15,13 +15,20 @@ pub(crate) struct Args {
     #[arg(long)]
     force: bool,
 
+    /// Of several volumes with the name, the one that this donor has a part of
+    #[arg(long, value_name = "DONOR")]
+    on: Option<Name>,
+
     #[command(flatten)]
     pool: PoolFlags,
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     super::control(async {
-        let pool = Pool::find(flags::access(&args.pool)?).await?;
+        let mut pool = Pool::find(flags::access(&args.pool)?).await?;
+        if let Some(donor) = &args.on {
+            pool.narrow(&args.name, donor).await?;
+        }
         Ok(pool.lock(&args.name).await?.delete(args.force).await?)
     })
 }

@@ -198,6 +198,20 @@ fn patches_of_one_page_from_two_queues_both_last() {
 }
 
 #[test]
+fn a_page_whose_write_was_cut_short_takes_one_copys_bytes_for_good() {
+    let mut world = mirror();
+    world.map.checksums.unsettle(2..3);
+    world.corrupt(0, 2);
+    let torn = world.donors[0][2 * 4096..][..4096].to_vec();
+    for _ in 0..2 {
+        assert_eq!(world.run(Op::Read, 2..3, 0), DONE);
+        assert_eq!(world.queues[0].buffers[0][..4096], torn);
+        world.break_link(0, 0, Fault::Silent);
+    }
+    assert_eq!(world.map.checksum_errors.load(Relaxed), 0);
+}
+
+#[test]
 fn waiting_ends_in_an_error_when_the_loss_is_certain_or_the_user_says_so() {
     let mut world = mirror();
     (0..2).for_each(|donor| world.break_link(0, donor, Fault::HungUp));
