@@ -6,4 +6,4 @@ mod membership;
 mod placement;
 
 pub use membership::{Membership, News};
-pub use placement::{Offer, Placement, PlacementError, place};
+pub use placement::{Offer, Placement, PlacementError, place, place_copy};

@@ -83,13 +83,12 @@ pub fn become_ordinary() {
     let _ = fs::write(OOM_SCORE_ADJ, "0");
 }
 
-/// Locks all that this process has mapped or will map, with a reserve of heap to allocate from.
-/// The memlock limit must allow the program and `bytes` more.
+/// Locks all that this process has mapped or will map. The memlock limit must allow the
+/// program and `bytes` more.
 pub fn lock_in_ram(bytes: u64) -> Result<(), HardenError> {
     let needed_bytes = PROGRAM_BYTES.saturating_add(bytes);
     check_memlock(needed_bytes)?;
     heap::keep_what_is_freed();
-    heap::reserve();
     mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE)
         .map_err(|errno| HardenError::Lock(errno.into()))?;
     let _ = LOCKED_BYTES.set(needed_bytes);

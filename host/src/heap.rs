@@ -6,7 +6,7 @@ use std::hint::black_box;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// Enough for the control thread to make every connection again at once.
-const RESERVE_BYTES: usize = 4 << 20;
+const RESERVE_BYTES: usize = 2 << 20;
 
 static WATCHED_ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
 

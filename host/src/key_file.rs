@@ -12,7 +12,7 @@ const MAX_FILE_BYTES: u64 = 1024;
 
 /// The `--key-file` flag.
 #[derive(Clone, Debug, clap::Args)]
-pub(crate) struct KeyFile {
+pub struct KeyFile {
     /// The pool's key, from `swapmeet keygen` [default: /etc/swapmeet/key if it exists]
     #[arg(long, value_name = "FILE", env = "SWAPMEET_KEY_FILE")]
     key_file: Option<PathBuf>,
@@ -39,8 +39,13 @@ pub enum KeyFileError {
 }
 
 impl KeyFile {
+    /// The file that was named, if one was.
+    pub fn path(&self) -> Option<&Path> {
+        self.key_file.as_deref()
+    }
+
     /// The key, or [`Key::NONE`] if no file was named and the default one does not exist.
-    pub(crate) fn load(&self) -> Result<Key, KeyFileError> {
+    pub fn load(&self) -> Result<Key, KeyFileError> {
         match &self.key_file {
             Some(path) => read(path),
             None if matches!(fs::exists(DEFAULT_PATH), Ok(false)) => Ok(Key::NONE),

@@ -2,9 +2,7 @@
 
 use std::net::SocketAddr;
 
-use swapmeet_protocol::Key;
-
-use crate::key_file::{KeyFile, KeyFileError};
+use crate::key_file::KeyFile;
 use crate::{Address, Network};
 
 /// `--join`, `--network` and `--key-file`.
@@ -18,16 +16,12 @@ pub struct PoolFlags {
     #[arg(long, value_name = "CIDR|INTERFACE")]
     pub network: Option<Network>,
 
+    /// `--key-file`.
     #[command(flatten)]
-    key_file: KeyFile,
+    pub key_file: KeyFile,
 }
 
 impl PoolFlags {
-    /// The pool's key.
-    pub fn key(&self) -> Result<Key, KeyFileError> {
-        self.key_file.load()
-    }
-
     /// The addresses of `--join`, and why any could not be looked up. This blocks.
     pub fn resolve(&self) -> (Vec<SocketAddr>, Vec<String>) {
         let (mut found, mut unknown) = (Vec::new(), Vec::new());

@@ -4,9 +4,9 @@
 
 mod donor;
 mod gossip;
-mod ledger;
 mod listen;
 mod server;
+mod stop;
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
@@ -32,8 +32,8 @@ const JOIN_DEADLINE: Duration = Duration::from_secs(1);
 
 /// Lends this machine's RAM to swapmeet's borrowers.
 ///
-/// It prints its address when it is ready. On SIGTERM or SIGINT it exits once it holds no volume,
-/// and on a second signal at once.
+/// It prints its address when it is ready. On SIGTERM or SIGINT it has its slabs moved, and exits
+/// once it holds the last copy of none. A second signal ends it at once.
 #[derive(Parser)]
 #[command(version)]
 struct Args {
@@ -72,7 +72,7 @@ fn parse_lend(text: &str) -> anyhow::Result<u64> {
 }
 
 fn run(args: &Args) -> anyhow::Result<()> {
-    let key = args.pool.key()?;
+    let key = args.pool.key_file.load()?;
     let (seeds, unknown) = args.pool.resolve();
     let flusher = harden::become_io_flusher();
     // The rest is for the checksums of detached volumes.
@@ -131,8 +131,8 @@ async fn serve(
         gossip.rejoin(seeds).await;
     };
     tokio::select! {
-        _ = async { tokio::join!(gossip.chatter(), belong) } => {}
-        () = server::until_stopped(&donor, signals) => gossip.leave(),
+        _ = async { tokio::join!(gossip.chatter(), donor.keep_time(), belong) } => {}
+        () = stop::until_stopped(&donor, signals, args.pool.key_file.path()) => gossip.leave(),
     }
     Ok(())
 }

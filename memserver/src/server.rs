@@ -1,20 +1,20 @@
-//! Accepts connections and serves their requests, until the donor may stop.
+//! Accepts connections and serves their requests.
 
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
+use memserver::SessionId;
 use socket2::{SockRef, TcpKeepalive};
-use swapmeet_host::{StopSignals, Strangers};
+use swapmeet_host::Strangers;
 use swapmeet_protocol::{Caller, Channel, ChannelError, Key, Reply};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use crate::donor::Donor;
-use crate::ledger::SessionId;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 /// A borrower that vanishes gives no sign but silence.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(10))
@@ -29,26 +29,7 @@ pub(crate) async fn accept(listener: TcpListener, key: Key, donor: Rc<Donor>) {
                 strangers.hear(admit(stream, peer, key.clone(), donor.clone(), session)).await;
             }
             // Out of descriptors or memory, most likely.
-            Err(_) => sleep(POLL_INTERVAL).await,
-        }
-    }
-}
-
-/// Returns once the donor has been told to stop and holds nothing, or has been told twice.
-pub(crate) async fn until_stopped(donor: &Donor, mut signals: StopSignals) {
-    signals.next().await;
-    donor.stop();
-    if !donor.volumes().is_empty() {
-        log::warn!(
-            "stopping now could lose pages of {}. Staying until they are freed; a second signal \
-             stops at once",
-            donor.volumes().join(", ")
-        );
-    }
-    while !donor.is_empty() {
-        tokio::select! {
-            () = signals.next() => break,
-            () = sleep(POLL_INTERVAL) => {}
+            Err(_) => sleep(PAUSE_AFTER_ERROR).await,
         }
     }
 }

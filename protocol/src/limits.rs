@@ -24,7 +24,10 @@ pub const MAX_SLABS: u32 = 16_384;
 /// The most copies of one slab.
 pub const MAX_COPIES: u8 = 4;
 
-/// The most queues of one device, and so the most data connections from it to one donor.
+/// The most copies that a slab has while one of them is being moved.
+pub const MAX_COPIES_IN_A_MOVE: usize = MAX_COPIES as usize + 1;
+
+/// The most queues of one device. Each has a connection to each donor, and repair has one more.
 pub const MAX_QUEUES: u16 = 64;
 
 /// The most volumes on one donor.

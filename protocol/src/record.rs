@@ -1,10 +1,12 @@
 //! A volume's record: all that another host needs in order to serve it. Each of its donors has one.
 
+use std::collections::BTreeSet;
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::limits::{MAX_COPIES, MAX_MEMBERS, MAX_SLABS};
+use crate::limits::{MAX_COPIES_IN_A_MOVE, MAX_MEMBERS, MAX_SLABS};
 use crate::{Identity, Incarnation, Name, Region, VolumeId};
 
 /// What a volume is, where its copies are, and who may write to it.
@@ -20,6 +22,8 @@ pub struct Record {
     pub size_bytes: u64,
     /// How its slabs hold its pages.
     pub layout: Layout,
+    /// How long its writer may be silent before a donor may take its memory back, if it ever may.
+    pub lease: Option<Duration>,
     /// Of two records of one volume, the one with the higher number counts.
     pub sequence: u64,
     /// How many writers it has had.
@@ -60,7 +64,7 @@ pub enum Custody {
     /// It has, as far as anybody knows.
     Attached {
         /// Where.
-        host: Name,
+        host: Host,
         /// Tells this claim from every other.
         writer: Incarnation,
     },
@@ -72,6 +76,17 @@ pub enum Custody {
     },
 }
 
+/// One boot of a borrower's machine.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Host {
+    /// What people call it.
+    pub name: Name,
+    /// Stays the same when it reboots.
+    pub machine_id: [u8; 16],
+    /// Does not.
+    pub boot_id: [u8; 16],
+}
+
 /// One donor's instance of a slab.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SlabCopy {
@@ -79,13 +94,13 @@ pub struct SlabCopy {
     pub donor: u16,
     /// Where.
     pub region: Region,
-    /// Whether it holds every acknowledged write.
+    /// Whether it holds every acknowledged write. If not, it is being rebuilt.
     pub is_current: bool,
 }
 
 impl Custody {
     /// A new claim by `host`.
-    pub fn claim(host: Name) -> Self {
+    pub fn claim(host: Host) -> Self {
         Self::Attached { host, writer: Incarnation::random() }
     }
 }
@@ -95,7 +110,7 @@ impl Record {
     pub fn is_sound(&self) -> bool {
         let is_listed = |donor: u16| usize::from(donor) < self.donors.len();
         let is_slab = |copies: &Vec<SlabCopy>| {
-            copies.len() <= MAX_COPIES.into()
+            copies.len() <= MAX_COPIES_IN_A_MOVE
                 && copies.iter().enumerate().all(|(place, copy)| {
                     is_listed(copy.donor) && copies[..place].iter().all(|it| it.donor != copy.donor)
                 })
@@ -111,8 +126,16 @@ impl Record {
             && self.slabs.iter().all(is_slab)
     }
 
+    /// The numbers of the slabs that `donor` has copies of, unless it is not one of the donors.
+    pub fn slabs_on(&self, donor: Incarnation) -> Option<BTreeSet<u32>> {
+        let place = self.donors.iter().position(|it| it.incarnation == donor)?;
+        let is_held =
+            |copies: &Vec<SlabCopy>| copies.iter().any(|it| usize::from(it.donor) == place);
+        Some((0..).zip(&self.slabs).filter(|(_, copies)| is_held(copies)).map(|it| it.0).collect())
+    }
+
     /// The host that serves the volume.
-    pub fn host(&self) -> Option<&Name> {
+    pub fn host(&self) -> Option<&Host> {
         match &self.custody {
             Custody::Attached { host, .. } => Some(host),
             Custody::Detached { .. } => None,

@@ -16,8 +16,8 @@ use crate::{
 const PROMPT_DEADLINE: Duration = Duration::from_secs(4);
 /// For it to carry out a request that may mean zeroing or freeing gigabytes.
 const SLOW_DEADLINE: Duration = Duration::from_secs(60);
-/// For another command to let go of a name or a volume.
-const RIVAL_PATIENCE: Duration = Duration::from_secs(3);
+/// For another command to let go of a name or a volume, or for a dead writer to seem so.
+const RIVAL_PATIENCE: Duration = Duration::from_secs(7);
 const RIVAL_POLL: Duration = Duration::from_millis(20);
 
 /// A control channel to a donor. After any error but a refusal, it is of no further use.
@@ -98,8 +98,13 @@ impl Session {
     /// Makes a request.
     pub async fn ask<T: Answer>(&mut self, request: Request) -> Result<T, DonorError> {
         let deadline = match request {
-            Request::Grant { .. } | Request::Release(_) => SLOW_DEADLINE,
-            Request::Meet(_) | Request::List | Request::Connect { .. } => PROMPT_DEADLINE,
+            Request::Grant { .. }
+            | Request::Store(_)
+            | Request::Release(_)
+            | Request::Reclaim(_) => SLOW_DEADLINE,
+            Request::Meet(_) | Request::List | Request::Connect { .. } | Request::Renew { .. } => {
+                PROMPT_DEADLINE
+            }
             _ => 3 * PROMPT_DEADLINE,
         };
         // If this ends early, the reply must not be taken for that of a later request.
@@ -132,6 +137,12 @@ async fn dial(local: Option<SocketAddr>, remote: SocketAddr) -> io::Result<TcpSt
         socket.bind(local)?;
     }
     socket.connect(remote).await
+}
+
+impl Answer for Reply {
+    fn from_reply(reply: Reply) -> Option<Self> {
+        Some(reply)
+    }
 }
 
 macro_rules! answers {

@@ -5,6 +5,7 @@ mod device;
 mod file_systems;
 mod observe;
 mod outages;
+mod recovery;
 mod refusals;
 mod stopping;
 mod swapping;

@@ -52,11 +52,12 @@ fn a_copy_that_missed_a_write_is_never_read((lab, pool, swap): (&Lab, &Pool, &Sw
     stale.cut_link();
     swap.write(pages.clone(), 3)?;
     assert_eq!(swap.status()?.state, State::Degraded);
+    current.cut_link();
+    swap.wait_for(State::Waiting)?;
+    assert!(pages_held(lab, pool, 0)?.iter().any(|&(_, version)| version == 2));
     stale.restore_link();
     wait_until_reachable(swap, stale)?;
-    assert!(pages_held(lab, pool, 0)?.iter().any(|&(_, version)| version == 2));
 
-    current.cut_link();
     let mut read = swap.start("verify", 0..SLAB_PAGES, 3)?;
     let mut write = swap.start("write", SLAB_PAGES..SLAB_PAGES + 8, 4)?;
     swap.wait_for(State::Waiting)?;
@@ -68,9 +69,8 @@ fn a_copy_that_missed_a_write_is_never_read((lab, pool, swap): (&Lab, &Pool, &Sw
     swap.verify(SLAB_PAGES..SLAB_PAGES + 8, 4)?;
 
     // The checksums would catch a stale page too, but it must not come to that.
-    let status = swap.status()?;
-    assert_eq!((status.state, status.checksum_errors), (State::Degraded, 0));
-    Ok(())
+    assert_eq!(swap.status()?.checksum_errors, 0);
+    swap.wait_for(State::Healthy)
 }
 
 fn wait_until_reachable(swap: &Swap, guest: &Guest) -> Result<()> {

@@ -1,7 +1,9 @@
 //! Stopping either daemon loses no page and leaves nothing behind.
 
 use anyhow::Result;
-use swapmeet_lab::{Exit, Lab, MIB, PATIENCE, Plan, Pool, Process, Signal, State, Swap};
+use swapmeet_lab::{
+    Exit, Lab, MIB, PATIENCE, Plan, Pool, Process, Signal, State, Swap, wait_until,
+};
 use swapmeet_tests::{check, in_lab};
 
 use crate::observe::{
@@ -19,7 +21,7 @@ fn stopping_loses_no_page_and_leaves_nothing_behind() -> Result<()> {
         let mut pool = Pool::start(lab, POOL_MIB)?;
         check!((lab, &pool) =>
             sigterm_brings_the_pages_home_first,
-            detach_brings_the_pages_home_first,
+            detach_brings_the_pages_home_first_even_while_the_device_is_open,
             a_failed_swapoff_leaves_the_volume_serving,
         );
         expect_no_failed_request(lab.borrower())?;
@@ -45,10 +47,14 @@ fn sigterm_brings_the_pages_home_first((lab, pool): (&Lab, &Pool)) -> Result<()>
     workload.finish(lab)
 }
 
-fn detach_brings_the_pages_home_first((lab, pool): (&Lab, &Pool)) -> Result<()> {
+fn detach_brings_the_pages_home_first_even_while_the_device_is_open(
+    (lab, pool): (&Lab, &Pool),
+) -> Result<()> {
     let swap = pool.swap(WHOLE_POOL)?;
     let workload = Parked::start(&swap)?;
+    let holder = swap.borrower.spawn(&format!("sleep 1000 <{}", swap.device))?;
     swap.detach()?;
+    holder.signal(Signal::KILL)?;
     expect_nothing_left(lab, pool)?;
     workload.finish(lab)
 }
@@ -107,7 +113,7 @@ fn a_forced_detach_fails_the_waiting_io((lab, pool): (&Lab, &mut Pool)) -> Resul
 }
 
 fn expect_nothing_left(lab: &Lab, pool: &Pool) -> Result<()> {
-    expect_no_device(lab.borrower())?;
+    wait_until("the device is gone", || Ok(expect_no_device(lab.borrower()).is_ok()))?;
     wait_until_no_slab_is_held(lab, pool)
 }
 

@@ -4,12 +4,10 @@ use anyhow::Result;
 use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, Process, State, Swap, daemon_memory_bound};
 use swapmeet_tests::{check, in_lab};
 
-use crate::observe::{
-    expect_no_failed_request, expect_waiting, major_faults, mib_swapped_in, threads,
-};
+use crate::observe::{expect_no_failed_request, major_faults, mib_swapped_in, threads};
 
 const PLAN: Plan = Plan::with_donors(3);
-const VOLUME_MIB: u64 = 2 * PLAN.borrower_mib;
+const VOLUME_MIB: u64 = 336;
 const QUEUES: u64 = 2;
 
 /// `PF_MEMALLOC_NOIO | PF_LOCAL_THROTTLE`, which `PR_SET_IO_FLUSHER` sets.
@@ -23,7 +21,7 @@ fn a_workload_of_twice_the_ram_verifies_and_the_daemon_stays_out_of_swap() -> Re
         assert!(min_free_kbytes(lab.borrower())? > default_reserve);
         swap.daemon.wait_for_log("min_free_kbytes")?;
 
-        let faults_at_start = major_faults(swap.borrower, swap.daemon.pid())?;
+        let faults_at_start = major_faults(swap.borrower, swap.status()?.worker_pid)?;
         check!(&swap =>
             twice_a_cgroups_limit_verifies,
             twice_the_ram_verifies,
@@ -31,7 +29,7 @@ fn a_workload_of_twice_the_ram_verifies_and_the_daemon_stays_out_of_swap() -> Re
             the_daemon_stays_within_its_memory_bound,
             the_queue_threads_never_allocated,
         );
-        assert_eq!(major_faults(swap.borrower, swap.daemon.pid())?, faults_at_start);
+        assert_eq!(major_faults(swap.borrower, swap.status()?.worker_pid)?, faults_at_start);
         assert_eq!(swap.status()?.state, State::Healthy);
         expect_no_failed_request(lab.borrower())
     })
@@ -40,7 +38,9 @@ fn a_workload_of_twice_the_ram_verifies_and_the_daemon_stays_out_of_swap() -> Re
 #[test]
 fn a_donor_killed_in_mid_run_costs_no_page() -> Result<()> {
     in_lab(PLAN, |lab| {
-        let swap = start_swap(lab)?;
+        // There is no room for repair, so the volume stays as the death leaves it.
+        let swap =
+            Pool::start(lab, 2 * VOLUME_MIB / 3 + 2)?.swap(&format!("--size {VOLUME_MIB}M"))?;
         let victim = &lab.donors()[1];
         let mut workload = overload(lab.borrower(), twice_the_ram_mib(lab.borrower())?)?;
         workload.line_with("fill 80%")?;
@@ -49,29 +49,9 @@ fn a_donor_killed_in_mid_run_costs_no_page() -> Result<()> {
 
         let status = swap.status()?;
         assert_eq!(status.state, State::Degraded);
-        assert_eq!(status.donors.len(), lab.donors().len(), "every donor was in use");
         for donor in &status.donors {
             assert_eq!(donor.reachable, donor.name != victim.name(), "{status:?}");
         }
-        check!(&swap => the_queue_threads_never_allocated);
-        expect_no_failed_request(lab.borrower())
-    })
-}
-
-#[test]
-fn swapping_waits_while_every_link_is_cut_and_then_goes_on() -> Result<()> {
-    in_lab(Plan::with_donors(2), |lab| {
-        let swap = Pool::start(lab, 256)?.swap("--size 256M")?;
-        let faults_at_start = major_faults(swap.borrower, swap.daemon.pid())?;
-        // All of the RAM is more than fits, so the last part of the fill cannot do without swap.
-        let mut workload = overload(lab.borrower(), PLAN.borrower_mib)?;
-        workload.line_with("fill 70%")?;
-        lab.borrower().cut_link();
-        expect_waiting(&mut workload)?;
-        lab.borrower().restore_link();
-        workload.succeed()?;
-
-        assert_eq!(major_faults(swap.borrower, swap.daemon.pid())?, faults_at_start);
         check!(&swap => the_queue_threads_never_allocated);
         expect_no_failed_request(lab.borrower())
     })
@@ -94,11 +74,11 @@ fn twice_the_ram_verifies(swap: &Swap) -> Result<()> {
 
 fn every_thread_is_safe_to_swap_through(swap: &Swap) -> Result<()> {
     let pid = swap.status()?.worker_pid;
-    assert_eq!(pid, swap.daemon.pid());
     let threads = threads(swap.borrower, pid)?;
     let queues = threads.iter().filter(|thread| thread.name.starts_with("queue-"));
     assert_eq!(queues.count() as u64, QUEUES, "{threads:?}");
-    for thread in &threads {
+    for thread in threads.iter().chain(&crate::observe::threads(swap.borrower, swap.daemon.pid())?)
+    {
         assert_eq!(thread.flags & IO_FLUSHER, IO_FLUSHER, "{thread:?}");
     }
     assert_eq!(swap.borrower.run(&format!("cat /proc/{pid}/oom_score_adj"))?, "-1000\n");

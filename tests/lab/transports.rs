@@ -1,13 +1,14 @@
 //! Swap works over TCP, over a mix of transports, over a bad link and under dm-crypt.
 
 use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use swapmeet_host::Transport;
 use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, Swap};
 use swapmeet_tests::{check, conformance, in_lab};
 
-use crate::observe::{expect_no_failed_request, major_faults, mib_swapped_in};
+use crate::observe::{Pages, expect_no_failed_request, major_faults, mib_swapped_in};
 
 /// How much more than fits a workload takes.
 const EXCESS_MIB: u64 = 32;
@@ -18,12 +19,19 @@ fn swap_under_global_pressure_verifies_on_every_kind_of_path() -> Result<()> {
     in_lab(Plan::with_donors(2), |lab| {
         check!(lab => the_transport_contract_holds_over_rdma);
         lab.donors()[1].run("rdma link delete rxe0")?;
-        let pool = Pool::start(lab, 192)?;
+        let pool = Pool::start(lab, 192 + 16)?;
+        // A device must keep its buffers while it is idle, and this is a good time to be.
+        lab.borrower().run(&pool.command("create idle --size 16M"))?;
+        let (idle, idle_since) = (pool.attach(&lab.donors()[0], "idle")?, Instant::now());
+        idle.write(0..64, 1)?;
         check!((lab, &pool) =>
             over_tcp,
             over_a_mix_of_tcp_and_rdma_with_delay_and_loss,
             under_dm_crypt,
         );
+        thread::sleep(Duration::from_secs(30).saturating_sub(idle_since.elapsed()));
+        idle.write(64..128, 1)?;
+        idle.verify(0..128, 1)?;
         expect_no_failed_request(lab.borrower())
     })
 }
@@ -105,9 +113,9 @@ fn under_dm_crypt((lab, pool): (&Lab, &Pool)) -> Result<()> {
 
 /// Overloads the borrower, whose daemon must neither fault nor allocate on its queues.
 fn endure(swap: &Swap) -> Result<()> {
-    let faults = major_faults(swap.borrower, swap.daemon.pid())?;
+    let faults = major_faults(swap.borrower, swap.status()?.worker_pid)?;
     overload(swap.borrower)?;
-    assert_eq!(major_faults(swap.borrower, swap.daemon.pid())?, faults);
+    assert_eq!(major_faults(swap.borrower, swap.status()?.worker_pid)?, faults);
     assert_eq!(swap.status()?.queue_allocations, 0);
     Ok(())
 }

@@ -1,12 +1,15 @@
 //! Tests that run the real programs on this host, over TCP on loopback and without privilege.
 
+mod crashes;
+mod draining;
 mod export;
 mod hostile;
 mod membership;
+mod repair;
 mod volumes;
 
 use anyhow::Result;
-use swapmeet_lab::local::LocalPool;
+use swapmeet_lab::local::{Daemon, LocalPool};
 
 /// The pages of a volume of 16 MiB.
 const PAGES: std::ops::Range<u64> = 0..4096;
@@ -14,6 +17,15 @@ const PAGES: std::ops::Range<u64> = 0..4096;
 /// Donors `a`, `b` and so on, which lend so many MiB.
 fn pool(lend_mib: &[u64]) -> Result<LocalPool> {
     LocalPool::start(swapmeet_tests::programs(), lend_mib)
+}
+
+/// Such a pool, and its volume `db` of 16 MiB with version 1 on every page, given further options.
+fn served_volume(lend_mib: &[u64], create: &str, attach: &str) -> Result<(LocalPool, Daemon)> {
+    let pool = pool(lend_mib)?;
+    pool.run(&format!("create db --size 16M {create}"))?;
+    let daemon = pool.attach("db", attach)?;
+    pool.connect("db")?.write(PAGES, 1)?;
+    Ok((pool, daemon))
 }
 
 /// Checks that `swapmeet COMMAND` fails, and that its error has all of `words`.
@@ -32,6 +44,11 @@ fn refuses(pool: &LocalPool, command: &str, words: &[&str]) {
 #[test]
 fn the_transport_contract_holds_over_tcp() {
     swapmeet_tests::conformance::run([127, 0, 0, 1].into(), swapmeet_host::Transport::Tcp);
+}
+
+#[test]
+fn the_transport_contract_holds_in_the_simulator() {
+    swapmeet_tests::conformance::run_simulated();
 }
 
 #[test]

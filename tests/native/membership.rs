@@ -1,5 +1,6 @@
 //! Donors find each other, and borrowers find them through any one.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use anyhow::Result;
@@ -90,7 +91,7 @@ fn a_borrower_keeps_connections_only_to_the_few_donors_that_it_uses() -> Result<
     assert!(donors.len() <= 3 && donors.iter().all(|donor| donor.transport == "tcp"), "{donors:?}");
     assert!(donors[0].why_not_rdma.as_ref().is_some_and(|why| why.contains("RDMA")), "{donors:?}");
     assert!(pool.run("status")?.contains("by TCP: "));
-    assert_eq!(tcp_connections(&daemon)?, 2 * donors.len());
+    assert_eq!(tcp_peers(daemon.worker()?.unwrap())?.len(), donors.len());
     Ok(())
 }
 
@@ -98,11 +99,12 @@ fn wait_for_log(daemon: &Daemon, words: &str) -> Result<()> {
     wait_until(&format!("a donor logs {words:?}"), || Ok(daemon.log()?.contains(words)))
 }
 
-fn tcp_connections(daemon: &Daemon) -> Result<usize> {
+/// The addresses that a process has TCP connections to.
+fn tcp_peers(pid: u32) -> Result<BTreeSet<String>> {
+    let files = fs::read_dir(format!("/proc/{pid}/fd"))?;
+    let files: Vec<_> = files.filter_map(|fd| fs::read_link(fd.ok()?.path()).ok()).collect();
     let table = fs::read_to_string("/proc/net/tcp")?;
-    let inodes = table.lines().filter_map(|socket| socket.split_whitespace().nth(9));
-    let sockets: Vec<_> = inodes.map(|inode| format!("socket:[{inode}]")).collect();
-    let files = fs::read_dir(format!("/proc/{}/fd", daemon.pid()))?;
-    let files = files.filter_map(|fd| fs::read_link(fd.ok()?.path()).ok());
-    Ok(files.filter(|file| sockets.contains(&file.display().to_string())).count())
+    let sockets = table.lines().map(|socket| Vec::from_iter(socket.split_whitespace()));
+    let own = sockets.filter(|fields| files.contains(&format!("socket:[{}]", fields[9]).into()));
+    Ok(own.map(|fields| fields[2].to_owned()).collect())
 }

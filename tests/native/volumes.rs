@@ -7,7 +7,7 @@ use anyhow::Result;
 use swapmeet_lab::local::{Daemon, LocalPool};
 use swapmeet_lab::{MIB, Signal, State, wait_until};
 
-use crate::{PAGES, pool, refuses};
+use crate::{PAGES, pool, refuses, served_volume};
 
 #[test]
 fn a_volume_is_listed_through_its_life_and_its_memory_is_zeroed_for_the_next() -> Result<()> {
@@ -109,7 +109,7 @@ fn of_hosts_that_race_to_attach_one_wins() -> Result<()> {
     let pool = pool(&[16; 3])?;
     pool.run("create db --size 16M")?;
     for version in 0..10 {
-        // A daemon ends with the thread that starts it, so those threads wait for the verdict.
+        // The winner must not have detached again before the others have tried.
         let barrier = std::sync::Barrier::new(3);
         let race = |host| {
             let attach = pool.swapmeet(&format!("attach db --nbd {host}.nbd --run-dir {host}"));
@@ -143,13 +143,18 @@ fn a_copy_that_missed_writes_stays_stale_across_a_detach() -> Result<()> {
     assert_eq!(pool.survey()?.volumes[0].state, State::Degraded);
     refuses(&pool, "pool --check", &["db is degraded"]);
 
-    let _daemon = pool.attach("db", "")?;
+    let daemon = pool.attach("db", "")?;
     pool.connect("db")?.verify(PAGES, 2)?;
     assert_eq!(pool.status("db")?.checksum_errors, 0);
+    pool.wait_for_repair("db", &[])?;
+    pool.donors[1].signal(Signal::STOP)?;
+    pool.connect("db")?.write(PAGES, 3)?;
     pool.run("detach db")?;
+    pool.donors[1].signal(Signal::CONT)?;
+    drop(daemon);
     pool.donors[0].kill();
     pool.join = pool.donors[1].line.clone();
-    refuses(&pool, "attach db --nbd db.nbd", &["needs donors", &pool.donors[0].line]);
+    refuses(&pool, "attach db --nbd db.nbd", &["attached on"]);
     Ok(())
 }
 
@@ -223,7 +228,7 @@ fn an_attach_that_cannot_connect_leaves_the_volume_detached() -> Result<()> {
     // There are too few descriptors for this many queues.
     let attach = pool.swapmeet("attach db --nbd db.nbd --queues 64");
     let mut starved = std::process::Command::new(attach.get_program());
-    starved.arg("--nofile=64").args(attach.get_args()).current_dir(pool.path(""));
+    starved.arg("--nofile=200").args(attach.get_args()).current_dir(pool.path(""));
     let output =
         starved.envs(attach.get_envs().filter_map(|(name, it)| Some((name, it?)))).output()?;
     assert!(String::from_utf8_lossy(&output.stderr).contains("Too many open files"), "{output:?}");
@@ -243,10 +248,7 @@ fn what_the_pool_cannot_hold_is_refused_with_how_much_it_can() -> Result<()> {
 
 /// Two donors, and `db` with version 1 on every page, detached.
 fn written_volume() -> Result<LocalPool> {
-    let pool = pool(&[16; 2])?;
-    pool.run("create db --size 16M")?;
-    let _daemon = pool.attach("db", "")?;
-    pool.connect("db")?.write(PAGES, 1)?;
+    let (pool, _daemon) = served_volume(&[16; 2], "", "")?;
     pool.run("detach db")?;
     Ok(pool)
 }

@@ -1,8 +1,7 @@
-//! What every scenario needs: programs that are up to date, and a lab to itself.
-
-#![forbid(unsafe_code)]
+//! The simulator, the transports' conformance suite, and what every test of real programs needs.
 
 pub mod conformance;
+pub mod sim;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -88,11 +88,13 @@ impl Memory {
 }
 
 impl Loan {
-    pub(crate) fn start(&self) -> *mut u8 {
+    /// Its first byte, for the device to use for as long as the loan lasts.
+    pub fn start(&self) -> *mut u8 {
         self.slot.start().wrapping_add(self.range.start)
     }
 
-    pub(crate) fn bytes(&self) -> usize {
+    /// Its length.
+    pub fn bytes(&self) -> usize {
         self.range.len()
     }
 }

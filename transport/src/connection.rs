@@ -1,6 +1,6 @@
 //! What a borrower may expect of any data connection.
 
-use std::os::fd::AsFd;
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::Region;
@@ -56,7 +56,10 @@ pub enum Fault {
 ///
 /// Watch the descriptor, edge-triggered, for reading and writing: then [`poll`](Self::poll) and
 /// [`flush`](Self::flush) have work. Only [`halt`](Self::halt) and `drop` block or allocate.
-pub trait Connection: AsFd + Send {
+pub trait Connection: Send {
+    /// What to watch, unless it is simulated.
+    fn fd(&self) -> Option<BorrowedFd<'_>>;
+
     /// Adds a transfer to the next batch. A tag may have one transfer at a time.
     fn start(&mut self, transfer: Transfer);
 
@@ -76,31 +79,64 @@ pub trait Connection: AsFd + Send {
 pub type Remains = Option<Box<dyn Send>>;
 
 /// Gives each transfer a deadline, and notices a donor that dies while there are none.
-pub(crate) struct Watchdog {
+pub struct Watchdog {
     last_progress: Instant,
+    min_deadline: Duration,
+    /// The longest wait for a transfer of late.
+    slowest: Duration,
 }
 
 impl Watchdog {
-    /// How long a transfer may take once all before it are done.
-    pub(crate) const DEADLINE: Duration = Duration::from_secs(5);
+    /// The longest that a transfer may take once all before it are done.
+    pub const MAX_DEADLINE: Duration = Duration::from_secs(5);
     const PROBE_AFTER: Duration = Duration::from_secs(1);
 
-    pub(crate) fn new(now: Instant) -> Self {
-        Self { last_progress: now }
+    /// The deadline is `min_deadline` on a quick link, and longer on one that has been slow.
+    pub fn new(now: Instant, min_deadline: Duration) -> Self {
+        Self { last_progress: now, min_deadline, slowest: Duration::ZERO }
     }
 
-    /// A transfer has finished, or has started on an idle connection.
-    pub(crate) fn progress(&mut self, now: Instant) {
+    /// A transfer has started on an idle connection.
+    pub fn begin(&mut self, now: Instant) {
+        self.last_progress = now;
+    }
+
+    /// A transfer has finished.
+    pub fn progress(&mut self, now: Instant) {
+        let wait = now.saturating_duration_since(self.last_progress);
+        self.slowest = wait.max(self.slowest.saturating_sub(wait / 64));
         self.last_progress = now;
     }
 
     /// For a connection with work in flight.
-    pub(crate) fn check(&self, now: Instant) -> Result<(), Fault> {
-        if now < self.last_progress + Self::DEADLINE { Ok(()) } else { Err(Fault::Silent) }
+    pub fn check(&self, now: Instant) -> Result<(), Fault> {
+        let deadline = (16 * self.slowest).clamp(self.min_deadline, Self::MAX_DEADLINE);
+        if now < self.last_progress + deadline { Ok(()) } else { Err(Fault::Silent) }
     }
 
     /// For a connection with none.
-    pub(crate) fn wants_probe(&self, now: Instant) -> bool {
+    pub fn wants_probe(&self, now: Instant) -> bool {
         now >= self.last_progress + Self::PROBE_AFTER
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_link_gets_longer_until_it_has_been_quick_for_a_while() {
+        let (mut now, second) = (Instant::now(), Duration::from_secs(1));
+        let mut watchdog = Watchdog::new(now, second);
+        let mut after = |transfers, each| {
+            for _ in 0..transfers {
+                now += each;
+                watchdog.progress(now);
+            }
+            [1, 4, 5].map(|seconds| watchdog.check(now + seconds * second).is_ok())
+        };
+        assert_eq!(after(1, second / 1000), [false; 3]);
+        assert_eq!(after(1, second / 2), [true, true, false]);
+        assert_eq!(after(40_000, second / 1000), [false; 3]);
     }
 }

@@ -15,7 +15,7 @@ mod task;
 mod tcp;
 
 pub use buffers::{Buffers, Loan, Memory};
-pub use connection::{Connection, Direction, Fault, Remains, Tag, Transfer};
+pub use connection::{Connection, Direction, Fault, Remains, Tag, Transfer, Watchdog};
 pub use dialer::{DialError, Dialed, Dialer, Hangup};
 pub use gate::Gate;
 use mapping::Mapping;

@@ -11,6 +11,9 @@ use swapmeet_protocol::Region;
 use crate::Mapping;
 use crate::rdma::{Domain, Registration};
 
+/// For slabs that no RDMA device has given a key. So no old region ever names a new slab.
+static KEYS_MADE: AtomicU32 = AtomicU32::new(0);
+
 /// Opens memory to a [`Gate`](crate::Gate)'s connections. That is slow, so it can be done on
 /// another thread.
 #[derive(Clone)]
@@ -30,8 +33,6 @@ pub struct Slab {
 #[derive(Default)]
 pub(crate) struct Slabs {
     by_key: RwLock<HashMap<u32, Entry>>,
-    /// For slabs that no RDMA device has given a key.
-    keys_made: AtomicU32,
 }
 
 struct Entry {
@@ -52,7 +53,7 @@ impl Registrar {
         let registration = registration.transpose().map_err(io::Error::other)?;
         let region = match &registration {
             Some(registration) => registration.region(),
-            None => Region { address: 0, key: self.slabs.keys_made.fetch_add(1, Relaxed) },
+            None => Region { address: 0, key: KEYS_MADE.fetch_add(1, Relaxed) },
         };
         let entry = Entry { address: region.address, mapping: Mutex::new(mapping) };
         self.slabs.by_key.write().insert(region.key, entry);
@@ -79,6 +80,13 @@ impl Drop for Slab {
 }
 
 impl Slabs {
+    /// Holds one slab, whose region is all zeros.
+    #[cfg(any(test, feature = "fuzz"))]
+    pub(crate) fn of_one(bytes: usize) -> io::Result<Self> {
+        let entry = Entry { address: 0, mapping: Mutex::new(Arc::new(Mapping::new(bytes)?)) };
+        Ok(Self { by_key: RwLock::new([(0, entry)].into()) })
+    }
+
     /// Fills `to`, unless it would take bytes from outside the slab.
     pub(crate) fn read(&self, from: Region, to: &mut [u8]) -> Option<()> {
         // SAFETY: `with` vouches for the slab's bytes, and no slice is ever made of them.

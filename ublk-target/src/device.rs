@@ -13,12 +13,13 @@ use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
 use libublk::io::UblkDev;
 use libublk::{UblkFlags, sys};
 use swapmeet_host::harden;
+use swapmeet_protocol::VolumeId;
 use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_volume::Queue;
 use tokio::sync::oneshot;
 
 use crate::serve::{SECTOR_BYTES, Server};
-use crate::{Prepared, UblkError, failed_to};
+use crate::{Prepared, UblkError, failed_to, recovery};
 
 /// A discard is served in one go, so this bounds how long it holds up its queue.
 const MAX_DISCARD_BYTES: u32 = 32 << 20;
@@ -26,6 +27,7 @@ const MAX_DISCARD_BYTES: u32 = 32 << 20;
 /// A block device that is being served.
 pub struct Device {
     path: PathBuf,
+    is_recovered: bool,
     stop: Sender<()>,
     removed: oneshot::Receiver<Result<(), UblkError>>,
 }
@@ -39,18 +41,23 @@ struct Owner {
 }
 
 impl Device {
-    /// Adds a device of `bytes`, with a thread for each of `queues`.
-    pub async fn start(_: &Prepared, bytes: u64, queues: Vec<Queue>) -> Result<Self, UblkError> {
+    /// Adds a device of `bytes` or takes over that of `volume`, with a thread for each of `queues`.
+    pub async fn start(
+        _: &Prepared,
+        volume: VolumeId,
+        bytes: u64,
+        queues: Vec<Queue>,
+    ) -> Result<Self, UblkError> {
         let (started, path) = oneshot::channel();
         let (ended, mut removed) = oneshot::channel();
         let (stop, stopped) = crossbeam_channel::bounded(1);
         let queue_ended = stop.clone();
         harden::spawn("ublk", move || {
-            let _ = ended.send(own(bytes, queues, started, &queue_ended, &stopped));
+            let _ = ended.send(own(volume, bytes, queues, started, &queue_ended, &stopped));
         })
         .map_err(no_thread)?;
         match path.await {
-            Ok(path) => Ok(Self { path, stop, removed }),
+            Ok((path, is_recovered)) => Ok(Self { path, is_recovered, stop, removed }),
             Err(_) => Err(outcome(&mut removed).await.expect_err("it ended without starting")),
         }
     }
@@ -58,6 +65,11 @@ impl Device {
     /// `/dev/ublkbN`.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Whether it is the one that an earlier worker served.
+    pub fn is_recovered(&self) -> bool {
+        self.is_recovered
     }
 
     /// Starts to remove the device, which takes until its I/O has ended.
@@ -86,37 +98,46 @@ fn no_thread(error: io::Error) -> UblkError {
 }
 
 fn own(
+    volume: VolumeId,
     bytes: u64,
     queues: Vec<Queue>,
-    started: oneshot::Sender<PathBuf>,
+    started: oneshot::Sender<(PathBuf, bool)>,
     queue_ended: &Sender<()>,
     stopped: &Receiver<()>,
 ) -> Result<(), UblkError> {
-    let mut owner = Owner::add(queues.len())?;
+    let recovered = recovery::reclaim(volume)?;
+    let is_recovered = recovered.is_some();
+    let control = recovered.map_or_else(|| Owner::add(volume, queues.len()), Ok)?;
+    let mut owner = Owner { control, threads: Vec::new() };
     let served = owner.start(bytes, queues, queue_ended).map(|path| {
-        if started.send(path).is_ok() {
+        if started.send((path, is_recovered)).is_ok() {
             let _ = stopped.recv();
         }
     });
-    owner.remove().and(served)
+    // A device that is in use stays for the next worker.
+    if is_recovered && served.is_err() { served } else { owner.remove().and(served) }
 }
 
 impl Owner {
-    fn add(queues: usize) -> Result<Self, UblkError> {
+    fn add(volume: VolumeId, queues: usize) -> Result<UblkCtrl, UblkError> {
+        let recovery = u64::from(sys::UBLK_F_USER_RECOVERY | sys::UBLK_F_USER_RECOVERY_REISSUE);
         let control = UblkCtrlBuilder::default()
             .name("swapmeet")
             .nr_queues(queues.try_into().unwrap_or(u16::MAX))
             .depth(Queue::DEPTH)
             .io_buf_bytes(Queue::BUFFER_BYTES.try_into().unwrap_or(u32::MAX))
+            .ctrl_flags(recovery)
+            .ctrl_target_flags(recovery::label(volume))
             .dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV)
             .build()
             .map_err(failed_to("add a ublk device"))?;
         // The kernel changes what it does not support, and says nothing.
         control.read_dev_info().map_err(failed_to("read the device's settings"))?;
-        if control.dev_info().flags & u64::from(sys::UBLK_F_CMD_IOCTL_ENCODE) == 0 {
+        let needed = recovery | u64::from(sys::UBLK_F_CMD_IOCTL_ENCODE);
+        if control.dev_info().flags & needed != needed {
             return Err(UblkError::OldDriver);
         }
-        Ok(Self { control, threads: Vec::new() })
+        Ok(control)
     }
 
     fn start(
@@ -132,9 +153,12 @@ impl Owner {
         };
         let device = UblkDev::new(self.control.get_name(), describe, &self.control);
         let device = Arc::new(device.map_err(failed_to("open the ublk device"))?);
+        // The kernel mishandles a death while only some queues are ready, so all start together.
+        let (go, wait) = crossbeam_channel::bounded::<()>(queues.len());
         for (number, queue) in (0..).zip(queues) {
-            self.start_queue(device.clone(), number, queue, queue_ended.clone())?;
+            self.start_queue(device.clone(), number, queue, wait.clone(), queue_ended.clone())?;
         }
+        self.threads.iter().for_each(|_| go.try_send(()).unwrap_or(()));
         // libublk passes EBUSY off as a success.
         let started = self.control.start_dev(&device).and_then(|status| match status {
             0.. => Ok(()),
@@ -142,10 +166,20 @@ impl Owner {
         });
         started.map_err(failed_to("start the ublk device"))?;
 
-        // A scheduler only adds latency to RAM, and allocates on the way to swap.
-        let scheduler = format!("/sys/block/ublkb{}/queue/scheduler", device.dev_info.dev_id);
-        if let Err(error) = fs::write(&scheduler, "none") {
-            log::warn!("cannot set {scheduler} to none: {error}");
+        // A scheduler only adds latency to RAM, and allocates on the way to swap. And with one tag
+        // always free, the kernel notices at once if this process dies.
+        for (setting, value) in
+            [("scheduler", "none".to_owned()), ("nr_requests", (Queue::DEPTH - 1).to_string())]
+        {
+            let path = format!("/sys/block/ublkb{}/queue/{setting}", device.dev_info.dev_id);
+            let is_set =
+                |text: String| text.trim() == value || text.contains(&format!("[{value}]"));
+            // Writing waits for all I/O, which a recovered device may have plenty of.
+            if !fs::read_to_string(&path).is_ok_and(is_set)
+                && let Err(error) = fs::write(&path, &value)
+            {
+                log::warn!("cannot set {path} to {value}: {error}");
+            }
         }
         Ok(self.control.get_bdev_path().into())
     }
@@ -155,13 +189,14 @@ impl Owner {
         device: Arc<UblkDev>,
         number: u16,
         queue: Queue,
+        go: Receiver<()>,
         ended: Sender<()>,
     ) -> Result<(), UblkError> {
         let (ready, thread_id) = crossbeam_channel::bounded(1);
         let thread = harden::spawn(&format!("queue-{number}"), move || {
             let mut server = Server::new(&device, number, queue)?;
             let _ = ready.send(rustix::thread::gettid());
-            let served = server.run();
+            let served = if go.recv().is_ok() { server.run() } else { Ok(()) };
             // After an error, the server cannot be dropped until the device has been stopped.
             let _ = ended.try_send(());
             served

@@ -5,6 +5,7 @@
 
 mod device;
 mod prepare;
+mod recovery;
 mod ring;
 mod serve;
 
@@ -12,6 +13,7 @@ use std::io;
 
 pub use device::Device;
 pub use prepare::{Prepared, check_host, max_queues};
+pub use recovery::is_waiting;
 use swapmeet_host::harden::HardenError;
 
 /// Why a device could not be served.

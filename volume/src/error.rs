@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use swapmeet_host::harden::HardenError;
 use swapmeet_protocol::{Bytes, DonorError, Name};
@@ -85,8 +86,8 @@ pub enum VolumeError {
     IsSwap(Name),
     /// It has a writer, alive or not.
     #[error(
-        "{name} is attached on {host}. Detach it there first. If it has crashed there, it cannot be \
-         taken over, and only `swapmeet delete {name} --force` frees it"
+        "{name} is attached on {host}. Detach it there first. If its daemon has crashed, run that \
+         again; if the host has, it cannot be taken over, and only `delete --force` frees it"
     )]
     Attached {
         /// The volume.
@@ -96,8 +97,8 @@ pub enum VolumeError {
     },
     /// It cannot be done safely without some donors.
     #[error(
-        "{0} needs donors that do not answer: {1}. Bring them back. A memserver that is started \
-         again at its old address will do, though its copies are gone"
+        "{0} needs donors that do not answer: {1}. Bring them back, or give up their copies with \
+         `swapmeet forget`"
     )]
     NeedsDonors(Name, String),
     /// Without its checksums, nothing shows which of a slab's pages were written.
@@ -106,6 +107,24 @@ pub enum VolumeError {
     /// Its record breaks this release's limits.
     #[error("the record of {0} makes no sense to this release. Use the one that made it")]
     BadRecord(Name),
+    /// No donor has that name or address.
+    #[error("there is no donor {0:?} in the pool. `swapmeet pool` lists those that there are")]
+    NoSuchDonor(String),
+    /// Several have.
+    #[error("several donors are called {0:?}. Give the address of one, from `swapmeet pool`")]
+    AmbiguousDonor(String),
+    /// It is known, but does not answer.
+    #[error("donor {0} does not answer. If it is dead for good, use `swapmeet forget {0}`")]
+    DonorDown(Name),
+    /// The state file could not be made.
+    #[error("cannot make the state file {0:?}: {1}. Give --run-dir a tmpfs with more room")]
+    NoStateFile(PathBuf, io::Error),
+    /// An earlier worker's state file could not be read.
+    #[error(
+        "cannot read the state file {0:?}: {1}. Use the release that made it, or remove it to give \
+         the volume up"
+    )]
+    BadStateFile(PathBuf, io::Error),
     /// A donor failed in the middle.
     #[error("donor {0} failed: {1}. Try again")]
     Donor(Name, DonorError),

@@ -59,16 +59,15 @@ impl Geometry {
         Ok(Self { pages: bytes / page_bytes, slab_pages: slab_bytes / page_bytes, copies })
     }
 
-    /// `None` if the record breaks a limit, or has the wrong number of slabs or copies.
+    /// `None` if the record breaks a limit, or has the wrong number of slabs.
     pub(crate) fn of(record: &Record) -> Option<Self> {
         let Layout::Mirrored { slab_bytes, copies } = record.layout;
         let geometry = Self::new(record.size_bytes, Some(slab_bytes), copies).ok()?;
-        let has_its_slabs = record.slabs.len() == geometry.slabs()
-            && record.slabs.iter().all(|slab| slab.len() == usize::from(copies));
-        has_its_slabs.then_some(geometry)
+        (record.slabs.len() == geometry.slabs()).then_some(geometry)
     }
 
-    pub(crate) fn layout(&self) -> Layout {
+    /// As a record has it.
+    pub fn layout(&self) -> Layout {
         Layout::Mirrored { slab_bytes: self.slab_bytes(), copies: self.copies }
     }
 

@@ -3,6 +3,7 @@
 //! A front end hands a request to its [`Queue`]. The queue's `engine` decides, from the `map` that
 //! all queues share, which copies to read or write, and the queue starts those transfers. Whatever
 //! may block (connecting, fencing, handing over) belongs to the [`Volume`], on the control thread.
+//! There the `steward` chooses donors for new copies, which `repair` fills.
 //! Volumes are made, found and deleted in a [`Pool`].
 
 #![forbid(unsafe_code)]
@@ -11,16 +12,31 @@ mod control;
 mod engine;
 mod error;
 mod geometry;
+mod lines;
 mod map;
 mod pool;
 mod queue;
+mod repair;
 mod status;
+mod steward;
 
 pub use control::{Serving, Volume};
 pub use engine::{Command, IoError, Op};
 pub use error::VolumeError;
 pub use geometry::{Geometry, GeometryError};
-pub use pool::{Access, DonorState, Grants, Locked, Pool, PoolDonor, PoolStatus, PoolVolume, Spec};
+pub use map::StateFile;
+pub use pool::{
+    Access, DonorState, Grants, Locked, Outlook, Pool, PoolDonor, PoolStatus, PoolVolume, Spec,
+    Stake,
+};
 pub use queue::Queue;
 pub use status::{DonorStatus, State, Status};
 pub use swapmeet_transport::Tag;
+
+/// The state machines that a [`Volume`] drives, for a simulator to drive instead. Not stable.
+pub mod machines {
+    pub use crate::lines::{Broken, Lines, QueueSpec};
+    pub use crate::map::{Copies, CopySet, DonorIndex, Location, Map, Slab};
+    pub use crate::repair::Repairer;
+    pub use crate::steward::{Ending, Notes, Steward, Task};
+}

@@ -1,7 +1,6 @@
 //! A volume's health, worked out from its map and its donors' reach.
 
 use std::fmt;
-use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 use swapmeet_protocol::{Bytes, Name};
@@ -24,8 +23,10 @@ pub struct Status {
     pub held_bytes: u64,
     /// What has been written and not discarded.
     pub written_bytes: u64,
-    /// What would have to be copied to make every copy current.
+    /// What is left to copy.
     pub repair_bytes: u64,
+    /// What was written to slabs that have no copy left.
+    pub lost_bytes: u64,
     /// How often a copy of a page has failed its checksum.
     pub checksum_errors: u64,
     /// The donors that it uses.
@@ -62,43 +63,60 @@ pub struct DonorStatus {
 }
 
 impl Status {
-    pub(crate) fn new(map: &Map, donors: Vec<DonorStatus>) -> Self {
+    /// No donor has room for `shortfall_bytes` of it.
+    pub(crate) fn new(map: &Map, donors: Vec<DonorStatus>, shortfall_bytes: u64) -> Self {
         let copies = map.geometry.copies();
         let (mut state, mut written_bytes, mut repair_bytes, mut lost_bytes) =
             (State::Healthy, 0, 0, 0);
-        for slab in &map.slabs {
-            let (current, written) = (slab.current(), to_bytes(slab.written_pages()));
-            let usable = current & slab.copies_on(|donor| donors[donor.0].reachable);
-            state = state.max(State::of_slab(current.len(), usable.len(), copies));
+        for slab in map.slabs() {
+            let (held, written) = (slab.copies(), to_bytes(slab.written_pages()));
+            let usable = map.usable(&held).len();
+            state = state.max(State::of_slab(held.current.len(), usable, copies));
             written_bytes += written;
-            if current.is_empty() {
+            if held.current.is_empty() {
                 lost_bytes += written;
             } else {
-                repair_bytes += written * (u64::from(copies) - current.len());
+                repair_bytes +=
+                    written * u64::from(copies).saturating_sub(usable).max(held.rebuilding.len());
             }
         }
         Self {
             state,
-            reason: reason(state, lost_bytes, &donors),
+            reason: reason(state, lost_bytes, shortfall_bytes, &donors),
             size_bytes: map.geometry.bytes(),
             copies,
             held_bytes: donors.iter().map(|donor| donor.held_bytes).sum(),
             written_bytes,
             repair_bytes,
-            checksum_errors: map.checksum_errors.load(Relaxed),
+            lost_bytes,
+            checksum_errors: map.checksum_errors(),
             donors,
         }
     }
 }
 
-fn reason(state: State, lost_bytes: u64, donors: &[DonorStatus]) -> Option<String> {
-    let away: Vec<_> =
-        donors.iter().filter(|it| !it.reachable).map(|it| it.name.as_str()).collect();
+fn reason(
+    state: State,
+    lost_bytes: u64,
+    shortfall_bytes: u64,
+    donors: &[DonorStatus],
+) -> Option<String> {
+    let away =
+        donors.iter().filter(|it| !it.reachable && it.held_bytes > 0).map(|it| it.name.as_str());
+    let away = Vec::from_iter(away).join(", ");
+    let cause = if away.is_empty() {
+        "some slabs lack a copy".into()
+    } else {
+        format!("cannot reach {away}")
+    };
     Some(match state {
         State::Healthy => return None,
         State::Failed => format!("some slabs have no copy left, and {} is lost", Bytes(lost_bytes)),
-        _ if away.is_empty() => "some copies missed writes and are stale".to_owned(),
-        _ => format!("cannot reach {}", away.join(", ")),
+        State::Waiting => cause,
+        _ if shortfall_bytes > 0 => {
+            format!("{cause}, and the pool lacks {} for repair", Bytes(shortfall_bytes))
+        }
+        _ => format!("{cause}, and repair is under way"),
     })
 }
 

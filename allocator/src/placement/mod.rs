@@ -81,6 +81,19 @@ pub fn place(offers: &[Offer], slabs: u64, copies: usize) -> Result<Placement, P
     Err(PlacementError::TooSmall { room_slabs: room_slabs.unwrap_or(0) })
 }
 
+/// Chooses among `offers` for one more copy of a slab whose other copies are in `zones`. Each comes
+/// with whether the volume uses that donor already, which keeps its donors few.
+pub fn place_copy<'a, T>(
+    offers: impl IntoIterator<Item = (T, &'a Offer, bool)>,
+    zones: &[&Name],
+) -> Option<T> {
+    let rank = |(_, offer, is_in_use): &(T, &Offer, bool)| {
+        let sharers = zones.iter().filter(|&&zone| *zone == offer.zone).count();
+        (Reverse(sharers), !offer.is_last_resort, *is_in_use, offer.free_slabs)
+    };
+    offers.into_iter().filter(|(_, offer, _)| offer.free_slabs > 0).max_by_key(rank).map(|it| it.0)
+}
+
 impl Attempt<'_> {
     fn best_arc(&self, ring: &[usize]) -> Option<Vec<usize>> {
         let arc = |start| ring.iter().copied().cycle().skip(start).take(ring.len());

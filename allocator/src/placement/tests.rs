@@ -68,6 +68,16 @@ fn the_borrowers_zone_gets_only_what_fits_nowhere_else() {
 }
 
 #[test]
+fn a_new_copy_goes_to_another_zone_then_to_a_donor_in_use_then_to_the_roomiest() {
+    let pool = offers([("a", 99), ("own", 99), ("b", 9), ("c", 5), ("d", 1), ("e", 0)]);
+    let best_of = |count| {
+        let offers = pool[..count].iter().enumerate().map(|(n, offer)| (n, offer, n >= 4));
+        place_copy(offers, &[&Name::lossy("a")])
+    };
+    assert_eq!([0, 1, 2, 4, 6].map(best_of), [None, Some(0), Some(1), Some(2), Some(4)]);
+}
+
+#[test]
 fn each_copy_needs_a_donor() {
     assert_eq!(place(&hosts([99]), 1, 2), Err(PlacementError::TooFewDonors));
 }

@@ -1,24 +1,33 @@
 //! What one volume has on a donor, and who may change it.
+//!
+//! A request that its sender has given up on may still arrive, after later ones. So grants and
+//! records carry sequence numbers, and a record frees only the slabs that were granted before it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use swapmeet_protocol::limits::{MAX_SLABS, PAGE_BYTES, SLAB_BYTES};
-use swapmeet_protocol::{Listing, Record, Refusal};
+use swapmeet_protocol::{Bytes, Kind, Listing, Record, Refusal, Region};
 
-use super::SessionId;
+use super::{Premises, SessionId};
 
 /// A table of checksums has four bytes for each page, and this much more at most.
 const TABLE_SLACK_BYTES: u64 = 64;
+/// A living writer is heard every second.
+const RECLAIM_AFTER: Duration = Duration::from_secs(5);
+/// For a volume that has no slab here.
+const ABANDON_AFTER: Duration = Duration::from_secs(60);
 
-/// Its fields are dropped in order, so the holder is cut off before its memory is freed (G7).
-pub(crate) struct Holding<G, S> {
-    pub(crate) gate: G,
+pub(super) struct Holding<P: Premises> {
+    pub(super) gate: P::Gate,
     /// By number.
-    slabs: BTreeMap<u32, Place<S>>,
+    slabs: BTreeMap<u32, Place<P::Slab>>,
     bytes: u64,
     record: Option<Record>,
     /// The earliest writer that may still connect.
     generation: u64,
+    /// How long it is since the writer was heard.
+    silence: Duration,
     /// The session whose end frees it, until it is committed.
     opened_by: Option<SessionId>,
     locked_by: Option<SessionId>,
@@ -26,72 +35,98 @@ pub(crate) struct Holding<G, S> {
 
 struct Place<S> {
     bytes: u64,
-    /// `None` while it is being taken.
-    memory: Option<S>,
+    /// That of the latest grant.
+    sequence: u64,
+    /// Or the session that it is being taken for.
+    memory: Result<(S, Region), SessionId>,
     checksums: Vec<u8>,
 }
 
-/// Whether the volume's connections belong to a writer that has been superseded.
-#[derive(Debug, PartialEq, Eq)]
-#[must_use]
-pub(crate) enum Fence {
-    Needed,
-    Needless,
-}
-
-impl<G, S> Holding<G, S> {
-    pub(super) fn new(session: SessionId, gate: G) -> Self {
+impl<P: Premises> Holding<P> {
+    pub(super) fn new(session: SessionId, gate: P::Gate) -> Self {
         Self {
             gate,
             slabs: BTreeMap::new(),
             bytes: 0,
             record: None,
             generation: 0,
+            silence: Duration::ZERO,
             opened_by: Some(session),
             locked_by: None,
         }
     }
 
-    pub(crate) fn bytes(&self) -> u64 {
+    pub(super) fn bytes(&self) -> u64 {
         self.bytes
     }
 
-    pub(crate) fn record(&self) -> Result<&Record, Refusal> {
+    pub(super) fn record(&self) -> Result<&Record, Refusal> {
         self.record.as_ref().ok_or(Refusal::Invalid)
     }
 
     pub(super) fn listing(&self) -> Option<Listing> {
-        let &Record { volume, ref name, kind, sequence, .. } = self.record.as_ref()?;
-        self.opened_by.is_none().then(|| Listing { volume, name: name.clone(), kind, sequence })
+        let record = self.record.as_ref().filter(|_| self.opened_by.is_none())?;
+        let &Record { volume, ref name, kind, sequence, .. } = record;
+        Some(Listing { volume, name: name.clone(), kind, sequence, host: record.host().cloned() })
     }
 
-    pub(super) fn can_take(&self, slab: u32, bytes: u64) -> bool {
-        (1..=*SLAB_BYTES.end()).contains(&bytes)
-            && bytes.is_multiple_of(PAGE_BYTES as u64)
-            && slab < MAX_SLABS
-            && !self.slabs.contains_key(&slab)
+    /// Checks a grant, and returns the slab if it is here already.
+    pub(super) fn regrant(
+        &mut self,
+        slab: u32,
+        bytes: u64,
+        sequence: u64,
+    ) -> Result<Option<Region>, Refusal> {
+        let is_slab =
+            (1..=*SLAB_BYTES.end()).contains(&bytes) && bytes.is_multiple_of(PAGE_BYTES as u64);
+        if !is_slab || slab >= MAX_SLABS {
+            return Err(Refusal::Invalid);
+        } else if self.record.as_ref().is_some_and(|record| sequence < record.sequence) {
+            return Err(Refusal::Outdated);
+        }
+        self.silence = Duration::ZERO;
+        match self.slabs.get_mut(&slab) {
+            None => Ok(None),
+            Some(place) if place.bytes != bytes => Err(Refusal::Invalid),
+            Some(place) => {
+                place.sequence = place.sequence.max(sequence);
+                place.memory.as_ref().map(|&(_, region)| Some(region)).map_err(|_| Refusal::Busy)
+            }
+        }
     }
 
-    pub(super) fn reserve(&mut self, slab: u32, bytes: u64) {
-        self.slabs.insert(slab, Place { bytes, memory: None, checksums: Vec::new() });
+    pub(super) fn reserve(&mut self, session: SessionId, slab: u32, bytes: u64, sequence: u64) {
+        self.slabs
+            .insert(slab, Place { bytes, sequence, memory: Err(session), checksums: Vec::new() });
         self.bytes += bytes;
     }
 
     /// Fills a reservation with its memory, or cancels it if there is none.
-    pub(crate) fn settle(&mut self, slab: u32, memory: Option<S>) -> Result<(), Refusal> {
-        let place = self.slabs.get_mut(&slab).filter(|place| place.memory.is_none());
-        let place = place.ok_or(Refusal::Invalid)?;
-        place.memory = memory;
-        if place.memory.is_none() {
-            self.bytes -= place.bytes;
-            self.slabs.remove(&slab);
+    pub(super) fn settle(
+        &mut self,
+        session: SessionId,
+        slab: u32,
+        lent: Result<(P::Slab, Region), Refusal>,
+    ) -> Result<Region, Refusal> {
+        let place =
+            self.slabs.get_mut(&slab).filter(|it| it.memory.as_ref().err() == Some(&session));
+        let place = place.ok_or(Refusal::Outdated)?;
+        match lent {
+            Ok((memory, region)) => {
+                place.memory = Ok((memory, region));
+                Ok(region)
+            }
+            Err(refusal) => {
+                self.bytes -= place.bytes;
+                self.slabs.remove(&slab);
+                Err(refusal)
+            }
         }
-        Ok(())
     }
 
     /// Takes a later record from a writer that has not been fenced, or from the lock's holder. The
     /// same one may come again, if its answer was lost.
-    pub(super) fn store(&mut self, session: SessionId, record: Record) -> Result<Fence, Refusal> {
+    pub(super) fn store(&mut self, session: SessionId, record: Record) -> Result<(), Refusal> {
         let is_later = self.record.as_ref().is_none_or(|it| it.sequence < record.sequence);
         let may_store = record.generation >= self.generation || self.locked_by == Some(session);
         if !record.is_sound() {
@@ -99,18 +134,27 @@ impl<G, S> Holding<G, S> {
         } else if !(is_later && may_store) && self.record.as_ref() != Some(&record) {
             return Err(Refusal::Outdated);
         }
-        let fence = self.advance(record.generation + u64::from(record.host().is_none()));
+        self.advance(record.generation + u64::from(record.host().is_none()));
         self.record = Some(record);
-        Ok(fence)
+        Ok(())
     }
 
-    pub(crate) fn commit(&mut self) -> Result<(), Refusal> {
-        self.record()?;
+    /// Gives up the slabs that were granted before the record was made, except those `kept`.
+    pub(super) fn free_all_but(&mut self, kept: &BTreeSet<u32>) -> Vec<P::Slab> {
+        let sequence = self.record.as_ref().map_or(0, |record| record.sequence);
+        let freed =
+            self.slabs.extract_if(.., |slab, it| it.sequence < sequence && !kept.contains(slab));
+        let freed = freed.map(|(_, place)| place).inspect(|place| self.bytes -= place.bytes);
+        freed.filter_map(Place::into_slab).collect()
+    }
+
+    pub(super) fn commit(&mut self) -> Result<(), Refusal> {
+        log::info!("lending to {}", self.record()?.name);
         self.opened_by = None;
         Ok(())
     }
 
-    pub(crate) fn lock(&mut self, session: SessionId) -> Result<&Record, Refusal> {
+    pub(super) fn lock(&mut self, session: SessionId) -> Result<&Record, Refusal> {
         if [self.opened_by, self.locked_by].into_iter().flatten().any(|other| other != session) {
             return Err(Refusal::Busy);
         }
@@ -118,16 +162,16 @@ impl<G, S> Holding<G, S> {
         self.record()
     }
 
-    /// Lets the writer of `generation` connect. This donor may have been away when it attached.
-    pub(crate) fn admit(&mut self, generation: u64) -> Result<Fence, Refusal> {
+    /// Hears from the writer of `generation`. This donor may have been away when it attached.
+    pub(super) fn hear(&mut self, generation: u64) -> Result<&mut Self, Refusal> {
         if generation < self.generation {
-            Err(Refusal::Outdated)
-        } else {
-            Ok(self.advance(generation))
+            return Err(Refusal::Outdated);
         }
+        self.advance(generation);
+        Ok(self)
     }
 
-    pub(crate) fn save_checksums(&mut self, slab: u32, table: Vec<u8>) -> Result<(), Refusal> {
+    pub(super) fn save_checksums(&mut self, slab: u32, table: Vec<u8>) -> Result<(), Refusal> {
         let place = self.slabs.get_mut(&slab).ok_or(Refusal::Invalid)?;
         if table.len() as u64 > place.bytes / PAGE_BYTES as u64 * 4 + TABLE_SLACK_BYTES {
             return Err(Refusal::Invalid);
@@ -136,7 +180,7 @@ impl<G, S> Holding<G, S> {
         Ok(())
     }
 
-    pub(crate) fn checksums(&self, slab: u32) -> Result<&[u8], Refusal> {
+    pub(super) fn checksums(&self, slab: u32) -> Result<&[u8], Refusal> {
         Ok(&self.slabs.get(&slab).ok_or(Refusal::Invalid)?.checksums)
     }
 
@@ -146,17 +190,48 @@ impl<G, S> Holding<G, S> {
         self.opened_by == Some(session)
     }
 
-    /// Fences the volume, and returns its memory.
-    pub(crate) fn into_slabs(self) -> Vec<S> {
-        drop(self.gate);
-        self.slabs.into_values().filter_map(|place| place.memory).collect()
+    pub(super) fn pass(&mut self, time: Duration) {
+        self.silence = self.silence.saturating_add(time);
     }
 
-    fn advance(&mut self, generation: u64) -> Fence {
-        if generation <= self.generation {
-            return Fence::Needless;
+    pub(super) fn is_expired(&self) -> bool {
+        self.swap()
+            .and_then(|record| record.lease)
+            .is_some_and(|lease| self.silence > lease.max(RECLAIM_AFTER))
+    }
+
+    pub(super) fn is_reclaimable(&self) -> bool {
+        self.swap().is_some() && self.silence >= RECLAIM_AFTER
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.slabs.is_empty() && self.opened_by.is_none() && self.silence >= ABANDON_AFTER
+    }
+
+    /// Returns its memory, once its holder is cut off (G7).
+    pub(super) fn into_slabs(self) -> impl Iterator<Item = P::Slab> {
+        P::fence(&self.gate);
+        if let Some(record) = &self.record {
+            log::info!("took {} back from {}", Bytes(self.bytes), record.name);
         }
-        self.generation = generation;
-        Fence::Needed
+        self.slabs.into_values().filter_map(Place::into_slab)
+    }
+
+    fn swap(&self) -> Option<&Record> {
+        self.record.as_ref().filter(|record| record.kind == Kind::Swap)
+    }
+
+    fn advance(&mut self, generation: u64) {
+        self.silence = Duration::ZERO;
+        if generation > self.generation {
+            self.generation = generation;
+            P::fence(&self.gate);
+        }
+    }
+}
+
+impl<S> Place<S> {
+    fn into_slab(self) -> Option<S> {
+        self.memory.ok().map(|(slab, _)| slab)
     }
 }

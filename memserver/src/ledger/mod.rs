@@ -1,67 +1,204 @@
 //! The donor's accounts: which volumes hold what, and whether there is room for more.
 //!
-//! It does no I/O. The gates (`G`) and slabs (`S`) that it keeps are made and freed by its caller.
+//! It does no I/O and reads no clock. Gates and memory are made by its [`Premises`] and its caller.
 
 mod holding;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
+use std::time::Duration;
 
-pub(crate) use holding::{Fence, Holding};
-use swapmeet_protocol::limits::MAX_VOLUMES;
-use swapmeet_protocol::{Kind, Listing, Name, Record, Refusal, VolumeId};
+use swapmeet_protocol::limits::{MAX_QUEUES, MAX_VOLUMES};
+use swapmeet_protocol::{
+    Bytes, DonorInfo, Duty, Identity, Incarnation, Kind, Listing, Name, Record, Refusal, Region,
+    Reply, Request, Ticket, VolumeId,
+};
+
+use self::holding::Holding;
+
+const MAX_FORGOTTEN: usize = 256;
+const QUEUES_WITH_REPAIR: u16 = MAX_QUEUES + 1;
 
 /// Tells control channels apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct SessionId(pub(crate) u64);
+pub struct SessionId(pub u64);
 
-pub(crate) struct Ledger<G, S> {
-    lend_bytes: u64,
-    is_stopping: bool,
-    volumes: BTreeMap<VolumeId, Holding<G, S>>,
-    /// The name that each session is creating a volume under.
-    names: BTreeMap<SessionId, Name>,
+/// The host that a [`Ledger`] keeps the accounts of.
+pub trait Premises {
+    /// Admits one volume's data connections.
+    type Gate;
+    /// Memory that can be reached through a gate until it is dropped.
+    type Slab;
+
+    /// Makes a gate.
+    fn open_gate(&self) -> Result<Self::Gate, Refusal>;
+    /// Fences a queue's connection, and expects another.
+    fn admit(gate: &Self::Gate, queue: u16) -> Ticket;
+    /// Fences every connection.
+    fn fence(gate: &Self::Gate);
+    /// How much more memory the host could give now.
+    fn spare_bytes(&self) -> u64;
+    /// Checks that the host could ever lend this much.
+    fn check_limit(&self, lend_bytes: u64) -> Result<(), Refusal>;
 }
 
-impl<G, S> Ledger<G, S> {
-    pub(crate) fn new(lend_bytes: u64) -> Self {
-        Self { lend_bytes, is_stopping: false, volumes: BTreeMap::new(), names: BTreeMap::new() }
+/// What a request comes to. Drop [`Ledger::take_freed`] first.
+pub enum Step<'a, P: Premises> {
+    /// Send this.
+    Reply(Box<Reply>),
+    /// Open so many bytes to the gate, and pass the outcome to [`Ledger::settle`].
+    Lend(&'a P::Gate, u64),
+}
+
+/// A donor's accounts.
+pub struct Ledger<P: Premises> {
+    premises: P,
+    identity: Identity,
+    lend_bytes: u64,
+    duty: Duty,
+    volumes: BTreeMap<VolumeId, Holding<P>>,
+    /// The name that each session is creating a volume under.
+    names: BTreeMap<SessionId, Name>,
+    /// The slab that each session is being lent.
+    lending: BTreeMap<SessionId, (VolumeId, u32)>,
+    forgotten: VecDeque<Incarnation>,
+    freed: Vec<P::Slab>,
+}
+
+impl<P: Premises> Ledger<P> {
+    /// A donor that holds nothing.
+    pub fn new(premises: P, identity: Identity, lend_bytes: u64) -> Self {
+        Self {
+            premises,
+            identity,
+            lend_bytes,
+            duty: Duty::Lending,
+            volumes: BTreeMap::new(),
+            names: BTreeMap::new(),
+            lending: BTreeMap::new(),
+            forgotten: VecDeque::new(),
+            freed: Vec::new(),
+        }
     }
 
-    pub(crate) fn lend_bytes(&self) -> u64 {
-        self.lend_bytes
+    /// Carries out any request but [`Request::Meet`], which is gossip's.
+    pub fn handle(&mut self, session: SessionId, request: Request) -> Result<Step<'_, P>, Refusal> {
+        let done = |()| Reply::Done;
+        let reply = match request {
+            Request::Grant { volume, slab, bytes, sequence } => {
+                return self.grant(session, volume, slab, bytes, sequence);
+            }
+            Request::Describe => Ok(Reply::Donor(self.describe())),
+            Request::Meet(_) | Request::Connect { queue: QUEUES_WITH_REPAIR.., .. } => {
+                Err(Refusal::Invalid)
+            }
+            Request::List => Ok(Reply::Volumes(self.listings())),
+            Request::Fetch(volume) => self.get(volume)?.record().cloned().map(Reply::Record),
+            Request::Reserve(name) => self.reserve_name(session, name).map(done),
+            Request::Open(volume) => self.open(session, volume).map(done),
+            Request::Store(record) => self.store(session, record).map(done),
+            Request::Commit(volume) => self.get(volume)?.commit().map(done),
+            Request::Lock(volume) => self.get(volume)?.lock(session).cloned().map(Reply::Record),
+            Request::Connect { volume, generation, queue } => {
+                Ok(Reply::Ticket(P::admit(&self.get(volume)?.hear(generation)?.gate, queue)))
+            }
+            Request::SaveChecksums { volume, generation, slab, table } => {
+                self.get(volume)?.hear(generation)?.save_checksums(slab, table).map(done)
+            }
+            Request::LoadChecksums { volume, slab } => {
+                Ok(Reply::Checksums(self.get(volume)?.checksums(slab)?.to_vec()))
+            }
+            Request::Release(volume) => self.release(volume).map(done),
+            Request::Enlist(record) => self.enlist(session, record).map(done),
+            Request::Renew { volume, generation } => {
+                self.get(volume)?.hear(generation)?;
+                Ok(Reply::Donor(self.describe()))
+            }
+            Request::Reclaim(volume) if !self.get(volume)?.is_reclaimable() => Err(Refusal::Busy),
+            Request::Reclaim(volume) => self.release(volume).map(done),
+            Request::Lend(bytes) => self.set_limit(bytes).map(done),
+            Request::Drain => Ok(self.drain()),
+            Request::Forget(donor) => Ok(self.forget(donor)),
+        };
+        reply.map(|reply| Step::Reply(reply.into()))
     }
 
-    pub(crate) fn held_bytes(&self) -> u64 {
-        self.volumes.values().map(Holding::bytes).sum()
+    /// Ends a [`Step::Lend`], and returns the reply to its request.
+    pub fn settle(
+        &mut self,
+        session: SessionId,
+        lent: Result<(P::Slab, Region), Refusal>,
+    ) -> Result<Reply, Refusal> {
+        let (volume, slab) = self.lending.remove(&session).ok_or(Refusal::Invalid)?;
+        self.get(volume)?.settle(session, slab, lent).map(Reply::Granted)
     }
 
-    /// What can be lent now, given how much the host can spare.
-    pub(crate) fn free_bytes(&self, spare_bytes: u64) -> u64 {
-        if self.is_stopping { 0 } else { spare_bytes.min(self.lend_bytes - self.held_bytes()) }
+    /// Frees the session's name, its locks, and the volumes that it has not committed.
+    pub fn end_session(&mut self, session: SessionId) {
+        let _ = self.settle(session, Err(Refusal::Invalid));
+        self.names.remove(&session);
+        self.release_if(|holding| holding.ends_with(session));
+    }
+
+    /// So much time has passed in which borrowers could have been heard.
+    pub fn pass(&mut self, time: Duration) {
+        let is_needed = self.duty != Duty::Lending || self.held_bytes() > self.lend_bytes;
+        self.volumes.values_mut().for_each(|holding| holding.pass(time));
+        self.release_if(|holding| holding.is_abandoned() || is_needed && holding.is_expired());
+    }
+
+    /// Asks for all its memory back, for good.
+    pub fn stop(&mut self) {
+        self.duty = Duty::Stopping;
+    }
+
+    /// The memory that nobody holds any more.
+    pub fn take_freed(&mut self) -> Vec<P::Slab> {
+        mem::take(&mut self.freed)
+    }
+
+    /// A volume's gate.
+    pub fn gate(&self, volume: VolumeId) -> Option<&P::Gate> {
+        self.volumes.get(&volume).map(|holding| &holding.gate)
     }
 
     /// The volumes that have been committed.
-    pub(crate) fn listings(&self) -> Vec<Listing> {
+    pub fn listings(&self) -> Vec<Listing> {
         self.volumes.values().filter_map(Holding::listing).collect()
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.volumes.is_empty()
+    /// What it has lent.
+    pub fn held_bytes(&self) -> u64 {
+        self.volumes.values().map(Holding::bytes).sum()
     }
 
-    /// Refuses new volumes and slabs from now on.
-    pub(crate) fn stop(&mut self) {
-        self.is_stopping = true;
+    /// Its account of itself.
+    pub fn describe(&self) -> DonorInfo {
+        let expired = self.volumes.values().filter(|holding| holding.is_expired());
+        DonorInfo {
+            identity: self.identity.clone(),
+            duty: self.duty,
+            lend_bytes: self.lend_bytes,
+            held_bytes: self.held_bytes(),
+            free_bytes: self.free_bytes(expired.map(Holding::bytes).sum()),
+            forgotten: self.forgotten.iter().copied().collect(),
+        }
     }
 
-    pub(crate) fn is_stopping(&self) -> bool {
-        self.is_stopping
+    /// What could be lent if `regained_bytes` were freed first.
+    fn free_bytes(&self, regained_bytes: u64) -> u64 {
+        let allowed = (self.lend_bytes + regained_bytes).saturating_sub(self.held_bytes());
+        let spare = self.premises.spare_bytes().saturating_add(regained_bytes);
+        if self.duty == Duty::Lending { allowed.min(spare) } else { 0 }
     }
 
-    /// Keeps `name` from other creators for as long as `session` lasts.
-    pub(crate) fn reserve_name(&mut self, session: SessionId, name: Name) -> Result<(), Refusal> {
+    fn get(&mut self, volume: VolumeId) -> Result<&mut Holding<P>, Refusal> {
+        self.volumes.get_mut(&volume).ok_or(Refusal::NoSuchVolume)
+    }
+
+    fn reserve_name(&mut self, session: SessionId, name: Name) -> Result<(), Refusal> {
         if self.names.iter().any(|(&holder, held)| holder != session && *held == name) {
             return Err(Refusal::Busy);
         } else if self.listings().iter().any(|it| it.kind == Kind::Named && it.name == name) {
@@ -71,64 +208,97 @@ impl<G, S> Ledger<G, S> {
         Ok(())
     }
 
-    pub(crate) fn open(
-        &mut self,
-        session: SessionId,
-        volume: VolumeId,
-        gate: G,
-    ) -> Result<(), Refusal> {
-        if self.is_stopping {
+    fn open(&mut self, session: SessionId, volume: VolumeId) -> Result<(), Refusal> {
+        if self.duty != Duty::Lending {
             return Err(Refusal::Stopping);
         } else if self.volumes.len() >= MAX_VOLUMES || self.volumes.contains_key(&volume) {
             return Err(Refusal::Invalid);
         }
-        self.volumes.insert(volume, Holding::new(session, gate));
+        self.volumes.insert(volume, Holding::new(session, self.premises.open_gate()?));
         Ok(())
     }
 
-    pub(crate) fn get(&mut self, volume: VolumeId) -> Result<&mut Holding<G, S>, Refusal> {
-        self.volumes.get_mut(&volume).ok_or(Refusal::NoSuchVolume)
+    fn enlist(&mut self, session: SessionId, record: Record) -> Result<(), Refusal> {
+        let volume = record.volume;
+        if !self.volumes.contains_key(&volume) {
+            self.open(session, volume)?;
+        }
+        self.store(session, record)?;
+        self.get(volume)?.commit()
     }
 
-    /// Sets room aside for a slab, until [`Holding::settle`].
-    pub(crate) fn reserve(
+    /// Memory whose lease has run out is taken only now, when there is no other (G5).
+    fn grant(
         &mut self,
+        session: SessionId,
         volume: VolumeId,
         slab: u32,
         bytes: u64,
-        spare_bytes: u64,
-    ) -> Result<&G, Refusal> {
-        let (free_bytes, is_stopping) = (self.free_bytes(spare_bytes), self.is_stopping);
-        let holding = self.get(volume)?;
-        if !holding.can_take(slab, bytes) {
-            return Err(Refusal::Invalid);
-        } else if is_stopping {
-            return Err(Refusal::Stopping);
-        } else if bytes > free_bytes {
+        sequence: u64,
+    ) -> Result<Step<'_, P>, Refusal> {
+        if let Some(region) = self.get(volume)?.regrant(slab, bytes, sequence)? {
+            return Ok(Step::Reply(Reply::Granted(region).into()));
+        }
+        let free_bytes = self.describe().free_bytes;
+        if bytes > free_bytes {
             return Err(Refusal::Full { free_bytes });
         }
-        holding.reserve(slab, bytes);
-        Ok(&holding.gate)
+        let mut short_bytes = bytes.saturating_sub(self.free_bytes(0));
+        self.release_if(|holding| {
+            let is_taken = short_bytes > 0 && holding.is_expired();
+            short_bytes -= if is_taken { holding.bytes().min(short_bytes) } else { 0 };
+            is_taken
+        });
+        self.lending.insert(session, (volume, slab));
+        let holding = self.get(volume)?;
+        holding.reserve(session, slab, bytes, sequence);
+        Ok(Step::Lend(&holding.gate, bytes))
     }
 
-    pub(crate) fn store(
-        &mut self,
-        session: SessionId,
-        record: Record,
-    ) -> Result<(&G, Fence), Refusal> {
-        let holding = self.get(record.volume)?;
-        let fence = holding.store(session, record)?;
-        Ok((&holding.gate, fence))
+    fn store(&mut self, session: SessionId, record: Record) -> Result<(), Refusal> {
+        let (volume, kept) = (record.volume, record.slabs_on(self.identity.incarnation));
+        let holding = self.volumes.get_mut(&volume).ok_or(Refusal::NoSuchVolume)?;
+        holding.store(session, record)?;
+        match kept {
+            Some(kept) => self.freed.extend(holding.free_all_but(&kept)),
+            None => self.release(volume)?,
+        }
+        Ok(())
     }
 
-    pub(crate) fn release(&mut self, volume: VolumeId) -> Result<Holding<G, S>, Refusal> {
-        self.volumes.remove(&volume).ok_or(Refusal::NoSuchVolume)
+    fn release(&mut self, volume: VolumeId) -> Result<(), Refusal> {
+        let holding = self.volumes.remove(&volume).ok_or(Refusal::NoSuchVolume)?;
+        self.freed.extend(holding.into_slabs());
+        Ok(())
     }
 
-    /// Frees the session's name and locks, and returns the volumes that end with it.
-    pub(crate) fn end_session(&mut self, session: SessionId) -> Vec<Holding<G, S>> {
-        self.names.remove(&session);
-        let ended = self.volumes.extract_if(.., |_, holding| holding.ends_with(session));
-        ended.map(|(_, holding)| holding).collect()
+    fn release_if(&mut self, mut is_doomed: impl FnMut(&mut Holding<P>) -> bool) {
+        let doomed = self.volumes.extract_if(.., |_, holding| is_doomed(holding));
+        self.freed.extend(doomed.flat_map(|(_, holding)| holding.into_slabs()));
+    }
+
+    fn set_limit(&mut self, lend_bytes: u64) -> Result<(), Refusal> {
+        if self.duty == Duty::Stopping {
+            return Err(Refusal::Stopping);
+        }
+        self.premises.check_limit(lend_bytes)?;
+        (self.lend_bytes, self.duty) = (lend_bytes, Duty::Lending);
+        log::info!("lending up to {}", Bytes(lend_bytes));
+        Ok(())
+    }
+
+    fn drain(&mut self) -> Reply {
+        if self.duty == Duty::Lending {
+            self.duty = Duty::Draining;
+            log::info!("draining");
+        }
+        Reply::Done
+    }
+
+    fn forget(&mut self, donor: Incarnation) -> Reply {
+        self.forgotten.retain(|&it| it != donor);
+        self.forgotten.truncate(MAX_FORGOTTEN - 1);
+        self.forgotten.push_front(donor);
+        Reply::Done
     }
 }

@@ -1,117 +1,237 @@
+use std::cell::Cell;
+
 use swapmeet_protocol::limits::MAX_SLABS;
-use swapmeet_protocol::{Custody, Layout};
+use swapmeet_protocol::{Custody, Host, Layout, SlabCopy, Token};
 
 use super::*;
 
 const MIB: u64 = 1 << 20;
-const PLENTY: u64 = u64::MAX;
+const HOUR: Duration = Duration::from_secs(3600);
 const A: VolumeId = VolumeId([1; 16]);
 const B: VolumeId = VolumeId([2; 16]);
 const FIRST: SessionId = SessionId(1);
 const SECOND: SessionId = SessionId(2);
 const THIRD: SessionId = SessionId(3);
+const DONE: Result<Reply, Refusal> = Ok(Reply::Done);
 
-/// The first session has made A, called `db`, and the second has only opened B.
-fn ledger() -> Ledger<(), ()> {
-    let mut ledger = Ledger::new(6 * MIB);
-    ledger.open(FIRST, A, ()).unwrap();
-    ledger.open(SECOND, B, ()).unwrap();
-    assert!(ledger.store(FIRST, record(0, 0, None)).is_ok());
-    ledger.get(A).unwrap().commit().unwrap();
-    ledger
+/// Its gates count how often they are fenced.
+struct Spare(u64);
+
+impl Premises for Spare {
+    type Gate = Cell<u32>;
+    type Slab = ();
+
+    fn open_gate(&self) -> Result<Cell<u32>, Refusal> {
+        Ok(Cell::new(0))
+    }
+
+    fn admit(_: &Cell<u32>, _: u16) -> Ticket {
+        Ticket {
+            token: Token::random(),
+            rdma: Err(swapmeet_protocol::Remark(String::new())),
+            has_tcp: true,
+        }
+    }
+
+    fn fence(gate: &Cell<u32>) {
+        gate.update(|fences| fences + 1);
+    }
+
+    fn spare_bytes(&self) -> u64 {
+        self.0
+    }
+
+    fn check_limit(&self, _: u64) -> Result<(), Refusal> {
+        Ok(())
+    }
 }
 
-fn record(sequence: u64, generation: u64, host: Option<&str>) -> Record {
-    let attached = host.map(|host| Custody::claim(Name::lossy(host)));
+impl Ledger<Spare> {
+    /// It lends 6 MiB. The first session has made A with `record`, and the second has opened B.
+    fn with(record: Record) -> Self {
+        let mut ledger = Self::new(Spare(u64::MAX), identity(), 6 * MIB);
+        assert_eq!(ledger.ask(FIRST, Request::Enlist(record)), DONE);
+        assert_eq!(ledger.ask(SECOND, Request::Open(B)), DONE);
+        ledger
+    }
+
+    fn ask(&mut self, session: SessionId, request: Request) -> Result<Reply, Refusal> {
+        match self.handle(session, request)? {
+            Step::Reply(reply) => Ok(*reply),
+            Step::Lend(..) => self.settle(session, Ok(((), Region::default()))),
+        }
+    }
+
+    fn lend(
+        &mut self,
+        volume: VolumeId,
+        slab: u32,
+        mib: u64,
+        sequence: u64,
+    ) -> Result<(), Refusal> {
+        self.ask(THIRD, Request::Grant { volume, slab, bytes: mib * MIB, sequence }).map(drop)
+    }
+
+    /// How often A has been fenced after the request, if that is not refused.
+    fn fences_after(&mut self, request: Request) -> Option<u32> {
+        self.ask(FIRST, request).ok().and(self.gate(A).map(Cell::get))
+    }
+}
+
+fn identity() -> Identity {
+    let (name, address) = (Name::lossy("a"), ([127, 0, 0, 1], 1).into());
+    Identity { zone: name.clone(), name, address, incarnation: Incarnation([0; 16]) }
+}
+
+/// The record of `db`, attached, with its first `slabs` on this donor.
+fn record(sequence: u64, generation: u64, slabs: usize) -> Record {
+    let host = Host { name: Name::lossy("node7"), machine_id: [0; 16], boot_id: [0; 16] };
     Record {
         volume: A,
         name: Name::lossy("db"),
         kind: Kind::Named,
         size_bytes: 16 * MIB,
         layout: Layout::Mirrored { slab_bytes: 2 * MIB, copies: 1 },
+        lease: Some(HOUR),
         sequence,
         generation,
-        custody: attached.unwrap_or(Custody::Detached { witnesses: Vec::new() }),
-        donors: Vec::new(),
-        slabs: Vec::new(),
+        custody: Custody::Attached { host, writer: Incarnation([0; 16]) },
+        donors: vec![identity()],
+        slabs: vec![
+            vec![SlabCopy { donor: 0, region: Region::default(), is_current: true }];
+            slabs
+        ],
     }
 }
 
 #[test]
 fn slabs_that_are_still_being_made_count_against_the_limit() {
-    let mut ledger = ledger();
-    ledger.reserve(A, 0, 4 * MIB, PLENTY).unwrap();
-    assert_eq!(ledger.reserve(B, 0, 4 * MIB, PLENTY), Err(Refusal::Full { free_bytes: 2 * MIB }));
-    ledger.get(A).unwrap().settle(0, None).unwrap();
-    ledger.reserve(B, 0, 4 * MIB, PLENTY).unwrap();
-    ledger.release(B).unwrap();
-    assert_eq!(ledger.held_bytes(), 0);
-}
-
-#[test]
-fn a_host_that_is_short_lends_less_than_its_limit() {
-    assert_eq!(ledger().reserve(A, 0, 2 * MIB, MIB), Err(Refusal::Full { free_bytes: MIB }));
+    let mut ledger = Ledger::with(record(0, 0, 0));
+    assert!(
+        ledger
+            .handle(FIRST, Request::Grant { volume: A, slab: 0, bytes: 4 * MIB, sequence: 0 })
+            .is_ok()
+    );
+    assert_eq!(ledger.lend(B, 0, 4, 0), Err(Refusal::Full { free_bytes: 2 * MIB }));
+    assert_eq!(ledger.settle(FIRST, Err(Refusal::Busy)), Err(Refusal::Busy));
+    assert_eq!(ledger.lend(B, 0, 4, 0), Ok(()));
+    ledger.premises.0 = MIB;
+    assert_eq!(ledger.lend(B, 1, 2, 0), Err(Refusal::Full { free_bytes: MIB }));
 }
 
 #[test]
 fn requests_outside_the_limits_change_nothing() {
-    let mut ledger = ledger();
-    ledger.reserve(A, 0, MIB, PLENTY).unwrap();
-    for (slab, bytes) in [(0, MIB), (1, 0), (1, 100), (1, u64::MAX), (MAX_SLABS, MIB)] {
-        assert_eq!(ledger.reserve(A, slab, bytes, PLENTY), Err(Refusal::Invalid));
-    }
-    assert_eq!(ledger.open(THIRD, A, ()), Err(Refusal::Invalid));
-    assert_eq!(ledger.store(FIRST, record(u64::MAX, 1, None)), Err(Refusal::Invalid));
-    for (slab, bytes) in [(1, 8), (0, 2000)] {
-        let saved = ledger.get(A).unwrap().save_checksums(slab, vec![0; bytes]);
-        assert_eq!(saved, Err(Refusal::Invalid));
+    let mut ledger = Ledger::with(record(0, 0, 0));
+    ledger.lend(A, 0, 1, 0).unwrap();
+    let grants = [(0, 2 * MIB), (1, 0), (1, 100), (1, u64::MAX), (MAX_SLABS, MIB)]
+        .map(|(slab, bytes)| Request::Grant { volume: A, slab, bytes, sequence: 0 });
+    let saves = [(1, 8), (0, 2000)].map(|(slab, bytes)| Request::SaveChecksums {
+        volume: A,
+        generation: 0,
+        slab,
+        table: vec![0; bytes],
+    });
+    let connect = Request::Connect { volume: A, generation: 0, queue: u16::MAX };
+    let others = [Request::Open(A), Request::Store(record(u64::MAX, 1, 0)), connect];
+    for request in grants.into_iter().chain(saves).chain(others) {
+        assert_eq!(ledger.ask(THIRD, request), Err(Refusal::Invalid));
     }
     assert_eq!(ledger.held_bytes(), MIB);
 }
 
 #[test]
 fn only_a_committed_volume_is_listed_and_outlasts_its_session() {
-    let mut ledger = ledger();
-    assert_eq!(ledger.listings().iter().map(|it| it.volume).collect::<Vec<_>>(), [A]);
-    assert_eq!([FIRST, SECOND].map(|session| ledger.end_session(session).len()), [0, 1]);
+    let mut ledger = Ledger::with(record(0, 0, 0));
+    assert_eq!(Vec::from_iter(ledger.listings().iter().map(|it| it.volume)), [A]);
+    [FIRST, SECOND].into_iter().for_each(|session| ledger.end_session(session));
+    assert_eq!([A, B].map(|volume| ledger.gate(volume).is_some()), [true, false]);
 }
 
 #[test]
-fn a_stopping_donor_keeps_what_it_has_and_takes_no_more() {
-    let mut ledger = ledger();
+fn a_drain_ends_with_a_new_limit_and_a_stop_does_not() {
+    let mut ledger = Ledger::with(record(0, 0, 0));
+    assert_eq!(ledger.ask(FIRST, Request::Drain), DONE);
+    assert!(ledger.lend(A, 0, 1, 0).is_err());
+    assert_eq!(ledger.ask(FIRST, Request::Lend(9 * MIB)), DONE);
+    assert_eq!(ledger.lend(A, 0, 8, 0), Ok(()));
     ledger.stop();
-    assert_eq!(ledger.reserve(A, 0, MIB, PLENTY), Err(Refusal::Stopping));
-    assert_eq!((ledger.is_empty(), ledger.free_bytes(PLENTY)), (false, 0));
+    assert_eq!(ledger.ask(FIRST, Request::Lend(99 * MIB)), Err(Refusal::Stopping));
+    assert_eq!((ledger.describe().free_bytes, ledger.held_bytes()), (0, 8 * MIB));
 }
 
 #[test]
 fn a_name_and_a_lock_each_have_one_holder_until_its_session_ends() {
-    let (mut ledger, name) = (ledger(), Name::lossy("new"));
-    assert_eq!(ledger.reserve_name(THIRD, Name::lossy("db")), Err(Refusal::NameTaken));
+    let mut ledger = Ledger::with(record(0, 0, 0));
+    assert_eq!(ledger.ask(THIRD, Request::Reserve(Name::lossy("db"))), Err(Refusal::NameTaken));
     for (holder, rival) in [(FIRST, THIRD), (THIRD, FIRST)] {
-        ledger.reserve_name(holder, name.clone()).unwrap();
-        ledger.get(A).unwrap().lock(holder).unwrap();
-        assert_eq!(ledger.reserve_name(rival, name.clone()), Err(Refusal::Busy));
-        assert_eq!(ledger.get(A).unwrap().lock(rival), Err(Refusal::Busy));
+        for request in [Request::Reserve(Name::lossy("new")), Request::Lock(A)] {
+            assert!(ledger.ask(holder, request.clone()).is_ok());
+            assert_eq!(ledger.ask(rival, request), Err(Refusal::Busy));
+        }
         ledger.end_session(holder);
     }
 }
 
 #[test]
 fn a_writer_is_fenced_by_its_detach_and_by_its_successor() {
-    let mut ledger = ledger();
-    assert_eq!(ledger.get(A).unwrap().admit(0), Err(Refusal::Outdated));
-    assert!(ledger.store(FIRST, record(1, 1, Some("one"))).is_ok());
-    assert_eq!(ledger.get(A).unwrap().admit(1), Ok(Fence::Needless));
-    assert_eq!(ledger.store(FIRST, record(2, 1, Some("one"))), Ok((&(), Fence::Needless)));
+    let mut ledger = Ledger::with(record(0, 0, 0));
+    let connect = |generation| Request::Connect { volume: A, generation, queue: 0 };
+    let detached = Record { custody: Custody::Detached { witnesses: vec![0] }, ..record(4, 0, 0) };
+    for (request, fences) in [
+        (connect(0), Some(0)),
+        (Request::Store(record(2, 0, 0)), Some(0)),
+        (Request::Store(detached.clone()), Some(1)),
+        (Request::Store(detached), Some(1)),
+        (Request::Store(record(3, 0, 0)), None),
+        (connect(0), None),
+        (connect(1), Some(1)),
+        (connect(2), Some(2)),
+        (connect(1), None),
+        (Request::Store(record(5, 1, 0)), None),
+    ] {
+        assert_eq!(ledger.fences_after(request.clone()), fences, "{request:?}");
+    }
+}
 
-    assert_eq!(ledger.store(FIRST, record(4, 1, None)), Ok((&(), Fence::Needed)));
-    assert_eq!(ledger.store(FIRST, record(4, 1, None)), Ok((&(), Fence::Needless)));
-    assert_eq!(ledger.store(FIRST, record(3, 1, Some("one"))), Err(Refusal::Outdated));
-    assert_eq!(ledger.get(A).unwrap().admit(1), Err(Refusal::Outdated));
+#[test]
+fn a_record_frees_only_what_was_granted_before_it_however_late_either_comes() {
+    let mut ledger = Ledger::with(record(0, 0, 0));
+    [(0, 0), (1, 0), (2, 0), (2, 1)]
+        .iter()
+        .for_each(|&(slab, sequence)| ledger.lend(A, slab, 1, sequence).unwrap());
+    assert_eq!(ledger.ask(FIRST, Request::Store(record(1, 0, 1))), DONE);
+    assert_eq!((ledger.held_bytes(), ledger.take_freed().len()), (2 * MIB, 1));
+    assert_eq!(ledger.lend(A, 1, 1, 0), Err(Refusal::Outdated));
+    assert_eq!(
+        ledger.ask(FIRST, Request::Store(Record { donors: Vec::new(), ..record(2, 0, 0) })),
+        DONE
+    );
+    assert!(ledger.listings().is_empty() && ledger.held_bytes() == 0);
+}
 
-    assert_eq!(ledger.get(A).unwrap().admit(2), Ok(Fence::Needless));
-    assert_eq!(ledger.get(A).unwrap().admit(3), Ok(Fence::Needed));
-    assert_eq!(ledger.get(A).unwrap().admit(2), Err(Refusal::Outdated));
-    assert_eq!(ledger.store(FIRST, record(5, 2, None)), Err(Refusal::Outdated));
+#[test]
+fn swap_is_taken_only_after_its_lease_and_only_when_the_room_is_needed() {
+    let mut ledger = Ledger::with(Record { kind: Kind::Swap, ..record(0, 0, 0) });
+    ledger.lend(A, 0, 4, 0).unwrap();
+    ledger.pass(HOUR);
+    assert!(ledger.ask(FIRST, Request::Renew { volume: A, generation: 0 }).is_ok());
+    assert_eq!(ledger.ask(FIRST, Request::Reclaim(A)), Err(Refusal::Busy));
+    ledger.pass(HOUR);
+    assert!(ledger.lend(B, 0, 4, 0).is_err());
+    ledger.pass(HOUR);
+    ledger.lend(B, 0, 2, 0).unwrap();
+    assert_eq!(ledger.held_bytes(), 6 * MIB);
+    ledger.lend(B, 1, 2, 0).unwrap();
+    assert!(ledger.gate(A).is_none());
+}
+
+#[test]
+fn a_named_volume_and_swap_without_a_lease_are_never_taken() {
+    for record in [record(0, 0, 0), Record { kind: Kind::Swap, lease: None, ..record(0, 0, 0) }] {
+        let mut ledger = Ledger::with(record);
+        ledger.lend(A, 0, 4, 0).unwrap();
+        ledger.stop();
+        ledger.pass(1000 * HOUR);
+        assert_eq!(ledger.held_bytes(), 4 * MIB);
+    }
 }

@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Incarnation, Kind, Name, Record, Token, VolumeId};
+use crate::{Bytes, Host, Incarnation, Kind, Name, Record, Token, VolumeId};
 
 /// Each request gets one [`Reply`]: the one named here, or [`Reply::Refused`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ pub enum Request {
     /// Start a volume. Until it is committed, it lasts only as long as this channel, so a borrower
     /// that gives up leaves nothing behind. [`Reply::Done`].
     Open(VolumeId),
-    /// Lend a slab of locked, zeroed memory. [`Reply::Granted`].
+    /// Lend a slab of locked, zeroed memory, or say where it is already. [`Reply::Granted`].
     Grant {
         /// Its holder.
         volume: VolumeId,
@@ -37,8 +37,11 @@ pub enum Request {
         slab: u32,
         /// Its size, in whole pages.
         bytes: u64,
+        /// That of the holder's latest record. Only a later one can take the slab away again.
+        sequence: u64,
     },
-    /// Replace an older record, and fence any writer that this one ends. [`Reply::Done`].
+    /// Replace an older record, fence any writer that this one ends, and free the slabs that it
+    /// does not have here. If it does not list this donor, free the volume. [`Reply::Done`].
     Store(Record),
     /// Keep the volume until it is released. [`Reply::Done`].
     Commit(VolumeId),
@@ -73,6 +76,23 @@ pub enum Request {
     },
     /// Fence all the volume's connections and free its slabs. [`Reply::Done`].
     Release(VolumeId),
+    /// Become a donor of a volume that exists already, with no slabs yet. [`Reply::Done`].
+    Enlist(Record),
+    /// The volume's writer is alive, and wants to know how this donor is. [`Reply::Donor`].
+    Renew {
+        /// The volume.
+        volume: VolumeId,
+        /// The writer's.
+        generation: u64,
+    },
+    /// Release swap whose host has rebooted, unless its writer is still heard. [`Reply::Done`].
+    Reclaim(VolumeId),
+    /// Lend this many bytes from now on, and stop draining. [`Reply::Done`].
+    Lend(u64),
+    /// Take no new slabs, and have borrowers move theirs away. [`Reply::Done`].
+    Drain,
+    /// The user says that this other donor is dead for good. [`Reply::Done`].
+    Forget(Incarnation),
 }
 
 /// A donor's answer to a [`Request`].
@@ -133,6 +153,8 @@ pub struct Listing {
     pub kind: Kind,
     /// The record's.
     pub sequence: u64,
+    /// Where the record says that it is attached.
+    pub host: Option<Host>,
 }
 
 /// A donor's account of itself.
@@ -140,14 +162,27 @@ pub struct Listing {
 pub struct DonorInfo {
     /// Who it is.
     pub identity: Identity,
-    /// Whether it has been told to stop, and so takes no new slabs.
-    pub is_stopping: bool,
+    /// Whether it wants its memory back.
+    pub duty: Duty,
     /// The most that it lends.
     pub lend_bytes: u64,
     /// What it has lent.
     pub held_bytes: u64,
     /// What it would lend now, which is less than the difference if its host is short.
     pub free_bytes: u64,
+    /// The latest donors that it has been told are dead for good.
+    pub forgotten: Vec<Incarnation>,
+}
+
+/// Whether a donor wants its memory back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Duty {
+    /// Only what it holds beyond its limit.
+    Lending,
+    /// All of it, by moving.
+    Draining,
+    /// All of it. A copy that cannot move may be dropped, if it is not the last.
+    Stopping,
 }
 
 /// Memory on a donor, as a data connection names it.
@@ -193,8 +228,8 @@ pub enum Refusal {
         /// What it has left.
         free_bytes: u64,
     },
-    /// It has been told to stop.
-    #[error("it is stopping, and takes no new slabs")]
+    /// It has been told to drain or to stop.
+    #[error("it is draining or stopping")]
     Stopping,
     /// The request breaks a limit, or repeats one that it has carried out.
     #[error("the request is outside the protocol's limits")]

@@ -19,6 +19,10 @@ fn identity() -> Identity {
     Identity { name, zone, address, incarnation: Incarnation([2; 16]) }
 }
 
+fn host() -> Host {
+    Host { name: Name::lossy("node7"), machine_id: [4; 16], boot_id: [5; 16] }
+}
+
 fn members() -> Vec<Member> {
     vec![Member { identity: identity(), epoch: 3, is_up: true }]
 }
@@ -30,6 +34,7 @@ fn record(kind: Kind, custody: Custody) -> Record {
         kind,
         size_bytes: 16 << 20,
         layout: Layout::Mirrored { slab_bytes: 16 << 20, copies: 1 },
+        lease: Some(std::time::Duration::from_secs(3600)),
         sequence: 5,
         generation: 4,
         custody,
@@ -47,10 +52,10 @@ fn requests() -> Vec<Request> {
         Request::Fetch(volume),
         Request::Reserve(Name::lossy("db")),
         Request::Open(volume),
-        Request::Grant { volume, slab, bytes: 2 << 20 },
+        Request::Grant { volume, slab, bytes: 2 << 20, sequence: 5 },
         Request::Store(record(
             Kind::Swap,
-            Custody::Attached { host: Name::lossy("node7"), writer: Incarnation([3; 16]) },
+            Custody::Attached { host: host(), writer: Incarnation([3; 16]) },
         )),
         Request::Commit(volume),
         Request::Lock(volume),
@@ -58,6 +63,12 @@ fn requests() -> Vec<Request> {
         Request::SaveChecksums { volume, generation: 4, slab, table: vec![9; 3] },
         Request::LoadChecksums { volume, slab },
         Request::Release(volume),
+        Request::Enlist(record(Kind::Named, Custody::Detached { witnesses: Vec::new() })),
+        Request::Renew { volume, generation: 4 },
+        Request::Reclaim(volume),
+        Request::Lend(1 << 30),
+        Request::Drain,
+        Request::Forget(Incarnation([2; 16])),
     ]
 }
 
@@ -69,13 +80,20 @@ fn replies() -> Vec<Reply> {
         Reply::Done,
         Reply::Donor(DonorInfo {
             identity,
-            is_stopping: false,
+            duty: Duty::Stopping,
+            forgotten: vec![Incarnation([7; 16])],
             lend_bytes: 9,
             held_bytes: 8,
             free_bytes: 1,
         }),
         Reply::Members(members()),
-        Reply::Volumes(vec![Listing { volume: VOLUME, name, kind: Kind::Named, sequence: 5 }]),
+        Reply::Volumes(vec![Listing {
+            volume: VOLUME,
+            name,
+            kind: Kind::Named,
+            sequence: 5,
+            host: Some(host()),
+        }]),
         Reply::Record(record(Kind::Named, Custody::Detached { witnesses: vec![0] })),
         Reply::Granted(REGION),
         ticket(Ok(RdmaPort { port: 40_000, read_depth: 16, scratch: REGION })),

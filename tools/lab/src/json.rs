@@ -17,6 +17,8 @@ pub struct Status {
     pub copies: u64,
     pub held_bytes: u64,
     pub written_bytes: u64,
+    pub repair_bytes: u64,
+    pub lost_bytes: u64,
     pub checksum_errors: u64,
     pub queue_allocations: u64,
     pub donors: Vec<DonorStatus>,

@@ -117,8 +117,13 @@ impl<'lab> Process<'lab> {
 
     /// Waits until its standard error contains `words`.
     pub fn wait_for_log(&mut self, words: &str) -> Result<()> {
+        self.wait_for_logs(words, 1)
+    }
+
+    /// Waits until it contains them so many `times`.
+    pub fn wait_for_logs(&mut self, words: &str, times: usize) -> Result<()> {
         self.wait_for(&format!("log {words:?}"), PATIENCE, |process| {
-            text(&process.stderr).contains(words)
+            text(&process.stderr).matches(words).count() >= times
         })
     }
 

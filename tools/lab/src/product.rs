@@ -143,9 +143,10 @@ impl Swap<'_> {
         wait_until(&format!("the volume is {state:?}"), || Ok(self.status()?.state == state))
     }
 
-    /// A memory figure of the daemon, such as `VmRSS`, in bytes.
+    /// A memory figure such as `VmRSS`, in bytes, of parent and worker together.
     pub fn daemon_memory(&self, field: &str) -> Result<u64> {
-        self.borrower.memory_figure(&format!("/proc/{}/status", self.daemon.pid()), field)
+        let figure = |pid| self.borrower.memory_figure(&format!("/proc/{pid}/status"), field);
+        Ok(figure(self.daemon.pid())? + figure(self.status()?.worker_pid)?)
     }
 
     /// Detaches the volume, and waits for its daemon to end well.

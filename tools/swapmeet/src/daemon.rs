@@ -12,12 +12,12 @@ use swapmeet_protocol::{Kind, Name};
 use swapmeet_volume::{Queue, State, Volume, VolumeError};
 use tokio::net::UnixListener;
 use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use crate::front::{Front, Site};
 use crate::run_dir::{Claim, RunDir};
 use crate::socket::{self, Answer, Caller, Question, Report};
+use crate::worker::TryAgain;
 use crate::{output, swap_area};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -76,22 +76,55 @@ impl Daemon {
         site: Site,
         priority: Option<u16>,
     ) -> anyhow::Result<()> {
-        let front = Front::start(site, &ears.name, &volume, queues).await;
-        let device = front.as_ref().map(Front::location).unwrap_or_default();
-        let mut daemon = Self { ears, volume, device, detachers: Vec::new(), is_forced: false };
-        let served = async { daemon.serve(front?, priority).await }.await;
-        let ended = daemon.end().await;
-        drop(daemon.ears);
-        for caller in daemon.detachers {
+        let mut daemon = Self::new(ears, volume);
+        let served = match daemon.volume.is_ending() {
+            true => Ok(()),
+            false => match Front::start(site, &daemon.ears.name, &daemon.volume, queues).await {
+                Ok(front) => daemon.serve(front, priority).await,
+                // Its pages are wanted by a device that is waiting.
+                Err(error) if daemon.volume.has_opened() => return Err(error.context(TryAgain)),
+                Err(error) => Err(error),
+            },
+        };
+        served.and(daemon.finish().await)
+    }
+
+    /// Ends a volume by force whose daemon has died, and its device at `site` if it has one.
+    pub(crate) async fn bury(
+        ears: Ears,
+        (volume, queues): (Volume, Vec<Queue>),
+        site: Option<Site>,
+    ) -> anyhow::Result<()> {
+        let daemon = Self { is_forced: true, ..Self::new(ears, volume) };
+        daemon.volume.abandon();
+        if let Some(site) = site {
+            let mut front = Front::start(site, &daemon.ears.name, &daemon.volume, queues).await?;
+            let _ = front.vacate().await;
+            front.stop();
+            front.removed().await?;
+        }
+        daemon.finish().await
+    }
+
+    fn new(ears: Ears, volume: Volume) -> Self {
+        Self { ears, volume, device: String::new(), detachers: Vec::new(), is_forced: false }
+    }
+
+    async fn finish(mut self) -> anyhow::Result<()> {
+        let ended = self.end().await;
+        drop(self.ears);
+        for caller in self.detachers {
             let refusal = ended.as_ref().err().map(|error| Answer::Refused(error.to_string()));
             caller.answer(refusal.unwrap_or(Answer::Detached)).await;
         }
-        served.and(ended)
+        ended
     }
 
     /// Returns when the front end is gone.
     async fn serve(&mut self, mut front: Front, priority: Option<u16>) -> anyhow::Result<()> {
-        if let Err(error) = self.open(priority).await {
+        self.device = front.location();
+        let is_open = front.is_recovered() && self.volume.has_opened();
+        if let Err(error) = self.open(priority.filter(|_| !is_open)).await {
             self.volume.abandon();
             front.stop();
             return front.removed().await.and(Err(error));
@@ -128,11 +161,11 @@ impl Daemon {
                 }
             }
         }
+        self.volume.note_opened();
         heap::reserve();
         log::info!("serving {} as {}", self.ears.name, self.device);
-        // Whoever reads this may be slow, or swapped out.
-        let line = self.device.clone();
-        spawn_blocking(move || output::print(&line));
+        // The parent passes it on, if it lives.
+        let _ = output::print(&self.device);
         Ok(())
     }
 
@@ -163,7 +196,10 @@ impl Daemon {
         let mut last_complaint = String::new();
         while let Err(error) = self.volume.end().await {
             if self.is_forced {
-                bail!("{} is no longer served, but stays attached: {error}", self.ears.name);
+                bail!(
+                    "{} is no longer served, but stays attached until this is run again: {error}",
+                    self.ears.name
+                );
             } else if mem::replace(&mut last_complaint, error.to_string()) != last_complaint {
                 log::warn!("still detaching: {error}");
             }

@@ -1,18 +1,24 @@
 //! The flags that several commands share.
 
+use std::time::Duration;
+
 use anyhow::ensure;
 use clap::error::ErrorKind;
 use clap::value_parser;
-use swapmeet_host::{PoolFlags, Transport, parse_size};
+use swapmeet_host::{BadDuration, PoolFlags, Transport, parse_duration, parse_size};
 use swapmeet_protocol::Name;
 use swapmeet_protocol::limits::MAX_QUEUES;
 use swapmeet_transport::rdma;
-use swapmeet_volume::{Access, Geometry, Serving, Spec};
+use swapmeet_volume::{Access, Geometry, Serving};
 
 use crate::run_dir::RunDir;
 
 /// Each queue costs a thread, its buffers and a connection to every donor.
 const DEFAULT_MAX_QUEUES: u16 = 4;
+const DEFAULT_SCRUB_PERIOD: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// A duration, or never. Under its own name, clap does not take it for a flag that may be left out.
+pub(crate) type Limit = Option<Duration>;
 
 /// What to make.
 #[derive(clap::Args)]
@@ -25,13 +31,17 @@ pub(crate) struct ShapeFlags {
     #[arg(long, value_name = "N", default_value_t = 2)]
     copies: u8,
 
-    /// Donors in this zone get no swap, and other slabs only as a last resort [default: this host's name]
-    #[arg(long)]
-    zone: Option<Name>,
-
     /// The unit in which memory is lent [default: chosen from --size]
     #[arg(long, value_name = "SIZE", hide_short_help = true, value_parser = parse_size)]
     slab_size: Option<u64>,
+}
+
+/// `--zone`.
+#[derive(clap::Args)]
+pub(crate) struct ZoneFlag {
+    /// Donors in this zone get no swap, and other slabs only as a last resort [default: this host's name]
+    #[arg(long)]
+    zone: Option<Name>,
 }
 
 /// How to serve it.
@@ -45,29 +55,63 @@ pub(crate) struct ServeFlags {
     #[arg(long, value_name = "N", hide_short_help = true, value_parser = value_parser!(u16).range(1..=i64::from(MAX_QUEUES)))]
     queues: Option<u16>,
 
+    /// Fail I/O that has waited this long for a donor
+    #[arg(long, value_name = "DURATION", hide_short_help = true, default_value = "never", value_parser = parse_duration)]
+    io_timeout: Limit,
+
+    /// Read and check every copy at least this often [default: 24h]
+    #[arg(long, value_name = "DURATION", hide_short_help = true, value_parser = parse_period)]
+    scrub_period: Option<Duration>,
+
+    #[command(flatten)]
+    pub(crate) zone: ZoneFlag,
+
     #[command(flatten)]
     pub(crate) run_dir: RunDir,
 }
 
 impl ShapeFlags {
-    pub(crate) fn spec(&self, name: Name) -> Spec {
-        let geometry = Geometry::new(self.size, self.slab_size, self.copies)
-            .unwrap_or_else(|error| wrong_usage(&error.to_string()));
-        Spec { name, geometry, zone: self.zone.clone().unwrap_or_else(swapmeet_host::name) }
+    pub(crate) fn geometry(&self) -> Geometry {
+        Geometry::new(self.size, self.slab_size, self.copies)
+            .unwrap_or_else(|error| wrong_usage(&error.to_string()))
+    }
+}
+
+impl ZoneFlag {
+    pub(crate) fn name(&self) -> Name {
+        self.zone.clone().unwrap_or_else(swapmeet_host::name)
     }
 }
 
 impl ServeFlags {
     /// For a front end that can have at most `max_queues`.
-    pub(crate) fn serving(&self, max_queues: u16) -> anyhow::Result<Serving> {
+    pub(crate) fn serving(&self, name: &Name, max_queues: u16) -> anyhow::Result<Serving> {
         if self.transport == Transport::Rdma {
             rdma::check_devices()?;
         }
-        let default = DEFAULT_MAX_QUEUES.min(swapmeet_host::cpus());
         Ok(Serving {
-            queues: self.queues.unwrap_or(default).min(max_queues),
+            queues: self
+                .queues
+                .unwrap_or(DEFAULT_MAX_QUEUES.min(swapmeet_host::cpus()))
+                .min(max_queues),
             transport: self.transport,
+            zone: self.zone.name(),
+            io_timeout: self.io_timeout,
+            scrub_period: self.scrub_period.unwrap_or(DEFAULT_SCRUB_PERIOD),
+            state_file: Some(self.run_dir.state_file(name)),
         })
+    }
+}
+
+/// How to hold a volume that has no front end.
+pub(crate) fn unattended() -> Serving {
+    Serving {
+        queues: 0,
+        transport: Transport::Auto,
+        zone: swapmeet_host::name(),
+        io_timeout: None,
+        scrub_period: DEFAULT_SCRUB_PERIOD,
+        state_file: None,
     }
 }
 
@@ -80,7 +124,11 @@ pub(crate) fn access(flags: &PoolFlags) -> anyhow::Result<Access> {
     ensure!(!join.is_empty(), "no donor answered ({}). Check --join", unknown.join("; "));
     unknown.iter().for_each(|unknown| log::warn!("going on without {unknown}"));
     let local = flags.network.as_ref().map(|network| network.own_address(&join)).transpose()?;
-    Ok(Access { join, key: flags.key()?, local })
+    Ok(Access { join, key: flags.key_file.load()?, local })
+}
+
+fn parse_period(text: &str) -> Result<Duration, BadDuration> {
+    parse_duration(text)?.filter(|period| !period.is_zero()).ok_or(BadDuration)
 }
 
 fn wrong_usage(message: &str) -> ! {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use swapmeet_host::{harden, memory};
+use swapmeet_host::memory;
 use swapmeet_nbd_target::{Export, Socket};
 use swapmeet_protocol::Name;
 use swapmeet_ublk_target::{Device, Prepared};
@@ -39,16 +39,20 @@ impl Front {
         let size_bytes = volume.status().size_bytes;
         Ok(match site {
             Site::Ublk(prepared) => {
-                harden::reach_into_reserve();
                 memory::raise_reserve(volume.reserve_bytes()).context(
                     "make /proc/sys writable, because vm.min_free_kbytes must be raised",
                 )?;
-                Self::Ublk(Device::start(&prepared, size_bytes, queues).await?)
+                Self::Ublk(Device::start(&prepared, volume.id(), size_bytes, queues).await?)
             }
             Site::Nbd(socket) => {
                 Self::Nbd(Export::start(socket, name.clone(), size_bytes, queues)?)
             }
         })
+    }
+
+    /// Whether it is the very one that an earlier worker served.
+    pub(crate) fn is_recovered(&self) -> bool {
+        matches!(self, Self::Ublk(device) if device.is_recovered())
     }
 
     /// The device's path, or the export's URI.

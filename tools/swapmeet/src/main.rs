@@ -7,9 +7,11 @@ mod daemon;
 mod flags;
 mod front;
 mod output;
+mod parent;
 mod run_dir;
 mod socket;
 mod swap_area;
+mod worker;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -18,7 +20,7 @@ use clap::{Parser, Subcommand};
 use swapmeet_host::heap::CountingAllocator;
 use swapmeet_host::{key_file, logging};
 
-use crate::commands::{attach, create, delete, detach, pool, status, swap};
+use crate::commands::{attach, create, delete, detach, drain, forget, lend, pool, status, swap};
 
 /// Lets `status` show that the queue threads never allocate.
 #[global_allocator]
@@ -54,6 +56,12 @@ enum Command {
     Status(status::Args),
     /// Show every donor and volume in the pool
     Pool(pool::Args),
+    /// Change how much a donor lends, and end its drain
+    Lend(lend::Args),
+    /// Move everything off some donors, and wait until that is done
+    Drain(drain::Args),
+    /// Give up a donor that is dead for good, and the copies that it had
+    Forget(forget::Args),
     /// Make a key for a new pool
     Keygen {
         /// Where to write it. Copy the file to every donor and borrower
@@ -64,7 +72,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    logging::exit_code(match Cli::parse().command {
+    let outcome = match Cli::parse().command {
         Command::Swap(args) => swap::run(&args),
         Command::Create(args) => create::run(&args),
         Command::Attach(args) => attach::run(&args),
@@ -72,7 +80,17 @@ fn main() -> ExitCode {
         Command::Delete(args) => delete::run(&args),
         Command::Status(args) => status::run(&args),
         Command::Pool(args) => pool::run(&args),
+        Command::Lend(args) => lend::run(&args),
+        Command::Drain(args) => drain::run(&args),
+        Command::Forget(args) => forget::run(&args),
         Command::Keygen { file } => key_file::create(&file).map_err(Into::into),
         Command::SwapArea(args) => swap_area::run(&args),
-    })
+    };
+    let error = outcome.as_ref().err();
+    if let Some(parent::Exit(code)) = error.and_then(anyhow::Error::downcast_ref) {
+        return ExitCode::from(*code);
+    }
+    let may_try_again = error.is_some_and(anyhow::Error::is::<worker::TryAgain>);
+    let code = logging::exit_code(outcome);
+    if may_try_again { parent::TRY_AGAIN.into() } else { code }
 }

@@ -1,4 +1,4 @@
-//! The run directory, where each daemon on this host has a lock and a socket.
+//! The run directory, where each daemon on this host has a lock, a socket and a state file.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::fd::AsRawFd;
@@ -15,7 +15,7 @@ const ROOTS_DIR: &str = "/run/swapmeet";
 /// The `--run-dir` flag.
 #[derive(clap::Args)]
 pub(crate) struct RunDir {
-    /// Where daemons keep their sockets [default: /run/swapmeet, or under XDG_RUNTIME_DIR]
+    /// Where daemons keep their sockets and state [default: /run/swapmeet, or under XDG_RUNTIME_DIR]
     #[arg(long, value_name = "DIR", env = "SWAPMEET_RUN_DIR")]
     run_dir: Option<PathBuf>,
 }
@@ -34,6 +34,10 @@ impl RunDir {
             _ => ROOTS_DIR.into(),
         };
         self.run_dir.clone().unwrap_or(default)
+    }
+
+    pub(crate) fn state_file(&self, name: &Name) -> PathBuf {
+        self.path().join(format!("{name}.state"))
     }
 
     /// Takes `name`, and listens on its socket.
@@ -59,14 +63,14 @@ impl RunDir {
         self.with_socket(name, UnixStream::connect)
     }
 
-    /// The names that have a socket, in order.
+    /// The names that have a state file, in order.
     pub(crate) fn names(&self) -> io::Result<Vec<Name>> {
         let entries = match fs::read_dir(self.path()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries?.flatten(),
         };
         let name =
-            |entry: fs::DirEntry| entry.file_name().to_str()?.strip_suffix(".sock")?.parse().ok();
+            |entry: fs::DirEntry| entry.file_name().to_str()?.strip_suffix(".state")?.parse().ok();
         let mut names: Vec<_> = entries.filter_map(name).collect();
         names.sort();
         Ok(names)

@@ -1,7 +1,7 @@
 //! How commands talk to a daemon: one line of JSON each way, over its socket in the run directory.
 
 use std::io::{self, BufRead, Read, Write};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,8 @@ use crate::run_dir::RunDir;
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const QUESTION_DEADLINE: Duration = Duration::from_secs(10);
+/// For a parent to replace a worker that has died.
+const RESTART_PATIENCE: Duration = Duration::from_secs(3);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
 /// A daemon outlives upgrades of the command, so every question says which version it is in.
@@ -25,7 +27,7 @@ enum Versioned {
     V1(Question),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Question {
     Status,
@@ -64,25 +66,52 @@ pub(crate) fn ask(
     question: Question,
     deadline: Option<Duration>,
 ) -> anyhow::Result<Option<Answer>> {
-    use io::ErrorKind::{ConnectionRefused, NotFound};
+    let deadline_for_a_new_worker = Instant::now() + RESTART_PATIENCE;
+    loop {
+        match ask_once(run_dir, name, question, deadline)? {
+            None if run_dir.state_file(name).exists()
+                && Instant::now() < deadline_for_a_new_worker =>
+            {
+                std::thread::sleep(PAUSE_AFTER_ERROR);
+            }
+            answer => return Ok(answer),
+        }
+    }
+}
+
+fn ask_once(
+    run_dir: &RunDir,
+    name: &Name,
+    question: Question,
+    deadline: Option<Duration>,
+) -> anyhow::Result<Option<Answer>> {
+    use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound};
     let mut stream = match run_dir.connect(name) {
         Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => return Ok(None),
         stream => stream.with_context(|| format!("use sudo, because {name} cannot be asked"))?,
     };
     stream.set_read_timeout(deadline)?;
     let mut line = String::new();
-    (stream.write_all(&to_line(&Versioned::V1(question))))
-        .and_then(|()| io::BufReader::new(stream.take(MAX_LINE_BYTES)).read_line(&mut line))
-        .ok()
-        .filter(|&bytes| bytes > 0)
-        .with_context(|| format!("the daemon that serves {name} did not answer. See its log"))?;
+    let read = (stream.write_all(&to_line(&Versioned::V1(question))))
+        .and_then(|()| io::BufReader::new(stream.take(MAX_LINE_BYTES)).read_line(&mut line));
+    match read.map_err(|error| error.kind()) {
+        Ok(0) | Err(BrokenPipe | ConnectionReset) => return Ok(None),
+        Err(_) => bail!("the daemon that serves {name} did not answer. See its log"),
+        Ok(_) => {}
+    }
     match serde_json::from_str(&line).context("the daemon is of another release")? {
         Answer::Refused(reason) => bail!(reason),
         answer => Ok(Some(answer)),
     }
 }
 
-pub(crate) fn not_served(name: &Name) -> anyhow::Error {
+pub(crate) fn not_served(run_dir: &RunDir, name: &Name) -> anyhow::Error {
+    if run_dir.state_file(name).exists() {
+        return anyhow!(
+            "the daemon that served {name} has died. Run its command again to recover, or use \
+             `swapmeet detach {name} --force`"
+        );
+    }
     anyhow!(
         "no volume called {name} is served on this host. `swapmeet status` lists those that are"
     )

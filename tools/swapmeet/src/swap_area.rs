@@ -49,6 +49,10 @@ async fn delegate(Args { device, priority }: Args) -> anyhow::Result<()> {
 pub(crate) fn run(Args { device, priority }: &Args) -> anyhow::Result<()> {
     harden::become_ordinary();
     if let Some(priority) = priority {
+        // A worker may have died just after it had turned swap on.
+        if is_swap(device)? {
+            return Ok(());
+        }
         util_linux("mkswap", &[], device)?;
         // Discarding tells the volume which pages it no longer has to keep.
         let options = ["--discard=pages", "--priority", &priority.to_string()];

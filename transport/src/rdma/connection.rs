@@ -72,7 +72,8 @@ impl RdmaConnection {
             memory,
             registration,
             remote_scratch,
-            watchdog: Watchdog::new(Instant::now()),
+            // The device takes half a second to send a lost packet again, and may need several tries.
+            watchdog: Watchdog::new(Instant::now(), Watchdog::MAX_DEADLINE),
         }
     }
 
@@ -126,6 +127,10 @@ impl RdmaConnection {
 }
 
 impl Connection for RdmaConnection {
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.queue_pair.completions.as_fd())
+    }
+
     fn start(&mut self, transfer: Transfer) {
         self.work.push_back(Work::Transfer(transfer));
     }
@@ -136,7 +141,7 @@ impl Connection for RdmaConnection {
             return Ok(());
         }
         if self.posted == 0 {
-            self.watchdog.progress(now);
+            self.watchdog.begin(now);
         }
         self.posted = batch.end;
         let ids = self.first_id + batch.start as u64..;
@@ -174,12 +179,6 @@ impl Connection for RdmaConnection {
             return Some(self);
         }
         None
-    }
-}
-
-impl AsFd for RdmaConnection {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.queue_pair.completions.as_fd()
     }
 }
 

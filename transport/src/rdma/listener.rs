@@ -49,7 +49,7 @@ impl Listener {
         let events = Events::new()?;
         let mut id = events.create_id()?;
         let port = id.bind(local)?;
-        id.listen(MAX_QUEUES)?;
+        id.listen(MAX_QUEUES + 1)?;
         let doorman = Task::spawn(domain.answer(id.key(), events, entrances));
         Ok(Self { _id: id, doorman, port, scratch })
     }

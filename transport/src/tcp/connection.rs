@@ -21,6 +21,9 @@ use crate::{Connection, Fault, Memory, Remains, Tag, Transfer};
 /// The most pieces of memory in one system call. A request or an answer has two.
 const MAX_PIECES: usize = 128;
 
+/// Time for TCP to send a lost packet again twice.
+const MIN_DEADLINE: Duration = Duration::from_secs(1);
+
 pub(crate) struct TcpConnection {
     socket: TcpStream,
     /// Unanswered requests, oldest first.
@@ -53,7 +56,9 @@ impl TcpConnection {
                 _ => Err(io::Error::other("the donor did not honour its ticket")),
             }
         };
-        let socket = timeout(Watchdog::DEADLINE, greet).await??;
+        let mut watchdog = Watchdog::new(Instant::now(), MIN_DEADLINE);
+        let socket = timeout(Watchdog::MAX_DEADLINE, greet).await??;
+        watchdog.progress(Instant::now());
         // What is unsent when it closes is of no use, and its memory is.
         SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
         Ok(Self {
@@ -63,7 +68,7 @@ impl TcpConnection {
             sent_bytes: 0,
             received_bytes: 0,
             is_waiting: false,
-            watchdog: Watchdog::new(Instant::now()),
+            watchdog,
         })
     }
 
@@ -110,6 +115,10 @@ impl TcpConnection {
 }
 
 impl Connection for TcpConnection {
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
+    }
+
     fn start(&mut self, transfer: Transfer) {
         let Transfer { direction, remote, ref local, .. } = transfer;
         let header = Header { direction, remote, bytes: local.bytes() };
@@ -118,7 +127,7 @@ impl Connection for TcpConnection {
 
     fn flush(&mut self, now: Instant) -> Result<(), Fault> {
         if !self.work.is_empty() && !mem::replace(&mut self.is_waiting, true) {
-            self.watchdog.progress(now);
+            self.watchdog.begin(now);
         }
         while self.sent < self.work.len() && self.send()? {}
         Ok(())
@@ -136,12 +145,6 @@ impl Connection for TcpConnection {
     /// The kernel touches a buffer only during a system call.
     fn halt(self: Box<Self>) -> Remains {
         None
-    }
-}
-
-impl AsFd for TcpConnection {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
     }
 }
 

@@ -113,11 +113,10 @@ impl<W: Write> Outbox<W> {
 /// Serves `requests` from a slab of two pages, and returns the answers and the slab.
 #[cfg(any(test, feature = "fuzz"))]
 pub fn fuzz(requests: impl Read) -> (Vec<u8>, Vec<u8>) {
-    let registrar = crate::Registrar::new(None);
-    let slab = registrar.lend(2 * PAGE_BYTES).expect("there are two pages of memory");
+    let slabs = Slabs::of_one(2 * PAGE_BYTES).expect("there are two pages of memory");
     let (mut answers, mut pages) = (Vec::new(), vec![0; 2 * PAGE_BYTES]);
-    serve(requests, &mut answers, &registrar.slabs()).expect("memory does not fail");
-    registrar.slabs().read(slab.region(), &mut pages).expect("the slab is there");
+    serve(requests, &mut answers, &slabs).expect("memory does not fail");
+    slabs.read(Default::default(), &mut pages).expect("the slab is there");
     (answers, pages)
 }
 

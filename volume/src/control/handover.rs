@@ -1,16 +1,19 @@
 //! Passes a named volume from one writer to the next, by way of its donors.
 //!
-//! Detaching saves the checksums, and then stores one last record on the donors that took them, its
+//! Detaching saves the checksums, and then stores a last record on the donors that took them, its
 //! *witnesses*. Attaching replaces that record on every witness that lives before it writes a byte.
 //! So whoever finds a volume detached has found its newest record, and is its only writer (G7).
 
+use std::time::Instant;
+
 use futures_util::future::join_all;
-use swapmeet_protocol::{Custody, DonorError, Kind, Record, Refusal, Request, Session};
+use swapmeet_protocol::{Custody, DonorError, Identity, Kind, Record, Refusal, Request, Session};
 
 use super::shared::Shared;
 use super::{Serving, Volume};
-use crate::map::{CopySet, DonorIndex, Provenance};
+use crate::map::{DonorIndex, Map, Provenance};
 use crate::pool::{Standing, blame};
+use crate::steward::{Ending, Steward};
 use crate::{Access, Locked, Queue, VolumeError};
 
 impl Volume {
@@ -26,22 +29,18 @@ impl Volume {
         locked.require(&witnesses)?;
         let found = locked.record.clone();
         let claim = Record {
+            sequence: found.sequence + 1,
             generation: found.generation + 1,
-            custody: Custody::claim(swapmeet_host::name()),
+            custody: Custody::claim(swapmeet_host::identity()),
             ..found.clone()
         };
-        let shared = Shared::new(locked.access.clone(), claim, serving)?;
-        let gone = locked.donors.iter().enumerate().filter(|(_, it)| matches!(it, Standing::Gone));
-        gone.for_each(|(donor, _)| shared.lose(DonorIndex(donor)));
-        load_checksums(&shared, &mut locked).await?;
-
-        let claim = shared.record.borrow().custody.clone();
-        let attached = Self::claim(shared, &mut locked).await;
+        let attached = Self::claim(&mut locked, &claim, serving.clone()).await;
         if attached.is_err() {
+            serving.remove_state();
             // Some of its sessions may have broken, so this starts afresh.
             let Locked { access, .. } = { locked };
             let restored = Record { sequence: found.sequence + 2, ..found };
-            let restore = |&donor: &u16| restore(&access, &restored, donor, &claim);
+            let restore = |&donor: &u16| restore(&access, &restored, donor, &claim.custody);
             if !join_all(witnesses.iter().map(restore)).await.iter().any(Result::is_ok) {
                 log::warn!("no donor answered, so {} may stay attached", restored.name);
             }
@@ -49,42 +48,53 @@ impl Volume {
         attached
     }
 
-    async fn claim(shared: Shared, locked: &mut Locked) -> Result<(Self, Vec<Queue>), VolumeError> {
-        let store = Request::Store(shared.next_record());
-        let store =
-            async |(_, it): (_, &mut Session)| it.tell(store.clone()).await.map_err(blame(it));
+    async fn claim(
+        locked: &mut Locked,
+        claim: &Record,
+        serving: Serving,
+    ) -> Result<(Self, Vec<Queue>), VolumeError> {
+        let map = serving.new_map(claim)?;
+        load_checksums(&map, locked).await?;
+        let store = async |(_, it): (_, &mut Session)| {
+            it.tell(Request::Store(claim.clone())).await.map_err(blame(it))
+        };
         join_all(locked.sessions().map(store)).await.into_iter().collect::<Result<(), _>>()?;
-        Self::connect(shared, locked.donors.iter_mut().map(Standing::session).collect()).await
+
+        let mut steward =
+            Steward::new(map.clone(), claim, serving.zone.clone(), serving.queues, Instant::now());
+        let gone = locked.donors.iter().enumerate().filter(|(_, it)| matches!(it, Standing::Gone));
+        gone.for_each(|(donor, _)| steward.lose(DonorIndex(donor)));
+        steward.take_notes();
+        let sessions = locked.donors.iter_mut().map(Standing::session).collect();
+        let (volume, queues, driver) =
+            Self::connect(locked.access.clone(), map, steward, serving, sessions).await?;
+        Ok((volume.drive(driver), queues))
     }
 
-    pub(super) async fn hand_back(&mut self) -> Result<(), VolumeError> {
+    pub(super) async fn hand_back(&self) -> Result<(), VolumeError> {
         let shared = &*self.shared;
-        // A second last record could leave a witness of the first unknown to the next writer.
-        let last =
-            self.last_record.take().filter(|last| !living_witnesses(shared, last).is_empty());
-        let last = match last {
-            Some(last) => last,
-            None => {
-                let witnesses = save_checksums(shared).await?;
-                Record { custody: Custody::Detached { witnesses }, ..shared.next_record() }
-            }
-        };
-        let last = self.last_record.insert(last);
-        let store = async |donor| {
-            let stored =
-                async { shared.reopen(donor).await?.tell(Request::Store(last.clone())).await };
-            match stored.await.inspect_err(|error| shared.heed(donor, error)) {
+        // While any witness lives, new ones could leave it unknown to the next writer.
+        let mut witnesses = living_witnesses(shared);
+        if witnesses.is_empty() {
+            witnesses = save_checksums(shared).await?;
+        }
+        let last = shared.steward.borrow_mut().detach(&witnesses);
+        let tell = async |(donor, identity): (DonorIndex, Identity)| {
+            let stored = async {
+                shared.access.reopen(&identity).await?.tell(Request::Store(last.clone())).await
+            };
+            match stored.await.inspect_err(|error| heed(shared, donor, error)) {
                 // An earlier try worked, and the next writer has come already.
-                Err(DonorError::Refused(Refusal::Outdated)) => Ok(()),
-                stored => stored,
+                Ok(()) | Err(DonorError::Refused(Refusal::Outdated)) => witnesses.contains(&donor),
+                Err(_) => false,
             }
         };
-        let witnesses = living_witnesses(shared, last);
-        let stored = join_all(witnesses.iter().copied().map(store)).await;
-        if witnesses.is_empty() || stored.iter().any(Result::is_ok) {
+        // To a donor that it does not list, the record only says to free the volume.
+        let told = donors(shared, |donor, is_listed| witnesses.contains(&donor) || !is_listed);
+        if join_all(told.into_iter().map(tell)).await.contains(&true) || witnesses.is_empty() {
             return Ok(());
         }
-        Err(needs(shared, witnesses))
+        Err(needs(shared, |donor| witnesses.contains(&donor)))
     }
 }
 
@@ -95,7 +105,7 @@ async fn restore(
     donor: u16,
     claim: &Custody,
 ) -> Result<(), DonorError> {
-    let mut session = access.open(record.donors[usize::from(donor)].address).await?;
+    let mut session = access.reopen(&record.donors[usize::from(donor)]).await?;
     let theirs: Record = session.ask_in_turn(Request::Lock(record.volume)).await?;
     if theirs.custody == *claim {
         session.tell(Request::Store(record.clone())).await
@@ -104,64 +114,95 @@ async fn restore(
     }
 }
 
-fn living_witnesses(shared: &Shared, record: &Record) -> Vec<DonorIndex> {
-    let Custody::Detached { witnesses } = &record.custody else { return Vec::new() };
-    let witnesses = witnesses.iter().map(|&donor| DonorIndex(donor.into()));
-    witnesses.filter(|&donor| !shared.donor(donor).is_gone()).collect()
+fn donors(
+    shared: &Shared,
+    is_wanted: impl Fn(DonorIndex, bool) -> bool,
+) -> Vec<(DonorIndex, Identity)> {
+    let steward = shared.steward.borrow();
+    let wanted = steward.donors().filter(|&(donor, _, is_listed)| is_wanted(donor, is_listed));
+    wanted.map(|(donor, identity, _)| (donor, identity.clone())).collect()
 }
 
-/// Gives each slab's checksums to its donors, and returns those that took all of theirs.
-async fn save_checksums(shared: &Shared) -> Result<Vec<u16>, VolumeError> {
-    let save = async |donor| save_on(shared, donor).await.ok().map(|()| donor);
-    let saved = join_all(shared.living_donors().map(save)).await;
-    let witnesses: Vec<_> = saved.into_iter().flatten().collect();
-    let unsaved = shared.map.slabs.iter().find(|slab| {
-        !slab.current().is_empty() && slab.copies_on(|it| witnesses.contains(&it)).is_empty()
-    });
-    match unsaved {
-        Some(slab) => Err(needs(shared, slab.locations(slab.current()).map(|copy| copy.donor))),
-        None => Ok(witnesses.iter().filter_map(|donor| donor.0.try_into().ok()).collect()),
+fn living_witnesses(shared: &Shared) -> Vec<DonorIndex> {
+    let Ending::Witnessed(seats) = shared.steward.borrow().ending().clone() else {
+        return Vec::new();
+    };
+    let is_witness = |donor: DonorIndex| seats.iter().any(|&seat| usize::from(seat) == donor.0);
+    donors(shared, |donor, is_listed| is_listed && is_witness(donor))
+        .into_iter()
+        .map(|it| it.0)
+        .collect()
+}
+
+/// Takes a donor's word for it if `error` says that it has nothing of the volume.
+fn heed(shared: &Shared, donor: DonorIndex, error: &DonorError) {
+    if matches!(error, DonorError::Refused(Refusal::NoSuchVolume)) {
+        shared.steward.borrow_mut().lose(donor);
     }
 }
 
-async fn save_on(shared: &Shared, donor: DonorIndex) -> Result<(), DonorError> {
-    let (volume, generation) = (shared.id, shared.record.borrow().generation);
-    let mut session = shared.reopen(donor).await?;
-    for (slab, copies) in (0..).zip(&shared.map.slabs) {
-        if !copies.copies_on(|holder| holder == donor).is_empty() {
+/// Gives each slab's checksums to its donors, and returns those that took all of theirs.
+async fn save_checksums(shared: &Shared) -> Result<Vec<DonorIndex>, VolumeError> {
+    let save = async |(donor, identity)| {
+        let saved = save_on(shared, donor, &identity).await;
+        saved.inspect_err(|error| heed(shared, donor, error)).ok().map(|()| donor)
+    };
+    let saved = join_all(donors(shared, |_, is_listed| is_listed).into_iter().map(save)).await;
+    let witnesses: Vec<_> = saved.into_iter().flatten().collect();
+    let mut slabs = shared.map.slabs().map(|slab| slab.copies());
+    match slabs.find(|it| !it.current.is_empty() && it.on(|it| witnesses.contains(&it)).is_empty())
+    {
+        Some(unsaved) => Err(needs(shared, |donor| !unsaved.on(|it| it == donor).is_empty())),
+        None => Ok(witnesses),
+    }
+}
+
+async fn save_on(
+    shared: &Shared,
+    donor: DonorIndex,
+    identity: &Identity,
+) -> Result<(), DonorError> {
+    let (volume, generation) = shared.writer();
+    let mut session = shared.access.reopen(identity).await?;
+    for (slab, copies) in (0..).zip(shared.map.slabs().map(|slab| slab.copies())) {
+        if !copies.on(|holder| holder == donor).is_empty() {
             let table = shared.map.save_checksums(Provenance { volume, generation, slab });
-            let saved =
-                session.tell(Request::SaveChecksums { volume, generation, slab, table }).await;
-            saved.inspect_err(|error| shared.heed(donor, error))?;
+            session.tell(Request::SaveChecksums { volume, generation, slab, table }).await?;
         }
     }
     Ok(())
 }
 
-async fn load_checksums(shared: &Shared, locked: &mut Locked) -> Result<(), VolumeError> {
-    let Record { volume, generation, .. } = locked.record;
+async fn load_checksums(
+    map: &Map,
+    Locked { record, donors, .. }: &mut Locked,
+) -> Result<(), VolumeError> {
+    let &mut Record { volume, generation, .. } = record;
     if generation == 0 {
         return Ok(());
     }
-    'slabs: for (slab, copies) in (0..).zip(&shared.map.slabs) {
-        for copy in copies.locations(CopySet::ALL) {
-            if let Some(session) = locked.donors[copy.donor.0].session()
+    'slabs: for (slab, copies) in (0..).zip(&record.slabs) {
+        for copy in copies {
+            if let Some(session) = donors[usize::from(copy.donor)].session()
                 && let Ok::<Vec<u8>, _>(table) =
                     session.ask(Request::LoadChecksums { volume, slab }).await
-                && shared.map.load_checksums(Provenance { volume, generation, slab }, &table)
+                && map.load_checksums(Provenance { volume, generation, slab }, &table)
             {
                 continue 'slabs;
             }
         }
-        if !copies.current().is_empty() {
-            return Err(VolumeError::NoChecksums(locked.record.name.clone(), slab));
+        if copies.iter().any(|copy| !matches!(donors[usize::from(copy.donor)], Standing::Gone)) {
+            return Err(VolumeError::NoChecksums(record.name.clone(), slab));
         }
-        shared.map.lose_checksums(slab as usize);
+        map.lose_checksums(slab as usize);
     }
     Ok(())
 }
 
-fn needs(shared: &Shared, donors: impl IntoIterator<Item = DonorIndex>) -> VolumeError {
-    let donors = donors.into_iter().map(|donor| shared.donor(donor).identity.to_string());
-    VolumeError::NeedsDonors(shared.record.borrow().name.clone(), Vec::from_iter(donors).join(", "))
+fn needs(shared: &Shared, is_needed: impl Fn(DonorIndex) -> bool) -> VolumeError {
+    let needed = donors(shared, |donor, _| is_needed(donor)).into_iter().map(|it| it.1.to_string());
+    VolumeError::NeedsDonors(
+        shared.steward.borrow().record().name.clone(),
+        Vec::from_iter(needed).join(", "),
+    )
 }

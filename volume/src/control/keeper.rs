@@ -7,13 +7,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use crossbeam_channel::Receiver;
-use swapmeet_protocol::{Request, Session};
-use swapmeet_transport::{DialError, Dialed, Dialer, Fault, Hangup, Remains};
-use tokio::sync::oneshot;
+use swapmeet_protocol::{Identity, Request, Session};
+use swapmeet_transport::{DialError, Dialed, Fault, Hangup, Remains};
+use tokio::sync::{oneshot, watch};
 
-use super::shared::{Donor, Link, Shared};
+use super::shared::Shared;
+use crate::lines::Broken;
 use crate::map::DonorIndex;
-use crate::queue::{Broken, Line, Mailbox, Notice};
+use crate::queue::{Halting, Mailbox, Notice};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const LAST_BACKOFF: Duration = Duration::from_secs(1);
@@ -21,9 +22,8 @@ const LAST_BACKOFF: Duration = Duration::from_secs(1);
 pub(super) struct Keeper {
     pub(super) shared: Rc<Shared>,
     pub(super) donor: DonorIndex,
+    pub(super) identity: Identity,
     pub(super) queue: u16,
-    pub(super) dialer: Rc<Dialer>,
-    pub(super) mailbox: Mailbox,
 }
 
 /// A connection that is out with its queue.
@@ -35,67 +35,76 @@ pub(super) struct Lent {
 impl Keeper {
     /// Makes a connection and gives it to the queue.
     pub(super) async fn connect(&self, session: &mut Session) -> Result<Lent, DialError> {
-        let (volume, queue, route) = (self.shared.id, self.queue, session.route);
-        let generation = self.shared.record.borrow().generation;
+        let (shared, queue, route) = (&self.shared, self.queue, session.route);
+        let (volume, generation) = shared.writer();
         let ticket = async || session.ask(Request::Connect { volume, generation, queue }).await;
-        let Dialed { connection, hangup, why_not_rdma } = self.dialer.dial(route, ticket).await?;
-        let (keeper, halted) = oneshot::channel();
-        self.mailbox.send(Notice::Connected(self.donor, Line { connection, keeper }));
-        self.donor().links.borrow_mut()[usize::from(queue)] = Link { is_up: true, why_not_rdma };
+        let dialed = shared.ports[usize::from(queue)].dialer.dial(route, ticket).await?;
+        let (Dialed { connection, hangup, why_not_rdma }, (keeper, halted)) =
+            (dialed, oneshot::channel());
+        self.mailbox().send(Notice::Connected(self.donor, connection, keeper));
+        shared.why_not_rdma.borrow_mut().insert((self.donor, queue), why_not_rdma);
         Ok(Lent { hangup, halted })
     }
 
-    /// Replaces each connection that breaks, until the queue ends or the donor's copies are gone.
-    pub(super) async fn run(self, mut lent: Option<Lent>) {
-        let (name, queue) = (&self.donor().identity.name, self.queue);
+    /// Replaces each connection that breaks, until the queue ends or the sender of `stop` is dropped.
+    pub(super) async fn run(self, mut lent: Option<Lent>, mut stop: watch::Receiver<()>) {
+        let (name, queue, mut is_new) = (&self.identity.name, self.queue, lent.is_none());
         loop {
             if let Some(lent) = lent {
-                let Some(fault) = self.take_back(lent).await else { return };
+                let Some(fault) = self.take_back(lent, &mut stop).await else { break };
                 log::warn!("queue {queue} lost its connection to donor {name}: {fault}");
             }
-            let Some(next) = self.reconnect().await else { return };
-            log::info!("queue {queue} is connected to donor {name} again");
-            lent = Some(next);
+            lent = tokio::select! {
+                lent = self.reconnect() => Some(lent),
+                _ = stop.changed() => break,
+            };
+            if !std::mem::take(&mut is_new) {
+                log::info!("queue {queue} is connected to donor {name} again");
+            }
         }
+        self.shared.why_not_rdma.borrow_mut().remove(&(self.donor, queue));
     }
 
-    async fn take_back(&self, Lent { hangup, mut halted }: Lent) -> Option<Fault> {
-        let halted = tokio::select! {
-            halted = &mut halted => halted,
-            () = hangup.wait() => {
-                self.mailbox.send(Notice::HungUp(self.donor));
-                halted.await
+    async fn take_back(
+        &self,
+        Lent { hangup, mut halted }: Lent,
+        stop: &mut watch::Receiver<()>,
+    ) -> Option<Fault> {
+        let ended = tokio::select! {
+            halted = &mut halted => Some(halted),
+            () = hangup.wait() => None,
+            _ = stop.changed() => None,
+        };
+        let (fault, _remains) = match ended {
+            Some(halted) => halted.ok()?,
+            None => {
+                self.mailbox().send(Notice::HungUp(self.donor));
+                halted.await.ok()?
             }
         };
-        let (fault, _remains) = halted.ok()?;
-        self.donor().links.borrow_mut()[usize::from(self.queue)].is_up = false;
-        Some(fault)
+        stop.has_changed().is_ok().then_some(fault)
     }
 
-    /// Gives up only on the donor's own word that it no longer holds the volume.
-    async fn reconnect(&self) -> Option<Lent> {
+    async fn reconnect(&self) -> Lent {
         let (mut backoff, mut last_complaint) = (FIRST_BACKOFF, String::new());
-        while !self.donor().is_gone() {
+        loop {
             tokio::time::sleep(backoff).await;
             backoff = LAST_BACKOFF.min(backoff * 2);
-            let attempt = async { self.connect(&mut self.shared.reopen(self.donor).await?).await };
-            let error = match attempt.await {
-                Ok(lent) => return Some(lent),
-                Err(error) => error,
-            };
-            if let DialError::Ticket(error) = &error {
-                self.shared.heed(self.donor, error);
-            }
-            if self.queue == 0 && !self.donor().is_gone() && error.to_string() != last_complaint {
-                last_complaint = error.to_string();
-                log::warn!("still trying donor {}: {error}", self.donor().identity.name);
+            let attempt =
+                async { self.connect(&mut self.shared.access.reopen(&self.identity).await?).await };
+            match attempt.await {
+                Ok(lent) => return lent,
+                Err(error) if self.queue == 0 && error.to_string() != last_complaint => {
+                    last_complaint = error.to_string();
+                    log::warn!("still trying donor {}: {error}", self.identity.name);
+                }
+                Err(_) => {}
             }
         }
-        None
     }
 
-    fn donor(&self) -> &Donor {
-        self.shared.donor(self.donor)
+    fn mailbox(&self) -> &Mailbox {
+        &self.shared.ports[usize::from(self.queue)].mailbox
     }
 }
 
@@ -103,10 +112,10 @@ impl Keeper {
 ///
 /// It has a thread of its own and needs no new memory. Connecting does, and may have to wait for
 /// the very swap-out that a broken connection is holding up.
-pub(super) fn halt_all(broken: Receiver<Broken>) {
-    for Broken { line, fault, donor, mailbox } in broken {
-        let remains = line.connection.halt();
+pub(super) fn halt_all(connections: Receiver<Halting>) {
+    for Halting { broken: Broken { donor, connection, fault }, keeper, mailbox } in connections {
+        let remains = connection.halt();
         mailbox.send(Notice::Halted(donor));
-        let _ = line.keeper.send((fault, remains));
+        let _ = keeper.map(|keeper| keeper.send((fault, remains)));
     }
 }

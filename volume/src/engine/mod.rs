@@ -3,6 +3,7 @@
 //! The engine does no I/O and reads no clock. It is told of requests, transfers and links, and
 //! [`Engine::advance`] turns that into [`Action`]s. It allocates only when it is made.
 
+mod flights;
 mod links;
 mod request;
 #[cfg(test)]
@@ -11,15 +12,18 @@ mod tests;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::Region;
-use swapmeet_protocol::limits::MAX_COPIES;
+use swapmeet_protocol::limits::MAX_COPIES_IN_A_MOVE;
 use swapmeet_transport::{Direction, Fault, Tag};
 
+use self::flights::{Context, Step, Wait};
 use self::links::Links;
-use self::request::{Context, Request, Step, Wait};
-use crate::map::{DonorIndex, Map};
+use self::request::Request;
+use crate::lines::QueueSpec;
+use crate::map::{CopySet, DonorIndex, Map};
 
 /// What a front end asks for.
 #[derive(Clone, Debug)]
@@ -49,6 +53,13 @@ pub enum Op {
     Zero,
     /// Nothing is cached, so this is done at once.
     Flush,
+    /// Copy the written pages to the copy that is being rebuilt. Only repair asks for this.
+    Rebuild,
+    /// Read the pages from one copy, and mend it. Only repair asks for this.
+    Scrub {
+        /// Which.
+        copy: CopySet,
+    },
 }
 
 /// Why a command failed.
@@ -66,6 +77,9 @@ pub enum IoError {
     /// The user said to stop waiting.
     #[error("the volume was detached by force")]
     Abandoned,
+    /// It has waited for donors for as long as it may.
+    #[error("no copy could be reached in time")]
+    TimedOut,
 }
 
 /// What the engine wants done.
@@ -96,23 +110,38 @@ pub(crate) struct Engine {
     /// The requests that have no transfer in flight.
     idle: VecDeque<Tag>,
     actions: VecDeque<Action>,
+    spec: QueueSpec,
+    /// The latest epoch that it has seen.
+    epoch: u64,
+    /// Until it has caught up with that, a bit for each tag whose transfers began before it.
+    lagging: Option<u64>,
 }
 
 impl Engine {
     /// An engine with all its links down.
-    pub(crate) fn new(map: Arc<Map>, donors: usize, tags: Tag) -> Self {
+    pub(crate) fn new(map: Arc<Map>, spec: QueueSpec) -> Self {
+        let tags = usize::from(spec.tags);
+        assert!(tags <= 64, "each tag has a bit");
         Self {
+            links: Links::new(map.clone()),
             map,
-            links: Links::new(donors),
             requests: (0..tags).map(|_| None).collect(),
-            idle: VecDeque::with_capacity(tags.into()),
-            actions: VecDeque::with_capacity(usize::from(tags) * usize::from(MAX_COPIES)),
+            idle: VecDeque::with_capacity(tags),
+            actions: VecDeque::with_capacity(tags * MAX_COPIES_IN_A_MOVE),
+            spec,
+            epoch: 0,
+            lagging: None,
         }
     }
 
     /// # Panics
     /// If the tag is in use.
     pub(crate) fn submit(&mut self, tag: Tag, command: Command) {
+        if !matches!(command.op, Op::Rebuild | Op::Scrub { .. })
+            && !self.map.is_in_use.load(Relaxed)
+        {
+            self.map.is_in_use.store(true, Relaxed);
+        }
         let old = self.requests[usize::from(tag)].replace(Request::new(tag, command));
         assert!(old.is_none(), "tag {tag} is in use");
         self.idle.push_back(tag);
@@ -141,13 +170,15 @@ impl Engine {
 
     /// Takes every request as far as it can go. Returns how soon to call again even without news.
     pub(crate) fn advance(&mut self, now: Instant, buffers: &mut impl Buffers) -> Option<Duration> {
-        let Self { map, links, requests, idle, actions } = self;
+        self.catch_up();
+        let Self { map, links, requests, idle, actions, spec, .. } = self;
         let mut soonest = None;
         idle.retain(|&tag| {
             let slot = &mut requests[usize::from(tag)];
             let Some(request) = slot else { return false };
             let mut context = Context { map, links, now, buffer: buffers.get(tag), actions };
-            match request.advance(&mut context) {
+            let since = *request.since.get_or_insert(now);
+            match request.advance(spec.timeout.is_some_and(|it| now >= since + it), &mut context) {
                 Step::Wait(Wait::Transfers) => false,
                 Step::Wait(reason) => {
                     soonest = Some(soonest.map_or(reason, |other: Wait| other.min(reason)));
@@ -160,7 +191,8 @@ impl Engine {
                 }
             }
         });
-        soonest.map(Wait::retry_after)
+        // Marks and copies change on other threads, which send no word of it.
+        soonest.map(|wait| Duration::from_millis(if wait == Wait::Marks { 1 } else { 50 }))
     }
 
     pub(crate) fn next_action(&mut self) -> Option<Action> {
@@ -171,9 +203,25 @@ impl Engine {
         self.requests.iter().any(Option::is_some)
     }
 
+    fn catch_up(&mut self) {
+        if self.epoch != self.map.epoch() {
+            let is_flying = |request: &Option<Request>| {
+                request.as_ref().is_some_and(|it| !it.flights.is_idle())
+            };
+            self.epoch = self.map.epoch();
+            self.lagging = Some(
+                self.requests.iter().rfold(0, |bits, it| bits << 1 | u64::from(is_flying(it))),
+            );
+        }
+        if self.lagging.take_if(|tags| *tags == 0).is_some() {
+            self.map.catch_up(self.spec.number, self.epoch);
+        }
+    }
+
     fn end_transfer(&mut self, tag: Tag, donor: DonorIndex, is_done: bool) {
         let request = self.requests[usize::from(tag)].as_mut();
-        if request.is_some_and(|request| request.end_transfer(&self.map, donor, is_done)) {
+        if request.is_some_and(|request| request.flights.end(donor, is_done)) {
+            self.lagging = self.lagging.map(|tags| tags & !(1 << tag));
             // In front, because others may be waiting for the marks that it is about to release.
             self.idle.push_front(tag);
         }

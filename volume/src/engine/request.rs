@@ -3,37 +3,41 @@
 //! A request is served one *piece* at a time, each within one slab:
 //!
 //! ```text
-//! write  Claiming → Writing                       to every current copy, then record the checksums
-//! zero   Claiming                                 forget the checksums
-//! read   Reading                                  from one copy, with no marks
-//!          └ on a mismatch: Claiming → Checking ⇄ Mending        page by page, copy by copy
-//! patch  Claiming → Checking ⇄ Mending → Writing
+//! write        Claiming → Writing                 to every live copy, then record the checksums
+//! zero         Claiming → Writing                 only forget the checksums
+//! read, scrub  Reading                            from one copy, with no marks
+//!                └ on a mismatch: Claiming → Checking
+//! patch        Claiming → Checking → Writing
+//! rebuild      Claiming → Gathering → Filling     read from one copy, and write to the new one
+//!                            └ on a mismatch: Checking → Filling
+//!
+//! Checking ⇄ Mending, Settling                    page by page, copy by copy
 //! ```
 //!
 //! It moves on only while it has no transfer in flight, so its buffer is then its own.
 
-use std::collections::VecDeque;
 use std::mem;
 use std::ops::{ControlFlow, Range};
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use swapmeet_protocol::limits::PAGE_BYTES;
-use swapmeet_transport::{Direction, Tag};
+use swapmeet_transport::Tag;
 
-use super::links::Links;
-use super::{Action, Command, IoError, Op};
+use super::flights::{Context, Flights, Step, Wait};
+use super::{Command, IoError, Op};
 use crate::geometry::{index, to_bytes};
-use crate::map::{CopySet, DonorIndex, Map, RUN_PAGES, Slab, Turn};
+use crate::map::{CopySet, RUN_PAGES, Turn};
+
+const NONE: CopySet = CopySet::NONE;
 
 pub(super) struct Request {
-    tag: Tag,
     command: Command,
     piece: Range<u64>,
     stage: Stage,
-    in_flight: CopySet,
-    /// The copies whose transfers have succeeded since the request last moved.
-    arrived: CopySet,
+    pub(super) flights: Flights,
+    /// When it first moved.
+    pub(super) since: Option<Instant>,
 }
 
 #[derive(Clone, Copy)]
@@ -61,135 +65,116 @@ enum Stage {
         page: u64,
         holders: CopySet,
     },
-}
-
-/// What a request works with.
-pub(super) struct Context<'a> {
-    pub(super) map: &'a Map,
-    pub(super) links: &'a Links,
-    pub(super) now: Instant,
-    pub(super) buffer: &'a mut [u8],
-    pub(super) actions: &'a mut VecDeque<Action>,
-}
-
-/// Where a request has to stop.
-pub(super) enum Step {
-    Wait(Wait),
-    Finish(Result<(), IoError>),
-}
-
-/// What it waits for, the shortest wait first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Wait {
-    Marks,
-    Donors,
-    Transfers,
+    Gathering,
+    Filling,
 }
 
 /// The next stage, or a stop.
-type Flow<T = Stage> = ControlFlow<Step, T>;
-
-impl Wait {
-    /// Marks and copies change on other threads, which send no word of it.
-    pub(super) fn retry_after(self) -> Duration {
-        Duration::from_millis(if self == Self::Marks { 1 } else { 50 })
-    }
-}
+type Flow = ControlFlow<Step, Stage>;
 
 impl Request {
     pub(super) fn new(tag: Tag, command: Command) -> Self {
-        let piece = command.pages.start..command.pages.start;
-        let none = CopySet::NONE;
-        Self { tag, command, piece, stage: Stage::New, in_flight: none, arrived: none }
+        let start = command.pages.start;
+        Self {
+            command,
+            piece: start..start,
+            stage: Stage::New,
+            flights: Flights::new(tag, start),
+            since: None,
+        }
     }
 
-    /// Returns whether the request had a transfer to `donor`, and now has none at all.
-    pub(super) fn end_transfer(&mut self, map: &Map, donor: DonorIndex, is_done: bool) -> bool {
-        if self.in_flight.is_empty() {
-            return false;
-        }
-        let copy = self.in_flight & self.slab(map).copies_on(|holder| holder == donor);
-        self.in_flight = self.in_flight - copy;
-        if is_done {
-            self.arrived = self.arrived | copy;
-        }
-        self.in_flight.is_empty()
-    }
-
-    pub(super) fn advance(&mut self, cx: &mut Context<'_>) -> Step {
-        loop {
-            let arrived = mem::replace(&mut self.arrived, CopySet::NONE);
-            let flow = match self.stage {
-                _ if cx.map.is_abandoned() => fail(IoError::Abandoned),
-                Stage::New => self.begin(cx),
-                Stage::Reading => self.read(arrived, cx),
-                Stage::Claiming(turn) => self.claim(turn, cx),
-                Stage::Writing { holders } => self.write(holders | arrived, cx),
-                Stage::Checking { page, bad } => self.check(page, bad, arrived, cx),
-                Stage::Mending { page, bad, holders } => {
-                    self.mend(page, bad, holders | arrived, cx)
-                }
-                Stage::Settling { page, holders } => self.settle(page, holders | arrived, cx),
-            };
-            match flow {
+    /// If it `is_overdue`, it fails rather than wait.
+    pub(super) fn advance(&mut self, is_overdue: bool, cx: &mut Context<'_>) -> Step {
+        let is_upkeep = matches!(self.command.op, Op::Rebuild | Op::Scrub { .. });
+        let result = loop {
+            match self.take_a_step(cx) {
                 Flow::Continue(stage) => self.stage = stage,
-                Flow::Break(step @ Step::Wait(_)) => return step,
-                Flow::Break(step @ Step::Finish(_)) => {
-                    self.let_go(cx.map);
-                    return step;
+                Flow::Break(Step::Wait(Wait::Donors)) if is_upkeep => break Err(IoError::TimedOut),
+                Flow::Break(Step::Wait(Wait::Donors | Wait::Marks)) if is_overdue => {
+                    break Err(IoError::TimedOut);
                 }
+                Flow::Break(Step::Finish(result)) => break result,
+                Flow::Break(wait) => return wait,
             }
+        };
+        self.let_go(cx);
+        Step::Finish(result)
+    }
+
+    fn take_a_step(&mut self, cx: &mut Context<'_>) -> Flow {
+        let arrived = self.flights.take_arrived();
+        match self.stage {
+            _ if cx.map.is_abandoned() => fail(IoError::Abandoned),
+            Stage::New => self.begin(cx),
+            Stage::Reading | Stage::Gathering => self.read(arrived, cx),
+            Stage::Claiming(turn) => self.claim(turn, cx),
+            Stage::Writing { holders } => self.write(holders | arrived, cx),
+            Stage::Checking { page, bad } => self.check(page, bad, arrived, cx),
+            Stage::Mending { page, bad, holders } => self.mend(page, bad, holders | arrived, cx),
+            Stage::Settling { page, holders } => self.settle(page, holders | arrived, cx),
+            Stage::Filling => match cx.map.checksums.written_span(self.piece.clone()) {
+                Some(written) if arrived.is_empty() => Flow::Break(self.flights.fill(written, cx)),
+                _ => self.next_piece(cx),
+            },
         }
     }
 
-    fn begin(&mut self, cx: &Context<'_>) -> Flow {
+    fn begin(&mut self, cx: &mut Context<'_>) -> Flow {
         let Range { start, end } = self.command.pages;
-        let is_inside = start <= end && end <= cx.map.geometry.pages();
-        match self.command.op {
-            Op::Flush => Flow::Break(Step::Finish(Ok(()))),
-            _ if !is_inside => fail(IoError::OutOfRange),
-            Op::Patch { start: from, end: to }
-                if end - start != 1 || from > to || usize::from(to) > PAGE_BYTES =>
-            {
-                fail(IoError::OutOfRange)
+        let is_sound = match self.command.op {
+            Op::Flush => return Flow::Break(Step::Finish(Ok(()))),
+            _ if start > end || end > cx.map.geometry.pages() => false,
+            Op::Zero | Op::Rebuild => true,
+            Op::Patch { start: from, end: to } => {
+                end - start == 1 && from <= to && usize::from(to) <= PAGE_BYTES
             }
-            Op::Read | Op::Write if index(to_bytes(end - start)) > cx.buffer.len() => {
-                fail(IoError::OutOfRange)
+            Op::Read | Op::Write | Op::Scrub { .. } => {
+                index(to_bytes(end - start)) <= cx.buffer.len()
             }
-            _ => self.next_piece(cx.map),
-        }
+        };
+        if is_sound { self.next_piece(cx) } else { fail(IoError::OutOfRange) }
     }
 
-    fn next_piece(&mut self, map: &Map) -> Flow {
-        self.let_go(map);
+    fn next_piece(&mut self, cx: &mut Context<'_>) -> Flow {
+        self.let_go(cx);
         let start = self.piece.end;
         self.piece = start..self.command.pages.end.min((start + 1).next_multiple_of(RUN_PAGES));
+        if self.command.op == Op::Rebuild {
+            self.piece.end = self.piece.end.min(start + (cx.buffer.len() / PAGE_BYTES) as u64);
+            self.flights.first_page = start;
+        }
         match self.command.op {
             _ if self.piece.is_empty() => Flow::Break(Step::Finish(Ok(()))),
-            Op::Read => Flow::Continue(Stage::Reading),
+            Op::Read | Op::Scrub { .. } => Flow::Continue(Stage::Reading),
             _ => Flow::Continue(Stage::Claiming(None)),
         }
     }
 
     /// Gives up the piece's marks, or its place in line for them.
-    fn let_go(&mut self, map: &Map) {
+    fn let_go(&mut self, cx: &mut Context<'_>) {
         match mem::replace(&mut self.stage, Stage::New) {
             Stage::New | Stage::Reading | Stage::Claiming(None) => {}
-            Stage::Claiming(Some(turn)) => map.marks.leave(turn),
-            _ => map.marks.release(&self.piece),
+            Stage::Claiming(Some(turn)) => cx.map.marks.leave(turn),
+            _ => {
+                self.flights.disown(self.piece.start, cx);
+                cx.map.marks.release(&self.piece);
+            }
         }
     }
 
     fn read(&mut self, arrived: CopySet, cx: &mut Context<'_>) -> Flow {
-        if arrived.is_empty()
-            && let Some(written) = cx.map.checksums.written_span(self.piece.clone())
-        {
-            return self.fetch(written, CopySet::NONE, cx);
-        }
-        if self.verify(self.piece.clone(), cx) {
-            self.next_piece(cx.map)
-        } else {
-            Flow::Continue(Stage::Claiming(None))
+        let written = cx.map.checksums.written_span(self.piece.clone());
+        let is_gathering = matches!(self.stage, Stage::Gathering);
+        match written {
+            Some(written) if arrived.is_empty() => self.fetch(written, NONE, cx),
+            None if is_gathering => self.next_piece(cx),
+            _ => match (self.verify(self.piece.clone(), cx), is_gathering) {
+                (true, false) => self.next_piece(cx),
+                (true, true) => Flow::Continue(Stage::Filling),
+                (false, false) => Flow::Continue(Stage::Claiming(None)),
+                (false, true) => checking(self.piece.start),
+            },
         }
     }
 
@@ -198,132 +183,91 @@ impl Request {
             self.stage = Stage::Claiming(Some(turn));
             return Flow::Break(Step::Wait(Wait::Marks));
         }
-        Flow::Continue(match self.command.op {
-            Op::Read | Op::Patch { .. } => {
-                Stage::Checking { page: self.piece.start, bad: CopySet::NONE }
-            }
-            _ => Stage::Writing { holders: CopySet::NONE },
-        })
+        match self.command.op {
+            Op::Read | Op::Scrub { .. } | Op::Patch { .. } => checking(self.piece.start),
+            Op::Rebuild => Flow::Continue(Stage::Gathering),
+            Op::Write | Op::Zero | Op::Flush => Flow::Continue(Stage::Writing { holders: NONE }),
+        }
     }
 
     fn write(&mut self, holders: CopySet, cx: &mut Context<'_>) -> Flow {
         self.stage = Stage::Writing { holders };
+        let (piece, checksums) = (self.piece.clone(), &cx.map.checksums);
         let change = if self.command.op == Op::Zero {
-            cx.map.checksums.clear(self.piece.clone())
+            checksums.clear(piece)
         } else {
-            cx.map.checksums.unsettle(self.piece.clone());
-            self.replicate(self.piece.clone(), CopySet::ALL, holders, cx)?;
-            cx.map.checksums.record(self.piece.start, &cx.buffer[self.local(&self.piece)])
+            checksums.unsettle(piece.clone());
+            self.flights.replicate(piece.clone(), CopySet::ALL, holders, cx)?;
+            checksums.record(piece.start, &cx.buffer[self.flights.local(&piece)])
         };
-        self.slab(cx.map).add_written_pages(change);
-        self.next_piece(cx.map)
+        cx.slab_of(self.piece.start).add_written_pages(change);
+        self.next_piece(cx)
     }
 
     /// With the marks held, a mismatch can only be a bad copy.
     fn check(&mut self, page: u64, bad: CopySet, arrived: CopySet, cx: &mut Context<'_>) -> Flow {
         if page == self.piece.end {
-            let Op::Patch { start, end } = self.command.op else { return self.next_piece(cx.map) };
-            let [start, end] = [start, end].map(usize::from);
-            cx.buffer.copy_within(PAGE_BYTES + start..PAGE_BYTES + end, start);
-            return Flow::Continue(Stage::Writing { holders: CopySet::NONE });
-        }
-        if cx.map.checksums.is_unsettled(page) && !arrived.is_empty() {
+            return self.use_checked(cx);
+        } else if cx.map.checksums.is_unsettled(page) && !arrived.is_empty() {
             return Flow::Continue(Stage::Settling { page, holders: arrived });
         } else if self.verify(page..page + 1, cx) {
             return Flow::Continue(Stage::Mending { page, bad, holders: arrived });
         }
-        cx.map.checksum_errors.fetch_add(arrived.len(), Relaxed);
+        cx.map.file.checksum_errors().fetch_add(arrived.len(), Relaxed);
         self.stage = Stage::Checking { page, bad: bad | arrived };
-        self.fetch(page..page + 1, bad | arrived, cx)
+        match self.fetch(page..page + 1, bad | arrived, cx) {
+            // Its neighbours still need their new copy, or their scrubbing.
+            Flow::Break(Step::Finish(Err(IoError::Corrupt)))
+                if matches!(self.command.op, Op::Rebuild | Op::Scrub { .. }) =>
+            {
+                checking(page + 1)
+            }
+            flow => flow,
+        }
+    }
+
+    fn use_checked(&mut self, cx: &mut Context<'_>) -> Flow {
+        match self.command.op {
+            Op::Rebuild => Flow::Continue(Stage::Filling),
+            Op::Patch { start, end } => {
+                let [start, end] = [start, end].map(usize::from);
+                cx.buffer.copy_within(PAGE_BYTES + start..PAGE_BYTES + end, start);
+                Flow::Continue(Stage::Writing { holders: NONE })
+            }
+            _ => self.next_piece(cx),
+        }
     }
 
     fn settle(&mut self, page: u64, holders: CopySet, cx: &mut Context<'_>) -> Flow {
         self.stage = Stage::Settling { page, holders };
-        self.replicate(page..page + 1, CopySet::ALL, holders, cx)?;
-        cx.map.checksums.record(page, &cx.buffer[self.local(&(page..page + 1))]);
-        Flow::Continue(Stage::Checking { page: page + 1, bad: CopySet::NONE })
+        self.flights.replicate(page..page + 1, CopySet::ALL, holders, cx)?;
+        cx.map.checksums.record(page, &cx.buffer[self.flights.local(&(page..page + 1))]);
+        checking(page + 1)
     }
 
     fn mend(&mut self, page: u64, bad: CopySet, holders: CopySet, cx: &mut Context<'_>) -> Flow {
         self.stage = Stage::Mending { page, bad, holders };
-        let mended = self.replicate(page..page + 1, bad, holders, cx);
-        // The reader has the right page, and need not wait for a donor that has a wrong one.
-        if let Flow::Break(step @ Step::Wait(Wait::Transfers)) = mended {
-            return Flow::Break(step);
+        match self.flights.replicate(page..page + 1, bad, holders, cx) {
+            ControlFlow::Break(wait @ Step::Wait(Wait::Transfers)) => Flow::Break(wait),
+            // The reader has the right page, and need not wait for a donor that has a wrong one.
+            _ => checking(page + 1),
         }
-        Flow::Continue(Stage::Checking { page: page + 1, bad: CopySet::NONE })
     }
 
-    /// Reads `pages` from one current copy that is not `bad`, or waits until one can be reached.
     fn fetch(&mut self, pages: Range<u64>, bad: CopySet, cx: &mut Context<'_>) -> Flow {
-        let slab = self.slab(cx.map);
-        let sources = slab.current() - bad;
-        if sources.is_empty() {
-            return fail(if bad.is_empty() { IoError::Lost } else { IoError::Corrupt });
-        }
-        let reachable = sources & slab.copies_on(|donor| cx.links.is_up(donor));
-        Flow::Break(self.transfer(Direction::Read, pages, reachable.first(), cx))
-    }
-
-    /// Continues only once every one of `targets` holds `pages` or is no longer current (G2).
-    fn replicate(
-        &mut self,
-        pages: Range<u64>,
-        targets: CopySet,
-        holders: CopySet,
-        cx: &mut Context<'_>,
-    ) -> Flow<()> {
-        let slab = self.slab(cx.map);
-        let current = slab.current();
-        let missing = (current & targets) - holders;
-        if current.is_empty() {
-            return fail(IoError::Lost);
-        } else if missing.is_empty() {
-            return Flow::Continue(());
-        }
-        let reachable = missing & slab.copies_on(|donor| cx.links.is_up(donor));
-        let awaited = missing & slab.copies_on(|donor| cx.links.is_awaited(donor, cx.now));
-        if (reachable | awaited).is_empty() && slab.mark_stale(missing, holders) {
-            return Flow::Continue(());
-        }
-        Flow::Break(self.transfer(Direction::Write, pages, reachable, cx))
-    }
-
-    /// Starts a transfer with each of `copies`. If there are none, the request waits (G4).
-    fn transfer(
-        &mut self,
-        direction: Direction,
-        pages: Range<u64>,
-        copies: CopySet,
-        cx: &mut Context<'_>,
-    ) -> Step {
-        let offset = to_bytes(pages.start) % cx.map.geometry.slab_bytes();
-        cx.actions.extend(self.slab(cx.map).locations(copies).map(|copy| Action::Transfer {
-            tag: self.tag,
-            donor: copy.donor,
-            direction,
-            local: self.local(&pages),
-            remote: copy.region.offset(offset),
-        }));
-        self.in_flight = copies;
-        Step::Wait(if copies.is_empty() { Wait::Donors } else { Wait::Transfers })
+        let preferred = if let Op::Scrub { copy } = self.command.op { copy } else { NONE };
+        Flow::Break(self.flights.fetch(pages, preferred, bad, cx))
     }
 
     fn verify(&self, pages: Range<u64>, cx: &mut Context<'_>) -> bool {
-        cx.map.checksums.verify(pages.start, &mut cx.buffer[self.local(&pages)])
-    }
-
-    fn slab<'a>(&self, map: &'a Map) -> &'a Slab {
-        &map.slabs[map.geometry.slab_of(self.piece.start)]
-    }
-
-    /// Where `pages` are in the buffer.
-    fn local(&self, pages: &Range<u64>) -> Range<usize> {
-        let offset = |page| index(to_bytes(page - self.command.pages.start));
-        offset(pages.start)..offset(pages.end)
+        cx.map.checksums.verify(pages.start, &mut cx.buffer[self.flights.local(&pages)])
     }
 }
 
-fn fail<T>(error: IoError) -> Flow<T> {
+fn checking(page: u64) -> Flow {
+    Flow::Continue(Stage::Checking { page, bad: NONE })
+}
+
+fn fail(error: IoError) -> Flow {
     Flow::Break(Step::Finish(Err(error)))
 }

@@ -4,9 +4,10 @@
 //! it finds a mismatch, which a write in flight can cause as well as a bad copy.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicU32;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use swapmeet_host::Words;
 use swapmeet_protocol::limits::PAGE_BYTES;
 use xxhash_rust::xxh64::xxh64;
 
@@ -18,11 +19,15 @@ pub(super) const UNWRITTEN: u32 = 0;
 /// Stands for a page whose last write was begun and not acknowledged. Its copies may differ.
 const UNSETTLED: u32 = 1;
 
-pub(crate) struct Checksums(Box<[AtomicU32]>);
+pub(crate) struct Checksums(Arc<Words>);
 
 impl Checksums {
-    pub(super) fn new(pages: u64) -> Self {
-        Self((0..pages).map(|_| AtomicU32::new(UNWRITTEN)).collect())
+    pub(super) fn new(words: Arc<Words>) -> Self {
+        Self(words)
+    }
+
+    pub(crate) fn count_written(&self, pages: Range<u64>) -> i64 {
+        pages.map(|page| i64::from(self.get(page) != UNWRITTEN)).sum()
     }
 
     /// The part of `pages` from its first written page to its last.
@@ -67,11 +72,11 @@ impl Checksums {
     }
 
     pub(super) fn get(&self, page: u64) -> u32 {
-        self.0[index(page)].load(Acquire)
+        self.0.narrow()[index(page)].load(Acquire)
     }
 
     pub(super) fn set(&self, page: u64, new: u32) -> i64 {
-        let slot = &self.0[index(page)];
+        let slot = &self.0.narrow()[index(page)];
         let old = slot.load(Acquire);
         slot.store(new, Release);
         i64::from(new != UNWRITTEN) - i64::from(old != UNWRITTEN)

@@ -1,42 +1,62 @@
-//! All that a volume's queues share: where slabs are, which copies count, and what pages hold.
+//! All that a volume's threads share: where slabs are, which copies count, and what pages hold.
 //!
-//! It is flat arrays of atomics, 4⅛ bytes a page, so no queue ever waits for another's lock.
+//! It is flat arrays of atomics, 4⅛ bytes a page, so no queue ever waits for another's lock. What
+//! must outlast a crash of the worker is in the [`StateFile`], and is valid after every store.
 
 mod checksums;
+mod file;
 mod marks;
+mod reach;
 mod slab;
 mod table;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
 pub(crate) use checksums::Checksums;
+pub use file::StateFile;
 pub(crate) use marks::{Marks, RUN_PAGES, Turn};
-pub(crate) use slab::{CopySet, DonorIndex, Slab};
-use swapmeet_protocol::SlabCopy;
+pub(crate) use reach::Reach;
+pub use slab::{Copies, CopySet, DonorIndex, Location, Slab};
 pub(crate) use table::Provenance;
 
 use crate::Geometry;
 
-pub(crate) struct Map {
+/// A volume's shared state, for one run of its worker.
+pub struct Map {
     pub(crate) geometry: Geometry,
-    pub(crate) slabs: Box<[Slab]>,
+    pub(crate) file: StateFile,
     pub(crate) checksums: Checksums,
     pub(crate) marks: Marks,
-    /// How often a copy of a page has failed its checksum.
-    pub(crate) checksum_errors: AtomicU64,
+    /// By slab.
+    written_pages: Box<[AtomicI64]>,
+    /// By donor.
+    reach: Box<[Reach]>,
+    /// Counts the changes of slabs that queues have been asked to catch up with.
+    epoch: AtomicU64,
+    /// By queue: the latest epoch that all its transfers in flight began in.
+    caught_up: Box<[AtomicU64]>,
+    /// Whether any front end has made a request since repair last looked.
+    pub(crate) is_in_use: AtomicBool,
     is_abandoned: AtomicBool,
 }
 
 impl Map {
-    /// A volume with nothing written.
-    pub(crate) fn new(geometry: Geometry, slabs: &[Vec<SlabCopy>]) -> Self {
+    /// For so many `queues`, that of repair included.
+    pub fn new(file: StateFile, queues: u16) -> Self {
+        let (geometry, checksums) = (file.geometry(), Checksums::new(file.words()));
+        let written = |slab| AtomicI64::new(checksums.count_written(geometry.pages_of(slab)));
         Self {
             geometry,
-            slabs: slabs.iter().map(|copies| Slab::new(copies)).collect(),
-            checksums: Checksums::new(geometry.pages()),
+            written_pages: (0..geometry.slabs()).map(written).collect(),
+            checksums,
             marks: Marks::new(geometry.pages()),
-            checksum_errors: AtomicU64::new(0),
+            reach: (0..file.seats()).map(|_| Reach::new(queues)).collect(),
+            epoch: AtomicU64::new(0),
+            caught_up: (0..queues).map(|_| AtomicU64::new(0)).collect(),
+            is_in_use: AtomicBool::new(false),
             is_abandoned: AtomicBool::new(false),
+            file,
         }
     }
 
@@ -45,11 +65,57 @@ impl Map {
         geometry.pages() * 4 + geometry.pages() / 8
     }
 
-    /// The donor has said that it holds nothing of this volume.
+    /// One slab.
+    pub fn slab(&self, number: usize) -> Slab<'_> {
+        Slab::new(self.file.slab(number), &self.written_pages[number])
+    }
+
+    /// Every slab.
+    pub fn slabs(&self) -> impl Iterator<Item = Slab<'_>> {
+        (0..self.geometry.slabs()).map(|number| self.slab(number))
+    }
+
+    /// How often a copy of a page has failed its checksum.
+    pub fn checksum_errors(&self) -> u64 {
+        self.file.checksum_errors().load(Relaxed)
+    }
+
+    /// The most donors that the volume can use at once.
+    pub fn seats(&self) -> usize {
+        self.reach.len()
+    }
+
+    pub(crate) fn reach(&self, donor: DonorIndex) -> &Reach {
+        &self.reach[donor.0]
+    }
+
+    /// The current copies whose donors every queue is connected to.
+    pub(crate) fn usable(&self, copies: &Copies) -> CopySet {
+        copies.current & copies.on(|donor| self.reach(donor).is_whole())
+    }
+
+    /// The donor is known to hold nothing of this volume.
     pub(crate) fn lose_donor(&self, donor: DonorIndex) {
-        for slab in &self.slabs {
-            slab.lose(slab.copies_on(|holder| holder == donor));
+        for slab in self.slabs() {
+            slab.drop_if(slab.copies().on(|holder| holder == donor), |_| true);
         }
+    }
+
+    /// Asks the queues to finish the transfers that they began with what the slabs were until now.
+    pub(crate) fn next_epoch(&self) {
+        self.epoch.fetch_add(1, AcqRel);
+    }
+
+    pub(crate) fn epoch(&self) -> u64 {
+        self.epoch.load(Acquire)
+    }
+
+    pub(crate) fn catch_up(&self, queue: u16, epoch: u64) {
+        self.caught_up[usize::from(queue)].store(epoch, Release);
+    }
+
+    pub(crate) fn is_caught_up(&self) -> bool {
+        self.caught_up.iter().all(|epoch| epoch.load(Acquire) == self.epoch())
     }
 
     /// Fails all I/O from now on, that which waits too.

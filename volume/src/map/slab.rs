@@ -1,108 +1,198 @@
-//! One slab: where its copies are, and which of them are current.
+//! One slab: where its copies are, and which of them count.
+//!
+//! Each copy has a *slot*. One word says which slots are current and which one is being rebuilt, so
+//! every change is a single atomic step. A copy that goes stale just loses its slot, and its donor
+//! frees it on seeing the next record.
 
 use std::ops::{BitAnd, BitOr, Sub};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicI64, AtomicU8};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicI64, AtomicU64};
 
-use swapmeet_protocol::limits::MAX_COPIES;
-use swapmeet_protocol::{Region, SlabCopy};
+use swapmeet_protocol::Region;
+use swapmeet_protocol::limits::MAX_COPIES_IN_A_MOVE as SLOTS;
 
-/// A donor's place among those that this volume uses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct DonorIndex(pub(crate) usize);
+/// The state, and for each slot an address, and a donor above a key.
+pub(super) const SLAB_WORDS: usize = 1 + 2 * SLOTS;
+
+/// A donor's seat among those that this volume uses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DonorIndex(pub usize);
 
 /// Where one copy is.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Location {
+    /// Who has it.
+    pub donor: DonorIndex,
+    /// Where.
+    pub region: Region,
+}
+
+/// A slab's part of the map.
+#[derive(Clone, Copy)]
+pub struct Slab<'a> {
+    words: &'a [AtomicU64],
+    written_pages: &'a AtomicI64,
+}
+
+/// A slab's copies at one moment.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Location {
-    pub(crate) donor: DonorIndex,
-    pub(crate) region: Region,
+pub struct Copies {
+    /// Those that hold every acknowledged write. If none does, the slab is lost.
+    pub current: CopySet,
+    /// At most one. It gets every write, and is not read.
+    pub rebuilding: CopySet,
+    /// How many have ever been added, which tells one rebuild from the next.
+    pub(crate) added: u32,
+    slots: [Location; SLOTS],
 }
 
-pub(crate) struct Slab {
-    locations: Box<[Location]>,
-    /// The copies that hold every acknowledged write. If none does, the slab is lost.
-    current: AtomicU8,
-    written_pages: AtomicI64,
-}
-
-/// Some of one slab's copies.
+/// Some of one slab's slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct CopySet(u8);
+pub struct CopySet(u8);
 
-impl Slab {
-    pub(super) fn new(copies: &[SlabCopy]) -> Self {
-        let locate = |copy: &SlabCopy| Location {
-            donor: DonorIndex(copy.donor.into()),
-            region: copy.region,
-        };
-        let current = copies.iter().zip(0..).map(|(copy, n)| u8::from(copy.is_current) << n).sum();
-        Self {
-            locations: copies.iter().map(locate).collect(),
-            current: AtomicU8::new(current),
-            written_pages: AtomicI64::new(0),
+impl<'a> Slab<'a> {
+    pub(super) fn new(words: &'a [AtomicU64], written_pages: &'a AtomicI64) -> Self {
+        Self { words, written_pages }
+    }
+
+    /// Its copies now.
+    pub fn copies(self) -> Copies {
+        loop {
+            let state = self.state();
+            let mut copies = Copies::of(state);
+            for slot in copies.live().slots() {
+                let [address, rest] = [1, 2].map(|word| self.words[2 * slot + word].load(SeqCst));
+                let (donor, key) = halves(rest);
+                let (donor, region) = (DonorIndex(donor as usize), Region { address, key });
+                copies.slots[slot] = Location { donor, region };
+            }
+            if self.state() == state {
+                return copies;
+            }
         }
     }
 
-    /// As a record has them.
-    pub(crate) fn copies(&self) -> impl Iterator<Item = SlabCopy> {
-        let current = self.current();
-        self.locations.iter().zip(0..).map(move |(&Location { donor, region }, n)| SlabCopy {
-            donor: donor.0.try_into().unwrap_or(u16::MAX),
-            region,
-            is_current: current.0 >> n & 1 == 1,
+    /// Changes whenever its copies do.
+    pub(crate) fn state(self) -> u64 {
+        self.words[0].load(SeqCst)
+    }
+
+    /// Starts to rebuild a copy at `location`, and returns the rebuild's number. Only one thread may
+    /// call this. It fails while another copy is being rebuilt or all slots are taken.
+    pub(crate) fn add(self, Location { donor, region }: Location) -> Option<u32> {
+        let copies = self.copies();
+        let slot = (CopySet::ALL - copies.live())
+            .slots()
+            .next()
+            .filter(|_| copies.rebuilding.is_empty())?;
+        self.words[2 * slot + 1].store(region.address, SeqCst);
+        self.words[2 * slot + 2].store((donor.0 as u64) << 32 | u64::from(region.key), SeqCst);
+        let (rebuilding, added) = (CopySet::only(slot), copies.added.wrapping_add(1));
+        self.change(|copies| Some(Copies { rebuilding, added, ..copies }));
+        Some(added)
+    }
+
+    /// Makes the copy of rebuild number `added` current, unless it has been dropped.
+    pub(crate) fn complete(self, added: u32) {
+        self.change(|copies| {
+            let current = copies.current | copies.rebuilding;
+            (copies.added == added).then_some(Copies {
+                current,
+                rebuilding: CopySet::NONE,
+                ..copies
+            })
+        });
+    }
+
+    /// Drops `copies`, if the current ones that would be left are `enough`. That is one atomic step,
+    /// so two threads cannot each drop the copy that the other counts on.
+    pub fn drop_if(self, copies: CopySet, enough: impl Fn(CopySet) -> bool) -> bool {
+        self.change(|old| {
+            let (current, rebuilding) = (old.current - copies, old.rebuilding - copies);
+            enough(current).then_some(Copies { current, rebuilding, ..old })
         })
     }
 
-    pub(crate) fn current(&self) -> CopySet {
-        CopySet(self.current.load(Acquire))
-    }
-
-    pub(crate) fn copies_on(&self, is_wanted: impl Fn(DonorIndex) -> bool) -> CopySet {
-        let bits = self.locations.iter().zip(0..).map(|(it, n)| u8::from(is_wanted(it.donor)) << n);
-        CopySet(bits.sum())
-    }
-
-    pub(crate) fn locations(&self, copies: CopySet) -> impl Iterator<Item = Location> {
-        self.locations.iter().zip(0..).filter(move |(_, n)| copies.0 >> n & 1 == 1).map(|it| *it.0)
-    }
-
-    /// Marks as stale the copies that `missed` a write, provided that one of its `holders` is still
-    /// current (G2). That is one atomic step, so two queues cannot each drop the other's holder.
-    pub(crate) fn mark_stale(&self, missed: CopySet, holders: CopySet) -> bool {
-        let without_missed = |current| (current & holders.0 != 0).then_some(current & !missed.0);
-        self.current.fetch_update(AcqRel, Acquire, without_missed).is_ok()
-    }
-
-    pub(super) fn lose(&self, copies: CopySet) {
-        self.current.fetch_and(!copies.0, AcqRel);
-    }
-
-    pub(crate) fn written_pages(&self) -> u64 {
+    pub(crate) fn written_pages(self) -> u64 {
         self.written_pages.load(Relaxed).try_into().unwrap_or(0)
     }
 
-    pub(crate) fn add_written_pages(&self, change: i64) {
+    pub(crate) fn add_written_pages(self, change: i64) {
         if change != 0 {
             self.written_pages.fetch_add(change, Relaxed);
         }
     }
+
+    fn change(self, change: impl Fn(Copies) -> Option<Copies>) -> bool {
+        let update = |state| change(Copies::of(state)).map(Copies::to_state);
+        self.words[0].fetch_update(SeqCst, SeqCst, update).is_ok()
+    }
+}
+
+impl Copies {
+    /// Those that get writes.
+    pub fn live(&self) -> CopySet {
+        self.current | self.rebuilding
+    }
+
+    /// The live ones whose donors are wanted.
+    pub fn on(&self, is_wanted: impl Fn(DonorIndex) -> bool) -> CopySet {
+        let wanted = self.live().slots().filter(|&slot| is_wanted(self.slots[slot].donor));
+        wanted.map(CopySet::only).fold(CopySet::NONE, BitOr::bitor)
+    }
+
+    /// Each of `copies`, and where it is.
+    pub fn each(&self, copies: CopySet) -> impl Iterator<Item = (CopySet, Location)> + use<> {
+        let slots = self.slots;
+        (copies & self.live()).slots().map(move |slot| (CopySet::only(slot), slots[slot]))
+    }
+
+    fn of(state: u64) -> Self {
+        let ([current, rebuilding, ..], (added, _)) = (state.to_le_bytes(), halves(state));
+        let [current, rebuilding] = [current, rebuilding].map(|bits| CopySet(bits) & CopySet::ALL);
+        Self { current, rebuilding, added, slots: Default::default() }
+    }
+
+    fn to_state(self) -> u64 {
+        u64::from(self.added) << 32 | u64::from(self.rebuilding.0) << 8 | u64::from(self.current.0)
+    }
+}
+
+#[expect(clippy::cast_possible_truncation)]
+fn halves(word: u64) -> (u32, u32) {
+    ((word >> 32) as u32, word as u32)
 }
 
 impl CopySet {
     pub(crate) const NONE: Self = Self(0);
-    pub(crate) const ALL: Self = Self((1 << MAX_COPIES) - 1);
+    pub(crate) const ALL: Self = Self((1 << SLOTS) - 1);
 
-    pub(crate) fn is_empty(self) -> bool {
+    pub(crate) fn only(slot: usize) -> Self {
+        Self(1 << slot)
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(self) -> bool {
         self == Self::NONE
     }
 
-    pub(crate) fn len(self) -> u64 {
+    /// How many there are.
+    pub fn len(self) -> u64 {
         self.0.count_ones().into()
+    }
+
+    pub(crate) fn slots(self) -> impl Iterator<Item = usize> {
+        (0..SLOTS).filter(move |slot| self.0 >> slot & 1 == 1)
     }
 
     /// Only the first of them, if there is one.
     pub(crate) fn first(self) -> Self {
         Self(self.0 & self.0.wrapping_neg())
+    }
+
+    /// These, or else `others`.
+    pub(crate) fn or(self, others: Self) -> Self {
+        if self.is_empty() { others } else { self }
     }
 }
 

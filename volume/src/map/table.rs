@@ -51,7 +51,7 @@ impl Map {
 
     fn restore(&self, slab: usize, checksums: impl Iterator<Item = u32>) {
         let pages = self.geometry.pages_of(slab).zip(checksums);
-        self.slabs[slab]
+        self.slab(slab)
             .add_written_pages(pages.map(|(page, it)| self.checksums.set(page, it)).sum());
     }
 }
@@ -69,7 +69,7 @@ impl Provenance {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Geometry;
+    use crate::{Geometry, StateFile};
 
     const SAVED: Provenance = Provenance { volume: VolumeId([7; 16]), generation: 3, slab: 1 };
     /// Page 513 holds sevens.
@@ -77,7 +77,7 @@ mod tests {
         [1, 0, 0, 0, 0, 159, 24, 135, 58, 31, 248, 219, 28, 12, 128, 231, 190];
 
     fn empty_map() -> Map {
-        Map::new(Geometry::new(16 << 20, None, 1).unwrap(), &vec![Vec::new(); 8])
+        Map::new(StateFile::create(None, Geometry::new(16 << 20, None, 1).unwrap(), 1).unwrap(), 1)
     }
 
     #[test]
@@ -87,7 +87,7 @@ mod tests {
         assert_eq!(old.save_checksums(SAVED), VERSION_1);
         assert!(new.load_checksums(SAVED, &VERSION_1));
         assert_eq!(new.checksums.written_span(0..4096), Some(513..514));
-        assert!(new.checksums.verify(513, &mut [7; 4096]) && new.slabs[1].written_pages() == 1);
+        assert!(new.checksums.verify(513, &mut [7; 4096]) && new.slab(1).written_pages() == 1);
     }
 
     #[test]

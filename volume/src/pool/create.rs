@@ -1,9 +1,12 @@
 //! Chooses the donors for a new volume, and has them grant its slabs.
 
+use std::time::Duration;
+
 use futures_util::future::{join_all, try_join_all};
 use swapmeet_allocator::{Offer, Placement, PlacementError, place};
 use swapmeet_protocol::{
-    Custody, DonorError, Kind, Name, Record, Refusal, Region, Request, Session, SlabCopy, VolumeId,
+    Custody, DonorError, Host, Kind, Name, Record, Refusal, Region, Request, Session, SlabCopy,
+    VolumeId,
 };
 
 use super::{Access, Pool, Present, blame};
@@ -17,6 +20,8 @@ pub struct Spec {
     pub geometry: Geometry,
     /// The borrower's zone.
     pub zone: Name,
+    /// How long the borrower of swap may be silent before donors may take its memory back.
+    pub lease: Option<Duration>,
 }
 
 /// A new volume, which its donors hold only for as long as this lasts.
@@ -52,6 +57,7 @@ impl Pool {
     /// Gets the slabs of a swap volume.
     pub async fn grant_swap(mut self, spec: &Spec) -> Result<Grants, VolumeError> {
         self.find_all().await?;
+        join_all(self.present.iter_mut().map(Present::free_swap_of_earlier_boots)).await;
         self.grant(spec, Kind::Swap).await
     }
 
@@ -138,6 +144,29 @@ impl Pool {
     }
 }
 
+impl Present {
+    async fn free_swap_of_earlier_boots(&mut self) -> Result<(), DonorError> {
+        let here = swapmeet_host::identity();
+        let is_earlier = |it: &Host| {
+            (&it.name, it.machine_id) == (&here.name, here.machine_id) && it.boot_id != here.boot_id
+        };
+        for swap in self
+            .volumes
+            .iter()
+            .filter(|it| it.kind == Kind::Swap && it.host.as_ref().is_some_and(is_earlier))
+        {
+            let () = self.session.ask_in_turn(Request::Reclaim(swap.volume)).await?;
+            log::info!(
+                "donor {} has freed {} of an earlier boot",
+                self.session.donor.identity.name,
+                swap.name
+            );
+            self.session.donor = self.session.ask(Request::Describe).await?;
+        }
+        Ok(())
+    }
+}
+
 impl Grants {
     /// Has the donors keep the volume, or else give it all up.
     pub(crate) async fn commit(&mut self) -> Result<(), VolumeError> {
@@ -156,7 +185,7 @@ impl Grants {
 /// It has no slabs yet.
 fn first_record(spec: &Spec, kind: Kind, sessions: &[Session]) -> Record {
     let (generation, custody) = match kind {
-        Kind::Swap => (1, Custody::claim(swapmeet_host::name())),
+        Kind::Swap => (1, Custody::claim(swapmeet_host::identity())),
         Kind::Named => (0, Custody::Detached { witnesses: (0..).take(sessions.len()).collect() }),
     };
     Record {
@@ -165,6 +194,7 @@ fn first_record(spec: &Spec, kind: Kind, sessions: &[Session]) -> Record {
         kind,
         size_bytes: spec.geometry.bytes(),
         layout: spec.geometry.layout(),
+        lease: spec.lease,
         sequence: 0,
         generation,
         custody,
@@ -183,7 +213,7 @@ async fn request(
     let mut regions = Vec::new();
     for slab in slabs {
         let bytes = geometry.bytes_of(slab as usize);
-        regions.push(session.ask(Request::Grant { volume, slab, bytes }).await?);
+        regions.push(session.ask(Request::Grant { volume, slab, bytes, sequence: 0 }).await?);
     }
     Ok(regions)
 }

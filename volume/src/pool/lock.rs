@@ -1,13 +1,14 @@
 //! Finds a volume by its name, and keeps other commands off it while it is attached or deleted.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use futures_util::future::join_all;
 use swapmeet_protocol::{
     Custody, DonorError, Kind, Listing, Name, Record, Refusal, Request, Session, VolumeId,
 };
 
-use super::{Access, Pool, blame};
+use super::{Access, Pool, Present, blame};
 use crate::VolumeError;
 
 /// A volume that no other command can lock for as long as this lasts.
@@ -57,20 +58,30 @@ impl Pool {
         }
         let volume = self.id_of(name)?;
         let mut record = self.fetch(volume).await.ok_or(VolumeError::NotFound(name.clone()))?;
-        if record.donors.iter().any(|donor| self.place_of(donor).is_none()) {
+        // Each record may name donors that have a later one.
+        while record.donors.iter().any(|it| self.place_of(it).is_none() && !self.is_gone(it)) {
             record.donors.iter().for_each(|donor| self.call(donor.address));
             self.find_all().await?;
+            match self.fetch(volume).await {
+                Some(later) if later.sequence > record.sequence => record = later,
+                _ => break,
+            }
         }
-        let gone_or_away =
-            |it| if self.has_restarted(it) { Standing::Gone } else { Standing::Away };
+        self.tidy(&record).await;
+        let gone_or_away = |it| if self.is_gone(it) { Standing::Gone } else { Standing::Away };
         let mut donors: Vec<_> = record.donors.iter().map(gone_or_away).collect();
         for mut donor in self.present {
             let Some(place) = record.donors.iter().position(|it| it == donor.identity()) else {
                 continue;
             };
+            if matches!(donors[place], Standing::Gone) {
+                continue;
+            }
             donors[place] = match donor.session.ask_in_turn::<Record>(Request::Lock(volume)).await {
-                Ok(theirs) if theirs.donors != record.donors => {
-                    return Err(VolumeError::BadRecord(name.clone()));
+                Ok(theirs)
+                    if theirs.sequence > record.sequence && theirs.donors != record.donors =>
+                {
+                    return Err(VolumeError::Busy(name.clone()));
                 }
                 Ok(theirs) => {
                     record = std::cmp::max_by_key(record, theirs, |it| it.sequence);
@@ -87,6 +98,31 @@ impl Pool {
             return Err(VolumeError::NotFound(name.clone()));
         }
         Ok(Locked { access: self.access, record, donors })
+    }
+
+    /// The newest record of every volume.
+    pub(super) async fn records(&mut self) -> Vec<Record> {
+        let mut records = Vec::new();
+        for volume in BTreeSet::from_iter(self.listings().map(|listing| listing.volume)) {
+            records.extend(self.fetch(volume).await);
+        }
+        records
+    }
+
+    /// Frees what donors still hold of volumes that went on without them while they were away.
+    pub async fn tidy_all(&mut self) {
+        for record in self.records().await {
+            self.tidy(&record).await;
+        }
+    }
+
+    async fn tidy(&mut self, record: &Record) {
+        let is_left_over = |donor: &&mut Present| {
+            !record.donors.contains(donor.identity())
+                && donor.volumes.iter().any(|it| it.volume == record.volume)
+        };
+        let left_over = self.present.iter_mut().filter(is_left_over);
+        join_all(left_over.map(|donor| donor.session.tell(Request::Store(record.clone())))).await;
     }
 
     /// The newest record of `volume` that a donor will give.
@@ -142,7 +178,7 @@ impl Locked {
         match self.record.custody.clone() {
             Custody::Detached { witnesses } => Ok(witnesses),
             Custody::Attached { host, .. } => {
-                Err(VolumeError::Attached { name: self.record.name.clone(), host })
+                Err(VolumeError::Attached { name: self.record.name.clone(), host: host.name })
             }
         }
     }

@@ -4,20 +4,23 @@
 //! and hangs up on the donors that it has no use for.
 
 mod create;
+mod donors;
 mod lock;
 mod report;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 pub use create::{Grants, Spec};
+pub use donors::{Outlook, Stake};
 pub use lock::Locked;
 pub(crate) use lock::Standing;
 pub use report::{DonorState, PoolDonor, PoolStatus, PoolVolume};
 use swapmeet_protocol::limits::MAX_MEMBERS;
 use swapmeet_protocol::{
-    ChannelError, DonorError, Identity, Key, Listing, Member, Request, Session,
+    ChannelError, DonorError, DonorInfo, Identity, Key, Listing, Member, Refusal, Request, Session,
 };
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
@@ -41,6 +44,8 @@ pub struct Access {
 /// Control channels to the donors that answer.
 pub struct Pool {
     access: Access,
+    /// Whether a mismatch with a member that the user has named is an error.
+    is_strict: bool,
     present: Vec<Present>,
     /// All that anybody has heard of.
     members: BTreeMap<SocketAddr, Member>,
@@ -58,9 +63,21 @@ struct Present {
 type Greeting = (Present, Vec<Member>);
 
 impl Access {
-    pub(crate) async fn open(&self, donor: SocketAddr) -> Result<Session, DonorError> {
+    async fn open(&self, donor: SocketAddr) -> Result<Session, DonorError> {
         let local = self.local.filter(|local| local.is_ipv4() == donor.is_ipv4());
         Session::open(local, donor, &self.key).await
+    }
+
+    /// A new session with a known donor. If that has restarted, it no longer holds the volume.
+    pub(crate) async fn reopen(&self, donor: &Identity) -> Result<Session, DonorError> {
+        let session = self.open(donor.address).await?;
+        if session.donor.identity.succeeds(donor) {
+            Err(Refusal::NoSuchVolume.into())
+        } else if session.donor.identity != *donor {
+            Err(ChannelError::Io(io::Error::other("another donor has taken its address")).into())
+        } else {
+            Ok(session)
+        }
     }
 
     fn allows(&self, donor: SocketAddr) -> bool {
@@ -81,14 +98,19 @@ impl Pool {
         if let Some(&remote) = access.join.iter().find(|&&donor| !access.allows(donor)) {
             return Err(VolumeError::NoKey(remote));
         }
-        let mut pool = Self {
-            access,
-            present: Vec::new(),
-            members: BTreeMap::new(),
-            called: BTreeSet::new(),
-            calls: JoinSet::new(),
-            failures: BTreeMap::new(),
-        };
+        Self::gather(access, true).await
+    }
+
+    /// What the donors that answer promptly say of themselves.
+    pub(crate) async fn survey(access: Access) -> Vec<DonorInfo> {
+        let present =
+            Self::gather(access, false).await.map(|pool| pool.present).unwrap_or_default();
+        present.into_iter().map(|donor| donor.session.donor).collect()
+    }
+
+    async fn gather(access: Access, is_strict: bool) -> Result<Self, VolumeError> {
+        let (present, members, called, calls, failures) = Default::default();
+        let mut pool = Self { access, is_strict, present, members, called, calls, failures };
         let start = Instant::now();
         pool.access.join.clone().into_iter().for_each(|donor| pool.call(donor));
         while pool.present.is_empty() {
@@ -102,7 +124,7 @@ impl Pool {
     }
 
     /// Waits for the slow donors too.
-    async fn find_all(&mut self) -> Result<(), VolumeError> {
+    pub async fn find_all(&mut self) -> Result<(), VolumeError> {
         while self.hear_one().await? {}
         Ok(())
     }
@@ -129,7 +151,7 @@ impl Pool {
     /// Returns whether any call was still under way.
     async fn hear_one(&mut self) -> Result<bool, VolumeError> {
         let Some(Ok((address, outcome))) = self.calls.join_next().await else { return Ok(false) };
-        let is_named = self.access.join.contains(&address);
+        let is_named = self.is_strict && self.access.join.contains(&address);
         match outcome {
             Ok(greeting) => self.welcome(greeting),
             Err(DonorError::Channel(ChannelError::WrongKey)) if is_named => {
@@ -167,9 +189,10 @@ impl Pool {
         self.present.binary_search_by_key(&donor.incarnation, |it| it.identity().incarnation).ok()
     }
 
-    /// Whether an empty memserver has taken `donor`'s place, so that its copies are surely gone.
-    fn has_restarted(&self, donor: &Identity) -> bool {
-        self.present.iter().any(|it| it.identity().succeeds(donor))
+    /// Whether `donor` has restarted or been forgotten, so that its copies are surely gone.
+    fn is_gone(&self, donor: &Identity) -> bool {
+        let mut others = self.present.iter().map(|it| &it.session.donor);
+        others.any(|it| it.identity.succeeds(donor) || it.forgotten.contains(&donor.incarnation))
     }
 
     /// The donors that have not answered, in words, if there are any.

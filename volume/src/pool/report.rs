@@ -1,11 +1,11 @@
 //! What `swapmeet pool` shows: every donor and every volume.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 
 use serde::Serialize;
-use swapmeet_protocol::{DonorInfo, Identity, Kind, Layout, Name, Record, SlabCopy};
+use swapmeet_protocol::{DonorInfo, Duty, Identity, Kind, Layout, Name, Record, SlabCopy};
 
 use super::Pool;
 use crate::State;
@@ -72,15 +72,13 @@ pub struct PoolVolume {
 impl Pool {
     /// Describes it.
     pub async fn status(mut self) -> PoolStatus {
-        let mut records = Vec::new();
-        for volume in BTreeSet::from_iter(self.listings().map(|listing| listing.volume)) {
-            records.extend(self.fetch(volume).await);
-        }
+        let records = self.records().await;
         let mut volumes: Vec<_> = records.iter().map(|record| self.describe(record)).collect();
         volumes.sort_by(|one, other| one.name.cmp(&other.name));
 
         let heard_of = (self.members.values().map(|member| &member.identity))
             .chain(records.iter().flat_map(|record| &record.donors))
+            .filter(|donor| !self.is_gone(donor))
             .map(PoolDonor::down);
         let present = self.present.iter().map(|donor| PoolDonor::present(&donor.session.donor));
         let by_address = BTreeMap::from_iter(heard_of.chain(present).map(|it| (it.address, it)));
@@ -94,7 +92,7 @@ impl Pool {
         // For each donor: whether its copies may still exist, and whether they can be reached.
         let standing = |donor| match self.place_of(donor).map(|place| &self.present[place]) {
             Some(present) => [present.volumes.iter().any(|it| it.volume == record.volume); 2],
-            None => [!self.has_restarted(donor), false],
+            None => [!self.is_gone(donor), false],
         };
         let standings: Vec<_> = record.donors.iter().map(standing).collect();
         let state_of = |slab: &Vec<SlabCopy>| {
@@ -110,7 +108,7 @@ impl Pool {
             name: record.name.clone(),
             kind: record.kind,
             state: record.slabs.iter().map(state_of).max().unwrap_or(State::Failed),
-            host: record.host().cloned(),
+            host: record.host().map(|host| host.name.clone()),
             size_bytes: record.size_bytes,
             copies,
             donors,
@@ -126,7 +124,7 @@ impl PoolDonor {
 
     fn present(donor: &DonorInfo) -> Self {
         Self {
-            state: if donor.is_stopping { DonorState::Draining } else { DonorState::Up },
+            state: if donor.duty == Duty::Lending { DonorState::Up } else { DonorState::Draining },
             lend_bytes: donor.lend_bytes,
             held_bytes: donor.held_bytes,
             ..Self::down(&donor.identity)

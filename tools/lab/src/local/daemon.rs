@@ -43,11 +43,35 @@ impl Daemon {
         Ok(kill_process(Pid::from_child(&self.child), signal)?)
     }
 
-    /// Ends it as a crash would.
+    /// Ends it and its worker, as a crash of their host would.
     pub fn kill(&mut self) {
-        // Either fails only where the process is gone already.
+        // Each fails only where the process is gone already.
+        if self.is_running() {
+            let _ = self.signal(Signal::STOP).and_then(|()| self.kill_worker());
+        }
         let _ = self.child.kill();
         let _ = self.child.wait();
+    }
+
+    /// Ends its worker alone, if it has one, and waits until that has let go of its files.
+    pub fn kill_worker(&self) -> Result<()> {
+        let Some(worker) = self.worker()? else { return Ok(()) };
+        kill_process(Pid::from_raw(worker.cast_signed()).context("it has no id")?, Signal::KILL)?;
+        let has_threads = |it: fs::ReadDir| it.count() > 1;
+        wait_until("the worker has ended", || {
+            Ok(!fs::read_dir(format!("/proc/{worker}/task")).is_ok_and(has_threads))
+        })
+    }
+
+    /// The process id of its worker.
+    pub fn worker(&self) -> Result<Option<u32>> {
+        let is_child = |pid: &u32| {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+            status.contains(&format!("\nPPid:\t{}\n", self.pid()))
+        };
+        let processes =
+            fs::read_dir("/proc")?.filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
+        Ok({ processes }.find(is_child))
     }
 
     /// Whether it has yet to end.
@@ -66,9 +90,10 @@ impl Daemon {
         Ok(fs::read_to_string(&self.log)?)
     }
 
-    /// A figure from its `status` file in `/proc`, in bytes.
+    /// A figure from the `status` file in `/proc` of its worker or else of itself, in bytes.
     pub fn memory(&self, field: &str) -> Result<u64> {
-        crate::memory_figure(&fs::read_to_string(format!("/proc/{}/status", self.pid()))?, field)
+        let pid = self.worker()?.unwrap_or(self.pid());
+        crate::memory_figure(&fs::read_to_string(format!("/proc/{pid}/status"))?, field)
     }
 }
 

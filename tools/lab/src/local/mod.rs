@@ -2,14 +2,17 @@
 
 mod daemon;
 mod nbd;
+mod soak;
 
 use std::ffi::OsStr;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result};
 pub use daemon::Daemon;
 pub use nbd::Nbd;
+pub use soak::{Load, soak};
 use tempfile::TempDir;
 
 use crate::tool::{output_of, text_of};
@@ -24,6 +27,8 @@ pub struct LocalPool {
     /// The commands' run directory, within the pool's own.
     pub run_dir: &'static str,
     programs: PathBuf,
+    /// Leads the process group of all that the pool starts.
+    janitor: Child,
     directory: TempDir,
 }
 
@@ -32,7 +37,12 @@ impl LocalPool {
     pub fn start(programs: &Path, lend_mib: &[u64]) -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("swapmeet-").tempdir()?;
         let (donors, programs) = (Vec::new(), programs.to_owned());
-        let mut pool = Self { donors, join: String::new(), run_dir: "run", programs, directory };
+        // Its input ends with this process, however that ends.
+        let mut janitor = Command::new("sh");
+        janitor.args(["-c", r#"read -r _; rm -rf "$0"; kill -KILL 0"#]).arg(directory.path());
+        let janitor = janitor.stdin(Stdio::piped()).process_group(0).spawn()?;
+        let mut pool =
+            Self { donors, join: String::new(), run_dir: "run", programs, janitor, directory };
         output_of(pool.swapmeet("keygen").arg(pool.path("key")))?;
         for (name, lend_mib) in ('a'..).zip(lend_mib) {
             pool.add_donor(&name.to_string(), &format!("--lend {lend_mib}M --listen 127.0.0.1:0"))?;
@@ -86,11 +96,10 @@ impl LocalPool {
         serde_json::from_str(&json).with_context(|| format!("cannot read the pool {json}"))
     }
 
-    /// It runs in the pool's directory, under an ordinary user's memlock limit, and ends with the
-    /// thread that starts it.
+    /// It runs in the pool's directory, under an ordinary user's memlock limit, and ends with the pool.
     fn command(&self, program: &str, words: &str) -> Command {
         let mut command = Command::new("prlimit");
-        command.args(["--memlock=65536", "setpriv", "--pdeathsig=KILL"]);
+        command.args(["--memlock=65536", "setpriv"]).process_group(self.janitor.id().cast_signed());
         if rustix::process::geteuid().is_root() {
             command.args(["--bounding-set=-all", "--inh-caps=-all"]);
         }
@@ -99,5 +108,12 @@ impl LocalPool {
         command.env("SWAPMEET_KEY_FILE", self.path("key")).env("SWAPMEET_RUN_DIR", self.run_dir);
         command.envs((!self.join.is_empty()).then_some(("SWAPMEET_JOIN", &self.join)));
         command
+    }
+}
+
+impl Drop for LocalPool {
+    fn drop(&mut self) {
+        self.donors.clear();
+        let _closes_its_input = self.janitor.wait();
     }
 }

@@ -2,9 +2,9 @@
 
 use swapmeet_host::PoolFlags;
 use swapmeet_protocol::Name;
-use swapmeet_volume::Pool;
+use swapmeet_volume::{Pool, Spec};
 
-use crate::flags::{self, ShapeFlags};
+use crate::flags::{self, ShapeFlags, ZoneFlag};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -15,10 +15,14 @@ pub(crate) struct Args {
     shape: ShapeFlags,
 
     #[command(flatten)]
+    zone: ZoneFlag,
+
+    #[command(flatten)]
     pool: PoolFlags,
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
-    let spec = args.shape.spec(args.name.clone());
+    let (name, geometry, zone) = (args.name.clone(), args.shape.geometry(), args.zone.name());
+    let spec = Spec { name, geometry, zone, lease: None };
     super::control(async { Ok(Pool::find(flags::access(&args.pool)?).await?.create(&spec).await?) })
 }

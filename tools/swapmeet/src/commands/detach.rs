@@ -1,7 +1,13 @@
 //! `swapmeet detach`.
 
+use anyhow::bail;
+use swapmeet_host::key_file::KeyFile;
 use swapmeet_protocol::Name;
+use swapmeet_ublk_target::{self as ublk, Prepared};
+use swapmeet_volume::{Access, Serving, Volume};
 
+use crate::daemon::{Daemon, Ears};
+use crate::front::Site;
 use crate::run_dir::RunDir;
 use crate::socket::{self, Question};
 
@@ -10,16 +16,40 @@ pub(crate) struct Args {
     /// The volume. Swap is called `swap` unless it was given a --name
     name: Name,
 
-    /// Fail the I/O that is waiting, and cut off any users. Processes lose any pages that are still swapped out
+    /// Fail the I/O that is waiting and cut off any users, even if the daemon is dead. Processes
+    /// lose any pages that are still swapped out
     #[arg(long)]
     force: bool,
+
+    #[command(flatten)]
+    key_file: KeyFile,
 
     #[command(flatten)]
     run_dir: RunDir,
 }
 
-pub(crate) fn run(Args { name, force, run_dir }: &Args) -> anyhow::Result<()> {
+pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     // No deadline: swapoff takes as long as there are pages to bring back.
-    let answer = socket::ask(run_dir, name, Question::Detach { force: *force }, None)?;
-    answer.map(drop).ok_or_else(|| socket::not_served(name))
+    match socket::ask(&args.run_dir, &args.name, Question::Detach { force: args.force }, None)? {
+        Some(_) => Ok(()),
+        None if args.force => super::control(bury(args)),
+        None => Err(socket::not_served(&args.run_dir, &args.name)),
+    }
+}
+
+/// Takes the place of a daemon that is dead, only to end its volume.
+async fn bury(Args { name, key_file, run_dir, .. }: &Args) -> anyhow::Result<()> {
+    if !run_dir.state_file(name).exists() {
+        return Err(socket::not_served(run_dir, name));
+    }
+    let ears = Ears::open(run_dir, name)?;
+    let access = Access { join: Vec::new(), key: key_file.load()?, local: None };
+    let serving =
+        Serving { state_file: Some(run_dir.state_file(name)), ..crate::flags::unattended() };
+    let Some((volume, queues)) = Volume::recover(access, serving).await? else {
+        bail!("{name} has not been served since this host booted, so there is nothing to detach");
+    };
+    let site =
+        ublk::is_waiting(volume.id()).then(|| Prepared::new(0).map(Site::Ublk)).transpose()?;
+    Daemon::bury(ears, (volume, queues), site).await
 }

@@ -29,7 +29,9 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let reports = match &args.name {
-        Some(name) => vec![ask(&args.run_dir, name)?.ok_or_else(|| socket::not_served(name))?],
+        Some(name) => {
+            vec![ask(&args.run_dir, name)?.ok_or_else(|| socket::not_served(&args.run_dir, name))?]
+        }
         None => ask_all(&args.run_dir)?,
     };
     let text = match (args.json, &args.name) {
@@ -51,7 +53,14 @@ fn ask(run_dir: &RunDir, name: &Name) -> anyhow::Result<Option<Report>> {
 fn ask_all(run_dir: &RunDir) -> anyhow::Result<Vec<Report>> {
     let unreadable = || format!("use sudo, because {:?} cannot be read", run_dir.path());
     let names = run_dir.names().with_context(unreadable)?;
-    names.iter().filter_map(|name| ask(run_dir, name).transpose()).collect()
+    let report = |name| {
+        let report = ask(run_dir, name).transpose();
+        if report.is_none() && run_dir.state_file(name).exists() {
+            eprintln!("warning: {}", socket::not_served(run_dir, name));
+        }
+        report
+    };
+    names.iter().filter_map(report).collect()
 }
 
 fn table(reports: &[Report]) -> String {

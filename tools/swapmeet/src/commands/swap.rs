@@ -1,14 +1,12 @@
-//! `swapmeet swap`: checks the host, makes a volume, and swaps to it.
+//! `swapmeet swap`: makes a volume, and swaps to it.
 
 use clap::value_parser;
-use swapmeet_host::PoolFlags;
+use swapmeet_host::{PoolFlags, parse_duration};
 use swapmeet_protocol::Name;
-use swapmeet_ublk_target::{self as ublk, Prepared};
-use swapmeet_volume::{Pool, Volume};
+use swapmeet_volume::{Pool, Spec, Volume};
 
-use crate::daemon::{Daemon, Ears};
-use crate::flags::{self, ServeFlags, ShapeFlags};
-use crate::front::Site;
+use crate::flags::{Limit, ServeFlags, ShapeFlags};
+use crate::worker::Job;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -23,6 +21,10 @@ pub(crate) struct Args {
     #[arg(long, default_value = "swap")]
     name: Name,
 
+    /// After this long without a word from this host, donors that need the RAM may take it back
+    #[arg(long, value_name = "DURATION|never", default_value = "1h", value_parser = parse_duration)]
+    lease: Limit,
+
     #[command(flatten)]
     pool: PoolFlags,
 
@@ -30,16 +32,18 @@ pub(crate) struct Args {
     serve: ServeFlags,
 }
 
-pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
-    let spec = args.shape.spec(Name::lossy(&format!("{}.{}", swapmeet_host::name(), args.name)));
-    ublk::check_host()?;
-    let serving = args.serve.serving(ublk::max_queues())?;
-    let site = Site::Ublk(Prepared::new(serving.buffer_bytes())?);
-    super::control(async {
-        let access = flags::access(&args.pool)?;
-        let mut ears = Ears::open(&args.serve.run_dir, &args.name)?;
-        let grants = async { Pool::find(access).await?.grant_swap(&spec).await };
-        let volume = Volume::start(ears.unless_stopped(grants).await?, serving).await?;
-        Daemon::run(ears, volume, site, Some(args.priority)).await
+pub(crate) fn run(Args { shape, priority, name, lease, pool, serve }: &Args) -> anyhow::Result<()> {
+    let pool_name = Name::lossy(&format!("{}.{name}", swapmeet_host::name()));
+    let spec = Spec {
+        name: pool_name,
+        geometry: shape.geometry(),
+        zone: serve.zone.name(),
+        lease: *lease,
+    };
+    let job = Job { name, priority: Some(*priority), nbd_socket: None, pool, serve };
+    job.run(async |ears, access, serving| {
+        let grants =
+            ears.unless_stopped(async { Pool::find(access).await?.grant_swap(&spec).await });
+        Ok(Volume::start(grants.await?, serving).await?)
     })
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -130,6 +129,6 @@ impl Chaos {
                 assert!(version == 0 || self.world.held(donor, page) == Some(version));
             }
         }
-        assert_eq!(self.world.map.checksum_errors.load(Relaxed), 0);
+        assert_eq!(self.world.map.checksum_errors(), 0);
     }
 }

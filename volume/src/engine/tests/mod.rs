@@ -3,9 +3,7 @@
 mod chaos;
 mod world;
 
-use std::sync::atomic::Ordering::Relaxed;
-
-use self::world::World;
+use self::world::{TIMEOUT, World};
 use super::links::PATIENCE;
 use super::*;
 
@@ -25,7 +23,7 @@ fn unwritten_and_zeroed_pages_read_as_zeros_without_a_donor() {
     let mut world = mirror();
     assert_eq!(world.run(Op::Zero, 2..4, 0), DONE);
     assert_eq!(world.read(1..9), [1, 0, 0, 1, 1, 1, 1, 0]);
-    assert_eq!(world.map.slabs[0].written_pages(), 6);
+    assert_eq!(world.map.slab(0).written_pages(), 6);
     (0..2).for_each(|donor| world.break_link(0, donor, Fault::Silent));
     assert_eq!(world.run(Op::Zero, 0..4096, 0), DONE);
     assert_eq!(world.read(0..8), [0; 8]);
@@ -152,7 +150,7 @@ fn bad_pages_are_bypassed_and_mended_whichever_copies_they_are_in() {
     }
     assert_eq!(world.read(0..4), [1; 4]);
     assert_eq!([world.held(0, 1), world.held(0, 2), world.held(1, 2)], [Some(1); 3]);
-    assert_eq!(world.map.checksum_errors.load(Relaxed), 3);
+    assert_eq!(world.map.checksum_errors(), 3);
 }
 
 #[test]
@@ -177,7 +175,7 @@ fn a_write_in_flight_is_not_taken_for_corruption() {
     world.advance(0);
     assert_eq!(world.queues[0].results[0], WAITING);
     assert_eq!((world.settle(), world.versions(0, 0, 0..1)), (DONE, vec![2]));
-    assert_eq!(world.map.checksum_errors.load(Relaxed), 0);
+    assert_eq!(world.map.checksum_errors(), 0);
 }
 
 #[test]
@@ -208,7 +206,42 @@ fn a_page_whose_write_was_cut_short_takes_one_copys_bytes_for_good() {
         assert_eq!(world.queues[0].buffers[0][..4096], torn);
         world.break_link(0, 0, Fault::Silent);
     }
-    assert_eq!(world.map.checksum_errors.load(Relaxed), 0);
+    assert_eq!(world.map.checksum_errors(), 0);
+}
+
+#[test]
+fn a_write_that_timed_out_cannot_overtake_a_later_one() {
+    let mut world = World::new(2, 1, 1);
+    world.submit(1, 0, Op::Write, 0..1, 1);
+    world.break_link(1, 0, Fault::Silent);
+    world.wait(TIMEOUT);
+    world.advance(1);
+    assert_eq!(world.queues[1].results[0], Some(Err(IoError::TimedOut)));
+    assert_eq!(world.run(Op::Write, 0..1, 2), WAITING);
+    world.land(0, 4096);
+    world.connect(1, 0);
+    assert_eq!((world.settle(), world.read(0..1)), (DONE, vec![2]));
+}
+
+#[test]
+fn a_scrub_mends_the_copy_that_reads_never_use() {
+    let mut world = mirror();
+    world.corrupt(1, 5);
+    assert_eq!((world.read(0..8), world.held(1, 5)), (vec![1; 8], None));
+    assert_eq!(world.run(Op::Scrub { copy: CopySet::only(1) }, 0..8, 0), DONE);
+    assert_eq!(world.held(1, 5), Some(1));
+}
+
+#[test]
+fn a_queue_catches_up_only_when_its_earlier_transfers_have_ended() {
+    let mut world = mirror();
+    world.submit(0, 0, Op::Read, 0..1, 0);
+    world.map.next_epoch();
+    world.submit(0, 1, Op::Read, 1..2, 0);
+    assert!(!world.map.is_caught_up());
+    world.deliver(0);
+    world.advance(0);
+    assert!(world.map.is_caught_up());
 }
 
 #[test]

@@ -4,17 +4,19 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use swapmeet_protocol::Region;
 use swapmeet_protocol::limits::PAGE_BYTES;
-use swapmeet_protocol::{Region, SlabCopy};
 use swapmeet_transport::{Direction, Fault, Tag};
 
 use crate::Geometry;
 use crate::engine::{Action, Buffers, Command, Engine, IoError, Op};
 use crate::geometry::{index, to_bytes};
-use crate::map::{DonorIndex, Map};
+use crate::lines::QueueSpec;
+use crate::map::{DonorIndex, Location, Map, StateFile};
 
 pub(super) const TAGS: Tag = 4;
 pub(super) const BUFFER_PAGES: u64 = 8;
+pub(super) const TIMEOUT: Duration = Duration::from_secs(1_000_000);
 const VOLUME_BYTES: u64 = 16 << 20;
 
 /// Slab `n` has its copies on donors `n`, `n + 1` and so on, at the same address as in the volume.
@@ -47,19 +49,23 @@ pub(super) struct Flight {
 impl World {
     pub(super) fn new(queues: usize, donors: usize, copies: u8) -> Self {
         let geometry = Geometry::new(VOLUME_BYTES, None, copies).unwrap();
-        let locate = |slab: usize| {
-            let region = Region { address: to_bytes(geometry.pages_of(slab).start), key: 0 };
-            let holders = (slab..).take(copies.into()).map(|it| (it % donors).try_into().unwrap());
-            holders.map(|donor| SlabCopy { donor, region, is_current: true }).collect()
-        };
-        let map = Arc::new(Map::new(geometry, &Vec::from_iter((0..geometry.slabs()).map(locate))));
-        let queue = |_| Queue {
-            engine: Engine::new(map.clone(), donors, TAGS),
+        let file = StateFile::create(None, geometry, donors).unwrap();
+        let map = Arc::new(Map::new(file, queues.try_into().unwrap()));
+        for (number, slab) in map.slabs().enumerate() {
+            let region = Region { address: to_bytes(geometry.pages_of(number).start), key: 0 };
+            for donor in (number..).take(copies.into()).map(|donor| DonorIndex(donor % donors)) {
+                slab.complete(slab.add(Location { donor, region }).unwrap());
+            }
+        }
+        let spec =
+            |number| QueueSpec { number, tags: TAGS, buffer_bytes: 0, timeout: Some(TIMEOUT) };
+        let queue = |number| Queue {
+            engine: Engine::new(map.clone(), spec(number)),
             buffers: vec![vec![0xee; index(to_bytes(BUFFER_PAGES))]; TAGS.into()],
             results: vec![None; TAGS.into()],
         };
         let mut world = Self {
-            queues: (0..queues).map(queue).collect(),
+            queues: (0..).take(queues).map(queue).collect(),
             map,
             now: Instant::now(),
             donors: (0..donors).map(|_| vec![0; index(VOLUME_BYTES)]).collect(),
@@ -198,8 +204,8 @@ impl World {
 
     /// The donors that have current copies of the slab that holds `page`.
     pub(super) fn current(&self, page: u64) -> Vec<usize> {
-        let slab = &self.map.slabs[self.map.geometry.slab_of(page)];
-        slab.locations(slab.current()).map(|copy| copy.donor.0).collect()
+        let copies = self.map.slab(self.map.geometry.slab_of(page)).copies();
+        copies.each(copies.current).map(|(_, copy)| copy.donor.0).collect()
     }
 }
 

@@ -22,6 +22,9 @@ pub(crate) struct Options {
     /// After the fill, wait until this file exists
     #[arg(long)]
     wait_for: Option<PathBuf>,
+    /// Start no more rewrites once this file exists
+    #[arg(long)]
+    until: Option<PathBuf>,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
@@ -37,14 +40,16 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     while options.wait_for.as_ref().is_some_and(|file| !file.exists()) {
         thread::sleep(Duration::from_millis(100));
     }
-    for version in 1..=options.rewrites {
+    let mut version = 1;
+    while version <= options.rewrites && !options.until.as_ref().is_some_and(|file| file.exists()) {
         pass(&mut memory, "rewrite", version, |stamp, bytes| {
             stamp.verify(bytes)?;
             Stamp { version: version + 1, ..stamp }.write(bytes);
             Ok(())
         })?;
+        version += 1;
     }
-    pass(&mut memory, "verify", options.rewrites + 1, |stamp, bytes| stamp.verify(bytes))?;
+    pass(&mut memory, "verify", version, |stamp, bytes| stamp.verify(bytes))?;
     println!("all {} pages are right", memory.len() / PAGE);
     Ok(())
 }

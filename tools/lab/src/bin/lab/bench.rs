@@ -125,7 +125,7 @@ fn fio(borrower: &Guest, device: &str, job: &str) -> Result<f64> {
     Ok(iops("read")? + iops("write")?)
 }
 
-fn median(mut samples: Vec<f64>) -> f64 {
+pub(crate) fn median(mut samples: Vec<f64>) -> f64 {
     samples.sort_by(f64::total_cmp);
     samples[(samples.len() - 1) / 2].midpoint(samples[samples.len() / 2])
 }

@@ -1,4 +1,4 @@
-//! The lab's command line: the demonstration and the benchmark.
+//! The lab's command line: the demonstrations, the benchmarks and the soak.
 
 #![forbid(unsafe_code)]
 
@@ -6,12 +6,15 @@ mod bench;
 mod demo;
 mod local_demo;
 mod mirror;
+mod recovery;
 
 use anyhow::{Context, Result};
 use clap::Parser;
 
 #[derive(Parser)]
-#[command(about = "Runs swapmeet in QEMU guests. The host's own swap is never touched")]
+#[command(
+    about = "Runs swapmeet in QEMU guests or on loopback. The host's own swap is never touched"
+)]
 enum Command {
     /// Swap a workload to three donors, kill one of them, and verify every page
     Demo {
@@ -21,6 +24,14 @@ enum Command {
     },
     /// Compare swapmeet with md-raid1 over two NVMe-oF/RDMA RAM disks
     Bench(bench::Options),
+    /// Measure the pauses and the repair that follow a donor's end, natively
+    Recovery,
+    /// Kill or freeze one donor after another under verified load, natively
+    Soak {
+        /// How many
+        #[arg(long, default_value_t = 100)]
+        donors: u32,
+    },
 }
 
 fn main() -> Result<()> {
@@ -30,6 +41,12 @@ fn main() -> Result<()> {
     match command {
         Command::Demo { local: false } => demo::run(programs),
         Command::Demo { local: true } => local_demo::run(programs),
+        Command::Recovery => recovery::run(programs),
+        Command::Soak { donors } => {
+            let requests = swapmeet_lab::local::soak(programs, donors)?.requests;
+            println!("{donors} donors were replaced. All {requests} reads and writes were right.");
+            Ok(())
+        }
         Command::Bench(options) => bench::run(&options, programs),
     }
 }

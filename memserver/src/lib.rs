@@ -1,0 +1,7 @@
+//! The donor's decisions, apart from its sockets and its memory, so that a simulator can run them.
+
+#![forbid(unsafe_code)]
+
+mod ledger;
+
+pub use ledger::{Ledger, Premises, SessionId, Step};

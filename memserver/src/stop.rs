@@ -1,0 +1,66 @@
+//! Stops without losing a page.
+//!
+//! The donor asks for its memory back, and borrowers move their copies, or drop those that are not
+//! the last. A volume that nobody has attached has no borrower, so `swapmeet drain` stands in.
+
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+use std::{env, io};
+
+use swapmeet_host::StopSignals;
+use tokio::process::Command;
+use tokio::time::{Instant, sleep};
+
+use crate::donor::Donor;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LAST_RETRY: Duration = Duration::from_secs(30);
+
+/// Returns once the donor has been told to stop and holds nothing, or has been told twice.
+pub(crate) async fn until_stopped(
+    donor: &Donor,
+    mut signals: StopSignals,
+    key_file: Option<&Path>,
+) {
+    signals.next().await;
+    donor.ledger().stop();
+    tokio::select! {
+        () = until_empty(donor, key_file) => {}
+        () = signals.next() => {}
+    }
+}
+
+async fn until_empty(donor: &Donor, key_file: Option<&Path>) {
+    let (is_empty, mut pause) = (|| donor.ledger().held_bytes() == 0, FIRST_RETRY);
+    while !is_empty() {
+        let volumes = donor.ledger().listings();
+        log::warn!(
+            "stopping now could lose pages of {}. Staying until other donors have them; a second \
+             signal stops at once",
+            Vec::from_iter(volumes.iter().map(|volume| volume.name.as_str())).join(", ")
+        );
+        if volumes.iter().any(|volume| volume.host.is_none())
+            && let Err(error) = drain(donor, key_file).await
+        {
+            log::warn!(
+                "cannot run `swapmeet drain` for the detached ones: {error}. Run it elsewhere"
+            );
+        }
+        let retry = Instant::now() + pause;
+        while !is_empty() && Instant::now() < retry {
+            sleep(POLL_INTERVAL).await;
+        }
+        pause = LAST_RETRY.min(2 * pause);
+    }
+}
+
+/// If this is cancelled, the command goes on, and leaves its volume detached again.
+async fn drain(donor: &Donor, key_file: Option<&Path>) -> io::Result<()> {
+    let address = donor.ledger().describe().identity.address.to_string();
+    let mut command = Command::new(env::current_exe()?.with_file_name("swapmeet"));
+    command.args(["drain", &address, "--only-detached", "--join", &address]);
+    command.envs(key_file.map(|path| ("SWAPMEET_KEY_FILE", path)));
+    command.stdin(Stdio::null()).stdout(Stdio::null()).status().await.map(drop)
+}

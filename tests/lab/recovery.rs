@@ -1,0 +1,237 @@
+//! A borrower that is out of memory and swapping all the while lives through every kind of fault.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use swapmeet_lab::{
+    Guest, Lab, MIB, PATIENCE, Plan, Pool, Process, Signal, State, Swap, wait_until,
+};
+use swapmeet_tests::{check, in_lab};
+
+use crate::observe::{
+    Pages, expect_io_error, expect_no_device, expect_no_failed_request, major_faults,
+    mib_swapped_in, wait_until_no_slab_is_held,
+};
+
+const VOLUME: &str = "--size 96M --queues 2";
+const LONG_OUTAGE: Duration = Duration::from_secs(60);
+
+struct Setting<'lab> {
+    lab: &'lab Lab,
+    pool: Pool<'lab>,
+    swap: Swap<'lab>,
+    /// It verifies and rewrites its pages, over and over.
+    workload: Process<'lab>,
+}
+
+#[test]
+fn every_page_verifies_through_crashes_cuts_and_a_drain() -> Result<()> {
+    in_lab(Plan::with_donors(4), |lab| {
+        let pool = Pool::start(lab, 96)?;
+        let swap = pool.swap(VOLUME)?;
+        lab.borrower().run("modprobe brd rd_nr=1 rd_size=16384; mkswap /dev/ram0")?;
+        let mib = lab.borrower().memory_figure("/proc/meminfo", "MemAvailable")? / MIB + 40;
+        let mut workload = lab
+            .borrower()
+            .spawn(&format!("lab-guest workload {mib} --rewrites 1000 --until /run/go"))?;
+        workload.line_with("fill 100%")?;
+        let mut setting = Setting { lab, pool, swap, workload };
+        check!(&mut setting =>
+            the_worker_is_killed_ten_times,
+            parent_and_worker_are_killed_together,
+            every_connection_breaks_at_once,
+            every_donor_is_cut_off_for_a_minute,
+            a_link_is_cut_and_restored,
+            a_donor_is_drained,
+            a_donor_is_killed_and_its_copies_are_rebuilt,
+        );
+        lab.borrower().run("touch /run/go")?;
+        ensure!(setting.workload.succeed()?.ends_with("pages are right\n"));
+        let status = setting.swap.status()?;
+        assert_eq!((status.checksum_errors, status.queue_allocations), (0, 0));
+        expect_no_failed_request(lab.borrower())
+    })
+}
+
+fn the_worker_is_killed_ten_times(setting: &mut Setting) -> Result<()> {
+    let (borrower, parent) = (setting.lab.borrower(), setting.swap.daemon.pid());
+    let faults = major_faults(borrower, parent)?;
+    for kill in 1..=10 {
+        borrower.run(&format!(
+            "read worker </proc/{parent}/task/{parent}/children || true; kill -9 $worker"
+        ))?;
+        setting.swap.daemon.wait_for_logs("serving swap", kill + 1)?;
+        setting.goes_on()?;
+    }
+    assert_eq!(major_faults(borrower, parent)?, faults);
+    Ok(())
+}
+
+fn parent_and_worker_are_killed_together(setting: &mut Setting) -> Result<()> {
+    let (borrower, worker) = (setting.lab.borrower(), setting.swap.status()?.worker_pid);
+    // A command needs memory to start, so the workload rests, and the kernel's reserve is let go.
+    setting.workload.signal(Signal::STOP)?;
+    borrower.run(&format!(
+        "kill -9 {} {worker}; echo 4096 >/proc/sys/vm/min_free_kbytes",
+        setting.swap.daemon.pid()
+    ))?;
+    setting.workload.signal(Signal::CONT)?;
+    setting.swap.daemon.wait(PATIENCE)?;
+    let recovered = setting.pool.swap(VOLUME)?;
+    assert_eq!(recovered.device, setting.swap.device);
+    setting.swap = recovered;
+    setting.goes_on()
+}
+
+fn every_connection_breaks_at_once(setting: &mut Setting) -> Result<()> {
+    setting.lab.borrower().cut_link();
+    for donor in setting.swap.status()?.donors {
+        setting
+            .swap
+            .daemon
+            .wait_for_log(&format!("lost its connection to donor {}", donor.name))?;
+    }
+    setting.lab.borrower().restore_link();
+    setting.goes_on()?;
+    setting.is_repaired_without("")
+}
+
+fn every_donor_is_cut_off_for_a_minute(setting: &mut Setting) -> Result<()> {
+    let borrower = setting.lab.borrower();
+    let worker = setting.swap.status()?.worker_pid;
+    // A disk that takes what overflows, and that nothing should overflow to.
+    borrower.run("swapon --priority 1 /dev/ram0")?;
+    let disk_writes = || {
+        borrower
+            .run("read reads merged sectors ticks writes rest </sys/block/ram0/stat; echo $writes")
+    };
+    let (writes, faults) = (disk_writes()?, major_faults(borrower, worker)?);
+    setting.lab.donors().iter().for_each(Guest::cut_link);
+    thread::sleep(LONG_OUTAGE);
+    assert!(setting.workload.is_running(), "I/O did not wait");
+    setting.lab.donors().iter().for_each(Guest::restore_link);
+    setting.goes_on()?;
+    assert_eq!((disk_writes()?, major_faults(borrower, worker)?), (writes, faults));
+    setting.is_repaired_without("")
+}
+
+fn a_link_is_cut_and_restored(setting: &mut Setting) -> Result<()> {
+    let victim = setting.a_donor_in_use()?;
+    victim.cut_link();
+    setting.swap.wait_for(State::Degraded)?;
+    setting.goes_on()?;
+    victim.restore_link();
+    setting.is_repaired_without("")
+}
+
+fn a_donor_is_drained(setting: &mut Setting) -> Result<()> {
+    let victim = setting.a_donor_in_use()?;
+    victim.run(&setting.pool.command(&format!("drain {}", victim.name())))?;
+    setting.is_repaired_without(victim.name())?;
+    setting.goes_on()
+}
+
+fn a_donor_is_killed_and_its_copies_are_rebuilt(setting: &mut Setting) -> Result<()> {
+    let victim = setting.a_donor_in_use()?;
+    victim.kill();
+    setting.is_repaired_without(victim.name())?;
+    // What is left must come from the rebuilt copies.
+    setting.a_donor_in_use()?.kill();
+    Ok(())
+}
+
+impl<'lab> Setting<'lab> {
+    /// Waits until more pages have come back from swap, each of which the workload verifies.
+    fn goes_on(&mut self) -> Result<()> {
+        let before = mib_swapped_in(self.lab.borrower())?;
+        wait_until("swapping goes on", || Ok(mib_swapped_in(self.lab.borrower())? > before + 1))?;
+        ensure!(self.workload.is_running(), "{:?}", self.workload.wait(PATIENCE)?);
+        Ok(())
+    }
+
+    /// The one that holds least, which keeps repair short.
+    fn a_donor_in_use(&self) -> Result<&'lab Guest> {
+        let donors = self.swap.status()?.donors.into_iter().filter(|it| it.held_bytes > 0);
+        let name =
+            donors.min_by_key(|donor| donor.held_bytes).context("no donor holds anything")?.name;
+        self.lab.donors().iter().find(|guest| guest.name() == name).context("it is no guest")
+    }
+
+    fn is_repaired_without(&self, donor: &str) -> Result<()> {
+        wait_until("the volume is whole again", || {
+            thread::sleep(Duration::from_secs(1));
+            let status = self.swap.status()?;
+            Ok(status.state == State::Healthy
+                && status.donors.iter().all(|it| it.name != donor || it.held_bytes == 0))
+        })
+    }
+}
+
+#[test]
+fn a_dead_daemon_leaves_nothing_that_cannot_be_cleared_up() -> Result<()> {
+    in_lab(Plan::with_donors(1), |lab| {
+        let pool = Pool::start(lab, 16)?;
+        check!((lab, &pool) =>
+            a_death_with_every_tag_busy_is_recovered_from,
+            a_forced_detach_removes_a_dead_daemons_device,
+            swap_of_an_earlier_boot_is_freed,
+            swap_whose_lease_has_run_out_is_taken_when_it_is_needed,
+        );
+        Ok(())
+    })
+}
+
+const WHOLE_POOL: &str = "--size 16M --copies 1 --queues 1";
+
+fn a_death_with_every_tag_busy_is_recovered_from((lab, pool): (&Lab, &Pool)) -> Result<()> {
+    let mut swap = pool.raw_device(WHOLE_POOL)?;
+    lab.borrower().cut_link();
+    // The kernel cuts this into twice as many requests as there are tags.
+    let mut write = lab
+        .borrower()
+        .spawn(&format!("lab-guest write {} 0..1024 1 --request-pages 1024", swap.device))?;
+    let in_flight = format!("cat {}/inflight", swap.device.replace("/dev/", "/sys/block/"));
+    wait_until("the queue is full", || Ok(lab.borrower().run(&in_flight)?.ends_with(" 31\n")))?;
+    lab.borrower().run(&format!("kill -9 {}", swap.status()?.worker_pid))?;
+    swap.daemon.wait_for_logs("serving swap", 2)?;
+    lab.borrower().restore_link();
+    write.succeed()?;
+    swap.verify(0..1024, 1)?;
+    swap.detach()
+}
+
+fn a_forced_detach_removes_a_dead_daemons_device((lab, pool): (&Lab, &Pool)) -> Result<()> {
+    let mut swap = pool.swap(WHOLE_POOL)?;
+    kill_both(&mut swap)?;
+    let read = swap.start("verify", 0..1, 1)?;
+    lab.borrower().run(&format!("swapmeet detach swap --force --key-file {}", pool.key_file))?;
+    expect_io_error(read)?;
+    assert_eq!(lab.borrower().run("cat /proc/swaps")?.lines().count(), 1);
+    wait_until("the device is gone", || Ok(expect_no_device(lab.borrower()).is_ok()))?;
+    wait_until_no_slab_is_held(lab, pool)
+}
+
+fn swap_of_an_earlier_boot_is_freed((lab, pool): (&Lab, &Pool)) -> Result<()> {
+    kill_both(&mut pool.raw_device(WHOLE_POOL)?)?;
+    // This is all that a reboot changes for the next command.
+    lab.borrower().run(
+        "rm -r /run/swapmeet; cat /proc/sys/kernel/random/uuid >/run/boot_id
+         mount --bind /run/boot_id /proc/sys/kernel/random/boot_id",
+    )?;
+    pool.swap(WHOLE_POOL)?.detach()
+}
+
+fn swap_whose_lease_has_run_out_is_taken_when_it_is_needed(
+    (lab, pool): (&Lab, &Pool),
+) -> Result<()> {
+    kill_both(&mut pool.raw_device(&format!("{WHOLE_POOL} --lease 8s"))?)?;
+    let create = pool.command("create db --size 16M --copies 1");
+    assert!(lab.borrower().attempt(&create)?.stderr.contains("has room for 0 B"));
+    wait_until("there is room", || Ok(lab.borrower().run(&create).is_ok()))
+}
+
+fn kill_both(swap: &mut Swap) -> Result<()> {
+    swap.borrower.run(&format!("kill -9 {} {}", swap.daemon.pid(), swap.status()?.worker_pid))?;
+    swap.daemon.wait(PATIENCE).map(drop)
+}

@@ -1,0 +1,75 @@
+//! The death of a worker, or of its parent too, loses nothing that was acknowledged.
+
+use std::thread;
+
+use anyhow::Result;
+use swapmeet_lab::local::LocalPool;
+use swapmeet_lab::{Signal, State, wait_until};
+
+use crate::{PAGES, refuses, served_volume};
+
+#[test]
+fn a_worker_that_is_killed_in_mid_write_is_replaced() -> Result<()> {
+    let (pool, mut daemon) = served_volume(&[16; 2], "", "")?;
+    for version in 2..7 {
+        let (mut export, worker) = (pool.connect("db")?, pool.status("db")?.worker_pid);
+        export.write(PAGES, version)?;
+        thread::scope(|scope| {
+            scope.spawn(move || (100..).try_for_each(|version| export.write(0..1024, version)));
+            daemon.kill_worker()
+        })?;
+        wait_until("there is another", || Ok(pool.status("db")?.worker_pid != worker))?;
+        pool.connect("db")?.verify(1024..PAGES.end, version)?;
+        assert!(first_pages(&pool)? == first_pages(&pool)?);
+    }
+    let unacknowledged = first_pages(&pool)?;
+    pool.wait_for_repair("db", &[])?;
+    pool.donors[0].signal(Signal::KILL)?;
+    assert!(first_pages(&pool)? == unacknowledged && pool.status("db")?.checksum_errors == 0);
+    daemon.signal(Signal::TERM)?;
+    assert!(daemon.wait()?.success() && !pool.path("run/db.state").exists());
+    Ok(())
+}
+
+#[test]
+fn the_same_command_recovers_from_the_death_of_both_and_goes_on_with_a_repair() -> Result<()> {
+    let (mut pool, mut daemon) = served_volume(&[16; 2], "", "")?;
+    pool.donors[1].kill();
+    pool.connect("db")?.write(0..2048, 2)?;
+    daemon.kill();
+    refuses(&pool, "status db", &["has died", "again", "--force"]);
+    refuses(&pool, "detach db", &["has died"]);
+
+    pool.add_donor("c", "--lend 16M --listen 127.0.0.1:0")?;
+    let _daemon = pool.attach("db", "")?;
+    pool.wait_for_repair("db", &["b"])?;
+    pool.donors[0].kill();
+    pool.connect("db")?.verify(0..2048, 2)?;
+    pool.connect("db")?.verify(2048..PAGES.end, 1)
+}
+
+#[test]
+fn a_forced_detach_after_both_have_died_leaves_the_volume_whole_for_another_host() -> Result<()> {
+    let (mut pool, mut daemon) = served_volume(&[16; 2], "", "")?;
+    daemon.kill();
+    pool.run("detach db --force")?;
+    pool.run_dir = "elsewhere";
+    let _daemon = pool.attach("db", "")?;
+    pool.connect("db")?.verify(PAGES, 1)
+}
+
+#[test]
+fn a_worker_outlives_its_parent() -> Result<()> {
+    let (pool, mut daemon) = served_volume(&[16; 2], "", "")?;
+    daemon.signal(Signal::KILL)?;
+    daemon.wait()?;
+    pool.connect("db")?.verify(PAGES, 1)?;
+    assert_eq!(pool.status("db")?.state, State::Healthy);
+    pool.run("detach db").map(drop)
+}
+
+fn first_pages(pool: &LocalPool) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; 4 << 20];
+    pool.connect("db")?.read_at(0, &mut bytes)?;
+    Ok(bytes)
+}

@@ -1,0 +1,108 @@
+//! Donors get their memory back without costing a page.
+
+use anyhow::Result;
+use swapmeet_lab::{MIB, Signal, State, wait_until};
+
+use crate::{PAGES, refuses, served_volume};
+
+const SPARE: &str = "--lend 16M --listen 127.0.0.1:0";
+
+#[test]
+fn both_of_a_volumes_donors_are_drained_at_once_under_load() -> Result<()> {
+    let (mut pool, _daemon) = served_volume(&[16; 2], "", "")?;
+    assert!(pool.run("drain a --check")?.contains("lose nothing"));
+    refuses(&pool, "drain a b --check", &["would lose 16 MiB of db"]);
+    pool.add_donor("c", SPARE)?;
+    refuses(&pool, "drain a b", &["16 MiB short"]);
+    refuses(&pool, "drain nobody", &["no donor \"nobody\""]);
+    assert_eq!(pool.survey()?.up(), "abc", "a refused drain changes nothing");
+
+    pool.add_donor("d", SPARE)?;
+    pool.under_load("db", PAGES.end, |pool| pool.run("drain a b").map(drop))?;
+    let donors = pool.survey()?.donors;
+    assert!(
+        donors[..2].iter().all(|it| (&*it.state, it.held_bytes) == ("draining", 0)),
+        "{donors:?}"
+    );
+    assert_eq!(pool.status("db")?.state, State::Healthy);
+    pool.run("lend a 20M")?;
+    assert_eq!(
+        (pool.survey()?.up(), pool.survey()?.donors[0].lend_bytes),
+        ("acd".into(), 20 * MIB)
+    );
+    refuses(&pool, "lend a 1000T", &["has only"]);
+    pool.connect("db")?.verify(PAGES, 1)
+}
+
+#[test]
+fn a_volume_that_nobody_has_attached_is_drained_too() -> Result<()> {
+    let (mut pool, _daemon) = served_volume(&[16], "--copies 1", "")?;
+    pool.run("detach db")?;
+    pool.add_donor("b", SPARE)?;
+    pool.run("drain a")?;
+    pool.donors[0].kill();
+    pool.join = pool.donors[1].line.clone();
+    assert_eq!(pool.survey()?.volumes[0].host, None);
+    let _daemon = pool.attach("db", "")?;
+    pool.connect("db")?.verify(PAGES, 1)
+}
+
+#[test]
+fn a_drain_that_a_dead_borrower_holds_up_ends_with_its_timeout() -> Result<()> {
+    let (mut pool, mut daemon) = served_volume(&[16], "--copies 1", "")?;
+    daemon.kill();
+    pool.add_donor("b", SPARE)?;
+    refuses(&pool, "drain a --timeout 1s", &["time is up", "16 MiB of db"]);
+    Ok(())
+}
+
+#[test]
+fn a_lower_limit_moves_the_excess_once_there_is_room_for_it() -> Result<()> {
+    let (mut pool, daemon) = served_volume(&[16], "--copies 1", "")?;
+    pool.run("lend a 10M")?;
+    wait_until("it says so", || Ok(daemon.log()?.contains("no other has room")))?;
+    pool.add_donor("b", SPARE)?;
+    let held = || {
+        Ok::<_, anyhow::Error>(Vec::from_iter(
+            pool.survey()?.donors.iter().map(|it| it.held_bytes / MIB),
+        ))
+    };
+    wait_until("it has moved", || Ok(held()? == [10, 6]))?;
+    pool.connect("db")?.verify(PAGES, 1)
+}
+
+#[test]
+fn several_donors_given_sigterm_at_once_lose_nothing() -> Result<()> {
+    let (mut pool, _daemon) = served_volume(&[16; 3], "", "")?;
+    ["d", "e"].into_iter().try_for_each(|name| pool.add_donor(name, SPARE))?;
+    pool.under_load("db", PAGES.end, |pool| {
+        pool.donors[..3].iter().try_for_each(|donor| donor.signal(Signal::TERM))?;
+        pool.donors[..3]
+            .iter_mut()
+            .try_for_each(|donor| donor.wait().map(|it| assert!(it.success())))
+    })?;
+    assert_eq!(pool.status("db")?.state, State::Healthy);
+    pool.connect("db")?.verify(PAGES, 1)
+}
+
+#[test]
+fn of_two_that_stop_with_nowhere_to_move_one_stays_until_there_is() -> Result<()> {
+    for is_attached in [true, false] {
+        let (mut pool, _daemon) = served_volume(&[16; 2], "", "")?;
+        if !is_attached {
+            pool.run("detach db")?;
+        }
+        pool.donors.iter().try_for_each(|donor| donor.signal(Signal::TERM))?;
+        wait_until("one has gone", || Ok(pool.donors.iter_mut().any(|donor| !donor.is_running())))?;
+        pool.donors.retain_mut(|donor| donor.is_running());
+        assert!(pool.donors[0].log()?.contains("could lose pages of db"));
+
+        pool.join = pool.donors[0].line.clone();
+        pool.add_donor("c", SPARE)?;
+        assert!(pool.donors[0].wait()?.success());
+        pool.join = pool.donors[1].line.clone();
+        let _daemon = if is_attached { None } else { Some(pool.attach("db", "")?) };
+        pool.connect("db")?.verify(PAGES, 1)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,176 @@
+//! Lost copies are rebuilt, and what cannot be is said plainly.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use swapmeet_lab::stamp::Stamp;
+use swapmeet_lab::{MIB, PAGE, Signal, State, local, wait_until};
+
+use crate::{PAGES, refuses, served_volume};
+
+#[test]
+fn donors_that_are_killed_or_frozen_one_after_another_cost_nothing() -> Result<()> {
+    local::soak(swapmeet_tests::programs(), 4).map(drop)
+}
+
+#[test]
+fn a_donor_that_returns_is_used_again_and_until_then_status_says_what_is_short() -> Result<()> {
+    let (pool, _daemon) = served_volume(&[16; 2], "", "")?;
+    pool.donors[1].signal(Signal::STOP)?;
+    pool.connect("db")?.write(PAGES, 2)?;
+    let is_explained = |reason: String| reason.contains("lacks 16 MiB for repair");
+    wait_until("it says so", || Ok(pool.status("db")?.reason.is_some_and(is_explained)))?;
+    assert_eq!(pool.status("db")?.repair_bytes, 16 * MIB);
+    refuses(&pool, "pool --check", &["db is degraded"]);
+
+    pool.donors[1].signal(Signal::CONT)?;
+    pool.wait_for_repair("db", &[])?;
+    wait_until("the pool knows", || Ok(pool.run("pool --check").is_ok()))?;
+    pool.donors[0].signal(Signal::KILL)?;
+    pool.connect("db")?.verify(PAGES, 2)
+}
+
+#[test]
+fn a_donor_that_returns_too_late_frees_what_it_had() -> Result<()> {
+    let (pool, _daemon) = served_volume(&[16; 3], "", "")?;
+    pool.donors[1].signal(Signal::STOP)?;
+    pool.wait_for_repair("db", &["b"])?;
+    pool.donors[1].signal(Signal::CONT)?;
+    wait_until("it has", || {
+        Ok(pool.survey().is_ok_and(|it| it.up() == "abc" && it.held_bytes() == 32 * MIB))
+    })
+}
+
+#[test]
+fn when_all_copies_of_a_slab_are_gone_exactly_its_pages_fail() -> Result<()> {
+    let (mut pool, _daemon) = served_volume(&[12; 3], "", "")?;
+    pool.donors[1..].iter().try_for_each(|donor| donor.signal(Signal::STOP))?;
+    let survivors = stamps_in(pool.donors[0].pid())?;
+    pool.donors[1..].iter_mut().for_each(local::Daemon::kill);
+    wait_until("I/O waits", || Ok(pool.status("db")?.state == State::Waiting))?;
+    refuses(&pool, "forget a --yes", &["answers", "drain"]);
+    refuses(&pool, "forget b", &["nothing has changed", "--yes"]);
+    let lost_bytes = 16 * MIB - (survivors.len() * PAGE) as u64;
+    let listed = pool.run("forget b --yes")? + &pool.run("forget c --yes")?;
+    assert!(
+        lost_bytes > 0 && listed.contains(&format!("db loses {} MiB", lost_bytes / MIB)),
+        "{listed}"
+    );
+
+    let mut export = pool.connect("db")?;
+    for page in PAGES {
+        let outcome = export.verify(page..page + 1, 1).map_err(|error| error.to_string());
+        let is_kept = survivors.iter().any(|&(_, it)| it == page);
+        assert_eq!(
+            outcome,
+            if is_kept { Ok(()) } else { Err("the export answered with error 5".into()) }
+        );
+    }
+    let status = pool.status("db")?;
+    assert_eq!((status.state, status.lost_bytes), (State::Failed, lost_bytes));
+    assert!(status.reason.unwrap().contains(&format!("{} MiB is lost", lost_bytes / MIB)));
+    assert_eq!(pool.survey()?.donors.len(), 1);
+    Ok(())
+}
+
+#[test]
+fn forgetting_a_dead_donor_frees_a_detached_volume_from_it() -> Result<()> {
+    let (mut pool, _daemon) = served_volume(&[16; 3], "", "")?;
+    pool.run("detach db")?;
+    pool.donors[1].kill();
+    refuses(&pool, "attach db --nbd db.nbd", &["needs donors", "forget"]);
+    assert!(pool.run("forget b --yes")?.contains("db loses nothing"));
+    let _daemon = pool.attach("db", "")?;
+    pool.wait_for_repair("db", &["b"])?;
+    pool.connect("db")?.verify(PAGES, 1)
+}
+
+#[test]
+fn io_fails_after_the_io_timeout_and_works_again_when_the_donors_do() -> Result<()> {
+    let (pool, _daemon) = served_volume(&[16; 2], "", "--io-timeout 500ms")?;
+    pool.donors.iter().try_for_each(|donor| donor.signal(Signal::STOP))?;
+    let mut export = pool.connect("db")?;
+    for outcome in [export.write(0..1, 2), export.verify(1..2, 1)] {
+        assert!(outcome.is_err_and(|error| error.to_string().ends_with("error 5")));
+    }
+    pool.donors.iter().try_for_each(|donor| donor.signal(Signal::CONT))?;
+    pool.wait_for_repair("db", &[])?;
+    export.verify(1..PAGES.end, 1)?;
+    export.verify(0..1, 1).or_else(|_| export.verify(0..1, 2))
+}
+
+#[test]
+fn the_scrub_mends_copies_that_nobody_reads() -> Result<()> {
+    let (pool, _daemon) = served_volume(&[16; 2], "", "--scrub-period 1s")?;
+    for (donor, victim) in pool.donors.iter().zip([7, 4000]) {
+        let (address, _) =
+            stamps_in(donor.pid())?.into_iter().find(|&(_, page)| page == victim).unwrap();
+        File::options()
+            .write(true)
+            .open(format!("/proc/{}/mem", donor.pid()))?
+            .write_all_at(b"rot", address + 99)?;
+    }
+    wait_until("both are found", || Ok(pool.status("db")?.checksum_errors == 2))?;
+    for donor in &pool.donors {
+        wait_until("it is mended", || Ok(stamps_in(donor.pid())?.len() as u64 == PAGES.end))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_silent_donor_delays_only_its_own_slabs() -> Result<()> {
+    let (pool, _daemon) = served_volume(&[8; 2], "--copies 1", "--queues 1")?;
+    let [(_, near), (_, far)] = [0, 1].map(|donor| stamps_in(pool.donors[donor].pid()).unwrap()[0]);
+    pool.donors[1].signal(Signal::STOP)?;
+    thread::scope(|scope| {
+        let delayed = scope.spawn(|| pool.connect("db")?.verify(far..far + 1, 1));
+        wait_until("it waits", || Ok(pool.status("db")?.state == State::Waiting))?;
+        pool.connect("db")?.verify(near..near + 1, 1)?;
+        assert!(!delayed.is_finished());
+        pool.donors[1].signal(Signal::CONT)?;
+        delayed.join().unwrap()
+    })
+}
+
+#[test]
+fn a_dead_donor_is_called_at_a_bounded_rate() -> Result<()> {
+    let (mut pool, _daemon) = served_volume(&[16; 2], "", "--queues 2")?;
+    pool.donors[1].kill();
+    let listener = std::net::TcpListener::bind(&pool.donors[1].line)?;
+    listener.set_nonblocking(true)?;
+    let (start, mut calls) = (std::time::Instant::now(), 0);
+    while start.elapsed() < Duration::from_secs(5) {
+        calls += std::iter::from_fn(|| listener.accept().ok()).count();
+        thread::sleep(Duration::from_millis(1));
+    }
+    // Three queues, the steward, its survey and the other donor each call about once a second.
+    assert!((1..100).contains(&calls), "{calls} calls");
+    Ok(())
+}
+
+/// The address and the number of each whole stamped page in a donor's slabs.
+fn stamps_in(pid: u32) -> Result<Vec<(u64, u64)>> {
+    let (memory, mut found, mut page) =
+        (File::open(format!("/proc/{pid}/mem"))?, Vec::new(), [0; PAGE]);
+    for mapping in
+        fs::read_to_string(format!("/proc/{pid}/maps"))?.lines().filter(|it| it.contains(" rw-p "))
+    {
+        let ends = mapping.split(['-', ' ']).map_while(|it| u64::from_str_radix(it, 16).ok());
+        let [start, end] = Vec::from_iter(ends)[..] else { bail!("{mapping} is no mapping") };
+        for address in (start..end)
+            .step_by(PAGE)
+            .filter(|_| start.is_multiple_of(2 * MIB) && (end - start).is_multiple_of(2 * MIB))
+        {
+            memory.read_exact_at(&mut page, address)?;
+            found.extend(
+                Stamp::claimed_by(&page)
+                    .filter(|it| it.matches(&page))
+                    .map(|it| (address, it.page)),
+            );
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,154 @@
+//! What every page should hold, and the checks of the volume against that.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use fastrand::Rng;
+use swapmeet_lab::PAGE;
+use swapmeet_volume::machines::Map;
+use swapmeet_volume::{Command, IoError, Op, Tag};
+
+use super::SLAB_PAGES;
+
+/// The pages that are used. Each run crosses a border between slabs.
+pub(super) const RUNS: [Range<u64>; 2] =
+    [SLAB_PAGES - 3..SLAB_PAGES + 3, 3 * SLAB_PAGES - 3..3 * SLAB_PAGES + 3];
+
+pub(super) struct Model {
+    pub(super) pages: BTreeMap<u64, Page>,
+    /// By queue and tag.
+    pending: BTreeMap<(u16, Tag), (Command, u32)>,
+    versions: u32,
+    may_time_out: bool,
+    /// Sums up every result, so that two runs can be compared.
+    pub(super) digest: u64,
+    pub(super) reads: u64,
+}
+
+pub(super) struct Page {
+    /// `None` from a write that was not acknowledged until the next read.
+    pub(super) content: Option<Vec<u8>>,
+    /// The version of the last write that was acknowledged.
+    floor: u32,
+    pub(super) is_busy: bool,
+    /// Whether a copy has been corrupted since then.
+    pub(super) is_tainted: bool,
+}
+
+impl Model {
+    pub(super) fn new(may_time_out: bool) -> Self {
+        let page = |page| {
+            (
+                page,
+                Page { content: Some(stamp(page, 0)), floor: 0, is_busy: false, is_tainted: false },
+            )
+        };
+        let pages = RUNS.into_iter().flatten().map(page).collect();
+        Self { pages, pending: BTreeMap::new(), versions: 0, may_time_out, digest: 0, reads: 0 }
+    }
+
+    pub(super) fn draw(rng: &mut Rng) -> Command {
+        let run = RUNS[rng.usize(..RUNS.len())].clone();
+        let start = rng.u64(run.clone());
+        let op = [Op::Read, Op::Read, Op::Read, Op::Write, Op::Write, Op::Write, Op::Zero]
+            [rng.usize(..7)];
+        Command { op, pages: start..run.end.min(start + rng.u64(1..=3)) }
+    }
+
+    /// Whether `command` can begin now. The engine's own tests cover commands that overlap.
+    pub(super) fn allows(&self, slot: (u16, Tag), command: &Command) -> bool {
+        !self.pending.contains_key(&slot)
+            && self.pages.range(command.pages.clone()).all(|(_, it)| !it.is_busy)
+    }
+
+    pub(super) fn begin(&mut self, slot: (u16, Tag), command: Command, buffer: &mut [u8]) {
+        self.versions += 1;
+        for ((&number, page), bytes) in
+            self.pages.range_mut(command.pages.clone()).zip(buffer.chunks_mut(PAGE))
+        {
+            page.is_busy = true;
+            bytes.copy_from_slice(&stamp(number, self.versions));
+        }
+        self.pending.insert(slot, (command, self.versions));
+    }
+
+    pub(super) fn end(
+        &mut self,
+        slot: (u16, Tag),
+        result: Result<(), IoError>,
+        buffer: &[u8],
+        map: &Map,
+    ) {
+        let (Command { op, pages }, version) = self.pending.remove(&slot).expect("it was begun");
+        self.digest =
+            self.digest.rotate_left(7) ^ u64::from(version) << 1 ^ u64::from(result.is_ok());
+        let is_lost = |page: u64| map.slab(super::slab_of(page)).copies().current.is_empty();
+        let is_justified = match result {
+            Ok(()) => true,
+            Err(IoError::Lost) => pages.clone().any(is_lost),
+            Err(IoError::Corrupt) => self.pages.range(pages.clone()).any(|(_, it)| it.is_tainted),
+            Err(error) => error == IoError::TimedOut && self.may_time_out,
+        };
+        assert!(is_justified, "G4: {op:?} of {pages:?} failed for no reason: {result:?}");
+        for ((&number, page), bytes) in self.pages.range_mut(pages).zip(buffer.chunks(PAGE)) {
+            page.is_busy = false;
+            match (op, result) {
+                (Op::Read, Ok(())) => page.check(number, bytes),
+                (Op::Read, Err(_)) => {}
+                (_, Ok(())) => {
+                    let content = Some(stamp(number, if op == Op::Zero { 0 } else { version }));
+                    *page = Page { content, floor: version, is_busy: false, is_tainted: false };
+                }
+                (_, Err(_)) => page.content = None,
+            }
+        }
+        self.reads += u64::from(op == Op::Read && result.is_ok());
+    }
+
+    /// The worker has died.
+    pub(super) fn abandon_all(&mut self) {
+        for (Command { op, pages }, _) in std::mem::take(&mut self.pending).into_values() {
+            for (_, page) in self.pages.range_mut(pages) {
+                page.is_busy = false;
+                page.content.take_if(|_| op != Op::Read);
+            }
+        }
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.pending.is_empty()
+    }
+
+    /// Whether the engine could have a reason to write to the slab's current copies.
+    pub(super) fn may_write_to(&self, slab: usize) -> bool {
+        let is_there = |page: &u64| super::slab_of(*page) == slab;
+        self.pending
+            .values()
+            .any(|(it, _)| it.op == Op::Write && it.pages.clone().any(|it| is_there(&it)))
+            || self
+                .pages
+                .iter()
+                .any(|(number, it)| is_there(number) && (it.is_tainted || it.content.is_none()))
+    }
+}
+
+impl Page {
+    fn check(&mut self, number: u64, found: &[u8]) {
+        let is_old_or_new = |word: &[u8; 8]| match u64::from_le_bytes(*word) {
+            0 => true,
+            word => word >> 32 == number && word & u64::from(u32::MAX) >= self.floor.into(),
+        };
+        let is_right = match &self.content {
+            Some(content) => content == found,
+            None => self.is_tainted || found.as_chunks().0.iter().all(is_old_or_new),
+        };
+        assert!(is_right, "G1: page {number} was read wrong");
+        self.content.get_or_insert_with(|| found.to_vec());
+    }
+}
+
+/// A page that says which it is, all the way through. Version 0 is zeros.
+fn stamp(page: u64, version: u32) -> Vec<u8> {
+    let word = if version == 0 { 0 } else { page << 32 | u64::from(version) };
+    word.to_le_bytes().repeat(PAGE / 8)
+}

@@ -1,0 +1,250 @@
+//! The simulated transport. Nothing moves on it until the simulator says so.
+//!
+//! It is as unkind as the contract allows: writes land in parts, they go on landing after their
+//! connection is halted, and a freed slab's key is the very next to be used again.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::BorrowedFd;
+use std::slice;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use swapmeet_lab::PAGE;
+use swapmeet_protocol::{Region, Remark, Ticket, Token};
+use swapmeet_transport::{Connection, Direction, Fault, Remains, Tag, Transfer, Watchdog};
+
+use super::Bug;
+
+/// One volume's way into a donor's memory.
+#[derive(Clone, Default)]
+pub(crate) struct Gate(Arc<Mutex<Vault>>);
+
+#[derive(Default)]
+struct Vault {
+    /// By key: each slab's size, and the pages that have been written, by address.
+    slabs: BTreeMap<u32, (u64, BTreeMap<u64, Vec<u8>>)>,
+    /// By queue: its token, and whether that has been used.
+    entrances: BTreeMap<u16, (Token, bool)>,
+}
+
+pub(crate) struct Slab(Gate, u32);
+
+/// The network between the two ends of one connection.
+#[derive(Clone)]
+pub(crate) struct Pipe(Arc<Mutex<Flow>>);
+
+struct Flow {
+    gate: Gate,
+    token: Token,
+    bug: Option<Bug>,
+    requests: VecDeque<(Direction, Region, Vec<u8>)>,
+    answers: VecDeque<Result<Vec<u8>, Fault>>,
+    /// How many of the answers have reached the borrower.
+    arrived: usize,
+}
+
+struct Near {
+    pipe: Pipe,
+    /// A probe has no transfer.
+    work: VecDeque<Option<Transfer>>,
+    sent: usize,
+    watchdog: Watchdog,
+}
+
+impl Gate {
+    pub(crate) fn lend(&self, bytes: u64) -> (Slab, Region) {
+        let slabs = &mut self.0.lock().slabs;
+        let key = (0..).find(|key| !slabs.contains_key(key)).unwrap_or_default();
+        slabs.insert(key, (bytes, BTreeMap::new()));
+        (Slab(self.clone(), key), Region { address: 0, key })
+    }
+
+    pub(crate) fn admit(&self, queue: u16) -> Ticket {
+        let token = Token::random();
+        self.0.lock().entrances.insert(queue, (token, false));
+        Ticket { token, rdma: Err(Remark(String::new())), has_tcp: true }
+    }
+
+    pub(crate) fn fence(&self) {
+        self.0.lock().entrances.clear();
+    }
+
+    pub(crate) fn redeem(
+        &self,
+        token: Token,
+        bug: Option<Bug>,
+        now: Instant,
+    ) -> Option<(Box<dyn Connection>, Pipe)> {
+        self.0.lock().entrances.values_mut().find(|it| **it == (token, false))?.1 = true;
+        let (requests, answers, work) = Default::default();
+        let pipe = Pipe(Arc::new(Mutex::new(Flow {
+            gate: self.clone(),
+            token,
+            bug,
+            requests,
+            answers,
+            arrived: 0,
+        })));
+        let watchdog = Watchdog::new(now, Duration::from_secs(1));
+        Some((Box::new(Near { pipe: pipe.clone(), work, sent: 0, watchdog }), pipe))
+    }
+
+    /// Lets `look` at a page, and change it. `None` if it is in no slab.
+    pub(crate) fn with_page<T>(
+        &self,
+        place: Region,
+        look: impl FnOnce(&mut [u8]) -> T,
+    ) -> Option<T> {
+        let mut vault = self.0.lock();
+        let (_, pages) =
+            vault.slabs.get_mut(&place.key).filter(|(bytes, _)| place.address < *bytes)?;
+        Some(look(pages.entry(place.address).or_insert_with(|| vec![0; PAGE])))
+    }
+}
+
+impl Drop for Slab {
+    fn drop(&mut self) {
+        self.0.0.lock().slabs.remove(&self.1);
+    }
+}
+
+impl Pipe {
+    /// Whether anything can still come of it.
+    pub(crate) fn is_alive(&self) -> bool {
+        Arc::strong_count(&self.0) > 1 || !self.0.lock().requests.is_empty()
+    }
+
+    pub(crate) fn is_halted(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+
+    /// Has the donor carry out the oldest request, if there is one.
+    pub(crate) fn carry_request(&self) -> bool {
+        let mut flow = self.0.lock();
+        let Some((direction, remote, mut bytes)) = flow.requests.pop_front() else { return false };
+        let answer = flow.apply(direction, remote, &mut bytes).map(|()| bytes);
+        if answer.is_err() {
+            flow.requests.clear();
+        }
+        if direction == Direction::Read || flow.bug != Some(Bug::EarlyAcknowledgement) {
+            flow.answers.push_back(answer);
+        }
+        true
+    }
+
+    /// Lands only the first `bytes` of the oldest request, for now.
+    pub(crate) fn tear(&self, bytes: usize) {
+        let flow = self.0.lock();
+        if let Some((Direction::Write, remote, data)) = flow.requests.front() {
+            let _ =
+                flow.apply(Direction::Write, *remote, &mut data[..bytes.min(data.len())].to_vec());
+        }
+    }
+
+    pub(crate) fn carry_answers(&self) {
+        let mut flow = self.0.lock();
+        flow.arrived = flow.answers.len();
+    }
+
+    /// Has the borrower's end fail at once. What it has sent may still land.
+    pub(crate) fn fail(&self, fault: Fault) {
+        let mut flow = self.0.lock();
+        (flow.answers, flow.arrived) = ([Err(fault)].into(), 1);
+    }
+}
+
+impl Flow {
+    fn apply(&self, direction: Direction, remote: Region, bytes: &mut [u8]) -> Result<(), Fault> {
+        let is_admitted = self.gate.0.lock().entrances.values().any(|it| it.0 == self.token);
+        if !is_admitted && self.bug != Some(Bug::NoFencing) {
+            return Err(Fault::HungUp);
+        }
+        let size = self.gate.0.lock().slabs.get(&remote.key).map_or(0, |slab| slab.0);
+        if !bytes.is_empty() && remote.address.saturating_add(bytes.len() as u64) > size {
+            return Err(Fault::Refused);
+        }
+        for (part, offset) in bytes.chunks_mut(PAGE).zip((0..).step_by(PAGE)) {
+            self.gate.with_page(remote.offset(offset), |page| match direction {
+                Direction::Read => part.copy_from_slice(page),
+                Direction::Write => page[..part.len()].copy_from_slice(part),
+            });
+        }
+        Ok(())
+    }
+}
+
+impl Near {
+    fn finish(&mut self, answer: &[u8], done: &mut dyn FnMut(Tag)) {
+        self.sent -= 1;
+        if let Some(Transfer { tag, direction, local, .. }) = self.work.pop_front().flatten() {
+            if direction == Direction::Read {
+                // SAFETY: the loan gives these bytes to the device, which this is.
+                unsafe { slice::from_raw_parts_mut(local.start(), local.bytes()) }
+                    .copy_from_slice(answer);
+            }
+            drop(local);
+            done(tag);
+        }
+    }
+
+    fn is_writing(&self) -> bool {
+        self.sent > 0 && matches!(self.work[0], Some(Transfer { direction: Direction::Write, .. }))
+    }
+}
+
+impl Connection for Near {
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn start(&mut self, transfer: Transfer) {
+        self.work.push_back(Some(transfer));
+    }
+
+    fn flush(&mut self, now: Instant) -> Result<(), Fault> {
+        if self.sent == 0 && !self.work.is_empty() {
+            self.watchdog.begin(now);
+        }
+        self.pipe.0.lock().requests.extend(self.work.range(self.sent..).map(|work| match work {
+            None => (Direction::Read, Region::default(), Vec::new()),
+            Some(Transfer { direction, remote, local, .. }) => {
+                // SAFETY: as above.
+                let bytes = unsafe { slice::from_raw_parts(local.start(), local.bytes()) };
+                (*direction, *remote, bytes.to_vec())
+            }
+        }));
+        self.sent = self.work.len();
+        Ok(())
+    }
+
+    fn poll(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
+        let pipe = self.pipe.clone();
+        let mut flow = pipe.0.lock();
+        let mut health = Ok(());
+        while health.is_ok() {
+            if flow.bug == Some(Bug::EarlyAcknowledgement) && self.is_writing() {
+                self.finish(&[], done);
+            } else if let Some(left) = flow.arrived.checked_sub(1) {
+                flow.arrived = left;
+                let answer = flow.answers.pop_front().unwrap_or(Err(Fault::Refused));
+                health = answer.map(|answer| self.finish(&answer, done));
+                self.watchdog.progress(now);
+            } else {
+                break;
+            }
+        }
+        if self.work.is_empty() && self.watchdog.wants_probe(now) {
+            self.work.push_back(None);
+        }
+        health = health.and(if self.sent > 0 { self.watchdog.check(now) } else { Ok(()) });
+        while health.is_err() && flow.bug == Some(Bug::SkippedStaleMark) && self.is_writing() {
+            self.finish(&[], done);
+        }
+        health
+    }
+
+    fn halt(self: Box<Self>) -> Remains {
+        None
+    }
+}

@@ -1,0 +1,145 @@
+//! All that is outside the worker: the clock, the donors, the network, and the dice.
+
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use swapmeet_protocol::{Duty, Identity, Incarnation, Reply, Request};
+use swapmeet_transport::{Connection, Fault};
+
+use super::donor::Donor;
+use super::model::Model;
+use super::wire::Pipe;
+use super::worker::Letter;
+use super::{Bug, SLAB_BYTES, VOLUME_BYTES};
+
+pub(super) struct World {
+    pub(super) now: Instant,
+    pub(super) rng: Rng,
+    pub(super) bug: Option<Bug>,
+    pub(super) donors: Vec<Donor>,
+    pub(super) mail: Vec<Letter>,
+    pub(super) model: Model,
+    /// With the number of the donor at the far end.
+    pipes: Vec<(usize, Pipe)>,
+    /// The chance that anything that could happen in a step does.
+    pub(super) promptness: f32,
+}
+
+impl World {
+    /// None of the donors has been started.
+    pub(super) fn new(mut rng: Rng, bug: Option<Bug>, donors: u16, model: Model) -> Self {
+        let (donors, promptness) = ((0..donors).map(Donor::new).collect(), 0.4 + 0.6 * rng.f32());
+        Self {
+            now: Instant::now(),
+            rng,
+            bug,
+            donors,
+            mail: Vec::new(),
+            model,
+            pipes: Vec::new(),
+            promptness,
+        }
+    }
+
+    pub(super) fn is_prompt(&mut self) -> bool {
+        self.rng.f32() < self.promptness
+    }
+
+    /// For what has been given up on, which is at its most dangerous when it is very late.
+    pub(super) fn is_late_due(&mut self) -> bool {
+        self.rng.u8(..25) == 0
+    }
+
+    /// Whichever donor is at that address now.
+    pub(super) fn donor(&mut self, identity: &Identity) -> &mut Donor {
+        &mut self.donors[usize::from(identity.address.port())]
+    }
+
+    pub(super) fn start_donor(&mut self, number: usize, lend_bytes: u64) {
+        self.donors[number].start(Incarnation(self.rng.u128(..).to_le_bytes()), lend_bytes);
+    }
+
+    pub(super) fn dial(
+        &mut self,
+        identity: &Identity,
+        request: Request,
+    ) -> Option<Box<dyn Connection>> {
+        let (bug, now, donor) = (self.bug, self.now, self.donor(identity));
+        if !donor.is(identity) || !donor.hears {
+            return None;
+        }
+        let Ok(Reply::Ticket(ticket)) = donor.answer(request) else { return None };
+        let (connection, pipe) =
+            donor.gate().filter(|_| donor.is_heard)?.redeem(ticket.token, bug, now)?;
+        self.pipes.push((identity.address.port().into(), pipe));
+        Some(connection)
+    }
+
+    /// Moves the clock, and some of what is on the network.
+    pub(super) fn pass(&mut self, time: Duration) {
+        self.now += time;
+        for (number, pipe) in std::mem::take(&mut self.pipes) {
+            let Donor { hears, is_heard, .. } = self.donors[number];
+            let is_due = if pipe.is_halted() { self.is_late_due() } else { self.is_prompt() };
+            while hears && is_due && self.rng.u8(..8) > 0 && pipe.carry_request() {}
+            if hears && self.rng.u8(..8) == 0 {
+                pipe.tear(8 * self.rng.usize(..1500));
+            }
+            if is_heard && self.is_prompt() {
+                pipe.carry_answers();
+            }
+            self.pipes.extend(pipe.is_alive().then_some((number, pipe)));
+        }
+        for donor in &mut self.donors {
+            let Some(ledger) = &mut donor.ledger else { continue };
+            ledger.pass(time);
+            ledger.take_freed();
+            if ledger.held_bytes() == 0 && ledger.describe().duty == Duty::Stopping {
+                donor.crash();
+            }
+        }
+    }
+
+    /// Does one thing to one donor, or to one connection.
+    pub(super) fn meddle(&mut self, is_destructive: bool) {
+        let (number, slabs) = (self.rng.usize(..self.donors.len()), self.rng.u64(..=8));
+        let donor = &mut self.donors[number];
+        match self.rng.u8(..20) {
+            0..2 => (donor.hears, donor.is_heard) = (false, false),
+            2 => donor.hears = false,
+            3 => donor.is_heard = false,
+            4 => self.donors.iter_mut().for_each(|it| (it.hears, it.is_heard) = (false, false)),
+            5..8 => self.mend_network(),
+            8..11 if !self.pipes.is_empty() => {
+                let fault = [Fault::Local(5), Fault::HungUp][self.rng.usize(..2)];
+                self.pipes[self.rng.usize(..self.pipes.len())].1.fail(fault);
+            }
+            11 => drop(donor.answer(Request::Drain)),
+            12 => drop(donor.answer(Request::Lend(slabs * SLAB_BYTES))),
+            13 => donor.ledger.iter_mut().for_each(memserver::Ledger::stop),
+            14..16 if is_destructive => donor.crash(),
+            16 if is_destructive => self.start_donor(number, VOLUME_BYTES),
+            17 if donor.ledger.is_none() => {
+                let request = Request::Forget(donor.identity.incarnation);
+                self.donors.iter_mut().for_each(|donor| drop(donor.answer(request.clone())));
+            }
+            _ if donor.ledger.is_none() => self.start_donor(number, VOLUME_BYTES),
+            _ => {}
+        }
+    }
+
+    /// Leaves a whole network, and every donor running with room for the whole volume.
+    pub(super) fn heal(&mut self) {
+        self.mend_network();
+        self.promptness = 1.0;
+        for number in 0..self.donors.len() {
+            if let Err(None) = self.donors[number].answer(Request::Lend(VOLUME_BYTES)) {
+                self.start_donor(number, VOLUME_BYTES);
+            }
+        }
+    }
+
+    fn mend_network(&mut self) {
+        self.donors.iter_mut().for_each(|donor| (donor.hears, donor.is_heard) = (true, true));
+    }
+}

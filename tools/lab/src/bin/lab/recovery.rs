@@ -1,0 +1,96 @@
+//! The benchmark of recovery, natively over TCP: how long I/O pauses, and how fast repair runs.
+
+use std::io::{self, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use swapmeet_lab::local::LocalPool;
+use swapmeet_lab::{MIB, PAGE, Signal};
+
+use crate::bench::median;
+
+const ROUNDS: usize = 5;
+const LOAD_PAGES: u64 = 16_384;
+const REPAIR_MIB: u64 = 1024;
+const CHUNK_BYTES: usize = 64 << 10;
+
+pub(crate) fn run(programs: &Path) -> Result<()> {
+    println!("Natively over TCP on loopback, {ROUNDS} rounds.\n");
+    for (what, signal) in [("dies", Signal::KILL), ("goes silent", Signal::STOP)] {
+        let pauses =
+            (0..ROUNDS).map(|_| longest_pause(programs, signal)).collect::<Result<Vec<_>>>()?;
+        let longest = pauses.into_iter().max().unwrap_or_default();
+        println!("Longest I/O pause when a donor {what}: {} ms", longest.as_millis());
+    }
+    let (mut repair, mut link) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        repair.push(REPAIR_MIB as f64 / time_repair(programs)?.as_secs_f64());
+        link.push(REPAIR_MIB as f64 / time_link()?.as_secs_f64());
+    }
+    let [repair, link] = [repair, link].map(median);
+    println!("Repair {repair:.0} MiB/s, bare copy {link:.0} MiB/s, ratio {:.2}", repair / link);
+    Ok(())
+}
+
+/// From before the fault until the repair has ended.
+fn longest_pause(programs: &Path, signal: Signal) -> Result<Duration> {
+    let mut pool = LocalPool::start(programs, &[64; 3])?;
+    pool.run("create db --size 64M")?;
+    let _daemon = pool.attach("db", "")?;
+    pool.connect("db")?.write(0..LOAD_PAGES, 1)?;
+    let load = pool.under_load("db", LOAD_PAGES, |pool| {
+        thread::sleep(Duration::from_millis(500));
+        pool.donors[1].signal(signal)?;
+        pool.wait_for_repair("db", &["b"])
+    });
+    Ok(load?.longest)
+}
+
+/// From when the new donor is seen to hold a slab, so that it includes all the grants.
+fn time_repair(programs: &Path) -> Result<Duration> {
+    let mut pool = LocalPool::start(programs, &[REPAIR_MIB; 2])?;
+    pool.run(&format!("create db --size {REPAIR_MIB}M"))?;
+    let _daemon = pool.attach("db", "")?;
+    pool.connect("db")?.write(0..REPAIR_MIB * MIB / PAGE as u64, 1)?;
+    pool.donors[1].kill();
+    pool.add_donor("c", &format!("--lend {REPAIR_MIB}M --listen 127.0.0.1:0"))?;
+    let newcomer = &pool.donors[2];
+    let idle_bytes = newcomer.memory("VmRSS")?;
+    while newcomer.memory("VmRSS")? < idle_bytes + 3 * MIB {
+        thread::sleep(Duration::from_millis(1));
+    }
+    let start = Instant::now();
+    while pool.status("db")?.repair_bytes > 0 {
+        thread::sleep(Duration::from_millis(25));
+    }
+    Ok(start.elapsed())
+}
+
+/// The same bytes from one thread's memory, through a second, to fresh memory of a third's.
+fn time_link() -> Result<Duration> {
+    let bytes = usize::try_from(REPAIR_MIB * MIB)?;
+    let ((mut source, mut inlet), (mut outlet, mut sink)) = (connection()?, connection()?);
+    let data = vec![1; bytes];
+    let start = Instant::now();
+    thread::scope(|scope| {
+        scope.spawn(|| source.write_all(&data));
+        scope.spawn(|| {
+            let mut chunk = vec![0; CHUNK_BYTES];
+            (0..bytes / CHUNK_BYTES).try_for_each(|_| {
+                inlet.read_exact(&mut chunk).and_then(|()| outlet.write_all(&chunk))
+            })
+        });
+        let mut copy = memmap2::MmapMut::map_anon(bytes)?;
+        copy.advise(memmap2::Advice::HugePage)?;
+        sink.read_exact(&mut copy)?;
+        Ok(start.elapsed())
+    })
+}
+
+fn connection() -> io::Result<(TcpStream, TcpStream)> {
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    Ok((TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0))
+}

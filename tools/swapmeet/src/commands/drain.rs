@@ -1,0 +1,180 @@
+//! `swapmeet drain`: has borrowers move everything off some donors, and stands in where there is none.
+
+use std::future::pending;
+use std::time::Duration;
+
+use anyhow::{anyhow, bail, ensure};
+use futures_util::FutureExt;
+use futures_util::future::{LocalBoxFuture, Shared};
+use indicatif::{ProgressBar, ProgressStyle};
+use swapmeet_host::{PoolFlags, StopSignals, parse_duration};
+use swapmeet_protocol::{Bytes, Identity, Name};
+use swapmeet_volume::{Access, Outlook, Pool, Volume, VolumeError};
+use tokio::time::sleep;
+
+use crate::flags::{self, Limit};
+use crate::output;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// Room comes and goes while slabs move, so a shortfall counts only after so many polls in a row.
+const SHORT_POLLS: u32 = 25;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Their names or addresses
+    #[arg(required = true, value_name = "DONOR")]
+    donors: Vec<String>,
+
+    /// Only say whether they could stop now without loss
+    #[arg(long)]
+    check: bool,
+
+    /// Stop waiting after this long. The donors go on draining
+    #[arg(long, value_name = "DURATION", default_value = "never", value_parser = parse_duration)]
+    timeout: Limit,
+
+    /// For a memserver that is stopping: give each detached volume one turn
+    #[arg(long, hide = true)]
+    only_detached: bool,
+
+    #[command(flatten)]
+    pool: PoolFlags,
+}
+
+struct Drain {
+    access: Access,
+    donors: Vec<Identity>,
+    /// Ends when the user has had enough, with the reason.
+    patience: Shared<LocalBoxFuture<'static, &'static str>>,
+    progress: ProgressBar,
+}
+
+pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
+    super::control(async {
+        let access = flags::access(&args.pool)?;
+        let (mut pool, mut donors) = (Pool::find(access.clone()).await?, Vec::new());
+        for wanted in &args.donors {
+            match pool.donor(wanted).await? {
+                (donor, false) if !args.check => {
+                    return Err(VolumeError::DonorDown(donor.name).into());
+                }
+                (donor, _) => donors.push(donor),
+            }
+        }
+        let outlook = pool.without(&donors).await;
+        if args.check {
+            return check(&outlook);
+        }
+        let patience = patience(StopSignals::catch()?, args.timeout).boxed_local().shared();
+        let style = ProgressStyle::with_template(
+            "moving {wide_bar} {binary_bytes} of {binary_total_bytes}",
+        )?;
+        let progress = ProgressBar::new(outlook.held_bytes).with_style(style);
+        let drain = Drain { access, donors, patience, progress };
+        if args.only_detached {
+            drain.move_detached(&outlook).await
+        } else {
+            drain.run(pool, &outlook).await
+        }
+    })
+}
+
+fn check(outlook: &Outlook) -> anyhow::Result<()> {
+    let at_risk = outlook.volumes.iter().filter(|volume| volume.at_risk_bytes > 0);
+    let at_risk: Vec<_> =
+        at_risk.map(|it| format!("{} of {}", Bytes(it.at_risk_bytes), it.name)).collect();
+    ensure!(at_risk.is_empty(), "stopping now would lose {}. Drain first", at_risk.join(", "));
+    output::print(
+        "Stopping now would lose nothing: other donors have a current copy of every slab.",
+    )
+}
+
+async fn patience(mut signals: StopSignals, timeout: Limit) -> &'static str {
+    let time_is_up = async {
+        match timeout {
+            Some(timeout) => sleep(timeout).await,
+            None => pending().await,
+        }
+    };
+    tokio::select! {
+        () = signals.next() => "interrupted",
+        () = time_is_up => "the time is up",
+    }
+}
+
+impl Drain {
+    async fn run(self, mut pool: Pool, first: &Outlook) -> anyhow::Result<()> {
+        ensure!(first.shortfall_bytes == 0, shortfall(first));
+        for donor in &self.donors {
+            pool.drain(donor).await?;
+        }
+        drop(pool);
+        log::info!("moving {}", Bytes(first.held_bytes));
+        let mut short_polls = 0;
+        loop {
+            let outlook = self.look().await?;
+            if outlook.held_bytes == 0 && outlook.volumes.is_empty() {
+                self.progress.finish_and_clear();
+                log::info!("drained. `swapmeet lend` brings a donor back into use");
+                return Ok(());
+            }
+            short_polls = if outlook.shortfall_bytes > 0 { short_polls + 1 } else { 0 };
+            ensure!(short_polls < SHORT_POLLS, shortfall(&outlook));
+            self.move_detached(&outlook).await?;
+            tokio::select! {
+                biased;
+                reason = self.patience.clone() => {
+                    let left = Vec::from_iter(outlook.volumes.iter().map(|it| it.name.as_str())).join(", ");
+                    bail!("{reason}, with {} of {left} still to move. The donors go on draining", Bytes(outlook.held_bytes));
+                }
+                () = sleep(POLL_INTERVAL) => {}
+            }
+        }
+    }
+
+    async fn look(&self) -> anyhow::Result<Outlook> {
+        let mut pool = Pool::find(self.access.clone()).await?;
+        pool.tidy_all().await;
+        let outlook = pool.without(&self.donors).await;
+        self.progress
+            .set_position(self.progress.length().unwrap_or(0).saturating_sub(outlook.held_bytes));
+        Ok(outlook)
+    }
+
+    async fn move_detached(&self, outlook: &Outlook) -> anyhow::Result<()> {
+        for volume in outlook.volumes.iter().filter(|volume| volume.is_detached) {
+            match self.stand_in(&volume.name).await {
+                // Somebody else has it now, and moves it.
+                Ok(())
+                | Err(
+                    VolumeError::Attached { .. } | VolumeError::Busy(_) | VolumeError::NotFound(_),
+                ) => {}
+                Err(error) => return Err(anyhow!("cannot move {}: {error}", volume.name)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Attaches a volume with no front end, for as long as its steward has work.
+    async fn stand_in(&self, name: &Name) -> Result<(), VolumeError> {
+        let locked = Pool::find(self.access.clone()).await?.lock(name).await?;
+        let (mut volume, _) = Volume::attach(locked, flags::unattended()).await?;
+        while !volume.is_at_rest() && self.patience.clone().now_or_never().is_none() {
+            sleep(POLL_INTERVAL).await;
+            let _only_for_the_progress_bar = self.look().await;
+        }
+        // Only this process has the checksums of what has moved.
+        while let Err(error) = volume.end().await {
+            log::warn!("still detaching: {error}");
+            sleep(25 * POLL_INTERVAL).await;
+        }
+        Ok(())
+    }
+}
+
+fn shortfall(outlook: &Outlook) -> String {
+    let bytes = Bytes(outlook.shortfall_bytes);
+    format!(
+        "the other donors are {bytes} short of the room that it takes. Add a donor, or use `swapmeet lend`"
+    )
+}

@@ -1,0 +1,27 @@
+//! `swapmeet lend`.
+
+use swapmeet_host::{PoolFlags, parse_size};
+use swapmeet_volume::Pool;
+
+use crate::flags;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Its name or address
+    donor: String,
+
+    /// The most RAM that it is to lend. Borrowers move away what it holds beyond that
+    #[arg(value_parser = parse_size)]
+    size: u64,
+
+    #[command(flatten)]
+    pool: PoolFlags,
+}
+
+pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
+    super::control(async {
+        let mut pool = Pool::find(flags::access(&args.pool)?).await?;
+        let (donor, _) = pool.donor(&args.donor).await?;
+        Ok(pool.lend(&donor, args.size).await?)
+    })
+}

@@ -1,0 +1,246 @@
+//! Which slabs need a new copy and where it goes, and which copies have served their turn.
+//!
+//! Repair and moving are one thing. A copy is *sound* unless its donor is away or wants it back, and
+//! a slab with too few sound copies gets another. An unsound one is dropped only after that.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use swapmeet_allocator::{Offer, place_copy};
+use swapmeet_protocol::{DonorInfo, Duty, Incarnation, Kind, Refusal};
+
+use super::seat::{Errand, Phase, Seat};
+use super::{Steward, Task};
+use crate::map::{Copies, CopySet, DonorIndex};
+
+const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+/// How long to pass over a donor that has room but is of no use.
+const SHUN_FOR: Duration = Duration::from_secs(15);
+/// Each donor is asked for one slab at a time, so there is no need to look further ahead.
+const MAX_WISHES: usize = 16;
+const MAX_FORGOTTEN: usize = 1024;
+
+/// What the pool has to offer, and how the search for room is going.
+#[derive(Default)]
+pub(super) struct Market {
+    donors: Vec<DonorInfo>,
+    /// When the survey that found them began.
+    as_of: Option<Instant>,
+    surveying_since: Option<Instant>,
+    next_survey: Option<Instant>,
+    shunned: BTreeMap<Incarnation, Instant>,
+    forgotten: BTreeSet<Incarnation>,
+    needy_since: Option<Instant>,
+    /// How many slabs are being rebuilt.
+    pub(super) rebuilds: u64,
+    /// How many need a copy that no donor has room for.
+    pub(super) homeless: u64,
+    pub(super) is_at_rest: bool,
+}
+
+/// A slab that lacks a sound copy.
+struct Need {
+    slab: usize,
+    copies: Copies,
+    sound: CopySet,
+}
+
+impl Steward {
+    /// Returns the slab that each of some donors should be asked for.
+    pub(super) fn plan(&mut self, now: Instant) -> Vec<(DonorIndex, usize)> {
+        let mut excess: Vec<_> =
+            self.seats.iter().map(|it| it.as_ref().map_or(0, |it| it.excess_slabs)).collect();
+        self.market.rebuilds = 0;
+        let slabs = 0..self.map.geometry.slabs();
+        let mut needs: Vec<_> =
+            slabs.filter_map(|slab| self.review(slab, &mut excess, now)).collect();
+        needs.sort_by_key(|need| self.map.usable(&need.copies).len());
+        self.dismiss_the_needless(now);
+
+        // A donor that does not answer may have been forgotten, and then others know.
+        let is_needy =
+            !needs.is_empty() || self.seated().any(|(_, it)| it.is_listed() && it.is_away(now));
+        self.tasks.extend(self.market.wants_survey(is_needy, now).then_some(Task::Survey));
+        let (offers, mut wishes, mut homeless) = (self.offers(now), Vec::new(), Vec::new());
+        for need in needs {
+            match self.choose(&need, &offers).and_then(|donor| self.seat_for(donor, now)) {
+                Some(donor) => wishes.push((donor, need.slab)),
+                None => homeless.push(need),
+            }
+            if wishes.len() == MAX_WISHES {
+                break;
+            }
+        }
+        let is_informed = self.market.as_of >= self.market.needy_since;
+        self.market.homeless = if is_informed { homeless.len() as u64 } else { 0 };
+        self.market.is_at_rest = is_informed && wishes.is_empty() && self.market.rebuilds == 0;
+        homeless.iter().for_each(|need| self.let_a_donor_stop(need));
+        wishes
+    }
+
+    /// Drops what the slab no longer needs. `excess` counts down what each donor wants back.
+    fn review(&mut self, number: usize, excess: &mut [u64], now: Instant) -> Option<Need> {
+        let (map, wanted) = (self.map.clone(), u64::from(self.map.geometry.copies()));
+        let (slab, copies) = (map.slab(number), map.slab(number).copies());
+        let with = |is_so: &dyn Fn(&Seat) -> bool| {
+            copies.on(|it| self.seats[it.0].as_ref().is_some_and(is_so))
+        };
+        let (away, mut leaving) = (with(&|seat| seat.is_away(now)), with(&Seat::is_leaving));
+        for (copy, location) in copies.each(copies.current) {
+            if let Some(left) = excess[location.donor.0].checked_sub(1) {
+                (excess[location.donor.0], leaving) = (left, leaving | copy);
+            }
+        }
+        let (usable, sound) = (map.usable(&copies), copies.current - away - leaving);
+        // A lost slab that had nothing written can start again.
+        let is_lost = copies.current.is_empty() && slab.written_pages() > 0;
+        if !copies.rebuilding.is_empty() {
+            let is_in_vain = is_lost
+                || sound.len() >= wanted
+                || !(copies.rebuilding & (away | leaving)).is_empty();
+            slab.drop_if(copies.rebuilding, |_| is_in_vain);
+            self.market.rebuilds += 1;
+        } else if copies.current.len() > wanted {
+            let worst = (copies.current & away)
+                .or(copies.current - usable)
+                .or(leaving)
+                .or(copies.current)
+                .first();
+            if slab.drop_if(worst, |left| left.len() >= wanted) {
+                let seats = copies.each(worst).map(|(_, copy)| copy.donor.0);
+                seats.for_each(|it| {
+                    self.seats[it]
+                        .iter_mut()
+                        .for_each(|it| it.excess_slabs = it.excess_slabs.saturating_sub(1))
+                });
+            }
+            self.market.rebuilds += 1;
+        } else if self.seated().any(|(_, seat)| seat.errand == Some(Errand::Grant { slab: number }))
+        {
+            self.market.rebuilds += 1;
+        } else if sound.len() < wanted && !is_lost && usable.is_empty() == copies.current.is_empty()
+        {
+            return Some(Need { slab: number, copies, sound });
+        }
+        None
+    }
+
+    /// A stopping donor's copy that cannot move is dropped, if another is in reach. One steward
+    /// decides for all of a slab's donors, so they cannot each count on the other.
+    fn let_a_donor_stop(&self, Need { slab, copies, .. }: &Need) {
+        let is_stopping =
+            |donor: DonorIndex| match self.seats[donor.0].as_ref().and_then(|seat| seat.duty) {
+                Some((Duty::Stopping, since)) => self.market.as_of >= Some(since),
+                _ => false,
+            };
+        let stopping = copies.each(copies.current & copies.on(is_stopping));
+        if let Some((copy, _)) = stopping.min_by_key(|(_, copy)| copy.donor) {
+            let others = self.map.usable(copies);
+            self.map.slab(*slab).drop_if(copy, |left| !(left & others).is_empty());
+        }
+    }
+
+    fn dismiss_the_needless(&mut self, now: Instant) {
+        for (donor, held) in self.copies_held().into_iter().enumerate() {
+            let Some(seat) = self.seats[donor].as_mut().filter(|it| it.is_listed()) else {
+                continue;
+            };
+            if held > 0 || matches!(seat.errand, Some(Errand::Grant { .. })) {
+                seat.last_used = now;
+            } else if seat.is_needless(now) {
+                if seat.is_away(now) && seat.duty.is_some() {
+                    self.market.shunned.insert(seat.identity.incarnation, now + SHUN_FOR);
+                }
+                self.dismiss(DonorIndex(donor));
+            }
+        }
+    }
+
+    /// The donors that could take a slab, by their places in the market, and their seats.
+    fn offers(&self, now: Instant) -> Vec<(usize, Offer, Option<DonorIndex>)> {
+        let offer = |(place, donor): (usize, &DonorInfo)| {
+            let (identity, market) = (&donor.identity, &self.market);
+            let seat =
+                self.seated().find(|(_, seat)| seat.identity.incarnation == identity.incarnation);
+            let offer = Offer {
+                name: identity.name.clone(),
+                zone: identity.zone.clone(),
+                free_slabs: donor.free_bytes / self.map.geometry.slab_bytes(),
+                is_last_resort: identity.zone == self.zone,
+            };
+            let is_fit = offer.free_slabs > 0
+                && !(offer.is_last_resort && self.record.kind == Kind::Swap)
+                && !market.forgotten.contains(&identity.incarnation)
+                && market.shunned.get(&identity.incarnation).is_none_or(|&until| now >= until)
+                && seat
+                    .is_none_or(|(_, it)| it.is_listed() && !it.is_leaving() && !it.is_away(now));
+            is_fit.then_some((place, offer, seat.map(|(donor, _)| donor)))
+        };
+        self.market.donors.iter().enumerate().filter_map(offer).collect()
+    }
+
+    fn choose(&self, need: &Need, offers: &[(usize, Offer, Option<DonorIndex>)]) -> Option<usize> {
+        let seats =
+            need.copies.each(need.sound).filter_map(|(_, copy)| self.seats[copy.donor.0].as_ref());
+        let zones: Vec<_> = seats.map(|seat| &seat.identity.zone).collect();
+        let others =
+            offers.iter().filter(|(_, _, seat)| need.copies.on(|it| Some(it) == *seat).is_empty());
+        place_copy(others.map(|(place, offer, seat)| (*place, offer, seat.is_some())), &zones)
+    }
+
+    /// If no seat is free, it takes that of the donor that has been dismissed longest.
+    fn seat_for(&mut self, place: usize, now: Instant) -> Option<DonorIndex> {
+        let identity = self.market.donors[place].identity.clone();
+        if let Some((donor, _)) = self.seated().find(|(_, seat)| seat.identity == identity) {
+            return Some(donor);
+        }
+        let rank = |(donor, seat): (usize, &Option<Seat>)| match seat {
+            None => Some((None, donor)),
+            Some(it) => (!it.is_listed() && !it.is_connected && it.errand.is_none())
+                .then_some((Some(it.last_used), donor)),
+        };
+        let (_, donor) = self.seats.iter().enumerate().filter_map(rank).min()?;
+        log::info!("taking on donor {}", identity.name);
+        self.seats[donor] = Some(Seat::new(identity, Phase::Enlisting, self.record.sequence, now));
+        self.recorded.clear();
+        Some(DonorIndex(donor))
+    }
+}
+
+impl Market {
+    pub(super) fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant) {
+        (self.donors, self.as_of) = (donors, self.surveying_since.take());
+        self.next_survey = Some(now + SURVEY_INTERVAL);
+        self.shunned.retain(|_, until| now < *until);
+    }
+
+    /// A donor has lent so much.
+    pub(super) fn take(&mut self, donor: Incarnation, bytes: u64) {
+        let offers = self.donors.iter_mut().filter(|it| it.identity.incarnation == donor);
+        offers.for_each(|offer| offer.free_bytes = offer.free_bytes.saturating_sub(bytes));
+    }
+
+    /// A donor has not done what its offer promised.
+    pub(super) fn rebuff(&mut self, donor: Incarnation, refusal: Option<Refusal>, now: Instant) {
+        self.take(donor, u64::MAX);
+        if let Some(refusal @ (Refusal::Failed(_) | Refusal::Invalid)) = refusal {
+            log::warn!("a donor has refused a new copy: {refusal}");
+            self.shunned.insert(donor, now + SHUN_FOR);
+        }
+    }
+
+    pub(super) fn forget(&mut self, dead: &[Incarnation]) {
+        self.forgotten.extend(dead.iter().take(MAX_FORGOTTEN.saturating_sub(self.forgotten.len())));
+    }
+
+    fn wants_survey(&mut self, is_needy: bool, now: Instant) -> bool {
+        self.needy_since = is_needy.then(|| self.needy_since.unwrap_or(now));
+        let is_due = self.next_survey.is_none_or(|due| now >= due);
+        if !is_needy && is_due {
+            self.donors.clear();
+        }
+        let is_wanted = is_needy && is_due && self.surveying_since.is_none();
+        self.surveying_since = self.surveying_since.or(is_wanted.then_some(now));
+        is_wanted
+    }
+}

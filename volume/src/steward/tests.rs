@@ -1,0 +1,101 @@
+//! The steward's decisions are tested by the simulator. This is about what it leaves its successor.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::{fs, iter};
+
+use swapmeet_protocol::limits::MAX_NAME_CHARS;
+use swapmeet_protocol::{Host, Kind, Region, VolumeId};
+
+use super::*;
+use crate::Geometry;
+use crate::map::StateFile;
+
+/// The words of `sample`'s file that are not zero, each as its number and its value.
+const VERSION_1: &str = include_str!("state-version-1.txt");
+const FILE_BYTES: u64 = 18_952;
+
+fn sample(path: &std::path::Path, name: &str, seats: usize) -> Steward {
+    let (name, geometry) = (Name::lossy(name), Geometry::new(16 << 20, None, 1).unwrap());
+    let address = "[2001:db8:1:2:3:4:5:6]:65535".parse().unwrap();
+    let donor = Identity {
+        name: name.clone(),
+        zone: name.clone(),
+        address,
+        incarnation: Incarnation([2; 16]),
+    };
+    let host = Host { name: name.clone(), machine_id: [4; 16], boot_id: [5; 16] };
+    let copy =
+        |key| vec![SlabCopy { donor: 1, region: Region { address: 4096, key }, is_current: true }];
+    let record = Record {
+        volume: VolumeId([1; 16]),
+        name: name.clone(),
+        kind: Kind::Named,
+        size_bytes: geometry.bytes(),
+        layout: geometry.layout(),
+        lease: Some(Duration::MAX),
+        sequence: 5,
+        generation: 4,
+        custody: Custody::Attached { host, writer: Incarnation([3; 16]) },
+        donors: iter::repeat_n(donor, seats).collect(),
+        slabs: (0..8).map(copy).collect(),
+    };
+    let map = Arc::new(Map::new(StateFile::create(Some(path), geometry, seats).unwrap(), 3));
+    map.checksums.record(513, &[7; 4096]);
+    map.file.checksum_errors().store(9, SeqCst);
+    Steward::new(map, &record, name, 2, Instant::now())
+}
+
+#[test]
+fn version_1_of_the_state_file_stays_readable() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("db.state");
+    let steward = sample(&path, "db", 2);
+    assert!(StateFile::open(&path).unwrap().is_none(), "it counts only once it has notes");
+    steward.take_notes();
+    let written = fs::read(&path).unwrap();
+    let words = written.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).enumerate();
+    let text: String =
+        words.filter(|it| it.1 != 0).map(|(n, word)| format!("{n} {word:x}\n")).collect();
+    assert!(
+        text == VERSION_1 && written.len() as u64 == FILE_BYTES,
+        "its {} bytes are now:\n{text}",
+        written.len()
+    );
+
+    let file = StateFile::open(&path).unwrap().unwrap();
+    let (notes, map) = (Notes::read(&file).unwrap(), Arc::new(Map::new(file, 3)));
+    let mut successor = Steward::succeed(map.clone(), notes, Instant::now());
+    successor.make_record();
+    assert_eq!(successor.record, Record { sequence: 6, generation: 5, ..steward.record });
+    assert!(map.checksums.verify(513, &mut [7; 4096]));
+    assert_eq!((map.slab(1).written_pages(), map.checksum_errors()), (1, 9));
+}
+
+#[test]
+fn the_longest_notes_fit() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut steward = sample(&dir.path().join("state"), &"x".repeat(MAX_NAME_CHARS), 300);
+    steward.detach(&Vec::from_iter((0..300).map(DonorIndex)));
+    assert_eq!(Notes::read(&steward.map.file).unwrap().seats.len(), 300);
+}
+
+#[test]
+fn a_state_file_that_is_damaged_or_from_a_later_release_is_refused() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("state");
+    sample(&path, "db", 2).take_notes();
+    let whole = fs::read(&path).unwrap();
+    for (byte, words) in
+        [(0, "not a state file"), (8, "version 3"), (20, "damaged"), (41, "damaged")]
+    {
+        let mut changed = whole.clone();
+        changed[byte] ^= 2;
+        fs::write(&path, changed).unwrap();
+        assert!(
+            StateFile::open(&path).is_err_and(|error| error.to_string().contains(words)),
+            "{byte}"
+        );
+    }
+    fs::write(&path, &whole[..1000]).unwrap();
+    assert!(StateFile::open(&path).is_err());
+}
