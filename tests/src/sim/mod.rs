@@ -98,9 +98,9 @@ impl Simulation {
         let copies = [1, 2, 2, 2, 3, 4][rng.usize(..6)];
         let (first_donors, timeout) = (
             u16::from(copies) + rng.u16(..2),
-            (rng.u8(..4) == 0).then_some(Duration::from_secs(2)),
+            (rng.u8(..3) == 0).then(|| Duration::from_millis(rng.u64(..3000))),
         );
-        let mut world = World::new(rng, bug, first_donors + 2, Model::new(timeout.is_some()));
+        let mut world = World::new(rng, bug, first_donors + 3, Model::new(timeout.is_some()));
         let geometry = Geometry::new(VOLUME_BYTES, None, copies).expect("it is within the limits");
         let record = create(&mut world, geometry, copies, first_donors);
         let file = StateFile::create(None, geometry, 8).expect("there is memory");
@@ -178,7 +178,9 @@ impl Simulation {
                 return;
             }
         }
-        let slabs = Vec::from_iter((0..SLABS).map(|slab| self.copies_of(slab)));
+        let describe = |it: &Identity| format!("{}: {:?}", it.name, self.duty_of(it));
+        let slabs =
+            Vec::from_iter(self.holders.iter().map(|it| Vec::from_iter(it.iter().map(describe))));
         panic!(
             "G3: the faults are healed, but I/O waits, a copy is missing or a slab is leaked: {slabs:?}"
         );

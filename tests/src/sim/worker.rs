@@ -12,8 +12,8 @@ use swapmeet_volume::machines::{
     Broken, DonorIndex, Lines, Map, QueueSpec, Repairer, Steward, Task,
 };
 
+use super::Bug;
 use super::world::World;
-use super::{Bug, VOLUME};
 
 /// The front end's. That of repair comes after them.
 pub(super) const QUEUES: u16 = 2;
@@ -163,8 +163,7 @@ impl Worker {
             }
             Link::Down => {
                 let generation = self.steward.record().generation;
-                let request = Request::Connect { volume: VOLUME, generation, queue: number };
-                if let Some(connection) = world.dial(&keeper.identity, request) {
+                if let Some(connection) = world.dial(&keeper.identity, generation, number) {
                     keeper.link = Link::Up;
                     queue.connected(donor, connection, world.now);
                 }

@@ -9,8 +9,8 @@ use swapmeet_transport::{Connection, Fault};
 use super::donor::Donor;
 use super::model::Model;
 use super::wire::Pipe;
-use super::worker::Letter;
-use super::{Bug, SLAB_BYTES, VOLUME_BYTES};
+use super::worker::{Letter, QUEUES};
+use super::{Bug, SLAB_BYTES, VOLUME, VOLUME_BYTES};
 
 pub(super) struct World {
     pub(super) now: Instant,
@@ -19,8 +19,10 @@ pub(super) struct World {
     pub(super) donors: Vec<Donor>,
     pub(super) mail: Vec<Letter>,
     pub(super) model: Model,
-    /// With the number of the donor at the far end.
-    pipes: Vec<(usize, Pipe)>,
+    /// With the numbers of the queue and the donor at their ends.
+    pipes: Vec<(u16, usize, Pipe)>,
+    /// A queue whose connections have all failed, and that cannot make new ones.
+    stranded_queue: Option<u16>,
     /// The chance that anything that could happen in a step does.
     pub(super) promptness: f32,
 }
@@ -37,6 +39,7 @@ impl World {
             mail: Vec::new(),
             model,
             pipes: Vec::new(),
+            stranded_queue: None,
             promptness,
         }
     }
@@ -62,33 +65,39 @@ impl World {
     pub(super) fn dial(
         &mut self,
         identity: &Identity,
-        request: Request,
+        generation: u64,
+        queue: u16,
     ) -> Option<Box<dyn Connection>> {
+        let (request, is_stranded) = (
+            Request::Connect { volume: VOLUME, generation, queue },
+            self.stranded_queue == Some(queue),
+        );
         let (bug, now, donor) = (self.bug, self.now, self.donor(identity));
-        if !donor.is(identity) || !donor.hears {
+        if is_stranded || !donor.is(identity) || !donor.hears {
             return None;
         }
         let Ok(Reply::Ticket(ticket)) = donor.answer(request) else { return None };
         let (connection, pipe) =
             donor.gate().filter(|_| donor.is_heard)?.redeem(ticket.token, bug, now)?;
-        self.pipes.push((identity.address.port().into(), pipe));
+        self.pipes.push((queue, identity.address.port().into(), pipe));
         Some(connection)
     }
 
     /// Moves the clock, and some of what is on the network.
     pub(super) fn pass(&mut self, time: Duration) {
         self.now += time;
-        for (number, pipe) in std::mem::take(&mut self.pipes) {
+        for (queue, number, pipe) in std::mem::take(&mut self.pipes) {
             let Donor { hears, is_heard, .. } = self.donors[number];
             let is_due = if pipe.is_halted() { self.is_late_due() } else { self.is_prompt() };
             while hears && is_due && self.rng.u8(..8) > 0 && pipe.carry_request() {}
-            if hears && self.rng.u8(..8) == 0 {
+            // A write that has all but landed early can do no harm by landing late.
+            if hears && self.rng.u8(..if pipe.is_halted() { 100 } else { 8 }) == 0 {
                 pipe.tear(8 * self.rng.usize(..1500));
             }
             if is_heard && self.is_prompt() {
                 pipe.carry_answers();
             }
-            self.pipes.extend(pipe.is_alive().then_some((number, pipe)));
+            self.pipes.extend(pipe.is_alive().then_some((queue, number, pipe)));
         }
         for donor in &mut self.donors {
             let Some(ledger) = &mut donor.ledger else { continue };
@@ -102,9 +111,10 @@ impl World {
 
     /// Does one thing to one donor, or to one connection.
     pub(super) fn meddle(&mut self, is_destructive: bool) {
-        let (number, slabs) = (self.rng.usize(..self.donors.len()), self.rng.u64(..=8));
+        // The last is kept for the healing, which needs a donor that has not been told to stop.
+        let (number, slabs) = (self.rng.usize(..self.donors.len() - 1), self.rng.u64(..=8));
         let donor = &mut self.donors[number];
-        match self.rng.u8(..20) {
+        match self.rng.u8(..22) {
             0..2 => (donor.hears, donor.is_heard) = (false, false),
             2 => donor.hears = false,
             3 => donor.is_heard = false,
@@ -112,7 +122,7 @@ impl World {
             5..8 => self.mend_network(),
             8..11 if !self.pipes.is_empty() => {
                 let fault = [Fault::Local(5), Fault::HungUp][self.rng.usize(..2)];
-                self.pipes[self.rng.usize(..self.pipes.len())].1.fail(fault);
+                self.pipes[self.rng.usize(..self.pipes.len())].2.fail(fault);
             }
             11 => drop(donor.answer(Request::Drain)),
             12 => drop(donor.answer(Request::Lend(slabs * SLAB_BYTES))),
@@ -122,6 +132,11 @@ impl World {
             17 if donor.ledger.is_none() => {
                 let request = Request::Forget(donor.identity.incarnation);
                 self.donors.iter_mut().for_each(|donor| drop(donor.answer(request.clone())));
+            }
+            18..20 => {
+                self.stranded_queue = Some(self.rng.u16(..=QUEUES));
+                let stranded = self.pipes.iter().filter(|it| Some(it.0) == self.stranded_queue);
+                stranded.for_each(|(_, _, pipe)| pipe.fail(Fault::Silent));
             }
             _ if donor.ledger.is_none() => self.start_donor(number, VOLUME_BYTES),
             _ => {}
@@ -140,6 +155,7 @@ impl World {
     }
 
     fn mend_network(&mut self) {
+        self.stranded_queue = None;
         self.donors.iter_mut().for_each(|donor| (donor.hears, donor.is_heard) = (true, true));
     }
 }

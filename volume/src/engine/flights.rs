@@ -105,7 +105,10 @@ impl Flights {
                 IoError::Corrupt
             }));
         }
-        let reachable = sources & copies.on(|donor| cx.links.is_up(donor));
+        // What is read of an unsettled page becomes its content, so no stray write may follow.
+        let is_unsettled = cx.map.checksums.is_unsettled(pages.start);
+        let is_fit = |it| if is_unsettled { cx.links.takes_writes(it) } else { cx.links.is_up(it) };
+        let reachable = sources & copies.on(is_fit);
         self.start(
             Direction::Read,
             pages,

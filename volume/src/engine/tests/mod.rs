@@ -224,6 +224,20 @@ fn a_write_that_timed_out_cannot_overtake_a_later_one() {
 }
 
 #[test]
+fn a_page_is_not_settled_from_a_copy_that_a_timed_out_write_may_yet_change() {
+    let mut world = World::new(2, 1, 1);
+    world.run(Op::Write, 0..1, 1);
+    world.submit(1, 0, Op::Write, 0..1, 2);
+    world.break_link(1, 0, Fault::Silent);
+    world.wait(TIMEOUT);
+    world.advance(1);
+    assert_eq!(world.run(Op::Read, 0..1, 0), WAITING);
+    world.land(0, 4096);
+    world.connect(1, 0);
+    assert_eq!((world.settle(), world.read(0..1)), (DONE, vec![2]));
+}
+
+#[test]
 fn a_scrub_mends_the_copy_that_reads_never_use() {
     let mut world = mirror();
     world.corrupt(1, 5);
