@@ -37,8 +37,8 @@ async fn until_empty(donor: &Donor, key_file: Option<&Path>) {
     while !is_empty() {
         let volumes = donor.ledger().listings();
         log::warn!(
-            "stopping now could lose pages of {}. Staying until other donors have them; a second \
-             signal stops at once",
+            "stopping now could lose pages of {}. Staying until their borrowers have let go; a \
+             second signal stops at once",
             Vec::from_iter(volumes.iter().map(|volume| volume.name.as_str())).join(", ")
         );
         if volumes.iter().any(|volume| volume.host.is_none())

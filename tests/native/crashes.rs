@@ -59,6 +59,30 @@ fn a_forced_detach_after_both_have_died_leaves_the_volume_whole_for_another_host
 }
 
 #[test]
+fn a_parent_keeps_trying_while_something_stops_its_workers() -> Result<()> {
+    let (pool, daemon) = served_volume(&[16; 2], "", "")?;
+    std::fs::remove_file(pool.path("db.nbd"))?;
+    std::fs::write(pool.path("db.nbd"), "in the way")?;
+    daemon.kill_worker()?;
+    wait_until("two have failed", || Ok(daemon.log()?.matches("error: ").count() >= 2))?;
+    std::fs::remove_file(pool.path("db.nbd"))?;
+    wait_until("one serves", || Ok(pool.connect("db").is_ok()))?;
+    pool.connect("db")?.verify(PAGES, 1)
+}
+
+#[test]
+fn a_dead_daemons_state_is_not_taken_for_a_new_volume_of_its_name() -> Result<()> {
+    let (pool, mut daemon) = served_volume(&[16; 2], "", "")?;
+    daemon.kill();
+    pool.run("delete db --force")?;
+    pool.run("create db --size 16M")?;
+    refuses(&pool, "attach db --nbd db.nbd", &["another volume called db", "--force"]);
+    pool.run("detach db --force")?;
+    let _daemon = pool.attach("db", "")?;
+    pool.connect("db")?.verify(PAGES, 0)
+}
+
+#[test]
 fn a_worker_outlives_its_parent() -> Result<()> {
     let (pool, mut daemon) = served_volume(&[16; 2], "", "")?;
     daemon.signal(Signal::KILL)?;

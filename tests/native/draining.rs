@@ -1,5 +1,9 @@
 //! Donors get their memory back without costing a page.
 
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+use std::thread;
+
 use anyhow::Result;
 use swapmeet_lab::{MIB, Signal, State, wait_until};
 
@@ -54,6 +58,35 @@ fn a_drain_that_a_dead_borrower_holds_up_ends_with_its_timeout() -> Result<()> {
     pool.add_donor("b", SPARE)?;
     refuses(&pool, "drain a --timeout 1s", &["time is up", "16 MiB of db"]);
     Ok(())
+}
+
+#[test]
+fn a_donor_that_goes_silent_is_not_taken_for_drained() -> Result<()> {
+    let (mut pool, mut daemon) = served_volume(&[16], "--copies 1", "")?;
+    daemon.kill();
+    pool.add_donor("b", SPARE)?;
+    pool.join = pool.donors[1].line.clone();
+    thread::scope(|scope| {
+        scope.spawn(|| refuses(&pool, "drain a --timeout 3s", &["donor a does not answer"]));
+        wait_until("it drains", || Ok(pool.survey()?.donors[0].state == "draining"))?;
+        pool.donors[0].signal(Signal::STOP)
+    })?;
+    assert!(!pool.swapmeet("drain a --check").output()?.status.success());
+    Ok(())
+}
+
+#[test]
+fn a_volume_whose_drain_is_killed_can_be_attached() -> Result<()> {
+    let (mut pool, _daemon) = served_volume(&[16], "--copies 1", "")?;
+    pool.run("detach db")?;
+    pool.add_donor("b", SPARE)?;
+    let mut drain = pool.swapmeet("drain a").stderr(Stdio::piped()).spawn()?;
+    let mut log = BufReader::new(drain.stderr.take().unwrap()).lines();
+    assert!(log.any(|line| line.is_ok_and(|line| line.contains("taking on donor b"))));
+    drain.kill()?;
+    drain.wait()?;
+    let _daemon = pool.attach("db", "")?;
+    pool.connect("db")?.verify(PAGES, 1)
 }
 
 #[test]

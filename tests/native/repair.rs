@@ -89,6 +89,30 @@ fn forgetting_a_dead_donor_frees_a_detached_volume_from_it() -> Result<()> {
 }
 
 #[test]
+fn a_detach_that_needs_a_dead_donor_goes_on_once_that_is_forgotten() -> Result<()> {
+    let (mut pool, _daemon) = served_volume(&[8; 2], "--copies 1", "")?;
+    pool.donors[1].kill();
+    refuses(&pool, "detach db --force", &["needs donors", "forget"]);
+    pool.run("forget b --yes")?;
+    let _daemon = pool.attach("db", "")?;
+    let mut export = pool.connect("db")?;
+    assert_eq!(PAGES.filter(|&page| export.verify(page..page + 1, 1).is_ok()).count(), 2048);
+    Ok(())
+}
+
+#[test]
+fn a_forgotten_donor_that_comes_back_gets_nothing() -> Result<()> {
+    let pool = crate::pool(&[16, 64])?;
+    pool.donors[1].signal(Signal::STOP)?;
+    pool.run("forget b --yes")?;
+    pool.donors[1].signal(Signal::CONT)?;
+    wait_until("it is back", || Ok(pool.survey()?.donors.len() == 2))?;
+    pool.run("create db --size 16M --copies 1")?;
+    assert_eq!(pool.survey()?.volumes[0].donors, ["a"]);
+    Ok(())
+}
+
+#[test]
 fn io_fails_after_the_io_timeout_and_works_again_when_the_donors_do() -> Result<()> {
     let (pool, _daemon) = served_volume(&[16; 2], "", "--io-timeout 500ms")?;
     pool.donors.iter().try_for_each(|donor| donor.signal(Signal::STOP))?;

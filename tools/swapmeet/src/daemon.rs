@@ -17,7 +17,6 @@ use tokio::time::sleep;
 use crate::front::{Front, Site};
 use crate::run_dir::{Claim, RunDir};
 use crate::socket::{self, Answer, Caller, Question, Report};
-use crate::worker::TryAgain;
 use crate::{output, swap_area};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -82,7 +81,7 @@ impl Daemon {
             false => match Front::start(site, &daemon.ears.name, &daemon.volume, queues).await {
                 Ok(front) => daemon.serve(front, priority).await,
                 // Its pages are wanted by a device that is waiting.
-                Err(error) if daemon.volume.has_opened() => return Err(error.context(TryAgain)),
+                Err(error) if daemon.volume.has_opened() => return Err(error),
                 Err(error) => Err(error),
             },
         };

@@ -86,11 +86,11 @@ fn main() -> ExitCode {
         Command::Keygen { file } => key_file::create(&file).map_err(Into::into),
         Command::SwapArea(args) => swap_area::run(&args),
     };
-    let error = outcome.as_ref().err();
-    if let Some(parent::Exit(code)) = error.and_then(anyhow::Error::downcast_ref) {
-        return ExitCode::from(*code);
+    match outcome.as_ref().err().and_then(anyhow::Error::downcast_ref) {
+        Some(parent::Exit(code)) => {
+            log::logger().flush();
+            ExitCode::from(*code)
+        }
+        None => logging::exit_code(outcome),
     }
-    let may_try_again = error.is_some_and(anyhow::Error::is::<worker::TryAgain>);
-    let code = logging::exit_code(outcome);
-    if may_try_again { parent::TRY_AGAIN.into() } else { code }
 }

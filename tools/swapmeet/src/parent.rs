@@ -5,7 +5,7 @@
 
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
@@ -13,6 +13,7 @@ use std::{env, fmt};
 
 use anyhow::{Context, anyhow};
 use rustix::process::{Pid, Signal, kill_process};
+use serde::{Deserialize, Serialize};
 use swapmeet_host::StopSignals;
 use swapmeet_volume::{Access, StateFile};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -24,12 +25,18 @@ use crate::output;
 
 /// Set in a worker's environment.
 const WORKER: &str = "SWAPMEET_WORKER";
-/// A worker that could not take over, and has changed nothing, exits with this.
-pub(crate) const TRY_AGAIN: u8 = 75;
 /// Between workers that die before they are ready.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-type Briefing = (Vec<SocketAddr>, String, Option<IpAddr>);
+/// What a parent hands its worker.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Briefing {
+    join: Vec<SocketAddr>,
+    key: String,
+    local: Option<IpAddr>,
+    /// Whether an earlier worker of this parent had the volume.
+    pub(crate) is_replacement: bool,
+}
 
 /// The status of a worker that has said what went wrong.
 #[derive(Debug)]
@@ -46,46 +53,51 @@ struct Parent<'a> {
     owes_a_stop: bool,
 }
 
-/// What the parent has handed over, if this process is a worker.
-pub(crate) fn briefing() -> anyhow::Result<Option<Access>> {
-    if env::var_os(WORKER).is_none() {
-        return Ok(None);
+impl Briefing {
+    /// `None` unless this process is a worker.
+    pub(crate) fn receive() -> anyhow::Result<Option<Self>> {
+        let briefing =
+            env::var_os(WORKER).map(|_| serde_json::from_reader(io::stdin().take(1 << 20)));
+        briefing.transpose().with_context(|| format!("unset {WORKER}, because this is no worker"))
     }
-    let (join, key, local): Briefing = serde_json::from_reader(io::stdin().take(1 << 20))
-        .with_context(|| format!("unset {WORKER}, because this is no worker"))?;
-    Ok(Some(Access { join, key: key.parse()?, local }))
+
+    pub(crate) fn access(&self) -> anyhow::Result<Access> {
+        Ok(Access { join: self.join.clone(), key: self.key.parse()?, local: self.local })
+    }
 }
 
 /// Runs workers until one ends by its own choice.
-pub(crate) async fn supervise(access: Access, state_path: &Path) -> anyhow::Result<()> {
-    let briefing =
-        serde_json::to_vec::<Briefing>(&(access.join, access.key.to_text(), access.local))?;
+pub(crate) async fn supervise(
+    Access { join, key, local }: Access,
+    state_path: &Path,
+) -> anyhow::Result<()> {
+    let mut briefing = Briefing { join, key: key.to_text(), local, is_replacement: false };
     // This loads the RDMA libraries, so that they are in RAM for every worker.
     let _ = swapmeet_transport::rdma::check_devices();
     let signals = StopSignals::catch()?;
     let mut parent =
         Parent { state_path, state: None, signals, location: None, owes_a_stop: false };
     loop {
-        let (status, was_ready) = match parent.run_worker(&briefing).await {
-            Err(error) if parent.location.is_none() => {
-                return Err(anyhow!("cannot start a worker: {error}"));
-            }
-            outcome => outcome.unwrap_or((ExitStatus::from_raw(i32::from(TRY_AGAIN) << 8), false)),
-        };
+        let outcome = parent.run_worker(&serde_json::to_vec(&briefing)?).await;
         parent.hold_state();
-        match status.code().map(|code| u8::try_from(code).unwrap_or(1)) {
-            Some(0) => return Ok(()),
-            Some(TRY_AGAIN) if parent.location.is_some() => {}
-            Some(code) => return Err(Exit(if code == TRY_AGAIN { 1 } else { code }).into()),
-            None if parent.state.is_some() => {
-                log::warn!("the worker ended with {status}. Starting another")
+        // Whatever stopped it from taking over may pass, and a device is waiting.
+        let is_needed = briefing.is_replacement && parent.state.is_some();
+        match outcome.map(|(status, was_ready)| (status.code(), was_ready)) {
+            Ok((Some(0), _)) => return Ok(()),
+            Ok((_, false)) if is_needed => sleep(RETRY_INTERVAL).await,
+            Err(error) if is_needed => {
+                log::warn!("cannot start a worker yet: {error}");
+                sleep(RETRY_INTERVAL).await;
             }
-            None if parent.location.is_some() => return Ok(()),
-            None => return Err(anyhow!("the worker ended with {status} before it had a volume")),
+            Ok((Some(code), _)) => return Err(Exit(code.try_into().unwrap_or(1)).into()),
+            Ok((None, _)) if parent.state.is_some() => {
+                log::warn!("the worker has died. Starting another")
+            }
+            Ok((None, _)) if parent.location.is_some() => return Ok(()),
+            Ok((None, _)) => return Err(anyhow!("the worker was killed before it had a volume")),
+            Err(error) => return Err(anyhow!("cannot start a worker: {error}")),
         }
-        if !was_ready {
-            sleep(RETRY_INTERVAL).await;
-        }
+        briefing.is_replacement = true;
     }
 }
 

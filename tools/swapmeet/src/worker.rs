@@ -8,13 +8,13 @@ use swapmeet_nbd_target as nbd;
 use swapmeet_protocol::limits::MAX_QUEUES;
 use swapmeet_protocol::{Kind, Name};
 use swapmeet_ublk_target::{self as ublk, Prepared};
-use swapmeet_volume::{Access, Queue, Serving, Volume};
+use swapmeet_volume::{Access, Pool, Queue, Serving, Volume};
 
 use crate::commands::control;
 use crate::daemon::{Daemon, Ears};
 use crate::flags::{self, ServeFlags};
 use crate::front::Site;
-use crate::parent;
+use crate::parent::{self, Briefing};
 
 const TMPFS_MAGIC: u32 = 0x0102_1994;
 const RAMFS_MAGIC: u32 = 0x8584_58f6;
@@ -36,7 +36,7 @@ impl Job<'_> {
         &self,
         start: impl AsyncFnOnce(&mut Ears, Access, Serving) -> anyhow::Result<(Volume, Vec<Queue>)>,
     ) -> anyhow::Result<()> {
-        let (access, is_nbd) = (parent::briefing()?, self.nbd_socket.is_some());
+        let (briefing, is_nbd) = (Briefing::receive()?, self.nbd_socket.is_some());
         let serving =
             self.serve.serving(self.name, if is_nbd { MAX_QUEUES } else { ublk::max_queues() })?;
         let prepared = match self.nbd_socket {
@@ -46,7 +46,7 @@ impl Job<'_> {
             }
         };
         control(async {
-            let Some(access) = access else {
+            let Some(briefing) = briefing else {
                 // Workers inherit this, and need it from their first moment.
                 match &prepared {
                     Err((_, Err(error))) => log::warn!("do not swap to this export: {error}"),
@@ -63,9 +63,9 @@ impl Job<'_> {
                 Ok(prepared) => Site::Ublk(prepared),
                 Err((path, _)) => Site::Nbd(nbd::Socket::bind(path)?),
             };
-            let volume = match self.recover(&access, &serving).await? {
+            let volume = match self.recover(&briefing, &serving).await? {
                 Some(volume) => volume,
-                None => start(&mut ears, access, serving).await?,
+                None => start(&mut ears, briefing.access()?, serving).await?,
             };
             Daemon::run(ears, volume, site, self.priority).await
         })
@@ -73,21 +73,31 @@ impl Job<'_> {
 
     async fn recover(
         &self,
-        access: &Access,
+        briefing: &Briefing,
         serving: &Serving,
     ) -> anyhow::Result<Option<(Volume, Vec<Queue>)>> {
-        let recovered = Volume::recover(access.clone(), serving.clone()).await;
-        let Some((volume, queues)) =
-            recovered.map_err(|error| anyhow::Error::new(error).context(TryAgain))?
+        let Some((mut volume, queues)) =
+            Volume::recover(briefing.access()?, serving.clone()).await?
         else {
             self.warn_of_a_disk();
             return Ok(None);
         };
         let (name, kind) = (self.name, volume.kind());
-        ensure!(
-            (kind == Kind::Swap) == self.priority.is_some(),
-            "{name} is a {kind} volume whose daemon has died. Run that command again, or use `swapmeet detach {name} --force`"
-        );
+        if !briefing.is_replacement {
+            if volume.is_ending() {
+                volume.end().await?;
+                return Ok(None);
+            }
+            let is_replaced = async || {
+                let pool = Pool::find(briefing.access().ok()?).await.ok()?;
+                Some(pool.has_replaced(name, volume.id()))
+            };
+            ensure!(
+                (kind == Kind::Swap) == self.priority.is_some()
+                    && (kind == Kind::Swap || is_replaced().await != Some(true)),
+                "another volume called {name} was being served here when its daemon died. Clear it away with `swapmeet detach {name} --force`"
+            );
+        }
         log::info!("taking {name} over from a worker that has died");
         Ok(Some((volume, queues)))
     }
@@ -101,16 +111,6 @@ impl Job<'_> {
                 "{dir:?} is not in RAM, so swap could deadlock on it. Give --run-dir a tmpfs"
             );
         }
-    }
-}
-
-/// Marks an error that has left the volume and its device as a dead worker had left them.
-#[derive(Debug)]
-pub(crate) struct TryAgain;
-
-impl std::fmt::Display for TryAgain {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("cannot take over from the last worker")
     }
 }
 

@@ -66,10 +66,7 @@ impl Driver {
     fn start(&mut self, task: Task) {
         match task {
             Task::Survey => {
-                let mut access = self.shared.access.clone();
-                access.join.extend(
-                    self.shared.steward.borrow().record().donors.iter().map(|it| it.address),
-                );
+                let mut access = self.shared.access_by_donors();
                 access.join.extend(&self.last_survey);
                 self.work.push(Pool::survey(access).map(Outcome::Surveyed).boxed_local());
             }

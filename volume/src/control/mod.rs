@@ -27,7 +27,7 @@ use self::shared::{Port, Shared};
 use crate::lines::QueueSpec;
 use crate::map::{DonorIndex, Map, StateFile};
 use crate::steward::{Ending, Notes, Steward};
-use crate::{Access, Geometry, Grants, Queue, Status, VolumeError};
+use crate::{Access, Geometry, Grants, Pool, Queue, Status, VolumeError};
 
 /// The seats that a volume has beyond twice its first donors.
 const SPARE_SEATS: usize = 48;
@@ -118,7 +118,7 @@ impl Volume {
         let Some(path) = serving.state_file.clone() else { return Ok(None) };
         let unreadable = |error| VolumeError::BadStateFile(path.clone(), error);
         let Some(file) = StateFile::open(&path).map_err(unreadable)? else { return Ok(None) };
-        let notes =
+        let mut notes =
             Notes::read(&file).ok_or_else(|| unreadable(io::Error::other("it is damaged")))?;
         // On a disk, the file outlasts the boot, but not all that was written to it does.
         if notes.record.host().is_none_or(|host| host.boot_id != swapmeet_host::identity().boot_id)
@@ -126,6 +126,10 @@ impl Volume {
             return Ok(None);
         }
         serving.queues = notes.queues;
+        // A volume that had no front end was attached only to be moved.
+        if notes.queues == 0 && notes.ending == Ending::NotBegun {
+            notes.ending = Ending::Begun;
+        }
         let map = Arc::new(Map::new(file, serving.queues + 1));
         let steward = Steward::succeed(map.clone(), notes, Instant::now());
         let (volume, queues, driver) =
@@ -191,7 +195,13 @@ impl Volume {
         }
         self.shared.steward.borrow_mut().begin_ending();
         match self.kind() {
-            Kind::Named => self.hand_back().await?,
+            Kind::Named if self.hand_back().await.is_ok() => {}
+            Kind::Named => {
+                // The donors that it needs may have been forgotten.
+                let donors = Pool::survey(self.shared.access_by_donors()).await;
+                self.shared.steward.borrow_mut().surveyed(donors, Instant::now());
+                self.hand_back().await?;
+            }
             Kind::Swap => self.release().await,
         }
         self.serving.remove_state();

@@ -35,6 +35,13 @@ impl Shared {
         (steward.record().volume, steward.record().generation)
     }
 
+    /// The way to the pool, by the volume's own donors too.
+    pub(super) fn access_by_donors(&self) -> Access {
+        let mut access = self.access.clone();
+        access.join.extend(self.steward.borrow().donors().filter(|it| it.2).map(|it| it.1.address));
+        access
+    }
+
     pub(super) fn status(&self) -> Status {
         let mut held_bytes = vec![0; self.map.seats()];
         for (number, slab) in self.map.slabs().enumerate() {

@@ -104,6 +104,11 @@ impl<'a> Slab<'a> {
         });
     }
 
+    /// Drops the copy that is being rebuilt, unless it has become current meanwhile.
+    pub(crate) fn cancel_rebuild(self) {
+        self.change(|copies| Some(Copies { rebuilding: CopySet::NONE, ..copies }));
+    }
+
     /// Drops `copies`, if the current ones that would be left are `enough`. That is one atomic step,
     /// so two threads cannot each drop the copy that the other counts on.
     pub fn drop_if(self, copies: CopySet, enough: impl Fn(CopySet) -> bool) -> bool {

@@ -117,6 +117,7 @@ impl Pool {
             is_last_resort: donor.identity().zone == spec.zone,
         };
         let (places, offers): (Vec<_>, Vec<_>) = (self.present.iter().map(offer).enumerate())
+            .filter(|&(place, _)| !self.is_gone(self.present[place].identity()))
             .filter(|(_, offer)| kind == Kind::Named || !offer.is_last_resort)
             .unzip();
         let placement = place(&offers, geometry.slabs() as u64, copies.into());

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
-use swapmeet_protocol::{Identity, Incarnation, Kind, Layout, Name, Record, Request, SlabCopy};
+use swapmeet_protocol::{
+    Duty, Identity, Incarnation, Kind, Layout, Name, Record, Request, SlabCopy,
+};
 
 use super::{Pool, Present, blame};
 use crate::VolumeError;
@@ -17,6 +19,10 @@ pub struct Outlook {
     pub shortfall_bytes: u64,
     /// The volumes that they have any of.
     pub volumes: Vec<Stake>,
+    /// Those of them that do not answer, and so may hold more than is known.
+    pub silent: Vec<Name>,
+    /// Those of them that have not been told to drain, or have since been told to lend.
+    pub lending: Vec<Name>,
 }
 
 /// One volume's part in an [`Outlook`].
@@ -76,13 +82,19 @@ impl Pool {
 
     /// What it would mean to do without `leaving`.
     pub async fn without(&mut self, leaving: &[Identity]) -> Outlook {
-        let (going, staying): (Vec<_>, Vec<_>) = self
+        let donors = self
             .present
             .iter()
             .map(|it| &it.session.donor)
-            .partition(|it| leaving.contains(&it.identity));
+            .filter(|it| !self.is_gone(&it.identity));
+        let (going, staying): (Vec<_>, Vec<_>) =
+            donors.partition(|it| leaving.contains(&it.identity));
+        let silent = leaving.iter().filter(|it| self.place_of(it).is_none() && !self.is_gone(it));
+        let lending = going.iter().filter(|it| it.duty == Duty::Lending);
         let mut outlook = Outlook {
             held_bytes: going.iter().map(|it| it.held_bytes).sum(),
+            silent: silent.map(|it| it.name.clone()).collect(),
+            lending: lending.map(|it| it.identity.name.clone()).collect(),
             ..Outlook::default()
         };
         let mut rooms = BTreeMap::from_iter(

@@ -40,6 +40,11 @@ impl Standing {
 }
 
 impl Pool {
+    /// Whether `name` now belongs to another named volume than `volume`.
+    pub fn has_replaced(&self, name: &Name, volume: VolumeId) -> bool {
+        self.id_of(name).is_ok_and(|found| found != volume)
+    }
+
     /// Sees only those volumes called `name` that `donor` has a part of.
     pub async fn narrow(&mut self, name: &Name, donor: &Name) -> Result<(), VolumeError> {
         self.find_all().await?;

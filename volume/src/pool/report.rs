@@ -80,7 +80,16 @@ impl Pool {
             .chain(records.iter().flat_map(|record| &record.donors))
             .filter(|donor| !self.is_gone(donor))
             .map(PoolDonor::down);
-        let present = self.present.iter().map(|donor| PoolDonor::present(&donor.session.donor));
+        let present = self.present.iter().map(|donor| match self.is_gone(donor.identity()) {
+            false => PoolDonor::present(&donor.session.donor),
+            true => {
+                log::warn!(
+                    "donor {} was forgotten, and is not used until it restarts",
+                    donor.identity()
+                );
+                PoolDonor::down(donor.identity())
+            }
+        });
         let by_address = BTreeMap::from_iter(heard_of.chain(present).map(|it| (it.address, it)));
         let mut donors: Vec<_> = by_address.into_values().collect();
         donors.sort_by(|one, other| one.name.cmp(&other.name));

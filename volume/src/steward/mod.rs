@@ -22,7 +22,7 @@ use swapmeet_protocol::{
 pub use self::notes::{Ending, Notes};
 use self::plan::Market;
 use self::seat::{Errand, Phase, Seat};
-use crate::map::{CopySet, DonorIndex, Location, Map};
+use crate::map::{CopySet, DonorIndex, Location, Map, Slab};
 
 const BUSY_TICK: Duration = Duration::from_millis(10);
 const IDLE_TICK: Duration = Duration::from_millis(250);
@@ -216,9 +216,7 @@ impl Steward {
 
     /// Nothing is rebuilt from now on, so donors with no current copy are let go.
     pub(crate) fn begin_ending(&mut self) {
-        for slab in self.map.slabs() {
-            slab.drop_if(slab.copies().rebuilding, |_| true);
-        }
+        self.map.slabs().for_each(Slab::cancel_rebuild);
         let held = self.copies_held();
         (0..held.len())
             .filter(|&seat| held[seat] == 0)
@@ -381,7 +379,7 @@ impl Steward {
         self.recorded = self.map.slabs().map(|slab| slab.state()).collect();
         let places: Vec<_> =
             (0..self.seats.len()).map(|donor| self.place_in_record(DonorIndex(donor))).collect();
-        let describe = |slab: crate::map::Slab<'_>| {
+        let describe = |slab: Slab<'_>| {
             let copies = slab.copies();
             let describe = |(copy, Location { donor, region }): (CopySet, _)| SlabCopy {
                 donor: places[donor.0],

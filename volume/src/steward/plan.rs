@@ -98,7 +98,9 @@ impl Steward {
             let is_in_vain = is_lost
                 || sound.len() >= wanted
                 || !(copies.rebuilding & (away | leaving)).is_empty();
-            slab.drop_if(copies.rebuilding, |_| is_in_vain);
+            if is_in_vain {
+                slab.cancel_rebuild();
+            }
             self.market.rebuilds += 1;
         } else if copies.current.len() > wanted {
             let worst = (copies.current & away)

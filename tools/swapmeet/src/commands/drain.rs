@@ -9,11 +9,12 @@ use futures_util::future::{LocalBoxFuture, Shared};
 use indicatif::{ProgressBar, ProgressStyle};
 use swapmeet_host::{PoolFlags, StopSignals, parse_duration};
 use swapmeet_protocol::{Bytes, Identity, Name};
-use swapmeet_volume::{Access, Outlook, Pool, Volume, VolumeError};
+use swapmeet_volume::{Access, Outlook, Pool, Serving, Volume, VolumeError};
 use tokio::time::sleep;
 
 use crate::flags::{self, Limit};
 use crate::output;
+use crate::run_dir::RunDir;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// Room comes and goes while slabs move, so a shortfall counts only after so many polls in a row.
@@ -39,9 +40,13 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     pool: PoolFlags,
+
+    #[command(flatten)]
+    run_dir: RunDir,
 }
 
-struct Drain {
+struct Drain<'a> {
+    run_dir: &'a RunDir,
     access: Access,
     donors: Vec<Identity>,
     /// Ends when the user has had enough, with the reason.
@@ -70,7 +75,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
             "moving {wide_bar} {binary_bytes} of {binary_total_bytes}",
         )?;
         let progress = ProgressBar::new(outlook.held_bytes).with_style(style);
-        let drain = Drain { access, donors, patience, progress };
+        let drain = Drain { run_dir: &args.run_dir, access, donors, patience, progress };
         if args.only_detached {
             drain.move_detached(&outlook).await
         } else {
@@ -80,6 +85,9 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 fn check(outlook: &Outlook) -> anyhow::Result<()> {
+    if let Some(donor) = outlook.silent.first() {
+        bail!("there is no telling, because donor {donor} does not answer. Try again when it does");
+    }
     let at_risk = outlook.volumes.iter().filter(|volume| volume.at_risk_bytes > 0);
     let at_risk: Vec<_> =
         at_risk.map(|it| format!("{} of {}", Bytes(it.at_risk_bytes), it.name)).collect();
@@ -102,7 +110,7 @@ async fn patience(mut signals: StopSignals, timeout: Limit) -> &'static str {
     }
 }
 
-impl Drain {
+impl Drain<'_> {
     async fn run(self, mut pool: Pool, first: &Outlook) -> anyhow::Result<()> {
         ensure!(first.shortfall_bytes == 0, shortfall(first));
         for donor in &self.donors {
@@ -113,10 +121,15 @@ impl Drain {
         let mut short_polls = 0;
         loop {
             let outlook = self.look().await?;
-            if outlook.held_bytes == 0 && outlook.volumes.is_empty() {
+            if outlook.held_bytes == 0 && outlook.volumes.is_empty() && outlook.silent.is_empty() {
                 self.progress.finish_and_clear();
                 log::info!("drained. `swapmeet lend` brings a donor back into use");
                 return Ok(());
+            }
+            if let Some(donor) = outlook.lending.first() {
+                bail!(
+                    "donor {donor} has been told to lend again. Drain it anew if that was a mistake"
+                );
             }
             short_polls = if outlook.shortfall_bytes > 0 { short_polls + 1 } else { 0 };
             ensure!(short_polls < SHORT_POLLS, shortfall(&outlook));
@@ -124,8 +137,7 @@ impl Drain {
             tokio::select! {
                 biased;
                 reason = self.patience.clone() => {
-                    let left = Vec::from_iter(outlook.volumes.iter().map(|it| it.name.as_str())).join(", ");
-                    bail!("{reason}, with {} of {left} still to move. The donors go on draining", Bytes(outlook.held_bytes));
+                    bail!("{reason}, and {}. The donors go on draining", what_is_left(&outlook));
                 }
                 () = sleep(POLL_INTERVAL) => {}
             }
@@ -158,7 +170,12 @@ impl Drain {
     /// Attaches a volume with no front end, for as long as its steward has work.
     async fn stand_in(&self, name: &Name) -> Result<(), VolumeError> {
         let locked = Pool::find(self.access.clone()).await?.lock(name).await?;
-        let (mut volume, _) = Volume::attach(locked, flags::unattended()).await?;
+        // If this process is killed, `attach` or `detach --force` on this host finds the state.
+        let claim = self.run_dir.claim(name).map(|(claim, _)| claim);
+        let state_file =
+            Some(self.run_dir.state_file(name)).filter(|it| claim.is_ok() && !it.exists());
+        let (mut volume, _) =
+            Volume::attach(locked, Serving { state_file, ..flags::unattended() }).await?;
         while !volume.is_at_rest() && self.patience.clone().now_or_never().is_none() {
             sleep(POLL_INTERVAL).await;
             let _only_for_the_progress_bar = self.look().await;
@@ -177,4 +194,15 @@ fn shortfall(outlook: &Outlook) -> String {
     format!(
         "the other donors are {bytes} short of the room that it takes. Add a donor, or use `swapmeet lend`"
     )
+}
+
+fn what_is_left(outlook: &Outlook) -> String {
+    let volumes = Vec::from_iter(outlook.volumes.iter().map(|it| it.name.as_str())).join(", ");
+    match outlook.silent.first() {
+        Some(donor) => format!("donor {donor} does not answer"),
+        None => format!(
+            "{} of {volumes} is still there, for their borrowers to move",
+            Bytes(outlook.held_bytes)
+        ),
+    }
 }

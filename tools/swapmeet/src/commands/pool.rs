@@ -33,7 +33,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let unwell: Vec<_> = unwell.map(|it| format!("{} is {}", it.name, it.state)).collect();
     ensure!(
         !args.check || unwell.is_empty(),
-        "{}. Bring back the donors that are down",
+        "{}. `swapmeet status` on its host says why. One that is detached is repaired when attached",
         unwell.join(", ")
     );
     Ok(())

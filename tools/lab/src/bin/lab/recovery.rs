@@ -63,8 +63,9 @@ fn time_repair(programs: &Path) -> Result<Duration> {
         thread::sleep(Duration::from_millis(1));
     }
     let start = Instant::now();
-    while pool.status("db")?.repair_bytes > 0 {
-        thread::sleep(Duration::from_millis(25));
+    // Asking costs CPU that repair would use, so this asks more often only toward the end.
+    while let left_bytes @ 1.. = pool.status("db")?.repair_bytes {
+        thread::sleep(Duration::from_nanos(left_bytes / 2));
     }
     Ok(start.elapsed())
 }
