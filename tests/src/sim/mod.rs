@@ -181,9 +181,7 @@ impl Simulation {
         let describe = |it: &Identity| format!("{}: {:?}", it.name, self.duty_of(it));
         let slabs =
             Vec::from_iter(self.holders.iter().map(|it| Vec::from_iter(it.iter().map(describe))));
-        panic!(
-            "G3: the faults are healed, but I/O waits, a copy is missing or a slab is leaked: {slabs:?}"
-        );
+        panic!("G3: after healing, I/O waits, a copy is missing or a slab is leaked: {slabs:?}");
     }
 
     fn is_idle(&self) -> bool {
@@ -214,12 +212,10 @@ impl Simulation {
             for dropped in self.holders[slab].iter().filter(|it| !holders.contains(it)) {
                 let is_justified = match self.duty_of(dropped) {
                     None => true,
+                    // The copy that it left to may have died just after it was last heard.
+                    Some(Duty::Stopping) if self.holders[slab].len() > 1 => true,
                     Some(_) if holders.is_empty() => false,
-                    Some(duty) => {
-                        duty == Duty::Stopping
-                            || may_write(slab)
-                            || self.holders[slab].len() as u64 > self.copies
-                    }
+                    Some(_) => may_write(slab) || self.holders[slab].len() as u64 > self.copies,
                 };
                 assert!(is_justified, "G2: slab {slab} lost its copy on {dropped} for no reason");
             }

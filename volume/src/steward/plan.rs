@@ -137,7 +137,14 @@ impl Steward {
             };
         let stopping = copies.each(copies.current & copies.on(is_stopping));
         if let Some((copy, _)) = stopping.min_by_key(|(_, copy)| copy.donor) {
-            let others = self.map.usable(copies);
+            // A link can seem up for seconds after its donor has died, and the survey is more recent.
+            let has_answered = |donor: DonorIndex| {
+                let seat = self.seats[donor.0].as_ref();
+                seat.is_some_and(|seat| {
+                    self.market.donors.iter().any(|it| it.identity == seat.identity)
+                })
+            };
+            let others = self.map.usable(copies) & copies.on(has_answered);
             self.map.slab(*slab).drop_if(copy, |left| !(left & others).is_empty());
         }
     }
