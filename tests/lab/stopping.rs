@@ -26,6 +26,7 @@ fn stopping_loses_no_page_and_leaves_nothing_behind() -> Result<()> {
         );
         expect_no_failed_request(lab.borrower())?;
         check!((lab, &mut pool) =>
+            sigint_under_load_ends_it_cleanly,
             a_memserver_in_use_ends_only_on_a_second_signal,
             a_forced_detach_fails_the_waiting_io,
         );
@@ -82,6 +83,16 @@ fn a_failed_swapoff_leaves_the_volume_serving((lab, pool): (&Lab, &Pool)) -> Res
     assert_eq!(swap.status()?.state, State::Healthy);
     workload.finish(lab)?;
     swap.detach()?;
+    expect_nothing_left(lab, pool)
+}
+
+fn sigint_under_load_ends_it_cleanly((lab, pool): (&Lab, &mut Pool)) -> Result<()> {
+    let mut swap = pool.raw_device(WHOLE_POOL)?;
+    let mut load = swap.start("write", 0..8192, 1)?;
+    wait_until("it has begun", || Ok(swap.status()?.written_bytes > MIB))?;
+    swap.daemon.signal(Signal::INT)?;
+    swap.daemon.succeed()?;
+    load.wait(PATIENCE)?;
     expect_nothing_left(lab, pool)
 }
 

@@ -116,7 +116,7 @@ fn endure(swap: &Swap) -> Result<()> {
     let faults = major_faults(swap.borrower, swap.status()?.worker_pid)?;
     overload(swap.borrower)?;
     assert_eq!(major_faults(swap.borrower, swap.status()?.worker_pid)?, faults);
-    assert_eq!(swap.status()?.queue_allocations, 0);
+    assert_eq!((swap.status()?.queue_allocations, swap.daemon_memory("VmSwap")?), (0, 0));
     Ok(())
 }
 

@@ -16,7 +16,7 @@ use crate::process::{Output, PATIENCE, Process};
 use crate::qemu::{Machine, Qemu};
 use crate::switch::Link;
 
-/// A machine in the lab. Its commands run as root, in `sh`, with the programs under test on the path.
+/// A machine in the lab. Its commands run as root, in `sh`, and find the programs under test.
 pub struct Guest {
     machine: Machine,
     qemu: Mutex<Qemu>,

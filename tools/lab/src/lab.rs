@@ -32,7 +32,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// A small borrower, and donors that can each lend 384 MiB.
+    /// A small borrower, and donors that can each lend twice its RAM.
     pub const fn with_donors(donors: u8) -> Self {
         Self { borrower_mib: 208, borrower_cpus: 2, parallel_cpus: false, donors, donor_mib: 640 }
     }

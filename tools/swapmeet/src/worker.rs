@@ -1,4 +1,4 @@
-//! What `swap` and `attach` have in common: a parent, and a worker that starts a volume or takes over.
+//! What `swap` and `attach` have in common: a parent, and a worker that starts or takes over.
 
 use std::path::Path;
 
@@ -30,38 +30,28 @@ pub(crate) struct Job<'a> {
     pub(crate) serve: &'a ServeFlags,
 }
 
+/// A block device is refused without every protection. An export goes on with what it gets.
+enum Hardened<'a> {
+    ForUblk(Prepared),
+    ForNbd(&'a Path, Result<(), harden::HardenError>),
+}
+
 impl Job<'_> {
     /// `start` makes the volume, where there is none to take over.
     pub(crate) fn run(
         &self,
         start: impl AsyncFnOnce(&mut Ears, Access, Serving) -> anyhow::Result<(Volume, Vec<Queue>)>,
     ) -> anyhow::Result<()> {
-        let (briefing, is_nbd) = (Briefing::receive()?, self.nbd_socket.is_some());
-        let serving =
-            self.serve.serving(self.name, if is_nbd { MAX_QUEUES } else { ublk::max_queues() })?;
-        let prepared = match self.nbd_socket {
-            None => Ok(ublk::check_host().and_then(|()| Prepared::new(serving.buffer_bytes()))?),
-            Some(path) => {
-                Err((path, harden_if_allowed(serving.buffer_bytes() + nbd::MAX_MEMORY_BYTES)))
-            }
-        };
+        let briefing = Briefing::receive()?;
+        let max_queues = if self.nbd_socket.is_some() { MAX_QUEUES } else { ublk::max_queues() };
+        let serving = self.serve.serving(self.name, max_queues)?;
+        let hardened = self.harden(&serving)?;
         control(async {
-            let Some(briefing) = briefing else {
-                // Workers inherit this, and need it from their first moment.
-                match &prepared {
-                    Err((_, Err(error))) => log::warn!("do not swap to this export: {error}"),
-                    _ => harden::reach_into_reserve(),
-                }
-                return parent::supervise(
-                    flags::access(self.pool)?,
-                    &self.serve.run_dir.state_file(self.name),
-                )
-                .await;
-            };
+            let Some(briefing) = briefing else { return self.supervise(&hardened).await };
             let mut ears = Ears::open(&self.serve.run_dir, self.name)?;
-            let site = match prepared {
-                Ok(prepared) => Site::Ublk(prepared),
-                Err((path, _)) => Site::Nbd(nbd::Socket::bind(path)?),
+            let site = match hardened {
+                Hardened::ForUblk(prepared) => Site::Ublk(prepared),
+                Hardened::ForNbd(path, _) => Site::Nbd(nbd::Socket::bind(path)?),
             };
             let volume = match self.recover(&briefing, &serving).await? {
                 Some(volume) => volume,
@@ -69,6 +59,26 @@ impl Job<'_> {
             };
             Daemon::run(ears, volume, site, self.priority).await
         })
+    }
+
+    fn harden(&self, serving: &Serving) -> anyhow::Result<Hardened<'_>> {
+        let Some(path) = self.nbd_socket else {
+            ublk::check_host()?;
+            return Ok(Hardened::ForUblk(Prepared::new(serving.buffer_bytes())?));
+        };
+        harden::abort_on_panic();
+        let locked = harden::lock_in_ram(serving.buffer_bytes() + nbd::MAX_MEMORY_BYTES);
+        Ok(Hardened::ForNbd(path, locked.and(harden::become_io_flusher())))
+    }
+
+    async fn supervise(&self, hardened: &Hardened<'_>) -> anyhow::Result<()> {
+        match hardened {
+            Hardened::ForNbd(_, Err(error)) => log::warn!("do not swap to this export: {error}"),
+            // Workers inherit this, and need it from their first moment.
+            _ => harden::reach_into_reserve(),
+        }
+        let state_file = self.serve.run_dir.state_file(self.name);
+        parent::supervise(flags::access(self.pool)?, &state_file).await
     }
 
     async fn recover(
@@ -88,14 +98,17 @@ impl Job<'_> {
                 volume.end().await?;
                 return Ok(None);
             }
-            let is_replaced = async || {
-                let pool = Pool::find(briefing.access().ok()?).await.ok()?;
-                Some(pool.has_replaced(name, volume.id()))
+            let is_another = match (kind, self.priority) {
+                (Kind::Swap, Some(_)) => false,
+                (Kind::Named, None) => Pool::find(briefing.access()?)
+                    .await
+                    .is_ok_and(|pool| pool.has_replaced(name, volume.id())),
+                _ => true,
             };
             ensure!(
-                (kind == Kind::Swap) == self.priority.is_some()
-                    && (kind == Kind::Swap || is_replaced().await != Some(true)),
-                "another volume called {name} was being served here when its daemon died. Clear it away with `swapmeet detach {name} --force`"
+                !is_another,
+                "another volume called {name} was being served here when its daemon died. Clear \
+                 it away with `swapmeet detach {name} --force`"
             );
         }
         log::info!("taking {name} over from a worker that has died");
@@ -112,9 +125,4 @@ impl Job<'_> {
             );
         }
     }
-}
-
-fn harden_if_allowed(bytes: u64) -> Result<(), harden::HardenError> {
-    harden::abort_on_panic();
-    harden::lock_in_ram(bytes).and(harden::become_io_flusher())
 }

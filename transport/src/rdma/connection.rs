@@ -72,7 +72,7 @@ impl RdmaConnection {
             memory,
             registration,
             remote_scratch,
-            // The device takes half a second to send a lost packet again, and may need several tries.
+            // The device takes half a second to resend a lost packet, and may need several tries.
             watchdog: Watchdog::new(Instant::now(), Watchdog::MAX_DEADLINE),
         }
     }

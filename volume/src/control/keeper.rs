@@ -46,7 +46,7 @@ impl Keeper {
         Ok(Lent { hangup, halted })
     }
 
-    /// Replaces each connection that breaks, until the queue ends or the sender of `stop` is dropped.
+    /// Replaces each connection that breaks, until the queue ends or `stop` loses its sender.
     pub(super) async fn run(self, mut lent: Option<Lent>, mut stop: watch::Receiver<()>) {
         let (name, queue, mut is_new) = (&self.identity.name, self.queue, lent.is_none());
         loop {

@@ -2,12 +2,10 @@
 //!
 //! The steward does no I/O and reads no clock. It watches the map, is told what donors answer, and
 //! returns [`Task`]s. The copying itself is the repairer's, which it meets only in the map.
-//!
-//! Memory is freed by records alone. A record goes out only after every queue has finished the
-//! transfers that it began before the record was made (G7).
 
 mod notes;
 mod plan;
+mod record;
 mod seat;
 #[cfg(test)]
 mod tests;
@@ -15,14 +13,13 @@ mod tests;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use swapmeet_protocol::{
-    Custody, DonorInfo, Identity, Incarnation, Name, Record, Refusal, Reply, Request, SlabCopy,
-};
+use swapmeet_protocol::{DonorInfo, Identity, Incarnation, Name, Record, Refusal, Reply, Request};
 
 pub use self::notes::{Ending, Notes};
 use self::plan::Market;
+use self::record::number;
 use self::seat::{Errand, Phase, Seat};
-use crate::map::{CopySet, DonorIndex, Location, Map, Slab};
+use crate::map::{CopySet, DonorIndex, Location, Map};
 
 const BUSY_TICK: Duration = Duration::from_millis(10);
 const IDLE_TICK: Duration = Duration::from_millis(250);
@@ -210,67 +207,6 @@ impl Steward {
         self.seats[donor.0].iter_mut().for_each(|seat| seat.phase = Phase::Gone);
     }
 
-    pub(crate) fn ending(&self) -> &Ending {
-        &self.ending
-    }
-
-    /// Nothing is rebuilt from now on, so donors with no current copy are let go.
-    pub(crate) fn begin_ending(&mut self) {
-        self.map.slabs().for_each(Slab::cancel_rebuild);
-        let held = self.copies_held();
-        (0..held.len())
-            .filter(|&seat| held[seat] == 0)
-            .for_each(|seat| self.dismiss(DonorIndex(seat)));
-        if self.ending == Ending::NotBegun {
-            self.ending = Ending::Begun;
-            self.take_notes();
-        }
-    }
-
-    /// Makes the record that says that the volume is detached, as `witnesses` may know.
-    pub(crate) fn detach(&mut self, witnesses: &[DonorIndex]) -> Record {
-        self.ending = Ending::Witnessed(witnesses.iter().map(|&donor| number(donor.0)).collect());
-        self.make_record();
-        let is_listed =
-            |donor: &&DonorIndex| self.seats[donor.0].as_ref().is_some_and(Seat::is_listed);
-        let witnesses =
-            witnesses.iter().filter(is_listed).map(|&donor| self.place_in_record(donor));
-        Record {
-            custody: Custody::Detached { witnesses: witnesses.collect() },
-            ..self.record.clone()
-        }
-    }
-
-    /// Writes down all that the next steward needs.
-    pub fn take_notes(&self) {
-        let note = |seat: &Seat| (seat.identity.clone(), seat.is_listed());
-        let Record {
-            volume, ref name, kind, size_bytes, layout, lease, sequence, generation, ..
-        } = self.record;
-        let (name, custody, donors, slabs) =
-            (name.clone(), self.record.custody.clone(), Vec::new(), Vec::new());
-        let notes = Notes {
-            record: Record {
-                volume,
-                name,
-                kind,
-                size_bytes,
-                layout,
-                lease,
-                sequence,
-                generation,
-                custody,
-                donors,
-                slabs,
-            },
-            zone: self.zone.clone(),
-            queues: self.queues,
-            seats: self.seats.iter().map(|seat| seat.as_ref().map(note)).collect(),
-            ending: self.ending.clone(),
-        };
-        notes.write(&self.map.file);
-    }
-
     fn seated(&self) -> impl Iterator<Item = (DonorIndex, &Seat)> {
         self.seats
             .iter()
@@ -362,44 +298,4 @@ impl Steward {
         self.recorded.clear();
         self.take_notes();
     }
-
-    fn is_recorded(&self) -> bool {
-        self.map.slabs().map(|slab| slab.state()).eq(self.recorded.iter().copied())
-    }
-
-    fn record_changes(&mut self) {
-        if self.map.is_caught_up() && !self.is_recorded() {
-            self.make_record();
-            self.map.next_epoch();
-            self.tasks.push(Task::Wake);
-        }
-    }
-
-    fn make_record(&mut self) {
-        self.recorded = self.map.slabs().map(|slab| slab.state()).collect();
-        let places: Vec<_> =
-            (0..self.seats.len()).map(|donor| self.place_in_record(DonorIndex(donor))).collect();
-        let describe = |slab: Slab<'_>| {
-            let copies = slab.copies();
-            let describe = |(copy, Location { donor, region }): (CopySet, _)| SlabCopy {
-                donor: places[donor.0],
-                region,
-                is_current: copy != copies.rebuilding,
-            };
-            copies.each(CopySet::ALL).map(describe).collect()
-        };
-        self.record.slabs = self.map.slabs().map(describe).collect();
-        self.record.donors = self.donors().filter(|it| it.2).map(|it| it.1.clone()).collect();
-        self.record.sequence += 1;
-        self.take_notes();
-    }
-
-    fn place_in_record(&self, donor: DonorIndex) -> u16 {
-        number(self.seats[..donor.0].iter().flatten().filter(|seat| seat.is_listed()).count())
-    }
-}
-
-/// Seats and slabs are few.
-fn number(place: usize) -> u16 {
-    place.try_into().unwrap_or(u16::MAX)
 }

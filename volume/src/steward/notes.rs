@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use swapmeet_protocol::{Identity, Name, Record};
 
+use super::Steward;
+use super::seat::Seat;
 use crate::map::StateFile;
 
 /// Encoded by `postcard`, under the state file's version.
@@ -36,8 +38,21 @@ impl Notes {
     pub fn read(file: &StateFile) -> Option<Self> {
         postcard::from_bytes(&file.read_notes()).ok()
     }
+}
 
-    pub(super) fn write(&self, file: &StateFile) {
-        file.write_notes(&postcard::to_stdvec(self).expect("notes are plain data"));
+impl Steward {
+    /// Writes down all that the next steward needs.
+    pub fn take_notes(&self) {
+        let note = |seat: &Seat| (seat.identity.clone(), seat.is_listed());
+        let Record { name, custody, .. } = &self.record;
+        let (name, custody) = (name.clone(), custody.clone());
+        let notes = Notes {
+            record: Record { name, custody, donors: Vec::new(), slabs: Vec::new(), ..self.record },
+            zone: self.zone.clone(),
+            queues: self.queues,
+            seats: self.seats.iter().map(|seat| seat.as_ref().map(note)).collect(),
+            ending: self.ending.clone(),
+        };
+        self.map.file.write_notes(&postcard::to_stdvec(&notes).expect("notes are plain data"));
     }
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::{fs, iter};
 
 use swapmeet_protocol::limits::MAX_NAME_CHARS;
-use swapmeet_protocol::{Host, Kind, Region, VolumeId};
+use swapmeet_protocol::{Custody, Host, Kind, Region, SlabCopy, VolumeId};
 
 use super::*;
 use crate::Geometry;

@@ -96,7 +96,7 @@ impl LocalPool {
         serde_json::from_str(&json).with_context(|| format!("cannot read the pool {json}"))
     }
 
-    /// It runs in the pool's directory, under an ordinary user's memlock limit, and ends with the pool.
+    /// It runs in the pool's directory, with no capabilities and a small memlock limit.
     fn command(&self, program: &str, words: &str) -> Command {
         let mut command = Command::new("prlimit");
         command.args(["--memlock=65536", "setpriv"]).process_group(self.janitor.id().cast_signed());

@@ -1,4 +1,4 @@
-//! `swapmeet drain`: has borrowers move everything off some donors, and stands in where there is none.
+//! `swapmeet drain`: has borrowers move everything off some donors, and stands in for absent ones.
 
 use std::future::pending;
 use std::time::Duration;
@@ -191,9 +191,7 @@ impl Drain<'_> {
 
 fn shortfall(outlook: &Outlook) -> String {
     let bytes = Bytes(outlook.shortfall_bytes);
-    format!(
-        "the other donors are {bytes} short of the room that it takes. Add a donor, or use `swapmeet lend`"
-    )
+    format!("the other donors are {bytes} short of room. Add a donor, or use `swapmeet lend`")
 }
 
 fn what_is_left(outlook: &Outlook) -> String {

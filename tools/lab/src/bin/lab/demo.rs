@@ -7,7 +7,8 @@ use swapmeet_lab::{Lab, MIB, Plan, Pool, Swap};
 
 const PLAN: Plan = Plan::with_donors(3);
 const WORKLOAD_MIB: u64 = 2 * PLAN.borrower_mib;
-const LEND_MIB: u64 = 384;
+/// Two donors can hold both copies, so there is room for repair.
+const LEND_MIB: u64 = WORKLOAD_MIB;
 
 /// By this line of the workload's, every donor holds pages that are nowhere in the borrower's RAM.
 const KILL_AT: &str = "fill 80%";

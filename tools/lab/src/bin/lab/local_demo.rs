@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use swapmeet_lab::local::{Daemon, LocalPool};
-use swapmeet_lab::{MIB, PAGE, State, wait_until};
+use swapmeet_lab::{MIB, PAGE};
 
 const LEND_MIB: u64 = 128;
 const VOLUME_MIB: u64 = 128;
@@ -29,7 +29,8 @@ pub(crate) fn run(programs: &Path) -> Result<()> {
     pool.donors[2].kill();
     pool.connect("demo")?.verify(0..PAGES, 1)?;
     println!("\nAll {PAGES} pages are right, after a detach and the death of a donor.");
-    wait_until("the loss is noticed", || Ok(pool.status("demo")?.state == State::Degraded))?;
+    println!("Waiting for its copies to be rebuilt.");
+    pool.wait_for_repair("demo", &["c"])?;
     show(&pool, "status")?;
 
     if io::stdin().is_terminal() {
