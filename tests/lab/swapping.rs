@@ -27,34 +27,29 @@ fn a_workload_of_twice_the_ram_verifies_and_the_daemon_stays_out_of_swap() -> Re
             twice_the_ram_verifies,
             every_thread_is_safe_to_swap_through,
             the_daemon_stays_within_its_memory_bound,
-            the_queue_threads_never_allocated,
         );
+        swap.wait_for(State::Healthy)?;
+        check!((lab, &swap) => twice_the_ram_verifies_with_a_donor_killed_in_mid_run);
+        check!(&swap => the_queue_threads_never_allocated);
         assert_eq!(major_faults(swap.borrower, swap.status()?.worker_pid)?, faults_at_start);
-        assert_eq!(swap.status()?.state, State::Healthy);
         expect_no_failed_request(lab.borrower())
     })
 }
 
-#[test]
-fn a_donor_killed_in_mid_run_costs_no_page() -> Result<()> {
-    in_lab(PLAN, |lab| {
-        // There is no room for repair, so the volume stays as the death leaves it.
-        let swap =
-            Pool::start(lab, 2 * VOLUME_MIB / 3 + 2)?.swap(&format!("--size {VOLUME_MIB}M"))?;
-        let victim = &lab.donors()[1];
-        let mut workload = overload(lab.borrower(), twice_the_ram_mib(lab.borrower())?)?;
-        workload.line_with("fill 80%")?;
-        victim.kill();
-        workload.succeed()?;
+fn twice_the_ram_verifies_with_a_donor_killed_in_mid_run((lab, swap): (&Lab, &Swap)) -> Result<()> {
+    let victim = &lab.donors()[1];
+    assert!(swap.status()?.donors.iter().any(|it| it.name == victim.name() && it.held_bytes > 0));
+    let mut workload = overload(lab.borrower(), twice_the_ram_mib(lab.borrower())?)?;
+    workload.line_with("fill 80%")?;
+    victim.kill();
+    workload.succeed()?;
 
-        let status = swap.status()?;
-        assert_eq!(status.state, State::Degraded);
-        for donor in &status.donors {
-            assert_eq!(donor.reachable, donor.name != victim.name(), "{status:?}");
-        }
-        check!(&swap => the_queue_threads_never_allocated);
-        expect_no_failed_request(lab.borrower())
-    })
+    let status = swap.status()?;
+    assert_eq!(status.state, State::Degraded);
+    for donor in &status.donors {
+        assert_eq!(donor.reachable, donor.name != victim.name(), "{status:?}");
+    }
+    Ok(())
 }
 
 fn twice_a_cgroups_limit_verifies(swap: &Swap) -> Result<()> {
@@ -99,7 +94,9 @@ fn the_queue_threads_never_allocated(swap: &Swap) -> Result<()> {
 }
 
 fn start_swap(lab: &Lab) -> Result<Swap<'_>> {
-    Pool::start(lab, 384)?.swap(&format!("--size {VOLUME_MIB}M --queues {QUEUES}"))
+    // There is no room for repair, so the volume stays as a death leaves it.
+    Pool::start(lab, 2 * VOLUME_MIB / 3 + 2)?
+        .swap(&format!("--size {VOLUME_MIB}M --queues {QUEUES}"))
 }
 
 /// Starts a workload that fills `mib` and then verifies it.

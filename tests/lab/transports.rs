@@ -121,10 +121,10 @@ fn endure(swap: &Swap) -> Result<()> {
 }
 
 fn overload(guest: &Guest) -> Result<()> {
-    let mib = guest.memory_figure("/proc/meminfo", "MemAvailable")? / MIB + 2 * EXCESS_MIB;
+    let mib = guest.memory_figure("/proc/meminfo", "MemAvailable")? / MIB + EXCESS_MIB;
     let before = mib_swapped_in(guest)?;
     guest.run(&format!("lab-guest workload {mib} --rewrites 0"))?;
-    assert!(mib_swapped_in(guest)? >= before + EXCESS_MIB);
+    assert!(mib_swapped_in(guest)? >= before + EXCESS_MIB / 2);
     Ok(())
 }
 

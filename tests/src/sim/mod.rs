@@ -209,16 +209,20 @@ impl Simulation {
                 continue;
             }
             let holders = self.holders_of(slab);
-            for dropped in self.holders[slab].iter().filter(|it| !holders.contains(it)) {
-                let is_justified = match self.duty_of(dropped) {
-                    None => true,
-                    // The copy that it left to may have died just after it was last heard.
-                    Some(Duty::Stopping) if self.holders[slab].len() > 1 => true,
-                    Some(_) if holders.is_empty() => false,
-                    Some(_) => may_write(slab) || self.holders[slab].len() as u64 > self.copies,
-                };
-                assert!(is_justified, "G2: slab {slab} lost its copy on {dropped} for no reason");
-            }
+            let before = &self.holders[slab];
+            let dropped = before.iter().filter(|it| !holders.contains(it));
+            let living = Vec::from_iter(dropped.filter_map(|it| self.duty_of(it)));
+            // The copies that were counted on may have died just after they were last heard.
+            let is_justified = match living[..] {
+                [] => true,
+                [Duty::Stopping] if before.len() > 1 => true,
+                [_] if before.len() as u64 > self.copies => true,
+                _ => may_write(slab) && !holders.is_empty(),
+            };
+            assert!(
+                is_justified,
+                "G2: slab {slab} went from {before:?} to {holders:?} for no reason"
+            );
             self.tally.rebuilds +=
                 holders.iter().filter(|it| !self.holders[slab].contains(it)).count() as u64;
             self.holders[slab] = holders;
