@@ -94,11 +94,16 @@ impl Membership {
         let own = self.own();
         for Member { identity, epoch, is_up } in members {
             let peer = Peer { identity, epoch };
+            let is_known = self.swim.iter_members().any(|it| it.id() == &peer);
             if peer.identity.address == own.identity.address {
                 self.outrank(&peer, is_up);
             } else if is_up {
+                // Otherwise the two might never hear of each other, if their go-between died now.
+                if !is_known {
+                    let _ = self.swim.announce(peer.clone(), &mut self.output);
+                }
                 self.apply(foca::Member::alive(peer), true);
-            } else if !self.swim.iter_members().any(|it| it.id() == &peer) {
+            } else if !is_known {
                 // What the far side of a split has given up on may be alive on this one.
                 self.apply(foca::Member::down(peer), false);
             }

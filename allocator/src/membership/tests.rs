@@ -109,6 +109,17 @@ fn joining_one_member_finds_all_and_losing_it_harms_nothing() {
 }
 
 #[test]
+fn a_newcomer_is_known_to_all_even_if_the_member_that_it_joined_dies_at_once() {
+    let mut network = Network::new(2);
+    network.donors.push(None);
+    network.start(2);
+    network.meet(2, 0);
+    network.donors[0] = None;
+    network.turn(2);
+    assert_eq!(network.donor(1).members().len(), 3);
+}
+
+#[test]
 fn a_donor_that_leaves_is_down_at_once() {
     let mut network = Network::new(4);
     network.donor(2).leave();

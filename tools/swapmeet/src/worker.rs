@@ -48,6 +48,8 @@ impl Job<'_> {
         let hardened = self.harden(&serving)?;
         control(async {
             let Some(briefing) = briefing else { return self.supervise(&hardened).await };
+            // The kernel has named it after /proc/self/exe.
+            let _ = rustix::thread::set_name(c"swapmeet");
             let mut ears = Ears::open(&self.serve.run_dir, self.name)?;
             let site = match hardened {
                 Hardened::ForUblk(prepared) => Site::Ublk(prepared),
