@@ -77,6 +77,12 @@ pub fn reach_into_reserve() {
     }
 }
 
+/// Turns [`reach_into_reserve`] off or on again for this thread, where it is allowed at all.
+pub fn set_reach_into_reserve(is_on: bool) {
+    let _ =
+        if is_on { set_scheduler(libc::SCHED_RR, 1) } else { set_scheduler(libc::SCHED_OTHER, 0) };
+}
+
 /// Undoes [`become_io_flusher`] in a child, which must be free to wait for swap, and to be killed.
 pub fn become_ordinary() {
     let _ = configure_io_flusher_behavior(false);

@@ -60,6 +60,11 @@ pub trait Connection: Send {
     /// What to watch, unless it is simulated.
     fn fd(&self) -> Option<BorrowedFd<'_>>;
 
+    /// Whether the thread that flushes it has to allocate kernel memory for the bytes.
+    fn allocates_to_send(&self) -> bool {
+        false
+    }
+
     /// Adds a transfer to the next batch. A tag may have one transfer at a time.
     fn start(&mut self, transfer: Transfer);
 

@@ -53,6 +53,7 @@ impl<'a> Server<'a> {
     fn serve(&mut self) -> io::Result<()> {
         let mut sleep = Duration::ZERO;
         while self.live_tags > 0 {
+            self.queue.relax();
             self.ring.wait(sleep)?;
             let is_readable = self.take_events()?;
             sleep = self.queue.turn(is_readable, |tag, result| {

@@ -134,6 +134,12 @@ impl Lines {
         retry.map_or(until_tick, |retry| retry.min(until_tick))
     }
 
+    /// Whether it has connections, and can send on all of them with no new kernel memory.
+    pub(crate) fn sends_for_free(&self) -> bool {
+        !self.connections.is_empty()
+            && self.connections.iter().all(|(_, it)| !it.allocates_to_send())
+    }
+
     fn tick(&self) -> Duration {
         if self.engine.is_busy() { BUSY_TICK } else { IDLE_TICK }
     }

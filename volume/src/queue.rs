@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
+use swapmeet_host::harden;
 use swapmeet_transport::{Connection, Fault, Memory, Remains, Tag};
 use tokio::sync::oneshot;
 
@@ -34,6 +35,8 @@ pub struct Queue {
     mailbox: Mailbox,
     notices: Receiver<Notice>,
     halter: Sender<Halting>,
+    /// Whether its thread has given up real-time scheduling.
+    is_relaxed: bool,
 }
 
 /// To the task that made a connection.
@@ -80,6 +83,7 @@ impl Queue {
             mailbox: Mailbox { notices: sender, bell },
             notices,
             halter,
+            is_relaxed: false,
         })
     }
 
@@ -133,6 +137,15 @@ impl Queue {
         sleep
     }
 
+    /// Gives up this thread's reach into the kernel's reserve, for as long as no connection needs it.
+    /// A real-time thread preempts whoever submits a request, and so never gets a batch of them.
+    pub fn relax(&mut self) {
+        if !self.is_relaxed && self.lines.sends_for_free() {
+            harden::set_reach_into_reserve(false);
+            self.is_relaxed = true;
+        }
+    }
+
     fn poll_ready(&mut self, now: Instant) {
         let mut events = [MaybeUninit::uninit(); 128];
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))
@@ -162,6 +175,9 @@ impl Queue {
     }
 
     fn install(&mut self, donor: DonorIndex, connection: Box<dyn Connection>, now: Instant) {
+        if connection.allocates_to_send() && std::mem::take(&mut self.is_relaxed) {
+            harden::set_reach_into_reserve(true);
+        }
         let data = epoll::EventData::new_u64(donor.0 as u64);
         let events = epoll::EventFlags::IN | epoll::EventFlags::OUT | epoll::EventFlags::ET;
         let added = connection.fd().map(|fd| epoll::add(&self.epoll, fd, data, events));

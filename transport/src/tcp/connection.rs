@@ -119,6 +119,10 @@ impl Connection for TcpConnection {
         Some(self.socket.as_fd())
     }
 
+    fn allocates_to_send(&self) -> bool {
+        true
+    }
+
     fn start(&mut self, transfer: Transfer) {
         let Transfer { direction, remote, ref local, .. } = transfer;
         let header = Header { direction, remote, bytes: local.bytes() };
