@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use swapmeet_allocator::{Membership, News};
-use swapmeet_protocol::{DonorError, Identity, Key, Member, Request, Session};
+use swapmeet_protocol::{DonorError, Identity, Key, Member, Request, Session, VolumeId};
 use tokio::net::UdpSocket;
 use tokio::sync::Notify;
 use tokio::time::{sleep, sleep_until};
@@ -16,6 +16,9 @@ const CALL_INTERVAL: Duration = Duration::from_secs(2);
 const IDLE_WAIT: Duration = Duration::from_secs(60);
 /// Longer than any datagram that a member sends.
 const DATAGRAM_BYTES: usize = 1500;
+
+/// Takes in the volumes that another donor knows to be deleted, and returns those that this one does.
+pub(crate) type LearnDeleted<'a> = &'a dyn Fn(Vec<VolumeId>) -> Vec<VolumeId>;
 
 pub(crate) struct Gossip {
     membership: RefCell<Membership>,
@@ -62,12 +65,12 @@ impl Gossip {
     }
 
     /// Calls on each of `seeds` that is not known to be up.
-    pub(crate) async fn join(&self, seeds: &[SocketAddr]) {
+    pub(crate) async fn join(&self, seeds: &[SocketAddr], learn: LearnDeleted<'_>) {
         let members = self.membership.borrow().members();
         let is_up = |seed| members.iter().any(|it| it.is_up && it.identity.address == seed);
         let call = async |&seed: &SocketAddr| {
             let complaint =
-                self.call(seed).await.err().map(|it| it.to_string()).unwrap_or_default();
+                self.call(seed, learn).await.err().map(|it| it.to_string()).unwrap_or_default();
             let last = self.complaints.borrow_mut().insert(seed, complaint.clone());
             if !complaint.is_empty() && last.as_ref() != Some(&complaint) {
                 log::warn!("cannot join {seed} yet: {complaint}");
@@ -78,17 +81,17 @@ impl Gossip {
 
     /// For ever, calls on `seeds` and in turn on the members that are down. They may have been
     /// restarted with no `--join` of their own, or be on the far side of a healed split.
-    pub(crate) async fn rejoin(&self, seeds: &[SocketAddr]) {
+    pub(crate) async fn rejoin(&self, seeds: &[SocketAddr], learn: LearnDeleted<'_>) {
         for turn in 0.. {
             sleep(CALL_INTERVAL).await;
             let mut down = self.membership.borrow().members();
             down.retain(|member| !member.is_up);
             let call = async {
                 if let Some(member) = down.get(turn % down.len().max(1)) {
-                    let _ = self.call(member.identity.address).await;
+                    let _ = self.call(member.identity.address, learn).await;
                 }
             };
-            tokio::join!(self.join(seeds), call);
+            tokio::join!(self.join(seeds, learn), call);
         }
     }
 
@@ -97,13 +100,14 @@ impl Gossip {
         self.flush();
     }
 
-    async fn call(&self, address: SocketAddr) -> Result<(), DonorError> {
+    async fn call(&self, address: SocketAddr, learn: LearnDeleted<'_>) -> Result<(), DonorError> {
         let mut session = Session::open(None, address, &self.key).await?;
         let mut members = self.membership.borrow().members();
         // The first answer may show that this donor must outrank its old self, and say so.
         for _ in 0..2 {
             members = self.meet(session.ask(Request::Meet(members)).await?);
         }
+        learn(session.ask(Request::Deleted(learn(Vec::new()))).await?);
         Ok(())
     }
 

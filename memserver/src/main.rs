@@ -124,11 +124,12 @@ async fn serve(
     let signals = StopSignals::catch()?;
     spawn_local(server::accept(listener, key, donor.clone()));
 
+    let learn_deleted = |volumes| donor.ledger().learn_deleted(volumes);
     let belong = async {
         // So that whoever waits for the address finds this donor in the pool.
-        let _ = timeout(JOIN_DEADLINE, gossip.join(seeds)).await;
+        let _ = timeout(JOIN_DEADLINE, gossip.join(seeds, &learn_deleted)).await;
         let _ = writeln!(io::stdout(), "{address}");
-        gossip.rejoin(seeds).await;
+        gossip.rejoin(seeds, &learn_deleted).await;
     };
     tokio::select! {
         _ = async { tokio::join!(gossip.chatter(), donor.keep_time(), belong) } => {}

@@ -7,6 +7,7 @@ use std::time::Duration;
 use memserver::SessionId;
 use socket2::{SockRef, TcpKeepalive};
 use swapmeet_host::Strangers;
+use swapmeet_protocol::limits::DEAD_HOST_SILENCE;
 use swapmeet_protocol::{Caller, Channel, ChannelError, Key, Reply};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::spawn_local;
@@ -16,10 +17,13 @@ use crate::donor::Donor;
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 /// A borrower that vanishes gives no sign but silence.
-const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+const DATA_KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(10))
     .with_interval(Duration::from_secs(5))
     .with_retries(6);
+/// The end of a control channel tells a dead host from a frozen process, and `attach` waits for it.
+const CONTROL_KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(4)).with_interval(Duration::from_secs(1));
 
 pub(crate) async fn accept(listener: TcpListener, key: Key, donor: Rc<Donor>) {
     let mut strangers = Strangers::default();
@@ -36,7 +40,8 @@ pub(crate) async fn accept(listener: TcpListener, key: Key, donor: Rc<Donor>) {
 
 async fn admit(stream: TcpStream, peer: SocketAddr, key: Key, donor: Rc<Donor>, id: SessionId) {
     let _ = stream.set_nodelay(true);
-    let _ = SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE);
+    let _ = SockRef::from(&stream).set_tcp_keepalive(&CONTROL_KEEPALIVE);
+    let _ = SockRef::from(&stream).set_tcp_user_timeout(Some(DEAD_HOST_SILENCE));
     match Caller::accept(stream, &key).await {
         Ok(Caller::Control(channel)) => {
             spawn_local(async move {
@@ -45,6 +50,8 @@ async fn admit(stream: TcpStream, peer: SocketAddr, key: Key, donor: Rc<Donor>, 
             });
         }
         Ok(Caller::Data(stream, pass)) => {
+            let _ = SockRef::from(&stream).set_tcp_keepalive(&DATA_KEEPALIVE);
+            let _ = SockRef::from(&stream).set_tcp_user_timeout(None);
             stream.into_std().into_iter().for_each(|stream| donor.enter(pass, stream));
         }
         Err(error @ (ChannelError::WrongKey | ChannelError::Version(_))) => {

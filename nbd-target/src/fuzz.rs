@@ -93,7 +93,9 @@ impl Tags for Disk {
         let pages = self.bytes.get_mut(first..last);
         match (op, pages) {
             (Op::Flush, _) => {}
-            (_, None) | (Op::Rebuild | Op::Scrub { .. }, _) => panic!("a command is out of bounds"),
+            (_, None) | (Op::Rebuild | Op::Settle | Op::Scrub { .. }, _) => {
+                panic!("a command is out of bounds")
+            }
             (Op::Read, Some(pages)) => buffer[..pages.len()].copy_from_slice(pages),
             (Op::Write, Some(pages)) => pages.copy_from_slice(&buffer[..pages.len()]),
             (Op::Zero, Some(pages)) => pages.fill(0),

@@ -18,10 +18,10 @@ pub use datagram::Seal;
 pub use ids::{Incarnation, Token, VolumeId};
 pub use key::{BadKey, Key};
 pub use message::{
-    DonorInfo, Duty, Identity, Listing, Member, RdmaPort, Refusal, Region, Remark, Reply, Request,
-    Ticket,
+    Account, DonorInfo, Duty, Identity, Listing, Member, RdmaPort, Refusal, Region, Remark, Reply,
+    Request, Ticket,
 };
 pub use name::{BadName, Name};
-pub use record::{Custody, Host, Kind, Layout, Record, SlabCopy};
-pub use session::{Answer, DonorError, Route, Session};
+pub use record::{Host, Kind, Layout, Record, Serial, SlabCopy};
+pub use session::{Answer, DonorError, Exchange, Line, Route, Session};
 pub use size::Bytes;

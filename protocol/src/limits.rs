@@ -33,6 +33,9 @@ pub const MAX_QUEUES: u16 = 64;
 /// The most volumes on one donor.
 pub const MAX_VOLUMES: usize = 1024;
 
+/// How many deleted volumes a donor remembers.
+pub const MAX_DELETED: usize = 1024;
+
 /// The longest name of a volume, donor or zone.
 pub const MAX_NAME_CHARS: usize = 63;
 
@@ -50,3 +53,9 @@ pub const MAX_STRANGERS: usize = 64;
 
 /// How long a connection has for its greeting.
 pub const STRANGER_DEADLINE: Duration = Duration::from_secs(5);
+
+/// A living writer is heard every second. After this long, one may be taken for dead.
+pub const DEAD_SILENCE: Duration = Duration::from_secs(5);
+
+/// A donor closes a control channel when the other host's kernel has been silent for this long.
+pub const DEAD_HOST_SILENCE: Duration = Duration::from_secs(10);

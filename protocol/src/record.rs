@@ -25,11 +25,14 @@ pub struct Record {
     /// How long its writer may be silent before a donor may take its memory back, if it ever may.
     pub lease: Option<Duration>,
     /// Of two records of one volume, the one with the higher number counts.
-    pub sequence: u64,
-    /// How many writers it has had.
-    pub generation: u64,
-    /// Whether the last of them has finished.
-    pub custody: Custody,
+    pub sequence: Serial,
+    /// Its latest writer. Each worker that a host starts is another.
+    pub generation: Serial,
+    /// Where it is attached, as far as anybody knows. If nowhere, its checksums are saved.
+    pub host: Option<Host>,
+    /// The donors that the next writer must hear from. No later record of a named volume comes into
+    /// force without one of them.
+    pub witnesses: Vec<u16>,
     /// The donors that it uses. The rest of the record names them by their places here.
     pub donors: Vec<Identity>,
     /// The copies of each slab.
@@ -58,22 +61,14 @@ pub enum Layout {
     },
 }
 
-/// Whether a volume has a writer.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Custody {
-    /// It has, as far as anybody knows.
-    Attached {
-        /// Where.
-        host: Host,
-        /// Tells this claim from every other.
-        writer: Incarnation,
-    },
-    /// It has none, and the checksums of the last one are saved.
-    Detached {
-        /// The only donors that may have this record. The next writer must replace it on all that
-        /// still live, and then nobody can find the volume detached any more.
-        witnesses: Vec<u16>,
-    },
+/// A place in a volume's history. All that follows a claim outranks all that went before it, however
+/// far an old writer has gone on counting.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Serial {
+    /// Each attach makes a higher one.
+    pub claim: u64,
+    /// Counts within the claim.
+    pub step: u64,
 }
 
 /// One boot of a borrower's machine.
@@ -98,10 +93,27 @@ pub struct SlabCopy {
     pub is_current: bool,
 }
 
-impl Custody {
-    /// A new claim by `host`.
-    pub fn claim(host: Host) -> Self {
-        Self::Attached { host, writer: Incarnation::random() }
+impl Serial {
+    /// The lowest within `claim`.
+    pub fn first(claim: u64) -> Self {
+        Self { claim, step: 0 }
+    }
+
+    /// The one after it.
+    pub fn next(self) -> Self {
+        Self { step: self.step + 1, ..self }
+    }
+
+    /// Whether there is room to count on from it.
+    pub fn is_sound(self) -> bool {
+        self.claim.max(self.step) < u64::MAX / 2
+    }
+}
+
+impl Host {
+    /// Whether this is what `old` became by rebooting.
+    pub fn succeeds(&self, old: &Self) -> bool {
+        (&self.name, self.machine_id) == (&old.name, old.machine_id) && self.boot_id != old.boot_id
     }
 }
 
@@ -115,12 +127,9 @@ impl Record {
                     is_listed(copy.donor) && copies[..place].iter().all(|it| it.donor != copy.donor)
                 })
         };
-        let has_known_witnesses = match &self.custody {
-            Custody::Attached { .. } => true,
-            Custody::Detached { witnesses } => witnesses.iter().copied().all(is_listed),
-        };
-        has_known_witnesses
-            && self.sequence.max(self.generation) < u64::MAX / 2
+        self.witnesses.iter().copied().all(is_listed)
+            && self.sequence.is_sound()
+            && self.generation.is_sound()
             && self.donors.len() <= MAX_MEMBERS
             && self.slabs.len() <= MAX_SLABS as usize
             && self.slabs.iter().all(is_slab)
@@ -134,12 +143,9 @@ impl Record {
         Some((0..).zip(&self.slabs).filter(|(_, copies)| is_held(copies)).map(|it| it.0).collect())
     }
 
-    /// The host that serves the volume.
-    pub fn host(&self) -> Option<&Host> {
-        match &self.custody {
-            Custody::Attached { host, .. } => Some(host),
-            Custody::Detached { .. } => None,
-        }
+    /// Who its witnesses are.
+    pub fn witnesses(&self) -> impl Iterator<Item = &Identity> {
+        self.witnesses.iter().filter_map(|&donor| self.donors.get(usize::from(donor)))
     }
 }
 

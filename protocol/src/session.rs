@@ -2,14 +2,15 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::pin::Pin;
 use std::time::Duration;
 
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    Channel, ChannelError, DonorInfo, Key, Listing, Member, Record, Refusal, Region, Reply,
-    Request, Ticket,
+    Account, Channel, ChannelError, DonorInfo, Key, Listing, Member, Record, Refusal, Region,
+    Reply, Request, Serial, Ticket, VolumeId,
 };
 
 /// For a donor to show that it is there.
@@ -22,12 +23,21 @@ const RIVAL_POLL: Duration = Duration::from_millis(20);
 
 /// A control channel to a donor. After any error but a refusal, it is of no further use.
 pub struct Session {
-    channel: Option<Channel<TcpStream>>,
+    line: Option<Box<dyn Line>>,
     /// The way that it took.
     pub route: Route,
     /// What the donor said of itself when it began.
     pub donor: DonorInfo,
 }
+
+/// Carries a session's requests: a [`Channel`], or a simulated network.
+pub trait Line: Send + Sync {
+    /// Sends `request`, and waits for its reply.
+    fn exchange(&mut self, request: Request) -> Exchange<'_>;
+}
+
+/// A reply that is on its way.
+pub type Exchange<'a> = Pin<Box<dyn Future<Output = Result<Reply, ChannelError>> + Send + 'a>>;
 
 /// The two ends of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,15 +76,19 @@ impl Session {
         key: &Key,
     ) -> Result<Self, DonorError> {
         let greet = async {
-            let stream = dial(local.map(|ip| (ip, 0).into()), remote).await?;
-            let route = Route { local: stream.local_addr()?, remote };
-            let mut channel = Channel::connect(stream, key).await?;
-            channel.send(&Request::Describe).await?;
-            let donor = DonorInfo::from_reply(channel.receive().await?);
-            let donor = donor.ok_or(ChannelError::Malformed)?;
-            Ok::<_, ChannelError>(Self { channel: Some(channel), route, donor })
+            let stream = dial(local.map(|ip| (ip, 0).into()), remote).await;
+            let stream = stream.map_err(ChannelError::from)?;
+            let route = Route { local: stream.local_addr().map_err(ChannelError::from)?, remote };
+            Self::over(Box::new(Channel::connect(stream, key).await?), route).await
         };
-        Ok(timeout(PROMPT_DEADLINE, greet).await.map_err(|_| DonorError::Silent)??)
+        timeout(PROMPT_DEADLINE, greet).await.map_err(|_| DonorError::Silent)?
+    }
+
+    /// Greets the donor at the other end of `line`.
+    pub async fn over(mut line: Box<dyn Line>, route: Route) -> Result<Self, DonorError> {
+        let reply = timeout(PROMPT_DEADLINE, line.exchange(Request::Describe)).await;
+        let donor = DonorInfo::from_reply(reply.map_err(|_| DonorError::Silent)??);
+        Ok(Self { line: Some(line), route, donor: donor.ok_or(ChannelError::Malformed)? })
     }
 
     /// Makes a request whose only answer is that it is done.
@@ -101,24 +115,33 @@ impl Session {
             Request::Grant { .. }
             | Request::Store(_)
             | Request::Release(_)
+            | Request::Delete(_)
             | Request::Reclaim(_) => SLOW_DEADLINE,
-            Request::Meet(_) | Request::List | Request::Connect { .. } | Request::Renew { .. } => {
-                PROMPT_DEADLINE
-            }
+            Request::Meet(_)
+            | Request::Deleted(_)
+            | Request::List
+            | Request::Connect { .. }
+            | Request::Renew { .. } => PROMPT_DEADLINE,
             _ => 3 * PROMPT_DEADLINE,
         };
         // If this ends early, the reply must not be taken for that of a later request.
-        let mut channel = self.channel.take().ok_or(ChannelError::Closed)?;
-        let exchange = async {
-            channel.send(&request).await?;
-            channel.receive().await
-        };
-        let reply = timeout(deadline, exchange).await.map_err(|_| DonorError::Silent)??;
-        self.channel = Some(channel);
+        let mut line = self.line.take().ok_or(ChannelError::Closed)?;
+        let reply = timeout(deadline, line.exchange(request)).await;
+        let reply = reply.map_err(|_| DonorError::Silent)??;
+        self.line = Some(line);
         match reply {
             Reply::Refused(refusal) => Err(refusal.into()),
             reply => Ok(T::from_reply(reply).ok_or(ChannelError::Malformed)?),
         }
+    }
+}
+
+impl Line for Channel<TcpStream> {
+    fn exchange(&mut self, request: Request) -> Exchange<'_> {
+        Box::pin(async move {
+            self.send(&request).await?;
+            self.receive().await
+        })
     }
 }
 
@@ -164,6 +187,8 @@ answers! {
     Vec<Member>: Reply::Members(members) => members,
     Vec<Listing>: Reply::Volumes(volumes) => volumes,
     Record: Reply::Record(record) if record.is_sound() => record,
+    Account: Reply::Account(it) if it.record.is_sound() && Serial::first(it.claim).is_sound() => it,
+    Vec<VolumeId>: Reply::Deleted(volumes) => volumes,
     Region: Reply::Granted(region) => region,
     Ticket: Reply::Ticket(ticket) => ticket,
     Vec<u8>: Reply::Checksums(table) => table,

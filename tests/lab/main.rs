@@ -1,6 +1,7 @@
 //! Scenarios that run the real programs on real kernels, in the guests of the lab.
 
 mod copies;
+mod database;
 mod device;
 mod file_systems;
 mod observe;

@@ -76,8 +76,6 @@ fn a_dead_daemons_state_is_not_taken_for_a_new_volume_of_its_name() -> Result<()
     daemon.kill();
     pool.run("delete db --force")?;
     pool.run("create db --size 16M")?;
-    refuses(&pool, "attach db --nbd db.nbd", &["another volume called db", "--force"]);
-    pool.run("detach db --force")?;
     let _daemon = pool.attach("db", "")?;
     pool.connect("db")?.verify(PAGES, 0)
 }

@@ -6,6 +6,7 @@ mod export;
 mod hostile;
 mod membership;
 mod repair;
+mod takeover;
 mod volumes;
 
 use anyhow::Result;

@@ -49,8 +49,7 @@ fn a_volume_that_is_served_cannot_be_made_taken_or_deleted() -> Result<()> {
     assert_eq!(pool.survey()?.held_bytes(), 32 * MIB);
 
     daemon.kill();
-    refuses(&pool, "attach db --nbd db.nbd", &["crashed", "cannot be taken over"]);
-    pool.run("delete db --force")?;
+    pool.run("delete db")?;
     assert_eq!(pool.survey()?.held_bytes(), 0);
     Ok(())
 }
@@ -154,7 +153,7 @@ fn a_copy_that_missed_writes_stays_stale_across_a_detach() -> Result<()> {
     drop(daemon);
     pool.donors[0].kill();
     pool.join = pool.donors[1].line.clone();
-    refuses(&pool, "attach db --nbd db.nbd", &["attached on"]);
+    refuses(&pool, "attach db --nbd db.nbd", &["may have newer data", "a at"]);
     Ok(())
 }
 
@@ -177,9 +176,7 @@ fn a_donor_that_dies_while_it_is_detached_is_needed_until_it_has_restarted() -> 
     let mut pool = written_volume()?;
     let address = pool.donors[1].line.clone();
     pool.donors[1].kill();
-    for command in ["attach db --nbd db.nbd", "delete db"] {
-        refuses(&pool, command, &["needs donors", &format!("b at {address}")]);
-    }
+    refuses(&pool, "attach db --nbd db.nbd", &["needs donors", &format!("b at {address}")]);
     pool.add_donor("b", &format!("--lend 16M --listen {address}"))?;
     let _daemon = pool.attach("db", "")?;
     pool.connect("db")?.verify(PAGES, 1)

@@ -85,10 +85,7 @@ pub enum VolumeError {
     #[error("{0} is swap, and ends with its borrower. Make a named volume with `swapmeet create`")]
     IsSwap(Name),
     /// It has a writer, alive or not.
-    #[error(
-        "{name} is attached on {host}. Detach it there first. If its daemon has crashed, run that \
-         again; if the host has, it cannot be taken over, and only `delete --force` frees it"
-    )]
+    #[error("{name} is attached on {host}. Detach it there first, or take it away with --force")]
     Attached {
         /// The volume.
         name: Name,
@@ -101,9 +98,27 @@ pub enum VolumeError {
          `swapmeet forget`"
     )]
     NeedsDonors(Name, String),
-    /// Without its checksums, nothing shows which of a slab's pages were written.
-    #[error("no donor in reach has sound checksums for slab {1} of {0}. Bring its donors back")]
-    NoChecksums(Name, u32),
+    /// They alone could show that its record is the newest.
+    #[error(
+        "{0} may have newer data than the donors in reach know of, and only these could tell: {1}. \
+         Bring them back. If they have restarted or are dead for good, use --accept-loss"
+    )]
+    Unproven(Name, String),
+    /// The same, for a volume that is to be deleted.
+    #[error(
+        "the donors that would know whether {0} is in use do not answer. Bring them back, or use \
+         --force"
+    )]
+    MayBeAttached(Name),
+    /// It may be on a donor that does not answer.
+    #[error(
+        "{0} may exist on a donor that does not answer ({1}). Bring that back, or use `swapmeet \
+         forget` and take it out of --join"
+    )]
+    MayExist(Name, String),
+    /// The donors in reach have only its record.
+    #[error("no donor in reach has any of the data of {0}. Bring its donors back, or delete it")]
+    NothingLeft(Name),
     /// Its record breaks this release's limits.
     #[error("the record of {0} makes no sense to this release. Use the one that made it")]
     BadRecord(Name),

@@ -27,7 +27,7 @@ pub use geometry::{Geometry, GeometryError};
 pub use map::StateFile;
 pub use pool::{
     Access, DonorState, Grants, Locked, Outlook, Pool, PoolDonor, PoolStatus, PoolVolume, Spec,
-    Stake,
+    Stake, Takeover, Terms,
 };
 pub use queue::Queue;
 pub use status::{DonorStatus, State, Status};
@@ -38,5 +38,5 @@ pub mod machines {
     pub use crate::lines::{Broken, Lines, QueueSpec};
     pub use crate::map::{Copies, CopySet, DonorIndex, Location, Map, Slab};
     pub use crate::repair::Repairer;
-    pub use crate::steward::{Ending, Notes, Steward, Task};
+    pub use crate::steward::{Ending, Notes, Obstacle, Steward, Task};
 }

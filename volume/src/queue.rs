@@ -7,6 +7,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
@@ -34,10 +35,23 @@ pub struct Queue {
     epoll: OwnedFd,
     mailbox: Mailbox,
     notices: Receiver<Notice>,
-    halter: Sender<Halting>,
+    map: Arc<Map>,
+    helpers: Helpers,
     /// Whether its thread has given up real-time scheduling.
     is_relaxed: bool,
 }
+
+/// The threads that do what a queue may not wait for.
+#[derive(Clone)]
+pub(crate) struct Helpers {
+    /// It must have room for all the queue's connections.
+    pub(crate) halter: Sender<Halting>,
+    pub(crate) steward: Bell,
+}
+
+/// Wakes another thread. Ringing it never blocks.
+#[derive(Clone)]
+pub(crate) struct Bell(pub(crate) Arc<OwnedFd>);
 
 /// To the task that made a connection.
 pub(crate) type WayBack = oneshot::Sender<(Fault, Remains)>;
@@ -60,7 +74,7 @@ pub(crate) enum Notice {
 #[derive(Clone)]
 pub(crate) struct Mailbox {
     notices: Sender<Notice>,
-    bell: Arc<OwnedFd>,
+    pub(crate) bell: Bell,
 }
 
 impl Queue {
@@ -69,20 +83,20 @@ impl Queue {
     /// The most that one request may read or write.
     pub const BUFFER_BYTES: usize = 64 << 10;
 
-    /// `halter` must have room for all the queue's connections.
-    pub(crate) fn new(map: Arc<Map>, spec: QueueSpec, halter: Sender<Halting>) -> io::Result<Self> {
+    pub(crate) fn new(map: Arc<Map>, spec: QueueSpec, helpers: Helpers) -> io::Result<Self> {
         // A donor's notices cannot start a new round until the queue has read `Connected`.
         let (sender, notices) = crossbeam_channel::bounded(4 * map.seats());
-        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let bell = Bell::new()?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(&epoll, &bell, epoll::EventData::new_u64(MAILBOX), epoll::EventFlags::IN)?;
+        epoll::add(&epoll, &bell.0, epoll::EventData::new_u64(MAILBOX), epoll::EventFlags::IN)?;
         Ok(Self {
             keepers: (0..map.seats()).map(|_| None).collect(),
-            lines: Lines::new(map, spec, Instant::now())?,
+            lines: Lines::new(map.clone(), spec, Instant::now())?,
             epoll,
             mailbox: Mailbox { notices: sender, bell },
             notices,
-            halter,
+            map,
+            helpers,
             is_relaxed: false,
         })
     }
@@ -132,7 +146,10 @@ impl Queue {
         while let Some(broken) = self.lines.take_broken() {
             let _ = broken.connection.fd().map(|fd| epoll::delete(&self.epoll, fd));
             let (keeper, mailbox) = (self.keepers[broken.donor.0].take(), self.mailbox());
-            let _ = self.halter.try_send(Halting { broken, keeper, mailbox });
+            let _ = self.helpers.halter.try_send(Halting { broken, keeper, mailbox });
+        }
+        if self.map.has_dropped.load(Relaxed) && self.map.has_dropped.swap(false, Acquire) {
+            self.helpers.steward.ring();
         }
         sleep
     }
@@ -161,7 +178,7 @@ impl Queue {
     }
 
     fn read_notices(&mut self, now: Instant) {
-        let _ = rustix::io::read(&self.mailbox.bell, &mut [0; 8]);
+        self.mailbox.bell.silence();
         while let Ok(notice) = self.notices.try_recv() {
             match notice {
                 Notice::Connected(donor, connection, keeper) => {
@@ -198,11 +215,20 @@ impl Mailbox {
     /// Never blocks. A queue that has ended needs no notice.
     pub(crate) fn send(&self, notice: Notice) {
         let _ = self.notices.try_send(notice);
-        self.ring();
+        self.bell.ring();
+    }
+}
+
+impl Bell {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self(Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)))
     }
 
-    /// Has the queue take a turn.
     pub(crate) fn ring(&self) {
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    pub(crate) fn silence(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 }

@@ -7,6 +7,7 @@ use swapmeet_protocol::{Bytes, Name};
 
 use crate::geometry::to_bytes;
 use crate::map::Map;
+use crate::steward::Obstacle;
 
 /// How a volume is doing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -41,9 +42,9 @@ pub enum State {
     Healthy,
     /// Some slab has fewer.
     Degraded,
-    /// Some slab has no reachable copy, and its I/O waits.
+    /// Some slab has no reachable copy, or no witness to a change, and its I/O waits.
     Waiting,
-    /// Some data is lost.
+    /// Some data is lost, or this host has lost the volume.
     Failed,
 }
 
@@ -64,10 +65,16 @@ pub struct DonorStatus {
 
 impl Status {
     /// No donor has room for `shortfall_bytes` of it.
-    pub(crate) fn new(map: &Map, donors: Vec<DonorStatus>, shortfall_bytes: u64) -> Self {
+    pub(crate) fn new(
+        map: &Map,
+        donors: Vec<DonorStatus>,
+        shortfall_bytes: u64,
+        obstacle: Option<Obstacle>,
+    ) -> Self {
         let copies = map.geometry.copies();
         let (mut state, mut written_bytes, mut repair_bytes, mut lost_bytes) =
             (State::Healthy, 0, 0, 0);
+        let mut is_held_up = false;
         for slab in map.slabs() {
             let (held, written) = (slab.copies(), to_bytes(slab.written_pages()));
             let usable = map.usable(&held).len();
@@ -76,13 +83,21 @@ impl Status {
             if held.current.is_empty() {
                 lost_bytes += written;
             } else {
+                is_held_up |= map.awaits_record(slab, &held);
                 repair_bytes +=
                     written * u64::from(copies).saturating_sub(usable).max(held.rebuilding.len());
             }
         }
+        let (state, reason) = match obstacle {
+            Some(it @ Obstacle::Deposed(_)) => (State::Failed, Some(it.to_string())),
+            Some(it) if is_held_up && state < State::Waiting => {
+                (State::Waiting, Some(it.to_string()))
+            }
+            _ => (state, reason(state, lost_bytes, shortfall_bytes, &donors)),
+        };
         Self {
             state,
-            reason: reason(state, lost_bytes, shortfall_bytes, &donors),
+            reason,
             size_bytes: map.geometry.bytes(),
             copies,
             held_bytes: donors.iter().map(|donor| donor.held_bytes).sum(),

@@ -6,15 +6,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use swapmeet_protocol::limits::{MAX_SLABS, PAGE_BYTES, SLAB_BYTES};
-use swapmeet_protocol::{Bytes, Kind, Listing, Record, Refusal, Region};
+use swapmeet_protocol::limits::{DEAD_SILENCE, MAX_SLABS, PAGE_BYTES, SLAB_BYTES};
+use swapmeet_protocol::{
+    Account, Bytes, Incarnation, Kind, Listing, Name, Record, Refusal, Region, Serial,
+};
 
 use super::{Premises, SessionId};
 
 /// A table of checksums has four bytes for each page, and this much more at most.
 const TABLE_SLACK_BYTES: u64 = 64;
-/// A living writer is heard every second.
-const RECLAIM_AFTER: Duration = Duration::from_secs(5);
 /// For a volume that has no slab here.
 const ABANDON_AFTER: Duration = Duration::from_secs(60);
 
@@ -25,9 +25,13 @@ pub(super) struct Holding<P: Premises> {
     bytes: u64,
     record: Option<Record>,
     /// The earliest writer that may still connect.
-    generation: u64,
+    generation: Serial,
+    /// The host that made the claim of that generation.
+    claimant: Option<Name>,
     /// How long it is since the writer was heard.
     silence: Duration,
+    /// The writer's own session, while that lasts.
+    renewed_by: Option<SessionId>,
     /// The session whose end frees it, until it is committed.
     opened_by: Option<SessionId>,
     locked_by: Option<SessionId>,
@@ -36,7 +40,7 @@ pub(super) struct Holding<P: Premises> {
 struct Place<S> {
     bytes: u64,
     /// That of the latest grant.
-    sequence: u64,
+    sequence: Serial,
     /// Or the session that it is being taken for.
     memory: Result<(S, Region), SessionId>,
     checksums: Vec<u8>,
@@ -49,8 +53,10 @@ impl<P: Premises> Holding<P> {
             slabs: BTreeMap::new(),
             bytes: 0,
             record: None,
-            generation: 0,
+            generation: Serial::default(),
+            claimant: None,
             silence: Duration::ZERO,
+            renewed_by: None,
             opened_by: Some(session),
             locked_by: None,
         }
@@ -67,7 +73,7 @@ impl<P: Premises> Holding<P> {
     pub(super) fn listing(&self) -> Option<Listing> {
         let record = self.record.as_ref().filter(|_| self.opened_by.is_none())?;
         let &Record { volume, ref name, kind, sequence, .. } = record;
-        Some(Listing { volume, name: name.clone(), kind, sequence, host: record.host().cloned() })
+        Some(Listing { volume, name: name.clone(), kind, sequence, host: record.host.clone() })
     }
 
     /// Checks a grant, and returns the slab if it is here already.
@@ -75,10 +81,11 @@ impl<P: Premises> Holding<P> {
         &mut self,
         slab: u32,
         bytes: u64,
-        sequence: u64,
+        sequence: Serial,
     ) -> Result<Option<Region>, Refusal> {
         let is_slab =
             (1..=*SLAB_BYTES.end()).contains(&bytes) && bytes.is_multiple_of(PAGE_BYTES as u64);
+        self.check_claim(sequence)?;
         if !is_slab || slab >= MAX_SLABS {
             return Err(Refusal::Invalid);
         } else if self.record.as_ref().is_some_and(|record| sequence < record.sequence) {
@@ -95,7 +102,7 @@ impl<P: Premises> Holding<P> {
         }
     }
 
-    pub(super) fn reserve(&mut self, session: SessionId, slab: u32, bytes: u64, sequence: u64) {
+    pub(super) fn reserve(&mut self, session: SessionId, slab: u32, bytes: u64, sequence: Serial) {
         self.slabs
             .insert(slab, Place { bytes, sequence, memory: Err(session), checksums: Vec::new() });
         self.bytes += bytes;
@@ -124,24 +131,30 @@ impl<P: Premises> Holding<P> {
         }
     }
 
-    /// Takes a later record from a writer that has not been fenced, or from the lock's holder. The
-    /// same one may come again, if its answer was lost.
-    pub(super) fn store(&mut self, session: SessionId, record: Record) -> Result<(), Refusal> {
-        let is_later = self.record.as_ref().is_none_or(|it| it.sequence < record.sequence);
-        let may_store = record.generation >= self.generation || self.locked_by == Some(session);
+    /// Takes a later record. The same one may come again, if its answer was lost.
+    pub(super) fn store(&mut self, record: Record) -> Result<(), Refusal> {
+        self.check_claim(record.sequence)?;
         if !record.is_sound() {
             return Err(Refusal::Invalid);
-        } else if !(is_later && may_store) && self.record.as_ref() != Some(&record) {
+        } else if self
+            .record
+            .as_ref()
+            .is_some_and(|it| it.sequence >= record.sequence && *it != record)
+        {
             return Err(Refusal::Outdated);
         }
-        self.advance(record.generation + u64::from(record.host().is_none()));
+        self.advance(record.generation.max(Serial::first(record.sequence.claim)));
+        match &record.host {
+            Some(host) => self.claimant = Some(host.name.clone()),
+            None => P::fence(&self.gate),
+        }
         self.record = Some(record);
         Ok(())
     }
 
     /// Gives up the slabs that were granted before the record was made, except those `kept`.
     pub(super) fn free_all_but(&mut self, kept: &BTreeSet<u32>) -> Vec<P::Slab> {
-        let sequence = self.record.as_ref().map_or(0, |record| record.sequence);
+        let sequence = self.record.as_ref().map(|record| record.sequence).unwrap_or_default();
         let freed =
             self.slabs.extract_if(.., |slab, it| it.sequence < sequence && !kept.contains(slab));
         let freed = freed.map(|(_, place)| place).inspect(|place| self.bytes -= place.bytes);
@@ -154,21 +167,50 @@ impl<P: Premises> Holding<P> {
         Ok(())
     }
 
-    pub(super) fn lock(&mut self, session: SessionId) -> Result<&Record, Refusal> {
+    pub(super) fn lock(&mut self, session: SessionId) -> Result<Account, Refusal> {
         if [self.opened_by, self.locked_by].into_iter().flatten().any(|other| other != session) {
             return Err(Refusal::Busy);
         }
         self.locked_by = Some(session);
-        self.record()
+        let (record, claim) = (self.record()?.clone(), self.generation.claim);
+        Ok(Account {
+            record,
+            claim,
+            silence: self.silence,
+            is_connected: self.renewed_by.is_some(),
+        })
+    }
+
+    /// From now on, nothing of an earlier claim changes a byte here, or the record.
+    pub(super) fn fence(
+        &mut self,
+        session: SessionId,
+        claim: u64,
+        host: Name,
+    ) -> Result<Account, Refusal> {
+        if !Serial::first(claim).is_sound() {
+            return Err(Refusal::Invalid);
+        } else if self.locked_by != Some(session) || claim <= self.generation.claim {
+            return Err(Refusal::Busy);
+        }
+        self.advance(Serial::first(claim));
+        self.claimant = Some(host);
+        self.lock(session)
     }
 
     /// Hears from the writer of `generation`. This donor may have been away when it attached.
-    pub(super) fn hear(&mut self, generation: u64) -> Result<&mut Self, Refusal> {
-        if generation < self.generation {
+    pub(super) fn hear(&mut self, generation: Serial) -> Result<&mut Self, Refusal> {
+        self.check_claim(generation)?;
+        if generation < self.generation || !generation.is_sound() {
             return Err(Refusal::Outdated);
         }
         self.advance(generation);
         Ok(self)
+    }
+
+    pub(super) fn renew(&mut self, session: SessionId, generation: Serial) -> Result<(), Refusal> {
+        self.hear(generation)?.renewed_by = Some(session);
+        Ok(())
     }
 
     pub(super) fn save_checksums(&mut self, slab: u32, table: Vec<u8>) -> Result<(), Refusal> {
@@ -187,6 +229,7 @@ impl<P: Premises> Holding<P> {
     /// Frees the session's lock, and returns whether the volume ends with it.
     pub(super) fn ends_with(&mut self, session: SessionId) -> bool {
         self.locked_by.take_if(|holder| *holder == session);
+        self.renewed_by.take_if(|writer| *writer == session);
         self.opened_by == Some(session)
     }
 
@@ -197,15 +240,20 @@ impl<P: Premises> Holding<P> {
     pub(super) fn is_expired(&self) -> bool {
         self.swap()
             .and_then(|record| record.lease)
-            .is_some_and(|lease| self.silence > lease.max(RECLAIM_AFTER))
+            .is_some_and(|lease| self.silence > lease.max(DEAD_SILENCE))
     }
 
     pub(super) fn is_reclaimable(&self) -> bool {
-        self.swap().is_some() && self.silence >= RECLAIM_AFTER
+        self.swap().is_some() && self.silence >= DEAD_SILENCE
     }
 
-    pub(super) fn is_abandoned(&self) -> bool {
-        self.slabs.is_empty() && self.opened_by.is_none() && self.silence >= ABANDON_AFTER
+    /// Whether `donor`, which this is, has nothing of the volume that anybody could want.
+    pub(super) fn is_abandoned(&self, donor: Incarnation) -> bool {
+        let mut witnesses = self.record.iter().flat_map(Record::witnesses);
+        self.slabs.is_empty()
+            && self.opened_by.is_none()
+            && self.silence >= ABANDON_AFTER
+            && !witnesses.any(|it| it.incarnation == donor)
     }
 
     /// Returns its memory, once its holder is cut off (G7).
@@ -221,10 +269,19 @@ impl<P: Premises> Holding<P> {
         self.record.as_ref().filter(|record| record.kind == Kind::Swap)
     }
 
-    fn advance(&mut self, generation: u64) {
+    fn check_claim(&self, serial: Serial) -> Result<(), Refusal> {
+        let claimant = || self.claimant.clone().unwrap_or(Name::lossy("another"));
+        if serial.claim < self.generation.claim {
+            Err(Refusal::TakenOver(claimant()))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn advance(&mut self, generation: Serial) {
         self.silence = Duration::ZERO;
         if generation > self.generation {
-            self.generation = generation;
+            (self.generation, self.renewed_by) = (generation, None);
             P::fence(&self.gate);
         }
     }

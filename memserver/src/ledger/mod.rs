@@ -10,10 +10,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::time::Duration;
 
-use swapmeet_protocol::limits::{MAX_QUEUES, MAX_VOLUMES};
+use swapmeet_protocol::limits::{MAX_DELETED, MAX_QUEUES, MAX_VOLUMES};
 use swapmeet_protocol::{
     Bytes, DonorInfo, Duty, Identity, Incarnation, Kind, Listing, Name, Record, Refusal, Region,
-    Reply, Request, Ticket, VolumeId,
+    Reply, Request, Serial, Ticket, VolumeId,
 };
 
 use self::holding::Holding;
@@ -64,6 +64,11 @@ pub struct Ledger<P: Premises> {
     /// The slab that each session is being lent.
     lending: BTreeMap<SessionId, (VolumeId, u32)>,
     forgotten: VecDeque<Incarnation>,
+    /// The latest first. A donor that was away learns from these what to free.
+    deleted: VecDeque<VolumeId>,
+    /// Named volumes that it has left, and how far each had come. Were a late request to bring one
+    /// back as it was before, this donor would vouch for a record that it knew to be old.
+    left: VecDeque<(VolumeId, Serial)>,
     freed: Vec<P::Slab>,
 }
 
@@ -79,6 +84,8 @@ impl<P: Premises> Ledger<P> {
             names: BTreeMap::new(),
             lending: BTreeMap::new(),
             forgotten: VecDeque::new(),
+            deleted: VecDeque::new(),
+            left: VecDeque::new(),
             freed: Vec::new(),
         }
     }
@@ -98,9 +105,9 @@ impl<P: Premises> Ledger<P> {
             Request::Fetch(volume) => self.get(volume)?.record().cloned().map(Reply::Record),
             Request::Reserve(name) => self.reserve_name(session, name).map(done),
             Request::Open(volume) => self.open(session, volume).map(done),
-            Request::Store(record) => self.store(session, record).map(done),
-            Request::Commit(volume) => self.get(volume)?.commit().map(done),
-            Request::Lock(volume) => self.get(volume)?.lock(session).cloned().map(Reply::Record),
+            Request::Store(record) => self.store(record).map(done),
+            Request::Commit(volume) => self.commit(session, volume).map(done),
+            Request::Lock(volume) => self.get(volume)?.lock(session).map(Reply::Account),
             Request::Connect { volume, generation, queue } => {
                 Ok(Reply::Ticket(P::admit(&self.get(volume)?.hear(generation)?.gate, queue)))
             }
@@ -113,7 +120,7 @@ impl<P: Premises> Ledger<P> {
             Request::Release(volume) => self.release(volume).map(done),
             Request::Enlist(record) => self.enlist(session, record).map(done),
             Request::Renew { volume, generation } => {
-                self.get(volume)?.hear(generation)?;
+                self.get(volume)?.renew(session, generation)?;
                 Ok(Reply::Donor(self.describe()))
             }
             Request::Reclaim(volume) if !self.get(volume)?.is_reclaimable() => Err(Refusal::Busy),
@@ -121,6 +128,11 @@ impl<P: Premises> Ledger<P> {
             Request::Lend(bytes) => self.set_limit(bytes).map(done),
             Request::Drain => Ok(self.drain()),
             Request::Forget(donor) => Ok(self.forget(donor)),
+            Request::Fence { volume, claim, host } => {
+                self.get(volume)?.fence(session, claim, host).map(Reply::Account)
+            }
+            Request::Delete(volume) => Ok(self.delete(volume)),
+            Request::Deleted(volumes) => Ok(Reply::Deleted(self.learn_deleted(volumes))),
         };
         reply.map(|reply| Step::Reply(reply.into()))
     }
@@ -146,7 +158,20 @@ impl<P: Premises> Ledger<P> {
     pub fn pass(&mut self, time: Duration) {
         let is_needed = self.duty != Duty::Lending || self.held_bytes() > self.lend_bytes;
         self.volumes.values_mut().for_each(|holding| holding.pass(time));
-        self.release_if(|holding| holding.is_abandoned() || is_needed && holding.is_expired());
+        let donor = self.identity.incarnation;
+        self.release_if(|holding| holding.is_abandoned(donor) || is_needed && holding.is_expired());
+    }
+
+    /// Frees `volumes`, which another knows to be deleted, and returns all that this donor does.
+    pub fn learn_deleted(&mut self, volumes: Vec<VolumeId>) -> Vec<VolumeId> {
+        for volume in volumes.into_iter().take(MAX_DELETED) {
+            let _ = self.release(volume);
+            // Hearsay pushes nothing out, or two full lists would keep reviving each other's oldest.
+            if self.deleted.len() < MAX_DELETED && !self.deleted.contains(&volume) {
+                self.deleted.push_back(volume);
+            }
+        }
+        self.deleted.iter().copied().collect()
     }
 
     /// Asks for all its memory back, for good.
@@ -195,7 +220,10 @@ impl<P: Premises> Ledger<P> {
     }
 
     fn get(&mut self, volume: VolumeId) -> Result<&mut Holding<P>, Refusal> {
-        self.volumes.get_mut(&volume).ok_or(Refusal::NoSuchVolume)
+        let absence = || {
+            if self.deleted.contains(&volume) { Refusal::Deleted } else { Refusal::NoSuchVolume }
+        };
+        self.volumes.get_mut(&volume).ok_or_else(absence)
     }
 
     fn reserve_name(&mut self, session: SessionId, name: Name) -> Result<(), Refusal> {
@@ -209,7 +237,9 @@ impl<P: Premises> Ledger<P> {
     }
 
     fn open(&mut self, session: SessionId, volume: VolumeId) -> Result<(), Refusal> {
-        if self.duty != Duty::Lending {
+        if self.deleted.contains(&volume) {
+            return Err(Refusal::Deleted);
+        } else if self.duty != Duty::Lending {
             return Err(Refusal::Stopping);
         } else if self.volumes.len() >= MAX_VOLUMES || self.volumes.contains_key(&volume) {
             return Err(Refusal::Invalid);
@@ -218,12 +248,21 @@ impl<P: Premises> Ledger<P> {
         Ok(())
     }
 
+    /// The creator keeps the lock, since it takes the volume back if another donor fails it.
+    fn commit(&mut self, session: SessionId, volume: VolumeId) -> Result<(), Refusal> {
+        let holding = self.get(volume)?;
+        holding.lock(session)?;
+        holding.commit()
+    }
+
     fn enlist(&mut self, session: SessionId, record: Record) -> Result<(), Refusal> {
         let volume = record.volume;
-        if !self.volumes.contains_key(&volume) {
+        if self.left.iter().any(|&(it, last)| it == volume && record.sequence <= last) {
+            return Err(Refusal::Outdated);
+        } else if !self.volumes.contains_key(&volume) {
             self.open(session, volume)?;
         }
-        self.store(session, record)?;
+        self.store(record)?;
         self.get(volume)?.commit()
     }
 
@@ -234,7 +273,7 @@ impl<P: Premises> Ledger<P> {
         volume: VolumeId,
         slab: u32,
         bytes: u64,
-        sequence: u64,
+        sequence: Serial,
     ) -> Result<Step<'_, P>, Refusal> {
         if let Some(region) = self.get(volume)?.regrant(slab, bytes, sequence)? {
             return Ok(Step::Reply(Reply::Granted(region).into()));
@@ -255,26 +294,38 @@ impl<P: Premises> Ledger<P> {
         Ok(Step::Lend(&holding.gate, bytes))
     }
 
-    fn store(&mut self, session: SessionId, record: Record) -> Result<(), Refusal> {
+    fn store(&mut self, record: Record) -> Result<(), Refusal> {
         let (volume, kept) = (record.volume, record.slabs_on(self.identity.incarnation));
-        let holding = self.volumes.get_mut(&volume).ok_or(Refusal::NoSuchVolume)?;
-        holding.store(session, record)?;
-        match kept {
-            Some(kept) => self.freed.extend(holding.free_all_but(&kept)),
-            None => self.release(volume)?,
-        }
+        let holding = self.get(volume)?;
+        holding.store(record)?;
+        let Some(kept) = kept else { return self.release(volume) };
+        let freed = holding.free_all_but(&kept);
+        self.freed.extend(freed);
         Ok(())
+    }
+
+    fn delete(&mut self, volume: VolumeId) -> Reply {
+        let _ = self.release(volume);
+        remember(&mut self.deleted, volume, MAX_DELETED);
+        Reply::Done
     }
 
     fn release(&mut self, volume: VolumeId) -> Result<(), Refusal> {
         let holding = self.volumes.remove(&volume).ok_or(Refusal::NoSuchVolume)?;
-        self.freed.extend(holding.into_slabs());
+        self.leave(volume, holding);
         Ok(())
     }
 
     fn release_if(&mut self, mut is_doomed: impl FnMut(&mut Holding<P>) -> bool) {
         let doomed = self.volumes.extract_if(.., |_, holding| is_doomed(holding));
-        self.freed.extend(doomed.flat_map(|(_, holding)| holding.into_slabs()));
+        Vec::from_iter(doomed).into_iter().for_each(|(volume, it)| self.leave(volume, it));
+    }
+
+    fn leave(&mut self, volume: VolumeId, holding: Holding<P>) {
+        if let Some(last) = holding.listing().filter(|it| it.kind == Kind::Named) {
+            remember(&mut self.left, (volume, last.sequence), MAX_VOLUMES);
+        }
+        self.freed.extend(holding.into_slabs());
     }
 
     fn set_limit(&mut self, lend_bytes: u64) -> Result<(), Refusal> {
@@ -296,9 +347,13 @@ impl<P: Premises> Ledger<P> {
     }
 
     fn forget(&mut self, donor: Incarnation) -> Reply {
-        self.forgotten.retain(|&it| it != donor);
-        self.forgotten.truncate(MAX_FORGOTTEN - 1);
-        self.forgotten.push_front(donor);
+        remember(&mut self.forgotten, donor, MAX_FORGOTTEN);
         Reply::Done
     }
+}
+
+fn remember<T: PartialEq>(latest: &mut VecDeque<T>, news: T, most: usize) {
+    latest.retain(|it| *it != news);
+    latest.truncate(most - 1);
+    latest.push_front(news);
 }

@@ -1,7 +1,7 @@
 use std::cell::Cell;
 
 use swapmeet_protocol::limits::MAX_SLABS;
-use swapmeet_protocol::{Custody, Host, Layout, SlabCopy, Token};
+use swapmeet_protocol::{Host, Layout, SlabCopy, Token};
 
 use super::*;
 
@@ -69,13 +69,18 @@ impl Ledger<Spare> {
         mib: u64,
         sequence: u64,
     ) -> Result<(), Refusal> {
-        self.ask(THIRD, Request::Grant { volume, slab, bytes: mib * MIB, sequence }).map(drop)
+        self.ask(THIRD, Request::Grant { volume, slab, bytes: mib * MIB, sequence: step(sequence) })
+            .map(drop)
     }
 
     /// How often A has been fenced after the request, if that is not refused.
     fn fences_after(&mut self, request: Request) -> Option<u32> {
         self.ask(FIRST, request).ok().and(self.gate(A).map(Cell::get))
     }
+}
+
+fn step(step: u64) -> Serial {
+    Serial { claim: 0, step }
 }
 
 fn identity() -> Identity {
@@ -93,9 +98,10 @@ fn record(sequence: u64, generation: u64, slabs: usize) -> Record {
         size_bytes: 16 * MIB,
         layout: Layout::Mirrored { slab_bytes: 2 * MIB, copies: 1 },
         lease: Some(HOUR),
-        sequence,
-        generation,
-        custody: Custody::Attached { host, writer: Incarnation([0; 16]) },
+        sequence: step(sequence),
+        generation: step(generation),
+        host: Some(host),
+        witnesses: vec![0],
         donors: vec![identity()],
         slabs: vec![
             vec![SlabCopy { donor: 0, region: Region::default(), is_current: true }];
@@ -109,7 +115,7 @@ fn slabs_that_are_still_being_made_count_against_the_limit() {
     let mut ledger = Ledger::with(record(0, 0, 0));
     assert!(
         ledger
-            .handle(FIRST, Request::Grant { volume: A, slab: 0, bytes: 4 * MIB, sequence: 0 })
+            .handle(FIRST, Request::Grant { volume: A, slab: 0, bytes: 4 * MIB, sequence: step(0) })
             .is_ok()
     );
     assert_eq!(ledger.lend(B, 0, 4, 0), Err(Refusal::Full { free_bytes: 2 * MIB }));
@@ -124,14 +130,14 @@ fn requests_outside_the_limits_change_nothing() {
     let mut ledger = Ledger::with(record(0, 0, 0));
     ledger.lend(A, 0, 1, 0).unwrap();
     let grants = [(0, 2 * MIB), (1, 0), (1, 100), (1, u64::MAX), (MAX_SLABS, MIB)]
-        .map(|(slab, bytes)| Request::Grant { volume: A, slab, bytes, sequence: 0 });
+        .map(|(slab, bytes)| Request::Grant { volume: A, slab, bytes, sequence: step(0) });
     let saves = [(1, 8), (0, 2000)].map(|(slab, bytes)| Request::SaveChecksums {
         volume: A,
-        generation: 0,
+        generation: step(0),
         slab,
         table: vec![0; bytes],
     });
-    let connect = Request::Connect { volume: A, generation: 0, queue: u16::MAX };
+    let connect = Request::Connect { volume: A, generation: step(0), queue: u16::MAX };
     let others = [Request::Open(A), Request::Store(record(u64::MAX, 1, 0)), connect];
     for request in grants.into_iter().chain(saves).chain(others) {
         assert_eq!(ledger.ask(THIRD, request), Err(Refusal::Invalid));
@@ -173,23 +179,52 @@ fn a_name_and_a_lock_each_have_one_holder_until_its_session_ends() {
 }
 
 #[test]
-fn a_writer_is_fenced_by_its_detach_and_by_its_successor() {
+fn a_writer_is_fenced_by_its_successors_and_stays_so_however_far_it_counts() {
     let mut ledger = Ledger::with(record(0, 0, 0));
     let connect = |generation| Request::Connect { volume: A, generation, queue: 0 };
-    let detached = Record { custody: Custody::Detached { witnesses: vec![0] }, ..record(4, 0, 0) };
+    let fence = |claim| Request::Fence { volume: A, claim, host: Name::lossy("node8") };
     for (request, fences) in [
-        (connect(0), Some(0)),
+        (connect(step(0)), Some(0)),
         (Request::Store(record(2, 0, 0)), Some(0)),
-        (Request::Store(detached.clone()), Some(1)),
-        (Request::Store(detached), Some(1)),
-        (Request::Store(record(3, 0, 0)), None),
-        (connect(0), None),
-        (connect(1), Some(1)),
-        (connect(2), Some(2)),
-        (connect(1), None),
-        (Request::Store(record(5, 1, 0)), None),
+        (Request::Store(record(2, 0, 0)), Some(0)),
+        (Request::Store(record(1, 0, 0)), None),
+        (connect(step(1)), Some(1)),
+        (connect(step(0)), None),
+        (Request::Store(Record { host: None, ..record(3, 1, 0) }), Some(2)),
+        (fence(1), None),
+        (Request::Lock(A), Some(2)),
+        (fence(1), Some(3)),
+        (fence(1), None),
+        (connect(Serial::first(1)), Some(3)),
     ] {
         assert_eq!(ledger.fences_after(request.clone()), fences, "{request:?}");
+    }
+    let grant = Request::Grant { volume: A, slab: 0, bytes: MIB, sequence: step(99) };
+    for request in [connect(step(99)), Request::Store(record(99, 99, 0)), grant] {
+        assert_eq!(ledger.ask(THIRD, request), Err(Refusal::TakenOver(Name::lossy("node8"))));
+    }
+}
+
+#[test]
+fn a_deleted_volume_stays_so_for_whoever_has_heard() {
+    let [mut told, mut away] = [(); 2].map(|()| Ledger::with(record(0, 0, 0)));
+    assert_eq!(told.ask(FIRST, Request::Delete(A)), DONE);
+    away.learn_deleted(told.learn_deleted(Vec::new()));
+    for ledger in [&mut told, &mut away] {
+        assert!(ledger.listings().is_empty());
+        assert_eq!(ledger.ask(THIRD, Request::Enlist(record(1, 0, 0))), Err(Refusal::Deleted));
+    }
+    let many = (2..9000).map(|id: u128| VolumeId(id.to_le_bytes())).collect();
+    assert_eq!(told.learn_deleted(many).len(), MAX_DELETED);
+    assert_eq!(told.ask(THIRD, Request::Lock(A)), Err(Refusal::Deleted));
+}
+
+#[test]
+fn a_witness_keeps_the_record_even_with_no_slab() {
+    for (witnesses, listings) in [(vec![0], 1), (Vec::new(), 0)] {
+        let mut ledger = Ledger::with(Record { witnesses, ..record(0, 0, 0) });
+        ledger.pass(HOUR);
+        assert_eq!(ledger.listings().len(), listings);
     }
 }
 
@@ -203,10 +238,15 @@ fn a_record_frees_only_what_was_granted_before_it_however_late_either_comes() {
     assert_eq!((ledger.held_bytes(), ledger.take_freed().len()), (2 * MIB, 1));
     assert_eq!(ledger.lend(A, 1, 1, 0), Err(Refusal::Outdated));
     assert_eq!(
-        ledger.ask(FIRST, Request::Store(Record { donors: Vec::new(), ..record(2, 0, 0) })),
+        ledger.ask(
+            FIRST,
+            Request::Store(Record { donors: Vec::new(), witnesses: Vec::new(), ..record(2, 0, 0) })
+        ),
         DONE
     );
     assert!(ledger.listings().is_empty() && ledger.held_bytes() == 0);
+    assert_eq!(ledger.ask(THIRD, Request::Enlist(record(0, 0, 0))), Err(Refusal::Outdated));
+    assert_eq!(ledger.ask(THIRD, Request::Enlist(record(3, 0, 0))), DONE);
 }
 
 #[test]
@@ -214,7 +254,7 @@ fn swap_is_taken_only_after_its_lease_and_only_when_the_room_is_needed() {
     let mut ledger = Ledger::with(Record { kind: Kind::Swap, ..record(0, 0, 0) });
     ledger.lend(A, 0, 4, 0).unwrap();
     ledger.pass(HOUR);
-    assert!(ledger.ask(FIRST, Request::Renew { volume: A, generation: 0 }).is_ok());
+    assert!(ledger.ask(FIRST, Request::Renew { volume: A, generation: step(0) }).is_ok());
     assert_eq!(ledger.ask(FIRST, Request::Reclaim(A)), Err(Refusal::Busy));
     ledger.pass(HOUR);
     assert!(ledger.lend(B, 0, 4, 0).is_err());

@@ -8,10 +8,11 @@ mod tests;
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Host, Incarnation, Kind, Name, Record, Token, VolumeId};
+use crate::{Bytes, Host, Incarnation, Kind, Name, Record, Serial, Token, VolumeId};
 
 /// Each request gets one [`Reply`]: the one named here, or [`Reply::Refused`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,21 +39,21 @@ pub enum Request {
         /// Its size, in whole pages.
         bytes: u64,
         /// That of the holder's latest record. Only a later one can take the slab away again.
-        sequence: u64,
+        sequence: Serial,
     },
     /// Replace an older record, fence any writer that this one ends, and free the slabs that it
     /// does not have here. If it does not list this donor, free the volume. [`Reply::Done`].
     Store(Record),
-    /// Keep the volume until it is released. [`Reply::Done`].
+    /// Keep the volume until it is released, and lock it. [`Reply::Done`].
     Commit(VolumeId),
-    /// Let nobody else lock the volume while this channel lasts. [`Reply::Record`].
+    /// Let nobody else lock the volume while this channel lasts. [`Reply::Account`].
     Lock(VolumeId),
     /// Fence a queue's data connection, if it has one, and admit a new one. [`Reply::Ticket`].
     Connect {
         /// The volume whose slabs the connection may reach.
         volume: VolumeId,
         /// The writer's. Earlier writers are fenced, and a later one refuses this.
-        generation: u64,
+        generation: Serial,
         /// The borrower's queue.
         queue: u16,
     },
@@ -61,7 +62,7 @@ pub enum Request {
         /// The slab's holder.
         volume: VolumeId,
         /// The writer's.
-        generation: u64,
+        generation: Serial,
         /// Its number in the volume.
         slab: u32,
         /// In a form that only borrowers read.
@@ -83,7 +84,7 @@ pub enum Request {
         /// The volume.
         volume: VolumeId,
         /// The writer's.
-        generation: u64,
+        generation: Serial,
     },
     /// Release swap whose host has rebooted, unless its writer is still heard. [`Reply::Done`].
     Reclaim(VolumeId),
@@ -93,6 +94,19 @@ pub enum Request {
     Drain,
     /// The user says that this other donor is dead for good. [`Reply::Done`].
     Forget(Incarnation),
+    /// Cut off every writer so far, for the holder of the lock. [`Reply::Account`].
+    Fence {
+        /// The volume.
+        volume: VolumeId,
+        /// It must be higher than any that this donor has seen.
+        claim: u64,
+        /// What to tell those writers.
+        host: Name,
+    },
+    /// Free the volume if it is here, and remember that it is no more. [`Reply::Done`].
+    Delete(VolumeId),
+    /// Here are volumes that I know to be deleted. Which do you? [`Reply::Deleted`].
+    Deleted(Vec<VolumeId>),
 }
 
 /// A donor's answer to a [`Request`].
@@ -116,6 +130,23 @@ pub enum Reply {
     Ticket(Ticket),
     /// The table that was saved last, or nothing.
     Checksums(Vec<u8>),
+    /// How the volume stands here.
+    Account(Account),
+    /// The latest volumes that it knows to be deleted.
+    Deleted(Vec<VolumeId>),
+}
+
+/// What a donor knows of a volume and its writer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Account {
+    /// The newest that it has been given.
+    pub record: Record,
+    /// The highest that it has seen.
+    pub claim: u64,
+    /// How long it is since the writer was heard.
+    pub silence: Duration,
+    /// Whether the writer's control channel is still open.
+    pub is_connected: bool,
 }
 
 /// One run of a memserver, and where to find it.
@@ -152,7 +183,7 @@ pub struct Listing {
     /// What it is for.
     pub kind: Kind,
     /// The record's.
-    pub sequence: u64,
+    pub sequence: Serial,
     /// Where the record says that it is attached.
     pub host: Option<Host>,
 }
@@ -240,12 +271,18 @@ pub enum Refusal {
     /// It holds a named volume of that name.
     #[error("it holds a volume of this name")]
     NameTaken,
-    /// It has seen a later record or a later writer.
-    #[error("the volume has been detached or attached elsewhere since")]
+    /// It has seen a later record, or a later worker of the same host.
+    #[error("the request has been overtaken by a later one")]
     Outdated,
     /// Its host or its device failed it.
     #[error("{0}")]
     Failed(Remark),
+    /// It has seen a later claim, by this host.
+    #[error("the volume has been taken over by {0}")]
+    TakenOver(Name),
+    /// It remembers the volume's end.
+    #[error("the volume has been deleted")]
+    Deleted,
 }
 
 /// Words from another machine, which must not be able to drive a terminal or forge a log line.

@@ -5,12 +5,14 @@ use std::fmt::Debug;
 use serde::de::DeserializeOwned;
 
 use super::*;
-use crate::{Custody, Layout, SlabCopy};
+use crate::{Layout, SlabCopy};
 
 /// One line of hexadecimal for each of `requests`, and then for each of `replies`.
 const VERSION_1: &str = include_str!("version-1.hex");
 
 const VOLUME: VolumeId = VolumeId([1; 16]);
+const SEQUENCE: Serial = Serial { claim: 3, step: 5 };
+const GENERATION: Serial = Serial { claim: 3, step: 4 };
 const REGION: Region = Region { address: 1 << 40, key: 77 };
 
 fn identity() -> Identity {
@@ -27,17 +29,18 @@ fn members() -> Vec<Member> {
     vec![Member { identity: identity(), epoch: 3, is_up: true }]
 }
 
-fn record(kind: Kind, custody: Custody) -> Record {
+fn record(kind: Kind, host: Option<Host>) -> Record {
     Record {
         volume: VOLUME,
         name: Name::lossy("db"),
         kind,
         size_bytes: 16 << 20,
         layout: Layout::Mirrored { slab_bytes: 16 << 20, copies: 1 },
-        lease: Some(std::time::Duration::from_secs(3600)),
-        sequence: 5,
-        generation: 4,
-        custody,
+        lease: Some(Duration::from_secs(3600)),
+        sequence: SEQUENCE,
+        generation: GENERATION,
+        host,
+        witnesses: vec![0],
         donors: vec![identity()],
         slabs: vec![vec![SlabCopy { donor: 0, region: REGION, is_current: true }]],
     }
@@ -52,23 +55,23 @@ fn requests() -> Vec<Request> {
         Request::Fetch(volume),
         Request::Reserve(Name::lossy("db")),
         Request::Open(volume),
-        Request::Grant { volume, slab, bytes: 2 << 20, sequence: 5 },
-        Request::Store(record(
-            Kind::Swap,
-            Custody::Attached { host: host(), writer: Incarnation([3; 16]) },
-        )),
+        Request::Grant { volume, slab, bytes: 2 << 20, sequence: SEQUENCE },
+        Request::Store(record(Kind::Swap, Some(host()))),
         Request::Commit(volume),
         Request::Lock(volume),
-        Request::Connect { volume, generation: 4, queue: 2 },
-        Request::SaveChecksums { volume, generation: 4, slab, table: vec![9; 3] },
+        Request::Connect { volume, generation: GENERATION, queue: 2 },
+        Request::SaveChecksums { volume, generation: GENERATION, slab, table: vec![9; 3] },
         Request::LoadChecksums { volume, slab },
         Request::Release(volume),
-        Request::Enlist(record(Kind::Named, Custody::Detached { witnesses: Vec::new() })),
-        Request::Renew { volume, generation: 4 },
+        Request::Enlist(record(Kind::Named, None)),
+        Request::Renew { volume, generation: GENERATION },
         Request::Reclaim(volume),
         Request::Lend(1 << 30),
         Request::Drain,
         Request::Forget(Incarnation([2; 16])),
+        Request::Fence { volume, claim: 4, host: host().name },
+        Request::Delete(volume),
+        Request::Deleted(vec![volume]),
     ]
 }
 
@@ -91,14 +94,21 @@ fn replies() -> Vec<Reply> {
             volume: VOLUME,
             name,
             kind: Kind::Named,
-            sequence: 5,
+            sequence: SEQUENCE,
             host: Some(host()),
         }]),
-        Reply::Record(record(Kind::Named, Custody::Detached { witnesses: vec![0] })),
+        Reply::Record(record(Kind::Named, None)),
         Reply::Granted(REGION),
         ticket(Ok(RdmaPort { port: 40_000, read_depth: 16, scratch: REGION })),
         ticket(Err(remark())),
         Reply::Checksums(vec![9; 3]),
+        Reply::Account(Account {
+            record: record(Kind::Named, None),
+            claim: 4,
+            silence: Duration::from_secs(6),
+            is_connected: true,
+        }),
+        Reply::Deleted(vec![VOLUME]),
     ];
     let refusals = [
         Refusal::NoSuchVolume,
@@ -109,6 +119,8 @@ fn replies() -> Vec<Reply> {
         Refusal::NameTaken,
         Refusal::Outdated,
         Refusal::Failed(remark()),
+        Refusal::TakenOver(host().name),
+        Refusal::Deleted,
     ];
     replies.extend(refusals.map(Reply::Refused));
     replies
@@ -148,11 +160,11 @@ fn garble<T: Serialize + DeserializeOwned + PartialEq + Debug>(messages: &[T]) {
 
 #[test]
 fn a_record_that_names_a_donor_twice_or_an_unlisted_one_is_unsound() {
-    let sound = record(Kind::Named, Custody::Detached { witnesses: vec![0] });
+    let sound = record(Kind::Named, None);
     let copy = sound.slabs[0][0];
     assert!(sound.is_sound());
     for slab in [vec![copy; 2], vec![SlabCopy { donor: 1, ..copy }]] {
         assert!(!Record { slabs: vec![slab], ..sound.clone() }.is_sound());
     }
-    assert!(!record(Kind::Named, Custody::Detached { witnesses: vec![1] }).is_sound());
+    assert!(!Record { witnesses: vec![1], ..sound }.is_sound());
 }

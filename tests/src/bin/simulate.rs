@@ -26,11 +26,13 @@ fn main() -> ExitCode {
         };
         sum.faults += tally.faults;
         sum.rebuilds += tally.rebuilds;
+        sum.takeovers += tally.takeovers;
         sum.reads += tally.reads;
     }
-    let Tally { faults, rebuilds, reads, .. } = sum;
+    let Tally { faults, rebuilds, takeovers, reads, .. } = sum;
     println!(
-        "{seeds} seeds passed: {faults} faults, {rebuilds} copies rebuilt, {reads} reads checked"
+        "{seeds} seeds passed: {faults} faults, {rebuilds} copies rebuilt, {takeovers} takeovers, \
+         {reads} reads checked"
     );
     ExitCode::SUCCESS
 }

@@ -1,32 +1,42 @@
-//! A simulated donor: the real ledger, and the state of the network between it and the borrower.
+//! A simulated donor: the real ledger, and the state of the network between it and each host.
 
 use std::net::Ipv4Addr;
 
 use memserver::{Ledger, Premises, SessionId, Step};
-use swapmeet_protocol::{Identity, Incarnation, Name, Refusal, Reply, Request, Ticket};
+use swapmeet_protocol::{Identity, Incarnation, Name, Refusal, Reply, Request, Ticket, VolumeId};
 
-use super::VOLUME;
 use super::wire::{Gate, Slab};
 
 pub(super) struct Donor {
     pub(super) identity: Identity,
     /// `None` while it is dead.
     pub(super) ledger: Option<Ledger<Simulated>>,
-    /// Whether what the borrower sends reaches it, and the other way round.
+    /// By host.
+    pub(super) paths: Vec<Path>,
+}
+
+/// Whether what a host sends reaches a donor, and the other way round.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Path {
     pub(super) hears: bool,
     pub(super) is_heard: bool,
+}
+
+impl Path {
+    pub(super) const WHOLE: Self = Self { hears: true, is_heard: true };
+    pub(super) const CUT: Self = Self { hears: false, is_heard: false };
 }
 
 pub(super) struct Simulated;
 
 impl Donor {
     /// It has not been started. Its port is its `number`.
-    pub(super) fn new(number: u16) -> Self {
+    pub(super) fn new(number: u16, hosts: usize) -> Self {
         let (name, address) =
             (Name::lossy(&number.to_string()), (Ipv4Addr::LOCALHOST, number).into());
         let zone = Name::lossy(&(number % 3).to_string());
         let identity = Identity { name, zone, address, incarnation: Incarnation([0; 16]) };
-        Self { identity, ledger: None, hears: true, is_heard: true }
+        Self { identity, ledger: None, paths: vec![Path::WHOLE; hosts] }
     }
 
     pub(super) fn start(&mut self, incarnation: Incarnation, lend_bytes: u64) {
@@ -36,12 +46,12 @@ impl Donor {
     }
 
     pub(super) fn crash(&mut self) {
-        self.gate().into_iter().for_each(|gate| gate.fence());
+        self.volumes().filter_map(|volume| self.gate(volume)).for_each(Gate::fence);
         self.ledger = None;
     }
 
-    pub(super) fn is_in_touch(&self) -> bool {
-        self.hears && self.is_heard && self.ledger.is_some()
+    pub(super) fn volumes(&self) -> impl Iterator<Item = VolumeId> {
+        self.ledger.iter().flat_map(Ledger::listings).map(|listing| listing.volume)
     }
 
     /// Whether it is that very run of a donor.
@@ -49,13 +59,22 @@ impl Donor {
         self.ledger.is_some() && self.identity.incarnation == identity.incarnation
     }
 
-    pub(super) fn gate(&self) -> Option<&Gate> {
-        self.ledger.as_ref()?.gate(VOLUME)
+    pub(super) fn gate(&self, volume: VolumeId) -> Option<&Gate> {
+        self.ledger.as_ref()?.gate(volume)
     }
 
-    /// As the steward hears it.
+    /// For the simulator's own requests.
     pub(super) fn answer(&mut self, request: Request) -> Result<Reply, Option<Refusal>> {
-        let (ledger, session) = (self.ledger.as_mut().ok_or(None)?, SessionId(0));
+        self.answer_in(SessionId(0), request)
+    }
+
+    /// One that is dead has no refusal.
+    pub(super) fn answer_in(
+        &mut self,
+        session: SessionId,
+        request: Request,
+    ) -> Result<Reply, Option<Refusal>> {
+        let ledger = self.ledger.as_mut().ok_or(None)?;
         let step = ledger.handle(session, request).map(|step| match step {
             Step::Reply(reply) => Ok(*reply),
             Step::Lend(gate, bytes) => Err((gate.clone(), bytes)),

@@ -99,7 +99,15 @@ impl Gate {
         let mut vault = self.0.lock();
         let (_, pages) =
             vault.slabs.get_mut(&place.key).filter(|(bytes, _)| place.address < *bytes)?;
-        Some(look(pages.entry(place.address).or_insert_with(|| vec![0; PAGE])))
+        if let Some(page) = pages.get_mut(&place.address) {
+            return Some(look(page));
+        }
+        let mut page = [0; PAGE];
+        let seen = look(&mut page);
+        if page != [0; PAGE] {
+            pages.insert(place.address, page.to_vec());
+        }
+        Some(seen)
     }
 }
 

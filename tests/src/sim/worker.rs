@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use memserver::SessionId;
 use swapmeet_lab::PAGE;
 use swapmeet_protocol::{Identity, Refusal, Reply, Request};
 use swapmeet_transport::Fault;
-use swapmeet_volume::Tag;
 use swapmeet_volume::machines::{
-    Broken, DonorIndex, Lines, Map, QueueSpec, Repairer, Steward, Task,
+    Broken, DonorIndex, Lines, Map, Notes, QueueSpec, Repairer, Steward, Task,
 };
+use swapmeet_volume::{IoError, StateFile, Tag};
 
 use super::Bug;
+use super::donor::Path;
 use super::world::World;
 
 /// The front end's. That of repair comes after them.
@@ -24,6 +26,11 @@ const SCRUB_PERIOD: Duration = Duration::from_secs(600);
 const ANSWER_DEADLINE: Duration = Duration::from_secs(4);
 
 pub(super) struct Worker {
+    host: usize,
+    /// It has the same one with every donor.
+    pub(super) session: SessionId,
+    file: StateFile,
+    timeout: Option<Duration>,
     pub(super) map: Arc<Map>,
     pub(super) steward: Steward,
     pub(super) queues: Vec<Lines>,
@@ -46,19 +53,24 @@ enum Link {
 
 /// A control request on its way. It may arrive long after its sender has given up, or died.
 pub(super) struct Letter {
+    host: usize,
+    session: SessionId,
     to: Identity,
     request: Request,
     /// Who waits for the answer, and until when.
-    pub(super) asker: Option<(DonorIndex, Instant)>,
+    asker: Option<(DonorIndex, Instant)>,
 }
 
 impl Worker {
     pub(super) fn new(
+        host: usize,
+        file: StateFile,
         map: Arc<Map>,
         steward: Steward,
         timeout: Option<Duration>,
-        now: Instant,
+        world: &mut World,
     ) -> Self {
+        let (now, session) = (world.now, world.new_session());
         let spec = |number| QueueSpec {
             number,
             tags: TAGS,
@@ -71,11 +83,34 @@ impl Worker {
             Repairer::new(map.clone(), TAGS, SCRUB_PERIOD, now),
         );
         steward.take_notes();
-        Self { map, steward, queues, repairer, keepers: BTreeMap::new(), is_surveying: false }
+        Self {
+            host,
+            session,
+            file,
+            timeout,
+            map,
+            steward,
+            queues,
+            repairer,
+            keepers: BTreeMap::new(),
+            is_surveying: false,
+        }
     }
 
-    /// One turn of a queue's thread.
-    pub(super) fn run_queue(&mut self, number: u16, world: &mut World) {
+    /// The one that its parent starts when it has died.
+    pub(super) fn successor(&self, world: &mut World) -> Self {
+        let notes = Notes::read(&self.file).expect("there are notes");
+        let map = Arc::new(Map::new(self.file.clone(), notes.record.kind, QUEUES + 1));
+        let steward = Steward::succeed(map.clone(), notes, world.now);
+        Self::new(self.host, self.file.clone(), map, steward, self.timeout, world)
+    }
+
+    /// One turn of a queue's thread. Returns the front end's commands that have ended.
+    pub(super) fn run_queue(
+        &mut self,
+        number: u16,
+        world: &World,
+    ) -> Vec<(Tag, Result<(), IoError>)> {
         let (queue, now) = (&mut self.queues[usize::from(number)], world.now);
         for (&(donor, _), keeper) in self.keepers.iter().filter(|((_, it), _)| *it == number) {
             if keeper.is_stopping {
@@ -90,9 +125,6 @@ impl Worker {
         } else {
             queue.turn(now, |tag, result| ended.push((tag, result)));
         }
-        for (tag, result) in ended {
-            world.model.end((number, tag), result, queue.buffers.get_mut(tag), &self.map);
-        }
         while let Some(broken) = queue.take_broken() {
             if world.bug == Some(Bug::StaleOnTimeout) && broken.fault == Fault::Silent {
                 for slab in self.map.slabs() {
@@ -105,6 +137,7 @@ impl Worker {
                 self.keepers.get_mut(&(broken.donor, number)).expect("a link has a keeper");
             keeper.link = Link::Halting(broken);
         }
+        ended
     }
 
     /// One turn of the control thread.
@@ -112,9 +145,21 @@ impl Worker {
         for task in self.steward.poll(world.now).0 {
             match task {
                 Task::Survey => self.is_surveying = true,
+                Task::Ask(donor, _, request)
+                    if world.bug == Some(Bug::UnstoredRecord)
+                        && matches!(*request, Request::Store(_)) =>
+                {
+                    self.steward.answered(donor, Ok(Reply::Done), world.now);
+                }
                 Task::Ask(donor, to, request) => {
                     let asker = Some((donor, world.now + ANSWER_DEADLINE));
-                    world.mail.push(Letter { to, request: *request, asker });
+                    world.mail.push(Letter {
+                        host: self.host,
+                        session: self.session,
+                        to,
+                        request: *request,
+                        asker,
+                    });
                 }
                 Task::Connect(donor, identity) => self.keepers.extend((0..=QUEUES).map(|queue| {
                     (
@@ -131,7 +176,8 @@ impl Worker {
             }
         }
         if self.is_surveying && world.is_prompt() {
-            let in_touch = world.donors.iter().filter(|donor| donor.is_in_touch());
+            let in_touch =
+                world.donors.iter().filter(|donor| donor.paths[self.host] == Path::WHOLE);
             let donors = in_touch.filter_map(|donor| Some(donor.ledger.as_ref()?.describe()));
             self.steward.surveyed(donors.collect(), world.now);
             self.is_surveying = false;
@@ -141,8 +187,15 @@ impl Worker {
                 self.keep(link, world);
             }
         }
-        for letter in std::mem::take(&mut world.mail) {
-            self.carry(letter, world);
+        for mut letter in std::mem::take(&mut world.mail) {
+            if letter.host != self.host {
+                world.mail.push(letter);
+                continue;
+            }
+            letter.asker.take_if(|_| letter.session != self.session);
+            if let Some((donor, answer)) = letter.carry(world) {
+                self.steward.answered(donor, answer, world.now);
+            }
         }
     }
 
@@ -162,36 +215,43 @@ impl Worker {
                 }
             }
             Link::Down => {
-                let generation = self.steward.record().generation;
-                if let Some(connection) = world.dial(&keeper.identity, generation, number) {
+                if let Some(connection) =
+                    world.dial(&keeper.identity, self.steward.record(), (self.host, number))
+                {
                     keeper.link = Link::Up;
                     queue.connected(donor, connection, world.now);
                 }
             }
         }
     }
+}
 
-    fn carry(&mut self, mut letter: Letter, world: &mut World) {
-        let is_due = if letter.asker.is_some() { world.is_prompt() } else { world.is_late_due() };
-        let (now, donor) = (world.now, world.donor(&letter.to));
-        if is_due && donor.hears {
-            let has_restarted = donor.ledger.is_some() && !donor.is(&letter.to);
-            let answer: Result<Reply, _> = if has_restarted {
+impl Letter {
+    /// Moves on those of a host that has no worker.
+    pub(super) fn carry_all_of(host: usize, world: &mut World) {
+        for letter in Vec::from_iter(world.mail.extract_if(.., |letter| letter.host == host)) {
+            Self { asker: None, ..letter }.carry(world);
+        }
+    }
+
+    /// Delivers it or puts it back in the mail, and returns what its asker hears now.
+    fn carry(mut self, world: &mut World) -> Option<(DonorIndex, Result<Reply, Option<Refusal>>)> {
+        let is_due = if self.asker.is_some() { world.is_prompt() } else { world.is_late_due() };
+        let (now, donor) = (world.now, world.donor(&self.to));
+        let path = donor.paths[self.host];
+        if is_due && path.hears {
+            let answer = if donor.ledger.is_some() && !donor.is(&self.to) {
                 Err(Some(Refusal::NoSuchVolume))
             } else {
-                donor.answer(letter.request)
+                donor.answer_in(self.session, self.request)
             };
-            let answer = if donor.is_heard { answer } else { Err(None) };
-            letter
-                .asker
-                .into_iter()
-                .zip([answer])
-                .for_each(|((asker, _), it)| self.steward.answered(asker, it, now));
-            return;
+            if self.asker.is_none() {
+                donor.ledger.iter_mut().for_each(|ledger| ledger.end_session(self.session));
+            }
+            return Some((self.asker?.0, if path.is_heard { answer } else { Err(None) }));
         }
-        if let Some((asker, _)) = letter.asker.take_if(|(_, deadline)| now >= *deadline) {
-            self.steward.answered(asker, Err(None), now);
-        }
-        world.mail.push(letter);
+        let overdue = self.asker.take_if(|(_, deadline)| now >= *deadline);
+        world.mail.push(self);
+        Some((overdue?.0, Err(None)))
     }
 }

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -20,7 +20,8 @@ use crate::switch::Link;
 pub struct Guest {
     machine: Machine,
     qemu: Mutex<Qemu>,
-    link: Arc<Link>,
+    link: Link,
+    kernel_image: PathBuf,
     pub(crate) agent: Agent,
     run_directory: PathBuf,
     booted: Instant,
@@ -32,14 +33,15 @@ impl Guest {
         machine: Machine,
         kernel_image: &Path,
         run_directory: &Path,
-        (link, network): (Arc<Link>, UnixStream),
+        link: Link,
     ) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        let qemu = Qemu::start(&machine, kernel_image, run_directory, network, theirs)?;
+        let qemu = Qemu::start(&machine, kernel_image, run_directory, link.plug()?, theirs)?;
         Ok(Self {
             machine,
             qemu: Mutex::new(qemu),
             link,
+            kernel_image: kernel_image.to_owned(),
             agent: Agent::new(ours)?,
             run_directory: run_directory.to_owned(),
             booted: Instant::now(),
@@ -85,6 +87,12 @@ impl Guest {
     /// Ends it as a power cut would.
     pub fn kill(&self) {
         self.qemu.lock().unwrap_or_else(PoisonError::into_inner).kill();
+    }
+
+    /// Kills it if it still runs, and boots the same machine again.
+    pub fn reboot(&self) -> Result<Self> {
+        self.kill();
+        Self::boot(self.machine.clone(), &self.kernel_image, &self.run_directory, self.link.clone())
     }
 
     /// Silently drops every frame to or from it. It still runs commands.

@@ -104,9 +104,9 @@ impl Lab {
         fs::write(self.directory.join(INITRAMFS), initramfs::build(kernel, &self.directory)?)?;
 
         let machines = plan.machines();
-        let ports = switch::start(&machines.iter().map(Machine::mac).collect::<Vec<_>>())?;
-        for (machine, port) in machines.into_iter().zip(ports) {
-            self.guests.push(Guest::boot(machine, &kernel.image(), &self.directory, port)?);
+        let links = switch::new(&machines.iter().map(Machine::mac).collect::<Vec<_>>());
+        for (machine, link) in machines.into_iter().zip(links) {
+            self.guests.push(Guest::boot(machine, &kernel.image(), &self.directory, link)?);
         }
         for guest in &self.guests {
             guest.run("true").with_context(|| format!("{} did not boot", guest.name()))?;

@@ -102,7 +102,13 @@ impl<'lab> Pool<'lab> {
         Ok(swap)
     }
 
-    fn serve(&self, borrower: &'lab Guest, name: &'static str, words: &str) -> Result<Swap<'lab>> {
+    /// Runs `swapmeet WORDS`, which serves the volume `name` as a block device.
+    pub fn serve(
+        &self,
+        borrower: &'lab Guest,
+        name: &'static str,
+        words: &str,
+    ) -> Result<Swap<'lab>> {
         let mut daemon = borrower.spawn(&self.command(words))?;
         let device = daemon.line_with("/dev/ublkb")?;
         Ok(Swap { borrower, name, daemon, device })

@@ -15,6 +15,7 @@ use crate::switch::Mac;
 pub(crate) const INITRAMFS: &str = "initramfs";
 
 /// One guest's identity and hardware.
+#[derive(Clone)]
 pub(crate) struct Machine {
     pub(crate) name: String,
     /// The last part of each of its addresses.
@@ -72,7 +73,8 @@ impl Qemu {
             .args(["-smp", &cpus.to_string(), "-m", &memory_mib.to_string()])
             .args(["-initrd", INITRAMFS, "-append", &kernel_options, "-kernel"])
             .arg(kernel_image)
-            .args(["-serial", &format!("file:{}", machine.console_file().display())])
+            .args(["-serial", "chardev:console", "-chardev"])
+            .arg(format!("file,id=console,append=on,path={}", machine.console_file().display()))
             .arg("-virtfs")
             .arg("local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap")
             // The two sockets go in as QEMU's standard streams, so they need no names.

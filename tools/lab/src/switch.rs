@@ -2,9 +2,9 @@
 
 use std::io::{self, BufReader};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use crate::wire::{read_frame, write_frame};
@@ -15,16 +15,58 @@ const QUEUE_FRAMES: usize = 4096;
 pub(crate) type Mac = [u8; 6];
 
 /// One guest's link to the switch.
+#[derive(Clone)]
 pub(crate) struct Link {
+    ports: Arc<[Port]>,
+    number: usize,
+}
+
+struct Port {
     mac: Mac,
     cut: AtomicBool,
-    queue: SyncSender<Vec<u8>>,
+    queue: Mutex<Option<SyncSender<Vec<u8>>>>,
+}
+
+/// Makes a switch, and returns a link for each address.
+pub(crate) fn new(macs: &[Mac]) -> Vec<Link> {
+    let port = |&mac| Port { mac, cut: AtomicBool::new(false), queue: Mutex::default() };
+    let ports: Arc<[_]> = macs.iter().map(port).collect();
+    (0..macs.len()).map(|number| Link { ports: ports.clone(), number }).collect()
 }
 
 impl Link {
+    /// A socket that takes the place of any earlier one.
+    pub(crate) fn plug(&self) -> io::Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let (queue, queued) = mpsc::sync_channel(QUEUE_FRAMES);
+        let (input, link) = (ours.try_clone()?, self.clone());
+        *self.ports[self.number].queue() = Some(queue);
+        thread::spawn(move || deliver(&queued, ours));
+        thread::spawn(move || link.forward(input));
+        Ok(theirs)
+    }
+
     /// A cut link loses every frame both ways but keeps its carrier, so nobody is told.
     pub(crate) fn set_cut(&self, cut: bool) {
-        self.cut.store(cut, Ordering::Relaxed);
+        self.ports[self.number].cut.store(cut, Ordering::Relaxed);
+    }
+
+    fn forward(&self, input: UnixStream) {
+        let (mut input, source) =
+            (BufReader::with_capacity(1 << 17, input), &self.ports[self.number]);
+        while let Ok(frame) = read_frame(&mut input) {
+            let others = self.ports.iter().filter(|port| port.mac != source.mac);
+            for port in others.filter(|port| !source.is_cut() && port.wants(&frame)) {
+                let _dropped_if_full_or_dead =
+                    port.queue().as_ref().map(|it| it.try_send(frame.clone()));
+            }
+        }
+    }
+}
+
+impl Port {
+    fn queue(&self) -> MutexGuard<'_, Option<SyncSender<Vec<u8>>>> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn is_cut(&self) -> bool {
@@ -34,34 +76,6 @@ impl Link {
     fn wants(&self, frame: &[u8]) -> bool {
         let multicast = frame.first().is_some_and(|byte| byte & 1 == 1);
         !self.is_cut() && (multicast || frame.starts_with(&self.mac))
-    }
-}
-
-/// Starts a switch, and returns a link and a socket for each address. It ends with the sockets.
-pub(crate) fn start(macs: &[Mac]) -> io::Result<Vec<(Arc<Link>, UnixStream)>> {
-    let mut ports = Vec::new();
-    let mut inputs = Vec::new();
-    for &mac in macs {
-        let (ours, theirs) = UnixStream::pair()?;
-        let (queue, queued) = mpsc::sync_channel(QUEUE_FRAMES);
-        inputs.push(ours.try_clone()?);
-        thread::spawn(move || deliver(&queued, ours));
-        ports.push((Arc::new(Link { mac, cut: AtomicBool::new(false), queue }), theirs));
-    }
-    for (index, input) in inputs.into_iter().enumerate() {
-        let mut others: Vec<_> = ports.iter().map(|(link, _)| Arc::clone(link)).collect();
-        let source = others.remove(index);
-        thread::spawn(move || forward(input, &source, &others));
-    }
-    Ok(ports)
-}
-
-fn forward(input: UnixStream, source: &Link, others: &[Arc<Link>]) {
-    let mut input = BufReader::with_capacity(1 << 17, input);
-    while let Ok(frame) = read_frame(&mut input) {
-        for link in others.iter().filter(|link| !source.is_cut() && link.wants(&frame)) {
-            let _dropped_if_full_or_dead = link.queue.try_send(frame.clone());
-        }
     }
 }
 
@@ -78,17 +92,17 @@ mod tests {
     const MACS: [Mac; 3] = [[2, 0, 0, 0, 0, 0], [2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2]];
     const BROADCAST: Mac = [0xff; 6];
 
-    fn three_ports() -> [(Arc<Link>, UnixStream); 3] {
-        let ports = start(&MACS).unwrap();
-        for (_, socket) in &ports {
+    fn three_ports() -> [UnixStream; 3] {
+        let sockets = Vec::from_iter(new(&MACS).iter().map(|link| link.plug().unwrap()));
+        for socket in &sockets {
             socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
         }
-        ports.try_into().ok().unwrap()
+        sockets.try_into().unwrap()
     }
 
     #[test]
     fn a_frame_reaches_only_those_it_is_addressed_to() {
-        let [(_, mut a), (_, mut b), (_, mut c)] = three_ports();
+        let [mut a, mut b, mut c] = three_ports();
         write_frame(&mut a, &MACS[1]).unwrap();
         write_frame(&mut a, &BROADCAST).unwrap();
         assert_eq!(read_frame(&mut b).unwrap(), MACS[1]);
@@ -98,7 +112,7 @@ mod tests {
 
     #[test]
     fn a_guest_that_reads_nothing_stalls_nobody() {
-        let [(_, mut a), (_, _frozen), (_, mut c)] = three_ports();
+        let [mut a, _frozen, mut c] = three_ports();
         for _ in 0..4 * QUEUE_FRAMES {
             write_frame(&mut a, &MACS[1].repeat(100)).unwrap();
         }

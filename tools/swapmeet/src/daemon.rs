@@ -1,7 +1,7 @@
 //! A volume that is being served: answers questions about it, and ends it when that is safe.
 
 use std::future::pending;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{mem, process};
 
 use anyhow::{anyhow, bail};
@@ -20,6 +20,8 @@ use crate::socket::{self, Answer, Caller, Question, Report};
 use crate::{output, swap_area};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const SETTLE_POLL: Duration = Duration::from_millis(10);
+const EXPLAIN_AFTER: Duration = Duration::from_millis(500);
 
 pub(crate) struct Daemon {
     ears: Ears,
@@ -160,6 +162,9 @@ impl Daemon {
                 }
             }
         }
+        if !self.volume.has_opened() {
+            self.settle().await?;
+        }
         self.volume.note_opened();
         heap::reserve();
         log::info!("serving {} as {}", self.ears.name, self.device);
@@ -168,12 +173,36 @@ impl Daemon {
         Ok(())
     }
 
+    /// After a crash of the last writer's host, waits until the copies agree on every page.
+    async fn settle(&mut self) -> anyhow::Result<()> {
+        let size_bytes = self.volume.status().size_bytes;
+        let (progress, start) = (output::progress("comparing copies", size_bytes), Instant::now());
+        let mut has_explained = false;
+        while self.volume.unsettled_bytes() > 0 && !self.volume.is_abandoned() {
+            if start.elapsed() > EXPLAIN_AFTER {
+                progress.set_position(size_bytes - self.volume.unsettled_bytes());
+                if !mem::replace(&mut has_explained, true) {
+                    log::info!("bringing the copies of {} into agreement", self.ears.name);
+                }
+            }
+            tokio::select! {
+                () = sleep(SETTLE_POLL) => {}
+                _ = self.hear() => bail!("interrupted before {} was served", self.ears.name),
+            }
+        }
+        progress.finish_and_clear();
+        match self.volume.status().reason {
+            Some(reason) if self.volume.is_abandoned() => bail!(reason),
+            _ => Ok(()),
+        }
+    }
+
     fn vacate(&self, front: &Front, stop: &Stop) -> LocalBoxFuture<'static, anyhow::Result<()>> {
         log::info!("detaching {}", self.device);
         let status = self.volume.status();
         let verdict = if self.volume.kind() == Kind::Named && status.state == State::Waiting {
             let reason = status.reason.unwrap_or_default();
-            Err(anyhow!("it {reason}, so its checksums could not be saved. Bring the donors back"))
+            Err(anyhow!("its checksums cannot be saved while it waits: {reason}"))
         } else if matches!(front, Front::Nbd(_)) && (self.is_forced || *stop == Stop::Signal) {
             Ok(())
         } else {

@@ -124,7 +124,7 @@ pub(crate) fn access(flags: &PoolFlags) -> anyhow::Result<Access> {
     ensure!(!join.is_empty(), "no donor answered ({}). Check --join", unknown.join("; "));
     unknown.iter().for_each(|unknown| log::warn!("going on without {unknown}"));
     let local = flags.network.as_ref().map(|network| network.own_address(&join)).transpose()?;
-    Ok(Access { join, key: flags.key_file.load()?, local })
+    Ok(Access::new(join, flags.key_file.load()?, local))
 }
 
 fn parse_period(text: &str) -> Result<Duration, BadDuration> {

@@ -1,9 +1,10 @@
-//! Standard output: tables for people, and JSON for scripts.
+//! Tables and progress bars for people, and JSON for scripts.
 
 use std::io::{self, Write};
 
 use anyhow::Context;
 use comfy_table::{Table, presets};
+use indicatif::{ProgressBar, ProgressStyle};
 
 pub(crate) fn table<const N: usize>(
     header: [&str; N],
@@ -23,4 +24,11 @@ pub(crate) fn print(text: &str) -> anyhow::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot print"),
     }
+}
+
+/// On standard error, if that is a terminal.
+pub(crate) fn progress(activity: &'static str, bytes: u64) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{msg} {wide_bar} {binary_bytes} of {binary_total_bytes}");
+    ProgressBar::new(bytes).with_message(activity).with_style(style.expect("the template is sound"))
 }

@@ -62,13 +62,13 @@ impl Briefing {
     }
 
     pub(crate) fn access(&self) -> anyhow::Result<Access> {
-        Ok(Access { join: self.join.clone(), key: self.key.parse()?, local: self.local })
+        Ok(Access::new(self.join.clone(), self.key.parse()?, self.local))
     }
 }
 
 /// Runs workers until one ends by its own choice.
 pub(crate) async fn supervise(
-    Access { join, key, local }: Access,
+    Access { join, key, local, .. }: Access,
     state_path: &Path,
 ) -> anyhow::Result<()> {
     let mut briefing = Briefing { join, key: key.to_text(), local, is_replacement: false };

@@ -102,15 +102,21 @@ impl Job<'_> {
             }
             let is_another = match (kind, self.priority) {
                 (Kind::Swap, Some(_)) => false,
-                (Kind::Named, None) => Pool::find(briefing.access()?)
-                    .await
-                    .is_ok_and(|pool| pool.has_replaced(name, volume.id())),
+                (Kind::Named, None) => {
+                    let pool = Pool::find(briefing.access()?).await;
+                    let is_superseded = pool.is_ok_and(|pool| volume.is_superseded_in(&pool));
+                    if is_superseded && !ublk::is_waiting(volume.id()) {
+                        log::info!("{name} has moved on since its daemon died here");
+                        return Ok(None);
+                    }
+                    is_superseded
+                }
                 _ => true,
             };
             ensure!(
                 !is_another,
-                "another volume called {name} was being served here when its daemon died. Clear \
-                 it away with `swapmeet detach {name} --force`"
+                "what was served here as {name} when its daemon died is not what the pool has now. \
+                 Clear it away with `swapmeet detach {name} --force`"
             );
         }
         log::info!("taking {name} over from a worker that has died");

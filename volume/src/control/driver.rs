@@ -1,6 +1,7 @@
 //! Carries out the steward's tasks on the control thread, and runs repair on a thread of its own.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,6 +12,8 @@ use futures_util::stream::FuturesUnordered;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use swapmeet_host::heap;
 use swapmeet_protocol::{DonorError, DonorInfo, Identity, Refusal, Reply, Request, Session};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
 use tokio::sync::{oneshot, watch};
 use tokio::time::sleep;
 
@@ -26,10 +29,15 @@ const LOG_INTERVAL: Duration = Duration::from_secs(1);
 /// How many of the pool's addresses to remember, for when all others have died.
 const SEEDS: usize = 64;
 
+/// By donor and queue.
+pub(super) type Connections = BTreeMap<(DonorIndex, u16), Lent>;
+
 pub(super) struct Driver {
     shared: Rc<Shared>,
+    /// An eventfd reads like a pipe.
+    bell: pipe::Receiver,
     /// The connections that were made before the volume was served.
-    first_connections: BTreeMap<(DonorIndex, u16), Lent>,
+    first_connections: Connections,
     sessions: BTreeMap<DonorIndex, Box<Session>>,
     /// Dropping one stops that donor's keepers.
     stops: BTreeMap<DonorIndex, watch::Sender<()>>,
@@ -44,20 +52,20 @@ enum Outcome {
 }
 
 impl Driver {
-    pub(super) fn new(
-        shared: Rc<Shared>,
-        first_connections: BTreeMap<(DonorIndex, u16), Lent>,
-    ) -> Self {
+    pub(super) fn new(shared: Rc<Shared>, first_connections: Connections) -> io::Result<Self> {
+        let bell = pipe::Receiver::from_owned_fd_unchecked(shared.bell.0.try_clone()?)?;
         let (sessions, stops, last_survey, work) = Default::default();
-        Self { shared, first_connections, sessions, stops, last_survey, work }
+        Ok(Self { shared, bell, first_connections, sessions, stops, last_survey, work })
     }
 
     pub(super) async fn run(mut self) {
+        let mut rings = [0; 8];
         loop {
             let (tasks, pause) = self.shared.steward.borrow_mut().poll(Instant::now());
             tasks.into_iter().for_each(|task| self.start(task));
             tokio::select! {
                 Some(outcome) = self.work.next() => self.report(outcome),
+                _ = self.bell.read(&mut rings) => {}
                 () = sleep(pause) => {}
             }
         }
@@ -97,11 +105,8 @@ impl Driver {
                 let keepers = join_all(keepers.collect::<Vec<_>>());
                 self.work.push(keepers.map(move |_| Outcome::Disconnected(donor)).boxed_local());
             }
-            Task::Disconnect(donor) => {
-                self.stops.remove(&donor);
-                self.sessions.remove(&donor);
-            }
-            Task::Wake => self.shared.ports.iter().for_each(|port| port.mailbox.ring()),
+            Task::Disconnect(donor) => drop(self.stops.remove(&donor)),
+            Task::Wake => self.shared.wake_queues(),
         }
     }
 
@@ -116,15 +121,14 @@ impl Driver {
                 steward.surveyed(donors, now);
             }
             Outcome::Answered(donor, session, answer) => {
-                self.sessions.extend(
-                    session.filter(|_| self.stops.contains_key(&donor)).map(|it| (donor, it)),
-                );
+                self.sessions.extend(session.map(|it| (donor, it)));
                 steward.answered(donor, *answer, now);
             }
             // Keepers also end with their queues, and must not be started again then.
             Outcome::Disconnected(donor) if self.stops.contains_key(&donor) => {}
             Outcome::Disconnected(donor) => steward.disconnected(donor),
         }
+        self.sessions.retain(|&donor, _| steward.donors().any(|it| it.0 == donor));
     }
 }
 

@@ -1,53 +1,34 @@
 //! A volume's life on the control thread: started or recovered, kept whole, and ended.
 
 mod driver;
-mod handover;
+mod ending;
 mod keeper;
+mod serving;
 mod shared;
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
-use std::{fs, io};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Instant;
 
 use futures_util::future::join_all;
-use swapmeet_host::{Transport, harden, memory};
-use swapmeet_protocol::{DonorError, Kind, Name, Record, Refusal, Request, Session, VolumeId};
+use swapmeet_host::harden;
+use swapmeet_protocol::{Kind, Record, Session, VolumeId};
 use swapmeet_transport::Dialer;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use self::driver::{Driver, REPAIR_TAGS};
+use self::driver::{Connections, Driver};
 use self::keeper::Keeper;
+pub use self::serving::Serving;
 use self::shared::{Port, Shared};
-use crate::lines::QueueSpec;
+use crate::geometry::to_bytes;
 use crate::map::{DonorIndex, Map, StateFile};
+use crate::queue::Bell;
 use crate::steward::{Ending, Notes, Steward};
-use crate::{Access, Geometry, Grants, Pool, Queue, Status, VolumeError};
-
-/// The seats that a volume has beyond twice its first donors.
-const SPARE_SEATS: usize = 48;
-
-/// How to serve a volume.
-#[derive(Clone, Debug)]
-pub struct Serving {
-    /// How many threads will.
-    pub queues: u16,
-    /// How they reach the donors.
-    pub transport: Transport,
-    /// This host's zone.
-    pub zone: Name,
-    /// How long I/O may wait for donors, if not for ever.
-    pub io_timeout: Option<Duration>,
-    /// How long it may take to read and check every copy once.
-    pub scrub_period: Duration,
-    /// Where to keep what a later worker needs in order to take over.
-    pub state_file: Option<PathBuf>,
-}
+use crate::{Access, Grants, Locked, Pool, Queue, Status, Terms, VolumeError};
 
 /// Slabs on donors, and the tasks that keep them whole. It needs a `LocalSet`.
 pub struct Volume {
@@ -58,34 +39,6 @@ pub struct Volume {
     repair: Option<(oneshot::Sender<()>, oneshot::Receiver<()>)>,
 }
 
-impl Serving {
-    /// The RAM that the queues' buffers take.
-    pub fn buffer_bytes(&self) -> u64 {
-        (u64::from(self.queues) * u64::from(Queue::DEPTH) + u64::from(REPAIR_TAGS))
-            * Queue::BUFFER_BYTES as u64
-    }
-
-    /// A map for `record`'s volume, with no copies and nothing written.
-    fn new_map(&self, record: &Record) -> Result<Arc<Map>, VolumeError> {
-        let geometry = Geometry::of(record).ok_or(VolumeError::BadRecord(record.name.clone()))?;
-        harden::check_growth(Map::bytes_for(geometry))?;
-        let needed_bytes = Map::bytes_for(geometry) + self.buffer_bytes();
-        if memory::available_bytes().is_ok_and(|available| available < needed_bytes) {
-            return Err(VolumeError::NoLocalMemory(needed_bytes));
-        }
-        let (path, seats) = (self.state_file.as_deref(), 2 * record.donors.len() + SPARE_SEATS);
-        let file = StateFile::create(path, geometry, seats).inspect_err(|_| self.remove_state());
-        let file = file.map_err(|error| {
-            VolumeError::NoStateFile(path.unwrap_or(Path::new("")).into(), error)
-        })?;
-        Ok(Arc::new(Map::new(file, self.queues + 1)))
-    }
-
-    fn remove_state(&self) {
-        let _ = self.state_file.as_ref().map(fs::remove_file);
-    }
-}
-
 impl Volume {
     /// Starts a swap volume, with every queue connected. If this fails, no donor keeps any of it.
     pub async fn start(
@@ -93,21 +46,42 @@ impl Volume {
         serving: Serving,
     ) -> Result<(Self, Vec<Queue>), VolumeError> {
         let map = serving.new_map(&grants.record)?;
-        let steward = Steward::new(
-            map.clone(),
-            &grants.record,
-            serving.zone.clone(),
-            serving.queues,
-            Instant::now(),
-        );
         let started = async {
-            let (access, sessions) = (grants.access.clone(), grants.sessions.iter_mut().map(Some));
-            let (volume, queues, driver) =
-                Self::connect(access, map, steward, serving.clone(), sessions.collect()).await?;
+            let (mut volume, mut queues) =
+                Self::anew(grants.access.clone(), map, &grants.record, &serving)?;
+            let sessions = grants.sessions.iter_mut().map(Some).collect();
+            let connections = volume.connect(sessions, &mut queues).await?;
             grants.commit().await?;
-            Ok((volume.drive(driver), queues))
+            volume.drive(connections, &mut queues)?;
+            Ok((volume, queues))
         };
         started.await.inspect_err(|_| serving.remove_state())
+    }
+
+    /// Becomes the writer of a named volume. If this fails, a detached one stays so.
+    pub async fn attach(
+        mut locked: Locked,
+        terms: Terms,
+        serving: Serving,
+    ) -> Result<(Self, Vec<Queue>), VolumeError> {
+        let map = serving.new_map(locked.record())?;
+        let claimed = locked.claim(swapmeet_host::identity(), terms, &map).await;
+        let made =
+            claimed.and_then(|()| Ok(Self::anew(locked.access(), map, locked.record(), &serving)?));
+        let (mut volume, mut queues) = made.inspect_err(|_| serving.remove_state())?;
+        volume.shared.steward.borrow().take_notes();
+        match volume.connect(locked.sessions(), &mut queues).await {
+            Ok(connections) => {
+                volume.drive(connections, &mut queues)?;
+                Ok((volume, queues))
+            }
+            Err(error) => {
+                volume.shared.steward.borrow_mut().begin_ending();
+                volume.drive(Connections::new(), &mut queues)?;
+                let _ = volume.end().await.inspect_err(|_| serving.remove_state());
+                Err(error)
+            }
+        }
     }
 
     /// Takes over from a worker that has died in this boot, if one has. It waits for no donor.
@@ -121,8 +95,8 @@ impl Volume {
         let mut notes =
             Notes::read(&file).ok_or_else(|| unreadable(io::Error::other("it is damaged")))?;
         // On a disk, the file outlasts the boot, but not all that was written to it does.
-        if notes.record.host().is_none_or(|host| host.boot_id != swapmeet_host::identity().boot_id)
-        {
+        let boot_id = notes.record.host.as_ref().map(|host| host.boot_id);
+        if boot_id != Some(swapmeet_host::identity().boot_id) {
             return Ok(None);
         }
         serving.queues = notes.queues;
@@ -130,11 +104,11 @@ impl Volume {
         if notes.queues == 0 && notes.ending == Ending::NotBegun {
             notes.ending = Ending::Begun;
         }
-        let map = Arc::new(Map::new(file, serving.queues + 1));
+        let map = Arc::new(Map::new(file, notes.record.kind, serving.queues + 1));
         let steward = Steward::succeed(map.clone(), notes, Instant::now());
-        let (volume, queues, driver) =
-            Self::connect(access, map, steward, serving, Vec::new()).await?;
-        Ok(Some((if volume.is_ending() { volume } else { volume.drive(driver) }, queues)))
+        let (mut volume, mut queues) = Self::new(access, map, steward, serving)?;
+        volume.drive(Connections::new(), &mut queues)?;
+        Ok(Some((volume, queues)))
     }
 
     /// Its id.
@@ -164,6 +138,18 @@ impl Volume {
         self.shared.steward.borrow().is_at_rest(Instant::now())
     }
 
+    /// How much of it has yet to be searched for pages whose copies may differ.
+    pub fn unsettled_bytes(&self) -> u64 {
+        to_bytes(self.shared.map.unswept_pages.load(Relaxed))
+    }
+
+    /// Whether `pool` shows that this host has lost it, or that its name is now another's.
+    pub fn is_superseded_in(&self, pool: &Pool) -> bool {
+        let steward = self.shared.steward.borrow();
+        let Record { name, volume, generation, .. } = steward.record();
+        pool.has_superseded(name, *volume, *generation)
+    }
+
     /// Notes that its front end has come into use.
     pub fn note_opened(&self) {
         self.shared.map.file.has_opened().store(1, SeqCst);
@@ -174,140 +160,88 @@ impl Volume {
         self.shared.map.file.has_opened().load(SeqCst) != 0
     }
 
-    /// Whether this worker or an earlier one has called [`Self::end`]. If so, only that is left.
-    pub fn is_ending(&self) -> bool {
-        *self.shared.steward.borrow().ending() != Ending::NotBegun
-    }
-
     /// Fails all I/O from now on, that which waits too.
     pub fn abandon(&self) {
         self.shared.map.abandon();
     }
 
-    /// Ends a volume whose queues have ended: gives swap's slabs back, or leaves a named volume for
-    /// its next writer. After an error, it may be called again.
-    pub async fn end(&mut self) -> Result<(), VolumeError> {
-        self.tasks.shutdown().await;
-        if let Some((stop, stopped)) = self.repair.take() {
-            drop(stop);
-            self.shared.ports.iter().for_each(|port| port.mailbox.ring());
-            let _ = stopped.await;
-        }
-        self.shared.steward.borrow_mut().begin_ending();
-        match self.kind() {
-            Kind::Named if self.hand_back().await.is_ok() => {}
-            Kind::Named => {
-                // The donors that it needs may have been forgotten.
-                let donors = Pool::survey(self.shared.access_by_donors()).await;
-                self.shared.steward.borrow_mut().surveyed(donors, Instant::now());
-                self.hand_back().await?;
-            }
-            Kind::Swap => self.release().await,
-        }
-        self.serving.remove_state();
-        Ok(())
+    /// Whether all I/O fails, because of that or because the volume is another's now.
+    pub fn is_abandoned(&self) -> bool {
+        self.shared.map.is_abandoned()
     }
 
-    async fn release(&self) {
-        let release = async |(identity, is_listed)| {
-            let told = async {
-                self.shared.access.reopen(&identity).await?.tell(Request::Release(self.id())).await
-            };
-            match told.await {
-                Ok(()) | Err(DonorError::Refused(Refusal::NoSuchVolume)) => {}
-                Err(error) if is_listed => log::warn!(
-                    "donor {identity} keeps this volume's slabs for their lease: {error}"
-                ),
-                Err(_) => {}
-            }
-        };
-        let donors = Vec::from_iter(
-            self.shared.steward.borrow().donors().map(|(_, it, is_listed)| (it.clone(), is_listed)),
-        );
-        join_all(donors.into_iter().map(release)).await;
+    fn anew(
+        access: Access,
+        map: Arc<Map>,
+        record: &Record,
+        serving: &Serving,
+    ) -> io::Result<(Self, Vec<Queue>)> {
+        let (zone, now) = (serving.zone.clone(), Instant::now());
+        let steward = Steward::new(map.clone(), record, zone, serving.queues, now);
+        Self::new(access, map, steward, serving.clone())
     }
 
-    /// Makes the queues. Each donor with a session must connect now, and the others may later.
-    async fn connect(
+    /// Nothing runs yet. The last of the queues is that of repair.
+    fn new(
         access: Access,
         map: Arc<Map>,
         steward: Steward,
         serving: Serving,
-        mut sessions: Vec<Option<&mut Session>>,
-    ) -> Result<(Self, Vec<Queue>, Driver), VolumeError> {
-        let mut queues = make_queues(&map, &serving)?;
+    ) -> io::Result<(Self, Vec<Queue>)> {
+        let bell = Bell::new()?;
+        let queues = serving.new_queues(&map, bell.clone())?;
         let port = |queue: &Queue| Port {
             dialer: Dialer::new(steward.record().volume, queue.memory(), serving.transport),
             mailbox: queue.mailbox(),
         };
         let (ports, why_not_rdma) = (queues.iter().map(port).collect(), RefCell::default());
-        let shared = Rc::new(Shared {
-            access,
-            map: map.clone(),
-            steward: steward.into(),
-            ports,
-            why_not_rdma,
-        });
+        let shared =
+            Rc::new(Shared { access, map, steward: steward.into(), bell, ports, why_not_rdma });
+        Ok((Self { shared, serving, tasks: JoinSet::new(), repair: None }, queues))
+    }
 
-        let mut connections = BTreeMap::new();
-        for (number, queue) in (0..).zip(&mut queues) {
+    /// Connects every queue to each donor that has a session. The others may come later.
+    async fn connect(
+        &self,
+        mut sessions: Vec<Option<&mut Session>>,
+        queues: &mut [Queue],
+    ) -> Result<Connections, VolumeError> {
+        let mut connections = Connections::new();
+        for (number, queue) in (0..).zip(queues) {
             let connect = async |(donor, session): (usize, &mut &mut Session)| {
                 let (donor, identity) = (DonorIndex(donor), session.donor.identity.clone());
-                let keeper = Keeper { shared: shared.clone(), donor, identity, queue: number };
-                let lent = keeper
-                    .connect(session)
-                    .await
-                    .map_err(|it| VolumeError::Dial(keeper.identity.name, it));
-                lent.map(|lent| ((donor, number), lent))
+                let keeper = Keeper { shared: self.shared.clone(), donor, identity, queue: number };
+                match keeper.connect(session).await {
+                    Ok(lent) => Ok(((donor, number), lent)),
+                    Err(error) => Err(VolumeError::Dial(keeper.identity.name, error)),
+                }
             };
             let present = sessions
                 .iter_mut()
                 .enumerate()
                 .filter_map(|(donor, it)| Some((donor, it.as_mut()?)));
-            connections.extend(
-                join_all(present.map(connect)).await.into_iter().collect::<Result<Vec<_>, _>>()?,
-            );
+            let made = join_all(present.map(connect)).await;
+            connections.extend(made.into_iter().collect::<Result<Vec<_>, _>>()?);
             queue.turn(true, |_, _| {});
         }
-
-        let ((stop, stopping), (ended, stopped)) = (oneshot::channel(), oneshot::channel());
-        let (queue, period) = (queues.pop().expect("repair has a queue"), serving.scrub_period);
-        harden::spawn("repair", move || {
-            driver::repair(queue, map, period, stopping);
-            drop::<oneshot::Sender<()>>(ended);
-        })?;
-        let driver = Driver::new(shared.clone(), connections);
-        Ok((
-            Self { shared, serving, tasks: JoinSet::new(), repair: Some((stop, stopped)) },
-            queues,
-            driver,
-        ))
+        Ok(connections)
     }
 
-    fn drive(mut self, driver: Driver) -> Self {
+    /// Starts the steward, and repair on the last of `queues`.
+    fn drive(&mut self, connections: Connections, queues: &mut Vec<Queue>) -> io::Result<()> {
+        let queue = queues.pop().expect("repair has a queue");
+        if !self.is_ending() {
+            let ((stop, stopping), (ended, stopped)) = (oneshot::channel(), oneshot::channel());
+            let (map, period) = (self.shared.map.clone(), self.serving.scrub_period);
+            harden::spawn("repair", move || {
+                driver::repair(queue, map, period, stopping);
+                drop::<oneshot::Sender<()>>(ended);
+            })?;
+            self.repair = Some((stop, stopped));
+        }
         self.shared.steward.borrow().take_notes();
-        self.tasks.spawn_local(driver.run());
+        self.tasks.spawn_local(Driver::new(self.shared.clone(), connections)?.run());
         self.tasks.spawn_local(driver::log_changes(self.shared.clone()));
-        self
+        Ok(())
     }
-}
-
-/// Those of the front end, and then that of repair.
-fn make_queues(map: &Arc<Map>, serving: &Serving) -> io::Result<Vec<Queue>> {
-    let (halter, broken) =
-        crossbeam_channel::bounded(map.seats() * usize::from(serving.queues + 1));
-    harden::spawn("halter", || keeper::halt_all(broken))?;
-    let queue = |number| {
-        let (tags, timeout) = if number < serving.queues {
-            (Queue::DEPTH, serving.io_timeout)
-        } else {
-            (REPAIR_TAGS, None)
-        };
-        Queue::new(
-            map.clone(),
-            QueueSpec { number, tags, buffer_bytes: Queue::BUFFER_BYTES, timeout },
-            halter.clone(),
-        )
-    };
-    (0..=serving.queues).map(queue).collect()
 }

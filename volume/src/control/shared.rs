@@ -3,12 +3,13 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
-use swapmeet_protocol::VolumeId;
+use swapmeet_protocol::{Serial, VolumeId};
 use swapmeet_transport::Dialer;
 
 use crate::map::{CopySet, DonorIndex, Map};
-use crate::queue::Mailbox;
+use crate::queue::{Bell, Mailbox};
 use crate::steward::Steward;
 use crate::{Access, DonorStatus, Status};
 
@@ -16,6 +17,8 @@ pub(super) struct Shared {
     pub(super) access: Access,
     pub(super) map: Arc<Map>,
     pub(super) steward: RefCell<Steward>,
+    /// Has the steward polled at once.
+    pub(super) bell: Bell,
     /// By queue. That of repair comes last.
     pub(super) ports: Vec<Port>,
     /// For each donor and queue, as of their last connection.
@@ -30,9 +33,13 @@ pub(super) struct Port {
 
 impl Shared {
     /// The volume, and this writer's generation.
-    pub(super) fn writer(&self) -> (VolumeId, u64) {
+    pub(super) fn writer(&self) -> (VolumeId, Serial) {
         let steward = self.steward.borrow();
         (steward.record().volume, steward.record().generation)
+    }
+
+    pub(super) fn wake_queues(&self) {
+        self.ports.iter().for_each(|port| port.mailbox.bell.ring());
     }
 
     /// The way to the pool, by the volume's own donors too.
@@ -61,7 +68,12 @@ impl Shared {
                     reachable: self.map.reach(donor).is_whole(),
                 }
             });
-        Status::new(&self.map, donors.collect(), steward.shortfall_bytes())
+        Status::new(
+            &self.map,
+            donors.collect(),
+            steward.shortfall_bytes(),
+            steward.obstacle(Instant::now()),
+        )
     }
 
     fn why_not_rdma(&self, donor: DonorIndex) -> Option<String> {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::mem;
 use std::ops::{ControlFlow, Range};
+use std::sync::atomic::Ordering::Release;
 use std::time::Instant;
 
 use swapmeet_protocol::limits::MAX_COPIES_IN_A_MOVE;
@@ -44,6 +45,7 @@ pub(super) enum Step {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Wait {
     Marks,
+    Record,
     Donors,
     Transfers,
 }
@@ -119,7 +121,8 @@ impl Flights {
     }
 
     /// Continues only once every one of `targets` holds `pages` or has been dropped. A copy is
-    /// dropped only while one of the `holders` is current (G2).
+    /// dropped only while one of the `holders` is current (G2), and the next writer must be
+    /// sure to learn of that (G10).
     pub(super) fn replicate(
         &mut self,
         pages: Range<u64>,
@@ -132,6 +135,8 @@ impl Flights {
         let missing = (copies.live() & targets) - holders;
         if copies.current.is_empty() {
             return ControlFlow::Break(Step::Finish(Err(IoError::Lost)));
+        } else if missing.is_empty() && cx.map.awaits_record(slab, &copies) {
+            return ControlFlow::Break(Step::Wait(Wait::Record));
         } else if missing.is_empty() {
             return ControlFlow::Continue(());
         }
@@ -140,7 +145,8 @@ impl Flights {
         if (reachable | awaited).is_empty()
             && slab.drop_if(missing, |left| !(left & holders).is_empty())
         {
-            return ControlFlow::Continue(());
+            cx.map.has_dropped.store(true, Release);
+            return self.replicate(pages, targets, holders, cx);
         }
         ControlFlow::Break(self.start(Direction::Write, pages, &copies, reachable, cx))
     }

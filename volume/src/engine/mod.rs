@@ -55,11 +55,19 @@ pub enum Op {
     Flush,
     /// Copy the written pages to the copy that is being rebuilt. Only repair asks for this.
     Rebuild,
+    /// Make the copies agree on the unsettled pages. Only repair asks for this.
+    Settle,
     /// Read the pages from one copy, and mend it. Only repair asks for this.
     Scrub {
         /// Which.
         copy: CopySet,
     },
+}
+
+impl Op {
+    fn is_upkeep(self) -> bool {
+        matches!(self, Self::Rebuild | Self::Settle | Self::Scrub { .. })
+    }
 }
 
 /// Why a command failed.
@@ -74,8 +82,8 @@ pub enum IoError {
     /// Every current copy of a page fails its checksum.
     #[error("every copy is corrupt")]
     Corrupt,
-    /// The user said to stop waiting.
-    #[error("the volume was detached by force")]
+    /// The user said to stop waiting, or gave the volume to another writer.
+    #[error("the volume is no longer served here")]
     Abandoned,
     /// It has waited for donors for as long as it may.
     #[error("no copy could be reached in time")]
@@ -137,9 +145,7 @@ impl Engine {
     /// # Panics
     /// If the tag is in use.
     pub(crate) fn submit(&mut self, tag: Tag, command: Command) {
-        if !matches!(command.op, Op::Rebuild | Op::Scrub { .. })
-            && !self.map.is_in_use.load(Relaxed)
-        {
+        if !command.op.is_upkeep() && !self.map.is_in_use.load(Relaxed) {
             self.map.is_in_use.store(true, Relaxed);
         }
         let old = self.requests[usize::from(tag)].replace(Request::new(tag, command));
@@ -204,7 +210,13 @@ impl Engine {
     }
 
     fn catch_up(&mut self) {
-        if self.epoch != self.map.epoch() {
+        loop {
+            if self.lagging.take_if(|tags| *tags == 0).is_some() {
+                self.map.catch_up(self.spec.number, self.epoch);
+            }
+            if self.lagging.is_some() || self.epoch == self.map.epoch() {
+                return;
+            }
             let is_flying = |request: &Option<Request>| {
                 request.as_ref().is_some_and(|it| !it.flights.is_idle())
             };
@@ -212,9 +224,6 @@ impl Engine {
             self.lagging = Some(
                 self.requests.iter().rfold(0, |bits, it| bits << 1 | u64::from(is_flying(it))),
             );
-        }
-        if self.lagging.take_if(|tags| *tags == 0).is_some() {
-            self.map.catch_up(self.spec.number, self.epoch);
         }
     }
 

@@ -4,10 +4,11 @@
 //!
 //! ```text
 //! write        Claiming → Writing                 to every live copy, then record the checksums
-//! zero         Claiming → Writing                 only forget the checksums
+//! zero         Claiming → Writing                 then forget the checksums. Swap writes nothing
 //! read, scrub  Reading                            from one copy, with no marks
 //!                └ on a mismatch: Claiming → Checking
 //! patch        Claiming → Checking → Writing
+//! settle       Claiming → Checking
 //! rebuild      Claiming → Gathering → Filling     read from one copy, and write to the new one
 //!                            └ on a mismatch: Checking → Filling
 //!
@@ -60,7 +61,7 @@ enum Stage {
         bad: CopySet,
         holders: CopySet,
     },
-    /// The page's last write was cut short. What the buffer and `holders` have is to be its content.
+    /// The run of pages from `page` is unsettled. What the buffer and `holders` have is its content.
     Settling {
         page: u64,
         holders: CopySet,
@@ -86,12 +87,14 @@ impl Request {
 
     /// If it `is_overdue`, it fails rather than wait.
     pub(super) fn advance(&mut self, is_overdue: bool, cx: &mut Context<'_>) -> Step {
-        let is_upkeep = matches!(self.command.op, Op::Rebuild | Op::Scrub { .. });
+        let is_upkeep = self.command.op.is_upkeep();
         let result = loop {
             match self.take_a_step(cx) {
                 Flow::Continue(stage) => self.stage = stage,
                 Flow::Break(Step::Wait(Wait::Donors)) if is_upkeep => break Err(IoError::TimedOut),
-                Flow::Break(Step::Wait(Wait::Donors | Wait::Marks)) if is_overdue => {
+                Flow::Break(Step::Wait(Wait::Donors | Wait::Marks | Wait::Record))
+                    if is_overdue =>
+                {
                     break Err(IoError::TimedOut);
                 }
                 Flow::Break(Step::Finish(result)) => break result,
@@ -125,7 +128,7 @@ impl Request {
         let is_sound = match self.command.op {
             Op::Flush => return Flow::Break(Step::Finish(Ok(()))),
             _ if start > end || end > cx.map.geometry.pages() => false,
-            Op::Zero | Op::Rebuild => true,
+            Op::Zero | Op::Rebuild | Op::Settle => true,
             Op::Patch { start: from, end: to } => {
                 end - start == 1 && from <= to && usize::from(to) <= PAGE_BYTES
             }
@@ -140,7 +143,8 @@ impl Request {
         self.let_go(cx);
         let start = self.piece.end;
         self.piece = start..self.command.pages.end.min((start + 1).next_multiple_of(RUN_PAGES));
-        if self.command.op == Op::Rebuild {
+        // These may be longer than the buffer that they pass through.
+        if matches!(self.command.op, Op::Rebuild | Op::Settle) || self.writes_zeros(cx) {
             self.piece.end = self.piece.end.min(start + (cx.buffer.len() / PAGE_BYTES) as u64);
             self.flights.first_page = start;
         }
@@ -184,7 +188,9 @@ impl Request {
             return Flow::Break(Step::Wait(Wait::Marks));
         }
         match self.command.op {
-            Op::Read | Op::Scrub { .. } | Op::Patch { .. } => checking(self.piece.start),
+            Op::Read | Op::Scrub { .. } | Op::Patch { .. } | Op::Settle => {
+                checking(self.piece.start)
+            }
             Op::Rebuild => Flow::Continue(Stage::Gathering),
             Op::Write | Op::Zero | Op::Flush => Flow::Continue(Stage::Writing { holders: NONE }),
         }
@@ -192,16 +198,36 @@ impl Request {
 
     fn write(&mut self, holders: CopySet, cx: &mut Context<'_>) -> Flow {
         self.stage = Stage::Writing { holders };
-        let (piece, checksums) = (self.piece.clone(), &cx.map.checksums);
-        let change = if self.command.op == Op::Zero {
-            checksums.clear(piece)
-        } else {
-            checksums.unsettle(piece.clone());
-            self.flights.replicate(piece.clone(), CopySet::ALL, holders, cx)?;
-            checksums.record(piece.start, &cx.buffer[self.flights.local(&piece)])
-        };
-        cx.slab_of(self.piece.start).add_written_pages(change);
+        let (piece, map, slab) = (self.piece.clone(), cx.map, cx.slab_of(self.piece.start));
+        if let Some(pages) = self.pages_to_write(cx) {
+            if self.writes_zeros(cx) {
+                cx.buffer[self.flights.local(&pages)].fill(0);
+            }
+            // A slab that was lost with nothing written can start again, as long as that stays so.
+            let stay = !map.is_durable || slab.copies().current.is_empty();
+            slab.add_written_pages(map.checksums.unsettle(pages.clone(), stay));
+            self.flights.replicate(pages, CopySet::ALL, holders, cx)?;
+        }
+        slab.add_written_pages(match self.command.op {
+            Op::Zero => map.checksums.clear(piece),
+            _ => map.checksums.record(piece.start, &cx.buffer[self.flights.local(&piece)]),
+        });
         self.next_piece(cx)
+    }
+
+    fn writes_zeros(&self, cx: &Context<'_>) -> bool {
+        self.command.op == Op::Zero && cx.map.is_durable
+    }
+
+    fn pages_to_write(&self, cx: &Context<'_>) -> Option<Range<u64>> {
+        let Range { start, end } = self.piece;
+        match self.command.op {
+            Op::Zero if !cx.map.is_durable => None,
+            // Only a donor can tell that the volume has not been taken over, so one page always goes.
+            Op::Zero => (cx.map.checksums.written_span(start..end))
+                .or((start == self.command.pages.start).then_some(start..start + 1)),
+            _ => Some(start..end),
+        }
     }
 
     /// With the marks held, a mismatch can only be a bad copy.
@@ -215,11 +241,9 @@ impl Request {
         }
         cx.map.file.checksum_errors().fetch_add(arrived.len(), Relaxed);
         self.stage = Stage::Checking { page, bad: bad | arrived };
-        match self.fetch(page..page + 1, bad | arrived, cx) {
+        match self.fetch(cx.map.checksums.unsettled_run(page..self.piece.end), bad | arrived, cx) {
             // Its neighbours still need their new copy, or their scrubbing.
-            Flow::Break(Step::Finish(Err(IoError::Corrupt)))
-                if matches!(self.command.op, Op::Rebuild | Op::Scrub { .. }) =>
-            {
+            Flow::Break(Step::Finish(Err(IoError::Corrupt))) if self.command.op.is_upkeep() => {
                 checking(page + 1)
             }
             flow => flow,
@@ -240,9 +264,11 @@ impl Request {
 
     fn settle(&mut self, page: u64, holders: CopySet, cx: &mut Context<'_>) -> Flow {
         self.stage = Stage::Settling { page, holders };
-        self.flights.replicate(page..page + 1, CopySet::ALL, holders, cx)?;
-        cx.map.checksums.record(page, &cx.buffer[self.flights.local(&(page..page + 1))]);
-        checking(page + 1)
+        let pages = cx.map.checksums.unsettled_run(page..self.piece.end);
+        self.flights.replicate(pages.clone(), CopySet::ALL, holders, cx)?;
+        let change = cx.map.checksums.settle(page, &cx.buffer[self.flights.local(&pages)]);
+        cx.slab_of(page).add_written_pages(change);
+        checking(pages.end)
     }
 
     fn mend(&mut self, page: u64, bad: CopySet, holders: CopySet, cx: &mut Context<'_>) -> Flow {

@@ -17,7 +17,7 @@ use crate::geometry::index;
 pub(super) const UNWRITTEN: u32 = 0;
 
 /// Stands for a page whose last write was begun and not acknowledged. Its copies may differ.
-const UNSETTLED: u32 = 1;
+pub(super) const UNSETTLED: u32 = 1;
 
 pub(crate) struct Checksums(Arc<Words>);
 
@@ -55,15 +55,28 @@ impl Checksums {
         pages.map(|(bytes, page)| self.set(page, checksum(bytes))).sum()
     }
 
-    /// Notes that marked `pages` are about to change. An unwritten one may go on reading as zeros.
-    pub(crate) fn unsettle(&self, pages: Range<u64>) {
-        for page in pages.filter(|&page| self.get(page) != UNWRITTEN) {
-            self.set(page, UNSETTLED);
-        }
+    /// As [`Self::record`], for what every copy holds. Pages of zeros become unwritten.
+    pub(crate) fn settle(&self, first_page: u64, data: &[u8]) -> i64 {
+        let judge = |bytes| if bytes == [0; PAGE_BYTES] { UNWRITTEN } else { checksum(bytes) };
+        let pages = data.chunks_exact(PAGE_BYTES).zip(first_page..);
+        pages.map(|(bytes, page)| self.set(page, judge(bytes))).sum()
+    }
+
+    /// Notes that marked `pages` are about to change. Returns how many were unwritten, unless those
+    /// are to `stay` so for now, and go on reading as zeros whatever lands on them.
+    pub(crate) fn unsettle(&self, pages: Range<u64>, stay: bool) -> i64 {
+        let pages = pages.filter(|&page| !stay || self.get(page) != UNWRITTEN);
+        pages.map(|page| self.set(page, UNSETTLED)).sum()
     }
 
     pub(crate) fn is_unsettled(&self, page: u64) -> bool {
         self.get(page) == UNSETTLED
+    }
+
+    /// The first of `pages`, and those that are unsettled like it in a row.
+    pub(crate) fn unsettled_run(&self, pages: Range<u64>) -> Range<u64> {
+        let run = pages.clone().take_while(|&page| self.is_unsettled(page));
+        pages.start..run.last().unwrap_or(pages.start) + 1
     }
 
     /// Makes marked `pages` unwritten. Returns the change in the number of written ones.

@@ -11,25 +11,30 @@ mod slab;
 mod table;
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(crate) use checksums::Checksums;
 pub use file::StateFile;
 pub(crate) use marks::{Marks, RUN_PAGES, Turn};
 pub(crate) use reach::Reach;
 pub use slab::{Copies, CopySet, DonorIndex, Location, Slab};
+use swapmeet_protocol::Kind;
 pub(crate) use table::Provenance;
 
+use self::slab::Counts;
 use crate::Geometry;
 
 /// A volume's shared state, for one run of its worker.
 pub struct Map {
     pub(crate) geometry: Geometry,
+    /// Whether the volume must outlast this host, and so its donors must have all that is known of
+    /// it: the record in force has every break, and an unwritten page is zeros in every copy.
+    pub(crate) is_durable: bool,
     pub(crate) file: StateFile,
     pub(crate) checksums: Checksums,
     pub(crate) marks: Marks,
     /// By slab.
-    written_pages: Box<[AtomicI64]>,
+    counts: Box<[Counts]>,
     /// By donor.
     reach: Box<[Reach]>,
     /// Counts the changes of slabs that queues have been asked to catch up with.
@@ -38,23 +43,30 @@ pub struct Map {
     caught_up: Box<[AtomicU64]>,
     /// Whether any front end has made a request since repair last looked.
     pub(crate) is_in_use: AtomicBool,
+    /// Whether a queue has dropped a copy since the steward was last woken.
+    pub(crate) has_dropped: AtomicBool,
+    /// How many pages repair has yet to pass in its search for unsettled ones.
+    pub(crate) unswept_pages: AtomicU64,
     is_abandoned: AtomicBool,
 }
 
 impl Map {
     /// For so many `queues`, that of repair included.
-    pub fn new(file: StateFile, queues: u16) -> Self {
+    pub fn new(file: StateFile, kind: Kind, queues: u16) -> Self {
         let (geometry, checksums) = (file.geometry(), Checksums::new(file.words()));
-        let written = |slab| AtomicI64::new(checksums.count_written(geometry.pages_of(slab)));
+        let count = |slab| Counts::new(checksums.count_written(geometry.pages_of(slab)));
         Self {
             geometry,
-            written_pages: (0..geometry.slabs()).map(written).collect(),
+            is_durable: kind == Kind::Named,
+            counts: (0..geometry.slabs()).map(count).collect(),
             checksums,
             marks: Marks::new(geometry.pages()),
             reach: (0..file.seats()).map(|_| Reach::new(queues)).collect(),
             epoch: AtomicU64::new(0),
             caught_up: (0..queues).map(|_| AtomicU64::new(0)).collect(),
             is_in_use: AtomicBool::new(false),
+            has_dropped: AtomicBool::new(false),
+            unswept_pages: AtomicU64::new(geometry.pages()),
             is_abandoned: AtomicBool::new(false),
             file,
         }
@@ -67,7 +79,7 @@ impl Map {
 
     /// One slab.
     pub fn slab(&self, number: usize) -> Slab<'_> {
-        Slab::new(self.file.slab(number), &self.written_pages[number])
+        Slab::new(self.file.slab(number), &self.counts[number])
     }
 
     /// Every slab.
@@ -102,8 +114,8 @@ impl Map {
     }
 
     /// Asks the queues to finish the transfers that they began with what the slabs were until now.
-    pub(crate) fn next_epoch(&self) {
-        self.epoch.fetch_add(1, AcqRel);
+    pub(crate) fn next_epoch(&self) -> u64 {
+        self.epoch.fetch_add(1, AcqRel) + 1
     }
 
     pub(crate) fn epoch(&self) -> u64 {
@@ -114,8 +126,13 @@ impl Map {
         self.caught_up[usize::from(queue)].store(epoch, Release);
     }
 
-    pub(crate) fn is_caught_up(&self) -> bool {
-        self.caught_up.iter().all(|epoch| epoch.load(Acquire) == self.epoch())
+    pub(crate) fn has_caught_up_with(&self, epoch: u64) -> bool {
+        self.caught_up.iter().all(|it| it.load(Acquire) >= epoch)
+    }
+
+    /// Whether a write to a slab that has these `copies` must wait for a record.
+    pub(crate) fn awaits_record(&self, slab: Slab<'_>, copies: &Copies) -> bool {
+        self.is_durable && !slab.is_recorded(copies)
     }
 
     /// Fails all I/O from now on, that which waits too.
@@ -123,7 +140,8 @@ impl Map {
         self.is_abandoned.store(true, Relaxed);
     }
 
-    pub(crate) fn is_abandoned(&self) -> bool {
+    /// Whether all I/O fails.
+    pub fn is_abandoned(&self) -> bool {
         self.is_abandoned.load(Relaxed)
     }
 }

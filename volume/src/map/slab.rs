@@ -3,10 +3,13 @@
 //! Each copy has a *slot*. One word says which slots are current and which one is being rebuilt, so
 //! every change is a single atomic step. A copy that goes stale just loses its slot, and its donor
 //! frees it on seeing the next record.
+//!
+//! The word also counts *breaks*: the changes after which a write no longer reaches the copies that
+//! an earlier record calls current. A named volume acknowledges nothing until the latest is recorded.
 
 use std::ops::{BitAnd, BitOr, Sub};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64};
 
 use swapmeet_protocol::Region;
 use swapmeet_protocol::limits::MAX_COPIES_IN_A_MOVE as SLOTS;
@@ -31,7 +34,14 @@ pub struct Location {
 #[derive(Clone, Copy)]
 pub struct Slab<'a> {
     words: &'a [AtomicU64],
-    written_pages: &'a AtomicI64,
+    counts: &'a Counts,
+}
+
+/// What a new worker finds out anew about a slab.
+pub(super) struct Counts {
+    written_pages: AtomicI64,
+    /// Its breaks as of the latest record in force, or more than there can be.
+    recorded_breaks: AtomicU32,
 }
 
 /// A slab's copies at one moment.
@@ -43,6 +53,7 @@ pub struct Copies {
     pub rebuilding: CopySet,
     /// How many have ever been added, which tells one rebuild from the next.
     pub(crate) added: u32,
+    breaks: u16,
     slots: [Location; SLOTS],
 }
 
@@ -50,9 +61,15 @@ pub struct Copies {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CopySet(u8);
 
+impl Counts {
+    pub(super) fn new(written_pages: i64) -> Self {
+        Self { written_pages: written_pages.into(), recorded_breaks: u32::MAX.into() }
+    }
+}
+
 impl<'a> Slab<'a> {
-    pub(super) fn new(words: &'a [AtomicU64], written_pages: &'a AtomicI64) -> Self {
-        Self { words, written_pages }
+    pub(super) fn new(words: &'a [AtomicU64], counts: &'a Counts) -> Self {
+        Self { words, counts }
     }
 
     /// Its copies now.
@@ -118,18 +135,33 @@ impl<'a> Slab<'a> {
         })
     }
 
+    /// Whether the record in force knows of every break up to `copies`.
+    pub(crate) fn is_recorded(self, copies: &Copies) -> bool {
+        self.counts.recorded_breaks.load(SeqCst) == copies.breaks.into()
+    }
+
+    /// A record has come into force that was made when the slab had this `state`.
+    pub(crate) fn set_recorded(self, state: u64) {
+        self.counts.recorded_breaks.store(Copies::of(state).breaks.into(), SeqCst);
+    }
+
     pub(crate) fn written_pages(self) -> u64 {
-        self.written_pages.load(Relaxed).try_into().unwrap_or(0)
+        self.counts.written_pages.load(Relaxed).try_into().unwrap_or(0)
     }
 
     pub(crate) fn add_written_pages(self, change: i64) {
         if change != 0 {
-            self.written_pages.fetch_add(change, Relaxed);
+            self.counts.written_pages.fetch_add(change, Relaxed);
         }
     }
 
     fn change(self, change: impl Fn(Copies) -> Option<Copies>) -> bool {
-        let update = |state| change(Copies::of(state)).map(Copies::to_state);
+        let update = |state| {
+            let (old, new) = (Copies::of(state), change(Copies::of(state))?);
+            let is_revived = old.current.is_empty() && !new.current.is_empty();
+            let is_break = is_revived || !(old.current - new.current).is_empty();
+            Some(Copies { breaks: old.breaks.wrapping_add(is_break.into()), ..new }.state())
+        };
         self.words[0].fetch_update(SeqCst, SeqCst, update).is_ok()
     }
 }
@@ -153,13 +185,17 @@ impl Copies {
     }
 
     fn of(state: u64) -> Self {
-        let ([current, rebuilding, ..], (added, _)) = (state.to_le_bytes(), halves(state));
+        let ([current, rebuilding, low, high, ..], (added, _)) =
+            (state.to_le_bytes(), halves(state));
         let [current, rebuilding] = [current, rebuilding].map(|bits| CopySet(bits) & CopySet::ALL);
-        Self { current, rebuilding, added, slots: Default::default() }
+        let breaks = u16::from_le_bytes([low, high]);
+        Self { current, rebuilding, added, breaks, slots: Default::default() }
     }
 
-    fn to_state(self) -> u64 {
-        u64::from(self.added) << 32 | u64::from(self.rebuilding.0) << 8 | u64::from(self.current.0)
+    /// That of the slab at that moment.
+    pub(crate) fn state(&self) -> u64 {
+        let ([low, high], added) = (self.breaks.to_le_bytes(), u64::from(self.added));
+        added << 32 | u64::from(u32::from_le_bytes([self.current.0, self.rebuilding.0, low, high]))
     }
 }
 

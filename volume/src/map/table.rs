@@ -4,11 +4,11 @@
 //! little-endian. A wrong checksum could pass a written page off as zeros, so the digest also covers
 //! which slab of which volume it is for, and which writer saved it.
 
-use swapmeet_protocol::VolumeId;
+use swapmeet_protocol::{Serial, VolumeId};
 use xxhash_rust::xxh64::Xxh64;
 
 use super::Map;
-use super::checksums::UNWRITTEN;
+use super::checksums::UNSETTLED;
 
 const FORMAT: u8 = 1;
 
@@ -16,7 +16,7 @@ const FORMAT: u8 = 1;
 #[derive(Clone, Copy)]
 pub(crate) struct Provenance {
     pub(crate) volume: VolumeId,
-    pub(crate) generation: u64,
+    pub(crate) generation: Serial,
     pub(crate) slab: u32,
 }
 
@@ -44,9 +44,9 @@ impl Map {
         }
     }
 
-    /// For a slab with no copy left. Any of its pages may have been written, so none reads as zeros.
+    /// For a slab with no table. Its pages are whatever one of its copies holds, if it has any left.
     pub(crate) fn lose_checksums(&self, slab: usize) {
-        self.restore(slab, std::iter::repeat(!UNWRITTEN));
+        self.restore(slab, std::iter::repeat(UNSETTLED));
     }
 
     fn restore(&self, slab: usize, checksums: impl Iterator<Item = u32>) {
@@ -58,10 +58,9 @@ impl Map {
 
 impl Provenance {
     fn digest(self, body: &[u8]) -> [u8; 8] {
-        let mut digest = Xxh64::new(self.generation);
-        [&self.volume.0[..], &self.slab.to_le_bytes(), body]
-            .iter()
-            .for_each(|it| digest.update(it));
+        let mut digest = Xxh64::new(self.generation.claim);
+        let (step, slab) = (self.generation.step.to_le_bytes(), self.slab.to_le_bytes());
+        [&self.volume.0[..], &step, &slab, body].iter().for_each(|it| digest.update(it));
         digest.digest().to_le_bytes()
     }
 }
@@ -71,13 +70,18 @@ mod tests {
     use super::*;
     use crate::{Geometry, StateFile};
 
-    const SAVED: Provenance = Provenance { volume: VolumeId([7; 16]), generation: 3, slab: 1 };
+    const SAVED: Provenance =
+        Provenance { volume: VolumeId([7; 16]), generation: Serial { claim: 3, step: 1 }, slab: 1 };
     /// Page 513 holds sevens.
     const VERSION_1: [u8; 17] =
-        [1, 0, 0, 0, 0, 159, 24, 135, 58, 31, 248, 219, 28, 12, 128, 231, 190];
+        [1, 0, 0, 0, 0, 159, 24, 135, 58, 116, 1, 233, 254, 47, 157, 196, 220];
 
     fn empty_map() -> Map {
-        Map::new(StateFile::create(None, Geometry::new(16 << 20, None, 1).unwrap(), 1).unwrap(), 1)
+        Map::new(
+            StateFile::create(None, Geometry::new(16 << 20, None, 1).unwrap(), 1).unwrap(),
+            swapmeet_protocol::Kind::Named,
+            1,
+        )
     }
 
     #[test]
@@ -100,7 +104,8 @@ mod tests {
             assert!(!map.load_checksums(SAVED, &VERSION_1[..byte]));
         }
         for other in [
-            Provenance { generation: 4, ..SAVED },
+            Provenance { generation: SAVED.generation.next(), ..SAVED },
+            Provenance { generation: Serial { claim: 4, step: 1 }, ..SAVED },
             Provenance { slab: 2, ..SAVED },
             Provenance { volume: VolumeId([8; 16]), ..SAVED },
         ] {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use swapmeet_allocator::{Offer, Placement, PlacementError, place};
 use swapmeet_protocol::{
-    Custody, DonorError, Host, Kind, Name, Record, Refusal, Region, Request, Session, SlabCopy,
+    DonorError, Host, Kind, Name, Record, Refusal, Region, Request, Serial, Session, SlabCopy,
     VolumeId,
 };
 
@@ -14,6 +14,8 @@ use crate::{Geometry, VolumeError};
 
 /// What to make.
 pub struct Spec {
+    /// An id that nobody has used.
+    pub volume: VolumeId,
     /// The volume's name in the pool.
     pub name: Name,
     /// Its size and copies.
@@ -54,6 +56,25 @@ impl Pool {
         grants.commit().await
     }
 
+    /// Makes a named volume only if no donor can have one of that name.
+    pub async fn create_if_missing(mut self, spec: &Spec) -> Result<(), VolumeError> {
+        let exists =
+            |pool: &Self| pool.listings().any(|it| it.kind == Kind::Named && it.name == spec.name);
+        if !exists(&self) {
+            self.find_all().await?;
+        }
+        let created = match self.absences() {
+            _ if exists(&self) => Err(VolumeError::Exists(spec.name.clone())),
+            Some(absences) => Err(VolumeError::MayExist(spec.name.clone(), absences)),
+            None => self.create(spec).await,
+        };
+        if let Err(VolumeError::Exists(name)) = created {
+            log::info!("{name} exists already, and stays as it is");
+            return Ok(());
+        }
+        created
+    }
+
     /// Gets the slabs of a swap volume.
     pub async fn grant_swap(mut self, spec: &Spec) -> Result<Grants, VolumeError> {
         self.find_all().await?;
@@ -92,7 +113,7 @@ impl Pool {
 
         let requests = sessions.iter_mut().zip(0..).map(async |(session, donor)| {
             let wanted = (0..).zip(&slabs).filter(|(_, holders)| holders.contains(&donor));
-            let granted = request(session, record.volume, spec.geometry, wanted.map(|it| it.0));
+            let granted = request(session, &record, spec.geometry, wanted.map(|it| it.0));
             granted.await.map(Vec::into_iter).map_err(blame(session))
         });
         let mut regions = try_join_all(requests).await?;
@@ -148,9 +169,7 @@ impl Pool {
 impl Present {
     async fn free_swap_of_earlier_boots(&mut self) -> Result<(), DonorError> {
         let here = swapmeet_host::identity();
-        let is_earlier = |it: &Host| {
-            (&it.name, it.machine_id) == (&here.name, here.machine_id) && it.boot_id != here.boot_id
-        };
+        let is_earlier = |it: &Host| here.succeeds(it);
         for swap in self
             .volumes
             .iter()
@@ -185,20 +204,22 @@ impl Grants {
 
 /// It has no slabs yet.
 fn first_record(spec: &Spec, kind: Kind, sessions: &[Session]) -> Record {
-    let (generation, custody) = match kind {
-        Kind::Swap => (1, Custody::claim(swapmeet_host::identity())),
-        Kind::Named => (0, Custody::Detached { witnesses: (0..).take(sessions.len()).collect() }),
+    // The first generation of a named volume is nobody's, and says that it was never written.
+    let (serial, host, witnesses) = match kind {
+        Kind::Swap => (Serial::first(1), Some(swapmeet_host::identity()), Vec::new()),
+        Kind::Named => (Serial::default(), None, (0..).take(sessions.len()).collect()),
     };
     Record {
-        volume: VolumeId::random(),
+        volume: spec.volume,
         name: spec.name.clone(),
         kind,
         size_bytes: spec.geometry.bytes(),
         layout: spec.geometry.layout(),
         lease: spec.lease,
-        sequence: 0,
-        generation,
-        custody,
+        sequence: serial,
+        generation: serial,
+        host,
+        witnesses,
         donors: sessions.iter().map(|session| session.donor.identity.clone()).collect(),
         slabs: Vec::new(),
     }
@@ -206,7 +227,7 @@ fn first_record(spec: &Spec, kind: Kind, sessions: &[Session]) -> Record {
 
 async fn request(
     session: &mut Session,
-    volume: VolumeId,
+    &Record { volume, sequence, .. }: &Record,
     geometry: Geometry,
     slabs: impl Iterator<Item = u32>,
 ) -> Result<Vec<Region>, DonorError> {
@@ -214,7 +235,7 @@ async fn request(
     let mut regions = Vec::new();
     for slab in slabs {
         let bytes = geometry.bytes_of(slab as usize);
-        regions.push(session.ask(Request::Grant { volume, slab, bytes, sequence: 0 }).await?);
+        regions.push(session.ask(Request::Grant { volume, slab, bytes, sequence }).await?);
     }
     Ok(regions)
 }

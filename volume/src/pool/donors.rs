@@ -125,7 +125,8 @@ impl Outlook {
         rooms: &mut BTreeMap<Incarnation, (u64, Name)>,
     ) {
         let Layout::Mirrored { slab_bytes, copies: wanted } = record.layout;
-        let own_zone = record.host().filter(|_| record.kind == Kind::Swap).map(|host| &host.name);
+        let own_zone =
+            record.host.as_ref().filter(|_| record.kind == Kind::Swap).map(|host| &host.name);
         let mut stake = None;
         for copies in &record.slabs {
             let donor = |copy: &SlabCopy| &record.donors[usize::from(copy.donor)];
@@ -134,7 +135,7 @@ impl Outlook {
             if going.is_empty() {
                 continue;
             }
-            let (name, is_detached) = (record.name.clone(), record.host().is_none());
+            let (name, is_detached) = (record.name.clone(), record.host.is_none());
             let stake = stake.get_or_insert(Stake { name, is_detached, at_risk_bytes: 0 });
             let staying =
                 staying.into_iter().filter(|it| rooms.contains_key(&donor(it).incarnation));

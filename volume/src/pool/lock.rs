@@ -1,48 +1,52 @@
 //! Finds a volume by its name, and keeps other commands off it while it is attached or deleted.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use futures_util::future::join_all;
+use swapmeet_protocol::limits::{DEAD_HOST_SILENCE, DEAD_SILENCE};
 use swapmeet_protocol::{
-    Custody, DonorError, Kind, Listing, Name, Record, Refusal, Request, Session, VolumeId,
+    Account, DonorError, Host, Identity, Incarnation, Kind, Listing, Name, Record, Refusal,
+    Request, Serial, Session, VolumeId,
 };
+use tokio::time::{Instant, sleep};
 
 use super::{Access, Pool, Present, blame};
 use crate::VolumeError;
 
+const WATCH_INTERVAL: Duration = Duration::from_millis(200);
+/// How far a donor's count of a silence may lag behind this host's clock.
+const SLACK: Duration = Duration::from_secs(2);
+
 /// A volume that no other command can lock for as long as this lasts.
 pub struct Locked {
-    pub(crate) access: Access,
+    pub(super) pool: Pool,
     /// The newest that any donor in reach has.
-    pub(crate) record: Record,
-    /// In the record's order.
-    pub(crate) donors: Vec<Standing>,
+    pub(super) record: Record,
+    /// Of the donors that have given the lock.
+    pub(super) accounts: BTreeMap<Incarnation, Account>,
+    /// Those that have said that they hold nothing of it.
+    empty: BTreeSet<Incarnation>,
 }
 
 /// What has become of one of a volume's donors.
-pub(crate) enum Standing {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Standing {
     /// It holds the volume, and has given the lock.
-    Here(Box<Session>),
+    Here,
     /// It does not answer.
     Away,
     /// It surely holds nothing of the volume any more.
     Gone,
 }
 
-impl Standing {
-    pub(crate) fn session(&mut self) -> Option<&mut Session> {
-        match self {
-            Self::Here(session) => Some(session),
-            Self::Away | Self::Gone => None,
-        }
-    }
-}
-
 impl Pool {
-    /// Whether `name` now belongs to another named volume than `volume`.
-    pub fn has_replaced(&self, name: &Name, volume: VolumeId) -> bool {
-        self.id_of(name).is_ok_and(|found| found != volume)
+    /// Whether the writer of `generation` is known to have lost `volume`, or else its `name`.
+    pub fn has_superseded(&self, name: &Name, volume: VolumeId, generation: Serial) -> bool {
+        self.deleted.contains(&volume)
+            || self.id_of(name).is_ok_and(|found| found != volume)
+            || self.listings().any(|it| it.volume == volume && it.sequence.claim > generation.claim)
     }
 
     /// Sees only those volumes called `name` that `donor` has a part of.
@@ -62,47 +66,11 @@ impl Pool {
             self.find_all().await?;
         }
         let volume = self.id_of(name)?;
-        let mut record = self.fetch(volume).await.ok_or(VolumeError::NotFound(name.clone()))?;
-        // Each record may name donors that have a later one.
-        while record.donors.iter().any(|it| self.place_of(it).is_none() && !self.is_gone(it)) {
-            record.donors.iter().for_each(|donor| self.call(donor.address));
-            self.find_all().await?;
-            match self.fetch(volume).await {
-                Some(later) if later.sequence > record.sequence => record = later,
-                _ => break,
-            }
-        }
-        self.tidy(&record).await;
-        let gone_or_away = |it| if self.is_gone(it) { Standing::Gone } else { Standing::Away };
-        let mut donors: Vec<_> = record.donors.iter().map(gone_or_away).collect();
-        for mut donor in self.present {
-            let Some(place) = record.donors.iter().position(|it| it == donor.identity()) else {
-                continue;
-            };
-            if matches!(donors[place], Standing::Gone) {
-                continue;
-            }
-            donors[place] = match donor.session.ask_in_turn::<Record>(Request::Lock(volume)).await {
-                Ok(theirs)
-                    if theirs.sequence > record.sequence && theirs.donors != record.donors =>
-                {
-                    return Err(VolumeError::Busy(name.clone()));
-                }
-                Ok(theirs) => {
-                    record = std::cmp::max_by_key(record, theirs, |it| it.sequence);
-                    Standing::Here(Box::new(donor.session))
-                }
-                Err(DonorError::Refused(Refusal::NoSuchVolume)) => Standing::Gone,
-                Err(DonorError::Refused(Refusal::Busy)) => {
-                    return Err(VolumeError::Busy(name.clone()));
-                }
-                Err(_) => Standing::Away,
-            };
-        }
-        if donors.iter().all(|donor| matches!(donor, Standing::Gone)) {
-            return Err(VolumeError::NotFound(name.clone()));
-        }
-        Ok(Locked { access: self.access, record, donors })
+        let record = self.fetch(volume).await.ok_or(VolumeError::NotFound(name.clone()))?;
+        let (accounts, empty) = Default::default();
+        let mut locked = Locked { pool: self, record, accounts, empty };
+        locked.catch_up().await?;
+        Ok(locked)
     }
 
     /// The newest record of every volume.
@@ -117,21 +85,28 @@ impl Pool {
     /// Frees what donors still hold of volumes that went on without them while they were away.
     pub async fn tidy_all(&mut self) {
         for record in self.records().await {
-            self.tidy(&record).await;
+            let has_it = |donor| {
+                let mut listings =
+                    self.place_of(donor).into_iter().flat_map(|it| &self.present[it].volumes);
+                listings.any(|it| (it.volume, it.sequence) == (record.volume, record.sequence))
+            };
+            if record.host.is_none() || record.witnesses().all(has_it) {
+                self.tidy(&record).await;
+            }
         }
     }
 
-    async fn tidy(&mut self, record: &Record) {
+    /// The record must be in force, or the next writer could be left with one that needs them.
+    pub(super) async fn tidy(&mut self, record: &Record) {
         let is_left_over = |donor: &&mut Present| {
-            !record.donors.contains(donor.identity())
-                && donor.volumes.iter().any(|it| it.volume == record.volume)
+            !record.donors.contains(donor.identity()) && donor.holds(record.volume)
         };
         let left_over = self.present.iter_mut().filter(is_left_over);
         join_all(left_over.map(|donor| donor.session.tell(Request::Store(record.clone())))).await;
     }
 
     /// The newest record of `volume` that a donor will give.
-    pub(super) async fn fetch(&mut self, volume: VolumeId) -> Option<Record> {
+    async fn fetch(&mut self, volume: VolumeId) -> Option<Record> {
         let mut holders: Vec<_> = (self.present.iter_mut())
             .filter_map(|it| Some((it.volumes.iter().find(|it| it.volume == volume)?.sequence, it)))
             .collect();
@@ -164,46 +139,128 @@ impl Pool {
 }
 
 impl Locked {
-    /// Frees the volume. With `force`, it does so under its writer and without absent donors.
-    pub async fn delete(mut self, force: bool) -> Result<(), VolumeError> {
-        let everybody: Vec<_> = (0..).take(self.donors.len()).collect();
-        if !force {
-            self.witnesses()?;
-            self.require(&everybody)?;
-        } else if let Some(away) = self.away(&everybody) {
-            log::warn!("delete it again when these donors are back: {away}");
-        }
-        let request = Request::Release(self.record.volume);
-        let release = async |it: &mut Session| it.tell(request.clone()).await.map_err(blame(it));
-        join_all(self.sessions().map(|(_, session)| release(session))).await.into_iter().collect()
+    /// The newest record so far.
+    pub fn record(&self) -> &Record {
+        &self.record
     }
 
-    /// The donors that may have the record, unless it says that the volume is attached.
-    pub(crate) fn witnesses(&self) -> Result<Vec<u16>, VolumeError> {
-        match self.record.custody.clone() {
-            Custody::Detached { witnesses } => Ok(witnesses),
-            Custody::Attached { host, .. } => {
-                Err(VolumeError::Attached { name: self.record.name.clone(), host: host.name })
+    pub(crate) fn access(&self) -> Access {
+        self.pool.access.clone()
+    }
+
+    /// For each of the record's donors, its session if it is here.
+    pub(crate) fn sessions(&mut self) -> Vec<Option<&mut Session>> {
+        let mut sessions = Vec::from_iter(self.record.donors.iter().map(|_| None));
+        for donor in &mut self.pool.present {
+            if self.accounts.contains_key(&donor.identity().incarnation)
+                && let Some(place) = self.record.donors.iter().position(|it| it == donor.identity())
+            {
+                sessions[place] = Some(&mut donor.session);
+            }
+        }
+        sessions
+    }
+
+    pub(super) fn standing(&self, donor: &Identity) -> Standing {
+        if self.pool.is_gone(donor) || self.empty.contains(&donor.incarnation) {
+            Standing::Gone
+        } else if self.accounts.contains_key(&donor.incarnation) {
+            Standing::Here
+        } else {
+            Standing::Away
+        }
+    }
+
+    /// Hears every donor anew, until no record names one that has not been tried.
+    pub(super) async fn catch_up(&mut self) -> Result<(), VolumeError> {
+        let mut tried = BTreeSet::new();
+        loop {
+            let Self { pool, record, .. } = self;
+            if record.donors.iter().any(|it| pool.place_of(it).is_none() && !pool.is_gone(it)) {
+                record.donors.iter().for_each(|donor| pool.call(donor.address));
+                pool.find_all().await?;
+            }
+            let sequence = record.sequence;
+            for place in 0..self.pool.present.len() {
+                let donor = &self.pool.present[place];
+                if (self.record.donors.contains(donor.identity())
+                    || donor.holds(self.record.volume))
+                    && !self.pool.is_gone(donor.identity())
+                    && tried.insert(donor.identity().incarnation)
+                {
+                    let (donor, volume) = (&mut self.pool.present[place], self.record.volume);
+                    let answer = donor.session.ask_in_turn(Request::Lock(volume)).await;
+                    self.heed(place, answer)?;
+                }
+            }
+            if self.accounts.is_empty() || self.pool.deleted.contains(&self.record.volume) {
+                return Err(VolumeError::NotFound(self.record.name.clone()));
+            } else if self.record.sequence == sequence {
+                return Ok(());
             }
         }
     }
 
-    /// Fails unless each of `donors` is here or gone.
-    pub(crate) fn require(&self, donors: &[u16]) -> Result<(), VolumeError> {
-        let needs = |away| VolumeError::NeedsDonors(self.record.name.clone(), away);
-        self.away(donors).map(needs).map_or(Ok(()), Err)
+    /// Takes in what the donor at `place` in the pool says of the volume.
+    pub(super) fn heed(
+        &mut self,
+        place: usize,
+        answer: Result<Account, DonorError>,
+    ) -> Result<(), VolumeError> {
+        let (donor, name) = (self.pool.present[place].identity().incarnation, &self.record.name);
+        self.accounts.remove(&donor);
+        match answer {
+            Ok(account) => {
+                if account.record.sequence > self.record.sequence {
+                    self.record = account.record.clone();
+                }
+                self.empty.remove(&donor);
+                self.accounts.insert(donor, account);
+            }
+            Err(DonorError::Refused(Refusal::NoSuchVolume)) => drop(self.empty.insert(donor)),
+            Err(DonorError::Refused(Refusal::Deleted)) => {
+                return Err(VolumeError::NotFound(name.clone()));
+            }
+            Err(DonorError::Refused(Refusal::Busy)) => return Err(VolumeError::Busy(name.clone())),
+            Err(error @ DonorError::Refused(_)) => {
+                return Err(blame(&self.pool.present[place].session)(error));
+            }
+            // Its session is of no further use, so it stays away.
+            Err(_) => {}
+        }
+        Ok(())
     }
 
-    /// The donors that are here, with their places in the record.
-    pub(crate) fn sessions(&mut self) -> impl Iterator<Item = (u16, &mut Session)> {
-        (0..).zip(&mut self.donors).filter_map(|(place, donor)| Some((place, donor.session()?)))
+    /// Whether it is detached, or its writer proves dead within a few seconds.
+    ///
+    /// A frozen writer is silent too, but its kernel keeps its channels open. Those of an earlier
+    /// boot of `this` host only seem so.
+    pub(super) async fn is_unserved(&mut self, this: Option<&Host>) -> Result<bool, VolumeError> {
+        let (start, mut longest_silence) = (Instant::now(), Duration::ZERO);
+        while let Some(writer) = &self.record.host {
+            let silence = self.accounts.values().map(|it| it.silence).min().unwrap_or_default();
+            let is_connected = self.accounts.values().any(|it| it.is_connected)
+                && !this.is_some_and(|this| this.succeeds(writer));
+            if silence >= DEAD_SILENCE && !is_connected {
+                break;
+            } else if silence < longest_silence
+                || silence + SLACK < start.elapsed()
+                || silence > DEAD_HOST_SILENCE + SLACK
+            {
+                return Ok(false);
+            } else if longest_silence < SLACK && silence >= SLACK {
+                log::info!("waiting to see whether {} is dead", writer.name);
+            }
+            longest_silence = silence;
+            sleep(WATCH_INTERVAL).await;
+            self.catch_up().await?;
+        }
+        Ok(true)
     }
+}
 
-    fn away(&self, donors: &[u16]) -> Option<String> {
-        let away: Vec<_> = (donors.iter().map(|&donor| usize::from(donor)))
-            .filter(|&donor| matches!(self.donors[donor], Standing::Away))
-            .map(|donor| self.record.donors[donor].to_string())
-            .collect();
-        (!away.is_empty()).then(|| away.join(", "))
+impl Present {
+    fn holds(&self, volume: VolumeId) -> bool {
+        self.volumes.iter().any(|it| it.volume == volume)
     }
 }

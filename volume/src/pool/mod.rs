@@ -3,24 +3,27 @@
 //! A borrower does not gossip. It greets the members that it was given, then all that those know,
 //! and hangs up on the donors that it has no use for.
 
+mod access;
+mod claim;
 mod create;
+mod delete;
 mod donors;
 mod lock;
 mod report;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
+pub use access::Access;
+pub use claim::{Takeover, Terms};
 pub use create::{Grants, Spec};
 pub use donors::{Outlook, Stake};
 pub use lock::Locked;
-pub(crate) use lock::Standing;
 pub use report::{DonorState, PoolDonor, PoolStatus, PoolVolume};
 use swapmeet_protocol::limits::MAX_MEMBERS;
 use swapmeet_protocol::{
-    ChannelError, DonorError, DonorInfo, Identity, Key, Listing, Member, Refusal, Request, Session,
+    ChannelError, DonorError, DonorInfo, Identity, Listing, Member, Request, Session, VolumeId,
 };
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
@@ -29,17 +32,6 @@ use crate::VolumeError;
 
 /// Once one donor has answered, the others get at least this long, and more on a slow network.
 const MIN_GRACE: Duration = Duration::from_millis(250);
-
-/// The way to a pool.
-#[derive(Clone)]
-pub struct Access {
-    /// Some of its members.
-    pub join: Vec<SocketAddr>,
-    /// Its key.
-    pub key: Key,
-    /// This host's address, if the route is not to choose it.
-    pub local: Option<IpAddr>,
-}
 
 /// Control channels to the donors that answer.
 pub struct Pool {
@@ -53,6 +45,8 @@ pub struct Pool {
     calls: JoinSet<(SocketAddr, Result<Greeting, DonorError>)>,
     /// Why calls have failed.
     failures: BTreeMap<SocketAddr, DonorError>,
+    /// All that any donor remembers.
+    deleted: BTreeSet<VolumeId>,
 }
 
 struct Present {
@@ -60,37 +54,7 @@ struct Present {
     volumes: Vec<Listing>,
 }
 
-type Greeting = (Present, Vec<Member>);
-
-impl Access {
-    async fn open(&self, donor: SocketAddr) -> Result<Session, DonorError> {
-        let local = self.local.filter(|local| local.is_ipv4() == donor.is_ipv4());
-        Session::open(local, donor, &self.key).await
-    }
-
-    /// A new session with a known donor. If that has restarted, it no longer holds the volume.
-    pub(crate) async fn reopen(&self, donor: &Identity) -> Result<Session, DonorError> {
-        let session = self.open(donor.address).await?;
-        if session.donor.identity.succeeds(donor) {
-            Err(Refusal::NoSuchVolume.into())
-        } else if session.donor.identity != *donor {
-            Err(ChannelError::Io(io::Error::other("another donor has taken its address")).into())
-        } else {
-            Ok(session)
-        }
-    }
-
-    fn allows(&self, donor: SocketAddr) -> bool {
-        donor.ip().is_loopback() || self.key != Key::NONE
-    }
-
-    async fn greet(&self, donor: SocketAddr) -> Result<Greeting, DonorError> {
-        let mut session = self.open(donor).await?;
-        let members = session.ask(Request::Meet(Vec::new())).await?;
-        let volumes = session.ask(Request::List).await?;
-        Ok((Present { session, volumes }, members))
-    }
-}
+type Greeting = (Present, Vec<Member>, Vec<VolumeId>);
 
 impl Pool {
     /// Finds the donors that answer promptly. One that has just gone silent holds up nothing.
@@ -109,8 +73,9 @@ impl Pool {
     }
 
     async fn gather(access: Access, is_strict: bool) -> Result<Self, VolumeError> {
-        let (present, members, called, calls, failures) = Default::default();
-        let mut pool = Self { access, is_strict, present, members, called, calls, failures };
+        let (present, members, called, calls, failures, deleted) = Default::default();
+        let mut pool =
+            Self { access, is_strict, present, members, called, calls, failures, deleted };
         let start = Instant::now();
         pool.access.join.clone().into_iter().for_each(|donor| pool.call(donor));
         while pool.present.is_empty() {
@@ -120,12 +85,14 @@ impl Pool {
         }
         let grace = MIN_GRACE.max(3 * start.elapsed());
         while timeout(grace, pool.hear_one()).await.unwrap_or(Ok(false))? {}
+        pool.purge().await;
         Ok(pool)
     }
 
     /// Waits for the slow donors too.
     pub async fn find_all(&mut self) -> Result<(), VolumeError> {
         while self.hear_one().await? {}
+        self.purge().await;
         Ok(())
     }
 
@@ -137,6 +104,7 @@ impl Pool {
                 && !pool.failures.contains_key(&identity.address)
         };
         while self.members.values().any(|it| is_awaited(self, it)) && self.hear_one().await? {}
+        self.purge().await;
         Ok(())
     }
 
@@ -144,7 +112,7 @@ impl Pool {
         if self.access.allows(donor) && self.called.len() < MAX_MEMBERS && self.called.insert(donor)
         {
             let access = self.access.clone();
-            self.calls.spawn(async move { (donor, access.greet(donor).await) });
+            self.calls.spawn(async move { (donor, greet(&access, donor).await) });
         }
     }
 
@@ -165,7 +133,8 @@ impl Pool {
         Ok(true)
     }
 
-    fn welcome(&mut self, (donor, members): Greeting) {
+    fn welcome(&mut self, (donor, members, deleted): Greeting) {
+        self.deleted.extend(deleted);
         if self.place_of(donor.identity()).is_some() {
             return;
         }
@@ -195,12 +164,13 @@ impl Pool {
         others.any(|it| it.identity.succeeds(donor) || it.forgotten.contains(&donor.incarnation))
     }
 
-    /// The donors that have not answered, in words, if there are any.
+    /// The donors that have not answered and may yet live, in words, if there are any.
     fn absences(&self) -> Option<String> {
         let has_answered = |address: &SocketAddr| {
             let is_at =
                 |it: &Present| [it.session.route.remote, it.identity().address].contains(address);
             self.present.iter().any(is_at)
+                || self.members.get(address).is_some_and(|it| self.is_gone(&it.identity))
         };
         let known: BTreeSet<_> = self.called.iter().chain(self.members.keys()).collect();
         let describe = |address: &SocketAddr| {
@@ -218,6 +188,14 @@ impl Present {
     fn identity(&self) -> &Identity {
         &self.session.donor.identity
     }
+}
+
+async fn greet(access: &Access, donor: SocketAddr) -> Result<Greeting, DonorError> {
+    let mut session = access.open(donor).await?;
+    let members = session.ask(Request::Meet(Vec::new())).await?;
+    let volumes = session.ask(Request::List).await?;
+    let deleted = session.ask(Request::Deleted(Vec::new())).await?;
+    Ok((Present { session, volumes }, members, deleted))
 }
 
 /// Blames the donor at the other end of `session`.

@@ -117,7 +117,7 @@ impl Pool {
             name: record.name.clone(),
             kind: record.kind,
             state: record.slabs.iter().map(state_of).max().unwrap_or(State::Failed),
-            host: record.host().map(|host| host.name.clone()),
+            host: record.host.as_ref().map(|host| host.name.clone()),
             size_bytes: record.size_bytes,
             copies,
             donors,

@@ -3,22 +3,28 @@
 //! The steward does no I/O and reads no clock. It watches the map, is told what donors answer, and
 //! returns [`Task`]s. The copying itself is the repairer's, which it meets only in the map.
 
+mod ending;
+mod errands;
 mod notes;
 mod plan;
 mod record;
 mod seat;
 #[cfg(test)]
 mod tests;
+mod witnesses;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use swapmeet_protocol::{DonorInfo, Identity, Incarnation, Name, Record, Refusal, Reply, Request};
+use swapmeet_protocol::{DonorInfo, Host, Identity, Incarnation, Name, Record, Refusal, Request};
 
-pub use self::notes::{Ending, Notes};
+pub use self::ending::Ending;
+pub use self::notes::Notes;
+use self::notes::{SeatNote, outline};
 use self::plan::Market;
-use self::record::number;
-use self::seat::{Errand, Phase, Seat};
+use self::record::Entry;
+use self::seat::{Phase, Seat};
+pub use self::witnesses::Obstacle;
 use crate::map::{CopySet, DonorIndex, Location, Map};
 
 const BUSY_TICK: Duration = Duration::from_millis(10);
@@ -29,8 +35,17 @@ pub struct Steward {
     map: Arc<Map>,
     /// The latest. A record is in the notes before anybody sees it.
     record: Record,
-    /// The state of each slab in it, or nothing if it is out of date for another reason.
-    recorded: Vec<u64>,
+    /// By slab.
+    entries: Vec<Entry>,
+    /// Whether it is out of date in a way that the slabs do not show.
+    is_outdated: bool,
+    /// Whether it has yet to come into force.
+    is_pending: bool,
+    in_force: Option<Record>,
+    /// Since when some of the core has been unfit to be a witness.
+    doubt_since: Option<Instant>,
+    deposed: Option<Refusal>,
+    host: Option<Host>,
     zone: Name,
     queues: u16,
     ending: Ending,
@@ -65,18 +80,21 @@ impl Steward {
                 rebuild.into_iter().for_each(|rebuild| slab.complete(rebuild));
             }
         }
-        let seats = record.donors.iter().map(|donor| Some((donor.clone(), true))).collect();
-        Self::resume(
-            map,
-            Notes { record: record.clone(), zone, queues, seats, ending: Ending::NotBegun },
-            now,
-        )
+        let seat = |(place, identity): (u16, &Identity)| {
+            let is_core = record.witnesses.contains(&place);
+            Some(SeatNote { identity: identity.clone(), is_listed: true, is_core })
+        };
+        let seats = (0..).zip(&record.donors).map(seat).collect();
+        let record = outline(record, record.host.clone());
+        Self::resume(map, Notes { record, zone, queues, seats, ending: Ending::NotBegun }, now)
     }
 
     /// Takes the place of a steward that has died. As a new writer, it fences all that one's writes.
     pub fn succeed(map: Arc<Map>, mut notes: Notes, now: Instant) -> Self {
         // The checksums that a detach has saved belong to its generation.
-        notes.record.generation += u64::from(!matches!(notes.ending, Ending::Witnessed(_)));
+        if notes.ending != Ending::Witnessed {
+            notes.record.generation = notes.record.generation.next();
+        }
         let steward = Self::resume(map, notes, now);
         steward.take_notes();
         steward
@@ -87,71 +105,58 @@ impl Steward {
         Notes { record, zone, queues, seats, ending }: Notes,
         now: Instant,
     ) -> Self {
-        let seat = |(identity, is_listed)| {
+        let seat = |SeatNote { identity, is_listed, is_core }| {
             let phase = if is_listed { Phase::Serving } else { Phase::Dismissed };
-            Seat::new(identity, phase, record.sequence, now)
+            let mut seat = Seat::new(identity, phase, record.sequence, now);
+            seat.is_core = is_core;
+            seat
         };
         let mut seats: Vec<_> = seats.into_iter().map(|it| it.map(seat)).collect();
         seats.resize_with(map.seats(), || None);
-        let (recorded, market, tasks) = Default::default();
-        Self { map, record, recorded, zone, queues, ending, seats, market, tasks }
+        for (_, copy) in map.slabs().flat_map(|slab| slab.copies().each(CopySet::ALL)) {
+            seats[copy.donor.0].iter_mut().for_each(|seat| seat.lent_slabs += 1);
+        }
+        Self {
+            map,
+            host: record.host.clone(),
+            record,
+            entries: Vec::new(),
+            is_outdated: true,
+            is_pending: false,
+            in_force: None,
+            doubt_since: None,
+            deposed: None,
+            zone,
+            queues,
+            ending,
+            seats,
+            market: Market::default(),
+            tasks: Vec::new(),
+        }
     }
 
-    /// Decides what is to be done now, and says how soon to call again even without news.
+    /// Decides what is to be done now, and says how soon to call again even without news. Call it
+    /// too when a queue has dropped a copy, since writes then wait for a record.
     pub fn poll(&mut self, now: Instant) -> (Vec<Task>, Duration) {
+        if self.deposed.is_some() {
+            return (std::mem::take(&mut self.tasks), IDLE_TICK);
+        }
         self.observe(now);
-        let wishes = self.plan(now);
-        self.record_changes();
+        let mut wishes = Vec::new();
+        match self.ending {
+            Ending::NotBegun => wishes = self.plan(now),
+            Ending::Begun | Ending::Witnessed => self.wind_up(now),
+        }
+        self.record_changes(now);
         for donor in (0..self.seats.len()).map(DonorIndex) {
             self.tend(donor, wishes.iter().find(|wish| wish.0 == donor).map(|wish| wish.1), now);
         }
-        let is_busy = !wishes.is_empty() || self.market.rebuilds > 0 || !self.map.is_caught_up();
+        let is_moving = !wishes.is_empty() || self.market.rebuilds > 0;
+        let is_recording = self.is_pending || !self.map.has_caught_up_with(self.map.epoch());
+        let is_busy = self.ending == Ending::NotBegun
+            && (is_moving || is_recording)
+            && self.obstacle(now).is_none();
         (std::mem::take(&mut self.tasks), if is_busy { BUSY_TICK } else { IDLE_TICK })
-    }
-
-    /// The outcome of a [`Task::Ask`]. A donor that has restarted does not hold the volume, and one
-    /// that did not answer has no refusal.
-    pub fn answered(
-        &mut self,
-        donor: DonorIndex,
-        answer: Result<Reply, Option<Refusal>>,
-        now: Instant,
-    ) {
-        let (sequence, slab_bytes) = (self.record.sequence, self.map.geometry.slab_bytes());
-        let is_recorded = self.is_recorded();
-        let Some(seat) = &mut self.seats[donor.0] else { return };
-        let Some(errand) = seat.errand.take() else { return };
-        if answer.is_ok() {
-            seat.answered()
-        } else {
-            seat.failed(now)
-        }
-        match (errand, answer) {
-            (_, Err(Some(Refusal::NoSuchVolume))) => self.lose(donor),
-            (Errand::Renew, Ok(Reply::Donor(info))) => {
-                seat.renewed(&info, slab_bytes, is_recorded && seat.stored == Some(sequence), now);
-                self.forget(&info.forgotten);
-            }
-            (Errand::Store { sequence }, Ok(_)) => self.stored(donor, sequence, now),
-            (Errand::Grant { slab }, Ok(Reply::Granted(region)))
-                if seat.phase == Phase::Serving =>
-            {
-                (seat.outdated, seat.last_used) = (sequence, now);
-                self.market.take(seat.identity.incarnation, slab_bytes);
-                self.map.slab(slab).add(Location { donor, region });
-                self.recorded.clear();
-            }
-            (Errand::Grant { .. }, answer) => {
-                self.market.rebuff(seat.identity.incarnation, answer.err().flatten(), now);
-                // It may have granted the slab all the same.
-                self.recorded.clear();
-            }
-            (Errand::Store { .. }, Err(refusal)) if seat.phase == Phase::Enlisting => {
-                self.market.rebuff(seat.identity.incarnation, refusal, now);
-                self.dismiss(donor);
-            }
-            _ => {}
-        }
     }
 
     /// The outcome of a [`Task::Survey`].
@@ -193,7 +198,7 @@ impl Steward {
     }
 
     /// The donor is known to hold nothing of the volume.
-    pub fn lose(&mut self, donor: DonorIndex) {
+    fn lose(&mut self, donor: DonorIndex) {
         let Some(seat) = self.seats[donor.0].as_mut().filter(|it| it.phase != Phase::Gone) else {
             return;
         };
@@ -212,6 +217,10 @@ impl Steward {
             .iter()
             .enumerate()
             .filter_map(|(donor, seat)| Some((DonorIndex(donor), seat.as_ref()?)))
+    }
+
+    fn seats_where(&self, is_wanted: impl Fn(DonorIndex, &Seat) -> bool) -> Vec<DonorIndex> {
+        self.seated().filter(|&(donor, seat)| is_wanted(donor, seat)).map(|it| it.0).collect()
     }
 
     /// By seat.
@@ -234,45 +243,9 @@ impl Steward {
         }
     }
 
-    /// Asks the next thing of one donor. It would `wish` for a copy of this slab.
-    fn tend(&mut self, donor: DonorIndex, wish: Option<usize>, now: Instant) {
-        let Self { map, record, seats, tasks, .. } = self;
-        let Some(seat) = &mut seats[donor.0] else { return };
-        if seat.phase == Phase::Serving && !seat.is_connected {
-            seat.is_connected = true;
-            tasks.push(Task::Connect(donor, seat.identity.clone()));
-        }
-        let &mut Record { volume, generation, sequence, .. } = record;
-        let wants_record =
-            sequence > seat.outdated && seat.stored != Some(sequence) && map.is_caught_up();
-        let (errand, request) = match wish {
-            _ if !seat.can_be_asked(now) => return,
-            _ if seat.is_due_for_renewal(now) => {
-                (Errand::Renew, Request::Renew { volume, generation })
-            }
-            _ if wants_record && seat.phase == Phase::Enlisting => {
-                (Errand::Store { sequence }, Request::Enlist(record.clone()))
-            }
-            _ if wants_record => (Errand::Store { sequence }, Request::Store(record.clone())),
-            // With every link up, no lost write is left to land in memory that is lent anew.
-            Some(slab) if seat.phase == Phase::Serving && map.reach(donor).is_whole() => {
-                let (bytes, number) = (map.geometry.bytes_of(slab), number(slab).into());
-                (Errand::Grant { slab }, Request::Grant { volume, slab: number, bytes, sequence })
-            }
-            _ => return,
-        };
-        seat.errand = Some(errand);
-        tasks.push(Task::Ask(donor, seat.identity.clone(), request.into()));
-    }
-
-    fn stored(&mut self, donor: DonorIndex, sequence: u64, now: Instant) {
-        let Some(seat) = &mut self.seats[donor.0] else { return };
-        seat.stored = Some(sequence);
-        match seat.phase {
-            Phase::Enlisting => (seat.phase, seat.out_of_reach_since) = (Phase::Serving, Some(now)),
-            Phase::Dismissed if sequence > seat.outdated => seat.phase = Phase::Gone,
-            _ => {}
-        }
+    fn disconnect_all(&mut self) {
+        let connected = self.seats_where(|_, seat| seat.is_connected);
+        self.tasks.extend(connected.into_iter().map(Task::Disconnect));
     }
 
     fn forget(&mut self, dead: &[Incarnation]) {
@@ -293,9 +266,9 @@ impl Steward {
             return;
         };
         self.map.lose_donor(donor);
-        (seat.phase, seat.outdated) = (Phase::Dismissed, self.record.sequence);
+        (seat.phase, seat.outdated, seat.is_core) = (Phase::Dismissed, self.record.sequence, false);
         self.tasks.extend(seat.is_connected.then_some(Task::Disconnect(donor)));
-        self.recorded.clear();
+        self.is_outdated = true;
         self.take_notes();
     }
 }

@@ -3,34 +3,29 @@
 use serde::{Deserialize, Serialize};
 use swapmeet_protocol::{Identity, Name, Record};
 
-use super::Steward;
 use super::seat::Seat;
+use super::{Ending, Steward};
 use crate::map::StateFile;
 
 /// Encoded by `postcard`, under the state file's version.
 #[derive(Serialize, Deserialize)]
 pub struct Notes {
-    /// The latest record, without its donors and slabs.
+    /// The latest record, with this host and without its donors and slabs.
     pub record: Record,
     /// The borrower's zone.
     pub zone: Name,
     /// How many queues the front end has.
     pub queues: u16,
-    /// Each seat's donor, and whether it is still one of the volume's.
-    pub seats: Vec<Option<(Identity, bool)>>,
+    pub(super) seats: Vec<Option<SeatNote>>,
     /// How far the volume has come in ending.
     pub ending: Ending,
 }
 
-/// How far a volume has come in ending. Once it has begun, it is never served again.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ending {
-    /// It is being served.
-    NotBegun,
-    /// Its front end is gone.
-    Begun,
-    /// The donors in these seats have its checksums, and may have been told that it is detached.
-    Witnessed(Vec<u16>),
+#[derive(Serialize, Deserialize)]
+pub(super) struct SeatNote {
+    pub(super) identity: Identity,
+    pub(super) is_listed: bool,
+    pub(super) is_core: bool,
 }
 
 impl Notes {
@@ -43,16 +38,23 @@ impl Notes {
 impl Steward {
     /// Writes down all that the next steward needs.
     pub fn take_notes(&self) {
-        let note = |seat: &Seat| (seat.identity.clone(), seat.is_listed());
-        let Record { name, custody, .. } = &self.record;
-        let (name, custody) = (name.clone(), custody.clone());
+        let note = |seat: &Seat| SeatNote {
+            identity: seat.identity.clone(),
+            is_listed: seat.is_listed(),
+            is_core: seat.is_core,
+        };
         let notes = Notes {
-            record: Record { name, custody, donors: Vec::new(), slabs: Vec::new(), ..self.record },
+            record: outline(&self.record, self.host.clone()),
             zone: self.zone.clone(),
             queues: self.queues,
             seats: self.seats.iter().map(|seat| seat.as_ref().map(note)).collect(),
-            ending: self.ending.clone(),
+            ending: self.ending,
         };
         self.map.file.write_notes(&postcard::to_stdvec(&notes).expect("notes are plain data"));
     }
+}
+
+pub(super) fn outline(record: &Record, host: Option<swapmeet_protocol::Host>) -> Record {
+    let (witnesses, donors, slabs) = Default::default();
+    Record { name: record.name.clone(), host, witnesses, donors, slabs, ..*record }
 }

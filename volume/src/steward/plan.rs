@@ -108,7 +108,8 @@ impl Steward {
                 .or(leaving)
                 .or(copies.current)
                 .first();
-            if slab.drop_if(worst, |left| left.len() >= wanted) {
+            let witnessed = self.witnessed(&copies);
+            if slab.drop_if(worst, |left| left.len() >= wanted && !(left & witnessed).is_empty()) {
                 let seats = copies.each(worst).map(|(_, copy)| copy.donor.0);
                 seats.for_each(|it| {
                     self.seats[it]
@@ -144,7 +145,7 @@ impl Steward {
                     self.market.donors.iter().any(|it| it.identity == seat.identity)
                 })
             };
-            let others = self.map.usable(copies) & copies.on(has_answered);
+            let others = self.map.usable(copies) & copies.on(has_answered) & self.witnessed(copies);
             self.map.slab(*slab).drop_if(copy, |left| !(left & others).is_empty());
         }
     }
@@ -156,7 +157,7 @@ impl Steward {
             };
             if held > 0 || matches!(seat.errand, Some(Errand::Grant { .. })) {
                 seat.last_used = now;
-            } else if seat.is_needless(now) {
+            } else if seat.is_needless(now) && !seat.is_core {
                 if seat.is_away(now) && seat.duty.is_some() {
                     self.market.shunned.insert(seat.identity.incarnation, now + SHUN_FOR);
                 }
@@ -211,7 +212,7 @@ impl Steward {
         let (_, donor) = self.seats.iter().enumerate().filter_map(rank).min()?;
         log::info!("taking on donor {}", identity.name);
         self.seats[donor] = Some(Seat::new(identity, Phase::Enlisting, self.record.sequence, now));
-        self.recorded.clear();
+        self.is_outdated = true;
         Some(DonorIndex(donor))
     }
 }
@@ -242,7 +243,7 @@ impl Market {
         self.forgotten.extend(dead.iter().take(MAX_FORGOTTEN.saturating_sub(self.forgotten.len())));
     }
 
-    fn wants_survey(&mut self, is_needy: bool, now: Instant) -> bool {
+    pub(super) fn wants_survey(&mut self, is_needy: bool, now: Instant) -> bool {
         self.needy_since = is_needy.then(|| self.needy_since.unwrap_or(now));
         let is_due = self.next_survey.is_none_or(|due| now >= due);
         if !is_needy && is_due {

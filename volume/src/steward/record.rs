@@ -1,64 +1,74 @@
-//! Puts the map and the seats into records, up to the last one.
+//! Puts the map and the seats into records, and notes when they come into force.
 //!
-//! Memory is freed by records alone. So a record goes out only after every queue has finished the
-//! transfers that it began before the record was made (G7).
+//! Memory is freed by records alone. So a record goes to a donor that it frees anything on only
+//! after every queue has finished the transfers that it began before the record was made (G7).
 
-use swapmeet_protocol::{Custody, Record, SlabCopy};
+use std::time::Instant;
+
+use swapmeet_protocol::{Record, Serial, SlabCopy};
 
 use super::seat::Seat;
 use super::{Ending, Steward, Task};
-use crate::map::{CopySet, DonorIndex, Location, Slab};
+use crate::map::{Copies, CopySet, DonorIndex, Location};
+
+/// How the latest record has one slab.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Entry {
+    state: u64,
+    /// The first record that had it so.
+    since: Serial,
+}
 
 impl Steward {
-    pub(crate) fn ending(&self) -> &Ending {
-        &self.ending
-    }
-
-    /// Nothing is rebuilt from now on, so donors with no current copy are let go.
-    pub(crate) fn begin_ending(&mut self) {
-        self.map.slabs().for_each(Slab::cancel_rebuild);
-        let held = self.copies_held();
-        (0..held.len())
-            .filter(|&seat| held[seat] == 0)
-            .for_each(|seat| self.dismiss(DonorIndex(seat)));
-        if self.ending == Ending::NotBegun {
-            self.ending = Ending::Begun;
-            self.take_notes();
-        }
-    }
-
-    /// Makes the record that says that the volume is detached, as `witnesses` may know.
-    pub(crate) fn detach(&mut self, witnesses: &[DonorIndex]) -> Record {
-        self.ending = Ending::Witnessed(witnesses.iter().map(|&donor| number(donor.0)).collect());
-        self.make_record();
-        let is_listed =
-            |donor: &&DonorIndex| self.seats[donor.0].as_ref().is_some_and(Seat::is_listed);
-        let witnesses =
-            witnesses.iter().filter(is_listed).map(|&donor| self.place_in_record(donor));
-        Record {
-            custody: Custody::Detached { witnesses: witnesses.collect() },
-            ..self.record.clone()
-        }
-    }
-
     pub(super) fn is_recorded(&self) -> bool {
-        self.map.slabs().map(|slab| slab.state()).eq(self.recorded.iter().copied())
+        let states = self.map.slabs().map(|slab| slab.state());
+        !self.is_outdated && states.eq(self.entries.iter().map(|entry| entry.state))
     }
 
-    pub(super) fn record_changes(&mut self) {
-        if self.map.is_caught_up() && !self.is_recorded() {
-            self.make_record();
-            self.map.next_epoch();
-            self.tasks.push(Task::Wake);
+    /// Whether the donor has freed any copy of `slab` that it used to have.
+    pub(super) fn knows_of(&self, seat: &Seat, slab: usize) -> bool {
+        let is_known =
+            |it: &Entry| it.state == self.map.slab(slab).state() && seat.stored >= Some(it.since);
+        self.entries.get(slab).is_some_and(is_known)
+    }
+
+    /// Makes a record if one is due. Changes wait for the one that is on its way.
+    pub(super) fn record_changes(&mut self, now: Instant) {
+        let Some(witnesses) = self.choose_witnesses(now) else { return };
+        let seats = witnesses.iter().filter_map(|donor| self.seats[donor.0].as_ref());
+        // It was made while that witness was granting a slab, which it would free.
+        let is_stuck = |seat: &Seat| {
+            seat.outdated >= self.record.sequence && seat.stored < Some(seat.outdated)
+        };
+        let may_follow = !self.is_pending || seats.clone().any(is_stuck);
+        if !seats.map(|seat| &seat.identity).eq(self.record.witnesses())
+            || may_follow && !self.is_recorded()
+        {
+            self.make_record(&witnesses);
         }
     }
 
-    pub(super) fn make_record(&mut self) {
-        self.recorded = self.map.slabs().map(|slab| slab.state()).collect();
-        let places: Vec<_> =
-            (0..self.seats.len()).map(|donor| self.place_in_record(DonorIndex(donor))).collect();
-        let describe = |slab: Slab<'_>| {
-            let copies = slab.copies();
+    pub(super) fn make_record(&mut self, witnesses: &[DonorIndex]) {
+        let slabs: Vec<_> = self.map.slabs().map(|slab| slab.copies()).collect();
+        let (sequence, epoch) = (self.record.sequence.next(), self.map.next_epoch());
+        let mut held = vec![0; self.seats.len()];
+        slabs.iter().flat_map(|it| it.each(CopySet::ALL)).for_each(|(_, it)| held[it.donor.0] += 1);
+        for (donor, seat) in self.seats.iter_mut().enumerate() {
+            let Some(seat) = seat else { continue };
+            seat.is_core &= witnesses.contains(&DonorIndex(donor));
+            if std::mem::replace(&mut seat.lent_slabs, held[donor]) > held[donor] {
+                seat.frees_in_epoch = epoch;
+            }
+        }
+        self.entries.resize(slabs.len(), Entry { state: u64::MAX, since: sequence });
+        for (entry, state) in self.entries.iter_mut().zip(slabs.iter().map(Copies::state)) {
+            if entry.state != state {
+                *entry = Entry { state, since: sequence };
+            }
+        }
+
+        let places: Vec<_> = (0..self.seats.len()).map(|it| self.place_in_record(it)).collect();
+        let describe = |copies: &Copies| {
             let describe = |(copy, Location { donor, region }): (CopySet, _)| SlabCopy {
                 donor: places[donor.0],
                 region,
@@ -66,14 +76,58 @@ impl Steward {
             };
             copies.each(CopySet::ALL).map(describe).collect()
         };
-        self.record.slabs = self.map.slabs().map(describe).collect();
-        self.record.donors = self.donors().filter(|it| it.2).map(|it| it.1.clone()).collect();
-        self.record.sequence += 1;
+        self.record = Record {
+            name: self.record.name.clone(),
+            sequence,
+            host: self.host.clone().filter(|_| self.ending != Ending::Witnessed),
+            witnesses: witnesses.iter().map(|donor| places[donor.0]).collect(),
+            donors: self.donors().filter(|it| it.2).map(|it| it.1.clone()).collect(),
+            slabs: slabs.iter().map(describe).collect(),
+            ..self.record
+        };
+        (self.is_pending, self.is_outdated) = (true, false);
         self.take_notes();
+        self.tasks.push(Task::Wake);
+        self.bring_into_force();
     }
 
-    fn place_in_record(&self, donor: DonorIndex) -> u16 {
-        number(self.seats[..donor.0].iter().flatten().filter(|seat| seat.is_listed()).count())
+    /// Does so if every witness has the latest record.
+    pub(super) fn bring_into_force(&mut self) {
+        let has_it = |_, it: &Seat| self.is_witness(it) && it.stored == Some(self.record.sequence);
+        let witnesses = self.seats_where(has_it);
+        if !self.is_pending || witnesses.len() < self.record.witnesses.len() {
+            return;
+        }
+        for donor in witnesses {
+            self.seats[donor.0].iter_mut().for_each(|seat| seat.is_core = seat.is_listed());
+        }
+        self.map
+            .slabs()
+            .zip(&self.entries)
+            .for_each(|(slab, entry)| slab.set_recorded(entry.state));
+        (self.in_force, self.is_pending) = (Some(self.record.clone()), false);
+        self.take_notes();
+        self.tasks.push(Task::Wake);
+    }
+
+    /// The record that the donor is to be given now, if any.
+    ///
+    /// One that is no witness gets only records in force. It may free all that it has on seeing
+    /// one, and the next writer must not be left with a record that still needs it.
+    pub(super) fn news_for(&self, seat: &Seat) -> Option<&Record> {
+        let record = match &self.in_force {
+            _ if self.is_witness(seat) => &self.record,
+            Some(record) if record.host.is_some() || !seat.is_listed() => record,
+            _ => return None,
+        };
+        let is_safe =
+            self.ending != Ending::NotBegun || self.map.has_caught_up_with(seat.frees_in_epoch);
+        let is_new = record.sequence > seat.outdated && Some(record.sequence) > seat.stored;
+        (is_new && is_safe).then_some(record)
+    }
+
+    fn place_in_record(&self, seat: usize) -> u16 {
+        number(self.seats[..seat].iter().flatten().filter(|seat| seat.is_listed()).count())
     }
 }
 

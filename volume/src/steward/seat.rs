@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use swapmeet_protocol::{DonorInfo, Duty, Identity};
+use swapmeet_protocol::{DonorInfo, Duty, Identity, Refusal, Serial};
 
 /// How long a donor may be out of reach before its copies are rebuilt elsewhere.
 const GRACE: Duration = Duration::from_secs(3);
@@ -21,10 +21,23 @@ pub(super) struct Seat {
     pub(super) is_connected: bool,
     /// A donor is asked one thing at a time.
     pub(super) errand: Option<Errand>,
+    /// When the last one began.
+    asked_at: Instant,
+    /// When the last one began that it has answered.
+    pub(super) heard_as_of: Option<Instant>,
+    has_failed: bool,
+    /// Whether every record since the last one in force has named it as a witness.
+    pub(super) is_core: bool,
     /// The sequence number of the last record that it took.
-    pub(super) stored: Option<u64>,
+    pub(super) stored: Option<Serial>,
     /// Records up to this one must not go to it, since they do not know all that it has done.
-    pub(super) outdated: u64,
+    pub(super) outdated: Serial,
+    /// How many slabs it has in the latest record, and has granted since.
+    pub(super) lent_slabs: u64,
+    /// That of the latest record to free any of them.
+    pub(super) frees_in_epoch: u64,
+    /// It has been given the checksums of its slabs before this one.
+    pub(super) saved_slabs: usize,
     /// `None` until it has said.
     pub(super) duty: Option<(Duty, Instant)>,
     /// How many slabs it wants back because it holds more than it lends.
@@ -49,20 +62,31 @@ pub(super) enum Phase {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Errand {
-    Store { sequence: u64 },
+    Store { sequence: Serial },
+    Save { slab: usize },
     Grant { slab: usize },
     Renew,
 }
 
 impl Seat {
-    pub(super) fn new(identity: Identity, phase: Phase, sequence: u64, now: Instant) -> Self {
+    /// How long a donor may take to answer before the volume goes on without it.
+    pub(super) const PATIENCE: Duration = Duration::from_secs(2);
+
+    pub(super) fn new(identity: Identity, phase: Phase, sequence: Serial, now: Instant) -> Self {
         Self {
             identity,
             phase,
             is_connected: false,
             errand: None,
+            asked_at: now,
+            heard_as_of: None,
+            has_failed: false,
+            is_core: false,
             stored: None,
             outdated: sequence,
+            lent_slabs: 0,
+            frees_in_epoch: 0,
+            saved_slabs: 0,
             duty: None,
             excess_slabs: 0,
             out_of_reach_since: Some(now),
@@ -116,13 +140,29 @@ impl Seat {
             if is_up_to_date { excess_slabs } else { excess_slabs.min(self.excess_slabs) };
     }
 
-    pub(super) fn answered(&mut self) {
-        self.retry.1 = Duration::ZERO;
+    pub(super) fn is_prompt(&self, patience: Duration, now: Instant) -> bool {
+        !self.has_failed && (self.errand.is_none() || now < self.asked_at + patience)
     }
 
-    pub(super) fn failed(&mut self, now: Instant) {
-        let longest = if self.is_listed() { LAST_RETRY } else { LAST_DISMISSAL_RETRY };
-        let pause = (2 * self.retry.1).clamp(FIRST_RETRY, longest);
-        self.retry = (now + pause, pause);
+    pub(super) fn begin_errand(&mut self, errand: Errand, now: Instant) {
+        (self.errand, self.asked_at) = (Some(errand), now);
+    }
+
+    pub(super) fn end_errand(
+        &mut self,
+        outcome: Result<(), &Option<Refusal>>,
+        now: Instant,
+    ) -> Option<Errand> {
+        let errand = self.errand.take()?;
+        let is_mere_refusal = matches!((errand, outcome), (Errand::Grant { .. }, Err(Some(_))));
+        self.has_failed = outcome.is_err() && !is_mere_refusal;
+        if outcome.is_ok() {
+            (self.heard_as_of, self.retry.1) = (Some(self.asked_at), Duration::ZERO);
+        } else {
+            let longest = if self.is_listed() { LAST_RETRY } else { LAST_DISMISSAL_RETRY };
+            let pause = (2 * self.retry.1).clamp(FIRST_RETRY, longest);
+            self.retry = (now + pause, pause);
+        }
+        Some(errand)
     }
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::{fs, iter};
 
 use swapmeet_protocol::limits::MAX_NAME_CHARS;
-use swapmeet_protocol::{Custody, Host, Kind, Region, SlabCopy, VolumeId};
+use swapmeet_protocol::{Kind, Region, Serial, SlabCopy, VolumeId};
 
 use super::*;
 use crate::Geometry;
@@ -14,7 +14,7 @@ use crate::map::StateFile;
 const VERSION_1: &str = include_str!("state-version-1.txt");
 const FILE_BYTES: u64 = 18_952;
 
-fn sample(path: &std::path::Path, name: &str, seats: usize) -> Steward {
+fn sample(path: &std::path::Path, name: &str, seats: usize) -> (Steward, Record) {
     let (name, geometry) = (Name::lossy(name), Geometry::new(16 << 20, None, 1).unwrap());
     let address = "[2001:db8:1:2:3:4:5:6]:65535".parse().unwrap();
     let donor = Identity {
@@ -33,23 +33,25 @@ fn sample(path: &std::path::Path, name: &str, seats: usize) -> Steward {
         size_bytes: geometry.bytes(),
         layout: geometry.layout(),
         lease: Some(Duration::MAX),
-        sequence: 5,
-        generation: 4,
-        custody: Custody::Attached { host, writer: Incarnation([3; 16]) },
+        sequence: Serial { claim: 3, step: 5 },
+        generation: Serial { claim: 3, step: 1 },
+        host: Some(host),
+        witnesses: vec![1],
         donors: iter::repeat_n(donor, seats).collect(),
         slabs: (0..8).map(copy).collect(),
     };
-    let map = Arc::new(Map::new(StateFile::create(Some(path), geometry, seats).unwrap(), 3));
+    let map =
+        Arc::new(Map::new(StateFile::create(Some(path), geometry, seats).unwrap(), Kind::Named, 3));
     map.checksums.record(513, &[7; 4096]);
     map.file.checksum_errors().store(9, SeqCst);
-    Steward::new(map, &record, name, 2, Instant::now())
+    (Steward::new(map, &record, name, 2, Instant::now()), record)
 }
 
 #[test]
 fn version_1_of_the_state_file_stays_readable() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("db.state");
-    let steward = sample(&path, "db", 2);
+    let (steward, record) = sample(&path, "db", 2);
     assert!(StateFile::open(&path).unwrap().is_none(), "it counts only once it has notes");
     steward.take_notes();
     let written = fs::read(&path).unwrap();
@@ -63,10 +65,12 @@ fn version_1_of_the_state_file_stays_readable() {
     );
 
     let file = StateFile::open(&path).unwrap().unwrap();
-    let (notes, map) = (Notes::read(&file).unwrap(), Arc::new(Map::new(file, 3)));
+    let (notes, map) = (Notes::read(&file).unwrap(), Arc::new(Map::new(file, Kind::Named, 3)));
     let mut successor = Steward::succeed(map.clone(), notes, Instant::now());
-    successor.make_record();
-    assert_eq!(successor.record, Record { sequence: 6, generation: 5, ..steward.record });
+    successor.make_record(&[DonorIndex(1)]);
+    let [sequence, generation] = [6, 2].map(|step| Serial { claim: 3, step });
+    assert_eq!(successor.record, Record { sequence, generation, ..record });
+    assert_eq!(successor.seats_where(|_, seat| seat.is_core), [DonorIndex(1)]);
     assert!(map.checksums.verify(513, &mut [7; 4096]));
     assert_eq!((map.slab(1).written_pages(), map.checksum_errors()), (1, 9));
 }
@@ -74,8 +78,8 @@ fn version_1_of_the_state_file_stays_readable() {
 #[test]
 fn the_longest_notes_fit() {
     let dir = tempfile::tempdir().unwrap();
-    let mut steward = sample(&dir.path().join("state"), &"x".repeat(MAX_NAME_CHARS), 300);
-    steward.detach(&Vec::from_iter((0..300).map(DonorIndex)));
+    let (steward, _) = sample(&dir.path().join("state"), &"x".repeat(MAX_NAME_CHARS), 300);
+    steward.take_notes();
     assert_eq!(Notes::read(&steward.map.file).unwrap().seats.len(), 300);
 }
 
@@ -83,7 +87,7 @@ fn the_longest_notes_fit() {
 fn a_state_file_that_is_damaged_or_from_a_later_release_is_refused() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("state");
-    sample(&path, "db", 2).take_notes();
+    sample(&path, "db", 2).0.take_notes();
     let whole = fs::read(&path).unwrap();
     for (byte, words) in
         [(0, "not a state file"), (8, "version 3"), (20, "damaged"), (41, "damaged")]

@@ -43,6 +43,12 @@ impl Daemon {
         Ok(kill_process(Pid::from_child(&self.child), signal)?)
     }
 
+    /// Sends its worker a signal.
+    pub fn signal_worker(&self, signal: Signal) -> Result<()> {
+        let worker = self.worker()?.and_then(|pid| Pid::from_raw(pid.cast_signed()));
+        Ok(kill_process(worker.context("it has no worker")?, signal)?)
+    }
+
     /// Ends it and its worker, as a crash of their host would.
     pub fn kill(&mut self) {
         // Each fails only where the process is gone already.
@@ -56,7 +62,7 @@ impl Daemon {
     /// Ends its worker alone, if it has one, and waits until that has let go of its files.
     pub fn kill_worker(&self) -> Result<()> {
         let Some(worker) = self.worker()? else { return Ok(()) };
-        kill_process(Pid::from_raw(worker.cast_signed()).context("it has no id")?, Signal::KILL)?;
+        self.signal_worker(Signal::KILL)?;
         let has_threads = |it: fs::ReadDir| it.count() > 1;
         wait_until("the worker has ended", || {
             Ok(!fs::read_dir(format!("/proc/{worker}/task")).is_ok_and(has_threads))

@@ -67,7 +67,8 @@ impl Nbd {
         })
     }
 
-    fn exchange(&mut self, request: &[u8]) -> Result<()> {
+    /// Makes a request, and checks the header of its reply.
+    pub fn exchange(&mut self, request: &[u8]) -> Result<()> {
         let mut reply = [0; 16];
         self.0.write_all(request)?;
         self.0.read_exact(&mut reply)?;

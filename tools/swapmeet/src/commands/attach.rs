@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use swapmeet_host::PoolFlags;
 use swapmeet_protocol::Name;
-use swapmeet_volume::{Pool, Volume};
+use swapmeet_volume::{Pool, Takeover, Terms, Volume};
 
 use crate::flags::ServeFlags;
 use crate::worker::Job;
@@ -18,6 +18,14 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SOCKET")]
     nbd: Option<PathBuf>,
 
+    /// Take it from a borrower that is still alive, whose I/O then fails. Nothing is lost
+    #[arg(long)]
+    force: bool,
+
+    /// Go on without donors that may have newer data. It says what may be lost
+    #[arg(long)]
+    accept_loss: bool,
+
     #[command(flatten)]
     pool: PoolFlags,
 
@@ -25,10 +33,14 @@ pub(crate) struct Args {
     serve: ServeFlags,
 }
 
-pub(crate) fn run(Args { name, nbd, pool, serve }: &Args) -> anyhow::Result<()> {
+pub(crate) fn run(
+    Args { name, nbd, force, accept_loss, pool, serve }: &Args,
+) -> anyhow::Result<()> {
+    let takeover = if *force { Takeover::Anybody } else { Takeover::TheDead };
+    let terms = Terms { takeover, accepts_loss: *accept_loss };
     let job = Job { name, priority: None, nbd_socket: nbd.as_deref(), pool, serve };
     job.run(async |ears, access, serving| {
         let locked = ears.unless_stopped(async { Pool::find(access).await?.lock(name).await });
-        Ok(Volume::attach(locked.await?, serving).await?)
+        Ok(Volume::attach(locked.await?, terms, serving).await?)
     })
 }

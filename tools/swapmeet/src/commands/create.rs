@@ -1,7 +1,7 @@
 //! `swapmeet create`.
 
 use swapmeet_host::PoolFlags;
-use swapmeet_protocol::Name;
+use swapmeet_protocol::{Name, VolumeId};
 use swapmeet_volume::{Pool, Spec};
 
 use crate::flags::{self, ShapeFlags, ZoneFlag};
@@ -14,6 +14,10 @@ pub(crate) struct Args {
     #[command(flatten)]
     shape: ShapeFlags,
 
+    /// Succeed if it exists, and make it only if every donor answers that it does not
+    #[arg(long)]
+    if_missing: bool,
+
     #[command(flatten)]
     zone: ZoneFlag,
 
@@ -23,6 +27,13 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let (name, geometry, zone) = (args.name.clone(), args.shape.geometry(), args.zone.name());
-    let spec = Spec { name, geometry, zone, lease: None };
-    super::control(async { Ok(Pool::find(flags::access(&args.pool)?).await?.create(&spec).await?) })
+    let spec = Spec { volume: VolumeId::random(), name, geometry, zone, lease: None };
+    super::control(async {
+        let pool = Pool::find(flags::access(&args.pool)?).await?;
+        Ok(if args.if_missing {
+            pool.create_if_missing(&spec).await
+        } else {
+            pool.create(&spec).await
+        }?)
+    })
 }

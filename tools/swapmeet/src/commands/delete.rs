@@ -11,7 +11,7 @@ pub(crate) struct Args {
     /// The volume, as `swapmeet pool` calls it
     name: Name,
 
-    /// Free it even if it is attached or some of its donors are away. Its writer's I/O then fails
+    /// Free it even if somebody may be serving it, whose I/O then fails
     #[arg(long)]
     force: bool,
 

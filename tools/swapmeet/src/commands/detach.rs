@@ -43,7 +43,7 @@ async fn bury(Args { name, key_file, run_dir, .. }: &Args) -> anyhow::Result<()>
         return Err(socket::not_served(run_dir, name));
     }
     let ears = Ears::open(run_dir, name)?;
-    let access = Access { join: Vec::new(), key: key_file.load()?, local: None };
+    let access = Access::new(Vec::new(), key_file.load()?, None);
     let serving =
         Serving { state_file: Some(run_dir.state_file(name)), ..crate::flags::unattended() };
     let Some((volume, queues)) = Volume::recover(access, serving).await? else {

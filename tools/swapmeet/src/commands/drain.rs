@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{anyhow, bail, ensure};
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, Shared};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use swapmeet_host::{PoolFlags, StopSignals, parse_duration};
 use swapmeet_protocol::{Bytes, Identity, Name};
-use swapmeet_volume::{Access, Outlook, Pool, Serving, Volume, VolumeError};
+use swapmeet_volume::{Access, Outlook, Pool, Serving, Takeover, Terms, Volume, VolumeError};
 use tokio::time::sleep;
 
 use crate::flags::{self, Limit};
@@ -71,10 +71,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
             return check(&outlook);
         }
         let patience = patience(StopSignals::catch()?, args.timeout).boxed_local().shared();
-        let style = ProgressStyle::with_template(
-            "moving {wide_bar} {binary_bytes} of {binary_total_bytes}",
-        )?;
-        let progress = ProgressBar::new(outlook.held_bytes).with_style(style);
+        let progress = output::progress("moving", outlook.held_bytes);
         let drain = Drain { run_dir: &args.run_dir, access, donors, patience, progress };
         if args.only_detached {
             drain.move_detached(&outlook).await
@@ -174,8 +171,9 @@ impl Drain<'_> {
         let claim = self.run_dir.claim(name).map(|(claim, _)| claim);
         let state_file =
             Some(self.run_dir.state_file(name)).filter(|it| claim.is_ok() && !it.exists());
+        let terms = Terms { takeover: Takeover::Nobody, accepts_loss: false };
         let (mut volume, _) =
-            Volume::attach(locked, Serving { state_file, ..flags::unattended() }).await?;
+            Volume::attach(locked, terms, Serving { state_file, ..flags::unattended() }).await?;
         while !volume.is_at_rest() && self.patience.clone().now_or_never().is_none() {
             sleep(POLL_INTERVAL).await;
             let _only_for_the_progress_bar = self.look().await;

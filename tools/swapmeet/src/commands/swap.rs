@@ -2,7 +2,7 @@
 
 use clap::value_parser;
 use swapmeet_host::{PoolFlags, parse_duration};
-use swapmeet_protocol::Name;
+use swapmeet_protocol::{Name, VolumeId};
 use swapmeet_volume::{Pool, Spec, Volume};
 
 use crate::flags::{Limit, ServeFlags, ShapeFlags};
@@ -35,6 +35,7 @@ pub(crate) struct Args {
 pub(crate) fn run(Args { shape, priority, name, lease, pool, serve }: &Args) -> anyhow::Result<()> {
     let pool_name = Name::lossy(&format!("{}.{name}", swapmeet_host::name()));
     let spec = Spec {
+        volume: VolumeId::random(),
         name: pool_name,
         geometry: shape.geometry(),
         zone: serve.zone.name(),

@@ -198,7 +198,7 @@ fn patches_of_one_page_from_two_queues_both_last() {
 #[test]
 fn a_page_whose_write_was_cut_short_takes_one_copys_bytes_for_good() {
     let mut world = mirror();
-    world.map.checksums.unsettle(2..3);
+    world.map.checksums.unsettle(2..3, true);
     world.corrupt(0, 2);
     let torn = world.donors[0][2 * 4096..][..4096].to_vec();
     for _ in 0..2 {
@@ -252,10 +252,10 @@ fn a_queue_catches_up_only_when_its_earlier_transfers_have_ended() {
     world.submit(0, 0, Op::Read, 0..1, 0);
     world.map.next_epoch();
     world.submit(0, 1, Op::Read, 1..2, 0);
-    assert!(!world.map.is_caught_up());
+    assert!(!world.map.has_caught_up_with(world.map.epoch()));
     world.deliver(0);
     world.advance(0);
-    assert!(world.map.is_caught_up());
+    assert!(world.map.has_caught_up_with(world.map.epoch()));
 }
 
 #[test]

@@ -50,7 +50,8 @@ impl World {
     pub(super) fn new(queues: usize, donors: usize, copies: u8) -> Self {
         let geometry = Geometry::new(VOLUME_BYTES, None, copies).unwrap();
         let file = StateFile::create(None, geometry, donors).unwrap();
-        let map = Arc::new(Map::new(file, queues.try_into().unwrap()));
+        let map =
+            Arc::new(Map::new(file, swapmeet_protocol::Kind::Swap, queues.try_into().unwrap()));
         for (number, slab) in map.slabs().enumerate() {
             let region = Region { address: to_bytes(geometry.pages_of(number).start), key: 0 };
             for donor in (number..).take(copies.into()).map(|donor| DonorIndex(donor % donors)) {

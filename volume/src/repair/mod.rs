@@ -1,4 +1,4 @@
-//! Fills the copies that are being rebuilt, and scrubs the current ones. It has a queue of its own.
+//! Fills the copies that are being rebuilt, and settles and scrubs the current ones, on its own queue.
 //!
 //! From the moment that a copy is added, every write goes to it too, or else drops it. A *pass* then
 //! moves a watermark through the slab, copying the written pages under their marks. So each page is
@@ -7,6 +7,8 @@
 //! That leaves writes which a queue lost on a broken link, and which may land at any time until the
 //! link is made again. So a pass counts only if every link to the donor was up from start to end.
 
+mod sweep;
+
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use swapmeet_transport::Tag;
 
+use self::sweep::Sweep;
 use crate::engine::{Command, IoError, Op};
 use crate::geometry::to_bytes;
 use crate::map::{CopySet, DonorIndex, Map};
@@ -41,6 +44,7 @@ pub struct Repairer {
     next_scan: (Instant, u64),
     busy_until: Instant,
     next_stride: Instant,
+    sweep: Sweep,
     scrub: Scrub,
 }
 
@@ -69,6 +73,7 @@ impl Repairer {
         let reads = map.geometry.pages() / SCRUB_PAGES * u64::from(map.geometry.copies());
         let pause = period.div_f64(reads as f64).min(LONGEST_SCRUB_PAUSE);
         Self {
+            sweep: Sweep::new(&map, tags, now),
             map,
             passes: (0..tags).map(|_| None).collect(),
             next_scan: (now, 0),
@@ -98,6 +103,14 @@ impl Repairer {
             (pass.left.start, pass.is_in_flight) = (pages.end, true);
             submit(tag, Command { op: Op::Rebuild, pages });
         }
+        for (tag, pass) in (0..).zip(&self.passes).skip(1) {
+            if pass.is_none() && !self.sweep.uses(tag) {
+                match self.sweep.next(tag, &self.map, now) {
+                    Some(command) => submit(tag, command),
+                    None => wake = self.sweep.due().map_or(wake, |due| due.min(wake)),
+                }
+            }
+        }
         if self.scrub.due.is_some_and(|due| due <= now) {
             let command = self.scrub.next(&self.map);
             self.scrub.due = command.is_none().then(|| now + self.scrub.pause);
@@ -108,6 +121,9 @@ impl Repairer {
 
     /// A command has ended. Poll again at once.
     pub fn handle(&mut self, tag: Tag, result: Result<(), IoError>, now: Instant) {
+        if self.sweep.uses(tag) {
+            return self.sweep.handle(tag, result, &self.map, now);
+        }
         let place = &mut self.passes[usize::from(tag)];
         let Some(pass) = place else {
             self.scrub.due = Some(now + self.scrub.pause);
@@ -132,8 +148,8 @@ impl Repairer {
             return;
         }
         self.next_scan = (now + SCAN_INTERVAL, self.map.epoch());
-        for tag in (1..self.passes.len()).take(most) {
-            if self.passes[tag].is_none() {
+        for (number, tag) in (1..).zip(1..self.passes.len()).take(most) {
+            if self.passes[tag].is_none() && !self.sweep.uses(number) {
                 let passes = (0..self.map.geometry.slabs()).filter_map(|slab| self.pass_for(slab));
                 let Some((_, pass)) = passes.min_by_key(|&(copies, _)| copies) else { return };
                 self.passes[tag] = Some(pass);

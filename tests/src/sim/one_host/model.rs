@@ -1,18 +1,12 @@
 //! What every page should hold, and the checks of the volume against that.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
-use fastrand::Rng;
 use swapmeet_lab::PAGE;
 use swapmeet_volume::machines::Map;
 use swapmeet_volume::{Command, IoError, Op, Tag};
 
-use super::SLAB_PAGES;
-
-/// The pages that are used. Each run crosses a border between slabs.
-pub(super) const RUNS: [Range<u64>; 2] =
-    [SLAB_PAGES - 3..SLAB_PAGES + 3, 3 * SLAB_PAGES - 3..3 * SLAB_PAGES + 3];
+use crate::sim::pages::{RUNS, slab_of, stamp};
 
 pub(super) struct Model {
     pub(super) pages: BTreeMap<u64, Page>,
@@ -47,14 +41,6 @@ impl Model {
         Self { pages, pending: BTreeMap::new(), versions: 0, may_time_out, digest: 0, reads: 0 }
     }
 
-    pub(super) fn draw(rng: &mut Rng) -> Command {
-        let run = RUNS[rng.usize(..RUNS.len())].clone();
-        let start = rng.u64(run.clone());
-        let op = [Op::Read, Op::Read, Op::Read, Op::Write, Op::Write, Op::Write, Op::Zero]
-            [rng.usize(..7)];
-        Command { op, pages: start..run.end.min(start + rng.u64(1..=3)) }
-    }
-
     /// Whether `command` can begin now. The engine's own tests cover commands that overlap.
     pub(super) fn allows(&self, slot: (u16, Tag), command: &Command) -> bool {
         !self.pending.contains_key(&slot)
@@ -82,7 +68,7 @@ impl Model {
         let (Command { op, pages }, version) = self.pending.remove(&slot).expect("it was begun");
         self.digest =
             self.digest.rotate_left(7) ^ u64::from(version) << 1 ^ u64::from(result.is_ok());
-        let is_lost = |page: u64| map.slab(super::slab_of(page)).copies().current.is_empty();
+        let is_lost = |page: u64| map.slab(slab_of(page)).copies().current.is_empty();
         let is_justified = match result {
             Ok(()) => true,
             Err(IoError::Lost) => pages.clone().any(is_lost),
@@ -121,10 +107,10 @@ impl Model {
 
     /// Whether the engine could have a reason to write to the slab's current copies.
     pub(super) fn may_write_to(&self, slab: usize) -> bool {
-        let is_there = |page: &u64| super::slab_of(*page) == slab;
+        let is_there = |page: &u64| slab_of(*page) == slab;
         self.pending
             .values()
-            .any(|(it, _)| it.op == Op::Write && it.pages.clone().any(|it| is_there(&it)))
+            .any(|(it, _)| it.op != Op::Read && it.pages.clone().any(|it| is_there(&it)))
             || self
                 .pages
                 .iter()
@@ -145,10 +131,4 @@ impl Page {
         assert!(is_right, "G1: page {number} was read wrong");
         self.content.get_or_insert_with(|| found.to_vec());
     }
-}
-
-/// A page that says which it is, all the way through. Version 0 is zeros.
-fn stamp(page: u64, version: u32) -> Vec<u8> {
-    let word = if version == 0 { 0 } else { page << 32 | u64::from(version) };
-    word.to_le_bytes().repeat(PAGE / 8)
 }

@@ -1,0 +1,141 @@
+//! PostgreSQL, set up as the manual says, loses a donor and then its own host, and no transaction.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use swapmeet_lab::{Guest, Lab, PATIENCE, Plan, Pool, Swap, wait_until};
+use swapmeet_tests::{check, in_lab};
+
+use crate::observe::{Pages, expect_io_error, expect_no_failed_request, pages_held};
+
+const MANUAL: &str = include_str!("../../docs/postgresql.md");
+const PRELUDE: &str = "cd /; PATH=$PATH:$(echo /usr/lib/postgresql/*/bin | tr ' ' :)";
+const AS_POSTGRES: &str = "runuser -u postgres --";
+const CLIENTS: [u32; 2] = [0, 1];
+
+#[test]
+fn a_named_volume_survives_its_host() -> Result<()> {
+    in_lab(Plan { borrower_mib: 384, ..Plan::with_donors(3) }, |lab| {
+        let pool = Pool::start(lab, 128)?;
+        lab.borrower().run(&pool.command("create small --size 16M --copies 3"))?;
+        check!((lab, &pool) => a_borrower_that_is_frozen_taken_over_and_woken_changes_no_byte);
+        pool.attach(lab.borrower(), "small")?.write(0..64, 4)?;
+        let borrower = &lab.borrower().reboot()?;
+        check!((lab, &pool, borrower) =>
+            a_host_that_has_rebooted_attaches_with_no_flag,
+            postgresql_recovers_on_another_host_with_every_transaction,
+        );
+        Ok(())
+    })
+}
+
+fn a_borrower_that_is_frozen_taken_over_and_woken_changes_no_byte(
+    (lab, pool): (&Lab, &Pool),
+) -> Result<()> {
+    let mut old = pool.attach(lab.borrower(), "small")?;
+    old.write(0..64, 1)?;
+    let worker = old.status()?.worker_pid;
+    lab.borrower().run(&format!("kill -STOP {worker}"))?;
+    let late_write = old.start("write", 0..64, 2)?;
+
+    let new = pool.serve(&lab.donors()[0], "small", "attach small --force")?;
+    new.write(0..32, 3)?;
+    lab.borrower().run(&format!("kill -CONT {worker}"))?;
+    expect_io_error(late_write)?;
+    old.daemon.wait_for_log("taken over by donor1")?;
+    let expected = Vec::from_iter((0..64).map(|page| (page, if page < 32 { 3 } else { 1 })));
+    // The first donor's own memory is not searched, since it is a borrower too.
+    for donor in 1..3 {
+        assert_eq!(pages_held(lab, pool, donor)?, expected);
+    }
+    old.detach()?;
+    new.verify(0..32, 3)?;
+    new.verify(32..64, 1)?;
+    new.detach()
+}
+
+fn a_host_that_has_rebooted_attaches_with_no_flag(
+    (_, pool, borrower): (&Lab, &Pool, &Guest),
+) -> Result<()> {
+    let volume = pool.attach(borrower, "small")?;
+    volume.verify(0..64, 4)?;
+    volume.detach()?;
+    borrower.run(&pool.command("delete small")).map(drop)
+}
+
+fn postgresql_recovers_on_another_host_with_every_transaction(
+    (lab, pool, borrower): (&Lab, &Pool, &Guest),
+) -> Result<()> {
+    let blocks = Vec::from_iter(MANUAL.split("```").filter_map(|it| it.strip_prefix("sh\n")));
+    let [volume, set_up, start, tablespace, recover] = blocks[..] else { panic!("{blocks:?}") };
+    let (create, attach) = volume.trim().split_once("\nswapmeet ").context("it is attached")?;
+    let (client, victim, heir) = (&lab.donors()[0], &lab.donors()[1], &lab.donors()[2]);
+
+    borrower.run(&pool.command(create.trim_start_matches("swapmeet ")))?;
+    let first = pool.serve(borrower, "pg", attach)?;
+    let settings = "cat >>/srv/pg/data/postgresql.conf <<END
+listen_addresses = '*'
+shared_buffers = 8MB
+max_wal_size = 16MB
+min_wal_size = 4MB
+END
+echo 'host all all 192.0.2.0/24 trust' >>/srv/pg/data/pg_hba.conf";
+    let fill =
+        format!("{AS_POSTGRES} pgbench -qi -I dtGp --tablespace fast --index-tablespace fast");
+    follow(&first, &["mount -t tmpfs tmpfs /srv", set_up, settings, start, tablespace, &fill])?;
+
+    let mut bench = start_clients(client, borrower)?;
+    let committed = |volume: &Swap, client| -> Result<u64> {
+        let query = format!("SELECT count(*) FROM pgbench_history WHERE filler = '{client}'");
+        Ok(follow(volume, &[&format!("{AS_POSTGRES} psql -Atc \"{query}\"")])?.trim().parse()?)
+    };
+    wait_until("transactions commit", || Ok(committed(&first, 0)? > 20))?;
+    victim.kill();
+    thread::sleep(Duration::from_secs(6));
+    let before = committed(&first, 0)?;
+    wait_until("more commit", || Ok(committed(&first, 0)? > before + 20))?;
+    expect_no_failed_request(borrower)?;
+    borrower.kill();
+    bench.wait(PATIENCE)?;
+
+    let second = pool.serve(heir, "pg", attach)?;
+    follow(&second, &["mount -t tmpfs tmpfs /srv", recover, start])?;
+    for number in CLIENTS {
+        let seen = client.run(&format!("grep -c '^{number} ' /run/pgbench_log.*"))?;
+        let (seen, found) = (seen.trim().parse::<u64>()?, committed(&second, number)?);
+        println!("client {number} saw {seen} transactions commit, and {found} were recovered");
+        assert!(seen > 0 && (seen..=seen + 1).contains(&found));
+    }
+    let sums =
+        "SELECT sum(abalance) = (SELECT sum(delta) FROM pgbench_history) FROM pgbench_accounts";
+    assert_eq!(follow(&second, &[&format!("{AS_POSTGRES} psql -Atc '{sums}'")])?, "t\n");
+    follow(
+        &second,
+        &[&format!(
+            "{AS_POSTGRES} pg_amcheck --install-missing --heapallindexed postgres
+         {AS_POSTGRES} pg_ctl stop -D /srv/pg/data
+         {AS_POSTGRES} pg_checksums --check -D /srv/pg/data"
+        )],
+    )?;
+    expect_no_failed_request(heir)
+}
+
+/// Runs `steps` where `volume` is served.
+fn follow(volume: &Swap, steps: &[&str]) -> Result<String> {
+    volume.borrower.run(&format!("{PRELUDE}; DEVICE={}\n{}", volume.device, steps.join("\n")))
+}
+
+/// They run the usual script, but sign their rows, and log each commit on their own guest.
+fn start_clients<'lab>(guest: &'lab Guest, server: &Guest) -> Result<swapmeet_lab::Process<'lab>> {
+    guest.run(&format!(
+        "{PRELUDE}; pgbench --show-script tpcb-like 2>&1 |
+         sed 's/mtime)/mtime, filler)/; s/CURRENT_TIMESTAMP/&, :client_id/' >/run/script.sql"
+    ))?;
+    guest.spawn(&format!(
+        "pgbench -n -c {} -T 900 -f /run/script.sql --log --log-prefix /run/pgbench_log \
+         'host={} user=postgres keepalives_idle=2 keepalives_interval=1 tcp_user_timeout=10000'",
+        CLIENTS.len(),
+        server.ipv4()
+    ))
+}

@@ -1,0 +1,161 @@
+//! A named volume goes from a dead or living writer to the next, with the newest of every page.
+
+use std::process::{Child, Stdio};
+use std::thread;
+
+use anyhow::Result;
+use swapmeet_lab::local::{Daemon, LocalPool, Nbd};
+use swapmeet_lab::{MIB, PAGE, Signal, State, wait_until};
+
+use crate::{PAGES, pool, refuses, served_volume};
+
+const TRIM: u16 = 4;
+const WRITE_ZEROES: u16 = 6;
+
+#[test]
+fn after_a_crash_in_mid_write_the_copies_agree_and_have_checksums_again() -> Result<()> {
+    let (mut pool, mut daemon) = served_volume(&[16; 2], "", "")?;
+    // The checksums that this saves must not be trusted after the writes that follow.
+    pool.run("detach db")?;
+    daemon.wait()?;
+    daemon = pool.attach("db", "")?;
+    let mut export = pool.connect("db")?;
+    export.write(1024..2048, 2)?;
+    for (command, page) in [(TRIM, 2048), (WRITE_ZEROES, 2560)] {
+        export.exchange(&Nbd::header(command, page * PAGE as u64, 2 << 20))?;
+    }
+    thread::scope(|scope| {
+        scope.spawn(move || (100..).try_for_each(|version| export.write(0..1024, version)));
+        daemon.kill();
+    });
+
+    let _daemon = elsewhere(&mut pool, "")?;
+    assert_eq!(pool.status("db")?.written_bytes, 12 * MIB);
+    let mut unacknowledged = [vec![0; 4 << 20], vec![0; 4 << 20]];
+    for bytes in &mut unacknowledged {
+        let mut export = pool.connect("db")?;
+        export.read_at(0, bytes)?;
+        export.verify(1024..2048, 2)?;
+        export.verify(2048..3072, 0)?;
+        export.verify(3072..PAGES.end, 1)?;
+        pool.donors[0].kill();
+    }
+    assert!(unacknowledged[0] == unacknowledged[1] && pool.status("db")?.checksum_errors == 0);
+    Ok(())
+}
+
+#[test]
+fn a_stale_copy_is_served_only_to_one_who_accepts_the_loss() -> Result<()> {
+    let (mut pool, mut daemon) = served_volume(&[16; 2], "", "")?;
+    pool.donors[1].signal(Signal::STOP)?;
+    pool.connect("db")?.write(2048..PAGES.end, 2)?;
+    daemon.kill();
+    pool.donors[0].signal(Signal::STOP)?;
+    pool.donors[1].signal(Signal::CONT)?;
+    (pool.join, pool.run_dir) = (pool.donors[1].line.clone(), "elsewhere");
+    let needed = format!("a at {}", pool.donors[0].line);
+    for flag in ["", "--force"] {
+        refuses(&pool, &format!("attach db --nbd db.nbd {flag}"), &[&needed, "--accept-loss"]);
+    }
+
+    // One that has restarted cannot say what it had.
+    pool.donors[0].kill();
+    pool.add_donor("a", &format!("--lend 16M --listen {}", pool.donors[0].line))?;
+    refuses(&pool, "attach db --nbd db.nbd --force", &[&needed]);
+    let daemon = pool.attach("db", "--accept-loss")?;
+    assert!(daemon.log()?.contains(&format!("wrote only to {needed} is lost")));
+    pool.connect("db")?.verify(0..2048, 1)
+}
+
+#[test]
+fn a_donor_that_died_under_an_idle_volume_is_not_needed_after_a_crash() -> Result<()> {
+    let (mut pool, mut daemon) = served_volume(&[16; 2], "", "")?;
+    pool.donors[1].kill();
+    thread::sleep(std::time::Duration::from_secs(3));
+    daemon.kill();
+    let _daemon = elsewhere(&mut pool, "--force")?;
+    pool.connect("db")?.verify(PAGES, 1)
+}
+
+#[test]
+fn a_borrower_that_is_frozen_taken_over_and_woken_changes_no_byte() -> Result<()> {
+    let (mut pool, old) = served_volume(&[16; 2], "", "")?;
+    let mut late = pool.connect("db")?;
+    old.signal_worker(Signal::STOP)?;
+    thread::scope(|scope| {
+        let late_write = scope.spawn(move || late.write(PAGES, 2));
+        pool.run_dir = "elsewhere";
+        refuses(&pool, "attach db --nbd new.nbd", &["attached on", "--force"]);
+        let _new = Daemon::start(pool.swapmeet("attach db --nbd new.nbd --force"))?;
+        pool.connect("new")?.write(0..2048, 3)?;
+        old.signal_worker(Signal::CONT)?;
+        assert!(
+            late_write.join().unwrap().is_err() && pool.connect("db")?.verify(0..1, 1).is_err()
+        );
+
+        pool.run_dir = "run";
+        let status = pool.status("db")?;
+        assert!(status.state == State::Failed && status.reason.unwrap().contains("taken over by"));
+        pool.run("detach db")?;
+        pool.run_dir = "elsewhere";
+        for _ in 0..2 {
+            pool.connect("new")?.verify(0..2048, 3)?;
+            pool.connect("new")?.verify(2048..PAGES.end, 1)?;
+            pool.donors[0].kill();
+        }
+        assert_eq!(pool.status("db")?.checksum_errors, 0);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_dead_daemons_state_is_not_used_once_another_host_has_had_the_volume() -> Result<()> {
+    let (mut pool, mut daemon) = served_volume(&[16; 2], "", "")?;
+    daemon.kill();
+    let mut daemon = elsewhere(&mut pool, "--force")?;
+    pool.connect("db")?.write(PAGES, 2)?;
+    pool.run("detach db")?;
+    daemon.wait()?;
+    pool.run_dir = "run";
+    let _daemon = pool.attach("db", "")?;
+    pool.connect("db")?.verify(PAGES, 2)
+}
+
+#[test]
+fn a_deleted_volume_does_not_come_back_with_a_donor_that_was_away() -> Result<()> {
+    let (mut pool, _daemon) = served_volume(&[16; 2], "", "")?;
+    pool.run("detach db")?;
+    pool.donors[1].signal(Signal::STOP)?;
+    pool.run("delete db")?;
+    pool.donors[1].signal(Signal::CONT)?;
+    pool.join = pool.donors[1].line.clone();
+    wait_until("both answer", || Ok(pool.survey()?.up() == "ab"))?;
+    let survey = pool.survey()?;
+    assert_eq!((survey.volumes.len(), survey.held_bytes()), (0, 0));
+    pool.run("create db --size 16M")?;
+    let _daemon = pool.attach("db", "")?;
+    pool.connect("db")?.verify(PAGES, 0)
+}
+
+#[test]
+fn a_volume_is_made_if_missing_only_where_it_surely_is() -> Result<()> {
+    let pool = pool(&[32, 64])?;
+    let create = "create db --size 16M --copies 1 --if-missing";
+    let rivals = [(); 4].map(|()| pool.swapmeet(create).stderr(Stdio::null()).spawn());
+    for rival in rivals {
+        assert!(rival.and_then(Child::wait_with_output)?.status.success());
+    }
+    assert_eq!(pool.survey()?.held_bytes(), 16 * MIB);
+    pool.donors[1].signal(Signal::STOP)?;
+    refuses(&pool, create, &["may exist", "b at"]);
+    pool.donors[1].signal(Signal::CONT)?;
+    pool.run(create)?;
+    assert_eq!(pool.survey()?.held_bytes(), 16 * MIB);
+    Ok(())
+}
+
+/// Attaches `db` as a host would that has no state of it.
+fn elsewhere(pool: &mut LocalPool, options: &str) -> Result<Daemon> {
+    pool.run_dir = "elsewhere";
+    pool.attach("db", options)
+}

@@ -1,0 +1,309 @@
+//! One host serves a volume throughout, while its worker, its donors and the network fail.
+
+mod model;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use swapmeet_lab::PAGE;
+use swapmeet_protocol::{
+    Duty, Identity, Kind, Name, Record, Reply, Request, Serial, SlabCopy, VolumeId,
+};
+use swapmeet_volume::machines::{Copies, Location, Map, Obstacle, Steward};
+use swapmeet_volume::{Command, Geometry, Op, StateFile};
+
+use self::model::Model;
+use super::pages::{self, SLAB_PAGES, slab_of};
+use super::worker::{QUEUES, TAGS, Worker};
+use super::world::{self, World};
+use super::{Bug, HEALING_STEPS, SLAB_BYTES, Tally, VOLUME_BYTES};
+
+const VOLUME: VolumeId = VolumeId([1; 16]);
+const SLABS: usize = 8;
+const FAULTY_STEPS: u32 = 300;
+
+struct Simulation {
+    world: World,
+    worker: Worker,
+    model: Model,
+    copies: u64,
+    /// For each slab, the donors of its current copies as of the last check.
+    holders: Vec<Vec<Identity>>,
+    tally: Tally,
+}
+
+pub(super) fn run(rng: Rng, bug: Option<Bug>) -> Tally {
+    let mut simulation = Simulation::new(rng, bug);
+    let rng = &mut simulation.world.rng;
+    let (calm, is_destructive) = (rng.u32(4..40), rng.bool());
+    for _ in 0..FAULTY_STEPS {
+        if simulation.world.rng.u32(..calm) == 0 {
+            simulation.inject_a_fault(is_destructive);
+        }
+        let command = pages::draw(&mut simulation.world.rng);
+        simulation.submit(command);
+        simulation.step();
+    }
+    simulation.heal_until(Simulation::is_idle);
+    for page in pages::RUNS.into_iter().flatten() {
+        simulation.submit(Command { op: Op::Read, pages: page..page + 1 });
+        simulation.heal_until(Simulation::is_idle);
+    }
+    simulation.heal_until(Simulation::is_whole);
+    let Model { reads, digest, .. } = simulation.model;
+    Tally { reads, digest, ..simulation.tally }
+}
+
+impl Simulation {
+    fn new(mut rng: Rng, bug: Option<Bug>) -> Self {
+        let copies = [1, 2, 2, 2, 3, 4][rng.usize(..6)];
+        let (first_donors, timeout) = (
+            u16::from(copies) + rng.u16(..2),
+            (rng.u8(..3) == 0).then(|| Duration::from_millis(rng.u64(..3000))),
+        );
+        let mut world = World::new(rng, bug, first_donors + 3, 1);
+        let geometry = Geometry::new(VOLUME_BYTES, None, copies).expect("it is within the limits");
+        let record = create(&mut world, geometry, copies, first_donors);
+        let file = StateFile::create(None, geometry, 8).expect("there is memory");
+        let map = Arc::new(Map::new(file.clone(), record.kind, QUEUES + 1));
+        let steward =
+            Steward::new(map.clone(), &record, Name::lossy("borrower"), QUEUES, world.now);
+        let worker = Worker::new(0, file, map, steward, timeout, &mut world);
+        let (holders, tally) = (vec![Vec::new(); SLABS], Tally::default());
+        let mut simulation = Self {
+            world,
+            worker,
+            model: Model::new(timeout.is_some()),
+            copies: copies.into(),
+            holders,
+            tally,
+        };
+        simulation.holders = (0..SLABS).map(|slab| simulation.holders_of(slab)).collect();
+        simulation
+    }
+
+    fn inject_a_fault(&mut self, is_destructive: bool) {
+        self.tally.faults += 1;
+        match self.world.rng.u8(..10) {
+            0 => self.replace_the_worker(),
+            1 if is_destructive => self.corrupt_a_copy(),
+            _ => self.world.meddle(is_destructive),
+        }
+    }
+
+    fn replace_the_worker(&mut self) {
+        self.model.abandon_all();
+        self.worker = self.worker.successor(&mut self.world);
+    }
+
+    fn corrupt_a_copy(&mut self) {
+        let (page, byte) =
+            (pages::draw(&mut self.world.rng).pages.start, self.world.rng.usize(..PAGE));
+        let copies = self.copies_of(slab_of(page));
+        let victim = copies.each(copies.live()).nth(self.world.rng.usize(..2));
+        if self.model.pages[&page].is_busy {
+            return;
+        }
+        victim.and_then(|(_, copy)| self.with_page(copy, page, |bytes| bytes[byte] ^= 1));
+        self.model.pages.entry(page).and_modify(|page| page.is_tainted = true);
+    }
+
+    fn submit(&mut self, command: Command) {
+        let (number, tag) = (self.world.rng.u16(..QUEUES), self.world.rng.u16(..TAGS));
+        if self.model.allows((number, tag), &command) {
+            let queue = &mut self.worker.queues[usize::from(number)];
+            self.model.begin((number, tag), command.clone(), queue.buffers.get_mut(tag));
+            queue.submit(tag, command);
+        }
+    }
+
+    fn step(&mut self) {
+        let time = Duration::from_millis(self.world.rng.u64(1..160));
+        self.world.pass(time);
+        let may_write: [_; SLABS] = std::array::from_fn(|slab| self.model.may_write_to(slab));
+        for queue in 0..=QUEUES {
+            if self.world.is_prompt() {
+                for (tag, result) in self.worker.run_queue(queue, &self.world) {
+                    let buffer = self.worker.queues[usize::from(queue)].buffers.get_mut(tag);
+                    self.model.end((queue, tag), result, buffer, &self.worker.map);
+                }
+                self.check_drops(|slab| may_write[slab]);
+            }
+        }
+        self.worker.run_control(&mut self.world);
+        self.check_drops(|_| false);
+        let differs = self.find_a_differing_copy(false);
+        assert!(differs.is_none(), "G2: a current copy of page {differs:?} is not the last write");
+    }
+
+    fn heal_until(&mut self, is_done: fn(&Self) -> bool) {
+        for _ in 0..HEALING_STEPS {
+            self.world.heal();
+            self.step();
+            if self.worker.steward.obstacle(self.world.now) == Some(Obstacle::Orphaned) {
+                assert!(self.world.deaths > 0, "G3: no witness is left, though no donor has died");
+                return;
+            } else if is_done(self) {
+                return;
+            }
+        }
+        let describe = |it: &Identity| format!("{}: {:?}", it.name, self.duty_of(it));
+        let slabs =
+            Vec::from_iter(self.holders.iter().map(|it| Vec::from_iter(it.iter().map(describe))));
+        panic!("G3: after healing, I/O waits, a copy is missing or a slab is leaked: {slabs:?}");
+    }
+
+    fn is_idle(&self) -> bool {
+        self.model.is_idle()
+    }
+
+    /// Every slab that has data left has all its copies, they agree, and donors hold nothing else.
+    fn is_whole(&self) -> bool {
+        let is_lending = |it: &Identity| self.duty_of(it) == Some(Duty::Lending);
+        let is_whole = |it: &Vec<Identity>| {
+            it.is_empty() || it.len() as u64 == self.copies && it.iter().all(is_lending)
+        };
+        let held =
+            self.world.donors.iter().flat_map(|it| &it.ledger).map(memserver::Ledger::held_bytes);
+        self.holders.iter().all(is_whole)
+            && held.sum::<u64>() == self.holders.iter().flatten().count() as u64 * SLAB_BYTES
+            && self.worker.steward.is_at_rest(self.world.now)
+            && self.find_a_differing_copy(true).is_none()
+    }
+
+    /// G2 and G3: a living donor's copy goes only by missing a write, or once it has been replaced.
+    fn check_drops(&mut self, may_write: impl Fn(usize) -> bool) {
+        for slab in 0..SLABS {
+            if self.is_unchanged(slab) {
+                continue;
+            }
+            let holders = self.holders_of(slab);
+            let before = &self.holders[slab];
+            let dropped = before.iter().filter(|it| !holders.contains(it));
+            let living = Vec::from_iter(dropped.filter_map(|it| self.duty_of(it)));
+            // The copies that were counted on may have died just after they were last heard.
+            let is_justified = match living[..] {
+                [] => true,
+                [Duty::Stopping] if before.len() > 1 => true,
+                [_] if before.len() as u64 > self.copies => true,
+                _ => may_write(slab) && !holders.is_empty(),
+            };
+            assert!(
+                is_justified,
+                "G2: slab {slab} went from {before:?} to {holders:?} for no reason"
+            );
+            self.tally.rebuilds +=
+                holders.iter().filter(|it| !self.holders[slab].contains(it)).count() as u64;
+            self.holders[slab] = holders;
+        }
+    }
+
+    /// A page with a current copy that differs from the model. One that was corrupted counts only
+    /// if it `must_be_mended` and can be.
+    fn find_a_differing_copy(&self, must_be_mended: bool) -> Option<u64> {
+        let differs = |&(&number, page): &(&u64, &model::Page)| {
+            let Some(content) =
+                page.content.as_ref().filter(|it| !page.is_busy && it[..8] != [0; 8])
+            else {
+                return false;
+            };
+            let copies = self.copies_of(slab_of(number));
+            let are_right = || {
+                copies
+                    .each(copies.current)
+                    .filter_map(|(_, it)| self.with_page(it, number, |it| it == content))
+            };
+            (!page.is_tainted || must_be_mended && are_right().any(|it| it))
+                && are_right().any(|it| !it)
+        };
+        self.model.pages.iter().find(differs).map(|(&number, _)| number)
+    }
+
+    fn copies_of(&self, slab: usize) -> Copies {
+        self.worker.map.slab(slab).copies()
+    }
+
+    fn identity_of(&self, copy: Location) -> &Identity {
+        let mut seats = self.worker.steward.donors();
+        seats.find(|seat| seat.0 == copy.donor).expect("a copy's donor has a seat").1
+    }
+
+    fn holders_of(&self, slab: usize) -> Vec<Identity> {
+        let copies = self.copies_of(slab);
+        copies.each(copies.current).map(|(_, copy)| self.identity_of(copy).clone()).collect()
+    }
+
+    fn is_unchanged(&self, slab: usize) -> bool {
+        let copies = self.copies_of(slab);
+        let holders =
+            copies.each(copies.current).map(|(_, copy)| self.identity_of(copy).incarnation);
+        holders.eq(self.holders[slab].iter().map(|it| it.incarnation))
+    }
+
+    /// `None` if that run of the donor has ended.
+    fn duty_of(&self, identity: &Identity) -> Option<Duty> {
+        let donor = self.world.donors.iter().find(|donor| donor.is(identity))?;
+        donor.ledger.as_ref().map(|ledger| ledger.describe().duty)
+    }
+
+    /// `None` if the copy's donor has died.
+    fn with_page<T>(
+        &self,
+        copy: Location,
+        page: u64,
+        look: impl FnOnce(&mut [u8]) -> T,
+    ) -> Option<T> {
+        let identity = self.identity_of(copy);
+        let donor = self.world.donors.iter().find(|donor| donor.is(identity))?;
+        let place = copy.region.offset(page % SLAB_PAGES * PAGE as u64);
+        Some(
+            donor
+                .gate(VOLUME)
+                .and_then(|gate| gate.with_page(place, look))
+                .expect("G5: a copy has been freed"),
+        )
+    }
+}
+
+/// Starts the first donors, and gives them the volume.
+fn create(world: &mut World, geometry: Geometry, copies: u8, donors: u16) -> Record {
+    (0..donors).for_each(|donor| world.start_donor(donor.into(), VOLUME_BYTES));
+    let kind = [Kind::Swap, Kind::Named][world.rng.usize(..2)];
+    let mut record = Record {
+        volume: VOLUME,
+        name: Name::lossy("db"),
+        kind,
+        size_bytes: VOLUME_BYTES,
+        layout: geometry.layout(),
+        lease: None,
+        sequence: Serial::first(1),
+        generation: Serial::first(1),
+        host: Some(world::host(0, 0)),
+        witnesses: (0..donors).filter(|_| kind == Kind::Named).collect(),
+        donors: world.donors[..donors.into()].iter().map(|donor| donor.identity.clone()).collect(),
+        slabs: Vec::new(),
+    };
+    for donor in &mut world.donors[..donors.into()] {
+        donor.answer(Request::Enlist(record.clone())).expect("a new donor is willing");
+    }
+    for slab in (0..).take(SLABS) {
+        let grant = |donor: u16| {
+            let request = Request::Grant {
+                volume: VOLUME,
+                slab: slab.into(),
+                bytes: SLAB_BYTES,
+                sequence: record.sequence,
+            };
+            let Ok(Reply::Granted(region)) = world.donors[usize::from(donor)].answer(request)
+            else {
+                panic!("there is room")
+            };
+            SlabCopy { donor, region, is_current: true }
+        };
+        record
+            .slabs
+            .push((slab..).take(copies.into()).map(|it: u16| it % donors).map(grant).collect());
+    }
+    record
+}

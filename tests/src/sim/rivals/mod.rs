@@ -1,0 +1,286 @@
+//! Hosts create, attach, take over, detach and delete one name, and crash, across partitions.
+
+mod calls;
+mod commands;
+mod history;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::Duration;
+
+use fastrand::Rng;
+use swapmeet_protocol::{Name, VolumeId};
+use swapmeet_volume::machines::{Ending, Steward};
+use swapmeet_volume::{Command, Geometry, IoError, Op, Tag, Takeover, VolumeError};
+use tokio::runtime::Builder;
+use tokio::task::{JoinHandle, LocalSet, spawn_local};
+use tokio::time::sleep;
+
+use self::calls::Switchboard;
+use self::commands::{Attached, Histories, Outcome, User};
+use self::history::Ticket;
+use super::donor::Path;
+use super::pages::{self, RUNS};
+use super::worker::{Letter, QUEUES, TAGS, Worker};
+use super::world::{self, World};
+use super::{Bug, HEALING_STEPS, Tally, VOLUME_BYTES};
+
+const HOSTS: usize = 3;
+const FAULTY_STEPS: u32 = 500;
+/// Commands take many turns, so their packets move this often in a step.
+const CALLS_PER_STEP: u32 = 6;
+
+struct Simulation {
+    world: World,
+    switchboard: Switchboard,
+    geometry: Geometry,
+    hosts: [Host; HOSTS],
+    histories: Histories,
+    /// Why the last command failed, if it did.
+    refusal: Option<VolumeError>,
+    tally: Tally,
+}
+
+#[derive(Default)]
+struct Host {
+    boot: u128,
+    command: Option<JoinHandle<Outcome>>,
+    worker: Option<Worker>,
+    /// By queue and tag.
+    pending: BTreeMap<(u16, Tag), (Ticket, Range<u64>)>,
+}
+
+pub(super) fn run(rng: Rng, bug: Option<Bug>) -> Tally {
+    let runtime = Builder::new_current_thread().enable_time().start_paused(true).build();
+    LocalSet::new().block_on(&runtime.expect("there is memory"), async {
+        let mut simulation = Simulation::new(rng, bug);
+        let rng = &mut simulation.world.rng;
+        let (calm, is_destructive) = (rng.u32(5..50), rng.u8(..3) == 0);
+        for _ in 0..FAULTY_STEPS {
+            if simulation.world.rng.u32(..calm) == 0 {
+                simulation.inject_a_fault(is_destructive);
+            }
+            (0..HOSTS).for_each(|host| simulation.act(host));
+            simulation.step().await;
+        }
+        simulation.read_all_back().await;
+        simulation.tally.reads = simulation.histories.borrow().values().map(|it| it.judge()).sum();
+        simulation.tally
+    })
+}
+
+impl Simulation {
+    fn new(mut rng: Rng, bug: Option<Bug>) -> Self {
+        let copies = [1, 2, 2, 2, 3][rng.usize(..5)];
+        let donors = u16::from(copies) + rng.u16(1..=2);
+        let mut world = World::new(rng, bug, donors, HOSTS);
+        (0..donors).for_each(|donor| world.start_donor(donor.into(), VOLUME_BYTES));
+        let geometry = Geometry::new(VOLUME_BYTES, None, copies).expect("it is within the limits");
+        let (switchboard, hosts, histories, tally) = Default::default();
+        Self { world, switchboard, geometry, hosts, histories, refusal: None, tally }
+    }
+
+    fn inject_a_fault(&mut self, is_destructive: bool) {
+        self.tally.faults += 1;
+        let number = self.world.rng.usize(..HOSTS);
+        match self.world.rng.u8(..12) {
+            0 => self.crash(number),
+            1 => {
+                let successor =
+                    self.hosts[number].worker.as_ref().map(|it| it.successor(&mut self.world));
+                self.end_worker(number);
+                self.hosts[number].worker = successor;
+            }
+            2 => self.switchboard.break_one(&mut self.world),
+            3 | 4 => {
+                for path in self.world.donors.iter_mut().flat_map(|donor| &mut donor.paths) {
+                    *path = if self.world.rng.u8(..3) == 0 { Path::CUT } else { Path::WHOLE };
+                }
+            }
+            5 | 6 => self.world.mend_network(),
+            _ => self.world.meddle(is_destructive),
+        }
+    }
+
+    fn crash(&mut self, number: usize) {
+        self.end_worker(number);
+        self.hosts[number].command.take().inspect(|command| command.abort());
+        self.hosts[number].boot += 1;
+    }
+
+    fn end_worker(&mut self, number: usize) {
+        let host = &mut self.hosts[number];
+        host.worker.take().inspect(|it| self.switchboard.close(number, it.session, &self.world));
+        host.pending.clear();
+    }
+
+    /// What the user of one host does in a step.
+    fn act(&mut self, number: usize) {
+        let (host, rng) = (&mut self.hosts[number], &mut self.world.rng);
+        let (dice, volume) = (rng.u16(..400), VolumeId(rng.u128(..).to_le_bytes()));
+        let is_free = self.world.donors.iter().all(|donor| donor.volumes().next().is_none());
+        match &mut host.worker {
+            Some(worker) if worker.steward.ending() != Ending::NotBegun => {}
+            Some(worker) if dice < 4 || dice < 40 && worker.map.is_abandoned() => {
+                worker.steward.begin_ending();
+                host.pending.clear();
+            }
+            Some(_) => {
+                let command = pages::draw(rng);
+                self.submit(number, command);
+            }
+            None if host.command.is_some() => {}
+            None if dice < 2 || is_free && dice < 200 => self.start(number, |it| it.create(volume)),
+            None if dice < 3 => self.start(number, |it| it.delete(volume.0[0] < 100)),
+            None if dice < 6 => self.start(number, |it| it.attach(Takeover::TheDead)),
+            None if dice < 14 => self.start(number, |it| it.attach(Takeover::Anybody)),
+            None => {}
+        }
+    }
+
+    fn start<F: Future<Output = Outcome> + 'static>(
+        &mut self,
+        number: usize,
+        command: impl FnOnce(User) -> F,
+    ) {
+        let user = User {
+            access: self.switchboard.access(number, &self.world),
+            host: world::host(number, self.hosts[number].boot),
+            geometry: self.geometry,
+            histories: self.histories.clone(),
+        };
+        self.hosts[number].command = Some(spawn_local(command(user)));
+    }
+
+    fn submit(&mut self, number: usize, command: Command) {
+        let slot @ (queue, tag) = (self.world.rng.u16(..QUEUES), self.world.rng.u16(..TAGS));
+        let Host { worker: Some(worker), pending, .. } = &mut self.hosts[number] else { return };
+        let overlaps = |(_, it): &(_, Range<u64>)| it.clone().any(|it| command.pages.contains(&it));
+        if !pending.contains_key(&slot) && !pending.values().any(overlaps) {
+            let (queue, record) = (&mut worker.queues[usize::from(queue)], worker.steward.record());
+            let mut histories = self.histories.borrow_mut();
+            let history = histories.entry(record.volume).or_default();
+            let ticket =
+                history.begin(record.generation.claim, command.clone(), queue.buffers.get_mut(tag));
+            pending.insert(slot, (ticket, command.pages.clone()));
+            queue.submit(tag, command);
+        }
+    }
+
+    async fn step(&mut self) {
+        let time = Duration::from_millis(self.world.rng.u64(1..25));
+        for _ in 0..CALLS_PER_STEP {
+            sleep(time).await;
+            self.switchboard.carry(&mut self.world);
+        }
+        self.world.pass(CALLS_PER_STEP * time);
+        for number in 0..HOSTS {
+            if let Some(command) = self.hosts[number].command.take_if(|it| it.is_finished()) {
+                let outcome =
+                    command.await.unwrap_or_else(|it| std::panic::resume_unwind(it.into_panic()));
+                self.finish(number, outcome);
+            }
+            self.run_worker(number);
+        }
+    }
+
+    fn finish(&mut self, number: usize, outcome: Outcome) {
+        self.tally.digest = self.tally.digest.rotate_left(7) ^ u64::from(outcome.is_ok());
+        self.refusal = None;
+        match outcome {
+            Ok(Some(Attached { record, file, map, is_takeover })) => {
+                self.tally.takeovers += u64::from(is_takeover);
+                let steward = Steward::new(
+                    map.clone(),
+                    &record,
+                    Name::lossy("hosts"),
+                    QUEUES,
+                    self.world.now,
+                );
+                self.hosts[number].worker =
+                    Some(Worker::new(number, file, map, steward, None, &mut self.world));
+            }
+            Ok(None) => {}
+            Err(refusal) => self.refusal = Some(refusal),
+        }
+    }
+
+    fn run_worker(&mut self, number: usize) {
+        let Host { worker: Some(worker), pending, .. } = &mut self.hosts[number] else {
+            return Letter::carry_all_of(number, &mut self.world);
+        };
+        let mut histories = self.histories.borrow_mut();
+        let history = histories.entry(worker.steward.record().volume).or_default();
+        for queue in 0..=QUEUES {
+            if worker.steward.ending() != Ending::NotBegun || !self.world.is_prompt() {
+                continue;
+            }
+            for (tag, result) in worker.run_queue(queue, &self.world) {
+                let (ticket, _) = pending.remove(&(queue, tag)).expect("it was begun");
+                self.tally.digest = self.tally.digest.rotate_left(7) ^ u64::from(ticket.1);
+                match result {
+                    Ok(()) => history
+                        .succeed(ticket, worker.queues[usize::from(queue)].buffers.get_mut(tag)),
+                    Err(IoError::Abandoned) => {}
+                    Err(error) => {
+                        let may_be_lost =
+                            self.world.deaths > 0 || history.is_doomed || ticket.0 < history.claim;
+                        assert!(
+                            error == IoError::Lost && may_be_lost,
+                            "G10: {ticket:?} failed: {error}"
+                        );
+                    }
+                }
+            }
+        }
+        drop(histories);
+        worker.run_control(&mut self.world);
+        if worker.steward.ending() != Ending::NotBegun && worker.steward.has_ended(self.world.now) {
+            self.end_worker(number);
+        }
+    }
+
+    /// With the faults healed and all the hosts rebooted, a plain `attach` finds every page.
+    async fn read_all_back(&mut self) {
+        (0..HOSTS).for_each(|host| self.crash(host));
+        self.step().await;
+        while !self.world.mail.is_empty() || !self.switchboard.is_quiet() {
+            self.world.heal();
+            self.step().await;
+        }
+        self.start(0, |it| it.attach(Takeover::TheDead));
+        self.heal_until(|host| host.command.is_none()).await;
+        let held = BTreeSet::from_iter(self.world.donors.iter().flat_map(|donor| donor.volumes()));
+        if self.world.deaths == 0 {
+            for (volume, history) in self.histories.borrow().iter() {
+                assert!(
+                    !history.is_deleted || !held.contains(volume),
+                    "G10: deleted, {volume:?} is back"
+                );
+                assert!(history.is_doomed || held.contains(volume), "G10: {volume:?} has vanished");
+            }
+            assert!(
+                held.is_empty() || self.refusal.is_none(),
+                "G10: refused with {:?}",
+                self.refusal
+            );
+        }
+        for page in RUNS.into_iter().flatten() {
+            self.submit(0, Command { op: Op::Read, pages: page..page + 1 });
+            self.heal_until(|host| host.pending.is_empty()).await;
+        }
+    }
+
+    async fn heal_until(&mut self, is_done: fn(&Host) -> bool) {
+        for _ in 0..HEALING_STEPS {
+            self.world.heal();
+            self.step().await;
+            if is_done(&self.hosts[0]) {
+                return;
+            }
+        }
+        let obstacle =
+            self.hosts[0].worker.as_ref().and_then(|it| it.steward.obstacle(self.world.now));
+        panic!("G10: after healing, a command or a read waits: {obstacle:?}");
+    }
+}

@@ -1,0 +1,82 @@
+//! How a volume is to be served, and the memory and queues that this takes on its host.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, io};
+
+use swapmeet_host::{Transport, harden, memory};
+use swapmeet_protocol::{Name, Record};
+
+use super::driver::REPAIR_TAGS;
+use super::keeper;
+use crate::lines::QueueSpec;
+use crate::map::{Map, StateFile};
+use crate::queue::{Bell, Helpers};
+use crate::{Geometry, Queue, VolumeError};
+
+/// The seats that a volume has beyond twice its first donors.
+const SPARE_SEATS: usize = 48;
+
+/// How to serve a volume.
+#[derive(Clone, Debug)]
+pub struct Serving {
+    /// How many threads will.
+    pub queues: u16,
+    /// How they reach the donors.
+    pub transport: Transport,
+    /// This host's zone.
+    pub zone: Name,
+    /// How long I/O may wait for donors, if not for ever.
+    pub io_timeout: Option<Duration>,
+    /// How long it may take to read and check every copy once.
+    pub scrub_period: Duration,
+    /// Where to keep what a later worker needs in order to take over.
+    pub state_file: Option<PathBuf>,
+}
+
+impl Serving {
+    /// The RAM that the queues' buffers take.
+    pub fn buffer_bytes(&self) -> u64 {
+        (u64::from(self.queues) * u64::from(Queue::DEPTH) + u64::from(REPAIR_TAGS))
+            * Queue::BUFFER_BYTES as u64
+    }
+
+    /// A map for `record`'s volume, with no copies and nothing written.
+    pub(super) fn new_map(&self, record: &Record) -> Result<Arc<Map>, VolumeError> {
+        let geometry = Geometry::of(record).ok_or(VolumeError::BadRecord(record.name.clone()))?;
+        harden::check_growth(Map::bytes_for(geometry))?;
+        let needed_bytes = Map::bytes_for(geometry) + self.buffer_bytes();
+        if memory::available_bytes().is_ok_and(|available| available < needed_bytes) {
+            return Err(VolumeError::NoLocalMemory(needed_bytes));
+        }
+        let (path, seats) = (self.state_file.as_deref(), 2 * record.donors.len() + SPARE_SEATS);
+        let file = StateFile::create(path, geometry, seats).inspect_err(|_| self.remove_state());
+        let file = file.map_err(|error| {
+            VolumeError::NoStateFile(path.unwrap_or(Path::new("")).into(), error)
+        })?;
+        Ok(Arc::new(Map::new(file, record.kind, self.queues + 1)))
+    }
+
+    /// Those of the front end, and then that of repair. They ring `steward` when it is wanted.
+    pub(super) fn new_queues(&self, map: &Arc<Map>, steward: Bell) -> io::Result<Vec<Queue>> {
+        let (halter, broken) =
+            crossbeam_channel::bounded(map.seats() * usize::from(self.queues + 1));
+        harden::spawn("halter", || keeper::halt_all(broken))?;
+        let helpers = Helpers { halter, steward };
+        let queue = |number| {
+            let (tags, timeout) = if number < self.queues {
+                (Queue::DEPTH, self.io_timeout)
+            } else {
+                (REPAIR_TAGS, None)
+            };
+            let spec = QueueSpec { number, tags, buffer_bytes: Queue::BUFFER_BYTES, timeout };
+            Queue::new(map.clone(), spec, helpers.clone())
+        };
+        (0..=self.queues).map(queue).collect()
+    }
+
+    pub(super) fn remove_state(&self) {
+        let _ = self.state_file.as_ref().map(fs::remove_file);
+    }
+}

@@ -1,0 +1,67 @@
+//! Frees a volume for good.
+//!
+//! Every donor in reach remembers its id, and they tell each other. So one that was away frees its
+//! part when it meets any of them, or when a command finds it beside one.
+
+use futures_util::future::join_all;
+use swapmeet_protocol::{DonorError, Kind, Request, VolumeId};
+
+use super::lock::Standing;
+use super::{Locked, Pool, Present, blame};
+use crate::VolumeError;
+
+impl Locked {
+    /// Frees the volume. With `force`, it does so even if somebody may be serving it.
+    pub async fn delete(mut self, force: bool) -> Result<(), VolumeError> {
+        if !force {
+            self.check_that_nobody_serves().await?;
+        }
+        let away = self.record.donors.iter().filter(|it| self.standing(it) == Standing::Away);
+        away.for_each(|donor| log::warn!("donor {donor} will free its part when it is back"));
+
+        let request = Request::Delete(self.record.volume);
+        let delete = async |it: &mut Present| {
+            it.session.tell(request.clone()).await.map_err(blame(&it.session))
+        };
+        // Had a rival's lock come first anywhere, no other donor may think the volume deleted.
+        let is_holder = |it: &&mut Present| self.accounts.contains_key(&it.identity().incarnation);
+        let (holders, others): (Vec<_>, Vec<_>) = self.pool.present.iter_mut().partition(is_holder);
+        let deleted = join_all(holders.into_iter().map(delete)).await;
+        deleted.into_iter().reduce(Result::or).unwrap_or(Ok(()))?;
+        join_all(others.into_iter().map(delete)).await;
+        Ok(())
+    }
+
+    async fn check_that_nobody_serves(&mut self) -> Result<(), VolumeError> {
+        let is_here = |donor| self.standing(donor) == Standing::Here;
+        let is_certain = match self.record.host {
+            // Any later writer would have replaced the record on every witness.
+            None => self.record.witnesses().any(is_here),
+            Some(_) => self.record.kind == Kind::Named && self.record.witnesses().all(is_here),
+        };
+        if is_certain && self.is_unserved(None).await? {
+            return Ok(());
+        }
+        let name = self.record.name.clone();
+        Err(match &self.record.host {
+            Some(host) => VolumeError::Attached { name, host: host.name.clone() },
+            None => VolumeError::MayBeAttached(name),
+        })
+    }
+}
+
+impl Pool {
+    /// Takes deleted volumes out of sight, and off the donors that still have them.
+    pub(super) async fn purge(&mut self) {
+        let purge = async |donor: &mut Present| {
+            let doomed = donor.volumes.extract_if(.., |it| self.deleted.contains(&it.volume));
+            let doomed = Vec::from_iter(doomed.map(|it| it.volume));
+            if !doomed.is_empty() {
+                let _: Vec<VolumeId> = donor.session.ask(Request::Deleted(doomed)).await?;
+                donor.session.donor = donor.session.ask(Request::Describe).await?;
+            }
+            Ok::<_, DonorError>(())
+        };
+        join_all(self.present.iter_mut().map(purge)).await;
+    }
+}

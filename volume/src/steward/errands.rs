@@ -1,0 +1,126 @@
+//! What to ask of each donor next, and what to make of its answer.
+
+use std::time::Instant;
+
+use swapmeet_protocol::{Record, Refusal, Reply, Request, Serial};
+
+use super::record::number;
+use super::seat::{Errand, Phase, Seat};
+use super::{Ending, Steward, Task};
+use crate::map::{DonorIndex, Location, Provenance};
+
+impl Steward {
+    /// The outcome of a [`Task::Ask`]. A donor that has restarted does not hold the volume, and one
+    /// that did not answer has no refusal.
+    pub fn answered(
+        &mut self,
+        donor: DonorIndex,
+        answer: Result<Reply, Option<Refusal>>,
+        now: Instant,
+    ) {
+        let (sequence, slab_bytes) = (self.record.sequence, self.map.geometry.slab_bytes());
+        let is_recorded = self.is_recorded();
+        let Some(seat) = &mut self.seats[donor.0] else { return };
+        let Some(errand) = seat.end_errand(answer.as_ref().map(drop), now) else { return };
+        match (errand, answer) {
+            (_, Err(Some(refusal @ (Refusal::TakenOver(_) | Refusal::Deleted)))) => {
+                self.depose(refusal)
+            }
+            (_, Err(Some(Refusal::NoSuchVolume))) => self.lose(donor),
+            (Errand::Renew, Ok(Reply::Donor(info))) => {
+                seat.renewed(&info, slab_bytes, is_recorded && seat.stored == Some(sequence), now);
+                self.forget(&info.forgotten);
+            }
+            (Errand::Store { sequence }, Ok(_)) => self.stored(donor, sequence, now),
+            (Errand::Save { slab }, Ok(_)) => seat.saved_slabs = slab + 1,
+            (Errand::Grant { slab }, Ok(Reply::Granted(region)))
+                if seat.phase == Phase::Serving =>
+            {
+                (seat.outdated, seat.last_used) = (sequence, now);
+                seat.lent_slabs += 1;
+                self.market.take(seat.identity.incarnation, slab_bytes);
+                self.map.slab(slab).add(Location { donor, region });
+                self.is_outdated = true;
+            }
+            (Errand::Grant { .. }, answer) => {
+                self.market.rebuff(seat.identity.incarnation, answer.err().flatten(), now);
+                // It may have granted the slab all the same.
+                self.is_outdated = true;
+            }
+            (Errand::Store { .. }, Err(refusal)) if seat.phase == Phase::Enlisting => {
+                self.market.rebuff(seat.identity.incarnation, refusal, now);
+                self.dismiss(donor);
+            }
+            _ => {}
+        }
+    }
+
+    /// Asks the next thing of one donor. It would `wish` for a copy of this slab.
+    pub(super) fn tend(&mut self, donor: DonorIndex, wish: Option<usize>, now: Instant) {
+        let next =
+            self.seats[donor.0].as_ref().and_then(|it| self.errand_for(donor, it, wish, now));
+        let Some(seat) = &mut self.seats[donor.0] else { return };
+        if seat.phase == Phase::Serving && !seat.is_connected && self.ending == Ending::NotBegun {
+            seat.is_connected = true;
+            self.tasks.push(Task::Connect(donor, seat.identity.clone()));
+        }
+        if let Some((errand, request)) = next {
+            seat.begin_errand(errand, now);
+            self.tasks.push(Task::Ask(donor, seat.identity.clone(), request.into()));
+        }
+    }
+
+    fn errand_for(
+        &self,
+        donor: DonorIndex,
+        seat: &Seat,
+        wish: Option<usize>,
+        now: Instant,
+    ) -> Option<(Errand, Request)> {
+        let Record { volume, generation, sequence, .. } = self.record;
+        if !seat.can_be_asked(now) {
+            None
+        } else if seat.is_due_for_renewal(now)
+            || seat.is_core && seat.heard_as_of < self.doubt_since
+        {
+            Some((Errand::Renew, Request::Renew { volume, generation }))
+        } else if let Some(record) = self.news_for(seat) {
+            let request =
+                if seat.phase == Phase::Enlisting { Request::Enlist } else { Request::Store };
+            Some((Errand::Store { sequence: record.sequence }, request(record.clone())))
+        } else if let Some(place) = self.unsaved_slab(donor) {
+            let slab = number(place).into();
+            let table = self.map.save_checksums(Provenance { volume, generation, slab });
+            Some((
+                Errand::Save { slab: place },
+                Request::SaveChecksums { volume, generation, slab, table },
+            ))
+        } else {
+            // The memory must be fresh, and with every link up, no lost write is left to land in it.
+            let is_ready = !self.is_pending
+                && seat.phase == Phase::Serving
+                && self.map.reach(donor).is_whole();
+            let place = wish.filter(|&slab| is_ready && self.knows_of(seat, slab))?;
+            let (bytes, slab) = (self.map.geometry.bytes_of(place), number(place).into());
+            Some((Errand::Grant { slab: place }, Request::Grant { volume, slab, bytes, sequence }))
+        }
+    }
+
+    fn stored(&mut self, donor: DonorIndex, sequence: Serial, now: Instant) {
+        let Some(seat) = &mut self.seats[donor.0] else { return };
+        seat.stored = Some(sequence);
+        match seat.phase {
+            Phase::Enlisting => (seat.phase, seat.out_of_reach_since) = (Phase::Serving, Some(now)),
+            Phase::Dismissed if sequence > seat.outdated => seat.phase = Phase::Gone,
+            _ => {}
+        }
+        self.bring_into_force();
+    }
+
+    fn depose(&mut self, refusal: Refusal) {
+        self.deposed.get_or_insert(refusal);
+        self.map.abandon();
+        self.disconnect_all();
+        self.tasks.push(Task::Wake);
+    }
+}
