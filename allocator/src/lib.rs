@@ -1,9 +1,21 @@
-//! Knows the pool's donors, and decides which hold which slabs. It does no I/O and reads no clock.
+//! Knows the pool's donors, puts prices on memory, and decides who holds which slabs.
+//!
+//! It does no I/O and reads no clock.
 
 #![forbid(unsafe_code)]
 
+mod areas;
+mod ask;
+mod auction;
+mod curve;
 mod membership;
 mod placement;
+mod tenant;
 
+pub use areas::{Areas, Change};
+pub use ask::{Ask, Strain};
+pub use auction::Reserves;
+pub use curve::{Curve, Sampler, Valuation};
 pub use membership::{Membership, News};
-pub use placement::{Offer, Placement, PlacementError, place, place_copy};
+pub use placement::{Offer, Placement, PlacementError, is_worth_moving, place, place_copy};
+pub use tenant::{Move, Tenant};

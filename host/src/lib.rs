@@ -10,6 +10,7 @@ mod machine;
 pub mod memory;
 mod network;
 mod pool_flags;
+pub mod pressure;
 mod signals;
 mod size;
 mod strangers;

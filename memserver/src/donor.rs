@@ -4,9 +4,11 @@ use std::cell::{RefCell, RefMut};
 use std::fmt::Display;
 use std::net::{SocketAddr, TcpStream};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use memserver::{Ledger, Premises, SessionId, Step};
+use swapmeet_allocator::Strain;
+use swapmeet_host::pressure::Gauge;
 use swapmeet_host::{Transport, harden, heap, memory};
 use swapmeet_protocol::{Bytes, Pass, Refusal, Remark, Reply, Request, Ticket};
 use swapmeet_transport::{Gate, Registrar, Slab};
@@ -15,12 +17,15 @@ use tokio::time::sleep;
 
 use crate::gossip::Gossip;
 
-/// What a grant must leave the host, so that lending never calls on its OOM killer.
-const HOST_MARGIN_BYTES: u64 = 8 << 20;
-const TICK: Duration = Duration::from_secs(1);
+/// What a grant must leave the host in any case, so that lending never calls on its OOM killer.
+const LEAST_FLOOR_BYTES: u64 = 8 << 20;
+/// How often the floor is checked, and how often the host's strain.
+const TICK: Duration = Duration::from_millis(200);
+const TICKS_PER_SENSE: u32 = 5;
 
 pub(crate) struct Donor {
     gossip: Rc<Gossip>,
+    gauge: Rc<Gauge>,
     ledger: RefCell<Ledger<ThisHost>>,
 }
 
@@ -30,6 +35,8 @@ pub(crate) struct ThisHost {
     transport: Result<Transport, String>,
     /// What the memlock limit has been checked for.
     first_lend_bytes: u64,
+    gauge: Rc<Gauge>,
+    floor_bytes: u64,
 }
 
 impl Donor {
@@ -37,10 +44,18 @@ impl Donor {
         gossip: Rc<Gossip>,
         transport: Result<Transport, String>,
         lend_bytes: u64,
+        keep_free_bytes: Option<u64>,
     ) -> Self {
-        let identity = gossip.identity();
-        let host = ThisHost { address: identity.address, transport, first_lend_bytes: lend_bytes };
-        Self { gossip, ledger: RefCell::new(Ledger::new(host, identity, lend_bytes)) }
+        let (identity, gauge) = (gossip.identity(), Rc::new(Gauge::new()));
+        let floor_bytes = keep_free_bytes.unwrap_or(gauge.room().total_bytes / 10);
+        let host = ThisHost {
+            address: identity.address,
+            transport,
+            first_lend_bytes: lend_bytes,
+            gauge: gauge.clone(),
+            floor_bytes: floor_bytes.max(LEAST_FLOOR_BYTES),
+        };
+        Self { gossip, gauge, ledger: RefCell::new(Ledger::new(host, identity, lend_bytes)) }
     }
 
     pub(crate) async fn answer(
@@ -78,12 +93,31 @@ impl Donor {
         self.free().await;
     }
 
-    /// Lets leases run, for ever. Time for which this process was frozen does not count.
+    /// Lets leases run and prices move, for ever. Time for which it was frozen does not count.
     pub(crate) async fn keep_time(&self) {
+        let (mut last, mut since, mut was_short) = (self.gauge.counters(), Instant::now(), false);
         loop {
-            sleep(TICK).await;
-            self.ledger().pass(TICK);
-            self.free().await;
+            let donor = self.ledger().describe();
+            self.ledger().set_leads(self.gossip.advertise(donor.advert()));
+            if !std::mem::replace(&mut was_short, donor.excess_bytes > 0) && was_short {
+                let bytes = Bytes(donor.excess_bytes);
+                log::warn!("wanting {bytes} back, which stays until other donors have room for it");
+            }
+            for _ in 0..TICKS_PER_SENSE {
+                sleep(TICK).await;
+                self.ledger().pass(TICK);
+                self.free().await;
+            }
+            let (counters, room) = (self.gauge.counters(), self.gauge.room());
+            self.ledger().sense(Strain {
+                time: std::mem::replace(&mut since, Instant::now()).elapsed(),
+                refaults: counters.refaults.saturating_sub(last.refaults),
+                stalled: counters.stalled.saturating_sub(last.stalled),
+                own_bytes: room.available_bytes,
+                // Reclaim keeps a little free even on a host that is thrashing.
+                is_idle: room.free_bytes > room.total_bytes / 8,
+            });
+            last = counters;
         }
     }
 
@@ -118,8 +152,8 @@ impl Premises for ThisHost {
         gate.fence();
     }
 
-    fn spare_bytes(&self) -> u64 {
-        memory::available_bytes().map_or(u64::MAX, |bytes| bytes.saturating_sub(HOST_MARGIN_BYTES))
+    fn spare_bytes(&self) -> i64 {
+        self.gauge.room().available_bytes.cast_signed().saturating_sub_unsigned(self.floor_bytes)
     }
 
     fn check_limit(&self, lend_bytes: u64) -> Result<(), Refusal> {

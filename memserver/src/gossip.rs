@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use swapmeet_allocator::{Membership, News};
-use swapmeet_protocol::{DonorError, Identity, Key, Member, Request, Session, VolumeId};
+use swapmeet_protocol::{Advert, DonorError, Identity, Key, Member, Request, Session, VolumeId};
 use tokio::net::UdpSocket;
 use tokio::sync::Notify;
 use tokio::time::{sleep, sleep_until};
@@ -45,6 +45,11 @@ impl Gossip {
         self.membership.borrow_mut().meet(members, Instant::now());
         self.met.notify_one();
         self.membership.borrow().members()
+    }
+
+    /// Takes this donor's prices, and returns the cheapest of the others'.
+    pub(crate) fn advertise(&self, own: Advert) -> Vec<Advert> {
+        self.membership.borrow_mut().advertise(own, Instant::now())
     }
 
     /// Sends and receives datagrams for ever.
@@ -95,6 +100,25 @@ impl Gossip {
         }
     }
 
+    /// For ever, takes each new deletion round the members, one at a time. Whoever made it may not
+    /// have reached them all.
+    pub(crate) async fn spread(&self, learn: LearnDeleted<'_>) {
+        let (mut latest, mut untold) = (None, Vec::new());
+        loop {
+            sleep(CALL_INTERVAL).await;
+            let deleted = learn(Vec::new());
+            if std::mem::replace(&mut latest, deleted.first().copied()) != latest {
+                untold = self.membership.borrow().members().split_off(1);
+            }
+            if let Some(member) = untold.pop()
+                && let Ok(mut session) =
+                    Session::open(None, member.identity.address, &self.key).await
+            {
+                let _: Result<Vec<VolumeId>, _> = session.ask(Request::Deleted(deleted)).await;
+            }
+        }
+    }
+
     pub(crate) fn leave(&self) {
         self.membership.borrow_mut().leave();
         self.flush();
@@ -113,7 +137,7 @@ impl Gossip {
 
     fn flush(&self) {
         let mut membership = self.membership.borrow_mut();
-        while let Some((address, datagram)) = membership.poll_datagram() {
+        while let Some((address, datagram)) = membership.poll_datagram(Instant::now()) {
             let _lost_like_any_other = self.socket.try_send_to(&datagram, address);
         }
         while let Some(news) = membership.poll_news() {

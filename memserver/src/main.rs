@@ -41,6 +41,10 @@ struct Args {
     #[arg(long, value_name = "SIZE", value_parser = parse_lend)]
     lend: u64,
 
+    /// Below this much available RAM, take lent memory back [default: 10% of the host or cgroup]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    keep_free: Option<u64>,
+
     /// Where to listen. Port 0 picks a free one [default: see --network; port 7464]
     #[arg(long, value_name = "ADDR")]
     listen: Option<Address>,
@@ -120,7 +124,7 @@ async fn serve(
         [&args.name, &args.zone].map(|it| it.clone().unwrap_or_else(swapmeet_host::name));
     let identity = Identity { name, zone, address, incarnation: Incarnation::random() };
     let gossip = Rc::new(Gossip::new(identity, socket, key.clone()));
-    let donor = Rc::new(Donor::new(gossip.clone(), transport, args.lend));
+    let donor = Rc::new(Donor::new(gossip.clone(), transport, args.lend, args.keep_free));
     let signals = StopSignals::catch()?;
     spawn_local(server::accept(listener, key, donor.clone()));
 
@@ -132,7 +136,7 @@ async fn serve(
         gossip.rejoin(seeds, &learn_deleted).await;
     };
     tokio::select! {
-        _ = async { tokio::join!(gossip.chatter(), donor.keep_time(), belong) } => {}
+        _ = async { tokio::join!(gossip.chatter(), gossip.spread(&learn_deleted), donor.keep_time(), belong) } => {}
         () = stop::until_stopped(&donor, signals, args.pool.key_file.path()) => gossip.leave(),
     }
     Ok(())

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use swapmeet_host::{Strangers, harden, heap};
 use swapmeet_protocol::Name;
-use swapmeet_volume::Queue;
+use swapmeet_volume::{Queue, Shape};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -38,11 +38,11 @@ struct Hall {
 }
 
 impl Export {
-    /// Serves `size_bytes` under `name`, with a thread for each of `queues`.
+    /// Serves a volume under `name`, with a thread for each of `queues`.
     pub fn start(
         socket: Socket,
         name: Name,
-        size_bytes: u64,
+        Shape { size_bytes, has_origin, .. }: Shape,
         queues: Vec<Queue>,
     ) -> Result<Self, NbdError> {
         let (ended, endings) = mpsc::channel(queues.len());
@@ -57,8 +57,10 @@ impl Export {
             doors.push((door, Seat::default()));
         }
         let uri = socket.uri(&name);
-        let hall =
-            Rc::new(Hall { description: Description { name, size_bytes }, queues: doors.into() });
+        let hall = Rc::new(Hall {
+            description: Description { name, size_bytes, zeroes_fast: !has_origin },
+            queues: doors.into(),
+        });
         let mut doorman = JoinSet::new();
         doorman.spawn_local(accept(socket, hall.clone()));
         Ok(Self { uri, hall, doorman, endings, failure: None })

@@ -16,7 +16,8 @@ pub const SIZE_BYTES: usize = 2 << 20;
 
 /// Returns whether a client that sends `bytes` gets as far as making requests.
 pub fn handshake(bytes: &[u8]) -> bool {
-    let export = Description { name: Name::lossy("db"), size_bytes: SIZE_BYTES as u64 };
+    let export =
+        Description { name: Name::lossy("db"), size_bytes: SIZE_BYTES as u64, zeroes_fast: true };
     let stream = tokio::io::join(bytes, tokio::io::sink());
     let outcome = pin!(negotiate(stream, &export, || Some(())));
     matches!(outcome.poll(&mut Context::from_waker(Waker::noop())), Poll::Ready(Ok(Some(()))))
@@ -93,7 +94,8 @@ impl Tags for Disk {
         let pages = self.bytes.get_mut(first..last);
         match (op, pages) {
             (Op::Flush, _) => {}
-            (_, None) | (Op::Rebuild | Op::Settle | Op::Scrub { .. }, _) => {
+            (_, None)
+            | (Op::WriteSectors { .. } | Op::Rebuild | Op::Settle | Op::Scrub { .. }, _) => {
                 panic!("a command is out of bounds")
             }
             (Op::Read, Some(pages)) => buffer[..pages.len()].copy_from_slice(pages),

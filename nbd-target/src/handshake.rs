@@ -40,18 +40,14 @@ const SEND_TRIM: u16 = 1 << 5;
 const SEND_WRITE_ZEROES: u16 = 1 << 6;
 const CAN_MULTI_CONN: u16 = 1 << 8;
 const SEND_FAST_ZERO: u16 = 1 << 11;
-const ABILITIES: u16 = HAS_FLAGS
-    | SEND_FLUSH
-    | SEND_FUA
-    | SEND_TRIM
-    | SEND_WRITE_ZEROES
-    | CAN_MULTI_CONN
-    | SEND_FAST_ZERO;
+const ABILITIES: u16 =
+    HAS_FLAGS | SEND_FLUSH | SEND_FUA | SEND_TRIM | SEND_WRITE_ZEROES | CAN_MULTI_CONN;
 
 /// What is exported. It also answers to the empty name.
 pub(crate) struct Description {
     pub(crate) name: Name,
     pub(crate) size_bytes: u64,
+    pub(crate) zeroes_fast: bool,
 }
 
 /// Haggles until the client is ready to make requests, and returns the seat that it has taken.
@@ -138,7 +134,11 @@ impl Description {
     }
 
     fn size_and_abilities(&self) -> Vec<u8> {
-        [&self.size_bytes.to_be_bytes()[..], &ABILITIES.to_be_bytes()].concat()
+        [
+            &self.size_bytes.to_be_bytes()[..],
+            &(ABILITIES | if self.zeroes_fast { SEND_FAST_ZERO } else { 0 }).to_be_bytes(),
+        ]
+        .concat()
     }
 }
 

@@ -9,6 +9,7 @@ mod key;
 pub mod limits;
 mod message;
 mod name;
+mod price;
 mod record;
 mod session;
 mod size;
@@ -22,6 +23,7 @@ pub use message::{
     Request, Ticket,
 };
 pub use name::{BadName, Name};
+pub use price::{Advert, Demand, Price};
 pub use record::{Host, Kind, Layout, Record, Serial, SlabCopy};
 pub use session::{Answer, DonorError, Exchange, Line, Route, Session};
 pub use size::Bytes;

@@ -21,6 +21,15 @@ pub const SLAB_BYTES: RangeInclusive<u64> = 2 << 20..=1 << 30;
 /// The most slabs in one volume.
 pub const MAX_SLABS: u32 = 16_384;
 
+/// The size of a cache's slabs.
+pub const CACHE_SLAB_BYTES: u64 = 2 << 20;
+
+/// The most slabs in one cache.
+pub const MAX_CACHE_SLABS: u32 = 1 << 19;
+
+/// The most slabs that a cache puts a price on at one donor, and so can lose to others in a second.
+pub const MAX_RESERVES: usize = 256;
+
 /// The most copies of one slab.
 pub const MAX_COPIES: u8 = 4;
 

@@ -18,8 +18,10 @@ pub struct Record {
     pub name: Name,
     /// What it is for.
     pub kind: Kind,
-    /// What it offers.
+    /// The size of its device.
     pub size_bytes: u64,
+    /// What it always offers of that. Only swap that grows by bidding has more.
+    pub base_bytes: u64,
     /// How its slabs hold its pages.
     pub layout: Layout,
     /// How long its writer may be silent before a donor may take its memory back, if it ever may.
@@ -37,6 +39,8 @@ pub struct Record {
     pub donors: Vec<Identity>,
     /// The copies of each slab.
     pub slabs: Vec<Vec<SlabCopy>>,
+    /// The slabs that it does not offer now, and that so need no copies.
+    pub vacant: Vec<u16>,
 }
 
 /// What a volume is for.
@@ -47,6 +51,8 @@ pub enum Kind {
     Swap,
     /// It lasts until it is deleted.
     Named,
+    /// It ends with its control channel, and its slabs can be taken at any time.
+    Cache,
 }
 
 /// How slabs hold a volume's pages.
@@ -132,6 +138,7 @@ impl Record {
             && self.generation.is_sound()
             && self.donors.len() <= MAX_MEMBERS
             && self.slabs.len() <= MAX_SLABS as usize
+            && self.vacant.len() <= self.slabs.len()
             && self.slabs.iter().all(is_slab)
     }
 
@@ -154,6 +161,7 @@ impl fmt::Display for Kind {
         f.pad(match self {
             Self::Swap => "swap",
             Self::Named => "named",
+            Self::Cache => "cache",
         })
     }
 }

@@ -121,6 +121,7 @@ impl Session {
             | Request::Deleted(_)
             | Request::List
             | Request::Connect { .. }
+            | Request::Trade { .. }
             | Request::Renew { .. } => PROMPT_DEADLINE,
             _ => 3 * PROMPT_DEADLINE,
         };

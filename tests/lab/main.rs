@@ -4,6 +4,7 @@ mod copies;
 mod database;
 mod device;
 mod file_systems;
+mod market;
 mod observe;
 mod outages;
 mod recovery;

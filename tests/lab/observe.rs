@@ -133,6 +133,9 @@ pub(crate) fn major_faults(guest: &Guest, pid: u32) -> Result<u64> {
 }
 
 pub(crate) fn mib_swapped_in(guest: &Guest) -> Result<u64> {
-    let pages: u64 = guest.run("sed -n 's/^pswpin //p' /proc/vmstat")?.trim().parse()?;
-    Ok(pages * PAGE as u64 / MIB)
+    Ok(vmstat(guest, "pswpin")? * PAGE as u64 / MIB)
+}
+
+pub(crate) fn vmstat(guest: &Guest, counter: &str) -> Result<u64> {
+    Ok(guest.run(&format!("sed -n 's/^{counter} //p' /proc/vmstat"))?.trim().parse()?)
 }

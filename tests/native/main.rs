@@ -1,9 +1,11 @@
 //! Tests that run the real programs on this host, over TCP on loopback and without privilege.
 
+mod caching;
 mod crashes;
 mod draining;
 mod export;
 mod hostile;
+mod market;
 mod membership;
 mod repair;
 mod takeover;

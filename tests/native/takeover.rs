@@ -122,6 +122,25 @@ fn a_dead_daemons_state_is_not_used_once_another_host_has_had_the_volume() -> Re
 }
 
 #[test]
+fn a_recovered_daemon_serves_no_copy_until_a_witness_has_said_that_it_is_still_the_writer()
+-> Result<()> {
+    let (mut pool, mut daemon) = served_volume(&[16; 2], "", "")?;
+    pool.donors[1].signal(Signal::STOP)?;
+    pool.connect("db")?.write(0..1, 1)?;
+    daemon.kill();
+    let new = Daemon::start(pool.swapmeet("attach db --nbd new.nbd --run-dir new --force"))?;
+    pool.connect("new")?.write(PAGES, 2)?;
+    new.signal_worker(Signal::STOP)?;
+    pool.donors[0].signal(Signal::STOP)?;
+    pool.donors[1].signal(Signal::CONT)?;
+    pool.join = pool.donors[1].line.clone();
+    // It is refused outright if the second donor has heard of the new claim.
+    let old = pool.attach("db", "--io-timeout 2s");
+    assert!(old.is_err() || pool.connect("db")?.verify(4000..4001, 1).is_err());
+    Ok(())
+}
+
+#[test]
 fn a_deleted_volume_does_not_come_back_with_a_donor_that_was_away() -> Result<()> {
     let (mut pool, _daemon) = served_volume(&[16; 2], "", "")?;
     pool.run("detach db")?;

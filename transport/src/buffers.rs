@@ -5,6 +5,7 @@
 //! has finished with the bytes.
 
 use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::{io, slice};
 
@@ -96,6 +97,36 @@ impl Loan {
     /// Its length.
     pub fn bytes(&self) -> usize {
         self.range.len()
+    }
+
+    /// Has the kernel fill it from `offset` in `file`.
+    pub fn read_from(&self, file: BorrowedFd<'_>, offset: u64) -> io::Result<()> {
+        // SAFETY: the bytes are part of the loan, so no slice of them exists.
+        self.move_all(offset, |start, bytes, at| unsafe {
+            libc::pread(file.as_raw_fd(), start.cast(), bytes, at)
+        })
+    }
+
+    /// Has the kernel store it at `offset` in `file`.
+    pub fn write_to(&self, file: BorrowedFd<'_>, offset: u64) -> io::Result<()> {
+        // SAFETY: as above.
+        self.move_all(offset, |start, bytes, at| unsafe {
+            libc::pwrite(file.as_raw_fd(), start.cast(), bytes, at)
+        })
+    }
+
+    fn move_all(&self, offset: u64, call: impl Fn(*mut u8, usize, i64) -> isize) -> io::Result<()> {
+        let mut done = 0;
+        while done < self.bytes() {
+            let at = (offset + done as u64).cast_signed();
+            match usize::try_from(call(self.start().wrapping_add(done), self.bytes() - done, at)) {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(bytes) => done += bytes,
+                Err(_) if io::Error::last_os_error().kind() == io::ErrorKind::Interrupted => {}
+                Err(_) => return Err(io::Error::last_os_error()),
+            }
+        }
+        Ok(())
     }
 }
 

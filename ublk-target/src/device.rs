@@ -15,7 +15,7 @@ use libublk::{UblkFlags, sys};
 use swapmeet_host::harden;
 use swapmeet_protocol::VolumeId;
 use swapmeet_protocol::limits::PAGE_BYTES;
-use swapmeet_volume::Queue;
+use swapmeet_volume::{Queue, Shape};
 use tokio::sync::oneshot;
 
 use crate::serve::{SECTOR_BYTES, Server};
@@ -41,11 +41,11 @@ struct Owner {
 }
 
 impl Device {
-    /// Adds a device of `bytes` or takes over that of `volume`, with a thread for each of `queues`.
+    /// Adds a device or takes over that of `volume`, with a thread for each of `queues`.
     pub async fn start(
         _: &Prepared,
         volume: VolumeId,
-        bytes: u64,
+        shape: Shape,
         queues: Vec<Queue>,
     ) -> Result<Self, UblkError> {
         let (started, path) = oneshot::channel();
@@ -53,7 +53,7 @@ impl Device {
         let (stop, stopped) = crossbeam_channel::bounded(1);
         let queue_ended = stop.clone();
         harden::spawn("ublk", move || {
-            let _ = ended.send(own(volume, bytes, queues, started, &queue_ended, &stopped));
+            let _ = ended.send(own(volume, shape, queues, started, &queue_ended, &stopped));
         })
         .map_err(no_thread)?;
         match path.await {
@@ -99,7 +99,7 @@ fn no_thread(error: io::Error) -> UblkError {
 
 fn own(
     volume: VolumeId,
-    bytes: u64,
+    shape: Shape,
     queues: Vec<Queue>,
     started: oneshot::Sender<(PathBuf, bool)>,
     queue_ended: &Sender<()>,
@@ -109,7 +109,7 @@ fn own(
     let is_recovered = recovered.is_some();
     let control = recovered.map_or_else(|| Owner::add(volume, queues.len()), Ok)?;
     let mut owner = Owner { control, threads: Vec::new() };
-    let served = owner.start(bytes, queues, queue_ended).map(|path| {
+    let served = owner.start(shape, queues, queue_ended).map(|path| {
         if started.send((path, is_recovered)).is_ok() {
             let _ = stopped.recv();
         }
@@ -142,13 +142,13 @@ impl Owner {
 
     fn start(
         &mut self,
-        bytes: u64,
+        shape: Shape,
         queues: Vec<Queue>,
         queue_ended: &Sender<()>,
     ) -> Result<PathBuf, UblkError> {
         let describe = |device: &mut UblkDev| {
-            device.tgt.dev_size = bytes;
-            device.tgt.params = parameters(bytes, device.dev_info.max_io_buf_bytes);
+            device.tgt.dev_size = shape.size_bytes;
+            device.tgt.params = parameters(shape, device.dev_info.max_io_buf_bytes);
             Ok(())
         };
         let device = UblkDev::new(self.control.get_name(), describe, &self.control);
@@ -222,18 +222,27 @@ fn join(thread: Thread) -> Result<(), UblkError> {
     thread.join().expect("a panic ends the process")
 }
 
-/// Non-rotational and with no volatile cache, so that the kernel completes flushes itself.
-fn parameters(bytes: u64, buffer_bytes: u32) -> sys::ublk_params {
-    let page_shift = PAGE_BYTES.ilog2().try_into().unwrap_or(u8::MAX);
+/// A firm volume has no volatile cache, so the kernel completes its flushes itself. For an origin,
+/// the kernel turns FUA into a flush, and zeroing into writes.
+fn parameters(shape: Shape, buffer_bytes: u32) -> sys::ublk_params {
+    let [page_shift, block_shift] =
+        [PAGE_BYTES.ilog2(), shape.block_bytes.ilog2()].map(|it| it.try_into().unwrap_or(u8::MAX));
+    // A read that starts within a page needs room for all of it.
+    let slack_bytes = if block_shift < page_shift { 1 << page_shift } else { 0 };
+    let (discards, attrs) = match shape.has_origin {
+        true => (0, sys::UBLK_ATTR_VOLATILE_CACHE),
+        false => (sys::UBLK_PARAM_TYPE_DISCARD, 0),
+    };
     sys::ublk_params {
-        types: sys::UBLK_PARAM_TYPE_BASIC | sys::UBLK_PARAM_TYPE_DISCARD,
+        types: sys::UBLK_PARAM_TYPE_BASIC | discards,
         basic: sys::ublk_param_basic {
-            logical_bs_shift: page_shift,
+            attrs,
+            logical_bs_shift: block_shift,
             physical_bs_shift: page_shift,
             io_min_shift: page_shift,
             io_opt_shift: page_shift,
-            max_sectors: buffer_bytes / SECTOR_BYTES,
-            dev_sectors: bytes / u64::from(SECTOR_BYTES),
+            max_sectors: (buffer_bytes - slack_bytes) / SECTOR_BYTES,
+            dev_sectors: shape.size_bytes / u64::from(SECTOR_BYTES),
             ..Default::default()
         },
         discard: sys::ublk_param_discard {

@@ -27,13 +27,15 @@ struct Slot {
     buffer: *const u8,
     /// What to tell the kernel if the tag's request succeeds.
     success: i32,
+    /// How far into the buffer the bytes of a read will be, and so must be moved down.
+    skip: usize,
 }
 
 impl<'a> Server<'a> {
     /// Asks the driver for a request on every tag.
     pub(crate) fn new(device: &'a UblkDev, number: u16, queue: Queue) -> Result<Self, UblkError> {
         let ring = Ring::new(device, number).map_err(failed_to("set up a ublk queue"))?;
-        let mut slots = [const { Slot { buffer: std::ptr::null(), success: 0 } }; _];
+        let mut slots = [const { Slot { buffer: std::ptr::null(), success: 0, skip: 0 } }; _];
         for (tag, slot) in (0..).zip(&mut slots) {
             slot.buffer = queue.buffer_address(tag);
             // SAFETY: the queue leaves a buffer alone until a command is submitted on its tag. The
@@ -56,13 +58,23 @@ impl<'a> Server<'a> {
             self.queue.relax();
             self.ring.wait(sleep)?;
             let is_readable = self.take_events()?;
+            let (mut ended, mut count) = ([(0, false); Queue::DEPTH as usize], 0);
             sleep = self.queue.turn(is_readable, |tag, result| {
-                let Slot { buffer, success } = self.slots[usize::from(tag)];
-                // SAFETY: the command has ended, so the queue has finished with the buffer.
-                unsafe { self.ring.commit(tag, buffer, result.map_or(-libc::EIO, |()| success)) };
+                ended[count] = (tag, result.is_ok());
+                count += 1;
             });
+            ended[..count].iter().for_each(|&(tag, is_done)| self.commit(tag, is_done));
         }
         Ok(())
+    }
+
+    fn commit(&mut self, tag: Tag, is_done: bool) {
+        let Slot { buffer, success, skip } = self.slots[usize::from(tag)];
+        if is_done && skip > 0 {
+            self.queue.buffer(tag).copy_within(skip..skip + success.unsigned_abs() as usize, 0);
+        }
+        // SAFETY: the command has ended, so the queue has finished with the buffer.
+        unsafe { self.ring.commit(tag, buffer, if is_done { success } else { -libc::EIO }) };
     }
 
     /// Returns whether the queue's descriptor is readable.
@@ -89,7 +101,8 @@ impl<'a> Server<'a> {
     fn accept(&mut self, tag: Tag, request: &sys::ublksrv_io_desc) {
         let slot = &mut self.slots[usize::from(tag)];
         match command(request) {
-            Ok(command) => {
+            Ok((command, skip)) => {
+                slot.skip = if command.op == Op::Read { skip.into() } else { 0 };
                 slot.success = request.nr_sectors.wrapping_mul(SECTOR_BYTES).cast_signed();
                 self.queue.submit(tag, command);
             }
@@ -99,19 +112,19 @@ impl<'a> Server<'a> {
     }
 }
 
-fn command(request: &sys::ublksrv_io_desc) -> Result<Command, i32> {
-    const PAGE_SECTORS: u64 = PAGE_BYTES as u64 / SECTOR_BYTES as u64;
+/// Also returns how far into its first page the request starts.
+fn command(request: &sys::ublksrv_io_desc) -> Result<(Command, u16), i32> {
+    const PAGE: u64 = PAGE_BYTES as u64;
+    let start = request.start_sector.wrapping_mul(SECTOR_BYTES.into());
+    let (skip, bytes) = ((start % PAGE) as u16, request.nr_sectors.wrapping_mul(SECTOR_BYTES));
+    let is_whole = skip == 0 && u64::from(bytes) % PAGE == 0;
     let op = match request.op_flags & 0xff {
         sys::UBLK_IO_OP_READ => Op::Read,
-        sys::UBLK_IO_OP_WRITE => Op::Write,
-        sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES => Op::Zero,
-        sys::UBLK_IO_OP_FLUSH => return Ok(Command { op: Op::Flush, pages: 0..0 }),
+        sys::UBLK_IO_OP_WRITE if is_whole => Op::Write,
+        sys::UBLK_IO_OP_WRITE => Op::WriteSectors { skip, bytes },
+        sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES if is_whole => Op::Zero,
+        sys::UBLK_IO_OP_FLUSH => return Ok((Command { op: Op::Flush, pages: 0..0 }, 0)),
         _ => return Err(libc::EOPNOTSUPP),
     };
-    let (start, sectors) = (request.start_sector, u64::from(request.nr_sectors));
-    if start % PAGE_SECTORS != 0 || sectors % PAGE_SECTORS != 0 {
-        return Err(libc::EINVAL);
-    }
-    let first = start / PAGE_SECTORS;
-    Ok(Command { op, pages: first..first + sectors / PAGE_SECTORS })
+    Ok((Command { op, pages: start / PAGE..(start + u64::from(bytes)).div_ceil(PAGE) }, skip))
 }

@@ -131,6 +131,12 @@ pub enum VolumeError {
     /// It is known, but does not answer.
     #[error("donor {0} does not answer. If it is dead for good, use `swapmeet forget {0}`")]
     DonorDown(Name),
+    /// A daemon has died and left its name on this host taken.
+    #[error(
+        "what was served here as {0} when its daemon died is not what is asked for now. Clear it \
+         away with `swapmeet detach {0} --force`"
+    )]
+    Uncleared(Name),
     /// The state file could not be made.
     #[error("cannot make the state file {0:?}: {1}. Give --run-dir a tmpfs with more room")]
     NoStateFile(PathBuf, io::Error),

@@ -63,7 +63,9 @@ impl Geometry {
     pub(crate) fn of(record: &Record) -> Option<Self> {
         let Layout::Mirrored { slab_bytes, copies } = record.layout;
         let geometry = Self::new(record.size_bytes, Some(slab_bytes), copies).ok()?;
-        (record.slabs.len() == geometry.slabs()).then_some(geometry)
+        (record.slabs.len() == geometry.slabs()
+            && record.vacant.iter().all(|&it| usize::from(it) < record.slabs.len()))
+        .then_some(geometry)
     }
 
     /// As a record has it.
@@ -71,7 +73,7 @@ impl Geometry {
         Layout::Mirrored { slab_bytes: self.slab_bytes(), copies: self.copies }
     }
 
-    /// The size that the volume offers.
+    /// The size of its device.
     pub fn bytes(&self) -> u64 {
         to_bytes(self.pages)
     }
@@ -95,6 +97,12 @@ impl Geometry {
 
     pub(crate) fn slab_of(&self, page: u64) -> usize {
         index(page >> self.slab_pages.trailing_zeros())
+    }
+
+    /// Those that have any of `bytes`.
+    pub(crate) fn slabs_of(&self, bytes: Range<u64>) -> Range<usize> {
+        index(bytes.start / self.slab_bytes())
+            ..index(bytes.end.div_ceil(self.slab_bytes())).min(self.slabs())
     }
 
     pub(crate) fn pages_of(&self, slab: usize) -> Range<u64> {

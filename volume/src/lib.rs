@@ -4,10 +4,12 @@
 //! all queues share, which copies to read or write, and the queue starts those transfers. Whatever
 //! may block (connecting, fencing, handing over) belongs to the [`Volume`], on the control thread.
 //! There the `steward` chooses donors for new copies, which `repair` fills.
-//! Volumes are made, found and deleted in a [`Pool`].
+//! Volumes are made, found and deleted in a [`Pool`]. A [`Cache`] has an engine and a steward of
+//! its own, behind the same kind of queue.
 
 #![forbid(unsafe_code)]
 
+mod cache;
 mod control;
 mod engine;
 mod error;
@@ -20,7 +22,8 @@ mod repair;
 mod status;
 mod steward;
 
-pub use control::{Serving, Volume};
+pub use cache::{Appetite, Cache, Origin, OriginError};
+pub use control::{Extent, Serving, Volume};
 pub use engine::{Command, IoError, Op};
 pub use error::VolumeError;
 pub use geometry::{Geometry, GeometryError};
@@ -29,14 +32,15 @@ pub use pool::{
     Access, DonorState, Grants, Locked, Outlook, Pool, PoolDonor, PoolStatus, PoolVolume, Spec,
     Stake, Takeover, Terms,
 };
-pub use queue::Queue;
-pub use status::{DonorStatus, State, Status};
+pub use queue::{Queue, Shape};
+pub use status::{CacheStatus, DonorStatus, State, Status};
 pub use swapmeet_transport::Tag;
 
 /// The state machines that a [`Volume`] drives, for a simulator to drive instead. Not stable.
 pub mod machines {
+    pub use crate::cache::{CacheSteward, Desk, Entry, Index, Job, Parts, Supplier, Work};
     pub use crate::lines::{Broken, Lines, QueueSpec};
-    pub use crate::map::{Copies, CopySet, DonorIndex, Location, Map, Slab};
+    pub use crate::map::{Copies, CopySet, DonorIndex, Location, Map, Slab, Tenure};
     pub use crate::repair::Repairer;
-    pub use crate::steward::{Ending, Notes, Obstacle, Steward, Task};
+    pub use crate::steward::{Ending, Notes, Obstacle, Steward, Stewardship, Task};
 }

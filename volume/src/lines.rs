@@ -5,9 +5,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use swapmeet_transport::{Buffers, Connection, Fault, Tag, Transfer};
+use swapmeet_transport::{Buffers, Connection, Fault, Memory, Tag, Transfer};
 
-use crate::engine::{self, Action, Command, Engine, IoError};
+use crate::engine::{Command, Engine, IoError};
 use crate::map::{DonorIndex, Map};
 
 /// How often every connection is polled, in case a wake-up was lost or a deadline has passed.
@@ -16,13 +16,49 @@ const IDLE_TICK: Duration = Duration::from_millis(500);
 
 /// Carries out what a queue's engine decides.
 pub struct Lines {
-    engine: Engine,
+    engine: Box<dyn Decider>,
     /// The donors that have one, in no order.
     connections: Vec<(DonorIndex, Box<dyn Connection>)>,
     broken: VecDeque<Broken>,
     /// The front end's while their tags are free.
     pub buffers: Buffers,
+    /// The most donors that it can have.
+    pub(crate) seats: usize,
     last_tick: Instant,
+}
+
+/// An engine: that of a firm volume, or that of a cache.
+pub(crate) trait Decider: Send {
+    /// # Panics
+    /// If the tag is in use.
+    fn submit(&mut self, tag: Tag, command: Command);
+    fn transfer_done(&mut self, tag: Tag, donor: DonorIndex);
+    fn link_up(&mut self, donor: DonorIndex, now: Instant);
+    /// Its transfers stay in flight until [`Self::link_halted`].
+    fn link_broke(&mut self, donor: DonorIndex, fault: Fault, now: Instant);
+    /// The broken link's transfers have failed, and their buffers are free.
+    fn link_halted(&mut self, donor: DonorIndex);
+    /// Takes every request as far as it can go. Returns how soon to call again even without news.
+    fn turn(
+        &mut self,
+        now: Instant,
+        buffers: &mut Buffers,
+        act: &mut dyn FnMut(Order),
+    ) -> Option<Duration>;
+    fn is_busy(&self) -> bool;
+    /// Whether anything has happened since the last call that should not wait for its next poll.
+    fn take_news_for_steward(&mut self) -> bool;
+    /// What its transfers use.
+    fn memory(&self, buffers: &Buffers) -> Memory {
+        buffers.memory()
+    }
+}
+
+/// What an engine wants done.
+pub(crate) enum Order {
+    /// With a donor whose link is up.
+    Start(DonorIndex, Transfer),
+    Finish(Tag, Result<(), IoError>),
 }
 
 /// A connection that must be halted. Call [`Lines::halted`] afterwards.
@@ -51,10 +87,20 @@ pub struct QueueSpec {
 impl Lines {
     /// It has no connections yet.
     pub fn new(map: Arc<Map>, spec: QueueSpec, now: Instant) -> io::Result<Self> {
+        Self::with(Box::new(Engine::new(map.clone(), spec)), map.seats(), spec, now)
+    }
+
+    pub(crate) fn with(
+        engine: Box<dyn Decider>,
+        seats: usize,
+        spec: QueueSpec,
+        now: Instant,
+    ) -> io::Result<Self> {
         Ok(Self {
-            connections: Vec::with_capacity(map.seats()),
-            broken: VecDeque::with_capacity(map.seats()),
-            engine: Engine::new(map, spec),
+            connections: Vec::with_capacity(seats),
+            broken: VecDeque::with_capacity(seats),
+            engine,
+            seats,
             buffers: Buffers::new(spec.tags, spec.buffer_bytes)?,
             last_tick: now,
         })
@@ -114,17 +160,13 @@ impl Lines {
                 self.poll(self.connections[place].0, now);
             }
         }
-        let retry = self.engine.advance(now, &mut self.buffers);
-        while let Some(action) = self.engine.next_action() {
-            match action {
-                Action::Finish { tag, result } => finish(tag, result),
-                Action::Transfer { tag, donor, direction, local, remote } => {
-                    let place = self.place_of(donor).expect("the link is up");
-                    let local = self.buffers.lend(tag, local);
-                    self.connections[place].1.start(Transfer { tag, direction, local, remote });
-                }
+        let retry = self.engine.turn(now, &mut self.buffers, &mut |order| match order {
+            Order::Finish(tag, result) => finish(tag, result),
+            Order::Start(donor, transfer) => {
+                let link = self.connections.iter_mut().find(|(connected, _)| *connected == donor);
+                link.expect("the link is up").1.start(transfer);
             }
-        }
+        });
         for place in (0..self.connections.len()).rev() {
             if let Err(fault) = self.connections[place].1.flush(now) {
                 self.break_off(self.connections[place].0, fault, now);
@@ -132,6 +174,14 @@ impl Lines {
         }
         let until_tick = self.last_tick + self.tick() - now;
         retry.map_or(until_tick, |retry| retry.min(until_tick))
+    }
+
+    pub(crate) fn memory(&self) -> Memory {
+        self.engine.memory(&self.buffers)
+    }
+
+    pub(crate) fn take_news_for_steward(&mut self) -> bool {
+        self.engine.take_news_for_steward()
     }
 
     /// Whether it has connections, and can send on all of them with no new kernel memory.
@@ -146,11 +196,5 @@ impl Lines {
 
     fn place_of(&self, donor: DonorIndex) -> Option<usize> {
         self.connections.iter().position(|(connected, _)| *connected == donor)
-    }
-}
-
-impl engine::Buffers for Buffers {
-    fn get(&mut self, tag: Tag) -> &mut [u8] {
-        self.get_mut(tag)
     }
 }

@@ -7,7 +7,6 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
@@ -18,8 +17,8 @@ use tokio::sync::oneshot;
 
 use crate::engine::{Command, IoError};
 use crate::geometry::index;
-use crate::lines::{Broken, Lines, QueueSpec};
-use crate::map::{DonorIndex, Map};
+use crate::lines::{Broken, Lines};
+use crate::map::DonorIndex;
 
 /// In `epoll`, connections go by their donor's index, and the mailbox by this.
 const MAILBOX: u64 = u64::MAX;
@@ -35,17 +34,26 @@ pub struct Queue {
     epoll: OwnedFd,
     mailbox: Mailbox,
     notices: Receiver<Notice>,
-    map: Arc<Map>,
     helpers: Helpers,
     /// Whether its thread has given up real-time scheduling.
     is_relaxed: bool,
 }
 
+/// What a front end tells its users of a volume.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    /// Its size.
+    pub size_bytes: u64,
+    /// The least that can be written on its own.
+    pub block_bytes: u32,
+    /// Whether it is a cache, so that flushing and zeroing take time.
+    pub has_origin: bool,
+}
+
 /// The threads that do what a queue may not wait for.
 #[derive(Clone)]
 pub(crate) struct Helpers {
-    /// It must have room for all the queue's connections.
-    pub(crate) halter: Sender<Halting>,
+    halter: Sender<Halting>,
     pub(crate) steward: Bell,
 }
 
@@ -57,10 +65,10 @@ pub(crate) struct Bell(pub(crate) Arc<OwnedFd>);
 pub(crate) type WayBack = oneshot::Sender<(Fault, Remains)>;
 
 /// A connection on its way to be halted.
-pub(crate) struct Halting {
-    pub(crate) broken: Broken,
-    pub(crate) keeper: Option<WayBack>,
-    pub(crate) mailbox: Mailbox,
+struct Halting {
+    broken: Broken,
+    keeper: Option<WayBack>,
+    mailbox: Mailbox,
 }
 
 /// What the control side tells a queue. For each donor they come in this order, over and over.
@@ -83,19 +91,18 @@ impl Queue {
     /// The most that one request may read or write.
     pub const BUFFER_BYTES: usize = 64 << 10;
 
-    pub(crate) fn new(map: Arc<Map>, spec: QueueSpec, helpers: Helpers) -> io::Result<Self> {
+    /// `bell` wakes it.
+    pub(crate) fn new(lines: Lines, bell: Bell, helpers: Helpers) -> io::Result<Self> {
         // A donor's notices cannot start a new round until the queue has read `Connected`.
-        let (sender, notices) = crossbeam_channel::bounded(4 * map.seats());
-        let bell = Bell::new()?;
+        let (sender, notices) = crossbeam_channel::bounded(4 * lines.seats);
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, &bell.0, epoll::EventData::new_u64(MAILBOX), epoll::EventFlags::IN)?;
         Ok(Self {
-            keepers: (0..map.seats()).map(|_| None).collect(),
-            lines: Lines::new(map.clone(), spec, Instant::now())?,
+            keepers: (0..lines.seats).map(|_| None).collect(),
+            lines,
             epoll,
             mailbox: Mailbox { notices: sender, bell },
             notices,
-            map,
             helpers,
             is_relaxed: false,
         })
@@ -106,7 +113,7 @@ impl Queue {
     }
 
     pub(crate) fn memory(&self) -> Memory {
-        self.lines.buffers.memory()
+        self.lines.memory()
     }
 
     /// Where a tag's buffer is. It is the queue's from the command's submission to its end, and
@@ -148,7 +155,7 @@ impl Queue {
             let (keeper, mailbox) = (self.keepers[broken.donor.0].take(), self.mailbox());
             let _ = self.helpers.halter.try_send(Halting { broken, keeper, mailbox });
         }
-        if self.map.has_dropped.load(Relaxed) && self.map.has_dropped.swap(false, Acquire) {
+        if self.lines.take_news_for_steward() {
             self.helpers.steward.ring();
         }
         sleep
@@ -211,6 +218,15 @@ impl AsFd for Queue {
     }
 }
 
+impl Helpers {
+    /// For queues that have at most so many `connections` between them.
+    pub(crate) fn start(connections: usize) -> io::Result<Self> {
+        let (halter, broken) = crossbeam_channel::bounded(connections);
+        harden::spawn("halter", || halt_all(broken))?;
+        Ok(Self { halter, steward: Bell::new()? })
+    }
+}
+
 impl Mailbox {
     /// Never blocks. A queue that has ended needs no notice.
     pub(crate) fn send(&self, notice: Notice) {
@@ -230,5 +246,17 @@ impl Bell {
 
     pub(crate) fn silence(&self) {
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+/// Halts the connections that queues give up, so that their requests can go to other copies.
+///
+/// It has a thread of its own and needs no new memory. Connecting does, and may have to wait for
+/// the very swap-out that a broken connection is holding up.
+fn halt_all(connections: Receiver<Halting>) {
+    for Halting { broken: Broken { donor, connection, fault }, keeper, mailbox } in connections {
+        let remains = connection.halt();
+        mailbox.send(Notice::Halted(donor));
+        let _ = keeper.map(|keeper| keeper.send((fault, remains)));
     }
 }

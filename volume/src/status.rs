@@ -1,13 +1,15 @@
 //! A volume's health, worked out from its map and its donors' reach.
 
 use std::fmt;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use swapmeet_protocol::{Bytes, Name};
 
+use crate::control::Shared;
 use crate::geometry::to_bytes;
-use crate::map::Map;
-use crate::steward::Obstacle;
+use crate::map::{CopySet, DonorIndex, Map, Tenure};
+use crate::steward::{Obstacle, Steward};
 
 /// How a volume is doing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -18,11 +20,13 @@ pub struct Status {
     pub reason: Option<String>,
     /// What it offers.
     pub size_bytes: u64,
+    /// What it could grow to.
+    pub max_bytes: u64,
     /// How many copies it should have.
     pub copies: u8,
     /// What donors hold for it, counting every copy.
     pub held_bytes: u64,
-    /// What has been written and not discarded.
+    /// What has been written and not discarded, or what a cache has in it.
     pub written_bytes: u64,
     /// What is left to copy.
     pub repair_bytes: u64,
@@ -32,6 +36,22 @@ pub struct Status {
     pub checksum_errors: u64,
     /// The donors that it uses.
     pub donors: Vec<DonorStatus>,
+    /// What only a cache has.
+    #[serde(flatten)]
+    pub cache: Option<CacheStatus>,
+}
+
+/// How a cache is doing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CacheStatus {
+    /// Pages that were read from donors.
+    pub hits: u64,
+    /// Pages that were read from the origin.
+    pub misses: u64,
+    /// What it would pay for more, in seconds of stall per second and GiB.
+    pub bid: f64,
+    /// The stall that it takes a miss to cause.
+    pub miss_cost_seconds: f64,
 }
 
 /// From best to worst.
@@ -64,8 +84,24 @@ pub struct DonorStatus {
 }
 
 impl Status {
+    pub(crate) fn of(shared: &Shared<Steward>) -> Self {
+        let steward = shared.steward.borrow();
+        let (map, mut held_bytes) = (&*steward.map, vec![0; steward.map.seats()]);
+        for (number, slab) in map.slabs().enumerate() {
+            for (_, copy) in slab.copies().each(CopySet::ALL) {
+                held_bytes[copy.donor.0] += map.geometry.bytes_of(number);
+            }
+        }
+        let describe = |(seat, donor, _): (DonorIndex, _, _)| {
+            shared.describe(seat, donor, held_bytes[seat.0], map.reach(seat).is_whole())
+        };
+        let donors =
+            steward.donors().filter(|&(_, _, is_listed)| is_listed).map(describe).collect();
+        Self::new(map, donors, steward.shortfall_bytes(), steward.obstacle(Instant::now()))
+    }
+
     /// No donor has room for `shortfall_bytes` of it.
-    pub(crate) fn new(
+    fn new(
         map: &Map,
         donors: Vec<DonorStatus>,
         shortfall_bytes: u64,
@@ -74,8 +110,11 @@ impl Status {
         let copies = map.geometry.copies();
         let (mut state, mut written_bytes, mut repair_bytes, mut lost_bytes) =
             (State::Healthy, 0, 0, 0);
-        let mut is_held_up = false;
-        for slab in map.slabs() {
+        let (mut is_held_up, mut size_bytes) = (false, 0);
+        for (number, slab) in
+            map.slabs().enumerate().filter(|it| it.1.copies().tenure == Tenure::Offered)
+        {
+            size_bytes += map.geometry.bytes_of(number);
             let (held, written) = (slab.copies(), to_bytes(slab.written_pages()));
             let usable = map.usable(&held).len();
             state = state.max(State::of_slab(held.current.len(), usable, copies));
@@ -98,7 +137,8 @@ impl Status {
         Self {
             state,
             reason,
-            size_bytes: map.geometry.bytes(),
+            size_bytes,
+            max_bytes: map.geometry.bytes(),
             copies,
             held_bytes: donors.iter().map(|donor| donor.held_bytes).sum(),
             written_bytes,
@@ -106,6 +146,7 @@ impl Status {
             lost_bytes,
             checksum_errors: map.checksum_errors(),
             donors,
+            cache: None,
         }
     }
 }

@@ -3,6 +3,7 @@
 //! Gossip passes only between donors that know each other's incarnation. They first learn it when
 //! they [meet](Membership::meet) over a control channel, which is also how a split pool heals.
 
+mod board;
 #[cfg(test)]
 mod tests;
 
@@ -16,7 +17,9 @@ use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use serde::{Deserialize, Serialize};
 use swapmeet_protocol::limits::MAX_MEMBERS;
-use swapmeet_protocol::{Identity, Key, Member, Name, Seal};
+use swapmeet_protocol::{Advert, Identity, Key, Member, Name, Seal};
+
+use self::board::Board;
 
 /// SWIM's timings grow with the logarithm of this, so one setting serves all likely pools.
 const TYPICAL_MEMBERS: NonZeroU32 = NonZeroU32::new(30).unwrap();
@@ -33,6 +36,8 @@ pub struct Membership {
     timers: BTreeMap<(Instant, u64), foca::Timer<Peer>>,
     timers_set: u64,
     seal: Seal,
+    board: Board,
+    rng: SmallRng,
 }
 
 /// A change in the pool.
@@ -64,6 +69,8 @@ impl Membership {
         let rng = SmallRng::seed_from_u64(u64::from_le_bytes(seed));
         Self {
             seal: Seal::new(key, identity.incarnation),
+            board: Board::default(),
+            rng: rng.clone(),
             swim: Foca::new(Peer { identity, epoch: 0 }, config, rng, PostcardCodec),
             output: AccumulatingRuntime::new(),
             timers: BTreeMap::new(),
@@ -111,12 +118,29 @@ impl Membership {
         self.set_timers(now);
     }
 
+    /// Takes `members` to be up and to know each other, and tells nobody. Only for simulators.
+    pub fn assume(&mut self, members: Vec<Member>, now: Instant) {
+        let peers =
+            members.into_iter().map(|Member { identity, epoch, .. }| Peer { identity, epoch });
+        let _ = self.swim.apply_many(peers.map(foca::Member::alive), false, &mut self.output);
+        self.set_timers(now);
+    }
+
     /// Takes in a datagram. One that is forged, replayed or garbled changes nothing.
     pub fn handle_datagram(&mut self, datagram: &[u8], now: Instant) {
-        if let Some(message) = self.seal.open(datagram) {
-            let _ = self.swim.handle_data(&message, &mut self.output);
+        if let Some(opened) = self.seal.open(datagram)
+            && let Ok((adverts, message)) = postcard::take_from_bytes(&opened)
+        {
+            self.board.hear(adverts, now);
+            let _ = self.swim.handle_data(message, &mut self.output);
             self.set_timers(now);
         }
+    }
+
+    /// Has gossip carry `own` from now on, and returns the cheapest that it has brought of late.
+    pub fn advertise(&mut self, own: Advert, now: Instant) -> Vec<Advert> {
+        self.board.own = Some(own);
+        self.board.adverts(now)
     }
 
     /// Does what has become due.
@@ -137,10 +161,16 @@ impl Membership {
         self.timers.first_key_value().map(|((due, _), _)| *due)
     }
 
-    /// The next datagram to send.
-    pub fn poll_datagram(&mut self) -> Option<(SocketAddr, Vec<u8>)> {
+    /// The next datagram to send: as many adverts as fit, and then a message of SWIM's.
+    pub fn poll_datagram(&mut self, now: Instant) -> Option<(SocketAddr, Vec<u8>)> {
         let (Peer { identity, .. }, message) = self.output.to_send()?;
-        Some((identity.address, self.seal.close(identity.incarnation, &message)))
+        let adverts = self.board.sample(&mut self.rng, now);
+        let mut encodings =
+            (0..=adverts.len()).rev().flat_map(|it| postcard::to_stdvec(&adverts[..it]));
+        let adverts =
+            encodings.find(|it| it.len() + message.len() <= MAX_GOSSIP_BYTES.get() + 1)?;
+        let datagram = self.seal.close(identity.incarnation, &[&adverts, &message[..]].concat());
+        Some((identity.address, datagram))
     }
 
     /// The next change to report.

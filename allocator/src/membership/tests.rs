@@ -68,7 +68,8 @@ impl Network {
     fn turn(&mut self, from: usize) {
         let Some(sender) = &mut self.donors[from] else { return };
         sender.handle_time(self.now);
-        for (to, datagram) in Vec::from_iter(std::iter::from_fn(|| sender.poll_datagram())) {
+        for (to, datagram) in Vec::from_iter(std::iter::from_fn(|| sender.poll_datagram(self.now)))
+        {
             let to = usize::from(to.port());
             let is_reachable = self.island.contains(&from) == self.island.contains(&to);
             if let Some(recipient) = &mut self.donors[to]

@@ -1,8 +1,9 @@
 //! Places a new volume's slabs, in three steps.
 //!
-//! 1. *Which donors.* All borrowers put the donors in the same ring, by a hash of their names, and
-//!    a volume takes the roomiest of the shortest arcs that it fits in. So only neighbours share a
-//!    slab, and a few machines that reboot together seldom have all the copies of anything.
+//! 1. *Which donors.* Only the cheapest that have room between them count. All borrowers put those
+//!    in the same ring, by a hash of their names, and a volume takes the roomiest of the shortest
+//!    arcs that it fits in. So only neighbours share a slab, and a few machines that reboot
+//!    together seldom have all the copies of anything.
 //! 2. *How much each.* One slab after another goes to the donor with the most room left, so that
 //!    donors of any sizes run out together. No zone gets more copies than it must.
 //! 3. *Which slabs.* The shares are laid end to end, zone by zone, and cut into one row for each
@@ -12,10 +13,13 @@
 mod tests;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
-use swapmeet_protocol::Name;
+use swapmeet_protocol::{Name, Price};
 use xxhash_rust::xxh64::xxh64;
+
+/// Copying a GiB stalls somebody for about a second, and should be paid back within ten minutes.
+const COST_OF_A_MOVE: f64 = 1.0 / 600.0;
 
 /// The room that one donor has.
 #[derive(Clone, Debug)]
@@ -28,6 +32,8 @@ pub struct Offer {
     pub free_slabs: u64,
     /// It is in the borrower's zone, and gets only what fits nowhere else.
     pub is_last_resort: bool,
+    /// What a GiB is worth to its own host.
+    pub ask: Price,
 }
 
 /// Where a volume's slabs go.
@@ -72,7 +78,7 @@ pub fn place(offers: &[Offer], slabs: u64, copies: usize) -> Result<Placement, P
     let preferred: Vec<_> = ring.iter().copied().filter(|&it| !offers[it].is_last_resort).collect();
     for per_zone in 1..=copies as u64 {
         let (attempt, shares_zones) = (Attempt { offers, slabs, copies, per_zone }, per_zone > 1);
-        if let Some(donors) = attempt.best_arc(&preferred).or_else(|| attempt.best_arc(&ring)) {
+        if let Some(donors) = attempt.cheapest(&preferred).or_else(|| attempt.cheapest(&ring)) {
             return Ok(Placement { slabs: attempt.cut(attempt.shares(&donors)), shares_zones });
         }
     }
@@ -89,12 +95,39 @@ pub fn place_copy<'a, T>(
 ) -> Option<T> {
     let rank = |(_, offer, is_in_use): &(T, &Offer, bool)| {
         let sharers = zones.iter().filter(|&&zone| *zone == offer.zone).count();
-        (Reverse(sharers), !offer.is_last_resort, *is_in_use, offer.free_slabs)
+        (
+            Reverse(sharers),
+            !offer.is_last_resort,
+            Reverse(offer.tier()),
+            *is_in_use,
+            offer.free_slabs,
+        )
     };
     offers.into_iter().filter(|(_, offer, _)| offer.free_slabs > 0).max_by_key(rank).map(|it| it.0)
 }
 
+/// Whether a firm slab should go `from` a donor with one ask `to` one with another.
+pub fn is_worth_moving(from: Price, to: Price) -> bool {
+    from.seconds() > to.with_margin().seconds() + COST_OF_A_MOVE
+}
+
+impl Offer {
+    /// Donors whose asks are too close to move a slab for count as equals.
+    fn tier(&self) -> u32 {
+        let bounds = std::iter::successors(Some(COST_OF_A_MOVE), |bound| Some(bound * 1.5));
+        (0..).zip(bounds).find(|&(_, bound)| self.ask.seconds() < bound).map_or(0, |it| it.0)
+    }
+}
+
 impl Attempt<'_> {
+    fn cheapest(&self, ring: &[usize]) -> Option<Vec<usize>> {
+        let tiers = BTreeSet::from_iter(ring.iter().map(|&donor| self.offers[donor].tier()));
+        let up_to = |tier| {
+            Vec::from_iter(ring.iter().copied().filter(|&it| self.offers[it].tier() <= tier))
+        };
+        tiers.into_iter().find_map(|tier| self.best_arc(&up_to(tier)))
+    }
+
     fn best_arc(&self, ring: &[usize]) -> Option<Vec<usize>> {
         let arc = |start| ring.iter().copied().cycle().skip(start).take(ring.len());
         // One donor more than it takes lets the shares even out. With one copy it only adds risk.

@@ -11,6 +11,7 @@ fn offers(rooms: impl IntoIterator<Item = (impl AsRef<str>, u64)>) -> Vec<Offer>
         zone: Name::lossy(zone.as_ref()),
         free_slabs,
         is_last_resort: zone.as_ref() == "own",
+        ask: Price::ZERO,
     });
     offers.collect()
 }
@@ -136,4 +137,18 @@ fn whatever_can_fit_does_and_a_refusal_says_how_much_that_is() {
         let refusal = PlacementError::TooSmall { room_slabs: most };
         assert_eq!(place(&pool, most + rng.u64(1..99), copies), Err(refusal));
     }
+}
+
+#[test]
+fn the_cheapest_donors_that_have_room_are_used_evenly() {
+    let mut offers = hosts([100; 5]);
+    for (offer, ask) in offers.iter_mut().zip([0.9, 0.0, 0.05, 0.0001, 0.0]) {
+        offer.ask = Price::new(ask);
+    }
+    for (slabs, shares) in [(90, [0, 60, 0, 60, 60]), (160, [0, 80, 80, 80, 80])] {
+        let placement = place(&offers, slabs, 2).unwrap();
+        assert_eq!([0, 1, 2, 3, 4].map(|donor| held(&placement, donor)), shares);
+    }
+    let others = [0, 2].map(|donor| (donor, &offers[donor], donor == 0));
+    assert_eq!(place_copy(others, &[]), Some(2));
 }

@@ -6,9 +6,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use swapmeet_protocol::limits::{DEAD_SILENCE, MAX_SLABS, PAGE_BYTES, SLAB_BYTES};
+use swapmeet_allocator::Reserves;
+use swapmeet_protocol::limits::{
+    CACHE_SLAB_BYTES, DEAD_SILENCE, MAX_CACHE_SLABS, MAX_SLABS, PAGE_BYTES, SLAB_BYTES,
+};
 use swapmeet_protocol::{
-    Account, Bytes, Incarnation, Kind, Listing, Name, Record, Refusal, Region, Serial,
+    Account, Bytes, Demand, Incarnation, Kind, Listing, Name, Price, Record, Refusal, Region,
+    Serial,
 };
 
 use super::{Premises, SessionId};
@@ -17,6 +21,7 @@ use super::{Premises, SessionId};
 const TABLE_SLACK_BYTES: u64 = 64;
 /// For a volume that has no slab here.
 const ABANDON_AFTER: Duration = Duration::from_secs(60);
+const DEMAND_LIFETIME: Duration = Duration::from_secs(3);
 
 pub(super) struct Holding<P: Premises> {
     pub(super) gate: P::Gate,
@@ -35,6 +40,9 @@ pub(super) struct Holding<P: Premises> {
     /// The session whose end frees it, until it is committed.
     opened_by: Option<SessionId>,
     locked_by: Option<SessionId>,
+    /// Those of a cache.
+    reserves: Reserves,
+    demand: Option<Demand>,
 }
 
 struct Place<S> {
@@ -59,6 +67,8 @@ impl<P: Premises> Holding<P> {
             renewed_by: None,
             opened_by: Some(session),
             locked_by: None,
+            reserves: Reserves::default(),
+            demand: None,
         }
     }
 
@@ -71,7 +81,8 @@ impl<P: Premises> Holding<P> {
     }
 
     pub(super) fn listing(&self) -> Option<Listing> {
-        let record = self.record.as_ref().filter(|_| self.opened_by.is_none())?;
+        let record =
+            self.record.as_ref().filter(|_| self.opened_by.is_none() || self.is_cache())?;
         let &Record { volume, ref name, kind, sequence, .. } = record;
         Some(Listing { volume, name: name.clone(), kind, sequence, host: record.host.clone() })
     }
@@ -83,10 +94,12 @@ impl<P: Premises> Holding<P> {
         bytes: u64,
         sequence: Serial,
     ) -> Result<Option<Region>, Refusal> {
-        let is_slab =
-            (1..=*SLAB_BYTES.end()).contains(&bytes) && bytes.is_multiple_of(PAGE_BYTES as u64);
+        let (sizes, slabs) = match self.is_cache() {
+            true => (CACHE_SLAB_BYTES..=CACHE_SLAB_BYTES, MAX_CACHE_SLABS),
+            false => (1..=*SLAB_BYTES.end(), MAX_SLABS),
+        };
         self.check_claim(sequence)?;
-        if !is_slab || slab >= MAX_SLABS {
+        if !sizes.contains(&bytes) || !bytes.is_multiple_of(PAGE_BYTES as u64) || slab >= slabs {
             return Err(Refusal::Invalid);
         } else if self.record.as_ref().is_some_and(|record| sequence < record.sequence) {
             return Err(Refusal::Outdated);
@@ -134,7 +147,7 @@ impl<P: Premises> Holding<P> {
     /// Takes a later record. The same one may come again, if its answer was lost.
     pub(super) fn store(&mut self, record: Record) -> Result<(), Refusal> {
         self.check_claim(record.sequence)?;
-        if !record.is_sound() {
+        if !record.is_sound() || record.kind == Kind::Cache || self.is_cache() {
             return Err(Refusal::Invalid);
         } else if self
             .record
@@ -155,10 +168,7 @@ impl<P: Premises> Holding<P> {
     /// Gives up the slabs that were granted before the record was made, except those `kept`.
     pub(super) fn free_all_but(&mut self, kept: &BTreeSet<u32>) -> Vec<P::Slab> {
         let sequence = self.record.as_ref().map(|record| record.sequence).unwrap_or_default();
-        let freed =
-            self.slabs.extract_if(.., |slab, it| it.sequence < sequence && !kept.contains(slab));
-        let freed = freed.map(|(_, place)| place).inspect(|place| self.bytes -= place.bytes);
-        freed.filter_map(Place::into_slab).collect()
+        self.free_if(|slab, place| place.sequence < sequence && !kept.contains(&slab))
     }
 
     pub(super) fn commit(&mut self) -> Result<(), Refusal> {
@@ -208,9 +218,54 @@ impl<P: Premises> Holding<P> {
         Ok(self)
     }
 
-    pub(super) fn renew(&mut self, session: SessionId, generation: Serial) -> Result<(), Refusal> {
-        self.hear(generation)?.renewed_by = Some(session);
+    pub(super) fn renew(
+        &mut self,
+        session: SessionId,
+        generation: Serial,
+        demand: Option<Demand>,
+    ) -> Result<(), Refusal> {
+        self.hear(generation)?;
+        (self.renewed_by, self.demand) = (Some(session), demand);
         Ok(())
+    }
+
+    /// Returns those of `kept` that are not here, and the slabs that are here and not among them.
+    pub(super) fn trade(
+        &mut self,
+        session: SessionId,
+        cache: Record,
+        mut kept: Vec<u32>,
+        reserves: Vec<Price>,
+    ) -> Result<(Vec<u32>, Vec<P::Slab>), Refusal> {
+        let is_fit = self.is_cache() || self.record.is_none() && self.slabs.is_empty();
+        if !is_fit || self.opened_by > Some(session) {
+            return Err(Refusal::Outdated);
+        }
+        (self.record, self.opened_by, self.silence) = (Some(cache), Some(session), Duration::ZERO);
+        kept.sort_unstable();
+        let freed = self.free_if(|slab, _| kept.binary_search(&slab).is_err());
+        kept.retain(|slab| !self.slabs.contains_key(slab));
+        // It named its prices before it knew of these.
+        self.reserves = Reserves::new(reserves);
+        kept.iter().for_each(|_| self.reserves.sell());
+        Ok((kept, freed))
+    }
+
+    /// The least bid that wins one of its slabs, if it is a cache and has any.
+    pub(super) fn price(&self) -> Option<Price> {
+        let has_one = self.is_cache() && self.slabs.values().any(|place| place.memory.is_ok());
+        has_one.then(|| self.reserves.price())
+    }
+
+    pub(super) fn revoke(&mut self) -> Option<P::Slab> {
+        let (&last, _) = self.slabs.iter().rfind(|(_, place)| place.memory.is_ok())?;
+        self.reserves.sell();
+        self.bytes -= CACHE_SLAB_BYTES;
+        self.slabs.remove(&last)?.into_slab()
+    }
+
+    pub(super) fn demand(&self) -> Option<Demand> {
+        self.demand.filter(|_| self.silence < DEMAND_LIFETIME)
     }
 
     pub(super) fn save_checksums(&mut self, slab: u32, table: Vec<u8>) -> Result<(), Refusal> {
@@ -235,6 +290,18 @@ impl<P: Premises> Holding<P> {
 
     pub(super) fn pass(&mut self, time: Duration) {
         self.silence = self.silence.saturating_add(time);
+        if self.is_cache() && self.silence >= DEAD_SILENCE {
+            self.reserves = Reserves::abandoned();
+        }
+    }
+
+    pub(super) fn is_cache(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| record.kind == Kind::Cache)
+    }
+
+    /// Whether its memory can be taken without being moved.
+    pub(super) fn is_soft(&self) -> bool {
+        self.is_cache() || self.is_expired()
     }
 
     pub(super) fn is_expired(&self) -> bool {
@@ -259,10 +326,16 @@ impl<P: Premises> Holding<P> {
     /// Returns its memory, once its holder is cut off (G7).
     pub(super) fn into_slabs(self) -> impl Iterator<Item = P::Slab> {
         P::fence(&self.gate);
-        if let Some(record) = &self.record {
+        if let Some(record) = self.record.as_ref().filter(|_| self.bytes > 0) {
             log::info!("took {} back from {}", Bytes(self.bytes), record.name);
         }
         self.slabs.into_values().filter_map(Place::into_slab)
+    }
+
+    fn free_if(&mut self, is_doomed: impl Fn(u32, &Place<P::Slab>) -> bool) -> Vec<P::Slab> {
+        let freed = self.slabs.extract_if(.., |&slab, place| is_doomed(slab, place));
+        let freed = freed.map(|(_, place)| place).inspect(|place| self.bytes -= place.bytes);
+        freed.filter_map(Place::into_slab).collect()
     }
 
     fn swap(&self) -> Option<&Record> {

@@ -3,17 +3,18 @@
 //! It does no I/O and reads no clock. Gates and memory are made by its [`Premises`] and its caller.
 
 mod holding;
+mod market;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
-use std::time::Duration;
 
+use swapmeet_allocator::Ask;
 use swapmeet_protocol::limits::{MAX_DELETED, MAX_QUEUES, MAX_VOLUMES};
 use swapmeet_protocol::{
-    Bytes, DonorInfo, Duty, Identity, Incarnation, Kind, Listing, Name, Record, Refusal, Region,
-    Reply, Request, Serial, Ticket, VolumeId,
+    Advert, Bytes, DonorInfo, Duty, Identity, Incarnation, Kind, Listing, Name, Price, Record,
+    Refusal, Region, Reply, Request, Serial, Ticket, VolumeId,
 };
 
 use self::holding::Holding;
@@ -38,8 +39,8 @@ pub trait Premises {
     fn admit(gate: &Self::Gate, queue: u16) -> Ticket;
     /// Fences every connection.
     fn fence(gate: &Self::Gate);
-    /// How much more memory the host could give now.
-    fn spare_bytes(&self) -> u64;
+    /// How much more memory the host could give now, or if negative, how far it is below its floor.
+    fn spare_bytes(&self) -> i64;
     /// Checks that the host could ever lend this much.
     fn check_limit(&self, lend_bytes: u64) -> Result<(), Refusal>;
 }
@@ -58,6 +59,8 @@ pub struct Ledger<P: Premises> {
     identity: Identity,
     lend_bytes: u64,
     duty: Duty,
+    ask: Ask,
+    leads: Vec<Advert>,
     volumes: BTreeMap<VolumeId, Holding<P>>,
     /// The name that each session is creating a volume under.
     names: BTreeMap<SessionId, Name>,
@@ -80,6 +83,8 @@ impl<P: Premises> Ledger<P> {
             identity,
             lend_bytes,
             duty: Duty::Lending,
+            ask: Ask::default(),
+            leads: Vec::new(),
             volumes: BTreeMap::new(),
             names: BTreeMap::new(),
             lending: BTreeMap::new(),
@@ -94,8 +99,8 @@ impl<P: Premises> Ledger<P> {
     pub fn handle(&mut self, session: SessionId, request: Request) -> Result<Step<'_, P>, Refusal> {
         let done = |()| Reply::Done;
         let reply = match request {
-            Request::Grant { volume, slab, bytes, sequence } => {
-                return self.grant(session, volume, slab, bytes, sequence);
+            Request::Grant { volume, slab, bytes, sequence, bid } => {
+                return self.grant(session, volume, slab, bytes, sequence, bid);
             }
             Request::Describe => Ok(Reply::Donor(self.describe())),
             Request::Meet(_) | Request::Connect { queue: QUEUES_WITH_REPAIR.., .. } => {
@@ -119,8 +124,8 @@ impl<P: Premises> Ledger<P> {
             }
             Request::Release(volume) => self.release(volume).map(done),
             Request::Enlist(record) => self.enlist(session, record).map(done),
-            Request::Renew { volume, generation } => {
-                self.get(volume)?.renew(session, generation)?;
+            Request::Renew { volume, generation, demand } => {
+                self.get(volume)?.renew(session, generation, demand)?;
                 Ok(Reply::Donor(self.describe()))
             }
             Request::Reclaim(volume) if !self.get(volume)?.is_reclaimable() => Err(Refusal::Busy),
@@ -133,6 +138,7 @@ impl<P: Premises> Ledger<P> {
             }
             Request::Delete(volume) => Ok(self.delete(volume)),
             Request::Deleted(volumes) => Ok(Reply::Deleted(self.learn_deleted(volumes))),
+            Request::Trade { cache, kept, reserves } => self.trade(session, cache, kept, reserves),
         };
         reply.map(|reply| Step::Reply(reply.into()))
     }
@@ -152,14 +158,6 @@ impl<P: Premises> Ledger<P> {
         let _ = self.settle(session, Err(Refusal::Invalid));
         self.names.remove(&session);
         self.release_if(|holding| holding.ends_with(session));
-    }
-
-    /// So much time has passed in which borrowers could have been heard.
-    pub fn pass(&mut self, time: Duration) {
-        let is_needed = self.duty != Duty::Lending || self.held_bytes() > self.lend_bytes;
-        self.volumes.values_mut().for_each(|holding| holding.pass(time));
-        let donor = self.identity.incarnation;
-        self.release_if(|holding| holding.is_abandoned(donor) || is_needed && holding.is_expired());
     }
 
     /// Frees `volumes`, which another knows to be deleted, and returns all that this donor does.
@@ -197,26 +195,6 @@ impl<P: Premises> Ledger<P> {
     /// What it has lent.
     pub fn held_bytes(&self) -> u64 {
         self.volumes.values().map(Holding::bytes).sum()
-    }
-
-    /// Its account of itself.
-    pub fn describe(&self) -> DonorInfo {
-        let expired = self.volumes.values().filter(|holding| holding.is_expired());
-        DonorInfo {
-            identity: self.identity.clone(),
-            duty: self.duty,
-            lend_bytes: self.lend_bytes,
-            held_bytes: self.held_bytes(),
-            free_bytes: self.free_bytes(expired.map(Holding::bytes).sum()),
-            forgotten: self.forgotten.iter().copied().collect(),
-        }
-    }
-
-    /// What could be lent if `regained_bytes` were freed first.
-    fn free_bytes(&self, regained_bytes: u64) -> u64 {
-        let allowed = (self.lend_bytes + regained_bytes).saturating_sub(self.held_bytes());
-        let spare = self.premises.spare_bytes().saturating_add(regained_bytes);
-        if self.duty == Duty::Lending { allowed.min(spare) } else { 0 }
     }
 
     fn get(&mut self, volume: VolumeId) -> Result<&mut Holding<P>, Refusal> {
@@ -266,7 +244,25 @@ impl<P: Premises> Ledger<P> {
         self.get(volume)?.commit()
     }
 
-    /// Memory whose lease has run out is taken only now, when there is no other (G5).
+    fn trade(
+        &mut self,
+        session: SessionId,
+        cache: Record,
+        kept: Vec<u32>,
+        reserves: Vec<Price>,
+    ) -> Result<Reply, Refusal> {
+        let volume = cache.volume;
+        if cache.kind != Kind::Cache || !cache.is_sound() {
+            return Err(Refusal::Invalid);
+        } else if !self.volumes.contains_key(&volume) {
+            self.open(session, volume)?;
+        }
+        let (lost, freed) = self.get(volume)?.trade(session, cache, kept, reserves)?;
+        self.freed.extend(freed);
+        let (price, _) = self.offer(self.premises.spare_bytes(), Some(volume));
+        Ok(Reply::Traded { donor: DonorInfo { price, ..self.describe() }, lost })
+    }
+
     fn grant(
         &mut self,
         session: SessionId,
@@ -274,20 +270,16 @@ impl<P: Premises> Ledger<P> {
         slab: u32,
         bytes: u64,
         sequence: Serial,
+        bid: Price,
     ) -> Result<Step<'_, P>, Refusal> {
         if let Some(region) = self.get(volume)?.regrant(slab, bytes, sequence)? {
             return Ok(Step::Reply(Reply::Granted(region).into()));
         }
-        let free_bytes = self.describe().free_bytes;
-        if bytes > free_bytes {
-            return Err(Refusal::Full { free_bytes });
+        if self.get(volume)?.is_cache() {
+            self.auction(volume, bid)?;
+        } else {
+            self.make_room(volume, bytes, bid)?;
         }
-        let mut short_bytes = bytes.saturating_sub(self.free_bytes(0));
-        self.release_if(|holding| {
-            let is_taken = short_bytes > 0 && holding.is_expired();
-            short_bytes -= if is_taken { holding.bytes().min(short_bytes) } else { 0 };
-            is_taken
-        });
         self.lending.insert(session, (volume, slab));
         let holding = self.get(volume)?;
         holding.reserve(session, slab, bytes, sequence);

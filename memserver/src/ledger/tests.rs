@@ -1,4 +1,5 @@
 use std::cell::Cell;
+use std::time::Duration;
 
 use swapmeet_protocol::limits::MAX_SLABS;
 use swapmeet_protocol::{Host, Layout, SlabCopy, Token};
@@ -15,7 +16,7 @@ const THIRD: SessionId = SessionId(3);
 const DONE: Result<Reply, Refusal> = Ok(Reply::Done);
 
 /// Its gates count how often they are fenced.
-struct Spare(u64);
+struct Spare(i64);
 
 impl Premises for Spare {
     type Gate = Cell<u32>;
@@ -37,7 +38,7 @@ impl Premises for Spare {
         gate.update(|fences| fences + 1);
     }
 
-    fn spare_bytes(&self) -> u64 {
+    fn spare_bytes(&self) -> i64 {
         self.0
     }
 
@@ -49,7 +50,7 @@ impl Premises for Spare {
 impl Ledger<Spare> {
     /// It lends 6 MiB. The first session has made A with `record`, and the second has opened B.
     fn with(record: Record) -> Self {
-        let mut ledger = Self::new(Spare(u64::MAX), identity(), 6 * MIB);
+        let mut ledger = Self::new(Spare(i64::MAX), identity(), 6 * MIB);
         assert_eq!(ledger.ask(FIRST, Request::Enlist(record)), DONE);
         assert_eq!(ledger.ask(SECOND, Request::Open(B)), DONE);
         ledger
@@ -69,8 +70,17 @@ impl Ledger<Spare> {
         mib: u64,
         sequence: u64,
     ) -> Result<(), Refusal> {
-        self.ask(THIRD, Request::Grant { volume, slab, bytes: mib * MIB, sequence: step(sequence) })
-            .map(drop)
+        self.ask(
+            THIRD,
+            Request::Grant {
+                volume,
+                slab,
+                bytes: mib * MIB,
+                sequence: step(sequence),
+                bid: Price::FIRM,
+            },
+        )
+        .map(drop)
     }
 
     /// How often A has been fenced after the request, if that is not refused.
@@ -96,6 +106,8 @@ fn record(sequence: u64, generation: u64, slabs: usize) -> Record {
         name: Name::lossy("db"),
         kind: Kind::Named,
         size_bytes: 16 * MIB,
+        base_bytes: 16 * MIB,
+        vacant: Vec::new(),
         layout: Layout::Mirrored { slab_bytes: 2 * MIB, copies: 1 },
         lease: Some(HOUR),
         sequence: step(sequence),
@@ -115,13 +127,22 @@ fn slabs_that_are_still_being_made_count_against_the_limit() {
     let mut ledger = Ledger::with(record(0, 0, 0));
     assert!(
         ledger
-            .handle(FIRST, Request::Grant { volume: A, slab: 0, bytes: 4 * MIB, sequence: step(0) })
+            .handle(
+                FIRST,
+                Request::Grant {
+                    volume: A,
+                    slab: 0,
+                    bytes: 4 * MIB,
+                    sequence: step(0),
+                    bid: Price::FIRM
+                }
+            )
             .is_ok()
     );
     assert_eq!(ledger.lend(B, 0, 4, 0), Err(Refusal::Full { free_bytes: 2 * MIB }));
     assert_eq!(ledger.settle(FIRST, Err(Refusal::Busy)), Err(Refusal::Busy));
     assert_eq!(ledger.lend(B, 0, 4, 0), Ok(()));
-    ledger.premises.0 = MIB;
+    ledger.premises.0 = MIB.cast_signed();
     assert_eq!(ledger.lend(B, 1, 2, 0), Err(Refusal::Full { free_bytes: MIB }));
 }
 
@@ -129,8 +150,10 @@ fn slabs_that_are_still_being_made_count_against_the_limit() {
 fn requests_outside_the_limits_change_nothing() {
     let mut ledger = Ledger::with(record(0, 0, 0));
     ledger.lend(A, 0, 1, 0).unwrap();
-    let grants = [(0, 2 * MIB), (1, 0), (1, 100), (1, u64::MAX), (MAX_SLABS, MIB)]
-        .map(|(slab, bytes)| Request::Grant { volume: A, slab, bytes, sequence: step(0) });
+    let grants =
+        [(0, 2 * MIB), (1, 0), (1, 100), (1, u64::MAX), (MAX_SLABS, MIB)].map(|(slab, bytes)| {
+            Request::Grant { volume: A, slab, bytes, sequence: step(0), bid: Price::FIRM }
+        });
     let saves = [(1, 8), (0, 2000)].map(|(slab, bytes)| Request::SaveChecksums {
         volume: A,
         generation: step(0),
@@ -199,7 +222,8 @@ fn a_writer_is_fenced_by_its_successors_and_stays_so_however_far_it_counts() {
     ] {
         assert_eq!(ledger.fences_after(request.clone()), fences, "{request:?}");
     }
-    let grant = Request::Grant { volume: A, slab: 0, bytes: MIB, sequence: step(99) };
+    let grant =
+        Request::Grant { volume: A, slab: 0, bytes: MIB, sequence: step(99), bid: Price::FIRM };
     for request in [connect(step(99)), Request::Store(record(99, 99, 0)), grant] {
         assert_eq!(ledger.ask(THIRD, request), Err(Refusal::TakenOver(Name::lossy("node8"))));
     }
@@ -254,7 +278,9 @@ fn swap_is_taken_only_after_its_lease_and_only_when_the_room_is_needed() {
     let mut ledger = Ledger::with(Record { kind: Kind::Swap, ..record(0, 0, 0) });
     ledger.lend(A, 0, 4, 0).unwrap();
     ledger.pass(HOUR);
-    assert!(ledger.ask(FIRST, Request::Renew { volume: A, generation: step(0) }).is_ok());
+    assert!(
+        ledger.ask(FIRST, Request::Renew { volume: A, generation: step(0), demand: None }).is_ok()
+    );
     assert_eq!(ledger.ask(FIRST, Request::Reclaim(A)), Err(Refusal::Busy));
     ledger.pass(HOUR);
     assert!(ledger.lend(B, 0, 4, 0).is_err());
@@ -273,5 +299,93 @@ fn a_named_volume_and_swap_without_a_lease_are_never_taken() {
         ledger.stop();
         ledger.pass(1000 * HOUR);
         assert_eq!(ledger.held_bytes(), 4 * MIB);
+    }
+}
+
+mod market {
+    use swapmeet_allocator::Strain;
+    use swapmeet_protocol::Demand;
+
+    use super::*;
+
+    const CHEAP: VolumeId = VolumeId([3; 16]);
+    const DEAR: VolumeId = VolumeId([4; 16]);
+
+    impl Ledger<Spare> {
+        /// It is full. The cheap cache has slabs 0 and 1, worth 4 and 2, and the dear one slab 0.
+        fn with_caches() -> Self {
+            let mut ledger = Self::with(record(0, 0, 0));
+            for (cache, reserves) in [(CHEAP, &[2.0, 4.0][..]), (DEAR, &[10.0])] {
+                ledger.trade_as(cache, &[]);
+                (0..).zip(reserves).for_each(|(slab, _)| assert!(ledger.wins(cache, slab, 1e-9)));
+                ledger.trade_as(cache, reserves);
+            }
+            ledger
+        }
+
+        /// Claims a slab for each of `reserves`, and returns those that it has lost.
+        fn trade_as(&mut self, volume: VolumeId, reserves: &[f64]) -> Vec<u32> {
+            let (witnesses, donors, lease) = Default::default();
+            let like = record(0, 0, 0);
+            let cache = Record { volume, kind: Kind::Cache, witnesses, donors, lease, ..like };
+            let (kept, reserves) = (0..).zip(reserves.iter().map(|&it| Price::new(it))).unzip();
+            match self.ask(THIRD, Request::Trade { cache, kept, reserves }) {
+                Ok(Reply::Traded { lost, .. }) => lost,
+                other => panic!("{other:?}"),
+            }
+        }
+
+        fn wins(&mut self, volume: VolumeId, slab: u32, bid: f64) -> bool {
+            let (bytes, sequence, bid) = (2 * MIB, step(0), Price::new(bid));
+            self.ask(THIRD, Request::Grant { volume, slab, bytes, sequence, bid }).is_ok()
+        }
+
+        fn cache_slabs(&self) -> [u64; 2] {
+            [CHEAP, DEAR].map(|cache| self.volumes[&cache].bytes() / (2 * MIB))
+        }
+    }
+
+    #[test]
+    fn a_bid_wins_the_cheapest_slab_only_by_a_clear_margin() {
+        let mut ledger = Ledger::with_caches();
+        let wins = [2.9, 3.1, 3.1]
+            .map(|bid| ledger.wins(DEAR, 1 + u32::from(ledger.cache_slabs()[1] > 1), bid));
+        assert_eq!((wins, ledger.cache_slabs()), ([false, true, false], [1, 2]));
+        assert_eq!(ledger.trade_as(CHEAP, &[2.0, 4.0]), [1]);
+    }
+
+    #[test]
+    fn a_firm_slab_displaces_the_cheapest_cache_and_no_cache_gets_it_back() {
+        let mut ledger = Ledger::with_caches();
+        assert_eq!((ledger.lend(A, 0, 4, 0), ledger.cache_slabs()), (Ok(()), [0, 1]));
+        assert!(!ledger.wins(DEAR, 1, 1e9));
+    }
+
+    #[test]
+    fn below_its_floor_a_donor_takes_caches_slabs_and_only_asks_for_firm_ones() {
+        let mut ledger = Ledger::with_caches();
+        ledger.lend(A, 0, 2, 0).unwrap();
+        ledger.premises.0 = -1;
+        ledger.pass(Duration::ZERO);
+        assert_eq!(ledger.cache_slabs(), [0, 1]);
+        ledger.pass(Duration::ZERO);
+        let DonorInfo { held_bytes, excess_bytes, ask, .. } = ledger.describe();
+        assert_eq!((held_bytes, excess_bytes, ask), (2 * MIB, 1, Price::FIRM));
+    }
+
+    #[test]
+    fn a_host_that_refaults_outbids_only_the_caches_that_would_lose_less() {
+        let (mut ledger, time) = (Ledger::with_caches(), Duration::from_secs(1));
+        let strain = Strain { time, refaults: 10_000, own_bytes: 256 * MIB, ..Strain::default() };
+        (0..20).for_each(|_| ledger.sense(strain));
+        assert_eq!(ledger.cache_slabs(), [1, 1]);
+    }
+
+    #[test]
+    fn room_that_swap_is_waiting_for_goes_to_no_lower_bid() {
+        let mut ledger = Ledger::with(record(0, 0, 0));
+        let demand = Some(Demand { bid: Price::new(5.0), bytes: 6 * MIB });
+        ledger.ask(FIRST, Request::Renew { volume: A, generation: step(0), demand }).unwrap();
+        assert_eq!([4.0, 6.0].map(|bid| ledger.wins(B, 0, bid)), [false, true]);
     }
 }

@@ -22,8 +22,8 @@ const CMD_FLUSH: u16 = 3;
 const CMD_TRIM: u16 = 4;
 const CMD_WRITE_ZEROES: u16 = 6;
 
-// These flags ask for nothing that is not so anyway.
 const FUA: u16 = 1 << 0;
+// These flags ask for nothing that is not so anyway.
 const NO_HOLE: u16 = 1 << 1;
 const FAST_ZERO: u16 = 1 << 4;
 
@@ -39,6 +39,8 @@ pub(super) struct Request {
     pub(super) refusal: Option<u32>,
     op: Op,
     bytes: Range<u64>,
+    /// Whether a flush must follow the last of them.
+    is_forced: bool,
 }
 
 /// The next command of a request.
@@ -77,17 +79,30 @@ impl Request {
         let refusal = match op {
             Some(_) if u16::from_be_bytes(*flags) & !known_flags != 0 => EINVAL,
             Some(Op::Flush) => {
-                return Some(Self { cookie, refusal: None, op: Op::Flush, bytes: 0..0 });
+                return Some(Self {
+                    cookie,
+                    refusal: None,
+                    op: Op::Flush,
+                    bytes: 0..0,
+                    is_forced: false,
+                });
             }
             Some(Op::Read) if length > MAX_REQUEST_BYTES => EOVERFLOW,
             Some(op) if bytes.end <= size_bytes => {
-                return Some(Self { cookie, refusal: None, op, bytes });
+                let is_forced = op != Op::Read && u16::from_be_bytes(*flags) & FUA != 0;
+                return Some(Self { cookie, refusal: None, op, bytes, is_forced });
             }
             _ if matches!(command, CMD_WRITE | CMD_WRITE_ZEROES) => ENOSPC,
             _ => EINVAL,
         };
         let payload_bytes = if op == Some(Op::Write) { length.into() } else { 0 };
-        Some(Self { cookie, refusal: Some(refusal), op: Op::Write, bytes: 0..payload_bytes })
+        Some(Self {
+            cookie,
+            refusal: Some(refusal),
+            op: Op::Write,
+            bytes: 0..payload_bytes,
+            is_forced: false,
+        })
     }
 
     pub(super) fn next_piece(&self) -> Piece {
@@ -121,7 +136,7 @@ impl Request {
     /// Moves on past `piece`, and returns whether it was the last.
     pub(super) fn pass(&mut self, piece: &Piece) -> bool {
         self.bytes.start = piece.end;
-        self.bytes.is_empty()
+        self.bytes.is_empty() && (!self.is_forced || piece.command.op == Op::Flush)
     }
 }
 

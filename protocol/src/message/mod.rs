@@ -12,7 +12,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Host, Incarnation, Kind, Name, Record, Serial, Token, VolumeId};
+use crate::{
+    Advert, Bytes, Demand, Host, Incarnation, Kind, Name, Price, Record, Serial, Token, VolumeId,
+};
 
 /// Each request gets one [`Reply`]: the one named here, or [`Reply::Refused`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +42,8 @@ pub enum Request {
         bytes: u64,
         /// That of the holder's latest record. Only a later one can take the slab away again.
         sequence: Serial,
+        /// What it is worth to a cache, or to swap that is growing. Any other need is firm.
+        bid: Price,
     },
     /// Replace an older record, fence any writer that this one ends, and free the slabs that it
     /// does not have here. If it does not list this donor, free the volume. [`Reply::Done`].
@@ -85,6 +89,8 @@ pub enum Request {
         volume: VolumeId,
         /// The writer's.
         generation: Serial,
+        /// Keep this room from those who bid less, for the next few seconds.
+        demand: Option<Demand>,
     },
     /// Release swap whose host has rebooted, unless its writer is still heard. [`Reply::Done`].
     Reclaim(VolumeId),
@@ -107,6 +113,15 @@ pub enum Request {
     Delete(VolumeId),
     /// Here are volumes that I know to be deleted. Which do you? [`Reply::Deleted`].
     Deleted(Vec<VolumeId>),
+    /// Hold a cache for as long as this channel lasts, on these terms. [`Reply::Traded`].
+    Trade {
+        /// It lists no donors and no slabs.
+        cache: Record,
+        /// The slabs that it believes it has here. Free any others.
+        kept: Vec<u32>,
+        /// What it would lose with the first of them to be taken, the second, and so on.
+        reserves: Vec<Price>,
+    },
 }
 
 /// A donor's answer to a [`Request`].
@@ -134,6 +149,13 @@ pub enum Reply {
     Account(Account),
     /// The latest volumes that it knows to be deleted.
     Deleted(Vec<VolumeId>),
+    /// How things stand for a cache.
+    Traded {
+        /// Its price is that for this cache.
+        donor: DonorInfo,
+        /// Those of its slabs that have been taken.
+        lost: Vec<u32>,
+    },
 }
 
 /// What a donor knows of a volume and its writer.
@@ -199,8 +221,18 @@ pub struct DonorInfo {
     pub lend_bytes: u64,
     /// What it has lent.
     pub held_bytes: u64,
-    /// What it would lend now, which is less than the difference if its host is short.
+    /// What it would lend a firm volume now, counting what it would take from caches.
     pub free_bytes: u64,
+    /// What it must have back, to keep to its limit and its host's floor.
+    pub excess_bytes: u64,
+    /// What it would like back each second, where others have it cheaper.
+    pub wish_bytes: u64,
+    /// What a GiB is worth to its own host.
+    pub ask: Price,
+    /// What a cache must bid for its next slab.
+    pub price: Price,
+    /// The cheapest other donors that it has heard of.
+    pub leads: Vec<Advert>,
     /// The latest donors that it has been told are dead for good.
     pub forgotten: Vec<Incarnation>,
 }
@@ -283,6 +315,9 @@ pub enum Refusal {
     /// It remembers the volume's end.
     #[error("the volume has been deleted")]
     Deleted,
+    /// It takes a bid of this much.
+    #[error("others value its memory more")]
+    Outbid(Price),
 }
 
 /// Words from another machine, which must not be able to drive a terminal or forge a log line.
@@ -292,6 +327,14 @@ pub struct Remark(pub String);
 impl fmt::Display for Remark {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.replace(char::is_control, " "))
+    }
+}
+
+impl DonorInfo {
+    /// What gossip says of it.
+    pub fn advert(&self) -> Advert {
+        let &Self { ask, price, free_bytes, .. } = self;
+        Advert { donor: self.identity.clone(), ask, price, free_bytes, age: Duration::ZERO }
     }
 }
 

@@ -35,6 +35,8 @@ fn record(kind: Kind, host: Option<Host>) -> Record {
         name: Name::lossy("db"),
         kind,
         size_bytes: 16 << 20,
+        base_bytes: 8 << 20,
+        vacant: vec![0],
         layout: Layout::Mirrored { slab_bytes: 16 << 20, copies: 1 },
         lease: Some(Duration::from_secs(3600)),
         sequence: SEQUENCE,
@@ -43,6 +45,23 @@ fn record(kind: Kind, host: Option<Host>) -> Record {
         witnesses: vec![0],
         donors: vec![identity()],
         slabs: vec![vec![SlabCopy { donor: 0, region: REGION, is_current: true }]],
+    }
+}
+
+fn donor() -> DonorInfo {
+    let (ask, price, age) = (Price::new(0.25), Price::new(3.0), Duration::from_secs(2));
+    DonorInfo {
+        identity: identity(),
+        duty: Duty::Stopping,
+        lend_bytes: 9,
+        held_bytes: 8,
+        free_bytes: 1,
+        excess_bytes: 2,
+        wish_bytes: 3,
+        ask,
+        price,
+        leads: vec![Advert { donor: identity(), ask, price, free_bytes: 4, age }],
+        forgotten: vec![Incarnation([7; 16])],
     }
 }
 
@@ -55,7 +74,7 @@ fn requests() -> Vec<Request> {
         Request::Fetch(volume),
         Request::Reserve(Name::lossy("db")),
         Request::Open(volume),
-        Request::Grant { volume, slab, bytes: 2 << 20, sequence: SEQUENCE },
+        Request::Grant { volume, slab, bytes: 2 << 20, sequence: SEQUENCE, bid: Price::FIRM },
         Request::Store(record(Kind::Swap, Some(host()))),
         Request::Commit(volume),
         Request::Lock(volume),
@@ -64,7 +83,11 @@ fn requests() -> Vec<Request> {
         Request::LoadChecksums { volume, slab },
         Request::Release(volume),
         Request::Enlist(record(Kind::Named, None)),
-        Request::Renew { volume, generation: GENERATION },
+        Request::Renew {
+            volume,
+            generation: GENERATION,
+            demand: Some(Demand { bid: Price::new(2.0), bytes: 9 }),
+        },
         Request::Reclaim(volume),
         Request::Lend(1 << 30),
         Request::Drain,
@@ -72,23 +95,21 @@ fn requests() -> Vec<Request> {
         Request::Fence { volume, claim: 4, host: host().name },
         Request::Delete(volume),
         Request::Deleted(vec![volume]),
+        Request::Trade {
+            cache: record(Kind::Cache, None),
+            kept: vec![slab],
+            reserves: vec![Price::LEAST],
+        },
     ]
 }
 
 fn replies() -> Vec<Reply> {
     let remark = || Remark("why".to_owned());
     let ticket = |rdma| Reply::Ticket(Ticket { token: Token([6; 16]), rdma, has_tcp: true });
-    let (identity, name) = (identity(), Name::lossy("db"));
+    let name = Name::lossy("db");
     let mut replies = vec![
         Reply::Done,
-        Reply::Donor(DonorInfo {
-            identity,
-            duty: Duty::Stopping,
-            forgotten: vec![Incarnation([7; 16])],
-            lend_bytes: 9,
-            held_bytes: 8,
-            free_bytes: 1,
-        }),
+        Reply::Donor(donor()),
         Reply::Members(members()),
         Reply::Volumes(vec![Listing {
             volume: VOLUME,
@@ -109,6 +130,7 @@ fn replies() -> Vec<Reply> {
             is_connected: true,
         }),
         Reply::Deleted(vec![VOLUME]),
+        Reply::Traded { donor: donor(), lost: vec![300] },
     ];
     let refusals = [
         Refusal::NoSuchVolume,
@@ -121,6 +143,7 @@ fn replies() -> Vec<Reply> {
         Refusal::Failed(remark()),
         Refusal::TakenOver(host().name),
         Refusal::Deleted,
+        Refusal::Outbid(Price::new(0.5)),
     ];
     replies.extend(refusals.map(Reply::Refused));
     replies

@@ -100,8 +100,8 @@ impl Premises for Simulated {
         gate.fence();
     }
 
-    fn spare_bytes(&self) -> u64 {
-        u64::MAX
+    fn spare_bytes(&self) -> i64 {
+        i64::MAX
     }
 
     fn check_limit(&self, _: u64) -> Result<(), Refusal> {

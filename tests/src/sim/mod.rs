@@ -4,7 +4,10 @@
 //! decides the volume, the rates of the faults, and every event. First it checks safety under the
 //! faults. Then it heals them, and demands full health. It panics where a check fails.
 
+mod cache;
+mod control;
 mod donor;
+pub mod market;
 mod one_host;
 mod pages;
 mod rivals;
@@ -50,10 +53,14 @@ pub struct Tally {
     pub digest: u64,
 }
 
-/// Runs the world of one seed. In every fourth, several hosts compete for a volume.
+/// Runs the world of one seed. Of every eight, two have rival hosts, and one has a cache.
 pub fn run(seed: u64, bug: Option<Bug>) -> Tally {
-    let rng = Rng::with_seed(seed);
-    if seed % 4 == 3 { rivals::run(rng, bug) } else { one_host::run(rng, bug) }
+    let run = match seed % 8 {
+        3 | 7 => rivals::run,
+        6 => cache::run,
+        _ => one_host::run,
+    };
+    run(Rng::with_seed(seed), bug)
 }
 
 #[cfg(test)]
@@ -91,11 +98,12 @@ mod tests {
             (Bug::EarlyAcknowledgement, 0, ["G1", "G2"]),
             (Bug::SkippedStaleMark, 0, ["G1", "G2"]),
             (Bug::StaleOnTimeout, 0, ["G1", "G2"]),
+            (Bug::EarlyAcknowledgement, 6, ["G1", "G1"]),
             (Bug::NoFencing, 3, ["G7", "G10"]),
             (Bug::UnstoredRecord, 3, ["G7", "G10"]),
             (Bug::ForgottenDeletion, 3, ["G10", "G10"]),
         ] {
-            let mut seeds = (kind_of_seed..4 * SEEDS.end).step_by(4);
+            let mut seeds = (kind_of_seed..8 * SEEDS.end).step_by(8);
             let failure = seeds.find_map(|seed| catch_unwind(|| run(seed, Some(bug))).err());
             let message = failure.and_then(|it| it.downcast::<String>().ok()).unwrap_or_default();
             let broken = message.split(':').next().unwrap_or_default();

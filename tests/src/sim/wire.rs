@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use swapmeet_lab::PAGE;
 use swapmeet_protocol::{Region, Remark, Ticket, Token};
-use swapmeet_transport::{Connection, Direction, Fault, Remains, Tag, Transfer, Watchdog};
+use swapmeet_transport::{Connection, Direction, Fault, Loan, Remains, Tag, Transfer, Watchdog};
 
 use super::Bug;
 
@@ -64,6 +64,10 @@ impl Gate {
         let token = Token::random();
         self.0.lock().entrances.insert(queue, (token, false));
         Ticket { token, rdma: Err(Remark(String::new())), has_tcp: true }
+    }
+
+    pub(crate) fn slabs(&self) -> usize {
+        self.0.lock().slabs.len()
     }
 
     pub(crate) fn fence(&self) {
@@ -185,11 +189,9 @@ impl Flow {
 impl Near {
     fn finish(&mut self, answer: &[u8], done: &mut dyn FnMut(Tag)) {
         self.sent -= 1;
-        if let Some(Transfer { tag, direction, local, .. }) = self.work.pop_front().flatten() {
+        if let Some(Transfer { tag, direction, mut local, .. }) = self.work.pop_front().flatten() {
             if direction == Direction::Read {
-                // SAFETY: the loan gives these bytes to the device, which this is.
-                unsafe { slice::from_raw_parts_mut(local.start(), local.bytes()) }
-                    .copy_from_slice(answer);
+                bytes_of(&mut local).copy_from_slice(answer);
             }
             drop(local);
             done(tag);
@@ -217,7 +219,7 @@ impl Connection for Near {
         self.pipe.0.lock().requests.extend(self.work.range(self.sent..).map(|work| match work {
             None => (Direction::Read, Region::default(), Vec::new()),
             Some(Transfer { direction, remote, local, .. }) => {
-                // SAFETY: as above.
+                // SAFETY: the loan gives these bytes to the device, which this is.
                 let bytes = unsafe { slice::from_raw_parts(local.start(), local.bytes()) };
                 (*direction, *remote, bytes.to_vec())
             }
@@ -255,4 +257,10 @@ impl Connection for Near {
     fn halt(self: Box<Self>) -> Remains {
         None
     }
+}
+
+/// For a simulated device to fill.
+pub(crate) fn bytes_of(loan: &mut Loan) -> &mut [u8] {
+    // SAFETY: the loan gives these bytes to the device, and the simulator has one thread.
+    unsafe { slice::from_raw_parts_mut(loan.start(), loan.bytes()) }
 }

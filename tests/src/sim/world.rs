@@ -4,12 +4,15 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use memserver::SessionId;
-use swapmeet_protocol::{Duty, Host, Identity, Incarnation, Name, Record, Reply, Request};
+use swapmeet_protocol::{
+    Duty, Host, Identity, Incarnation, Name, Reply, Request, Serial, VolumeId,
+};
 use swapmeet_transport::{Connection, Fault};
 
+use super::control::Letter;
 use super::donor::{Donor, Path};
 use super::wire::Pipe;
-use super::worker::{Letter, QUEUES};
+use super::worker::QUEUES;
 use super::{Bug, SLAB_BYTES, VOLUME_BYTES};
 
 pub(super) struct World {
@@ -74,7 +77,7 @@ impl World {
     pub(super) fn dial(
         &mut self,
         identity: &Identity,
-        &Record { volume, generation, .. }: &Record,
+        (volume, generation): (VolumeId, Serial),
         (host, queue): (usize, u16),
     ) -> Option<Box<dyn Connection>> {
         let (request, is_stranded) =

@@ -14,6 +14,7 @@ pub struct Status {
     pub device: String,
     pub worker_pid: u32,
     pub size_bytes: u64,
+    pub max_bytes: u64,
     pub copies: u64,
     pub held_bytes: u64,
     pub written_bytes: u64,
@@ -22,6 +23,11 @@ pub struct Status {
     pub checksum_errors: u64,
     pub queue_allocations: u64,
     pub donors: Vec<DonorStatus>,
+    #[serde(default)]
+    pub hits: u64,
+    #[serde(default)]
+    pub misses: u64,
+    pub bid: Option<f64>,
 }
 
 #[derive(Debug, Deserialize)]

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod agent;
+pub mod chart;
 mod console;
 mod guest;
 mod initramfs;

@@ -1,6 +1,7 @@
 //! A volume that is being served: answers questions about it, and ends it when that is safe.
 
 use std::future::pending;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{mem, process};
 
@@ -15,9 +16,12 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 
 use crate::front::{Front, Site};
+use crate::growth::Growth;
+use crate::output;
 use crate::run_dir::{Claim, RunDir};
+use crate::served::Served;
 use crate::socket::{self, Answer, Caller, Question, Report};
-use crate::{output, swap_area};
+use crate::swap_area::{self, Partition};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const SETTLE_POLL: Duration = Duration::from_millis(10);
@@ -25,7 +29,7 @@ const EXPLAIN_AFTER: Duration = Duration::from_millis(500);
 
 pub(crate) struct Daemon {
     ears: Ears,
-    volume: Volume,
+    volume: Served,
     /// Where the front end is.
     device: String,
     /// The commands that wait for the end.
@@ -73,12 +77,12 @@ impl Daemon {
     /// Serves `volume` at `site` until it is detached, as swap if there is a `priority`.
     pub(crate) async fn run(
         ears: Ears,
-        (volume, queues): (Volume, Vec<Queue>),
+        (volume, queues): (Served, Vec<Queue>),
         site: Site,
         priority: Option<u16>,
     ) -> anyhow::Result<()> {
         let mut daemon = Self::new(ears, volume);
-        let served = match daemon.volume.is_ending() {
+        let served = match daemon.volume.firm().is_some_and(Volume::is_ending) {
             true => Ok(()),
             false => match Front::start(site, &daemon.ears.name, &daemon.volume, queues).await {
                 Ok(front) => daemon.serve(front, priority).await,
@@ -93,7 +97,7 @@ impl Daemon {
     /// Ends a volume by force whose daemon has died, and its device at `site` if it has one.
     pub(crate) async fn bury(
         ears: Ears,
-        (volume, queues): (Volume, Vec<Queue>),
+        (volume, queues): (Served, Vec<Queue>),
         site: Option<Site>,
     ) -> anyhow::Result<()> {
         let daemon = Self { is_forced: true, ..Self::new(ears, volume) };
@@ -107,7 +111,7 @@ impl Daemon {
         daemon.finish().await
     }
 
-    fn new(ears: Ears, volume: Volume) -> Self {
+    fn new(ears: Ears, volume: Served) -> Self {
         Self { ears, volume, device: String::new(), detachers: Vec::new(), is_forced: false }
     }
 
@@ -130,9 +134,17 @@ impl Daemon {
             front.stop();
             return front.removed().await.and(Err(error));
         }
+        let device = PathBuf::from(&self.device);
+        let elastic =
+            self.volume.firm().filter(|volume| volume.areas().ranges().len() > 1).zip(priority);
+        let mut growth =
+            elastic.map(|(it, priority)| Growth::new(&device, priority, it.areas(), it.extent()));
+        let mut growing = growth.as_mut().map(|growth| growth.run().boxed_local());
         let mut vacating: Option<LocalBoxFuture<'_, _>> = None;
+        let mut is_stopping = false;
         loop {
             tokio::select! {
+                _ = when_ready(&mut growing), if vacating.is_none() && !is_stopping => {}
                 stop = self.hear() => {
                     if vacating.is_some() {
                         log::info!("still detaching. `swapmeet detach --force` gives up the pages");
@@ -141,7 +153,10 @@ impl Daemon {
                 }
                 vacated = when_ready(&mut vacating) => match vacated {
                     Err(error) if !self.is_forced => self.refuse(&error),
-                    _ => front.stop(),
+                    _ => {
+                        is_stopping = true;
+                        front.stop();
+                    }
                 },
                 removed = front.removed() => return removed,
             }
@@ -150,7 +165,10 @@ impl Daemon {
 
     async fn open(&mut self, priority: Option<u16>) -> anyhow::Result<()> {
         if let Some(priority) = priority {
-            let mut turning_on = Box::pin(swap_area::turn_on(self.device.clone().into(), priority));
+            let areas = self.volume.firm().map(Volume::areas).filter(|it| it.ranges().len() > 1);
+            let first = areas.map(|areas| Partition::of(&areas, 0));
+            let mut turning_on =
+                Box::pin(swap_area::turn_on(self.device.clone().into(), first, priority));
             tokio::select! {
                 turned_on = &mut turning_on => turned_on?,
                 _ = self.hear() => {
@@ -162,10 +180,10 @@ impl Daemon {
                 }
             }
         }
-        if !self.volume.has_opened() {
+        if self.volume.firm().is_some_and(|volume| !volume.has_opened()) {
             self.settle().await?;
         }
-        self.volume.note_opened();
+        self.volume.firm().into_iter().for_each(Volume::note_opened);
         heap::reserve();
         log::info!("serving {} as {}", self.ears.name, self.device);
         // The parent passes it on, if it lives.
@@ -178,9 +196,11 @@ impl Daemon {
         let size_bytes = self.volume.status().size_bytes;
         let (progress, start) = (output::progress("comparing copies", size_bytes), Instant::now());
         let mut has_explained = false;
-        while self.volume.unsettled_bytes() > 0 && !self.volume.is_abandoned() {
+        while let Some(volume) =
+            self.volume.firm().filter(|it| it.unsettled_bytes() > 0 && !it.is_abandoned())
+        {
             if start.elapsed() > EXPLAIN_AFTER {
-                progress.set_position(size_bytes - self.volume.unsettled_bytes());
+                progress.set_position(size_bytes.saturating_sub(volume.unsettled_bytes()));
                 if !mem::replace(&mut has_explained, true) {
                     log::info!("bringing the copies of {} into agreement", self.ears.name);
                 }
@@ -192,7 +212,7 @@ impl Daemon {
         }
         progress.finish_and_clear();
         match self.volume.status().reason {
-            Some(reason) if self.volume.is_abandoned() => bail!(reason),
+            Some(reason) if self.volume.firm().is_some_and(Volume::is_abandoned) => bail!(reason),
             _ => Ok(()),
         }
     }

@@ -6,10 +6,10 @@ use anyhow::ensure;
 use clap::error::ErrorKind;
 use clap::value_parser;
 use swapmeet_host::{BadDuration, PoolFlags, Transport, parse_duration, parse_size};
-use swapmeet_protocol::Name;
 use swapmeet_protocol::limits::MAX_QUEUES;
+use swapmeet_protocol::{Key, Name, VolumeId};
 use swapmeet_transport::rdma;
-use swapmeet_volume::{Access, Geometry, Serving};
+use swapmeet_volume::{Access, Geometry, Serving, Spec};
 
 use crate::run_dir::RunDir;
 
@@ -71,9 +71,18 @@ pub(crate) struct ServeFlags {
 }
 
 impl ShapeFlags {
-    pub(crate) fn geometry(&self) -> Geometry {
-        Geometry::new(self.size, self.slab_size, self.copies)
-            .unwrap_or_else(|error| wrong_usage(&error.to_string()))
+    /// For a volume that may grow to `max_bytes`.
+    pub(crate) fn spec(&self, name: Name, zone: Name, max_bytes: Option<u64>) -> Spec {
+        let geometry = |bytes| {
+            Geometry::new(bytes, self.slab_size, self.copies)
+                .unwrap_or_else(|error| wrong_usage(&error.to_string()))
+        };
+        let base_bytes = geometry(self.size).bytes();
+        if max_bytes.is_some_and(|max_bytes| max_bytes < self.size) {
+            wrong_usage("--max is less than --size. Raise it, or leave it out");
+        }
+        let geometry = geometry(max_bytes.unwrap_or(self.size));
+        Spec { volume: VolumeId::random(), name, geometry, base_bytes, zone, lease: None }
     }
 }
 
@@ -127,7 +136,16 @@ pub(crate) fn access(flags: &PoolFlags) -> anyhow::Result<Access> {
     Ok(Access::new(join, flags.key_file.load()?, local))
 }
 
-fn parse_period(text: &str) -> Result<Duration, BadDuration> {
+/// As [`access`], for a cache, which can do without a pool.
+pub(crate) fn optional_access(flags: &PoolFlags) -> anyhow::Result<Access> {
+    if flags.resolve().0.is_empty() {
+        log::warn!("--join names no donor that can be looked up, so every read goes to the origin");
+        return Ok(Access::new(Vec::new(), Key::NONE, None));
+    }
+    access(flags)
+}
+
+pub(crate) fn parse_period(text: &str) -> Result<Duration, BadDuration> {
     parse_duration(text)?.filter(|period| !period.is_zero()).ok_or(BadDuration)
 }
 

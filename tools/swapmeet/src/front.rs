@@ -9,9 +9,10 @@ use swapmeet_host::memory;
 use swapmeet_nbd_target::{Export, Socket};
 use swapmeet_protocol::Name;
 use swapmeet_ublk_target::{Device, Prepared};
-use swapmeet_volume::{Queue, Volume};
+use swapmeet_volume::Queue;
 use tokio::time::{sleep, timeout};
 
+use crate::served::Served;
 use crate::swap_area;
 
 /// How long a client that has just finished may take to be noticed.
@@ -33,20 +34,21 @@ impl Front {
     pub(crate) async fn start(
         site: Site,
         name: &Name,
-        volume: &Volume,
+        volume: &Served,
         queues: Vec<Queue>,
     ) -> anyhow::Result<Self> {
-        let size_bytes = volume.status().size_bytes;
+        let shape = volume.shape();
         Ok(match site {
             Site::Ublk(prepared) => {
-                memory::raise_reserve(volume.reserve_bytes()).context(
-                    "make /proc/sys writable, because vm.min_free_kbytes must be raised",
-                )?;
-                Self::Ublk(Device::start(&prepared, volume.id(), size_bytes, queues).await?)
+                volume
+                    .firm()
+                    .map_or(Ok(()), |it| memory::raise_reserve(it.reserve_bytes()))
+                    .context(
+                        "make /proc/sys writable, because vm.min_free_kbytes must be raised",
+                    )?;
+                Self::Ublk(Device::start(&prepared, volume.id(), shape, queues).await?)
             }
-            Site::Nbd(socket) => {
-                Self::Nbd(Export::start(socket, name.clone(), size_bytes, queues)?)
-            }
+            Site::Nbd(socket) => Self::Nbd(Export::start(socket, name.clone(), shape, queues)?),
         })
     }
 

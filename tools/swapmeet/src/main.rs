@@ -6,9 +6,11 @@ mod commands;
 mod daemon;
 mod flags;
 mod front;
+mod growth;
 mod output;
 mod parent;
 mod run_dir;
+mod served;
 mod socket;
 mod swap_area;
 mod worker;
@@ -20,7 +22,9 @@ use clap::{Parser, Subcommand};
 use swapmeet_host::heap::CountingAllocator;
 use swapmeet_host::{key_file, logging};
 
-use crate::commands::{attach, create, delete, detach, drain, forget, lend, pool, status, swap};
+use crate::commands::{
+    attach, cache, create, delete, detach, drain, forget, lend, pool, status, swap,
+};
 
 /// Lets `status` show that the queue threads never allocate.
 #[global_allocator]
@@ -48,6 +52,11 @@ enum Command {
     /// It prints the device or the URI when it is ready, and stays in the foreground. On SIGTERM or
     /// SIGINT it detaches the volume and exits. While the device is mounted, it keeps serving.
     Attach(attach::Args),
+    /// Serve a slow file or device through pool RAM, as a block device or an NBD export
+    ///
+    /// Writes go through to the origin, so losing donors loses nothing. It prints the device or the
+    /// URI when it is ready, and stays in the foreground.
+    Cache(cache::Args),
     /// Stop serving a volume on this host
     Detach(detach::Args),
     /// Free a volume that nobody serves
@@ -76,6 +85,7 @@ fn main() -> ExitCode {
         Command::Swap(args) => swap::run(&args),
         Command::Create(args) => create::run(&args),
         Command::Attach(args) => attach::run(&args),
+        Command::Cache(args) => cache::run(&args),
         Command::Detach(args) => detach::run(&args),
         Command::Delete(args) => delete::run(&args),
         Command::Status(args) => status::run(&args),

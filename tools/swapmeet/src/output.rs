@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use anyhow::Context;
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
+use swapmeet_protocol::Price;
 
 pub(crate) fn table<const N: usize>(
     header: [&str; N],
@@ -31,4 +32,9 @@ pub(crate) fn progress(activity: &'static str, bytes: u64) -> ProgressBar {
     let style =
         ProgressStyle::with_template("{msg} {wide_bar} {binary_bytes} of {binary_total_bytes}");
     ProgressBar::new(bytes).with_message(activity).with_style(style.expect("the template is sound"))
+}
+
+/// Seconds of stall per second and GiB.
+pub(crate) fn price(seconds: f64) -> String {
+    if seconds >= Price::FIRM.seconds() { "any".to_owned() } else { format!("{seconds:.3}") }
 }

@@ -1,40 +1,86 @@
-//! Turns swap on a device on and off, in a process of its own.
+//! Turns swap on a device or its partitions on and off, in a process of its own.
 //!
 //! These calls wait for the device's I/O, which the daemon must be free to serve. And whoever calls
 //! `swapoff(2)` becomes the OOM killer's first choice, which must never be the daemon.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::fs::{self, File};
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, bail, ensure};
+use serde::{Deserialize, Serialize};
+use swapmeet_allocator::Areas;
 use swapmeet_host::harden;
 use tokio::task::spawn_blocking;
+
+const SECTOR_BYTES: u64 = 512;
 
 /// The hidden subcommand `swap-area`.
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    device: PathBuf,
-    /// Turn swap on at this priority. Without one, turn it off
-    priority: Option<u16>,
+    /// An order, in JSON
+    order: String,
 }
 
-pub(crate) async fn turn_on(device: PathBuf, priority: u16) -> anyhow::Result<()> {
-    delegate(Args { device, priority: Some(priority) }).await
+/// One area of swap that grows.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Partition {
+    number: usize,
+    pub(crate) bytes: Range<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Order {
+    TurnOn(PathBuf, Option<Partition>, u16),
+    Remove(PathBuf, Partition),
+    Vacate(PathBuf),
+}
+
+impl Partition {
+    pub(crate) fn of(areas: &Areas, area: usize) -> Self {
+        Self { number: area + 1, bytes: areas.ranges()[area].clone() }
+    }
+}
+
+/// Swaps to a partition, which it makes, or else to the whole device.
+pub(crate) async fn turn_on(
+    device: PathBuf,
+    partition: Option<Partition>,
+    priority: u16,
+) -> anyhow::Result<()> {
+    delegate(Order::TurnOn(device, partition, priority)).await
+}
+
+/// Brings a partition's pages back and deletes it. Returns whether it was there.
+pub(crate) async fn remove(device: PathBuf, partition: Partition) -> anyhow::Result<bool> {
+    let path = node(&device, partition.number);
+    let exists = spawn_blocking(move || path.exists()).await?;
+    if exists { delegate(Order::Remove(device, partition)).await.map(|()| true) } else { Ok(false) }
 }
 
 /// Brings every page back, if the device is swap, and checks that nothing else has claimed it.
 pub(crate) async fn vacate(device: PathBuf) -> anyhow::Result<()> {
-    delegate(Args { device, priority: None }).await
+    delegate(Order::Vacate(device)).await
 }
 
-async fn delegate(Args { device, priority }: Args) -> anyhow::Result<()> {
+/// The bytes in use of each of so many partitions, if it is on.
+pub(crate) async fn usage(device: PathBuf, partitions: usize) -> anyhow::Result<Vec<Option<u64>>> {
+    let used = move || {
+        let areas = areas()?;
+        Ok((1..=partitions).map(|it| areas.get(&number(&node(&device, it))?).copied()).collect())
+    };
+    spawn_blocking(used).await?
+}
+
+async fn delegate(order: Order) -> anyhow::Result<()> {
     let mut child = Command::new("/proc/self/exe");
-    child.arg("swap-area").arg(device).args(priority.map(|it| it.to_string()));
+    child.arg("swap-area").arg(serde_json::to_string(&order)?);
     // A second Ctrl-C is meant for the daemon alone.
     child.process_group(0).stdin(Stdio::null());
     let output = spawn_blocking(move || child.output()).await?.context("cannot start a process")?;
@@ -46,38 +92,83 @@ async fn delegate(Args { device, priority }: Args) -> anyhow::Result<()> {
     }
 }
 
-pub(crate) fn run(Args { device, priority }: &Args) -> anyhow::Result<()> {
+pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     harden::become_ordinary();
-    if let Some(priority) = priority {
-        // A worker may have died just after it had turned swap on.
-        if is_swap(device)? {
-            return Ok(());
+    match serde_json::from_str(&args.order)? {
+        Order::TurnOn(device, None, priority) => swap_to(&device, priority),
+        Order::TurnOn(device, Some(Partition { number, bytes }), priority) => {
+            if !node(&device, number).exists() {
+                let [start, sectors] =
+                    [bytes.start, bytes.end - bytes.start].map(|it| it / SECTOR_BYTES);
+                util_linux(
+                    "addpart",
+                    &device,
+                    &[number as u64, start, sectors].map(|it| it.to_string()),
+                )?;
+            }
+            swap_to(&node(&device, number), priority)
         }
-        util_linux("mkswap", &[], device)?;
-        // Discarding tells the volume which pages it no longer has to keep.
-        let options = ["--discard=pages", "--priority", &priority.to_string()];
-        return util_linux("swapon", &options, device);
-    }
-    if is_swap(device)? {
-        util_linux("swapoff", &[], device).context("free some memory first")?;
-    }
-    match File::options().read(true).custom_flags(libc::O_EXCL).open(device) {
-        Err(error) if error.kind() == ErrorKind::ResourceBusy => {
-            bail!("{} is mounted or part of another device. Undo that first", device.display())
+        Order::Remove(device, Partition { number, .. }) => {
+            turn_off(&node(&device, number))?;
+            util_linux("delpart", &device, &[number.to_string()])
         }
-        _ => Ok(()),
+        Order::Vacate(device) => {
+            (1..32).rev().try_for_each(|number| turn_off(&node(&device, number)))?;
+            turn_off(&device)?;
+            match File::options().read(true).custom_flags(libc::O_EXCL).open(&device) {
+                Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+                    bail!(
+                        "{} is mounted or part of another device. Undo that first",
+                        device.display()
+                    )
+                }
+                _ => Ok(()),
+            }
+        }
     }
+}
+
+fn swap_to(area: &Path, priority: u16) -> anyhow::Result<()> {
+    // A worker may have died just after it had turned swap on.
+    if is_swap(area)? {
+        return Ok(());
+    }
+    util_linux("mkswap", area, &[])?;
+    // Discarding tells the volume which pages it no longer has to keep.
+    util_linux("swapon", area, &["--discard=pages".into(), format!("--priority={priority}")])
+}
+
+fn turn_off(area: &Path) -> anyhow::Result<()> {
+    if is_swap(area)? {
+        util_linux("swapoff", area, &[]).context("free some memory first")?;
+    }
+    Ok(())
 }
 
 fn is_swap(device: &Path) -> anyhow::Result<bool> {
-    let number = |path: &Path| fs::metadata(path).map(|node| node.rdev()).ok();
-    let areas = fs::read_to_string("/proc/swaps").context("cannot list the swap areas")?;
-    let mut paths = areas.lines().skip(1).filter_map(|area| area.split_whitespace().next());
-    Ok(number(device).is_some() && paths.any(|path| number(Path::new(path)) == number(device)))
+    number(device).map_or(Ok(false), |number| Ok(areas()?.contains_key(&number)))
 }
 
-fn util_linux(program: &str, options: &[&str], device: &Path) -> anyhow::Result<()> {
-    let output = Command::new(find(program)?).args(options).arg(device).output();
+/// The bytes in use of each swap area, by its device's number.
+fn areas() -> anyhow::Result<BTreeMap<u64, u64>> {
+    let areas = fs::read_to_string("/proc/swaps").context("cannot list the swap areas")?;
+    let parse = |line: &str| {
+        let mut words = line.split_whitespace();
+        Some((number(Path::new(words.next()?))?, words.nth(2)?.parse::<u64>().ok()? << 10))
+    };
+    Ok(areas.lines().skip(1).filter_map(parse).collect())
+}
+
+fn number(device: &Path) -> Option<u64> {
+    fs::metadata(device).map(|node| node.rdev()).ok()
+}
+
+fn node(device: &Path, partition: usize) -> PathBuf {
+    format!("{}p{partition}", device.display()).into()
+}
+
+fn util_linux(program: &str, device: &Path, options: &[String]) -> anyhow::Result<()> {
+    let output = Command::new(find(program)?).arg(device).args(options).output();
     let output = output.with_context(|| format!("cannot run {program}"))?;
     let (status, complaint) = (output.status, String::from_utf8_lossy(&output.stderr));
     ensure!(status.success(), "{program} ended with {status}: {}", complaint.trim());

@@ -1,4 +1,4 @@
-//! What `swap` and `attach` have in common: a parent, and a worker that starts or takes over.
+//! What `swap`, `attach` and `cache` have in common: a parent, and a worker that starts or takes over.
 
 use std::path::Path;
 
@@ -8,13 +8,14 @@ use swapmeet_nbd_target as nbd;
 use swapmeet_protocol::limits::MAX_QUEUES;
 use swapmeet_protocol::{Kind, Name};
 use swapmeet_ublk_target::{self as ublk, Prepared};
-use swapmeet_volume::{Access, Pool, Queue, Serving, Volume};
+use swapmeet_volume::{Access, Cache, Pool, Queue, Serving, Volume, VolumeError};
 
 use crate::commands::control;
 use crate::daemon::{Daemon, Ears};
 use crate::flags::{self, ServeFlags};
 use crate::front::Site;
 use crate::parent::{self, Briefing};
+use crate::served::Served;
 
 const TMPFS_MAGIC: u32 = 0x0102_1994;
 const RAMFS_MAGIC: u32 = 0x8584_58f6;
@@ -22,7 +23,8 @@ const RAMFS_MAGIC: u32 = 0x8584_58f6;
 /// What to serve, and how.
 pub(crate) struct Job<'a> {
     pub(crate) name: &'a Name,
-    /// It is swap if it has one.
+    pub(crate) kind: Kind,
+    /// That of swap.
     pub(crate) priority: Option<u16>,
     /// It is a block device unless it has one.
     pub(crate) nbd_socket: Option<&'a Path>,
@@ -40,11 +42,12 @@ impl Job<'_> {
     /// `start` makes the volume, where there is none to take over.
     pub(crate) fn run(
         &self,
-        start: impl AsyncFnOnce(&mut Ears, Access, Serving) -> anyhow::Result<(Volume, Vec<Queue>)>,
+        start: impl AsyncFnOnce(&mut Ears, Access, Serving) -> anyhow::Result<(Served, Vec<Queue>)>,
     ) -> anyhow::Result<()> {
         let briefing = Briefing::receive()?;
         let max_queues = if self.nbd_socket.is_some() { MAX_QUEUES } else { ublk::max_queues() };
-        let serving = self.serve.serving(self.name, max_queues)?;
+        let serving =
+            self.serve.serving(self.name, if self.kind == Kind::Cache { 1 } else { max_queues })?;
         let hardened = self.harden(&serving)?;
         control(async {
             let Some(briefing) = briefing else { return self.supervise(&hardened).await };
@@ -55,8 +58,12 @@ impl Job<'_> {
                 Hardened::ForUblk(prepared) => Site::Ublk(prepared),
                 Hardened::ForNbd(path, _) => Site::Nbd(nbd::Socket::bind(path)?),
             };
-            let volume = match self.recover(&briefing, &serving).await? {
-                Some(volume) => volume,
+            let recovered = match self.kind {
+                Kind::Swap | Kind::Named => self.recover(&briefing, &serving).await?,
+                Kind::Cache => None,
+            };
+            let volume = match recovered {
+                Some((volume, queues)) => (Served::Firm(volume), queues),
                 None => start(&mut ears, briefing.access()?, serving).await?,
             };
             Daemon::run(ears, volume, site, self.priority).await
@@ -64,12 +71,14 @@ impl Job<'_> {
     }
 
     fn harden(&self, serving: &Serving) -> anyhow::Result<Hardened<'_>> {
+        let bytes =
+            serving.buffer_bytes() + if self.kind == Kind::Cache { Cache::BUFFER_BYTES } else { 0 };
         let Some(path) = self.nbd_socket else {
             ublk::check_host()?;
-            return Ok(Hardened::ForUblk(Prepared::new(serving.buffer_bytes())?));
+            return Ok(Hardened::ForUblk(Prepared::new(bytes)?));
         };
         harden::abort_on_panic();
-        let locked = harden::lock_in_ram(serving.buffer_bytes() + nbd::MAX_MEMORY_BYTES);
+        let locked = harden::lock_in_ram(bytes + nbd::MAX_MEMORY_BYTES);
         Ok(Hardened::ForNbd(path, locked.and(harden::become_io_flusher())))
     }
 
@@ -80,7 +89,11 @@ impl Job<'_> {
             _ => harden::reach_into_reserve(),
         }
         let state_file = self.serve.run_dir.state_file(self.name);
-        parent::supervise(flags::access(self.pool)?, &state_file).await
+        let access = match self.kind {
+            Kind::Swap | Kind::Named => flags::access(self.pool)?,
+            Kind::Cache => flags::optional_access(self.pool)?,
+        };
+        parent::supervise(access, &state_file).await
     }
 
     async fn recover(
@@ -100,9 +113,9 @@ impl Job<'_> {
                 volume.end().await?;
                 return Ok(None);
             }
-            let is_another = match (kind, self.priority) {
-                (Kind::Swap, Some(_)) => false,
-                (Kind::Named, None) => {
+            let is_another = match (kind, self.kind) {
+                (Kind::Swap, Kind::Swap) => false,
+                (Kind::Named, Kind::Named) => {
                     let pool = Pool::find(briefing.access()?).await;
                     let is_superseded = pool.is_ok_and(|pool| volume.is_superseded_in(&pool));
                     if is_superseded && !ublk::is_waiting(volume.id()) {
@@ -113,11 +126,7 @@ impl Job<'_> {
                 }
                 _ => true,
             };
-            ensure!(
-                !is_another,
-                "what was served here as {name} when its daemon died is not what the pool has now. \
-                 Clear it away with `swapmeet detach {name} --force`"
-            );
+            ensure!(!is_another, VolumeError::Uncleared(name.clone()));
         }
         log::info!("taking {name} over from a worker that has died");
         Ok(Some((volume, queues)))

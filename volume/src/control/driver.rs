@@ -1,39 +1,33 @@
-//! Carries out the steward's tasks on the control thread, and runs repair on a thread of its own.
+//! Carries out a steward's tasks on the control thread.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::rc::Rc;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures_util::StreamExt;
 use futures_util::future::{FutureExt, LocalBoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
-use rustix::event::{PollFd, PollFlags, Timespec};
-use swapmeet_host::heap;
 use swapmeet_protocol::{DonorError, DonorInfo, Identity, Refusal, Reply, Request, Session};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::keeper::{Keeper, Lent};
 use super::shared::Shared;
-use crate::map::{DonorIndex, Map};
-use crate::repair::Repairer;
-use crate::steward::Task;
-use crate::{Access, Pool, Queue, State, Status, Tag};
+use crate::map::DonorIndex;
+use crate::steward::{Stewardship, Task};
+use crate::{Access, Pool};
 
-pub(super) const REPAIR_TAGS: Tag = 9;
-const LOG_INTERVAL: Duration = Duration::from_secs(1);
 /// How many of the pool's addresses to remember, for when all others have died.
 const SEEDS: usize = 64;
 
 /// By donor and queue.
-pub(super) type Connections = BTreeMap<(DonorIndex, u16), Lent>;
+pub(crate) type Connections = BTreeMap<(DonorIndex, u16), Lent>;
 
-pub(super) struct Driver {
-    shared: Rc<Shared>,
+pub(crate) struct Driver<S> {
+    shared: Rc<Shared<S>>,
     /// An eventfd reads like a pipe.
     bell: pipe::Receiver,
     /// The connections that were made before the volume was served.
@@ -51,18 +45,19 @@ enum Outcome {
     Disconnected(DonorIndex),
 }
 
-impl Driver {
-    pub(super) fn new(shared: Rc<Shared>, first_connections: Connections) -> io::Result<Self> {
+impl<S: Stewardship + 'static> Driver<S> {
+    pub(crate) fn new(shared: Rc<Shared<S>>, first_connections: Connections) -> io::Result<Self> {
         let bell = pipe::Receiver::from_owned_fd_unchecked(shared.bell.0.try_clone()?)?;
         let (sessions, stops, last_survey, work) = Default::default();
         Ok(Self { shared, bell, first_connections, sessions, stops, last_survey, work })
     }
 
-    pub(super) async fn run(mut self) {
+    pub(crate) async fn run(mut self) {
         let mut rings = [0; 8];
         loop {
             let (tasks, pause) = self.shared.steward.borrow_mut().poll(Instant::now());
             tasks.into_iter().for_each(|task| self.start(task));
+            self.sessions.retain(|&donor, _| self.shared.steward.borrow().is_seated(donor));
             tokio::select! {
                 Some(outcome) = self.work.next() => self.report(outcome),
                 _ = self.bell.read(&mut rings) => {}
@@ -74,7 +69,8 @@ impl Driver {
     fn start(&mut self, task: Task) {
         match task {
             Task::Survey => {
-                let mut access = self.shared.access_by_donors();
+                let mut access = self.shared.access.clone();
+                access.join.extend(self.shared.steward.borrow().addresses());
                 access.join.extend(&self.last_survey);
                 self.work.push(Pool::survey(access).map(Outcome::Surveyed).boxed_local());
             }
@@ -128,7 +124,6 @@ impl Driver {
             Outcome::Disconnected(donor) if self.stops.contains_key(&donor) => {}
             Outcome::Disconnected(donor) => steward.disconnected(donor),
         }
-        self.sessions.retain(|&donor, _| steward.donors().any(|it| it.0 == donor));
     }
 }
 
@@ -139,61 +134,15 @@ async fn ask(
     identity: Identity,
     request: Request,
 ) -> (Option<Box<Session>>, Result<Reply, Option<Refusal>>) {
-    let asked = async {
-        let mut session = match session {
-            Some(session) => session,
-            None => Box::new(access.reopen(&identity).await?),
-        };
-        Ok((session.ask(request).await?, session))
+    let refusal =
+        |error| if let DonorError::Refused(refusal) = error { Some(refusal) } else { None };
+    let mut session = match session {
+        Some(session) => session,
+        None => match access.reopen(&identity).await {
+            Ok(session) => Box::new(session),
+            Err(error) => return (None, Err(refusal(error))),
+        },
     };
-    match asked.await {
-        Ok((reply, session)) => (Some(session), Ok(reply)),
-        Err(DonorError::Refused(refusal)) => (None, Err(Some(refusal))),
-        Err(_) => (None, Err(None)),
-    }
-}
-
-/// The repair thread, until the sender of `stop` is dropped.
-pub(super) fn repair(
-    mut queue: Queue,
-    map: Arc<Map>,
-    scrub_period: Duration,
-    mut stop: oneshot::Receiver<()>,
-) {
-    let mut repairer = Repairer::new(map, REPAIR_TAGS, scrub_period, Instant::now());
-    heap::watch(|| {
-        let mut is_readable = true;
-        while stop.try_recv() == Err(oneshot::error::TryRecvError::Empty) {
-            let mut sleep =
-                repairer.poll(Instant::now(), |tag, command| queue.submit(tag, command));
-            let until_turn = queue.turn(is_readable, |tag, result| {
-                repairer.handle(tag, result, Instant::now());
-                sleep = Duration::ZERO;
-            });
-            let timeout = Timespec::try_from(sleep.min(until_turn)).unwrap_or_default();
-            is_readable =
-                rustix::event::poll(&mut [PollFd::new(&queue, PollFlags::IN)], Some(&timeout))
-                    != Ok(0);
-        }
-    });
-}
-
-/// Queues cannot log, so this says what has happened to them.
-pub(super) async fn log_changes(shared: Rc<Shared>) {
-    let (mut last, mut last_errors) = ((State::Healthy, false), 0);
-    loop {
-        sleep(LOG_INTERVAL).await;
-        let Status { state, reason, checksum_errors, .. } = shared.status();
-        let is_short = shared.steward.borrow().shortfall_bytes() > 0;
-        match reason {
-            _ if (state, is_short) == last => {}
-            Some(reason) => log::warn!("the volume is {state}: {reason}"),
-            None if is_short => log::warn!("a donor wants its memory back, but no other has room"),
-            None => log::info!("the volume is {state}"),
-        }
-        if checksum_errors > last_errors {
-            log::warn!("{checksum_errors} copies of pages have failed their checksums so far");
-        }
-        (last, last_errors) = ((state, is_short), checksum_errors);
-    }
+    let answer = session.ask(request).await.map_err(refusal);
+    ((answer != Err(None)).then_some(session), answer)
 }

@@ -6,37 +6,35 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use crossbeam_channel::Receiver;
 use swapmeet_protocol::{Identity, Request, Session};
 use swapmeet_transport::{DialError, Dialed, Fault, Hangup, Remains};
 use tokio::sync::{oneshot, watch};
 
 use super::shared::Shared;
-use crate::lines::Broken;
 use crate::map::DonorIndex;
-use crate::queue::{Halting, Mailbox, Notice};
+use crate::queue::{Mailbox, Notice};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const LAST_BACKOFF: Duration = Duration::from_secs(1);
 
-pub(super) struct Keeper {
-    pub(super) shared: Rc<Shared>,
+pub(super) struct Keeper<S> {
+    pub(super) shared: Rc<Shared<S>>,
     pub(super) donor: DonorIndex,
     pub(super) identity: Identity,
     pub(super) queue: u16,
 }
 
 /// A connection that is out with its queue.
-pub(super) struct Lent {
+pub(crate) struct Lent {
     hangup: Hangup,
     halted: oneshot::Receiver<(Fault, Remains)>,
 }
 
-impl Keeper {
+impl<S> Keeper<S> {
     /// Makes a connection and gives it to the queue.
     pub(super) async fn connect(&self, session: &mut Session) -> Result<Lent, DialError> {
         let (shared, queue, route) = (&self.shared, self.queue, session.route);
-        let (volume, generation) = shared.writer();
+        let (volume, generation) = shared.writer;
         let ticket = async || session.ask(Request::Connect { volume, generation, queue }).await;
         let dialed = shared.ports[usize::from(queue)].dialer.dial(route, ticket).await?;
         let (Dialed { connection, hangup, why_not_rdma }, (keeper, halted)) =
@@ -105,17 +103,5 @@ impl Keeper {
 
     fn mailbox(&self) -> &Mailbox {
         &self.shared.ports[usize::from(self.queue)].mailbox
-    }
-}
-
-/// Halts the connections that queues give up, so that their requests can go to other copies.
-///
-/// It has a thread of its own and needs no new memory. Connecting does, and may have to wait for
-/// the very swap-out that a broken connection is holding up.
-pub(super) fn halt_all(connections: Receiver<Halting>) {
-    for Halting { broken: Broken { donor, connection, fault }, keeper, mailbox } in connections {
-        let remains = connection.halt();
-        mailbox.send(Notice::Halted(donor));
-        let _ = keeper.map(|keeper| keeper.send((fault, remains)));
     }
 }

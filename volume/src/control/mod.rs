@@ -5,38 +5,56 @@ mod ending;
 mod keeper;
 mod serving;
 mod shared;
+mod upkeep;
 
-use std::cell::RefCell;
 use std::io;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Instant;
 
 use futures_util::future::join_all;
+use swapmeet_allocator::Areas;
 use swapmeet_host::harden;
-use swapmeet_protocol::{Kind, Record, Session, VolumeId};
-use swapmeet_transport::Dialer;
+use swapmeet_protocol::{Kind, Price, Record, Session, VolumeId};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use self::driver::{Connections, Driver};
+pub(crate) use self::driver::{Connections, Driver};
 use self::keeper::Keeper;
 pub use self::serving::Serving;
-use self::shared::{Port, Shared};
+pub(crate) use self::shared::Shared;
 use crate::geometry::to_bytes;
-use crate::map::{DonorIndex, Map, StateFile};
+use crate::map::{DonorIndex, Map};
 use crate::queue::Bell;
 use crate::steward::{Ending, Notes, Steward};
 use crate::{Access, Grants, Locked, Pool, Queue, Status, Terms, VolumeError};
 
 /// Slabs on donors, and the tasks that keep them whole. It needs a `LocalSet`.
 pub struct Volume {
-    shared: Rc<Shared>,
+    shared: Rc<Shared<Steward>>,
+    map: Arc<Map>,
     serving: Serving,
     tasks: JoinSet<()>,
     /// Dropping the first stops the repair thread, which then drops the sender of the second.
     repair: Option<(oneshot::Sender<()>, oneshot::Receiver<()>)>,
+}
+
+/// Which parts of a swap volume have slabs.
+pub struct Extent(Rc<Shared<Steward>>);
+
+impl Extent {
+    /// Bids for the slabs in `bytes`. Returns whether donors hold them all, so they may be written.
+    pub fn occupy(&self, bytes: Range<u64>, bid: Price) -> bool {
+        self.0.bell.ring();
+        self.0.steward.borrow_mut().occupy(bytes, bid)
+    }
+
+    /// Gives them up, and whatever they hold.
+    pub fn vacate(&self, bytes: Range<u64>) {
+        self.0.steward.borrow_mut().vacate(bytes);
+    }
 }
 
 impl Volume {
@@ -47,10 +65,12 @@ impl Volume {
     ) -> Result<(Self, Vec<Queue>), VolumeError> {
         let map = serving.new_map(&grants.record)?;
         let started = async {
-            let (mut volume, mut queues) =
-                Self::anew(grants.access.clone(), map, &grants.record, &serving)?;
+            let (mut queues, bell) = serving.new_queues(&map)?;
+            let steward = serving.new_steward(map, &grants.record);
+            let mut volume = Self::new(grants.access.clone(), steward, &serving, &queues, bell);
             let sessions = grants.sessions.iter_mut().map(Some).collect();
-            let connections = volume.connect(sessions, &mut queues).await?;
+            let (connections, failure) = volume.connect(sessions, &mut queues).await;
+            failure.map_or(Ok(()), Err)?;
             grants.commit().await?;
             volume.drive(connections, &mut queues)?;
             Ok((volume, queues))
@@ -65,23 +85,31 @@ impl Volume {
         serving: Serving,
     ) -> Result<(Self, Vec<Queue>), VolumeError> {
         let map = serving.new_map(locked.record())?;
-        let claimed = locked.claim(swapmeet_host::identity(), terms, &map).await;
-        let made =
-            claimed.and_then(|()| Ok(Self::anew(locked.access(), map, locked.record(), &serving)?));
-        let (mut volume, mut queues) = made.inspect_err(|_| serving.remove_state())?;
-        volume.shared.steward.borrow().take_notes();
-        match volume.connect(locked.sessions(), &mut queues).await {
-            Ok(connections) => {
-                volume.drive(connections, &mut queues)?;
-                Ok((volume, queues))
-            }
-            Err(error) => {
+        let claimed = async {
+            let queues = serving.new_queues(&map)?;
+            locked.claim(swapmeet_host::identity(), terms, &map).await.map(|()| queues)
+        };
+        let (mut queues, bell) = claimed.await.inspect_err(|_| serving.remove_state())?;
+        let steward = serving.new_steward(map.clone(), locked.record());
+        steward.take_notes();
+        let mut volume = Self::new(locked.access(), steward, &serving, &queues, bell);
+        let (connections, failure) = volume.connect(locked.sessions(), &mut queues).await;
+        let mut slabs = map.slabs().map(|slab| slab.copies());
+        match failure {
+            Some(error) if slabs.any(|it| !it.current.is_empty() && map.usable(&it).is_empty()) => {
+                drop(connections);
+                queues.drain(..queues.len() - 1);
                 volume.shared.steward.borrow_mut().begin_ending();
                 volume.drive(Connections::new(), &mut queues)?;
-                let _ = volume.end().await.inspect_err(|_| serving.remove_state());
-                Err(error)
+                // If this fails too, the state file stays, and the next `attach` here finishes it.
+                let _ = volume.end().await;
+                return Err(error);
             }
+            Some(error) => log::warn!("going on with the other copies: {error}"),
+            None => {}
         }
+        volume.drive(connections, &mut queues)?;
+        Ok((volume, queues))
     }
 
     /// Takes over from a worker that has died in this boot, if one has. It waits for no donor.
@@ -89,15 +117,10 @@ impl Volume {
         access: Access,
         mut serving: Serving,
     ) -> Result<Option<(Self, Vec<Queue>)>, VolumeError> {
-        let Some(path) = serving.state_file.clone() else { return Ok(None) };
-        let unreadable = |error| VolumeError::BadStateFile(path.clone(), error);
-        let Some(file) = StateFile::open(&path).map_err(unreadable)? else { return Ok(None) };
-        let mut notes =
-            Notes::read(&file).ok_or_else(|| unreadable(io::Error::other("it is damaged")))?;
-        // On a disk, the file outlasts the boot, but not all that was written to it does.
-        let boot_id = notes.record.host.as_ref().map(|host| host.boot_id);
-        if boot_id != Some(swapmeet_host::identity().boot_id) {
-            return Ok(None);
+        let left = serving.state_file.as_deref().map(Notes::of_this_boot).transpose()?;
+        let Some((file, mut notes)) = left.flatten() else { return Ok(None) };
+        if notes.record.kind == Kind::Cache {
+            return Err(VolumeError::Uncleared(notes.record.name));
         }
         serving.queues = notes.queues;
         // A volume that had no front end was attached only to be moved.
@@ -105,15 +128,16 @@ impl Volume {
             notes.ending = Ending::Begun;
         }
         let map = Arc::new(Map::new(file, notes.record.kind, serving.queues + 1));
-        let steward = Steward::succeed(map.clone(), notes, Instant::now());
-        let (mut volume, mut queues) = Self::new(access, map, steward, serving)?;
+        let (mut queues, bell) = serving.new_queues(&map)?;
+        let steward = Steward::succeed(map, notes, Instant::now());
+        let mut volume = Self::new(access, steward, &serving, &queues, bell);
         volume.drive(Connections::new(), &mut queues)?;
         Ok(Some((volume, queues)))
     }
 
     /// Its id.
     pub fn id(&self) -> VolumeId {
-        self.shared.writer().0
+        self.shared.writer.0
     }
 
     /// What it is for.
@@ -124,13 +148,13 @@ impl Volume {
     /// The RAM that the kernel must keep free, of which half can be had when memory runs out.
     pub fn reserve_bytes(&self) -> u64 {
         // A new worker needs its buffers, and later what was sent to silent donors takes as much.
-        let silent_donors = u64::from(self.shared.map.geometry.copies() - 1).max(1);
+        let silent_donors = u64::from(self.map.geometry.copies() - 1).max(1);
         (22 << 20) + 2 * silent_donors * self.serving.buffer_bytes()
     }
 
     /// How it is doing.
     pub fn status(&self) -> Status {
-        self.shared.status()
+        Status::of(&self.shared)
     }
 
     /// Whether it has moved and rebuilt all that it can for now.
@@ -138,9 +162,21 @@ impl Volume {
         self.shared.steward.borrow().is_at_rest(Instant::now())
     }
 
+    /// How it is cut into swap areas.
+    pub fn areas(&self) -> Areas {
+        let (base_bytes, geometry) =
+            (self.shared.steward.borrow().record().base_bytes, self.map.geometry);
+        Areas::new(base_bytes, geometry.bytes(), geometry.slab_bytes())
+    }
+
+    /// The way to add and remove them.
+    pub fn extent(&self) -> Extent {
+        Extent(self.shared.clone())
+    }
+
     /// How much of it has yet to be searched for pages whose copies may differ.
     pub fn unsettled_bytes(&self) -> u64 {
-        to_bytes(self.shared.map.unswept_pages.load(Relaxed))
+        to_bytes(self.map.unswept_pages.load(Relaxed))
     }
 
     /// Whether `pool` shows that this host has lost it, or that its name is now another's.
@@ -152,79 +188,64 @@ impl Volume {
 
     /// Notes that its front end has come into use.
     pub fn note_opened(&self) {
-        self.shared.map.file.has_opened().store(1, SeqCst);
+        self.map.file.has_opened().store(1, SeqCst);
     }
 
     /// Whether this worker or an earlier one has called [`Self::note_opened`].
     pub fn has_opened(&self) -> bool {
-        self.shared.map.file.has_opened().load(SeqCst) != 0
+        self.map.file.has_opened().load(SeqCst) != 0
     }
 
     /// Fails all I/O from now on, that which waits too.
     pub fn abandon(&self) {
-        self.shared.map.abandon();
+        self.map.abandon();
     }
 
     /// Whether all I/O fails, because of that or because the volume is another's now.
     pub fn is_abandoned(&self) -> bool {
-        self.shared.map.is_abandoned()
+        self.map.is_abandoned()
     }
 
-    fn anew(
-        access: Access,
-        map: Arc<Map>,
-        record: &Record,
-        serving: &Serving,
-    ) -> io::Result<(Self, Vec<Queue>)> {
-        let (zone, now) = (serving.zone.clone(), Instant::now());
-        let steward = Steward::new(map.clone(), record, zone, serving.queues, now);
-        Self::new(access, map, steward, serving.clone())
-    }
-
-    /// Nothing runs yet. The last of the queues is that of repair.
+    /// Nothing runs yet.
     fn new(
         access: Access,
-        map: Arc<Map>,
         steward: Steward,
-        serving: Serving,
-    ) -> io::Result<(Self, Vec<Queue>)> {
-        let bell = Bell::new()?;
-        let queues = serving.new_queues(&map, bell.clone())?;
-        let port = |queue: &Queue| Port {
-            dialer: Dialer::new(steward.record().volume, queue.memory(), serving.transport),
-            mailbox: queue.mailbox(),
-        };
-        let (ports, why_not_rdma) = (queues.iter().map(port).collect(), RefCell::default());
-        let shared =
-            Rc::new(Shared { access, map, steward: steward.into(), bell, ports, why_not_rdma });
-        Ok((Self { shared, serving, tasks: JoinSet::new(), repair: None }, queues))
+        serving: &Serving,
+        queues: &[Queue],
+        bell: Bell,
+    ) -> Self {
+        let (map, record) = (steward.map.clone(), steward.record().clone());
+        let shared = Shared::new(access, steward, &record, bell, queues, serving.transport);
+        Self { shared, map, serving: serving.clone(), tasks: JoinSet::new(), repair: None }
     }
 
-    /// Connects every queue to each donor that has a session. The others may come later.
+    /// Connects every queue to each donor that has a session. Returns the first failure too.
     async fn connect(
         &self,
         mut sessions: Vec<Option<&mut Session>>,
         queues: &mut [Queue],
-    ) -> Result<Connections, VolumeError> {
-        let mut connections = Connections::new();
+    ) -> (Connections, Option<VolumeError>) {
+        let (mut connections, mut failure) = (Connections::new(), None);
         for (number, queue) in (0..).zip(queues) {
-            let connect = async |(donor, session): (usize, &mut &mut Session)| {
+            let connect = async |(donor, place): (usize, &mut Option<&mut Session>)| {
+                let session = place.take()?;
                 let (donor, identity) = (DonorIndex(donor), session.donor.identity.clone());
                 let keeper = Keeper { shared: self.shared.clone(), donor, identity, queue: number };
-                match keeper.connect(session).await {
-                    Ok(lent) => Ok(((donor, number), lent)),
-                    Err(error) => Err(VolumeError::Dial(keeper.identity.name, error)),
-                }
+                let made = keeper.connect(session).await;
+                *place = made.is_ok().then_some(session);
+                Some((donor, made.map_err(|error| VolumeError::Dial(keeper.identity.name, error))))
             };
-            let present = sessions
-                .iter_mut()
-                .enumerate()
-                .filter_map(|(donor, it)| Some((donor, it.as_mut()?)));
-            let made = join_all(present.map(connect)).await;
-            connections.extend(made.into_iter().collect::<Result<Vec<_>, _>>()?);
+            for (donor, made) in
+                join_all(sessions.iter_mut().enumerate().map(connect)).await.into_iter().flatten()
+            {
+                match made {
+                    Ok(lent) => _ = connections.insert((donor, number), lent),
+                    Err(error) => _ = failure.get_or_insert(error),
+                }
+            }
             queue.turn(true, |_, _| {});
         }
-        Ok(connections)
+        (connections, failure)
     }
 
     /// Starts the steward, and repair on the last of `queues`.
@@ -232,16 +253,16 @@ impl Volume {
         let queue = queues.pop().expect("repair has a queue");
         if !self.is_ending() {
             let ((stop, stopping), (ended, stopped)) = (oneshot::channel(), oneshot::channel());
-            let (map, period) = (self.shared.map.clone(), self.serving.scrub_period);
+            let (map, period) = (self.map.clone(), self.serving.scrub_period);
             harden::spawn("repair", move || {
-                driver::repair(queue, map, period, stopping);
+                upkeep::repair(queue, map, period, stopping);
                 drop::<oneshot::Sender<()>>(ended);
             })?;
             self.repair = Some((stop, stopped));
         }
         self.shared.steward.borrow().take_notes();
         self.tasks.spawn_local(Driver::new(self.shared.clone(), connections)?.run());
-        self.tasks.spawn_local(driver::log_changes(self.shared.clone()));
+        self.tasks.spawn_local(upkeep::log_changes(self.shared.clone()));
         Ok(())
     }
 }

@@ -2,17 +2,17 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use swapmeet_host::{Transport, harden, memory};
 use swapmeet_protocol::{Name, Record};
 
-use super::driver::REPAIR_TAGS;
-use super::keeper;
-use crate::lines::QueueSpec;
+use super::upkeep::REPAIR_TAGS;
+use crate::lines::{Lines, QueueSpec};
 use crate::map::{Map, StateFile};
 use crate::queue::{Bell, Helpers};
+use crate::steward::Steward;
 use crate::{Geometry, Queue, VolumeError};
 
 /// The seats that a volume has beyond twice its first donors.
@@ -58,12 +58,9 @@ impl Serving {
         Ok(Arc::new(Map::new(file, record.kind, self.queues + 1)))
     }
 
-    /// Those of the front end, and then that of repair. They ring `steward` when it is wanted.
-    pub(super) fn new_queues(&self, map: &Arc<Map>, steward: Bell) -> io::Result<Vec<Queue>> {
-        let (halter, broken) =
-            crossbeam_channel::bounded(map.seats() * usize::from(self.queues + 1));
-        harden::spawn("halter", || keeper::halt_all(broken))?;
-        let helpers = Helpers { halter, steward };
+    /// Those of the front end, and then that of repair, with the bell that they ring for a steward.
+    pub(super) fn new_queues(&self, map: &Arc<Map>) -> io::Result<(Vec<Queue>, Bell)> {
+        let helpers = Helpers::start(map.seats() * usize::from(self.queues + 1))?;
         let queue = |number| {
             let (tags, timeout) = if number < self.queues {
                 (Queue::DEPTH, self.io_timeout)
@@ -71,9 +68,17 @@ impl Serving {
                 (REPAIR_TAGS, None)
             };
             let spec = QueueSpec { number, tags, buffer_bytes: Queue::BUFFER_BYTES, timeout };
-            Queue::new(map.clone(), spec, helpers.clone())
+            Queue::new(
+                Lines::new(map.clone(), spec, Instant::now())?,
+                Bell::new()?,
+                helpers.clone(),
+            )
         };
-        (0..=self.queues).map(queue).collect()
+        Ok(((0..=self.queues).map(queue).collect::<io::Result<_>>()?, helpers.steward))
+    }
+
+    pub(super) fn new_steward(&self, map: Arc<Map>, record: &Record) -> Steward {
+        Steward::new(map, record, self.zone.clone(), self.queues, Instant::now())
     }
 
     pub(super) fn remove_state(&self) {

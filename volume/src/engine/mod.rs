@@ -12,17 +12,17 @@ mod tests;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::Region;
 use swapmeet_protocol::limits::MAX_COPIES_IN_A_MOVE;
-use swapmeet_transport::{Direction, Fault, Tag};
+use swapmeet_transport::{self as transport, Direction, Fault, Tag, Transfer};
 
 use self::flights::{Context, Step, Wait};
 use self::links::Links;
 use self::request::Request;
-use crate::lines::QueueSpec;
+use crate::lines::{Decider, Order, QueueSpec};
 use crate::map::{CopySet, DonorIndex, Map};
 
 /// What a front end asks for.
@@ -49,9 +49,17 @@ pub enum Op {
         /// The offset after the last.
         end: u16,
     },
+    /// Store bytes from the start of the tag's buffer that are whole blocks of a cache's origin,
+    /// but not whole pages.
+    WriteSectors {
+        /// How far into the first page they go.
+        skip: u16,
+        /// How many there are.
+        bytes: u32,
+    },
     /// Make the pages read as zeros: both discard and write-zeroes.
     Zero,
-    /// Nothing is cached, so this is done at once.
+    /// Make the earlier writes durable. Only a cache has anything to do for that.
     Flush,
     /// Copy the written pages to the copy that is being rebuilt. Only repair asks for this.
     Rebuild,
@@ -88,6 +96,9 @@ pub enum IoError {
     /// It has waited for donors for as long as it may.
     #[error("no copy could be reached in time")]
     TimedOut,
+    /// A cache's origin has failed it.
+    #[error("the origin failed")]
+    Origin,
 }
 
 /// What the engine wants done.
@@ -142,38 +153,6 @@ impl Engine {
         }
     }
 
-    /// # Panics
-    /// If the tag is in use.
-    pub(crate) fn submit(&mut self, tag: Tag, command: Command) {
-        if !command.op.is_upkeep() && !self.map.is_in_use.load(Relaxed) {
-            self.map.is_in_use.store(true, Relaxed);
-        }
-        let old = self.requests[usize::from(tag)].replace(Request::new(tag, command));
-        assert!(old.is_none(), "tag {tag} is in use");
-        self.idle.push_back(tag);
-    }
-
-    pub(crate) fn transfer_done(&mut self, tag: Tag, donor: DonorIndex) {
-        self.links.carried_a_transfer(donor);
-        self.end_transfer(tag, donor, true);
-    }
-
-    pub(crate) fn link_up(&mut self, donor: DonorIndex, now: Instant) {
-        self.links.came_up(donor, now);
-    }
-
-    /// Its transfers stay in flight until [`Self::link_halted`].
-    pub(crate) fn link_broke(&mut self, donor: DonorIndex, fault: Fault, now: Instant) {
-        self.links.broke(donor, fault, now);
-    }
-
-    /// The broken link's transfers have failed, and their buffers are free.
-    pub(crate) fn link_halted(&mut self, donor: DonorIndex) {
-        for (tag, _) in (0..).zip(0..self.requests.len()) {
-            self.end_transfer(tag, donor, false);
-        }
-    }
-
     /// Takes every request as far as it can go. Returns how soon to call again even without news.
     pub(crate) fn advance(&mut self, now: Instant, buffers: &mut impl Buffers) -> Option<Duration> {
         self.catch_up();
@@ -205,10 +184,6 @@ impl Engine {
         self.actions.pop_front()
     }
 
-    pub(crate) fn is_busy(&self) -> bool {
-        self.requests.iter().any(Option::is_some)
-    }
-
     fn catch_up(&mut self) {
         loop {
             if self.lagging.take_if(|tags| *tags == 0).is_some() {
@@ -234,5 +209,68 @@ impl Engine {
             // In front, because others may be waiting for the marks that it is about to release.
             self.idle.push_front(tag);
         }
+    }
+}
+
+impl Decider for Engine {
+    fn submit(&mut self, tag: Tag, command: Command) {
+        if !command.op.is_upkeep() && !self.map.is_in_use.load(Relaxed) {
+            self.map.is_in_use.store(true, Relaxed);
+        }
+        let old = self.requests[usize::from(tag)].replace(Request::new(tag, command));
+        assert!(old.is_none(), "tag {tag} is in use");
+        self.idle.push_back(tag);
+    }
+
+    fn transfer_done(&mut self, tag: Tag, donor: DonorIndex) {
+        self.links.carried_a_transfer(donor);
+        self.end_transfer(tag, donor, true);
+    }
+
+    fn link_up(&mut self, donor: DonorIndex, now: Instant) {
+        self.links.came_up(donor, now);
+    }
+
+    fn link_broke(&mut self, donor: DonorIndex, fault: Fault, now: Instant) {
+        self.links.broke(donor, fault, now);
+    }
+
+    fn link_halted(&mut self, donor: DonorIndex) {
+        for (tag, _) in (0..).zip(0..self.requests.len()) {
+            self.end_transfer(tag, donor, false);
+        }
+    }
+
+    fn is_busy(&self) -> bool {
+        self.requests.iter().any(Option::is_some)
+    }
+
+    fn turn(
+        &mut self,
+        now: Instant,
+        buffers: &mut transport::Buffers,
+        act: &mut dyn FnMut(Order),
+    ) -> Option<Duration> {
+        let retry = self.advance(now, buffers);
+        while let Some(action) = self.next_action() {
+            act(match action {
+                Action::Finish { tag, result } => Order::Finish(tag, result),
+                Action::Transfer { tag, donor, direction, local, remote } => Order::Start(
+                    donor,
+                    Transfer { tag, direction, local: buffers.lend(tag, local), remote },
+                ),
+            });
+        }
+        retry
+    }
+
+    fn take_news_for_steward(&mut self) -> bool {
+        self.map.has_dropped.load(Relaxed) && self.map.has_dropped.swap(false, Acquire)
+    }
+}
+
+impl Buffers for transport::Buffers {
+    fn get(&mut self, tag: Tag) -> &mut [u8] {
+        self.get_mut(tag)
     }
 }

@@ -127,8 +127,11 @@ impl Request {
         let Range { start, end } = self.command.pages;
         let is_sound = match self.command.op {
             Op::Flush => return Flow::Break(Step::Finish(Ok(()))),
+            // An earlier worker's copies may have gone stale under another host since.
+            _ if cx.map.awaits_first_record() => return Flow::Break(Step::Wait(Wait::Record)),
             _ if start > end || end > cx.map.geometry.pages() => false,
             Op::Zero | Op::Rebuild | Op::Settle => true,
+            Op::WriteSectors { .. } => false,
             Op::Patch { start: from, end: to } => {
                 end - start == 1 && from <= to && usize::from(to) <= PAGE_BYTES
             }
@@ -192,7 +195,7 @@ impl Request {
                 checking(self.piece.start)
             }
             Op::Rebuild => Flow::Continue(Stage::Gathering),
-            Op::Write | Op::Zero | Op::Flush => Flow::Continue(Stage::Writing { holders: NONE }),
+            _ => Flow::Continue(Stage::Writing { holders: NONE }),
         }
     }
 

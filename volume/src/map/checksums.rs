@@ -96,6 +96,6 @@ impl Checksums {
     }
 }
 
-fn checksum(page: &[u8]) -> u32 {
+pub(crate) fn checksum(page: &[u8]) -> u32 {
     ((xxh64(page, 0) >> 32) as u32).max(UNSETTLED + 1)
 }

@@ -13,11 +13,11 @@ mod table;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-pub(crate) use checksums::Checksums;
+pub(crate) use checksums::{Checksums, checksum};
 pub use file::StateFile;
 pub(crate) use marks::{Marks, RUN_PAGES, Turn};
 pub(crate) use reach::Reach;
-pub use slab::{Copies, CopySet, DonorIndex, Location, Slab};
+pub use slab::{Copies, CopySet, DonorIndex, Location, Slab, Tenure};
 use swapmeet_protocol::Kind;
 pub(crate) use table::Provenance;
 
@@ -43,6 +43,9 @@ pub struct Map {
     caught_up: Box<[AtomicU64]>,
     /// Whether any front end has made a request since repair last looked.
     pub(crate) is_in_use: AtomicBool,
+    /// Whether a donor is below its floor, so that repair must not hold back.
+    pub(crate) is_urgent: AtomicBool,
+    pub(crate) has_been_recorded: AtomicBool,
     /// Whether a queue has dropped a copy since the steward was last woken.
     pub(crate) has_dropped: AtomicBool,
     /// How many pages repair has yet to pass in its search for unsettled ones.
@@ -65,6 +68,8 @@ impl Map {
             epoch: AtomicU64::new(0),
             caught_up: (0..queues).map(|_| AtomicU64::new(0)).collect(),
             is_in_use: AtomicBool::new(false),
+            is_urgent: AtomicBool::new(false),
+            has_been_recorded: AtomicBool::new(false),
             has_dropped: AtomicBool::new(false),
             unswept_pages: AtomicU64::new(geometry.pages()),
             is_abandoned: AtomicBool::new(false),
@@ -113,6 +118,12 @@ impl Map {
         }
     }
 
+    /// Forgets what a slab holds, which nobody may be writing to.
+    pub(crate) fn erase(&self, number: usize) {
+        self.checksums.clear(self.geometry.pages_of(number));
+        self.counts[number].reset();
+    }
+
     /// Asks the queues to finish the transfers that they began with what the slabs were until now.
     pub(crate) fn next_epoch(&self) -> u64 {
         self.epoch.fetch_add(1, AcqRel) + 1
@@ -133,6 +144,11 @@ impl Map {
     /// Whether a write to a slab that has these `copies` must wait for a record.
     pub(crate) fn awaits_record(&self, slab: Slab<'_>, copies: &Copies) -> bool {
         self.is_durable && !slab.is_recorded(copies)
+    }
+
+    /// Whether the witnesses have yet to show that this is still the volume's writer.
+    pub(crate) fn awaits_first_record(&self) -> bool {
+        self.is_durable && !self.has_been_recorded.load(Acquire)
     }
 
     /// Fails all I/O from now on, that which waits too.

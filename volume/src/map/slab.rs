@@ -53,8 +53,21 @@ pub struct Copies {
     pub rebuilding: CopySet,
     /// How many have ever been added, which tells one rebuild from the next.
     pub(crate) added: u32,
+    /// Whether the volume offers the slab.
+    pub tenure: Tenure,
     breaks: u16,
     slots: [Location; SLOTS],
+}
+
+/// Only swap that grows by bidding has slabs that it does not offer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tenure {
+    /// It may be written.
+    Offered = 0,
+    /// It is getting its copies.
+    Wanted = 1,
+    /// It needs none.
+    Vacant = 2,
 }
 
 /// Some of one slab's slots.
@@ -64,6 +77,10 @@ pub struct CopySet(u8);
 impl Counts {
     pub(super) fn new(written_pages: i64) -> Self {
         Self { written_pages: written_pages.into(), recorded_breaks: u32::MAX.into() }
+    }
+
+    pub(super) fn reset(&self) {
+        self.written_pages.store(0, Relaxed);
     }
 }
 
@@ -135,6 +152,10 @@ impl<'a> Slab<'a> {
         })
     }
 
+    pub(crate) fn set_tenure(self, tenure: Tenure) {
+        self.change(|copies| Some(Copies { tenure, ..copies }));
+    }
+
     /// Whether the record in force knows of every break up to `copies`.
     pub(crate) fn is_recorded(self, copies: &Copies) -> bool {
         self.counts.recorded_breaks.load(SeqCst) == copies.breaks.into()
@@ -187,15 +208,18 @@ impl Copies {
     fn of(state: u64) -> Self {
         let ([current, rebuilding, low, high, ..], (added, _)) =
             (state.to_le_bytes(), halves(state));
+        let tenure =
+            [Tenure::Offered, Tenure::Wanted, Tenure::Vacant][usize::from(rebuilding >> 6).min(2)];
         let [current, rebuilding] = [current, rebuilding].map(|bits| CopySet(bits) & CopySet::ALL);
         let breaks = u16::from_le_bytes([low, high]);
-        Self { current, rebuilding, added, breaks, slots: Default::default() }
+        Self { current, rebuilding, added, tenure, breaks, slots: Default::default() }
     }
 
     /// That of the slab at that moment.
     pub(crate) fn state(&self) -> u64 {
         let ([low, high], added) = (self.breaks.to_le_bytes(), u64::from(self.added));
-        added << 32 | u64::from(u32::from_le_bytes([self.current.0, self.rebuilding.0, low, high]))
+        let rebuilding = (self.tenure as u8) << 6 | self.rebuilding.0;
+        added << 32 | u64::from(u32::from_le_bytes([self.current.0, rebuilding, low, high]))
     }
 }
 

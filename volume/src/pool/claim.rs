@@ -192,6 +192,7 @@ impl Locked {
             sequence: serial,
             generation: serial,
             host: Some(host),
+            vacant: Vec::new(),
             witnesses: witnesses.filter_map(renumber).collect(),
             donors: kept.iter().map(|&it| self.record.donors[usize::from(it)].clone()).collect(),
             slabs: self

@@ -5,8 +5,8 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use swapmeet_allocator::{Offer, Placement, PlacementError, place};
 use swapmeet_protocol::{
-    DonorError, Host, Kind, Name, Record, Refusal, Region, Request, Serial, Session, SlabCopy,
-    VolumeId,
+    DonorError, Host, Kind, Name, Price, Record, Refusal, Region, Request, Serial, Session,
+    SlabCopy, VolumeId,
 };
 
 use super::{Access, Pool, Present, blame};
@@ -20,6 +20,8 @@ pub struct Spec {
     pub name: Name,
     /// Its size and copies.
     pub geometry: Geometry,
+    /// How much of it gets slabs now. That is all, except for swap that is to grow.
+    pub base_bytes: u64,
     /// The borrower's zone.
     pub zone: Name,
     /// How long the borrower of swap may be silent before donors may take its memory back.
@@ -122,6 +124,8 @@ impl Pool {
             Some(SlabCopy { donor, region, is_current: true })
         };
         record.slabs = slabs.iter().map(|it| it.iter().filter_map(&mut locate).collect()).collect();
+        record.slabs.resize(spec.geometry.slabs(), Vec::new());
+        record.vacant = (0..).take(record.slabs.len()).skip(slabs.len()).collect();
         let store = async |session: &mut Session| {
             session.tell(Request::Store(record.clone())).await.map_err(blame(session))
         };
@@ -136,12 +140,14 @@ impl Pool {
             zone: donor.identity().zone.clone(),
             free_slabs: donor.session.donor.free_bytes / geometry.slab_bytes(),
             is_last_resort: donor.identity().zone == spec.zone,
+            ask: donor.session.donor.ask,
         };
         let (places, offers): (Vec<_>, Vec<_>) = (self.present.iter().map(offer).enumerate())
             .filter(|&(place, _)| !self.is_gone(self.present[place].identity()))
             .filter(|(_, offer)| kind == Kind::Named || !offer.is_last_resort)
             .unzip();
-        let placement = place(&offers, geometry.slabs() as u64, copies.into());
+        let placement =
+            place(&offers, geometry.slabs_of(0..spec.base_bytes).len() as u64, copies.into());
         let Placement { slabs, shares_zones } = placement.map_err(|error| match error {
             _ if offers.is_empty() => VolumeError::OwnZone(spec.zone.clone()),
             PlacementError::TooFewDonors => {
@@ -149,7 +155,7 @@ impl Pool {
             }
             PlacementError::TooSmall { room_slabs } => VolumeError::PoolTooSmall {
                 room_bytes: room_slabs * geometry.slab_bytes(),
-                size_bytes: geometry.bytes(),
+                size_bytes: spec.base_bytes,
                 copies,
             },
         })?;
@@ -206,7 +212,7 @@ impl Grants {
 fn first_record(spec: &Spec, kind: Kind, sessions: &[Session]) -> Record {
     // The first generation of a named volume is nobody's, and says that it was never written.
     let (serial, host, witnesses) = match kind {
-        Kind::Swap => (Serial::first(1), Some(swapmeet_host::identity()), Vec::new()),
+        Kind::Swap | Kind::Cache => (Serial::first(1), Some(swapmeet_host::identity()), Vec::new()),
         Kind::Named => (Serial::default(), None, (0..).take(sessions.len()).collect()),
     };
     Record {
@@ -214,6 +220,7 @@ fn first_record(spec: &Spec, kind: Kind, sessions: &[Session]) -> Record {
         name: spec.name.clone(),
         kind,
         size_bytes: spec.geometry.bytes(),
+        base_bytes: spec.base_bytes,
         layout: spec.geometry.layout(),
         lease: spec.lease,
         sequence: serial,
@@ -222,6 +229,7 @@ fn first_record(spec: &Spec, kind: Kind, sessions: &[Session]) -> Record {
         witnesses,
         donors: sessions.iter().map(|session| session.donor.identity.clone()).collect(),
         slabs: Vec::new(),
+        vacant: Vec::new(),
     }
 }
 
@@ -235,7 +243,9 @@ async fn request(
     let mut regions = Vec::new();
     for slab in slabs {
         let bytes = geometry.bytes_of(slab as usize);
-        regions.push(session.ask(Request::Grant { volume, slab, bytes, sequence }).await?);
+        regions.push(
+            session.ask(Request::Grant { volume, slab, bytes, sequence, bid: Price::FIRM }).await?,
+        );
     }
     Ok(regions)
 }

@@ -44,8 +44,9 @@ pub(super) enum Standing {
 impl Pool {
     /// Whether the writer of `generation` is known to have lost `volume`, or else its `name`.
     pub fn has_superseded(&self, name: &Name, volume: VolumeId, generation: Serial) -> bool {
+        let namesakes = || self.listings().filter(|it| it.kind == Kind::Named && it.name == *name);
         self.deleted.contains(&volume)
-            || self.id_of(name).is_ok_and(|found| found != volume)
+            || namesakes().next().is_some() && namesakes().all(|it| it.volume != volume)
             || self.listings().any(|it| it.volume == volume && it.sequence.claim > generation.claim)
     }
 
@@ -260,7 +261,7 @@ impl Locked {
 }
 
 impl Present {
-    fn holds(&self, volume: VolumeId) -> bool {
+    pub(super) fn holds(&self, volume: VolumeId) -> bool {
         self.volumes.iter().any(|it| it.volume == volume)
     }
 }

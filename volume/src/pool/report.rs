@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use serde::Serialize;
-use swapmeet_protocol::{DonorInfo, Duty, Identity, Kind, Layout, Name, Record, SlabCopy};
+use swapmeet_protocol::{DonorInfo, Duty, Identity, Kind, Layout, Name, Price, Record, SlabCopy};
 
 use super::Pool;
 use crate::State;
@@ -34,8 +34,10 @@ pub struct PoolDonor {
     pub lend_bytes: u64,
     /// What it has lent, or 0 if it is down.
     pub held_bytes: u64,
-    /// Its price. Every donor gives its memory away.
+    /// What a GiB is worth to its own host, in seconds of stall per second.
     pub ask: f64,
+    /// What a cache must bid there for its next slab, if any can be had.
+    pub price: Option<f64>,
 }
 
 /// Whether a donor lends.
@@ -97,7 +99,7 @@ impl Pool {
     }
 
     fn describe(&self, record: &Record) -> PoolVolume {
-        let Layout::Mirrored { copies, .. } = record.layout;
+        let Layout::Mirrored { copies, slab_bytes } = record.layout;
         // For each donor: whether its copies may still exist, and whether they can be reached.
         let standing = |donor| match self.place_of(donor).map(|place| &self.present[place]) {
             Some(present) => [present.volumes.iter().any(|it| it.volume == record.volume); 2],
@@ -112,13 +114,22 @@ impl Pool {
             State::of_slab(existing, usable, copies)
         };
         let mut donors: Vec<_> = record.donors.iter().map(|donor| donor.name.clone()).collect();
+        if record.kind == Kind::Cache {
+            let holders = self.present.iter().filter(|it| it.holds(record.volume));
+            donors.extend(holders.map(|it| it.identity().name.clone()));
+        }
         donors.sort();
+        let offered =
+            (0..).zip(&record.slabs).filter(|it| record.vacant.binary_search(&it.0).is_err());
+        let vacant = record.vacant.iter().map(|&slab| {
+            slab_bytes.min(record.size_bytes.saturating_sub(slab_bytes.saturating_mul(slab.into())))
+        });
         PoolVolume {
             name: record.name.clone(),
             kind: record.kind,
-            state: record.slabs.iter().map(state_of).max().unwrap_or(State::Failed),
+            state: offered.map(|it| state_of(it.1)).max().unwrap_or(State::Healthy),
             host: record.host.as_ref().map(|host| host.name.clone()),
-            size_bytes: record.size_bytes,
+            size_bytes: vacant.fold(record.size_bytes, u64::saturating_sub),
             copies,
             donors,
         }
@@ -128,7 +139,16 @@ impl Pool {
 impl PoolDonor {
     fn down(Identity { name, zone, address, .. }: &Identity) -> Self {
         let (name, zone, state) = (name.clone(), zone.clone(), DonorState::Down);
-        Self { name, address: *address, zone, state, lend_bytes: 0, held_bytes: 0, ask: 0.0 }
+        Self {
+            name,
+            address: *address,
+            zone,
+            state,
+            lend_bytes: 0,
+            held_bytes: 0,
+            ask: 0.0,
+            price: None,
+        }
     }
 
     fn present(donor: &DonorInfo) -> Self {
@@ -136,6 +156,8 @@ impl PoolDonor {
             state: if donor.duty == Duty::Lending { DonorState::Up } else { DonorState::Draining },
             lend_bytes: donor.lend_bytes,
             held_bytes: donor.held_bytes,
+            ask: donor.ask.seconds(),
+            price: (donor.price < Price::FIRM).then(|| donor.price.seconds()),
             ..Self::down(&donor.identity)
         }
     }

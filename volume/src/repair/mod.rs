@@ -88,7 +88,7 @@ impl Repairer {
         if self.map.is_in_use.swap(false, Relaxed) {
             self.busy_until = now + BUSY_FOR;
         }
-        let is_busy = now < self.busy_until;
+        let is_busy = now < self.busy_until && !self.map.is_urgent.load(Relaxed);
         self.start_passes(now, if is_busy { BUSY_TAGS } else { usize::MAX });
         let mut wake = self.next_scan.0;
         for (tag, pass) in (0..).zip(&mut self.passes) {

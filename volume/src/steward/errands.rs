@@ -10,9 +10,7 @@ use super::{Ending, Steward, Task};
 use crate::map::{DonorIndex, Location, Provenance};
 
 impl Steward {
-    /// The outcome of a [`Task::Ask`]. A donor that has restarted does not hold the volume, and one
-    /// that did not answer has no refusal.
-    pub fn answered(
+    pub(super) fn end_errand(
         &mut self,
         donor: DonorIndex,
         answer: Result<Reply, Option<Refusal>>,
@@ -83,7 +81,7 @@ impl Steward {
         } else if seat.is_due_for_renewal(now)
             || seat.is_core && seat.heard_as_of < self.doubt_since
         {
-            Some((Errand::Renew, Request::Renew { volume, generation }))
+            Some((Errand::Renew, Request::Renew { volume, generation, demand: self.demand }))
         } else if let Some(record) = self.news_for(seat) {
             let request =
                 if seat.phase == Phase::Enlisting { Request::Enlist } else { Request::Store };
@@ -102,7 +100,10 @@ impl Steward {
                 && self.map.reach(donor).is_whole();
             let place = wish.filter(|&slab| is_ready && self.knows_of(seat, slab))?;
             let (bytes, slab) = (self.map.geometry.bytes_of(place), number(place).into());
-            Some((Errand::Grant { slab: place }, Request::Grant { volume, slab, bytes, sequence }))
+            Some((
+                Errand::Grant { slab: place },
+                Request::Grant { volume, slab, bytes, sequence, bid: self.bid_for(place) },
+            ))
         }
     }
 

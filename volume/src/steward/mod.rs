@@ -5,6 +5,8 @@
 
 mod ending;
 mod errands;
+mod growth;
+mod moves;
 mod notes;
 mod plan;
 mod record;
@@ -13,10 +15,14 @@ mod seat;
 mod tests;
 mod witnesses;
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use swapmeet_protocol::{DonorInfo, Host, Identity, Incarnation, Name, Record, Refusal, Request};
+use swapmeet_protocol::{
+    Demand, DonorInfo, Host, Identity, Incarnation, Name, Record, Refusal, Reply, Request,
+};
 
 pub use self::ending::Ending;
 pub use self::notes::Notes;
@@ -25,14 +31,14 @@ use self::plan::Market;
 use self::record::Entry;
 use self::seat::{Phase, Seat};
 pub use self::witnesses::Obstacle;
-use crate::map::{CopySet, DonorIndex, Location, Map};
+use crate::map::{CopySet, DonorIndex, Location, Map, Tenure};
 
 const BUSY_TICK: Duration = Duration::from_millis(10);
 const IDLE_TICK: Duration = Duration::from_millis(250);
 
 /// A volume's decisions about its donors.
 pub struct Steward {
-    map: Arc<Map>,
+    pub(crate) map: Arc<Map>,
     /// The latest. A record is in the notes before anybody sees it.
     record: Record,
     /// By slab.
@@ -52,22 +58,92 @@ pub struct Steward {
     /// By [`DonorIndex`].
     seats: Vec<Option<Seat>>,
     market: Market,
+    /// For each slab that is being moved for its price, the donor that it is leaving.
+    moves: BTreeMap<usize, DonorIndex>,
+    demand: Option<Demand>,
     tasks: Vec<Task>,
 }
 
 /// What the steward wants done.
 #[derive(Debug)]
 pub enum Task {
-    /// Find out what the pool's donors have, and call [`Steward::surveyed`].
+    /// Find out what the pool's donors have, and call [`Stewardship::surveyed`].
     Survey,
-    /// Make a request of the donor in a seat, and call [`Steward::answered`].
+    /// Make a request of the donor in a seat, and call [`Stewardship::answered`].
     Ask(DonorIndex, Identity, Box<Request>),
     /// Keep every queue connected to it from now on.
     Connect(DonorIndex, Identity),
-    /// Stop that, and call [`Steward::disconnected`] when its connections have been halted.
+    /// Stop that, and call [`Stewardship::disconnected`] when its connections have been halted.
     Disconnect(DonorIndex),
     /// Have every queue take a turn.
     Wake,
+}
+
+/// A machine that decides about a volume's donors: a [`Steward`], or that of a cache.
+pub trait Stewardship {
+    /// Decides what is to be done now, and says how soon to call again even without news.
+    fn poll(&mut self, now: Instant) -> (Vec<Task>, Duration);
+    /// The outcome of a [`Task::Survey`].
+    fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant);
+    /// The outcome of a [`Task::Ask`]. A donor that has restarted does not hold the volume, and one
+    /// that did not answer has no refusal.
+    fn answered(&mut self, donor: DonorIndex, answer: Result<Reply, Option<Refusal>>, now: Instant);
+    /// The outcome of a [`Task::Disconnect`].
+    fn disconnected(&mut self, donor: DonorIndex);
+    /// Whether its control channel is still wanted.
+    fn is_seated(&self, donor: DonorIndex) -> bool;
+    /// Those of its donors, by which the rest of the pool can be found.
+    fn addresses(&self) -> Vec<SocketAddr>;
+}
+
+impl Stewardship for Steward {
+    fn poll(&mut self, now: Instant) -> (Vec<Task>, Duration) {
+        if self.deposed.is_some() {
+            return (std::mem::take(&mut self.tasks), IDLE_TICK);
+        }
+        self.observe(now);
+        let mut wishes = Vec::new();
+        match self.ending {
+            Ending::NotBegun => wishes = self.plan(now),
+            Ending::Begun | Ending::Witnessed => self.wind_up(now),
+        }
+        self.record_changes(now);
+        for donor in (0..self.seats.len()).map(DonorIndex) {
+            self.tend(donor, wishes.iter().find(|wish| wish.0 == donor).map(|wish| wish.1), now);
+        }
+        let is_moving = !wishes.is_empty() || self.market.rebuilds > 0;
+        let is_recording = self.is_pending || !self.map.has_caught_up_with(self.map.epoch());
+        let is_busy = self.ending == Ending::NotBegun
+            && (is_moving || is_recording)
+            && self.obstacle(now).is_none();
+        (std::mem::take(&mut self.tasks), if is_busy { BUSY_TICK } else { IDLE_TICK })
+    }
+
+    fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant) {
+        donors.iter().for_each(|donor| self.forget(&donor.forgotten));
+        self.market.surveyed(donors, now);
+    }
+
+    fn disconnected(&mut self, donor: DonorIndex) {
+        self.seats[donor.0].iter_mut().for_each(|seat| seat.is_connected = false);
+    }
+
+    fn answered(
+        &mut self,
+        donor: DonorIndex,
+        answer: Result<Reply, Option<Refusal>>,
+        now: Instant,
+    ) {
+        self.end_errand(donor, answer, now);
+    }
+
+    fn is_seated(&self, donor: DonorIndex) -> bool {
+        self.donors().any(|it| it.0 == donor)
+    }
+
+    fn addresses(&self) -> Vec<SocketAddr> {
+        self.donors().filter(|&(_, _, is_listed)| is_listed).map(|it| it.1.address).collect()
+    }
 }
 
 impl Steward {
@@ -80,6 +156,7 @@ impl Steward {
                 rebuild.into_iter().for_each(|rebuild| slab.complete(rebuild));
             }
         }
+        record.vacant.iter().for_each(|&slab| map.slab(slab.into()).set_tenure(Tenure::Vacant));
         let seat = |(place, identity): (u16, &Identity)| {
             let is_core = record.witnesses.contains(&place);
             Some(SeatNote { identity: identity.clone(), is_listed: true, is_core })
@@ -131,43 +208,10 @@ impl Steward {
             ending,
             seats,
             market: Market::default(),
+            moves: BTreeMap::new(),
+            demand: None,
             tasks: Vec::new(),
         }
-    }
-
-    /// Decides what is to be done now, and says how soon to call again even without news. Call it
-    /// too when a queue has dropped a copy, since writes then wait for a record.
-    pub fn poll(&mut self, now: Instant) -> (Vec<Task>, Duration) {
-        if self.deposed.is_some() {
-            return (std::mem::take(&mut self.tasks), IDLE_TICK);
-        }
-        self.observe(now);
-        let mut wishes = Vec::new();
-        match self.ending {
-            Ending::NotBegun => wishes = self.plan(now),
-            Ending::Begun | Ending::Witnessed => self.wind_up(now),
-        }
-        self.record_changes(now);
-        for donor in (0..self.seats.len()).map(DonorIndex) {
-            self.tend(donor, wishes.iter().find(|wish| wish.0 == donor).map(|wish| wish.1), now);
-        }
-        let is_moving = !wishes.is_empty() || self.market.rebuilds > 0;
-        let is_recording = self.is_pending || !self.map.has_caught_up_with(self.map.epoch());
-        let is_busy = self.ending == Ending::NotBegun
-            && (is_moving || is_recording)
-            && self.obstacle(now).is_none();
-        (std::mem::take(&mut self.tasks), if is_busy { BUSY_TICK } else { IDLE_TICK })
-    }
-
-    /// The outcome of a [`Task::Survey`].
-    pub fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant) {
-        donors.iter().for_each(|donor| self.forget(&donor.forgotten));
-        self.market.surveyed(donors, now);
-    }
-
-    /// The outcome of a [`Task::Disconnect`].
-    pub fn disconnected(&mut self, donor: DonorIndex) {
-        self.seats[donor.0].iter_mut().for_each(|seat| seat.is_connected = false);
     }
 
     /// The latest record.

@@ -1,11 +1,16 @@
 //! What the steward keeps in the state file, so that the next worker can take its place.
 
+use std::io;
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
-use swapmeet_protocol::{Identity, Name, Record};
+use swapmeet_protocol::limits::VOLUME_BYTES;
+use swapmeet_protocol::{Host, Identity, Name, Record};
 
 use super::seat::Seat;
 use super::{Ending, Steward};
 use crate::map::StateFile;
+use crate::{Geometry, VolumeError};
 
 /// Encoded by `postcard`, under the state file's version.
 #[derive(Serialize, Deserialize)]
@@ -33,6 +38,29 @@ impl Notes {
     pub fn read(file: &StateFile) -> Option<Self> {
         postcard::from_bytes(&file.read_notes()).ok()
     }
+
+    /// On a disk, a state file outlasts the boot, but not all that was written to it does.
+    pub(crate) fn of_this_boot(path: &Path) -> Result<Option<(StateFile, Self)>, VolumeError> {
+        let unreadable = |error| VolumeError::BadStateFile(path.into(), error);
+        let Some(file) = StateFile::open(path).map_err(unreadable)? else { return Ok(None) };
+        let notes =
+            Self::read(&file).ok_or_else(|| unreadable(io::Error::other("it is damaged")))?;
+        let boot_id = notes.record.host.as_ref().map(|host| host.boot_id);
+        Ok((boot_id == Some(swapmeet_host::identity().boot_id)).then_some((file, notes)))
+    }
+
+    /// Makes the state file of a cache, whose next worker needs only to know which device is its own.
+    pub(crate) fn leave(path: &Path, record: Record) -> io::Result<()> {
+        let least = Geometry::new(*VOLUME_BYTES.start(), None, 1).map_err(io::Error::other)?;
+        let zone = swapmeet_host::name();
+        Self { record, zone, queues: 1, seats: Vec::new(), ending: Ending::NotBegun }
+            .write(&StateFile::create(Some(path), least, 0)?);
+        Ok(())
+    }
+
+    fn write(&self, file: &StateFile) {
+        file.write_notes(&postcard::to_stdvec(self).expect("notes are plain data"));
+    }
 }
 
 impl Steward {
@@ -50,11 +78,11 @@ impl Steward {
             seats: self.seats.iter().map(|seat| seat.as_ref().map(note)).collect(),
             ending: self.ending,
         };
-        self.map.file.write_notes(&postcard::to_stdvec(&notes).expect("notes are plain data"));
+        notes.write(&self.map.file);
     }
 }
 
-pub(super) fn outline(record: &Record, host: Option<swapmeet_protocol::Host>) -> Record {
-    let (witnesses, donors, slabs) = Default::default();
-    Record { name: record.name.clone(), host, witnesses, donors, slabs, ..*record }
+pub(super) fn outline(record: &Record, host: Option<Host>) -> Record {
+    let (witnesses, donors, slabs, vacant) = Default::default();
+    Record { name: record.name.clone(), host, witnesses, donors, slabs, vacant, ..*record }
 }

@@ -4,14 +4,15 @@
 //! a slab with too few sound copies gets another. An unsound one is dropped only after that.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use swapmeet_allocator::{Offer, place_copy};
-use swapmeet_protocol::{DonorInfo, Duty, Incarnation, Kind, Refusal};
+use swapmeet_protocol::{DonorInfo, Duty, Incarnation, Kind, Price, Refusal};
 
 use super::seat::{Errand, Phase, Seat};
 use super::{Steward, Task};
-use crate::map::{Copies, CopySet, DonorIndex};
+use crate::map::{Copies, CopySet, DonorIndex, Tenure};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long to pass over a donor that has room but is of no use.
@@ -43,6 +44,8 @@ struct Need {
     slab: usize,
     copies: Copies,
     sound: CopySet,
+    /// The donor that a copy is leaving, if only for its price.
+    dear: Option<DonorIndex>,
 }
 
 impl Steward {
@@ -50,28 +53,39 @@ impl Steward {
     pub(super) fn plan(&mut self, now: Instant) -> Vec<(DonorIndex, usize)> {
         let mut excess: Vec<_> =
             self.seats.iter().map(|it| it.as_ref().map_or(0, |it| it.excess_slabs)).collect();
+        let is_urgent = self.seated().any(|(_, it)| it.excess_slabs > 0 && it.ask == Price::FIRM);
+        self.map.is_urgent.store(is_urgent, Relaxed);
+        let has_credit = self.review_moves();
         self.market.rebuilds = 0;
         let slabs = 0..self.map.geometry.slabs();
         let mut needs: Vec<_> =
             slabs.filter_map(|slab| self.review(slab, &mut excess, now)).collect();
-        needs.sort_by_key(|need| self.map.usable(&need.copies).len());
+        needs.sort_by_key(|it| {
+            (it.copies.tenure == Tenure::Wanted, self.map.usable(&it.copies).len())
+        });
         self.dismiss_the_needless(now);
 
         // A donor that does not answer may have been forgotten, and then others know.
-        let is_needy =
-            !needs.is_empty() || self.seated().any(|(_, it)| it.is_listed() && it.is_away(now));
+        let is_needy = has_credit
+            || !needs.is_empty()
+            || self.seated().any(|(_, it)| it.is_listed() && it.is_away(now));
         self.tasks.extend(self.market.wants_survey(is_needy, now).then_some(Task::Survey));
         let (offers, mut wishes, mut homeless) = (self.offers(now), Vec::new(), Vec::new());
+        let is_informed = self.market.as_of >= self.market.needy_since;
+        if self.demand.is_none() || !self.can_grow(offers.iter().map(|it| &it.1), is_informed) {
+            needs.retain(|need| need.copies.tenure == Tenure::Offered);
+        }
         for need in needs {
             match self.choose(&need, &offers).and_then(|donor| self.seat_for(donor, now)) {
                 Some(donor) => wishes.push((donor, need.slab)),
-                None => homeless.push(need),
+                None if need.dear.is_some() => _ = self.moves.remove(&need.slab),
+                None => homeless.extend((need.copies.tenure == Tenure::Offered).then_some(need)),
             }
             if wishes.len() == MAX_WISHES {
                 break;
             }
         }
-        let is_informed = self.market.as_of >= self.market.needy_since;
+        self.start_moves(&offers);
         self.market.homeless = if is_informed { homeless.len() as u64 } else { 0 };
         self.market.is_at_rest = is_informed && wishes.is_empty() && self.market.rebuilds == 0;
         homeless.iter().for_each(|need| self.let_a_donor_stop(need));
@@ -91,10 +105,15 @@ impl Steward {
                 (excess[location.donor.0], leaving) = (left, leaving | copy);
             }
         }
+        let is_enough = (copies.current - away - leaving).len() >= wanted;
+        let dear = self.moves.get(&number).copied().filter(|_| is_enough);
+        leaving = leaving | copies.on(|it| Some(it) == dear);
         let (usable, sound) = (map.usable(&copies), copies.current - away - leaving);
         // A lost slab that had nothing written can start again.
         let is_lost = copies.current.is_empty() && slab.written_pages() > 0;
-        if !copies.rebuilding.is_empty() {
+        if copies.tenure == Tenure::Vacant {
+            slab.drop_if(CopySet::ALL, |_| true);
+        } else if !copies.rebuilding.is_empty() {
             let is_in_vain = is_lost
                 || sound.len() >= wanted
                 || !(copies.rebuilding & (away | leaving)).is_empty();
@@ -123,7 +142,7 @@ impl Steward {
             self.market.rebuilds += 1;
         } else if sound.len() < wanted && !is_lost && usable.is_empty() == copies.current.is_empty()
         {
-            return Some(Need { slab: number, copies, sound });
+            return Some(Need { slab: number, copies, sound, dear });
         }
         None
     }
@@ -177,6 +196,7 @@ impl Steward {
                 zone: identity.zone.clone(),
                 free_slabs: donor.free_bytes / self.map.geometry.slab_bytes(),
                 is_last_resort: identity.zone == self.zone,
+                ask: donor.ask,
             };
             let is_fit = offer.free_slabs > 0
                 && !(offer.is_last_resort && self.record.kind == Kind::Swap)
@@ -195,6 +215,8 @@ impl Steward {
         let zones: Vec<_> = seats.map(|seat| &seat.identity.zone).collect();
         let others =
             offers.iter().filter(|(_, _, seat)| need.copies.on(|it| Some(it) == *seat).is_empty());
+        let others = others
+            .filter(|it| need.dear.is_none_or(|from| self.is_better(&it.1, from, &need.copies)));
         place_copy(others.map(|(place, offer, seat)| (*place, offer, seat.is_some())), &zones)
     }
 

@@ -3,13 +3,14 @@
 //! Memory is freed by records alone. So a record goes to a donor that it frees anything on only
 //! after every queue has finished the transfers that it began before the record was made (G7).
 
+use std::sync::atomic::Ordering::Release;
 use std::time::Instant;
 
 use swapmeet_protocol::{Record, Serial, SlabCopy};
 
 use super::seat::Seat;
 use super::{Ending, Steward, Task};
-use crate::map::{Copies, CopySet, DonorIndex, Location};
+use crate::map::{Copies, CopySet, DonorIndex, Location, Tenure};
 
 /// How the latest record has one slab.
 #[derive(Clone, Copy, Default)]
@@ -83,6 +84,11 @@ impl Steward {
             witnesses: witnesses.iter().map(|donor| places[donor.0]).collect(),
             donors: self.donors().filter(|it| it.2).map(|it| it.1.clone()).collect(),
             slabs: slabs.iter().map(describe).collect(),
+            vacant: (0..)
+                .zip(&slabs)
+                .filter(|it| it.1.tenure != Tenure::Offered)
+                .map(|it| it.0)
+                .collect(),
             ..self.record
         };
         (self.is_pending, self.is_outdated) = (true, false);
@@ -105,6 +111,7 @@ impl Steward {
             .slabs()
             .zip(&self.entries)
             .for_each(|(slab, entry)| slab.set_recorded(entry.state));
+        self.map.has_been_recorded.store(true, Release);
         (self.in_force, self.is_pending) = (Some(self.record.clone()), false);
         self.take_notes();
         self.tasks.push(Task::Wake);

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use swapmeet_protocol::{DonorInfo, Duty, Identity, Refusal, Serial};
+use swapmeet_allocator::is_worth_moving;
+use swapmeet_protocol::{DonorInfo, Duty, Identity, Price, Refusal, Serial};
 
 /// How long a donor may be out of reach before its copies are rebuilt elsewhere.
 const GRACE: Duration = Duration::from_secs(3);
@@ -40,8 +41,11 @@ pub(super) struct Seat {
     pub(super) saved_slabs: usize,
     /// `None` until it has said.
     pub(super) duty: Option<(Duty, Instant)>,
-    /// How many slabs it wants back because it holds more than it lends.
+    /// How many slabs it wants back because it holds more than it lends, or is below its floor.
     pub(super) excess_slabs: u64,
+    pub(super) ask: Price,
+    /// How many slabs may be moved off it for their price.
+    pub(super) credit: f64,
     pub(super) out_of_reach_since: Option<Instant>,
     /// When it last had a copy, or was about to.
     pub(super) last_used: Instant,
@@ -89,6 +93,8 @@ impl Seat {
             saved_slabs: 0,
             duty: None,
             excess_slabs: 0,
+            ask: Price::ZERO,
+            credit: 0.0,
             out_of_reach_since: Some(now),
             last_used: now,
             next_renewal: now,
@@ -135,7 +141,12 @@ impl Seat {
         if self.duty.is_none_or(|(duty, _)| duty != info.duty) {
             self.duty = Some((info.duty, now));
         }
-        let excess_slabs = info.held_bytes.saturating_sub(info.lend_bytes).div_ceil(slab_bytes);
+        let mut leads = info.leads.iter().filter(|lead| lead.free_bytes >= slab_bytes);
+        let may_shed = info.wish_bytes > 0 && leads.any(|lead| is_worth_moving(info.ask, lead.ask));
+        let share = info.wish_bytes as f64 * self.lent_slabs as f64 / info.held_bytes.max(1) as f64;
+        self.ask = info.ask;
+        self.credit = if may_shed { self.credit.min(1.0) + share } else { 0.0 };
+        let excess_slabs = info.excess_bytes.div_ceil(slab_bytes);
         self.excess_slabs =
             if is_up_to_date { excess_slabs } else { excess_slabs.min(self.excess_slabs) };
     }

@@ -31,6 +31,8 @@ fn sample(path: &std::path::Path, name: &str, seats: usize) -> (Steward, Record)
         name: name.clone(),
         kind: Kind::Named,
         size_bytes: geometry.bytes(),
+        base_bytes: geometry.bytes(),
+        vacant: Vec::new(),
         layout: geometry.layout(),
         lease: Some(Duration::MAX),
         sequence: Serial { claim: 3, step: 5 },

@@ -2,24 +2,20 @@
 
 mod model;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
 use swapmeet_lab::PAGE;
-use swapmeet_protocol::{
-    Duty, Identity, Kind, Name, Record, Reply, Request, Serial, SlabCopy, VolumeId,
-};
-use swapmeet_volume::machines::{Copies, Location, Map, Obstacle, Steward};
-use swapmeet_volume::{Command, Geometry, Op, StateFile};
+use swapmeet_protocol::{Duty, Identity, Kind};
+use swapmeet_volume::machines::{Copies, Location, Obstacle};
+use swapmeet_volume::{Command, Geometry, Op};
 
 use self::model::Model;
 use super::pages::{self, SLAB_PAGES, slab_of};
 use super::worker::{QUEUES, TAGS, Worker};
-use super::world::{self, World};
+use super::world::World;
 use super::{Bug, HEALING_STEPS, SLAB_BYTES, Tally, VOLUME_BYTES};
 
-const VOLUME: VolumeId = VolumeId([1; 16]);
 const SLABS: usize = 8;
 const FAULTY_STEPS: u32 = 300;
 
@@ -64,12 +60,9 @@ impl Simulation {
         );
         let mut world = World::new(rng, bug, first_donors + 3, 1);
         let geometry = Geometry::new(VOLUME_BYTES, None, copies).expect("it is within the limits");
-        let record = create(&mut world, geometry, copies, first_donors);
-        let file = StateFile::create(None, geometry, 8).expect("there is memory");
-        let map = Arc::new(Map::new(file.clone(), record.kind, QUEUES + 1));
-        let steward =
-            Steward::new(map.clone(), &record, Name::lossy("borrower"), QUEUES, world.now);
-        let worker = Worker::new(0, file, map, steward, timeout, &mut world);
+        (0..first_donors).for_each(|donor| world.start_donor(donor.into(), VOLUME_BYTES));
+        let kind = [Kind::Swap, Kind::Named][world.rng.usize(..2)];
+        let worker = Worker::found(0, geometry, kind, first_donors, timeout, &mut world);
         let (holders, tally) = (vec![Vec::new(); SLABS], Tally::default());
         let mut simulation = Self {
             world,
@@ -259,51 +252,9 @@ impl Simulation {
         let place = copy.region.offset(page % SLAB_PAGES * PAGE as u64);
         Some(
             donor
-                .gate(VOLUME)
+                .gate(self.worker.steward.record().volume)
                 .and_then(|gate| gate.with_page(place, look))
                 .expect("G5: a copy has been freed"),
         )
     }
-}
-
-/// Starts the first donors, and gives them the volume.
-fn create(world: &mut World, geometry: Geometry, copies: u8, donors: u16) -> Record {
-    (0..donors).for_each(|donor| world.start_donor(donor.into(), VOLUME_BYTES));
-    let kind = [Kind::Swap, Kind::Named][world.rng.usize(..2)];
-    let mut record = Record {
-        volume: VOLUME,
-        name: Name::lossy("db"),
-        kind,
-        size_bytes: VOLUME_BYTES,
-        layout: geometry.layout(),
-        lease: None,
-        sequence: Serial::first(1),
-        generation: Serial::first(1),
-        host: Some(world::host(0, 0)),
-        witnesses: (0..donors).filter(|_| kind == Kind::Named).collect(),
-        donors: world.donors[..donors.into()].iter().map(|donor| donor.identity.clone()).collect(),
-        slabs: Vec::new(),
-    };
-    for donor in &mut world.donors[..donors.into()] {
-        donor.answer(Request::Enlist(record.clone())).expect("a new donor is willing");
-    }
-    for slab in (0..).take(SLABS) {
-        let grant = |donor: u16| {
-            let request = Request::Grant {
-                volume: VOLUME,
-                slab: slab.into(),
-                bytes: SLAB_BYTES,
-                sequence: record.sequence,
-            };
-            let Ok(Reply::Granted(region)) = world.donors[usize::from(donor)].answer(request)
-            else {
-                panic!("there is room")
-            };
-            SlabCopy { donor, region, is_current: true }
-        };
-        record
-            .slabs
-            .push((slab..).take(copies.into()).map(|it: u16| it % donors).map(grant).collect());
-    }
-    record
 }

@@ -37,6 +37,7 @@ impl User {
             volume,
             name: name(),
             geometry: self.geometry,
+            base_bytes: self.geometry.bytes(),
             zone: self.host.name,
             lease: None,
         };

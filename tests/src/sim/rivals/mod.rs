@@ -19,9 +19,10 @@ use tokio::time::sleep;
 use self::calls::Switchboard;
 use self::commands::{Attached, Histories, Outcome, User};
 use self::history::Ticket;
+use super::control::Letter;
 use super::donor::Path;
 use super::pages::{self, RUNS};
-use super::worker::{Letter, QUEUES, TAGS, Worker};
+use super::worker::{QUEUES, TAGS, Worker};
 use super::world::{self, World};
 use super::{Bug, HEALING_STEPS, Tally, VOLUME_BYTES};
 
@@ -110,7 +111,9 @@ impl Simulation {
 
     fn end_worker(&mut self, number: usize) {
         let host = &mut self.hosts[number];
-        host.worker.take().inspect(|it| self.switchboard.close(number, it.session, &self.world));
+        host.worker
+            .take()
+            .inspect(|it| self.switchboard.close(number, it.control.session, &self.world));
         host.pending.clear();
     }
 

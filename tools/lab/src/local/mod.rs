@@ -5,6 +5,7 @@ mod nbd;
 mod soak;
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -79,7 +80,20 @@ impl LocalPool {
         Daemon::start(self.swapmeet(&format!("attach {name} --nbd {name}.nbd {options}")))
     }
 
-    /// Connects to a volume that is attached.
+    /// Caches the file `NAME.origin` on the socket `NAME.nbd`, and waits for its URI.
+    pub fn cache(&self, name: &str, options: &str) -> Result<Daemon> {
+        let words = format!("cache {name} --origin {name}.origin --nbd {name}.nbd {options}");
+        Daemon::start(self.swapmeet(&words))
+    }
+
+    /// Makes `NAME.origin` a file of zeros, which takes no room.
+    pub fn make_origin(&self, name: &str, bytes: u64) -> Result<File> {
+        let file = File::create_new(self.path(format!("{name}.origin")))?;
+        file.set_len(bytes)?;
+        Ok(file)
+    }
+
+    /// Connects to a volume that is being served.
     pub fn connect(&self, name: &str) -> Result<Nbd> {
         Nbd::connect(&self.path(format!("{name}.nbd")))
     }

@@ -69,8 +69,13 @@ impl Nbd {
 
     /// Makes a request, and checks the header of its reply.
     pub fn exchange(&mut self, request: &[u8]) -> Result<()> {
-        let mut reply = [0; 16];
         self.0.write_all(request)?;
+        self.await_reply()
+    }
+
+    /// Checks the header of the next reply.
+    pub fn await_reply(&mut self) -> Result<()> {
+        let mut reply = [0; 16];
         self.0.read_exact(&mut reply)?;
         ensure!(reply[4..8] == [0; 4], "the export answered with error {}", reply[7]);
         Ok(())

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 
 use swapmeet_host::PoolFlags;
-use swapmeet_protocol::Name;
+use swapmeet_protocol::{Kind, Name};
 use swapmeet_volume::{Pool, Takeover, Terms, Volume};
 
 use crate::flags::ServeFlags;
+use crate::served::Served;
 use crate::worker::Job;
 
 #[derive(clap::Args)]
@@ -38,9 +39,11 @@ pub(crate) fn run(
 ) -> anyhow::Result<()> {
     let takeover = if *force { Takeover::Anybody } else { Takeover::TheDead };
     let terms = Terms { takeover, accepts_loss: *accept_loss };
-    let job = Job { name, priority: None, nbd_socket: nbd.as_deref(), pool, serve };
+    let job =
+        Job { name, kind: Kind::Named, priority: None, nbd_socket: nbd.as_deref(), pool, serve };
     job.run(async |ears, access, serving| {
         let locked = ears.unless_stopped(async { Pool::find(access).await?.lock(name).await });
-        Ok(Volume::attach(locked.await?, terms, serving).await?)
+        let (volume, queues) = Volume::attach(locked.await?, terms, serving).await?;
+        Ok((Served::Firm(volume), queues))
     })
 }

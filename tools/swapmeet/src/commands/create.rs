@@ -1,8 +1,8 @@
 //! `swapmeet create`.
 
 use swapmeet_host::PoolFlags;
-use swapmeet_protocol::{Name, VolumeId};
-use swapmeet_volume::{Pool, Spec};
+use swapmeet_protocol::Name;
+use swapmeet_volume::Pool;
 
 use crate::flags::{self, ShapeFlags, ZoneFlag};
 
@@ -26,8 +26,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
-    let (name, geometry, zone) = (args.name.clone(), args.shape.geometry(), args.zone.name());
-    let spec = Spec { volume: VolumeId::random(), name, geometry, zone, lease: None };
+    let spec = args.shape.spec(args.name.clone(), args.zone.name(), None);
     super::control(async {
         let pool = Pool::find(flags::access(&args.pool)?).await?;
         Ok(if args.if_missing {

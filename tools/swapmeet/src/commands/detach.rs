@@ -2,13 +2,14 @@
 
 use anyhow::bail;
 use swapmeet_host::key_file::KeyFile;
-use swapmeet_protocol::Name;
+use swapmeet_protocol::{Kind, Name};
 use swapmeet_ublk_target::{self as ublk, Prepared};
-use swapmeet_volume::{Access, Serving, Volume};
+use swapmeet_volume::{Access, Appetite, Cache, Serving, Volume};
 
 use crate::daemon::{Daemon, Ears};
 use crate::front::Site;
 use crate::run_dir::RunDir;
+use crate::served::Served;
 use crate::socket::{self, Question};
 
 #[derive(clap::Args)]
@@ -46,8 +47,18 @@ async fn bury(Args { name, key_file, run_dir, .. }: &Args) -> anyhow::Result<()>
     let access = Access::new(Vec::new(), key_file.load()?, None);
     let serving =
         Serving { state_file: Some(run_dir.state_file(name)), ..crate::flags::unattended() };
-    let Some((volume, queues)) = Volume::recover(access, serving).await? else {
-        bail!("{name} has not been served since this host booted, so there is nothing to detach");
+    let (volume, queues) = match Cache::left_behind(&run_dir.state_file(name))? {
+        Some(record) if record.kind == Kind::Cache => {
+            let appetite = Appetite { max_bytes: Some(0), miss_cost: None };
+            let (cache, queues) = Cache::start(access, record, None, appetite, serving)?;
+            (Served::Cache(cache.into()), queues)
+        }
+        _ => match Volume::recover(access, serving).await? {
+            Some((volume, queues)) => (Served::Firm(volume), queues),
+            None => bail!(
+                "{name} has not been served since this host booted, so there is nothing to detach"
+            ),
+        },
     };
     let site =
         ublk::is_waiting(volume.id()).then(|| Prepared::new(0).map(Site::Ublk)).transpose()?;

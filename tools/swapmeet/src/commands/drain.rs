@@ -174,7 +174,10 @@ impl Drain<'_> {
         let terms = Terms { takeover: Takeover::Nobody, accepts_loss: false };
         let (mut volume, _) =
             Volume::attach(locked, terms, Serving { state_file, ..flags::unattended() }).await?;
-        while !volume.is_at_rest() && self.patience.clone().now_or_never().is_none() {
+        while !volume.is_at_rest()
+            && !volume.is_abandoned()
+            && self.patience.clone().now_or_never().is_none()
+        {
             sleep(POLL_INTERVAL).await;
             let _only_for_the_progress_bar = self.look().await;
         }

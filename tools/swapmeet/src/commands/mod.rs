@@ -1,6 +1,7 @@
 //! The subcommands.
 
 pub(crate) mod attach;
+pub(crate) mod cache;
 pub(crate) mod create;
 pub(crate) mod delete;
 pub(crate) mod detach;

@@ -40,7 +40,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 fn tables(PoolStatus { donors, volumes }: &PoolStatus) -> String {
-    let header = ["DONOR", "ADDRESS", "ZONE", "STATE", "LENDS", "HELD"];
+    let header = ["DONOR", "ADDRESS", "ZONE", "STATE", "LENDS", "HELD", "ASK"];
     let donors = output::table(header, donors.iter().map(donor_row));
     if volumes.is_empty() {
         return format!("{donors}\n\nThere are no volumes.");
@@ -49,7 +49,7 @@ fn tables(PoolStatus { donors, volumes }: &PoolStatus) -> String {
     format!("{donors}\n\n{}", output::table(header, volumes.iter().map(volume_row)))
 }
 
-fn donor_row(donor: &PoolDonor) -> [String; 6] {
+fn donor_row(donor: &PoolDonor) -> [String; 7] {
     let size =
         |bytes| if donor.state == DonorState::Down { "-".into() } else { Bytes(bytes).to_string() };
     [
@@ -59,6 +59,7 @@ fn donor_row(donor: &PoolDonor) -> [String; 6] {
         donor.state.to_string(),
         size(donor.lend_bytes),
         size(donor.held_bytes),
+        output::price(donor.ask),
     ]
 }
 

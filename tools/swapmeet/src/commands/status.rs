@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use swapmeet_protocol::{Bytes, Name};
-use swapmeet_volume::DonorStatus;
+use swapmeet_volume::{CacheStatus, DonorStatus};
 
 use crate::output;
 use crate::run_dir::RunDir;
@@ -93,7 +93,10 @@ fn notes(Report { name, status, .. }: &Report) -> String {
     let transports = (by_reason.iter()).map(|(reason, donors)| {
         format!("\n{name} reaches {} by TCP: {reason}.", donors.join(", "))
     });
-    health.chain(transports).collect()
+    let cache = status.cache.iter().map(|CacheStatus { hits, misses, bid, .. }| {
+        format!("\n{name} has had {hits} hits and {misses} misses, and bids {bid:.3}.")
+    });
+    health.chain(cache).chain(transports).collect()
 }
 
 fn describe(donor: &DonorStatus) -> String {

@@ -1,17 +1,22 @@
 //! `swapmeet swap`: makes a volume, and swaps to it.
 
 use clap::value_parser;
-use swapmeet_host::{PoolFlags, parse_duration};
-use swapmeet_protocol::{Name, VolumeId};
+use swapmeet_host::{PoolFlags, parse_duration, parse_size};
+use swapmeet_protocol::{Kind, Name};
 use swapmeet_volume::{Pool, Spec, Volume};
 
 use crate::flags::{Limit, ServeFlags, ShapeFlags};
+use crate::served::Served;
 use crate::worker::Job;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(flatten)]
     shape: ShapeFlags,
+
+    /// Grow up to this size as swap fills, by bidding, and shrink again as it empties
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max: Option<u64>,
 
     /// The kernel fills swap of a higher priority first
     #[arg(long, value_name = "P", default_value_t = 50, value_parser = value_parser!(u16).range(..=32767))]
@@ -32,19 +37,17 @@ pub(crate) struct Args {
     serve: ServeFlags,
 }
 
-pub(crate) fn run(Args { shape, priority, name, lease, pool, serve }: &Args) -> anyhow::Result<()> {
+pub(crate) fn run(
+    Args { shape, max, priority, name, lease, pool, serve }: &Args,
+) -> anyhow::Result<()> {
     let pool_name = Name::lossy(&format!("{}.{name}", swapmeet_host::name()));
-    let spec = Spec {
-        volume: VolumeId::random(),
-        name: pool_name,
-        geometry: shape.geometry(),
-        zone: serve.zone.name(),
-        lease: *lease,
-    };
-    let job = Job { name, priority: Some(*priority), nbd_socket: None, pool, serve };
+    let spec = Spec { lease: *lease, ..shape.spec(pool_name, serve.zone.name(), *max) };
+    let job =
+        Job { name, kind: Kind::Swap, priority: Some(*priority), nbd_socket: None, pool, serve };
     job.run(async |ears, access, serving| {
         let grants =
             ears.unless_stopped(async { Pool::find(access).await?.grant_swap(&spec).await });
-        Ok(Volume::start(grants.await?, serving).await?)
+        let (volume, queues) = Volume::start(grants.await?, serving).await?;
+        Ok((Served::Firm(volume), queues))
     })
 }

@@ -1,5 +1,6 @@
 //! Engines and donors joined by a network that the test moves by hand.
 
+use crate::lines::Decider;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -1,0 +1,114 @@
+//! When swap grows by another area, when it gives one back, and what it bids.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use swapmeet_protocol::Price;
+
+/// A kernel takes fewer than 32 in all.
+const MAX_FURTHER_AREAS: u64 = 16;
+const LEAST_STEP_BYTES: u64 = 8 << 20;
+/// How long an area must have been nearly empty, and not needed.
+const LINGER: Duration = Duration::from_secs(10);
+
+/// How a swap volume is cut up. The first area is always on.
+#[derive(Clone, Debug)]
+pub struct Areas {
+    /// The bytes of each.
+    ranges: Vec<Range<u64>>,
+    /// The one that could be given back, and since when.
+    spare: Option<(usize, Instant)>,
+}
+
+/// What to do to an area.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// Get its slabs at this bid, and turn it on.
+    Grow(usize, Price),
+    /// Turn it off, and give its slabs back.
+    Shrink(usize),
+}
+
+impl Areas {
+    /// The state file relies on the same volume always being cut up the same way.
+    pub fn new(base_bytes: u64, max_bytes: u64, slab_bytes: u64) -> Self {
+        let base = base_bytes.next_multiple_of(slab_bytes).min(max_bytes);
+        let step = (max_bytes - base).div_ceil(MAX_FURTHER_AREAS).max(LEAST_STEP_BYTES);
+        let step = step.max(base / 4).next_multiple_of(slab_bytes);
+        let starts =
+            (0..).map(|n| base + n * step).take_while(|&start| start + (1 << 20) <= max_bytes);
+        let further = starts.map(|start| start..max_bytes.min(start + step));
+        Self { ranges: std::iter::once(0..base).chain(further).collect(), spare: None }
+    }
+
+    /// The bytes of each.
+    pub fn ranges(&self) -> &[Range<u64>] {
+        &self.ranges
+    }
+
+    /// `used` has the bytes in use of each area that is on.
+    pub fn decide(&mut self, used: &[Option<u64>], now: Instant) -> Option<Change> {
+        let bytes = |area: usize| self.ranges[area].end - self.ranges[area].start;
+        let on = || (0..).zip(used).filter_map(|(area, used)| Some((area, (*used)?)));
+        let offered: u64 = on().map(|(area, _)| bytes(area)).sum();
+        let taken = on().map(|(_, used)| used).sum::<u64>().min(offered);
+        // Room must be had before it is needed, since getting it takes memory and time.
+        let headroom = (bytes(0) / 2).max(taken / 4);
+        let is_spare = |&(area, used): &(usize, u64)| {
+            area > 0 && used <= bytes(area) / 8 && offered - taken >= bytes(area) + headroom * 3 / 2
+        };
+        let spare = on().filter(is_spare).last().map(|(area, _)| area);
+        let since = self.spare.map_or(now, |(_, since)| since);
+        self.spare = spare.map(|area| (area, since));
+        if offered - taken < headroom && used.first()?.is_some() {
+            let area = used.iter().position(Option::is_none)?;
+            return Some(Change::Grow(area, bid(taken, offered - taken)));
+        }
+        spare.filter(|_| now >= since + LINGER).map(Change::Shrink)
+    }
+}
+
+/// A host whose swap is full stalls outright, a second each second. The chance of that is taken to
+/// be the share that is in use, and the GiB that avert it those that are left.
+fn bid(taken_bytes: u64, free_bytes: u64) -> Price {
+    let chance = taken_bytes as f64 / (taken_bytes + free_bytes).max(1) as f64;
+    Price::new(chance * f64::from(1 << 30) / free_bytes.max(1 << 20) as f64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    #[test]
+    fn areas_cover_the_volume_in_whole_slabs_and_stay_few() {
+        let cut = |base, max| Areas::new(base * MIB, max * MIB, 2 * MIB).ranges;
+        assert_eq!(cut(17, 17), std::slice::from_ref(&(0..17 * MIB)));
+        assert_eq!(
+            cut(17, 37),
+            [0..18, 18..26, 26..34, 34..37].map(|it| it.start * MIB..it.end * MIB)
+        );
+        assert_eq!(cut(16, 1 << 20).len(), 17);
+    }
+
+    #[test]
+    fn swap_grows_before_it_is_full_bids_more_as_it_fills_and_shrinks_after_a_while() {
+        let (mut areas, now) = (Areas::new(64 * MIB, 96 * MIB, 2 * MIB), Instant::now());
+        let mut decide = |used: [Option<u64>; 3], seconds| {
+            areas
+                .decide(&used.map(|it| it.map(|mib| mib * MIB)), now + Duration::from_secs(seconds))
+        };
+        assert_eq!(decide([Some(30), None, None], 0), None);
+        let [Some(Change::Grow(1, early)), Some(Change::Grow(1, late))] =
+            [34, 60].map(|used| decide([Some(used), None, Some(16)], 0))
+        else {
+            panic!("it does not grow")
+        };
+        assert!(late > early);
+        assert_eq!(decide([Some(1), Some(1), Some(9)], 0), None);
+        assert_eq!(decide([Some(1), Some(1), Some(9)], 10), Some(Change::Shrink(1)));
+        assert_eq!(decide([Some(60), Some(0), Some(0)], 20), None);
+        assert_eq!(decide([None; 3], 30), None);
+    }
+}

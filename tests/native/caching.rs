@@ -1,0 +1,123 @@
+//! A cache always answers with what its origin has, whatever becomes of its donors or of itself.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::process::Command;
+
+use anyhow::Result;
+use swapmeet_lab::local::{Daemon, LocalPool};
+use swapmeet_lab::stamp::stamped;
+use swapmeet_lab::{MIB, PAGE, Signal, State, text_of, wait_until};
+
+use crate::{PAGES, pool, refuses};
+
+/// A pool, and the cache `slow` with all of version 1 in it.
+fn warm_cache() -> Result<(LocalPool, File, Daemon)> {
+    let pool = pool(&[16; 2])?;
+    let origin = pool.make_origin("slow", 16 * MIB)?;
+    write_behind_its_back(&origin, 1)?;
+    let daemon = pool.cache("slow", "")?;
+    wait_until_all_hit(&pool, 1)?;
+    Ok((pool, origin, daemon))
+}
+
+fn write_behind_its_back(origin: &File, version: u64) -> Result<()> {
+    let mut bytes = vec![0; PAGES.count() * PAGE];
+    stamped(&mut bytes, PAGES, version).for_each(|(stamp, page)| stamp.write(page));
+    Ok(origin.write_all_at(&bytes, 0)?)
+}
+
+fn wait_until_all_hit(pool: &LocalPool, version: u64) -> Result<()> {
+    wait_until("a whole pass hits", || {
+        let before = pool.status("slow")?;
+        pool.connect("slow")?.verify(PAGES, version)?;
+        let after = pool.status("slow")?;
+        assert_eq!(after.hits + after.misses, before.hits + before.misses + PAGES.end);
+        Ok(after.misses == before.misses)
+    })
+}
+
+#[test]
+fn writes_reach_the_origin_before_they_are_acknowledged_and_are_then_read_from_donors() -> Result<()>
+{
+    let (pool, _, mut daemon) = warm_cache()?;
+    pool.connect("slow")?.write(PAGES, 2)?;
+    let mut stored = fs::read(pool.path("slow.origin"))?;
+    stamped(&mut stored, PAGES, 2).try_for_each(|(stamp, page)| stamp.verify(page))?;
+    wait_until_all_hit(&pool, 2)?;
+
+    let status = pool.status("slow")?;
+    assert_eq!((&*status.kind, status.state, status.copies), ("cache", State::Healthy, 1));
+    assert_eq!((status.checksum_errors, status.queue_allocations), (0, 0));
+    assert!(status.held_bytes == 16 * MIB && status.bid.is_some(), "{status:?}");
+    assert_eq!(pool.survey()?.volumes[0].kind, "cache");
+    pool.run("detach slow")?;
+    assert!(daemon.wait()?.success());
+    wait_until("its slabs are free", || Ok(pool.survey()?.held_bytes() == 0))
+}
+
+#[test]
+fn an_origin_of_any_size_keeps_it_and_takes_any_request() -> Result<()> {
+    let (pool, size) = (pool(&[4; 2])?, 24 * MIB + 1536);
+    pool.make_origin("odd", size)?;
+    let daemon = pool.cache("odd", "")?;
+    let uri = &daemon.line;
+    assert_eq!(text_of(Command::new("nbdinfo").args(["--size", uri]))?.trim(), size.to_string());
+    let mut fio = Command::new("fio");
+    fio.args(["--name=x", "--ioengine=nbd", "--rw=randwrite", "--bsrange=512-96k", "--iodepth=16"]);
+    text_of(fio.args(["--verify=crc32c", "--verify_state_save=0", &format!("--uri={uri}")]))?;
+    let last = format!("write -f -P 7 {} 700", size - 700);
+    let steps = ["write -P 5 100 9000", "write -z 4000 1M", &last, "flush", "read -P 0 4000 1M"];
+    let steps = steps.into_iter().flat_map(|step| ["-c", step]);
+    text_of(Command::new("qemu-io").args(["-f", "raw", uri]).args(steps))?;
+    let mut compare = Command::new("qemu-img");
+    text_of(compare.args(["compare", "-f", "raw", "-F", "raw", uri]).arg(pool.path("odd.origin")))?;
+    assert_eq!(fs::metadata(pool.path("odd.origin"))?.len(), size);
+    Ok(())
+}
+
+#[test]
+fn a_restart_never_serves_what_the_origin_had_before() -> Result<()> {
+    let (pool, origin, mut daemon) = warm_cache()?;
+    daemon.kill();
+    write_behind_its_back(&origin, 2)?;
+    let daemon = pool.cache("slow", "")?;
+    wait_until_all_hit(&pool, 2)?;
+
+    daemon.signal_worker(Signal::STOP)?;
+    write_behind_its_back(&origin, 3)?;
+    daemon.kill_worker()?;
+    wait_until("a new worker serves", || Ok(pool.status("slow").is_ok()))?;
+    wait_until_all_hit(&pool, 3)
+}
+
+#[test]
+fn a_cache_serves_with_every_donor_frozen_or_dead_and_uses_the_next_that_comes() -> Result<()> {
+    let (mut pool, _, _daemon) = warm_cache()?;
+    let mut export = pool.connect("slow")?;
+    for (version, signal) in (1..).zip([Signal::STOP, Signal::CONT, Signal::KILL]) {
+        pool.donors.iter().try_for_each(|donor| donor.signal(signal))?;
+        export.verify(PAGES, version)?;
+        export.write(PAGES, version + 1)?;
+    }
+    export.verify(PAGES, 4)?;
+    assert_eq!(pool.status("slow")?.state, State::Healthy);
+    pool.donors.clear();
+    pool.add_donor("c", &format!("--lend 16M --listen {}", pool.join))?;
+    wait_until_all_hit(&pool, 4)
+}
+
+#[test]
+fn a_cache_needs_no_pool_but_an_origin_that_nobody_else_has() -> Result<()> {
+    let pool = pool(&[])?;
+    write_behind_its_back(&pool.make_origin("slow", 16 * MIB)?, 1)?;
+    let _daemon = pool.cache("slow", "")?;
+    pool.connect("slow")?.verify(PAGES, 1)?;
+    pool.make_origin("empty", 0)?;
+    for (origin, words) in
+        [("slow.origin", "in use"), ("none", "No such file"), ("empty.origin", "not empty")]
+    {
+        refuses(&pool, &format!("cache other --origin {origin} --nbd other.nbd"), &[words]);
+    }
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! Real caches and firm volumes compete for a pool.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use fastrand::Rng;
+use swapmeet_lab::local::{Daemon, LocalPool, Nbd};
+use swapmeet_lab::{MIB, wait_until};
+
+use crate::{PAGES, pool};
+
+const POOL_MIB: u64 = 16;
+/// The promise is that memory changes hands this soon.
+const DEADLINE: Duration = Duration::from_secs(30);
+const PAGES_PER_READ: u64 = 8;
+
+struct Tenant {
+    name: &'static str,
+    export: Nbd,
+    /// It reads at random among so many pages, or without them scans its origin.
+    pages: Option<u64>,
+    reads: u64,
+    _daemon: Daemon,
+}
+
+impl Tenant {
+    fn start(pool: &LocalPool, name: &'static str, cost: &str, pages: Option<u64>) -> Result<Self> {
+        pool.make_origin(name, 1 << 40)?;
+        let daemon = pool.cache(name, &format!("--miss-cost {cost}"))?;
+        Ok(Self { name, export: pool.connect(name)?, pages, reads: 0, _daemon: daemon })
+    }
+
+    fn read(&mut self) -> Result<()> {
+        self.reads += 1;
+        let random = |pages| Rng::with_seed(self.reads).u64(..pages / PAGES_PER_READ);
+        let first = self.pages.map_or(self.reads, random) * PAGES_PER_READ;
+        self.export.verify(first..first + PAGES_PER_READ, 0)
+    }
+}
+
+/// Has all of `tenants` read at one rate, until the first holds most of the pool.
+fn the_first_wins(pool: &LocalPool, tenants: &mut [&mut Tenant]) -> Result<()> {
+    let (name, start) = (tenants[0].name, Instant::now());
+    while pool.status(name)?.held_bytes < POOL_MIB * MIB * 3 / 4 {
+        ensure!(start.elapsed() < DEADLINE, "{name} has not won: {:?}", pool.status(name)?);
+        read_a_while(tenants)?;
+    }
+    println!("{name} has won after {:.1?}", start.elapsed());
+    Ok(())
+}
+
+fn read_a_while(tenants: &mut [&mut Tenant]) -> Result<()> {
+    (0..100).try_for_each(|_| {
+        thread::sleep(Duration::from_millis(2));
+        tenants.iter_mut().try_for_each(|tenant| tenant.read())
+    })
+}
+
+#[test]
+fn a_busy_cache_takes_memory_from_a_useless_one_and_from_an_idle_one() -> Result<()> {
+    let pool = pool(&[POOL_MIB / 2; 2])?;
+    let useless = &mut Tenant::start(&pool, "useless", "1ms", None)?;
+    the_first_wins(&pool, &mut [useless])?;
+    let busy = &mut Tenant::start(&pool, "busy", "1ms", Some(PAGES.end))?;
+    the_first_wins(&pool, &mut [busy, useless])?;
+    (0..20).try_for_each(|_| read_a_while(&mut [busy]))?;
+    the_first_wins(&pool, &mut [&mut Tenant::start(&pool, "next", "1ms", Some(PAGES.end))?])
+}
+
+#[test]
+fn the_higher_miss_cost_wins_a_contested_pool_and_a_firm_volume_displaces_it() -> Result<()> {
+    let pool = pool(&[POOL_MIB / 2; 2])?;
+    let cheap = &mut Tenant::start(&pool, "cheap", "1ms", Some(PAGES.end))?;
+    the_first_wins(&pool, &mut [cheap])?;
+    let dear = &mut Tenant::start(&pool, "dear", "5ms", Some(PAGES.end))?;
+    the_first_wins(&pool, &mut [dear, cheap])?;
+    (0..20).try_for_each(|_| read_a_while(&mut [dear, cheap]))?;
+    assert!(pool.status("dear")?.held_bytes >= POOL_MIB * MIB * 3 / 4);
+
+    pool.run("create db --size 16M --copies 1")?;
+    let _daemon = pool.attach("db", "")?;
+    pool.connect("db")?.write(PAGES, 1)?;
+    wait_until("the caches hold nothing", || {
+        read_a_while(&mut [dear, cheap])?;
+        Ok(pool.status("dear")?.held_bytes + pool.status("cheap")?.held_bytes == 0)
+    })?;
+    pool.connect("db")?.verify(PAGES, 1)
+}

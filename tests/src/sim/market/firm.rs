@@ -1,0 +1,105 @@
+//! Firm volumes on donors whose hosts have unequal workloads of their own.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use swapmeet_allocator::Strain;
+use swapmeet_protocol::Kind;
+use swapmeet_volume::Geometry;
+
+use super::gossip::Gossip;
+use super::zipf::{Distributions, best_convex_split};
+use super::{MIB, Outcome, SLAB_PAGES};
+use crate::sim::SLAB_BYTES;
+use crate::sim::worker::{QUEUES, Worker};
+use crate::sim::world::World;
+
+const DONORS: u16 = 20;
+const VOLUMES: usize = 10;
+const VOLUME_SLABS: usize = 200;
+/// Each host's RAM, and what it keeps of that whatever the price.
+const HOST_SLABS: usize = 384;
+const FLOOR_SLABS: usize = 40;
+const REFAULT_SECONDS: f64 = 100e-6;
+const SETTLING_SECONDS: u32 = 600;
+
+/// A donor's own work.
+struct Host {
+    /// Per second, with each number of slabs.
+    misses: Vec<f64>,
+    /// RAM that it is given helps only as its misses fill it.
+    cached_slabs: f64,
+}
+
+/// Once settled from an even spread, and again after the load has shifted.
+pub fn firm_volumes() -> [Outcome; 2] {
+    let mut world = World::new(Rng::with_seed(1), None, DONORS, VOLUMES);
+    let lend_bytes = (HOST_SLABS - FLOOR_SLABS) as u64 * SLAB_BYTES;
+    (0..DONORS).for_each(|donor| world.start_donor(donor.into(), lend_bytes));
+    world.promptness = 1.0;
+    let geometry =
+        Geometry::new(VOLUME_SLABS as u64 * 2 * MIB, None, 2).expect("it is within the limits");
+    let mut workers = Vec::from_iter(
+        (0..VOLUMES)
+            .map(|host| Worker::found(host, geometry, Kind::Swap, DONORS, None, &mut world)),
+    );
+    let (mut gossip, distributions) =
+        (Gossip::new(&world.donors, world.now), Distributions::new(16));
+    let own_slabs = usize::from(DONORS) * HOST_SLABS - 2 * VOLUMES * VOLUME_SLABS;
+    [0usize, 2].map(|shift| {
+        let host = |number: usize| Host {
+            misses: distributions.misses(number + shift),
+            cached_slabs: FLOOR_SLABS as f64,
+        };
+        let mut hosts = Vec::from_iter((0..DONORS.into()).map(host));
+        let (mut misses, mut moved, mut held) = (0.0, 0, vec![0; hosts.len()]);
+        for second in 0..SETTLING_SECONDS + 60 {
+            if second == SETTLING_SECONDS {
+                (misses, moved) = (0.0, 0);
+            }
+            for ((host, donor), held) in hosts.iter_mut().zip(&mut world.donors).zip(&mut held) {
+                let ledger = donor.ledger.as_mut().expect("no donor dies");
+                let slabs = ledger.held_bytes() / SLAB_BYTES;
+                moved += slabs.saturating_sub(std::mem::replace(held, slabs));
+                let strain = host.second(HOST_SLABS as u64 - slabs);
+                misses += strain.refaults as f64;
+                ledger.sense(strain);
+            }
+            for _ in 0..10 {
+                world.pass(Duration::from_millis(100));
+                gossip.pass(&mut world.donors, world.now);
+                for worker in &mut workers {
+                    (0..=QUEUES).for_each(|queue| _ = worker.run_queue(queue, &world));
+                    worker.run_control(&mut world);
+                }
+            }
+        }
+        let above_floors = Vec::from_iter(
+            hosts.iter().map(|it| it.misses[FLOOR_SLABS.min(it.misses.len() - 1)..].to_vec()),
+        );
+        let even = hosts.iter().map(|it| it.misses.get(own_slabs / hosts.len()).unwrap_or(&0.0));
+        Outcome {
+            even: even.sum::<f64>() * REFAULT_SECONDS,
+            market: misses / 60.0 * REFAULT_SECONDS,
+            best: best_convex_split(&above_floors, own_slabs - hosts.len() * FLOOR_SLABS)
+                * REFAULT_SECONDS,
+            moved: Some(moved as f64 / (2 * VOLUMES * VOLUME_SLABS) as f64),
+        }
+    })
+}
+
+impl Host {
+    #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "they are small")]
+    fn second(&mut self, own_slabs: u64) -> Strain {
+        self.cached_slabs = self.cached_slabs.min(own_slabs as f64);
+        let misses = *self.misses.get(self.cached_slabs as usize).unwrap_or(&0.0);
+        self.cached_slabs += misses / SLAB_PAGES as f64;
+        Strain {
+            time: Duration::from_secs(1),
+            refaults: misses as u64,
+            stalled: Duration::ZERO,
+            own_bytes: own_slabs * SLAB_BYTES,
+            is_idle: own_slabs as f64 - self.cached_slabs > (HOST_SLABS / 8) as f64,
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! A simulator of the market, on the real samplers, tenants, indexes, stewards, ledgers and gossip.
+
+mod caches;
+mod curves;
+mod firm;
+mod gossip;
+mod replay;
+mod traces;
+mod zipf;
+
+pub use curves::{Trace, estimate_error};
+pub use firm::firm_volumes;
+pub use gossip::gossip_bytes_per_second;
+pub use replay::replay;
+pub use traces::tenants_on_traces;
+pub use zipf::many_tenants;
+
+const MIB: u64 = 1 << 20;
+const SLAB_PAGES: u64 = super::pages::SLAB_PAGES;
+
+/// What three ways of sharing the memory cost: misses per read, or seconds of stall per second.
+#[derive(Clone, Copy, Debug)]
+pub struct Outcome {
+    /// An even split.
+    pub even: f64,
+    /// The market.
+    pub market: f64,
+    /// The best fixed split.
+    pub best: f64,
+    /// The share of the slabs that changed hands in the last minute, if that is known.
+    pub moved: Option<f64>,
+}
+
+impl Outcome {
+    /// The share that the market gains of what the best split does.
+    pub fn gain(&self) -> f64 {
+        (self.even - self.market) / (self.even - self.best)
+    }
+}
+
+/// The least sum of `costs`, which have one for each size of each holder, within `total` size.
+fn best_split(costs: &[Vec<f64>], total: usize) -> f64 {
+    let add = |least: Vec<f64>, costs: &Vec<f64>| {
+        let best = |size: usize| {
+            (0..=size)
+                .zip(costs)
+                .map(|(own, cost)| least[size - own] + cost)
+                .fold(f64::MAX, f64::min)
+        };
+        (0..=total).map(best).collect()
+    };
+    costs.iter().fold(vec![0.0; total + 1], add)[total]
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+
+    /// Hot pages, and loops of some MiB, so that its curve has a slope and then a cliff.
+    fn trace(loop_mib: u32, seed: u64) -> Trace {
+        let (mut rng, mut pages) = (Rng::with_seed(seed), (0..loop_mib * 256).cycle());
+        let read = |_| {
+            if rng.bool() {
+                1 << 20 | rng.u32(..4096) >> rng.u8(..8)
+            } else {
+                pages.next().unwrap()
+            }
+        };
+        Trace((0..4 * loop_mib * 256).map(read).collect())
+    }
+
+    #[test]
+    fn an_estimated_curve_is_close_to_the_exact_one() {
+        assert!(estimate_error(&trace(500, 1)) < 0.02);
+    }
+
+    #[test]
+    fn tenants_get_across_the_cliffs_that_pay_best() {
+        let outcome =
+            tenants_on_traces(&[trace(30, 1), trace(110, 2), trace(400, 3)], 192, 6_000_000);
+        assert!(outcome.gain() > 0.85, "{outcome:?}");
+    }
+
+    #[test]
+    fn many_tenants_come_close_to_the_best_split_through_a_shift_and_deaths() {
+        for outcome in many_tenants(30, 32) {
+            assert!(outcome.gain() > 0.9 && outcome.moved.unwrap() < 0.01, "{outcome:?}");
+        }
+    }
+
+    #[test]
+    fn firm_slabs_go_where_they_cost_least() {
+        for outcome in firm_volumes() {
+            assert!(outcome.gain() > 0.85, "{outcome:?}");
+        }
+    }
+
+    #[test]
+    fn gossip_costs_about_the_same_in_a_pool_ten_times_the_size() {
+        assert!(gossip_bytes_per_second(200) < 2.0 * gossip_bytes_per_second(20));
+    }
+}

@@ -1,0 +1,88 @@
+//! `swapmeet cache`: serves a slow file or device through pool RAM.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::ensure;
+use swapmeet_host::{PoolFlags, parse_size};
+use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
+use swapmeet_protocol::{Bytes, Kind, Name};
+use swapmeet_ublk_target as ublk;
+use swapmeet_volume::{Appetite, Cache, Origin, VolumeError};
+use tokio::time::{Instant, sleep};
+
+use crate::flags::{self, ServeFlags};
+use crate::served::Served;
+use crate::worker::Job;
+
+/// How long its first slabs may take before it is served without them.
+const WARM_UP: Duration = Duration::from_secs(1);
+const WARM_UP_POLL: Duration = Duration::from_millis(5);
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// What to call it
+    name: Name,
+
+    /// The file or block device to serve. Nothing else may use it meanwhile
+    #[arg(long, value_name = "PATH")]
+    origin: PathBuf,
+
+    /// The most pool RAM to hold [default: the origin's size]
+    #[arg(long, value_name = "SIZE", value_parser = parse_max)]
+    max: Option<u64>,
+
+    /// The stall that a missed page causes, which scales its bids [default: measured]
+    #[arg(long, value_name = "DURATION", value_parser = flags::parse_period)]
+    miss_cost: Option<Duration>,
+
+    /// Serve it as an NBD export on this Unix socket, which needs neither root nor ublk
+    #[arg(long, value_name = "SOCKET")]
+    nbd: Option<PathBuf>,
+
+    #[command(flatten)]
+    pool: PoolFlags,
+
+    #[command(flatten)]
+    serve: ServeFlags,
+}
+
+pub(crate) fn run(
+    Args { name, origin: path, max, miss_cost, nbd, pool, serve }: &Args,
+) -> anyhow::Result<()> {
+    let job =
+        Job { name, kind: Kind::Cache, priority: None, nbd_socket: nbd.as_deref(), pool, serve };
+    job.run(async |_, access, serving| {
+        let origin = Origin::open(path)?;
+        let size_bytes = origin.size_bytes;
+        ensure!(
+            nbd.is_some() || size_bytes.is_multiple_of(origin.block_bytes.into()),
+            "{path:?} ends in the middle of a sector, so it cannot be a block device. Use --nbd"
+        );
+        let id = match Cache::left_behind(&serve.run_dir.state_file(name))? {
+            Some(left) if left.kind == Kind::Cache && origin.is_behind(left.volume) => left.volume,
+            Some(left) if left.kind != Kind::Cache || ublk::is_waiting(left.volume) => {
+                return Err(VolumeError::Uncleared(name.clone()).into());
+            }
+            _ => origin.new_id(),
+        };
+        let deadline =
+            Instant::now() + if access.join.is_empty() { Duration::ZERO } else { WARM_UP };
+        let (record, appetite) = (
+            Cache::record(id, name.clone(), size_bytes),
+            Appetite { max_bytes: *max, miss_cost: *miss_cost },
+        );
+        let (cache, mut queues) = Cache::start(access, record, Some(origin), appetite, serving)?;
+        while !cache.is_sated() && Instant::now() < deadline {
+            sleep(WARM_UP_POLL).await;
+            queues[0].turn(true, |_, _| {});
+        }
+        Ok((Served::Cache(cache.into()), queues))
+    })
+}
+
+fn parse_max(text: &str) -> anyhow::Result<u64> {
+    let bytes = parse_size(text)?;
+    ensure!(bytes >= CACHE_SLAB_BYTES, "a cache holds at least {}", Bytes(CACHE_SLAB_BYTES));
+    Ok(bytes)
+}

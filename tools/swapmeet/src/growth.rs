@@ -1,0 +1,96 @@
+//! Grows and shrinks swap that has a `--max`. Each area is a partition of its device.
+//!
+//! An area is turned on only once donors hold it, and its slabs go only once the kernel has no
+//! partition there. What the kernel lists is the truth, so a new worker needs no notes of this.
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use swapmeet_allocator::{Areas, Change};
+use swapmeet_protocol::Bytes;
+use swapmeet_volume::Extent;
+use tokio::time::sleep;
+
+use crate::swap_area::{self, Partition};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const BUSY_POLL_INTERVAL: Duration = Duration::from_millis(20);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+const COMPLAIN_AFTER: Duration = Duration::from_secs(5);
+
+pub(crate) struct Growth<'a> {
+    device: &'a Path,
+    priority: u16,
+    areas: Areas,
+    extent: Extent,
+    /// By area: whether it is known to have neither a partition nor slabs.
+    is_clear: Vec<bool>,
+    /// When to say that the pool has no room.
+    complaint: Option<Option<Instant>>,
+}
+
+impl<'a> Growth<'a> {
+    pub(crate) fn new(device: &'a Path, priority: u16, areas: Areas, extent: Extent) -> Self {
+        let is_clear = vec![false; areas.ranges().len()];
+        Self { device, priority, areas, extent, is_clear, complaint: None }
+    }
+
+    /// It may be cancelled, and run again.
+    pub(crate) async fn run(&mut self) -> Infallible {
+        loop {
+            let pause =
+                self.step().await.inspect_err(|error| log::warn!("cannot resize swap: {error:#}"));
+            sleep(pause.unwrap_or(RETRY_INTERVAL)).await;
+        }
+    }
+
+    /// Returns how soon to look again.
+    async fn step(&mut self) -> anyhow::Result<Duration> {
+        let used = swap_area::usage(self.device.into(), self.is_clear.len()).await?;
+        let change = self.areas.decide(&used, Instant::now());
+        let wanted = if let Some(Change::Grow(area, _)) = change { Some(area) } else { None };
+        for area in (1..used.len()).filter(|&it| Some(it) != wanted) {
+            if used[area].is_none() && !self.is_clear[area] || change == Some(Change::Shrink(area))
+            {
+                self.give_back(area).await?;
+            }
+        }
+        let Some(Change::Grow(area, bid)) = change else {
+            self.complaint = None;
+            return Ok(POLL_INTERVAL);
+        };
+        let Partition { bytes, .. } = self.partition(area);
+        self.is_clear[area] = false;
+        if self.extent.occupy(bytes.clone(), bid) {
+            // Later areas fill last, so they are the first to be empty again.
+            let priority = self.priority.saturating_sub(area.try_into()?);
+            swap_area::turn_on(self.device.into(), Some(self.partition(area)), priority).await?;
+            log::info!("swap has grown by {}", Bytes(bytes.end - bytes.start));
+            self.complaint = None;
+            return Ok(Duration::ZERO);
+        }
+        let due = self.complaint.get_or_insert(Some(Instant::now() + COMPLAIN_AFTER));
+        if due.take_if(|due| Instant::now() >= *due).is_some() {
+            log::warn!("swap is filling up, and the pool has no room for it yet. Lend more");
+        }
+        Ok(if due.is_some() { BUSY_POLL_INTERVAL } else { POLL_INTERVAL })
+    }
+
+    async fn give_back(&mut self, area: usize) -> anyhow::Result<()> {
+        let partition = self.partition(area);
+        if swap_area::remove(self.device.into(), partition.clone()).await? {
+            log::info!(
+                "swap has given {} back",
+                Bytes(partition.bytes.end - partition.bytes.start)
+            );
+        }
+        self.extent.vacate(partition.bytes);
+        self.is_clear[area] = true;
+        Ok(())
+    }
+
+    fn partition(&self, area: usize) -> Partition {
+        Partition::of(&self.areas, area)
+    }
+}

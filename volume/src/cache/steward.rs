@@ -1,0 +1,154 @@
+//! Joins a cache's queue to its [`Tenant`]: measurements go one way, and slabs the other.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::Sender;
+use swapmeet_allocator::{Move, Tenant, Valuation};
+use swapmeet_protocol::limits::{CACHE_SLAB_BYTES, MAX_CACHE_SLABS, PAGE_BYTES};
+use swapmeet_protocol::{DonorInfo, Record, Refusal, Reply};
+
+use super::engine::{Change, Engine};
+use super::frames::Frames;
+use super::index::{Index, Supplier};
+use super::meters::Meters;
+use super::origin::Desk;
+use crate::lines::{Lines, QueueSpec};
+use crate::map::{DonorIndex, Location};
+use crate::steward::{Stewardship, Task};
+
+const SLAB_PAGES: u64 = CACHE_SLAB_BYTES / PAGE_BYTES as u64;
+const TICK: Duration = Duration::from_millis(250);
+const APPRAISAL_INTERVAL: Duration = Duration::from_secs(1);
+/// Until the origin has been timed.
+const FIRST_MISS_COST: Duration = Duration::from_micros(100);
+/// The measured cost moves this far toward that of each second's misses.
+const COST_GAIN: f64 = 0.2;
+
+/// How much a cache wants.
+#[derive(Clone, Copy, Debug)]
+pub struct Appetite {
+    /// The most that it holds, if not all its origin.
+    pub max_bytes: Option<u64>,
+    /// The stall that a missed page causes, unless that is to be measured.
+    pub miss_cost: Option<Duration>,
+}
+
+/// A cache's decisions about its donors.
+pub struct CacheSteward {
+    pub(super) tenant: Tenant,
+    pub(super) meters: Arc<Meters>,
+    pub(super) miss_cost: Duration,
+    measures_cost: bool,
+    max_slabs: u64,
+    supplier: Supplier,
+    changes: Sender<Change>,
+    /// When the last appraisal was, and the misses and their nanoseconds by then.
+    appraised: (Instant, [u64; 2]),
+}
+
+impl CacheSteward {
+    /// Makes the cache that `record` describes, and its one queue.
+    pub fn new(
+        record: Record,
+        appetite: Appetite,
+        origin: Desk,
+        spec: QueueSpec,
+        now: Instant,
+    ) -> io::Result<(Self, Lines)> {
+        let size_bytes = record.size_bytes;
+        let max_slabs = appetite.max_bytes.map_or(u64::MAX, |bytes| bytes / CACHE_SLAB_BYTES);
+        let max_slabs =
+            max_slabs.min(size_bytes.div_ceil(CACHE_SLAB_BYTES)).min(MAX_CACHE_SLABS.into());
+        let meters = Arc::new(Meters::new(max_slabs * SLAB_PAGES));
+        let (index, supplier) = Index::new(SLAB_PAGES.try_into().unwrap_or(1));
+        let (sender, changes) = crossbeam_channel::unbounded();
+        let engine = Engine {
+            size_bytes,
+            requests: Vec::with_capacity(spec.tags.into()),
+            frames: Frames::new(index, meters.clone())?,
+            origin,
+            changes,
+            meters: meters.clone(),
+            has_news: false,
+        };
+        let steward = Self {
+            tenant: Tenant::new(record, max_slabs, now),
+            meters,
+            miss_cost: appetite.miss_cost.unwrap_or(FIRST_MISS_COST),
+            measures_cost: appetite.miss_cost.is_none(),
+            max_slabs,
+            supplier,
+            changes: sender,
+            appraised: (now, [0; 2]),
+        };
+        Ok((steward, Lines::with(Box::new(engine), Tenant::SEATS, spec, now)?))
+    }
+
+    fn appraise(&mut self, now: Instant) {
+        let counts = [&self.meters.misses, &self.meters.miss_nanos].map(|it| it.load(Relaxed));
+        let (since, earlier) = std::mem::replace(&mut self.appraised, (now, counts));
+        let cost = (counts[1] - earlier[1]).checked_div(counts[0] - earlier[0]);
+        if let Some(cost) = cost.filter(|_| self.measures_cost).map(Duration::from_nanos) {
+            self.miss_cost = self.miss_cost.mul_f64(1.0 - COST_GAIN) + cost.mul_f64(COST_GAIN);
+        }
+        let curve = self.meters.sampler.lock().pass(now - since);
+        self.tenant.appraise(Valuation::new(&curve, self.miss_cost, SLAB_PAGES, self.max_slabs));
+    }
+
+    fn carry_out(&mut self, next: Move) -> Task {
+        let change = match next {
+            Move::Survey => return Task::Survey,
+            Move::Ask(seat, donor, request) => return Task::Ask(DonorIndex(seat), donor, request),
+            Move::Connect(seat, donor) => return Task::Connect(DonorIndex(seat), donor),
+            Move::Disconnect(seat) => return Task::Disconnect(DonorIndex(seat)),
+            Move::Gain(slab, seat, region) => Change::Gain(
+                self.supplier.parts(slab, Location { donor: DonorIndex(seat), region }),
+            ),
+            Move::Lose(slab) => Change::Lose(slab),
+        };
+        let _unless_the_queue_has_ended = self.changes.send(change);
+        Task::Wake
+    }
+}
+
+impl Stewardship for CacheSteward {
+    fn poll(&mut self, now: Instant) -> (Vec<Task>, Duration) {
+        if now >= self.appraised.0 + APPRAISAL_INTERVAL {
+            self.appraise(now);
+        }
+        self.tenant.filled(self.meters.cached_pages.load(Relaxed) / SLAB_PAGES);
+        for (seat, link) in self.meters.links.iter().enumerate() {
+            self.tenant.linked(seat, link.load(Relaxed), now);
+        }
+        (self.tenant.poll(now).into_iter().map(|it| self.carry_out(it)).collect(), TICK)
+    }
+
+    fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant) {
+        self.tenant.surveyed(&donors, now);
+    }
+
+    fn answered(
+        &mut self,
+        donor: DonorIndex,
+        answer: Result<Reply, Option<Refusal>>,
+        now: Instant,
+    ) {
+        self.tenant.answered(donor.0, answer, now);
+    }
+
+    fn disconnected(&mut self, donor: DonorIndex) {
+        self.tenant.disconnected(donor.0);
+    }
+
+    fn is_seated(&self, donor: DonorIndex) -> bool {
+        self.tenant.donors().any(|it| it.0 == donor.0)
+    }
+
+    fn addresses(&self) -> Vec<SocketAddr> {
+        self.tenant.donors().map(|it| it.1.address).collect()
+    }
+}

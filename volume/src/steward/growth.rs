@@ -1,0 +1,75 @@
+//! The slabs that swap has only while it needs them.
+//!
+//! A slab that is wanted lacks all its copies, and gets them as any other that lacks one. It is
+//! offered only when it has them.
+
+use std::ops::Range;
+
+use swapmeet_allocator::Offer;
+use swapmeet_protocol::{Demand, Price};
+
+use super::Steward;
+use crate::map::{CopySet, Tenure};
+
+impl Steward {
+    /// Bids for the slabs in `bytes`. Returns whether they all have their copies, and are offered.
+    pub fn occupy(&mut self, bytes: Range<u64>, bid: Price) -> bool {
+        let (slabs, copies) = (self.map.geometry.slabs_of(bytes), self.map.geometry.copies());
+        for slab in slabs.clone().filter(|&it| self.map.slab(it).copies().tenure == Tenure::Vacant)
+        {
+            self.map.erase(slab);
+            self.map.slab(slab).set_tenure(Tenure::Wanted);
+        }
+        let is_whole = |slab| self.map.usable(&self.map.slab(slab).copies()).len() >= copies.into();
+        let is_ready = slabs.clone().all(is_whole);
+        let bytes = slabs.len() as u64 * self.map.geometry.slab_bytes();
+        self.demand = (!is_ready).then_some(Demand { bid, bytes });
+        slabs.filter(|_| is_ready).for_each(|slab| self.map.slab(slab).set_tenure(Tenure::Offered));
+        is_ready
+    }
+
+    /// Gives up the slabs in `bytes`, and whatever they hold.
+    pub fn vacate(&mut self, bytes: Range<u64>) {
+        for number in self.map.geometry.slabs_of(bytes) {
+            let slab = self.map.slab(number);
+            match slab.copies().tenure {
+                Tenure::Vacant => continue,
+                Tenure::Wanted => self.demand = None,
+                Tenure::Offered => {}
+            }
+            slab.set_tenure(Tenure::Vacant);
+            slab.drop_if(CopySet::ALL, |_| true);
+            self.map.erase(number);
+        }
+    }
+
+    /// What a new copy of `slab` is worth.
+    pub(super) fn bid_for(&self, slab: usize) -> Price {
+        match self.map.slab(slab).copies().tenure {
+            Tenure::Offered => Price::FIRM,
+            Tenure::Wanted | Tenure::Vacant => {
+                self.demand.map_or(Price::LEAST, |demand| demand.bid)
+            }
+        }
+    }
+
+    /// Whether `offers` have room for all that is wanted. Part of it would be of no use, and two
+    /// volumes that each held a part could wait for each other, so then it gives up what it has.
+    pub(super) fn can_grow<'a>(
+        &self,
+        offers: impl Iterator<Item = &'a Offer>,
+        is_informed: bool,
+    ) -> bool {
+        let wanted = || self.map.slabs().filter(|slab| slab.copies().tenure == Tenure::Wanted);
+        let copies = u64::from(self.map.geometry.copies());
+        let lacks =
+            Vec::from_iter(wanted().map(|it| copies.saturating_sub(it.copies().live().len())));
+        let slabs = lacks.iter().filter(|&&lack| lack > 0).count() as u64;
+        let room: u64 = offers.map(|offer| offer.free_slabs.min(slabs)).sum();
+        let has_room = room >= lacks.iter().sum();
+        if !has_room && is_informed && self.market.rebuilds == 0 {
+            wanted().for_each(|slab| _ = slab.drop_if(CopySet::ALL, |_| true));
+        }
+        has_room
+    }
+}
