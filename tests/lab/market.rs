@@ -1,8 +1,5 @@
 //! Memory goes to whoever needs it most, on real kernels and while every page verifies.
 
-use std::thread;
-use std::time::Duration;
-
 use anyhow::{Context, Result};
 use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, PoolDonor, PoolStatus, State, Swap, wait_until};
 use swapmeet_tests::{check, in_lab};
@@ -10,7 +7,7 @@ use swapmeet_tests::{check, in_lab};
 use crate::observe::{Pages, expect_no_failed_request, vmstat};
 
 const PLAN: Plan = Plan { donor_mib: 320, ..Plan::with_donors(3) };
-const LEND_MIB: u64 = 148;
+const LEND_MIB: u64 = 168;
 const SWAP_MIB: u64 = 96;
 
 #[test]
@@ -117,25 +114,21 @@ fn a_cache_keeps_the_sectors_and_flushes_of_its_origin((lab, pool): (&Lab, &Pool
 
 /// The third donor is drained by now, and borrows instead.
 fn two_borrowers_get_their_peaks_in_turn((lab, pool): (&Lab, &Pool)) -> Result<()> {
-    let start = |guest| pool.swap_on(guest, "--size 32M --max 112M");
+    let start = |guest| pool.swap_on(guest, "--size 48M --max 120M");
     let swaps = [start(lab.borrower())?, start(&lab.donors()[2])?];
     let peak_bytes = |swap: &Swap| -> Result<u64> {
         let mut job = swap
             .borrower
-            .spawn("lab-guest workload 92 --limit-mib 12 --rewrites 0 --wait-for /run/go")?;
-        let mut used_bytes = 0;
-        while used_bytes <= LEND_MIB * MIB / 2 && job.is_running() {
-            let figure = |name| swap.borrower.memory_figure("/proc/meminfo", name);
-            let offered_bytes = figure("SwapTotal")?;
-            assert!(2 * offered_bytes <= swap.status()?.held_bytes, "it offers what nobody holds");
-            used_bytes = offered_bytes.saturating_sub(figure("SwapFree")?);
-            thread::sleep(Duration::from_secs(1));
-        }
+            .spawn("lab-guest workload 100 --limit-mib 12 --fill-seconds 30 --rewrites 0 --wait-for /run/go")?;
+        job.line_with("fill 100%")?;
+        let figure = |name| swap.borrower.memory_figure("/proc/meminfo", name);
+        let (offered_bytes, free_bytes) = (figure("SwapTotal")?, figure("SwapFree")?);
+        assert!(2 * offered_bytes <= swap.status()?.held_bytes, "it offers what nobody holds");
         swap.borrower.run("touch /run/go")?;
         job.succeed()?;
-        wait_until("the swap has shrunk", || Ok(swap.status()?.held_bytes == 2 * 32 * MIB))?;
+        wait_until("the swap has shrunk", || Ok(swap.status()?.held_bytes == 2 * 48 * MIB))?;
         assert_eq!(swap.status()?.state, State::Healthy);
-        Ok(used_bytes)
+        Ok(offered_bytes - free_bytes)
     };
     assert!(peak_bytes(&swaps[0])? + peak_bytes(&swaps[1])? > LEND_MIB * MIB);
     swaps.into_iter().try_for_each(Swap::detach)

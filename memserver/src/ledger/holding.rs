@@ -290,7 +290,7 @@ impl<P: Premises> Holding<P> {
 
     pub(super) fn pass(&mut self, time: Duration) {
         self.silence = self.silence.saturating_add(time);
-        if self.is_cache() && self.silence >= DEAD_SILENCE {
+        if self.price().is_some() && self.silence >= DEAD_SILENCE {
             self.reserves = Reserves::abandoned();
         }
     }

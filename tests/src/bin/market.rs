@@ -23,7 +23,7 @@ struct Args {
     #[arg(long, default_value_t = 100)]
     donors: u16,
     /// Divides the large pool's sizes and rates. A power of two up to 512
-    #[arg(long, default_value_t = 8)]
+    #[arg(long, default_value_t = 16)]
     scale: u32,
     /// Also replay one page in N over NBD, with real programs and a pool of 1 GiB / N
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=32))]

@@ -7,6 +7,7 @@
 mod cache;
 mod control;
 mod donor;
+pub mod engine;
 pub mod market;
 mod one_host;
 mod pages;

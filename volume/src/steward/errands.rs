@@ -7,7 +7,7 @@ use swapmeet_protocol::{Record, Refusal, Reply, Request, Serial};
 use super::record::number;
 use super::seat::{Errand, Phase, Seat};
 use super::{Ending, Steward, Task};
-use crate::map::{DonorIndex, Location, Provenance};
+use crate::map::{DonorIndex, Location, Provenance, Tenure};
 
 impl Steward {
     pub(super) fn end_errand(
@@ -37,7 +37,10 @@ impl Steward {
                 (seat.outdated, seat.last_used) = (sequence, now);
                 seat.lent_slabs += 1;
                 self.market.take(seat.identity.incarnation, slab_bytes);
-                self.map.slab(slab).add(Location { donor, region });
+                let (slab, copy) = (self.map.slab(slab), Location { donor, region });
+                // One that is not offered has nothing to copy.
+                let is_empty = |_: &u32| slab.copies().tenure == Tenure::Wanted;
+                slab.add(copy).filter(is_empty).into_iter().for_each(|it| slab.complete(it));
                 self.is_outdated = true;
             }
             (Errand::Grant { .. }, answer) => {
@@ -94,17 +97,21 @@ impl Steward {
                 Request::SaveChecksums { volume, generation, slab, table },
             ))
         } else {
-            // The memory must be fresh, and with every link up, no lost write is left to land in it.
-            let is_ready = !self.is_pending
-                && seat.phase == Phase::Serving
-                && self.map.reach(donor).is_whole();
-            let place = wish.filter(|&slab| is_ready && self.knows_of(seat, slab))?;
+            let place = wish.filter(|&slab| self.can_grant(donor, slab))?;
             let (bytes, slab) = (self.map.geometry.bytes_of(place), number(place).into());
             Some((
                 Errand::Grant { slab: place },
                 Request::Grant { volume, slab, bytes, sequence, bid: self.bid_for(place) },
             ))
         }
+    }
+
+    /// The memory must be fresh, and with every link up, no lost write is left to land in it.
+    pub(super) fn can_grant(&self, donor: DonorIndex, slab: usize) -> bool {
+        let is_fit = |seat: &Seat| seat.phase == Phase::Serving && self.knows_of(seat, slab);
+        !self.is_pending
+            && self.map.reach(donor).is_whole()
+            && self.seats[donor.0].as_ref().is_some_and(is_fit)
     }
 
     fn stored(&mut self, donor: DonorIndex, sequence: Serial, now: Instant) {

@@ -9,7 +9,8 @@ use swapmeet_allocator::Offer;
 use swapmeet_protocol::{Demand, Price};
 
 use super::Steward;
-use crate::map::{CopySet, Tenure};
+use super::seat::{Errand, Seat};
+use crate::map::{CopySet, DonorIndex, Tenure};
 
 impl Steward {
     /// Bids for the slabs in `bytes`. Returns whether they all have their copies, and are offered.
@@ -41,6 +42,18 @@ impl Steward {
             slab.drop_if(CopySet::ALL, |_| true);
             self.map.erase(number);
         }
+    }
+
+    /// Whether more grants for growth can be had before the next record, which would hold them up.
+    pub(super) fn is_gathering(&self, wishes: &[(DonorIndex, usize)]) -> bool {
+        let is_wanted = |slab| self.map.slab(slab).copies().tenure == Tenure::Wanted;
+        let is_granting = |(donor, seat): (DonorIndex, &Seat)| match seat.errand {
+            Some(Errand::Grant { slab }) => is_wanted(slab),
+            _ => {
+                wishes.iter().find(|it| it.0 == donor).is_some_and(|it| self.can_grant(it.0, it.1))
+            }
+        };
+        wishes.iter().all(|wish| is_wanted(wish.1)) && self.seated().any(is_granting)
     }
 
     /// What a new copy of `slab` is worth.

@@ -107,7 +107,9 @@ impl Stewardship for Steward {
             Ending::NotBegun => wishes = self.plan(now),
             Ending::Begun | Ending::Witnessed => self.wind_up(now),
         }
-        self.record_changes(now);
+        if !self.is_gathering(&wishes) {
+            self.record_changes(now);
+        }
         for donor in (0..self.seats.len()).map(DonorIndex) {
             self.tend(donor, wishes.iter().find(|wish| wish.0 == donor).map(|wish| wish.1), now);
         }

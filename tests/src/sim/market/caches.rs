@@ -1,5 +1,6 @@
 //! Caches that read at steady rates, and trade with donors that have no work of their own.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -47,6 +48,8 @@ struct Simulated {
     sampler: Sampler,
     index: Index<()>,
     supplier: Supplier,
+    /// By seat.
+    connected: BTreeMap<usize, Identity>,
 }
 
 impl Market {
@@ -62,7 +65,8 @@ impl Market {
                 Tenant::new(record, MAX_SLABS, world.now),
                 Sampler::new(MAX_SLABS * u64::from(slab_pages)),
             );
-            Simulated { volume, session: world.new_session(), tenant, sampler, index, supplier }
+            let (session, connected) = (world.new_session(), BTreeMap::new());
+            Simulated { volume, session, tenant, sampler, index, supplier, connected }
         };
         let caches = (0..caches).map(cache).collect();
         Self { gossip: Gossip::new(&world.donors, world.now), world, caches, slab_pages }
@@ -131,8 +135,15 @@ impl Simulated {
                 let answer = world.donor(&donor).answer_in(self.session, *request);
                 self.tenant.answered(seat, answer, world.now);
             }
-            Move::Connect(seat, _) => self.tenant.linked(seat, true, world.now),
-            Move::Disconnect(seat) => self.tenant.disconnected(seat),
+            Move::Connect(seat, donor) => {
+                self.connected.insert(seat, donor);
+                self.tenant.linked(seat, true, world.now);
+            }
+            Move::Disconnect(seat) => {
+                let donor = self.connected.remove(&seat).expect("it was connected");
+                world.donor(&donor).ledger.iter_mut().for_each(|it| it.end_session(self.session));
+                self.tenant.disconnected(seat);
+            }
             Move::Gain(slab, ..) => {
                 self.index.gain(self.supplier.parts(slab, ()));
                 counts.slabs_won += 1;

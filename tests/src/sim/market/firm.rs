@@ -16,7 +16,7 @@ use crate::sim::world::World;
 
 const DONORS: u16 = 20;
 const VOLUMES: usize = 10;
-const VOLUME_SLABS: usize = 200;
+const VOLUME_SLABS: usize = 260;
 /// Each host's RAM, and what it keeps of that whatever the price.
 const HOST_SLABS: usize = 384;
 const FLOOR_SLABS: usize = 40;
@@ -46,7 +46,7 @@ pub fn firm_volumes() -> [Outcome; 2] {
     let (mut gossip, distributions) =
         (Gossip::new(&world.donors, world.now), Distributions::new(16));
     let own_slabs = usize::from(DONORS) * HOST_SLABS - 2 * VOLUMES * VOLUME_SLABS;
-    [0usize, 2].map(|shift| {
+    [0usize, 6].map(|shift| {
         let host = |number: usize| Host {
             misses: distributions.misses(number + shift),
             cached_slabs: FLOOR_SLABS as f64,

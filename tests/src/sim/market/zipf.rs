@@ -9,7 +9,7 @@ const EXPONENTS: [f64; 3] = [0.7, 0.9, 1.1];
 const SIZES_MIB: [u32; 4] = [64, 128, 384, 768];
 const READS_PER_SECOND: [u32; 5] = [1000, 2000, 4000, 8000, 16_000];
 const DONOR_SLABS: usize = 256;
-const SETTLING_SECONDS: u32 = 900;
+const SETTLING_SECONDS: u32 = 600;
 
 /// The twelve distributions that workloads have.
 pub(super) struct Distributions(Vec<Zipf>);

@@ -21,16 +21,21 @@ pub struct Daemon {
 
 impl Daemon {
     /// Starts it, and waits until it is ready. If it ends instead, the error has its log.
-    pub fn start(mut command: Command) -> Result<Self> {
-        let log = NamedTempFile::new()?;
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log.reopen()?);
-        let mut daemon = Self { line: String::new(), child: command.spawn()?, log };
+    pub fn start(command: Command) -> Result<Self> {
+        let mut daemon = Self::spawn(command)?;
         let stdout = daemon.child.stdout.take().context("there is no pipe")?;
         match BufReader::new(stdout).lines().next() {
             Some(line) => daemon.line = line?,
             None => bail!("it ended with {}: {}", daemon.wait()?, daemon.log()?),
         }
         Ok(daemon)
+    }
+
+    /// Starts one that prints no line.
+    pub fn spawn(mut command: Command) -> Result<Self> {
+        let log = NamedTempFile::new()?;
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log.reopen()?);
+        Ok(Self { line: String::new(), child: command.spawn()?, log })
     }
 
     /// Its process id.

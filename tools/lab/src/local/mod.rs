@@ -45,8 +45,9 @@ impl LocalPool {
         let mut pool =
             Self { donors, join: String::new(), run_dir: "run", programs, janitor, directory };
         output_of(pool.swapmeet("keygen").arg(pool.path("key")))?;
-        for (name, lend_mib) in ('a'..).zip(lend_mib) {
-            pool.add_donor(&name.to_string(), &format!("--lend {lend_mib}M --listen 127.0.0.1:0"))?;
+        let names = ('a'..='z').map(String::from).chain((27..).map(|number| number.to_string()));
+        for (name, lend_mib) in names.zip(lend_mib) {
+            pool.add_donor(&name, &format!("--lend {lend_mib}M --listen 127.0.0.1:0"))?;
             pool.join = pool.donors[0].line.clone();
         }
         Ok(pool)
@@ -110,15 +111,22 @@ impl LocalPool {
         serde_json::from_str(&json).with_context(|| format!("cannot read the pool {json}"))
     }
 
-    /// It runs in the pool's directory, with no capabilities and a small memlock limit.
-    fn command(&self, program: &str, words: &str) -> Command {
+    /// A command line that runs in the pool's directory, with no capabilities and a small memlock
+    /// limit, and ends with the pool.
+    pub fn tool(&self, words: &str) -> Command {
         let mut command = Command::new("prlimit");
         command.args(["--memlock=65536", "setpriv"]).process_group(self.janitor.id().cast_signed());
         if rustix::process::geteuid().is_root() {
             command.args(["--bounding-set=-all", "--inh-caps=-all"]);
         }
+        command.args(words.split_whitespace()).current_dir(&self.directory);
+        command
+    }
+
+    fn command(&self, program: &str, words: &str) -> Command {
+        let mut command = self.tool("");
         command.arg(self.programs.join(program)).args(words.split_whitespace());
-        command.current_dir(&self.directory).env_remove("SWAPMEET_JOIN");
+        command.env_remove("SWAPMEET_JOIN");
         command.env("SWAPMEET_KEY_FILE", self.path("key")).env("SWAPMEET_RUN_DIR", self.run_dir);
         command.envs((!self.join.is_empty()).then_some(("SWAPMEET_JOIN", &self.join)));
         command

@@ -5,6 +5,7 @@
 mod agent;
 mod device;
 mod memory;
+mod null;
 mod workload;
 
 use std::io::{self, Write};
@@ -40,6 +41,10 @@ enum Command {
         #[arg(value_parser = parse_pages)]
         pages: Range<u64>,
     },
+    /// Serve a ublk device that does nothing, and print its path
+    Null { mib: u64 },
+    /// Remove the one with this number
+    RemoveNull { number: u16 },
     /// Greet every connection as a donor of this protocol version would
     Greet { address: SocketAddr, version: u16 },
 }
@@ -53,6 +58,8 @@ fn main() -> Result<()> {
         Command::Race { device, pages } => device::race(&device, &pages),
         Command::Find { pid } => memory::find(pid),
         Command::Corrupt { pid, pages } => memory::corrupt(pid, &pages),
+        Command::Null { mib } => null::serve(mib),
+        Command::RemoveNull { number } => null::remove(number),
         Command::Greet { address, version } => greet(address, version),
     }
 }

@@ -1,7 +1,7 @@
 //! The memory workload: it checks every page that it gets back from swap.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, hint, process, thread};
 
 use anyhow::Result;
@@ -19,6 +19,9 @@ pub(crate) struct Options {
     /// Run in a cgroup with this much RAM
     #[arg(long)]
     limit_mib: Option<u64>,
+    /// Take at least this long over the fill
+    #[arg(long, default_value_t = 0)]
+    fill_seconds: u32,
     /// After the fill, wait until this file exists
     #[arg(long)]
     wait_for: Option<PathBuf>,
@@ -33,7 +36,12 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     let mut memory = MmapMut::map_anon(usize::try_from(options.mib * MIB)?)?;
 
+    let (start, pages) = (Instant::now(), (memory.len() / PAGE) as f64);
     pass(&mut memory, "fill", 1, |stamp, bytes| {
+        if stamp.page % 256 == 0 {
+            let due = f64::from(options.fill_seconds) * stamp.page as f64 / pages;
+            thread::sleep(Duration::from_secs_f64(due).saturating_sub(start.elapsed()));
+        }
         stamp.write(bytes);
         Ok(())
     })?;

@@ -5,8 +5,6 @@
 mod bench;
 mod demo;
 mod local_demo;
-mod mirror;
-mod recovery;
 
 use anyhow::{Context, Result};
 use clap::Parser;
@@ -22,10 +20,8 @@ enum Command {
         #[arg(long)]
         local: bool,
     },
-    /// Compare swapmeet with md-raid1 over two NVMe-oF/RDMA RAM disks
+    /// Measure swapmeet beside its peers
     Bench(bench::Options),
-    /// Measure the pauses and the repair that follow a donor's end, natively
-    Recovery,
     /// Kill or freeze one donor after another under verified load, natively
     Soak {
         /// How many
@@ -41,7 +37,6 @@ fn main() -> Result<()> {
     match command {
         Command::Demo { local: false } => demo::run(programs),
         Command::Demo { local: true } => local_demo::run(programs),
-        Command::Recovery => recovery::run(programs),
         Command::Soak { donors } => {
             let requests = swapmeet_lab::local::soak(programs, donors)?.requests;
             println!("{donors} donors were replaced. All {requests} reads and writes were right.");

@@ -10,29 +10,28 @@ use anyhow::Result;
 use swapmeet_lab::local::LocalPool;
 use swapmeet_lab::{MIB, PAGE, Signal};
 
-use crate::bench::median;
+use super::Options;
+use super::report::Table;
 
-const ROUNDS: usize = 5;
 const LOAD_PAGES: u64 = 16_384;
 const REPAIR_MIB: u64 = 1024;
 const CHUNK_BYTES: usize = 64 << 10;
 
-pub(crate) fn run(programs: &Path) -> Result<()> {
-    println!("Natively over TCP on loopback, {ROUNDS} rounds.\n");
+pub(super) fn run(options: &Options, programs: &Path) -> Result<Table> {
+    let method = format!("Natively over TCP on loopback, {} rounds.", options.rounds);
+    let mut table = Table::new("Recovery", method);
     for (what, signal) in [("dies", Signal::KILL), ("goes silent", Signal::STOP)] {
-        let pauses =
-            (0..ROUNDS).map(|_| longest_pause(programs, signal)).collect::<Result<Vec<_>>>()?;
-        let longest = pauses.into_iter().max().unwrap_or_default();
-        println!("Longest I/O pause when a donor {what}: {} ms", longest.as_millis());
+        let pauses = (0..options.rounds).map(|_| longest_pause(programs, signal));
+        let longest = pauses.collect::<Result<Vec<_>>>()?.into_iter().max().unwrap_or_default();
+        table.add(format!("Longest pause when a donor {what}"), 1e3 * longest.as_secs_f64(), "ms");
     }
-    let (mut repair, mut link) = (Vec::new(), Vec::new());
-    for _ in 0..ROUNDS {
-        repair.push(REPAIR_MIB as f64 / time_repair(programs)?.as_secs_f64());
-        link.push(REPAIR_MIB as f64 / time_link()?.as_secs_f64());
-    }
-    let [repair, link] = [repair, link].map(median);
-    println!("Repair {repair:.0} MiB/s, bare copy {link:.0} MiB/s, ratio {:.2}", repair / link);
-    Ok(())
+    let rates = options.take_turns(2, |side| {
+        let time = if side == 0 { time_repair(programs)? } else { time_link()? };
+        Ok([REPAIR_MIB as f64 / time.as_secs_f64()])
+    })?;
+    table.add("Repair", rates[0][0], "MiB/s");
+    table.add("A bare copy along the same path", rates[1][0], "MiB/s");
+    Ok(table)
 }
 
 /// From before the fault until the repair has ended.
@@ -91,7 +90,7 @@ fn time_link() -> Result<Duration> {
     })
 }
 
-fn connection() -> io::Result<(TcpStream, TcpStream)> {
+pub(super) fn connection() -> io::Result<(TcpStream, TcpStream)> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     Ok((TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0))
 }

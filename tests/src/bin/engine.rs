@@ -1,0 +1,17 @@
+//! Prints the nanoseconds of CPU that the engine takes for a 4 KiB read, with no network.
+
+use clap::Parser;
+use swapmeet_volume::Geometry;
+
+#[derive(Parser)]
+struct Args {
+    /// The volume's size
+    #[arg(value_parser = swapmeet_host::parse_size)]
+    size: u64,
+}
+
+fn main() -> anyhow::Result<()> {
+    let geometry = Geometry::new(Args::parse().size, None, 2)?;
+    println!("{}", swapmeet_tests::sim::engine::time_a_read(geometry)?.as_nanos());
+    Ok(())
+}

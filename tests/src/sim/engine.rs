@@ -1,0 +1,110 @@
+//! Times one queue over a transport that only copies.
+//!
+//! It reads one page at a time, among a few that are spread over the whole volume. So the time has
+//! no batching in it, and few cache misses.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use swapmeet_lab::PAGE;
+use swapmeet_lab::stamp::Stamp;
+use swapmeet_protocol::{Kind, Layout, Name, Record, Region, SlabCopy, VolumeId};
+use swapmeet_transport::{Connection, Direction, Fault, Remains, Tag, Transfer};
+use swapmeet_volume::machines::{DonorIndex, Lines, Map, QueueSpec, Steward};
+use swapmeet_volume::{Cache, Command, Geometry, Op, Queue, StateFile};
+
+use super::donor::Donor;
+use super::wire::bytes_of;
+
+const PAGES: u16 = 61;
+const READS: u32 = 2_000_000;
+
+struct Memory {
+    /// By a page's place in its slab.
+    pages: Vec<[u8; PAGE]>,
+    work: Vec<Transfer>,
+}
+
+/// The mean time of a read, from its submission to its end.
+pub fn time_a_read(geometry: Geometry) -> Result<Duration> {
+    let (now, Layout::Mirrored { slab_bytes, .. }) = (Instant::now(), geometry.layout());
+    let (slabs, slab_pages) = (geometry.bytes().div_ceil(slab_bytes), slab_bytes / PAGE as u64);
+    let copies =
+        [0, 1].map(|donor| SlabCopy { donor, region: Region::default(), is_current: true });
+    let record = Record {
+        kind: Kind::Swap,
+        layout: geometry.layout(),
+        donors: (0..2).map(|number| Donor::new(number, 0).identity).collect(),
+        slabs: vec![copies.to_vec(); slabs.try_into()?],
+        ..Cache::record(VolumeId::random(), Name::lossy("bench"), geometry.bytes())
+    };
+    let map = Arc::new(Map::new(StateFile::create(None, geometry, 2)?, record.kind, 1));
+    let _steward = Steward::new(map.clone(), &record, Name::lossy("here"), 1, now);
+    let (tags, buffer_bytes) = (Queue::DEPTH, Queue::BUFFER_BYTES);
+    let mut lines =
+        Lines::new(map, QueueSpec { number: 0, tags, buffer_bytes, timeout: None }, now)?;
+    for donor in [0, 1].map(DonorIndex) {
+        let pages = vec![[0; PAGE]; PAGES.into()];
+        lines.connected(donor, Box::new(Memory { pages, work: Vec::new() }), now);
+    }
+
+    let pages = (0..PAGES).map(u64::from).map(|it| it * slabs / u64::from(PAGES) * slab_pages + it);
+    let stamps = Vec::from_iter(pages.map(|page| Stamp { page, version: 1 }));
+    for stamp in &stamps {
+        stamp.write(&mut lines.buffers.get_mut(0)[..PAGE]);
+        serve(&mut lines, Op::Write, stamp.page)?;
+    }
+    let (start, mut last) = (Instant::now(), stamps[0]);
+    for (_, &stamp) in (0..READS).zip(stamps.iter().cycle()) {
+        serve(&mut lines, Op::Read, stamp.page)?;
+        last = stamp;
+    }
+    let time = start.elapsed() / READS;
+    last.verify(&lines.buffers.get_mut(0)[..PAGE]).map(|()| time)
+}
+
+/// Takes the two turns that a queue's thread would.
+fn serve(lines: &mut Lines, op: Op, page: u64) -> Result<()> {
+    let mut outcome = None;
+    lines.submit(0, Command { op, pages: page..page + 1 });
+    lines.turn(Instant::now(), |_, result| outcome = Some(result));
+    let now = Instant::now();
+    (0..2).for_each(|donor| lines.poll(DonorIndex(donor), now));
+    lines.turn(now, |_, result| outcome = Some(result));
+    ensure!(outcome == Some(Ok(())), "page {page} came to {outcome:?}");
+    Ok(())
+}
+
+impl Connection for Memory {
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn start(&mut self, transfer: Transfer) {
+        self.work.push(transfer);
+    }
+
+    fn flush(&mut self, _: Instant) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn poll(&mut self, _: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
+        for Transfer { tag, direction, mut local, remote } in self.work.drain(..) {
+            let place = usize::try_from(remote.address).ok().map(|address| address / PAGE);
+            let page = place.and_then(|it| self.pages.get_mut(it)).ok_or(Fault::Refused)?;
+            match direction {
+                Direction::Read => bytes_of(&mut local).copy_from_slice(page),
+                Direction::Write => page.copy_from_slice(bytes_of(&mut local)),
+            }
+            drop(local);
+            done(tag);
+        }
+        Ok(())
+    }
+
+    fn halt(self: Box<Self>) -> Remains {
+        None
+    }
+}

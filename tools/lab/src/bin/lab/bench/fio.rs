@@ -1,0 +1,83 @@
+//! The loads, and what fio says of them.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::Options;
+use super::report::{Comparison, Speed};
+
+pub(super) const VOLUME_MIB: u64 = 64;
+/// swapmeet answers for an unwritten page without asking a donor, so each device is filled first.
+pub(super) const FILL: &str = "--rw=write --bs=128k --iodepth=4";
+
+pub(super) struct Row {
+    pub(super) name: &'static str,
+    load: &'static str,
+}
+
+pub(super) static ROWS: [Row; 5] = [
+    Row { name: "4 KiB read, depth 1", load: "--rw=randread --bs=4k --iodepth=1" },
+    Row { name: "4 KiB write, depth 1", load: "--rw=randwrite --bs=4k --iodepth=1" },
+    Row { name: "4 KiB read, depth 32", load: "--rw=randread --bs=4k --iodepth=32" },
+    Row { name: "4 KiB write, depth 32", load: "--rw=randwrite --bs=4k --iodepth=32" },
+    Row { name: "128 KiB write, depth 4", load: "--rw=randwrite --bs=128k --iodepth=4" },
+];
+
+/// One run of fio.
+pub(super) struct Run {
+    pub(super) requests: f64,
+    iops: f64,
+    pub(super) median_us: f64,
+    p99_us: f64,
+}
+
+/// The arguments for `job`, which names the engine and the load.
+pub(super) fn arguments(job: &str) -> String {
+    format!(
+        "--name=bench --size={VOLUME_MIB}m --thread --norandommap --output-format=json \
+         --disable_slat=1 --disable_clat=1 --disable_bw=1 --lat_percentiles=1 {job}"
+    )
+}
+
+impl Row {
+    pub(super) fn job(&self, options: &Options) -> String {
+        format!("{} --time_based --runtime={}", self.load, options.seconds)
+    }
+}
+
+impl Run {
+    pub(super) fn parse(output: &str) -> Result<Self> {
+        // Notes may come before the JSON, and more text after it.
+        let json = &output[output.find('{').context("fio printed no report")?..];
+        let report = serde_json::Deserializer::from_str(json).into_iter::<Value>().next();
+        let job = &report.context("fio printed no report")??["jobs"][0];
+        ensure!(job["error"] == 0, "fio failed with error {}", job["error"]);
+        let side = if job["read"]["total_ios"] == 0 { &job["write"] } else { &job["read"] };
+        let figure = |path| side.pointer(path).and_then(Value::as_f64).context(path);
+        Ok(Self {
+            requests: figure("/total_ios")?,
+            iops: figure("/iops")?,
+            median_us: figure("/lat_ns/percentile/50.000000")? / 1e3,
+            p99_us: figure("/lat_ns/percentile/99.000000")? / 1e3,
+        })
+    }
+}
+
+/// `run` does a job on swapmeet (0) or its peer (1), and also returns the seconds of CPU that the
+/// borrower and the donors used.
+pub(super) fn compare(
+    options: &Options,
+    mut run: impl FnMut(usize, &str) -> Result<(Run, [f64; 2])>,
+) -> Result<Vec<Comparison>> {
+    (0..2).try_for_each(|side| run(side, FILL).map(drop))?;
+    let compare = |row: &Row| {
+        let medians = options.take_turns(2, |side| {
+            let (Run { requests, iops, median_us, p99_us }, cpu) = run(side, &row.job(options))?;
+            eprintln!("{:<23} {:<8} {iops:>7.0}", row.name, ["swapmeet", "peer"][side]);
+            Ok([iops, median_us, p99_us, 1e6 * cpu[0] / requests, 1e6 * cpu[1] / requests])
+        })?;
+        let [swapmeet, peer] = [medians[0], medians[1]].map(Speed::new);
+        Ok(Comparison { name: row.name, ratio: swapmeet.iops / peer.iops, swapmeet, peer })
+    };
+    options.rows().map(compare).collect()
+}

@@ -1,0 +1,144 @@
+//! The parts that need no guests: fio on NBD exports, with donors on loopback.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use swapmeet_lab::local::{Daemon, LocalPool};
+use swapmeet_lab::{PAGE, State, text_of, wait_until};
+
+use super::fio::{self, FILL, ROWS, Run, VOLUME_MIB};
+use super::machine::process_seconds;
+use super::report::Table;
+use super::{Options, median, recovery};
+
+const IDLE_TIME: Duration = Duration::from_secs(20);
+
+/// An NBD export with two copies.
+struct Export {
+    uri: String,
+    borrower: Daemon,
+    pool: LocalPool,
+}
+
+pub(super) fn compare(options: &Options, programs: &Path) -> Result<Table> {
+    let sides = [Export::swapmeet(programs, 2)?, Export::qemu(programs)?];
+    let peer = "The peer is qemu-storage-daemon's quorum over two `nbdkit memory`.";
+    let mut table = Table::new("TCP", format!("{} {peer}", method(options)));
+    table.rows = fio::compare(options, |side, job| sides[side].measure(|it| it.fio(job)))?;
+    ensure!(sides[0].pool.status("db")?.state == State::Healthy, "the volume lost a copy");
+    table.add("Floor: a bare TCP round trip with 4 KiB", round_trip_us()?, "µs");
+    Ok(table)
+}
+
+pub(super) fn scale(options: &Options, programs: &Path) -> Result<Table> {
+    let mut table = Table::new("Scale", method(options));
+    let sides = [Export::swapmeet(programs, 3)?, Export::swapmeet(programs, 30)?];
+    sides.iter().try_for_each(|side| side.fio(FILL).map(drop))?;
+    let read = |side: usize| Ok([sides[side].fio(&ROWS[0].job(options))?.median_us]);
+    for (side, [median_us]) in sides.iter().zip(options.take_turns(2, read)?) {
+        let donors = side.pool.status("db")?.donors.len();
+        let ((), seconds) = side.measure(|_| {
+            thread::sleep(IDLE_TIME);
+            Ok(())
+        })?;
+        let [borrower, all] = seconds.map(|it| 100.0 * it / IDLE_TIME.as_secs_f64());
+        table.add(format!("On {donors} donors, a read"), median_us, "µs");
+        table.add(format!("On {donors} donors, the idle borrower"), borrower, "% of a core");
+        table.add(
+            format!("On {donors} donors, each idle donor"),
+            all / donors as f64,
+            "% of a core",
+        );
+    }
+    Ok(table)
+}
+
+pub(super) fn engine(options: &Options, programs: &Path) -> Result<Table> {
+    let method = "Natively over a transport in memory. It includes the checksum and the copy.";
+    let (mut table, sizes) = (Table::new("Engine", method.to_owned()), ["1G", "1T"]);
+    let medians = options.take_turns(2, |side| {
+        Ok([text_of(Command::new(programs.join("engine")).arg(sizes[side]))?.trim().parse()?])
+    })?;
+    for (size, [nanos]) in sizes.into_iter().zip(medians) {
+        table.add(format!("CPU for a 4 KiB read of a {size} volume"), nanos, "ns");
+    }
+    Ok(table)
+}
+
+fn method(Options { rounds, seconds, .. }: &Options) -> String {
+    format!("Natively over TCP on loopback, medians of {rounds} rounds of {seconds} s.")
+}
+
+impl Export {
+    /// The volume needs every one of the `donors`.
+    fn swapmeet(programs: &Path, donors: usize) -> Result<Self> {
+        let lend_mib = VOLUME_MIB.div_ceil(donors as u64) * 2;
+        let pool = LocalPool::start(programs, &vec![lend_mib; donors])?;
+        pool.run(&format!("create db --size {}M", lend_mib * donors as u64 / 4 * 2))?;
+        let borrower = pool.attach("db", "")?;
+        Ok(Self { uri: borrower.line.clone(), borrower, pool })
+    }
+
+    /// As fast as it can be made: it reads one copy, and has an I/O thread.
+    fn qemu(programs: &Path) -> Result<Self> {
+        let (mut pool, mut legs) = (LocalPool::start(programs, &[])?, String::new());
+        for leg in 0..2 {
+            let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+            let (host, port) = (address.ip(), address.port());
+            let server = format!("nbdkit --foreground -i {host} -p {port} memory {VOLUME_MIB}M");
+            pool.donors.push(Daemon::spawn(pool.tool(&server))?);
+            wait_until("nbdkit listens", || Ok(TcpStream::connect(address).is_ok()))?;
+            legs += &format!(
+                " --blockdev nbd,node-name=leg{leg},server.type=inet,server.host={host},server.port={port}"
+            );
+        }
+        let borrower = Daemon::spawn(pool.tool(&format!(
+            "qemu-storage-daemon --object iothread,id=io{legs} \
+             --blockdev quorum,node-name=db,children.0=leg0,children.1=leg1,vote-threshold=1,read-pattern=fifo \
+             --nbd-server addr.type=unix,addr.path=db.nbd \
+             --export nbd,id=db,node-name=db,writable=on,iothread=io"
+        )))?;
+        let uri = format!("nbd+unix:///db?socket={}", pool.path("db.nbd").display());
+        let export = Self { uri, borrower, pool };
+        wait_until("QEMU serves", || Ok(export.fio("--rw=read --io_size=4k").is_ok()))?;
+        Ok(export)
+    }
+
+    fn fio(&self, job: &str) -> Result<Run> {
+        let mut fio = Command::new("fio");
+        fio.args(fio::arguments(job).split_whitespace());
+        Run::parse(&text_of(fio.arg("--ioengine=nbd").arg(format!("--uri={}", self.uri)))?)
+    }
+
+    /// Also returns the seconds of CPU that the borrower's daemon and the donors' used meanwhile.
+    fn measure<T>(&self, work: impl FnOnce(&Self) -> Result<T>) -> Result<(T, [f64; 2])> {
+        let borrower =
+            Vec::from_iter(self.borrower.worker()?.into_iter().chain([self.borrower.pid()]));
+        let donors = Vec::from_iter(self.pool.donors.iter().map(Daemon::pid));
+        let seconds = |pids: &[u32]| -> Result<f64> {
+            let stats = pids.iter().map(|pid| fs::read_to_string(format!("/proc/{pid}/stat")));
+            stats.map(|stat| Ok(process_seconds(&stat?))).sum()
+        };
+        let (before, outcome) = ([seconds(&borrower)?, seconds(&donors)?], work(self)?);
+        Ok((outcome, [seconds(&borrower)? - before[0], seconds(&donors)? - before[1]]))
+    }
+}
+
+fn round_trip_us() -> Result<f64> {
+    let (mut client, mut server) = recovery::connection()?;
+    [&client, &server].into_iter().try_for_each(|end| end.set_nodelay(true))?;
+    thread::spawn(move || {
+        while server.read_exact(&mut [0; 16]).and_then(|()| server.write_all(&[0; PAGE])).is_ok() {}
+    });
+    let trip = |_| {
+        let start = Instant::now();
+        client.write_all(&[0; 16]).and_then(|()| client.read_exact(&mut [0; PAGE]))?;
+        Ok(1e6 * start.elapsed().as_secs_f64())
+    };
+    (0..50_000).map(trip).collect::<Result<_>>().map(median).context("cannot use loopback")
+}

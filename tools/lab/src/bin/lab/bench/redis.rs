@@ -1,0 +1,64 @@
+//! An application's view: Redis reads at random, with half its data swapped out.
+
+use anyhow::{Context, Result, ensure};
+
+use super::Options;
+use super::machine::Machine;
+use super::report::Table;
+
+const KEYS: u64 = 12_000;
+/// With its header, each value takes a page.
+const VALUE_BYTES: u64 = 4000;
+const REQUESTS_PER_SECOND_ASKED_FOR: u32 = 500;
+const GROUP: &str = "/sys/fs/cgroup/swapmeet-bench";
+const SIDES: [&str; 3] = ["on swapmeet", "on the mirror", "in local RAM"];
+
+pub(super) fn compare(
+    options: &Options,
+    borrower: &Machine,
+    devices: &[String; 2],
+    mut table: Table,
+) -> Result<Table> {
+    borrower.change(
+        &format!("echo +memory >/sys/fs/cgroup/cgroup.subtree_control; mkdir {GROUP}"),
+        &format!("swapoff {}; swapoff {}; rmdir {GROUP}", devices[0], devices[1]),
+    )?;
+    let server = "redis-server --port 0 --unixsocket redis --save '' \
+                  --disable-thp yes";
+    let (pid, _) = borrower.start("redis", server, "eady to accept")?;
+    let requests = REQUESTS_PER_SECOND_ASKED_FOR * options.seconds;
+    let load = format!("redis-benchmark -s redis --csv -c 4 -r {KEYS}");
+    // Only what it takes from here on counts against the limit.
+    borrower.run(&format!(
+        "echo {pid} >{GROUP}/cgroup.procs
+         redis-cli -s redis eval \"for key = 0, {KEYS} do redis.call('set', \
+             string.format('key:%012d', key), string.rep('x', {VALUE_BYTES})) end\" 0"
+    ))?;
+    let all_bytes: u64 = borrower.run(&format!("cat {GROUP}/memory.current"))?.trim().parse()?;
+
+    let medians = options.take_turns(SIDES.len(), |side| {
+        let get = format!("{load} -n {requests} get key:__rand_int__");
+        let output = borrower.run(&match devices.get(side) {
+            None => get,
+            Some(device) => format!(
+                "mkswap --quiet {device}; swapon --priority 32767 {device}
+                 echo {} >{GROUP}/memory.high
+                 {get}
+                 test $(cat {GROUP}/memory.swap.current) -gt {}
+                 echo max >{GROUP}/memory.high; swapoff {device}",
+                all_bytes / 2,
+                all_bytes / 3,
+            ),
+        })?;
+        let line = output.lines().last().context("redis-benchmark printed nothing")?;
+        let figures = Vec::from_iter(line.split(',').flat_map(|it| it.trim_matches('"').parse()));
+        ensure!(figures.len() == 7, "redis-benchmark printed {line}");
+        eprintln!("Redis {:<14} {:>7.0}", SIDES[side], figures[0]);
+        Ok([figures[0], figures[5]])
+    })?;
+    for (side, [rate, p99_ms]) in SIDES.into_iter().zip(medians) {
+        table.add(format!("GET {side}"), rate, "a second");
+        table.add(format!("p99 {side}"), p99_ms, "ms");
+    }
+    Ok(table)
+}
