@@ -19,6 +19,11 @@ pub struct Address {
 pub struct BadAddress;
 
 impl Address {
+    /// Without the port.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
     /// Looks the host up. This blocks, so daemons do it before they serve anything.
     pub fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         Ok((self.host.as_str(), self.port).to_socket_addrs()?.collect())

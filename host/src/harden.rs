@@ -106,12 +106,17 @@ pub fn check_growth(bytes: u64) -> Result<(), HardenError> {
     LOCKED_BYTES.get().map_or(Ok(()), |locked| check_memlock(locked.saturating_add(bytes)))
 }
 
-fn check_memlock(needed_bytes: u64) -> Result<(), HardenError> {
+/// How much this process may lock in RAM, unless that is any amount.
+pub fn memlock_limit() -> Option<u64> {
     raise_limit(Resource::Memlock);
     let is_exempt =
         capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-    match getrlimit(Resource::Memlock).current {
-        Some(limit_bytes) if limit_bytes < needed_bytes && !is_exempt => {
+    getrlimit(Resource::Memlock).current.filter(|_| !is_exempt)
+}
+
+fn check_memlock(needed_bytes: u64) -> Result<(), HardenError> {
+    match memlock_limit() {
+        Some(limit_bytes) if limit_bytes < needed_bytes => {
             Err(HardenError::MemlockLimit { limit_bytes, needed_bytes })
         }
         _ => Ok(()),

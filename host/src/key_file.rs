@@ -44,6 +44,11 @@ impl KeyFile {
         self.key_file.as_deref()
     }
 
+    /// That, or else the one that is used if it exists.
+    pub fn path_or_default(&self) -> &Path {
+        self.path().unwrap_or(Path::new(DEFAULT_PATH))
+    }
+
     /// The key, or [`Key::NONE`] if no file was named and the default one does not exist.
     pub fn load(&self) -> Result<Key, KeyFileError> {
         match &self.key_file {

@@ -1,14 +1,18 @@
 //! What both programs need from the machine that they run on.
 
 mod address;
+pub mod config;
 mod duration;
 pub mod harden;
 pub mod heap;
 pub mod key_file;
 pub mod logging;
 mod machine;
+pub mod manual;
 pub mod memory;
+pub mod metrics;
 mod network;
+pub mod numa;
 mod pool_flags;
 pub mod pressure;
 mod signals;
@@ -19,9 +23,9 @@ mod words;
 pub use address::{Address, BadAddress};
 pub use duration::{BadDuration, parse_duration};
 pub use machine::{cpus, identity, name};
-pub use network::{Network, NetworkError, Transport, own_addresses, route_to};
+pub use network::{Network, NetworkError, Transport, interface_with, own_addresses, route_to};
 pub use pool_flags::PoolFlags;
-pub use signals::StopSignals;
+pub use signals::{StopSignals, notify_ready};
 pub use size::{BadSize, parse_size};
 pub use strangers::Strangers;
 pub use words::Words;

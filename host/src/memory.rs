@@ -14,6 +14,11 @@ pub fn available_bytes() -> io::Result<u64> {
     meminfo_bytes("MemAvailable:")
 }
 
+/// What is in swap and still in RAM too.
+pub fn swap_cached_bytes() -> io::Result<u64> {
+    meminfo_bytes("SwapCached:")
+}
+
 fn meminfo_bytes(field: &str) -> io::Result<u64> {
     let text = fs::read_to_string("/proc/meminfo")?;
     let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));

@@ -67,6 +67,11 @@ pub fn route_to(peer: SocketAddr) -> io::Result<IpAddr> {
     Ok(socket.local_addr()?.ip())
 }
 
+/// The name of the interface that has `address`.
+pub fn interface_with(address: IpAddr) -> Option<String> {
+    interfaces().ok()?.into_iter().find(|it| it.1 == address).map(|it| it.0)
+}
+
 fn interfaces() -> io::Result<Vec<(String, IpAddr)>> {
     let all = if_addrs::get_if_addrs()?.into_iter().filter(|it| !it.is_link_local());
     let mut all: Vec<_> = all.map(|it| (it.name.clone(), it.ip())).collect();

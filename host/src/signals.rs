@@ -1,4 +1,4 @@
-//! The signals that ask a daemon to stop, and those that must not stop it.
+//! What passes between a daemon and whoever has started it: signals, and word that it is ready.
 
 use std::io;
 
@@ -28,5 +28,12 @@ impl StopSignals {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
+    }
+}
+
+/// Tells systemd, if that has started this process, that it serves.
+pub fn notify_ready() {
+    if let Err(error) = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]) {
+        log::warn!("cannot tell systemd that this is ready: {error}");
     }
 }

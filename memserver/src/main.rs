@@ -5,19 +5,23 @@
 mod donor;
 mod gossip;
 mod listen;
+mod metrics;
 mod server;
 mod stop;
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Parser;
+use swapmeet_host::metrics::MetricsFlag;
 use swapmeet_host::{
-    Address, PoolFlags, StopSignals, Transport, harden, logging, memory, parse_size,
+    Address, PoolFlags, StopSignals, Transport, config, harden, logging, manual, memory,
+    notify_ready, parse_size,
 };
 use swapmeet_protocol::{Bytes, Identity, Incarnation, Key, Name};
 use swapmeet_transport::rdma;
@@ -63,10 +67,21 @@ struct Args {
 
     #[command(flatten)]
     pool: PoolFlags,
+
+    #[command(flatten)]
+    metrics: MetricsFlag,
+
+    /// Only write the man page and the completions, for a package
+    #[arg(long, hide = true)]
+    manual: Option<PathBuf>,
 }
 
 fn main() -> ExitCode {
-    logging::exit_code(run(&Args::parse()))
+    let args: Args = config::parse(&config::arguments::<Args>());
+    logging::exit_code(match &args.manual {
+        Some(share) => manual::write(&config::command::<Args>(), share).map_err(Into::into),
+        None => run(&args),
+    })
 }
 
 fn parse_lend(text: &str) -> anyhow::Result<u64> {
@@ -126,6 +141,8 @@ async fn serve(
     let gossip = Rc::new(Gossip::new(identity, socket, key.clone()));
     let donor = Rc::new(Donor::new(gossip.clone(), transport, args.lend, args.keep_free));
     let signals = StopSignals::catch()?;
+    let scraped = donor.clone();
+    args.metrics.serve(async move || metrics::page(&scraped))?;
     spawn_local(server::accept(listener, key, donor.clone()));
 
     let learn_deleted = |volumes| donor.ledger().learn_deleted(volumes);
@@ -133,6 +150,7 @@ async fn serve(
         // So that whoever waits for the address finds this donor in the pool.
         let _ = timeout(JOIN_DEADLINE, gossip.join(seeds, &learn_deleted)).await;
         let _ = writeln!(io::stdout(), "{address}");
+        notify_ready();
         gossip.rejoin(seeds, &learn_deleted).await;
     };
     tokio::select! {
@@ -140,4 +158,12 @@ async fn serve(
         () = stop::until_stopped(&donor, signals, args.pool.key_file.path()) => gossip.leave(),
     }
     Ok(())
+}
+
+#[cfg(test)]
+#[test]
+fn every_key_of_the_configuration_is_a_flag() {
+    let command = config::command::<Args>();
+    let flags = Vec::from_iter(command.get_arguments().filter_map(clap::Arg::get_long));
+    assert!(config::keys_of("memserver").iter().all(|key| flags.contains(key)));
 }

@@ -61,6 +61,7 @@ async fn drain(donor: &Donor, key_file: Option<&Path>) -> io::Result<()> {
     let address = donor.ledger().describe().identity.address.to_string();
     let mut command = Command::new(env::current_exe()?.with_file_name("swapmeet"));
     command.args(["drain", &address, "--only-detached", "--join", &address]);
+    command.args(["--config", "/dev/null"]);
     command.envs(key_file.map(|path| ("SWAPMEET_KEY_FILE", path)));
     command.stdin(Stdio::null()).stdout(Stdio::null()).status().await.map(drop)
 }

@@ -76,6 +76,11 @@ pub trait Connection: Send {
     /// Call it on a timer as well: wake-ups can be lost, and deadlines are checked here.
     fn poll(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault>;
 
+    /// As much of [`poll`](Self::poll) as needs no system call.
+    fn glance(&mut self, _now: Instant, _done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
+        Ok(())
+    }
+
     /// Abandons unfinished transfers, and returns their loans once nothing can touch the bytes.
     fn halt(self: Box<Self>) -> Remains;
 }

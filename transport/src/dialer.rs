@@ -54,9 +54,14 @@ pub enum DialError {
 }
 
 impl Dialer {
-    /// A dialer for the queue that owns `memory`.
-    pub fn new(volume: VolumeId, memory: Memory, transport: Transport) -> Self {
-        Self { volume, transport, rdma: rdma::Dialer::new(memory.clone()), memory }
+    /// A dialer for the queue that owns `memory`. The `traffic_class` is that of its RDMA packets.
+    pub fn new(
+        volume: VolumeId,
+        memory: Memory,
+        transport: Transport,
+        traffic_class: Option<u8>,
+    ) -> Self {
+        Self { volume, transport, rdma: rdma::Dialer::new(memory.clone(), traffic_class), memory }
     }
 
     /// Connects along `route`. Each attempt takes a new ticket, which fences the one before.

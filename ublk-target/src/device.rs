@@ -12,7 +12,7 @@ use crossbeam_channel::{Receiver, Sender};
 use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
 use libublk::io::UblkDev;
 use libublk::{UblkFlags, sys};
-use swapmeet_host::harden;
+use swapmeet_host::{harden, numa};
 use swapmeet_protocol::VolumeId;
 use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_volume::{Queue, Shape};
@@ -203,7 +203,10 @@ impl Owner {
         });
         let thread = thread.map_err(no_thread)?;
         let Ok(thread_id) = thread_id.recv() else { return join(thread) };
-        self.control.set_thread_affinity(number, thread_id.as_raw_pid());
+        // Being near the NIC counts for more than being near those who submit.
+        if !numa::is_confined() {
+            self.control.set_thread_affinity(number, thread_id.as_raw_pid());
+        }
         self.threads.push(thread);
         Ok(())
     }

@@ -12,7 +12,7 @@ mod serve;
 use std::io;
 
 pub use device::Device;
-pub use prepare::{Prepared, check_host, max_queues};
+pub use prepare::{Prepared, check_host, check_io_uring, max_queues};
 pub use recovery::is_waiting;
 use swapmeet_host::harden::HardenError;
 

@@ -17,7 +17,12 @@ pub fn check_host() -> Result<(), UblkError> {
         return Err(UblkError::NotRoot);
     }
     File::open("/dev/ublk-control").map_err(UblkError::NoDriver)?;
-    IoUring::new(1).map(drop).map_err(UblkError::NoIoUring)
+    check_io_uring().map_err(UblkError::NoIoUring)
+}
+
+/// Checks that this process may make a ring.
+pub fn check_io_uring() -> std::io::Result<()> {
+    IoUring::new(1).map(drop)
 }
 
 /// The most queues that a device can have here: the kernel allows one for each CPU.

@@ -32,7 +32,7 @@ pub use pool::{
     Access, DonorState, Grants, Locked, Outlook, Pool, PoolDonor, PoolStatus, PoolVolume, Spec,
     Stake, Takeover, Terms,
 };
-pub use queue::{Queue, Shape};
+pub use queue::{Queue, Shape, Traffic};
 pub use status::{CacheStatus, DonorStatus, State, Status};
 pub use swapmeet_transport::Tag;
 

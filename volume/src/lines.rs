@@ -147,6 +147,19 @@ impl Lines {
         }
     }
 
+    /// Takes in what can be had with no system call.
+    pub(crate) fn glance(&mut self, now: Instant) {
+        for place in (0..self.connections.len()).rev() {
+            let (donor, connection) = &mut self.connections[place];
+            let donor = *donor;
+            if let Err(fault) =
+                connection.glance(now, &mut |tag| self.engine.transfer_done(tag, donor))
+            {
+                self.break_off(donor, fault, now);
+            }
+        }
+    }
+
     /// Does all that can be done now, reports the commands that have ended to `finish`, and returns
     /// how soon to call again even without news.
     pub fn turn(
@@ -174,6 +187,10 @@ impl Lines {
         }
         let until_tick = self.last_tick + self.tick() - now;
         retry.map_or(until_tick, |retry| retry.min(until_tick))
+    }
+
+    pub(crate) fn is_busy(&self) -> bool {
+        self.engine.is_busy()
     }
 
     pub(crate) fn memory(&self) -> Memory {

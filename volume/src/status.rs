@@ -6,6 +6,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 use swapmeet_protocol::{Bytes, Name};
 
+use crate::Traffic;
 use crate::control::Shared;
 use crate::geometry::to_bytes;
 use crate::map::{CopySet, DonorIndex, Map, Tenure};
@@ -34,6 +35,10 @@ pub struct Status {
     pub lost_bytes: u64,
     /// How often a copy of a page has failed its checksum.
     pub checksum_errors: u64,
+    /// Since its worker started.
+    pub reads: Traffic,
+    /// Likewise.
+    pub writes: Traffic,
     /// The donors that it uses.
     pub donors: Vec<DonorStatus>,
     /// What only a cache has.
@@ -97,13 +102,20 @@ impl Status {
         };
         let donors =
             steward.donors().filter(|&(_, _, is_listed)| is_listed).map(describe).collect();
-        Self::new(map, donors, steward.shortfall_bytes(), steward.obstacle(Instant::now()))
+        Self::new(
+            map,
+            donors,
+            shared.traffic(),
+            steward.shortfall_bytes(),
+            steward.obstacle(Instant::now()),
+        )
     }
 
     /// No donor has room for `shortfall_bytes` of it.
     fn new(
         map: &Map,
         donors: Vec<DonorStatus>,
+        [reads, writes]: [Traffic; 2],
         shortfall_bytes: u64,
         obstacle: Option<Obstacle>,
     ) -> Self {
@@ -145,6 +157,8 @@ impl Status {
             repair_bytes,
             lost_bytes,
             checksum_errors: map.checksum_errors(),
+            reads,
+            writes,
             donors,
             cache: None,
         }

@@ -47,7 +47,7 @@ impl Real {
         Self {
             gate,
             route,
-            dialer: Dialer::new(VolumeId::random(), memory, transport),
+            dialer: Dialer::new(VolumeId::random(), memory, transport, None),
             _doorman: doorman,
         }
     }

@@ -35,7 +35,7 @@ chmod +x /host/run/bin/modprobe
 echo /run/bin/modprobe >/host/proc/sys/kernel/modprobe
 
 # An MTU of 4200 lets one RoCE packet carry a whole page.
-exec switch_root /host /usr/bin/env -i \
+exec switch_root /host /usr/bin/env -i SWAPMEET_CONFIG=/dev/null \
     PATH="$run_directory/bin:/run/bin:/usr/sbin:/usr/bin:/sbin:/bin" /bin/sh -euc "
     ip link set lo up
     ip link set eth0 mtu 4200 up

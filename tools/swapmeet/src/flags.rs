@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use clap::error::ErrorKind;
 use clap::value_parser;
+use swapmeet_host::metrics::MetricsFlag;
 use swapmeet_host::{BadDuration, PoolFlags, Transport, parse_duration, parse_size};
 use swapmeet_protocol::limits::MAX_QUEUES;
 use swapmeet_protocol::{Key, Name, VolumeId};
@@ -20,13 +21,9 @@ const DEFAULT_SCRUB_PERIOD: Duration = Duration::from_secs(24 * 60 * 60);
 /// A duration, or never. Under its own name, clap does not take it for a flag that may be left out.
 pub(crate) type Limit = Option<Duration>;
 
-/// What to make.
+/// How to lay a new volume out.
 #[derive(clap::Args)]
 pub(crate) struct ShapeFlags {
-    /// The volume's size, as in 16G or 25%
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    size: u64,
-
     /// How many donors hold each page, from 1 to 4
     #[arg(long, value_name = "N", default_value_t = 2)]
     copies: u8,
@@ -51,6 +48,10 @@ pub(crate) struct ServeFlags {
     #[arg(long, value_enum, default_value_t)]
     transport: Transport,
 
+    /// The traffic class of RoCE packets: four times the DSCP, as in 104 for 26 [default: the NIC's]
+    #[arg(long, value_name = "N", hide_short_help = true)]
+    traffic_class: Option<u8>,
+
     /// How many threads serve the volume [default: one for each CPU, up to 4]
     #[arg(long, value_name = "N", hide_short_help = true, value_parser = value_parser!(u16).range(1..=i64::from(MAX_QUEUES)))]
     queues: Option<u16>,
@@ -68,21 +69,38 @@ pub(crate) struct ServeFlags {
 
     #[command(flatten)]
     pub(crate) run_dir: RunDir,
+
+    #[command(flatten)]
+    pub(crate) metrics: MetricsFlag,
 }
 
 impl ShapeFlags {
-    /// For a volume that may grow to `max_bytes`.
-    pub(crate) fn spec(&self, name: Name, zone: Name, max_bytes: Option<u64>) -> Spec {
+    /// For a volume of `size_bytes` that may grow to `max_bytes`.
+    pub(crate) fn spec(
+        &self,
+        name: Name,
+        zone: Name,
+        size_bytes: u64,
+        max_bytes: Option<u64>,
+    ) -> Spec {
         let geometry = |bytes| {
             Geometry::new(bytes, self.slab_size, self.copies)
                 .unwrap_or_else(|error| wrong_usage(&error.to_string()))
         };
-        let base_bytes = geometry(self.size).bytes();
-        if max_bytes.is_some_and(|max_bytes| max_bytes < self.size) {
+        let base_bytes = geometry(size_bytes).bytes();
+        if max_bytes.is_some_and(|max_bytes| max_bytes < size_bytes) {
             wrong_usage("--max is less than --size. Raise it, or leave it out");
         }
-        let geometry = geometry(max_bytes.unwrap_or(self.size));
-        Spec { volume: VolumeId::random(), name, geometry, base_bytes, zone, lease: None }
+        let geometry = geometry(max_bytes.unwrap_or(size_bytes));
+        Spec {
+            volume: VolumeId::random(),
+            name,
+            geometry,
+            base_bytes,
+            zone,
+            lease: None,
+            granted_bytes: 0.into(),
+        }
     }
 }
 
@@ -104,6 +122,7 @@ impl ServeFlags {
                 .unwrap_or(DEFAULT_MAX_QUEUES.min(swapmeet_host::cpus()))
                 .min(max_queues),
             transport: self.transport,
+            traffic_class: self.traffic_class,
             zone: self.zone.name(),
             io_timeout: self.io_timeout,
             scrub_period: self.scrub_period.unwrap_or(DEFAULT_SCRUB_PERIOD),
@@ -117,6 +136,7 @@ pub(crate) fn unattended() -> Serving {
     Serving {
         queues: 0,
         transport: Transport::Auto,
+        traffic_class: None,
         zone: swapmeet_host::name(),
         io_timeout: None,
         scrub_period: DEFAULT_SCRUB_PERIOD,

@@ -7,23 +7,27 @@ mod daemon;
 mod flags;
 mod front;
 mod growth;
+mod metrics;
 mod output;
 mod parent;
 mod run_dir;
+mod screen;
 mod served;
 mod socket;
 mod swap_area;
 mod worker;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::LazyLock;
 
 use clap::{Parser, Subcommand};
 use swapmeet_host::heap::CountingAllocator;
-use swapmeet_host::{key_file, logging};
+use swapmeet_host::{config, key_file, logging, manual};
 
 use crate::commands::{
-    attach, cache, create, delete, detach, drain, forget, lend, pool, status, swap,
+    attach, cache, create, delete, detach, doctor, drain, forget, lend, pool, status, swap, top,
 };
 
 /// Lets `status` show that the queue threads never allocate.
@@ -65,6 +69,10 @@ enum Command {
     Status(status::Args),
     /// Show every donor and volume in the pool
     Pool(pool::Args),
+    /// Show both, live, with prices, IOPS, latency and repairs
+    Top(top::Args),
+    /// Check this host and its donors, and say how to mend what is amiss
+    Doctor(doctor::Args),
     /// Change how much a donor lends, and end its drain
     Lend(lend::Args),
     /// Move everything off some donors, and wait until that is done
@@ -76,12 +84,30 @@ enum Command {
         /// Where to write it. Copy the file to every donor and borrower
         file: PathBuf,
     },
+    /// Print the script that completes this command line in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages and the completions, for a package
+    #[command(hide = true)]
+    Manual { share: PathBuf },
+    /// Print the name of the volume that a block device is, for udev
+    #[command(hide = true)]
+    NameOf {
+        device: String,
+        #[command(flatten)]
+        run_dir: run_dir::RunDir,
+    },
     #[command(hide = true)]
     SwapArea(swap_area::Args),
 }
 
+/// With the flags of the configuration file. A worker has those from its parent, since the file may
+/// have changed, or be out of reach while swap waits.
+static ARGUMENTS: LazyLock<Vec<OsString>> = LazyLock::new(|| {
+    if parent::is_worker() { std::env::args_os().collect() } else { config::arguments::<Cli>() }
+});
+
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let outcome = match config::parse::<Cli>(&ARGUMENTS).command {
         Command::Swap(args) => swap::run(&args),
         Command::Create(args) => create::run(&args),
         Command::Attach(args) => attach::run(&args),
@@ -94,6 +120,15 @@ fn main() -> ExitCode {
         Command::Drain(args) => drain::run(&args),
         Command::Forget(args) => forget::run(&args),
         Command::Keygen { file } => key_file::create(&file).map_err(Into::into),
+        Command::Top(args) => top::run(args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Completions { shell } => {
+            output::print(&manual::completions(&config::command::<Cli>(), shell))
+        }
+        Command::Manual { share } => {
+            manual::write(&config::command::<Cli>(), &share).map_err(Into::into)
+        }
+        Command::NameOf { device, run_dir } => status::name_of(&device, &run_dir),
         Command::SwapArea(args) => swap_area::run(&args),
     };
     match outcome.as_ref().err().and_then(anyhow::Error::downcast_ref) {
@@ -102,5 +137,17 @@ fn main() -> ExitCode {
             ExitCode::from(*code)
         }
         None => logging::exit_code(outcome),
+    }
+}
+
+#[cfg(test)]
+#[test]
+fn every_key_of_the_configuration_is_a_flag() {
+    let program = config::command::<Cli>();
+    for name in ["swap", "attach", "cache"] {
+        let flags = program.find_subcommand(name).unwrap().get_arguments();
+        let (flags, keys) =
+            (Vec::from_iter(flags.filter_map(clap::Arg::get_long)), config::keys_of(name));
+        assert!(!keys.is_empty() && keys.iter().all(|key| flags.contains(key)), "{name}");
     }
 }

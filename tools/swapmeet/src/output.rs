@@ -1,11 +1,19 @@
 //! Tables and progress bars for people, and JSON for scripts.
 
 use std::io::{self, Write};
+use std::mem;
+use std::pin::pin;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::Context;
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
-use swapmeet_protocol::Price;
+use swapmeet_protocol::{Bytes, Layout, Price};
+use swapmeet_volume::Spec;
+use tokio::time::timeout;
+
+const REDRAW_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) fn table<const N: usize>(
     header: [&str; N],
@@ -19,9 +27,13 @@ pub(crate) fn table<const N: usize>(
     table.trim_fmt()
 }
 
-/// A reader that has seen enough is no error.
 pub(crate) fn print(text: &str) -> anyhow::Result<()> {
-    match writeln!(io::stdout(), "{text}") {
+    unless_unread(writeln!(io::stdout(), "{text}"))
+}
+
+/// A reader that has seen enough is no error.
+pub(crate) fn unless_unread(written: io::Result<()>) -> anyhow::Result<()> {
+    match written {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot print"),
     }
@@ -32,6 +44,34 @@ pub(crate) fn progress(activity: &'static str, bytes: u64) -> ProgressBar {
     let style =
         ProgressStyle::with_template("{msg} {wide_bar} {binary_bytes} of {binary_total_bytes}");
     ProgressBar::new(bytes).with_message(activity).with_style(style.expect("the template is sound"))
+}
+
+/// Shows how far `work` has come with the slabs of `spec`, once it has taken a while.
+pub(crate) async fn while_granting<T>(spec: &Spec, work: impl Future<Output = T>) -> T {
+    let Layout::Mirrored { copies, .. } = spec.geometry.layout();
+    let (bytes, mut work) = (spec.base_bytes * u64::from(copies), pin!(work));
+    let (bar, mut has_explained) = (progress("taking memory", bytes), false);
+    loop {
+        if let Ok(outcome) = timeout(REDRAW_INTERVAL, &mut work).await {
+            bar.finish_and_clear();
+            return outcome;
+        } else if let granted @ 1.. = spec.granted_bytes.load(Relaxed) {
+            bar.set_position(granted);
+            if bar.is_hidden() && !mem::replace(&mut has_explained, true) {
+                log::info!("donors are setting {} aside for {}", Bytes(bytes), spec.name);
+            }
+        }
+    }
+}
+
+/// With three digits or so. That of no requests is a dash.
+pub(crate) fn time(seconds: f64) -> String {
+    match seconds {
+        ..1e-3 => format!("{:.0} µs", seconds * 1e6),
+        ..1.0 => format!("{:.1} ms", seconds * 1e3),
+        ..f64::INFINITY => format!("{seconds:.1} s"),
+        _ => "-".to_owned(),
+    }
 }
 
 /// Seconds of stall per second and GiB.

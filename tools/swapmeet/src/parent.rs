@@ -56,14 +56,17 @@ struct Parent<'a> {
 impl Briefing {
     /// `None` unless this process is a worker.
     pub(crate) fn receive() -> anyhow::Result<Option<Self>> {
-        let briefing =
-            env::var_os(WORKER).map(|_| serde_json::from_reader(io::stdin().take(1 << 20)));
+        let briefing = is_worker().then(|| serde_json::from_reader(io::stdin().take(1 << 20)));
         briefing.transpose().with_context(|| format!("unset {WORKER}, because this is no worker"))
     }
 
     pub(crate) fn access(&self) -> anyhow::Result<Access> {
         Ok(Access::new(self.join.clone(), self.key.parse()?, self.local))
     }
+}
+
+pub(crate) fn is_worker() -> bool {
+    env::var_os(WORKER).is_some()
 }
 
 /// Runs workers until one ends by its own choice.
@@ -105,8 +108,11 @@ impl Parent<'_> {
     /// Returns how the worker ended, and whether it had become ready.
     async fn run_worker(&mut self, briefing: &[u8]) -> io::Result<(ExitStatus, bool)> {
         let (mut command, mut arguments) =
-            (std::process::Command::new("/proc/self/exe"), env::args_os());
-        command.arg0(arguments.next().unwrap_or_default()).args(arguments).env(WORKER, "1");
+            (std::process::Command::new("/proc/self/exe"), crate::ARGUMENTS.iter());
+        command
+            .arg0(arguments.next().cloned().unwrap_or_default())
+            .args(arguments)
+            .env(WORKER, "1");
         let mut worker =
             Command::from(command).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let pipes = worker.stdin.take().zip(worker.stdout.take());
@@ -138,6 +144,7 @@ impl Parent<'_> {
 
     fn announce(&mut self, location: String) {
         self.hold_state();
+        swapmeet_host::notify_ready();
         if self.location.replace(location.clone()).as_ref() != Some(&location) {
             // Whoever reads this may be slow, or swapped out.
             spawn_blocking(move || output::print(&location));

@@ -13,7 +13,7 @@ use swapmeet_protocol::Name;
 const ROOTS_DIR: &str = "/run/swapmeet";
 
 /// The `--run-dir` flag.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(crate) struct RunDir {
     /// Where daemons keep their sockets and state [default: /run/swapmeet, or under XDG_RUNTIME_DIR]
     #[arg(long, value_name = "DIR", env = "SWAPMEET_RUN_DIR")]

@@ -79,6 +79,18 @@ pub(crate) fn ask(
     }
 }
 
+/// As [`ask`], for its status.
+pub(crate) fn report(
+    run_dir: &RunDir,
+    name: &Name,
+    deadline: Duration,
+) -> anyhow::Result<Option<Report>> {
+    Ok(match ask(run_dir, name, Question::Status, Some(deadline))? {
+        Some(Answer::Status(report)) => Some(*report),
+        _ => None,
+    })
+}
+
 fn ask_once(
     run_dir: &RunDir,
     name: &Name,

@@ -16,7 +16,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 use swapmeet_allocator::Areas;
-use swapmeet_host::harden;
+use swapmeet_host::{harden, memory};
+use swapmeet_protocol::Bytes;
 use tokio::task::spawn_blocking;
 
 const SECTOR_BYTES: u64 = 512;
@@ -40,6 +41,11 @@ enum Order {
     TurnOn(PathBuf, Option<Partition>, u16),
     Remove(PathBuf, Partition),
     Vacate(PathBuf),
+}
+
+struct Usage {
+    used_bytes: u64,
+    free_bytes: u64,
 }
 
 impl Partition {
@@ -73,7 +79,9 @@ pub(crate) async fn vacate(device: PathBuf) -> anyhow::Result<()> {
 pub(crate) async fn usage(device: PathBuf, partitions: usize) -> anyhow::Result<Vec<Option<u64>>> {
     let used = move || {
         let areas = areas()?;
-        Ok((1..=partitions).map(|it| areas.get(&number(&node(&device, it))?).copied()).collect())
+        Ok((1..=partitions)
+            .map(|it| Some(areas.get(&number(&node(&device, it))?)?.used_bytes))
+            .collect())
     };
     spawn_blocking(used).await?
 }
@@ -139,7 +147,17 @@ fn swap_to(area: &Path, priority: u16) -> anyhow::Result<()> {
 }
 
 fn turn_off(area: &Path) -> anyhow::Result<()> {
-    if is_swap(area)? {
+    let mut areas = areas()?;
+    if let Some(Usage { used_bytes, .. }) = number(area).and_then(|number| areas.remove(&number)) {
+        // The kernel would try all the same, and stall the host until it had to kill something.
+        let elsewhere: u64 = areas.values().map(|other| other.free_bytes).sum();
+        let room = memory::available_bytes()? + memory::swap_cached_bytes()? + elsewhere;
+        ensure!(
+            used_bytes <= room,
+            "free some memory first: swapoff has {} to bring back, and there is room for {}",
+            Bytes(used_bytes),
+            Bytes(room)
+        );
         util_linux("swapoff", area, &[]).context("free some memory first")?;
     }
     Ok(())
@@ -149,12 +167,15 @@ fn is_swap(device: &Path) -> anyhow::Result<bool> {
     number(device).map_or(Ok(false), |number| Ok(areas()?.contains_key(&number)))
 }
 
-/// The bytes in use of each swap area, by its device's number.
-fn areas() -> anyhow::Result<BTreeMap<u64, u64>> {
+/// Each swap area, by its device's number.
+fn areas() -> anyhow::Result<BTreeMap<u64, Usage>> {
     let areas = fs::read_to_string("/proc/swaps").context("cannot list the swap areas")?;
     let parse = |line: &str| {
         let mut words = line.split_whitespace();
-        Some((number(Path::new(words.next()?))?, words.nth(2)?.parse::<u64>().ok()? << 10))
+        let number = number(Path::new(words.next()?))?;
+        let mut figures = words.skip(1).map(|kib| Some(kib.parse::<u64>().ok()? << 10));
+        let (bytes, used_bytes) = (figures.next()??, figures.next()??);
+        Some((number, Usage { used_bytes, free_bytes: bytes.saturating_sub(used_bytes) }))
     };
     Ok(areas.lines().skip(1).filter_map(parse).collect())
 }

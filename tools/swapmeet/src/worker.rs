@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::ensure;
-use swapmeet_host::{PoolFlags, harden};
+use swapmeet_host::{PoolFlags, harden, numa, route_to};
 use swapmeet_nbd_target as nbd;
 use swapmeet_protocol::limits::MAX_QUEUES;
 use swapmeet_protocol::{Kind, Name};
@@ -14,6 +14,7 @@ use crate::commands::control;
 use crate::daemon::{Daemon, Ears};
 use crate::flags::{self, ServeFlags};
 use crate::front::Site;
+use crate::metrics::Scraper;
 use crate::parent::{self, Briefing};
 use crate::served::Served;
 
@@ -93,6 +94,11 @@ impl Job<'_> {
             Kind::Swap | Kind::Named => flags::access(self.pool)?,
             Kind::Cache => flags::optional_access(self.pool)?,
         };
+        // Workers inherit this too.
+        let local = access.local.or_else(|| access.join.iter().find_map(|&it| route_to(it).ok()));
+        local.into_iter().for_each(numa::settle_near);
+        let scraper = Scraper::new(self.serve.run_dir.clone(), self.name.clone());
+        self.serve.metrics.serve(async move || scraper.page().await)?;
         parent::supervise(access, &state_file).await
     }
 

@@ -1,7 +1,7 @@
 //! The borrower's end of a data connection.
 //!
 //! A WRITE's completion does not show that it has arrived, but that of a later READ on the same
-//! queue pair does. So every batch ends in a READ, a tiny one if need be, and only READs are
+//! queue pair does. So every batch ends in a READ, a tiny one if need be, and only a few READs are
 //! signalled: each completion finishes all the work up to it.
 
 use std::collections::VecDeque;
@@ -19,6 +19,8 @@ use crate::{Connection, Direction, Fault, Memory, Remains, Tag, Transfer};
 
 /// A READ of nothing need not wait for earlier WRITEs, so the shortest useful one has some bytes.
 const PROOF: Work = Work::Probe { direction: Direction::Read, bytes: 8 };
+/// Within a batch, so that the first answers are used while the last are on their way.
+const SIGNAL_EVERY: u64 = 16;
 const DRAIN_POLL: Duration = Duration::from_micros(200);
 const DRAIN_DEADLINE: Duration = Duration::from_secs(1);
 
@@ -144,14 +146,15 @@ impl Connection for RdmaConnection {
             self.watchdog.begin(now);
         }
         self.posted = batch.end;
-        let ids = self.first_id + batch.start as u64..;
-        let requests = self.work.range(batch).zip(ids).map(|(work, id)| {
+        let [first_id, last_id] = [batch.start, batch.end - 1].map(|it| self.first_id + it as u64);
+        let requests = self.work.range(batch).zip(first_id..).map(|(work, id)| {
             let (local, bytes, remote) = match work {
                 Work::Transfer(it) => (it.local.start(), it.local.bytes(), it.remote),
                 Work::Probe { bytes, .. } => (self.memory.scratch(), *bytes, self.remote_scratch),
             };
             let (direction, local_key) = (work.direction(), self.registration.local_key());
-            let is_signalled = direction == Direction::Read;
+            let is_signalled =
+                direction == Direction::Read && (id == last_id || id % SIGNAL_EVERY == 0);
             WorkRequest { id, direction, local, local_key, bytes, remote, is_signalled }
         });
         // SAFETY: each loan stays in `work` until a completion covers it or the queue pair is gone,
@@ -159,14 +162,19 @@ impl Connection for RdmaConnection {
         unsafe { self.queue_pair.post(requests) }
     }
 
-    fn poll(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
-        self.queue_pair.completions.rearm();
+    fn glance(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
         while let Some((id, outcome)) = self.queue_pair.completions.take() {
             self.released_until = id + 1;
             outcome?;
             self.finish_until(id + 1, done);
             self.watchdog.progress(now);
         }
+        Ok(())
+    }
+
+    fn poll(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
+        self.queue_pair.completions.rearm();
+        self.glance(now, done)?;
         if self.work.is_empty() && self.watchdog.wants_probe(now) {
             self.work.push_back(PROOF);
         }

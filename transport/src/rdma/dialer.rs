@@ -20,6 +20,7 @@ const STEP_DEADLINE: Duration = Duration::from_secs(5);
 /// Connects one queue's buffers to donors.
 pub(crate) struct Dialer {
     memory: Memory,
+    traffic_class: Option<u8>,
     /// By local address. Registering needs kernel memory, so reconnecting must not repeat it.
     registrations: Mutex<HashMap<SocketAddr, Arc<MemoryRegion>>>,
 }
@@ -28,8 +29,8 @@ pub(crate) struct Dialer {
 pub(crate) struct Hangup(Events);
 
 impl Dialer {
-    pub(crate) fn new(memory: Memory) -> Self {
-        Self { memory, registrations: Mutex::default() }
+    pub(crate) fn new(memory: Memory, traffic_class: Option<u8>) -> Self {
+        Self { memory, traffic_class, registrations: Mutex::default() }
     }
 
     /// Checks that this host can do RDMA from `local`.
@@ -50,7 +51,7 @@ impl Dialer {
         let mut id = events.create_id()?;
         id.resolve_address(local, donor, STEP_DEADLINE)?;
         advance(&events).await?;
-        id.resolve_route(STEP_DEADLINE)?;
+        id.resolve_route(self.traffic_class, STEP_DEADLINE)?;
         advance(&events).await?;
 
         let registration = self.register(local, &id)?;

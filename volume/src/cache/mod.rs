@@ -101,8 +101,7 @@ impl Cache {
             Notes::leave(path, record.clone())
                 .map_err(|it| VolumeError::NoStateFile(path.clone(), it))?;
         }
-        let shared =
-            Shared::new(access, steward, &record, helpers.steward, &queues, serving.transport);
+        let shared = Shared::new(access, steward, &record, helpers.steward, &queues, &serving);
         let mut tasks = JoinSet::new();
         tasks.spawn_local(Driver::new(shared.clone(), Connections::new())?.run());
         Ok((Self { shared, record, origin, serving, tasks }, queues))
@@ -131,6 +130,7 @@ impl Cache {
                 is_reachable,
             )
         }));
+        let [reads, writes] = self.shared.traffic();
         Status {
             state: State::Healthy,
             reason: None,
@@ -142,6 +142,8 @@ impl Cache {
             repair_bytes: 0,
             lost_bytes: 0,
             checksum_errors: meters.checksum_errors.load(Relaxed),
+            reads,
+            writes,
             donors,
             cache: Some(CacheStatus {
                 hits: meters.hits.load(Relaxed),

@@ -215,7 +215,7 @@ impl Volume {
         bell: Bell,
     ) -> Self {
         let (map, record) = (steward.map.clone(), steward.record().clone());
-        let shared = Shared::new(access, steward, &record, bell, queues, serving.transport);
+        let shared = Shared::new(access, steward, &record, bell, queues, serving);
         Self { shared, map, serving: serving.clone(), tasks: JoinSet::new(), repair: None }
     }
 

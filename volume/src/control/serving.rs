@@ -25,6 +25,8 @@ pub struct Serving {
     pub queues: u16,
     /// How they reach the donors.
     pub transport: Transport,
+    /// That of RDMA packets, unless it is the device's own.
+    pub traffic_class: Option<u8>,
     /// This host's zone.
     pub zone: Name,
     /// How long I/O may wait for donors, if not for ever.

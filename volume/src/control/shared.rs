@@ -3,14 +3,14 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use swapmeet_host::Transport;
 use swapmeet_protocol::{Identity, Record, Serial, VolumeId};
 use swapmeet_transport::Dialer;
 
 use crate::map::DonorIndex;
-use crate::queue::{Bell, Mailbox};
-use crate::{Access, DonorStatus, Queue};
+use crate::queue::{Bell, Counters, Mailbox};
+use crate::{Access, DonorStatus, Queue, Serving, Traffic};
 
 pub(crate) struct Shared<S> {
     pub(super) access: Access,
@@ -29,6 +29,7 @@ pub(crate) struct Shared<S> {
 pub(super) struct Port {
     pub(super) dialer: Dialer,
     pub(super) mailbox: Mailbox,
+    counters: Arc<[Counters; 2]>,
 }
 
 impl<S> Shared<S> {
@@ -38,10 +39,11 @@ impl<S> Shared<S> {
         record: &Record,
         bell: Bell,
         queues: &[Queue],
-        transport: Transport,
+        &Serving { transport, traffic_class, .. }: &Serving,
     ) -> Rc<Self> {
         let port = |queue: &Queue| Port {
-            dialer: Dialer::new(record.volume, queue.memory(), transport),
+            dialer: Dialer::new(record.volume, queue.memory(), transport, traffic_class),
+            counters: queue.counters(),
             mailbox: queue.mailbox(),
         };
         let (writer, ports) =
@@ -58,6 +60,11 @@ impl<S> Shared<S> {
 
     pub(super) fn wake_queues(&self) {
         self.ports.iter().for_each(|port| port.mailbox.bell.ring());
+    }
+
+    /// The reads, and the writes.
+    pub(crate) fn traffic(&self) -> [Traffic; 2] {
+        [0, 1].map(|side| Traffic::sum(self.ports.iter().map(|port| &port.counters[side])))
     }
 
     pub(crate) fn describe(

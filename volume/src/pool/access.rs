@@ -31,7 +31,11 @@ impl Access {
         Self { join, key: Key::NONE, local: None, simulated: Some(network) }
     }
 
-    pub(super) async fn open(&self, donor: SocketAddr) -> Result<Session, DonorError> {
+    /// Greets one donor.
+    pub async fn open(&self, donor: SocketAddr) -> Result<Session, DonorError> {
+        if !self.allows(donor) {
+            return Err(ChannelError::WrongKey.into());
+        }
         let local = self.local.filter(|local| local.is_ipv4() == donor.is_ipv4());
         match &self.simulated {
             None => Session::open(local, donor, &self.key).await,

@@ -1,5 +1,7 @@
 //! Chooses the donors for a new volume, and has them grant its slabs.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
@@ -26,6 +28,8 @@ pub struct Spec {
     pub zone: Name,
     /// How long the borrower of swap may be silent before donors may take its memory back.
     pub lease: Option<Duration>,
+    /// Counts what donors have granted so far, with every copy.
+    pub granted_bytes: AtomicU64,
 }
 
 /// A new volume, which its donors hold only for as long as this lasts.
@@ -115,7 +119,7 @@ impl Pool {
 
         let requests = sessions.iter_mut().zip(0..).map(async |(session, donor)| {
             let wanted = (0..).zip(&slabs).filter(|(_, holders)| holders.contains(&donor));
-            let granted = request(session, &record, spec.geometry, wanted.map(|it| it.0));
+            let granted = request(session, &record, spec, wanted.map(|it| it.0));
             granted.await.map(Vec::into_iter).map_err(blame(session))
         });
         let mut regions = try_join_all(requests).await?;
@@ -236,16 +240,17 @@ fn first_record(spec: &Spec, kind: Kind, sessions: &[Session]) -> Record {
 async fn request(
     session: &mut Session,
     &Record { volume, sequence, .. }: &Record,
-    geometry: Geometry,
+    spec: &Spec,
     slabs: impl Iterator<Item = u32>,
 ) -> Result<Vec<Region>, DonorError> {
     session.tell(Request::Open(volume)).await?;
     let mut regions = Vec::new();
     for slab in slabs {
-        let bytes = geometry.bytes_of(slab as usize);
+        let bytes = spec.geometry.bytes_of(slab as usize);
         regions.push(
             session.ask(Request::Grant { volume, slab, bytes, sequence, bid: Price::FIRM }).await?,
         );
+        spec.granted_bytes.fetch_add(bytes, Relaxed);
     }
     Ok(regions)
 }

@@ -74,6 +74,11 @@ pub fn firm_volumes() -> [Outcome; 2] {
                 }
             }
         }
+        assert!(held.iter().sum::<u64>() >= (2 * VOLUMES * VOLUME_SLABS) as u64, "copies are gone");
+        eprintln!(
+            "{held:?} {:?}",
+            Vec::from_iter(hosts.iter().map(|h| (h.misses.len(), h.cached_slabs as u32)))
+        );
         let above_floors = Vec::from_iter(
             hosts.iter().map(|it| it.misses[FLOOR_SLABS.min(it.misses.len() - 1)..].to_vec()),
         );

@@ -40,6 +40,7 @@ impl User {
             base_bytes: self.geometry.bytes(),
             zone: self.host.name,
             lease: None,
+            granted_bytes: 0.into(),
         };
         Pool::find(self.access).await?.create_if_missing(&spec).await.map(|()| None)
     }

@@ -126,7 +126,7 @@ impl LocalPool {
     fn command(&self, program: &str, words: &str) -> Command {
         let mut command = self.tool("");
         command.arg(self.programs.join(program)).args(words.split_whitespace());
-        command.env_remove("SWAPMEET_JOIN");
+        command.env_remove("SWAPMEET_JOIN").env("SWAPMEET_CONFIG", "/dev/null");
         command.env("SWAPMEET_KEY_FILE", self.path("key")).env("SWAPMEET_RUN_DIR", self.run_dir);
         command.envs((!self.join.is_empty()).then_some(("SWAPMEET_JOIN", &self.join)));
         command

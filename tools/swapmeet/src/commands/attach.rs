@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use swapmeet_host::PoolFlags;
+use swapmeet_host::{PoolFlags, parse_size};
 use swapmeet_protocol::{Kind, Name};
 use swapmeet_volume::{Pool, Takeover, Terms, Volume};
 
-use crate::flags::ServeFlags;
+use crate::flags::{ServeFlags, ShapeFlags};
+use crate::output;
 use crate::served::Served;
 use crate::worker::Job;
 
@@ -27,6 +28,13 @@ pub(crate) struct Args {
     #[arg(long)]
     accept_loss: bool,
 
+    /// Make it with this size first, if it is missing
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    size: Option<u64>,
+
+    #[command(flatten)]
+    shape: ShapeFlags,
+
     #[command(flatten)]
     pool: PoolFlags,
 
@@ -35,13 +43,18 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(
-    Args { name, nbd, force, accept_loss, pool, serve }: &Args,
+    Args { name, nbd, force, accept_loss, size, shape, pool, serve }: &Args,
 ) -> anyhow::Result<()> {
     let takeover = if *force { Takeover::Anybody } else { Takeover::TheDead };
     let terms = Terms { takeover, accepts_loss: *accept_loss };
+    let spec = size.map(|size| shape.spec(name.clone(), serve.zone.name(), size, None));
     let job =
         Job { name, kind: Kind::Named, priority: None, nbd_socket: nbd.as_deref(), pool, serve };
     job.run(async |ears, access, serving| {
+        if let Some(spec) = &spec {
+            let made = async { Pool::find(access.clone()).await?.create_if_missing(spec).await };
+            output::while_granting(spec, ears.unless_stopped(made)).await?;
+        }
         let locked = ears.unless_stopped(async { Pool::find(access).await?.lock(name).await });
         let (volume, queues) = Volume::attach(locked.await?, terms, serving).await?;
         Ok((Served::Firm(volume), queues))

@@ -1,15 +1,20 @@
 //! `swapmeet create`.
 
-use swapmeet_host::PoolFlags;
+use swapmeet_host::{PoolFlags, parse_size};
 use swapmeet_protocol::Name;
 use swapmeet_volume::Pool;
 
 use crate::flags::{self, ShapeFlags, ZoneFlag};
+use crate::output;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// What to call it
     name: Name,
+
+    /// The volume's size, as in 16G or 25%
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    size: u64,
 
     #[command(flatten)]
     shape: ShapeFlags,
@@ -26,13 +31,13 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
-    let spec = args.shape.spec(args.name.clone(), args.zone.name(), None);
+    let spec = args.shape.spec(args.name.clone(), args.zone.name(), args.size, None);
     super::control(async {
         let pool = Pool::find(flags::access(&args.pool)?).await?;
         Ok(if args.if_missing {
-            pool.create_if_missing(&spec).await
+            output::while_granting(&spec, pool.create_if_missing(&spec)).await
         } else {
-            pool.create(&spec).await
+            output::while_granting(&spec, pool.create(&spec)).await
         }?)
     })
 }

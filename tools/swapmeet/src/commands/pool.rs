@@ -39,8 +39,8 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn tables(PoolStatus { donors, volumes }: &PoolStatus) -> String {
-    let header = ["DONOR", "ADDRESS", "ZONE", "STATE", "LENDS", "HELD", "ASK"];
+pub(crate) fn tables(PoolStatus { donors, volumes }: &PoolStatus) -> String {
+    let header = ["DONOR", "ADDRESS", "ZONE", "STATE", "LENDS", "HELD", "ASK", "PRICE"];
     let donors = output::table(header, donors.iter().map(donor_row));
     if volumes.is_empty() {
         return format!("{donors}\n\nThere are no volumes.");
@@ -49,7 +49,7 @@ fn tables(PoolStatus { donors, volumes }: &PoolStatus) -> String {
     format!("{donors}\n\n{}", output::table(header, volumes.iter().map(volume_row)))
 }
 
-fn donor_row(donor: &PoolDonor) -> [String; 7] {
+fn donor_row(donor: &PoolDonor) -> [String; 8] {
     let size =
         |bytes| if donor.state == DonorState::Down { "-".into() } else { Bytes(bytes).to_string() };
     [
@@ -60,6 +60,7 @@ fn donor_row(donor: &PoolDonor) -> [String; 7] {
         size(donor.lend_bytes),
         size(donor.held_bytes),
         output::price(donor.ask),
+        donor.price.map_or("-".to_owned(), output::price),
     ]
 }
 

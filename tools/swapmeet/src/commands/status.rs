@@ -9,7 +9,7 @@ use swapmeet_volume::{CacheStatus, DonorStatus};
 
 use crate::output;
 use crate::run_dir::RunDir;
-use crate::socket::{self, Answer, Question, Report};
+use crate::socket::{self, Report};
 
 /// A host that is swapping hard is slow to run anything.
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -30,9 +30,12 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let reports = match &args.name {
         Some(name) => {
-            vec![ask(&args.run_dir, name)?.ok_or_else(|| socket::not_served(&args.run_dir, name))?]
+            vec![
+                socket::report(&args.run_dir, name, DEADLINE)?
+                    .ok_or_else(|| socket::not_served(&args.run_dir, name))?,
+            ]
         }
-        None => ask_all(&args.run_dir)?,
+        None => ask_all(&args.run_dir, |warning| eprintln!("warning: {warning}"))?,
     };
     let text = match (args.json, &args.name) {
         (true, Some(_)) => serde_json::to_string_pretty(&reports[0])?,
@@ -43,24 +46,32 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     output::print(&text)
 }
 
-fn ask(run_dir: &RunDir, name: &Name) -> anyhow::Result<Option<Report>> {
-    Ok(match socket::ask(run_dir, name, Question::Status, Some(DEADLINE))? {
-        Some(Answer::Status(report)) => Some(*report),
-        _ => None,
-    })
+/// Prints the name of the volume that `device` is.
+pub(crate) fn name_of(device: &str, run_dir: &RunDir) -> anyhow::Result<()> {
+    let report = ask_all(run_dir, drop)?.into_iter().find(|report| report.device == device);
+    output::print(report.with_context(|| format!("{device:?} is no volume"))?.name.as_str())
 }
 
-fn ask_all(run_dir: &RunDir) -> anyhow::Result<Vec<Report>> {
+/// `warn` is told of the daemons that do not answer.
+pub(crate) fn ask_all(
+    run_dir: &RunDir,
+    mut warn: impl FnMut(anyhow::Error),
+) -> anyhow::Result<Vec<Report>> {
     let unreadable = || format!("use sudo, because {:?} cannot be read", run_dir.path());
     let names = run_dir.names().with_context(unreadable)?;
     let report = |name| {
-        let report = ask(run_dir, name).transpose();
+        let report = socket::report(run_dir, name, DEADLINE).transpose();
         if report.is_none() && run_dir.state_file(name).exists() {
-            eprintln!("warning: {}", socket::not_served(run_dir, name));
+            warn(socket::not_served(run_dir, name));
         }
         report
     };
     names.iter().filter_map(report).collect()
+}
+
+/// A line that says why the volume is not healthy.
+pub(crate) fn health(Report { name, status, .. }: &Report) -> Option<String> {
+    status.reason.as_ref().map(|reason| format!("\n{name} is {}: {reason}.", status.state))
 }
 
 fn table(reports: &[Report]) -> String {
@@ -81,22 +92,20 @@ fn table(reports: &[Report]) -> String {
 }
 
 /// Why the volume is not healthy, and why it does not use RDMA.
-fn notes(Report { name, status, .. }: &Report) -> String {
+fn notes(report @ Report { name, status, .. }: &Report) -> String {
     let mut by_reason = BTreeMap::<_, Vec<_>>::new();
     for donor in status.donors.iter().filter(|donor| donor.reachable) {
         if let Some(reason) = &donor.why_not_rdma {
             by_reason.entry(reason).or_default().push(donor.name.as_str());
         }
     }
-    let health =
-        status.reason.iter().map(|reason| format!("\n{name} is {}: {reason}.", status.state));
     let transports = (by_reason.iter()).map(|(reason, donors)| {
         format!("\n{name} reaches {} by TCP: {reason}.", donors.join(", "))
     });
     let cache = status.cache.iter().map(|CacheStatus { hits, misses, bid, .. }| {
         format!("\n{name} has had {hits} hits and {misses} misses, and bids {bid:.3}.")
     });
-    health.chain(cache).chain(transports).collect()
+    health(report).into_iter().chain(cache).chain(transports).collect()
 }
 
 fn describe(donor: &DonorStatus) -> String {

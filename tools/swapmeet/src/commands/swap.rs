@@ -6,11 +6,16 @@ use swapmeet_protocol::{Kind, Name};
 use swapmeet_volume::{Pool, Spec, Volume};
 
 use crate::flags::{Limit, ServeFlags, ShapeFlags};
+use crate::output;
 use crate::served::Served;
 use crate::worker::Job;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// The volume's size, as in 16G or 25%
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    size: u64,
+
     #[command(flatten)]
     shape: ShapeFlags,
 
@@ -38,16 +43,17 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(
-    Args { shape, max, priority, name, lease, pool, serve }: &Args,
+    Args { size, shape, max, priority, name, lease, pool, serve }: &Args,
 ) -> anyhow::Result<()> {
     let pool_name = Name::lossy(&format!("{}.{name}", swapmeet_host::name()));
-    let spec = Spec { lease: *lease, ..shape.spec(pool_name, serve.zone.name(), *max) };
+    let spec = Spec { lease: *lease, ..shape.spec(pool_name, serve.zone.name(), *size, *max) };
     let job =
         Job { name, kind: Kind::Swap, priority: Some(*priority), nbd_socket: None, pool, serve };
     job.run(async |ears, access, serving| {
         let grants =
             ears.unless_stopped(async { Pool::find(access).await?.grant_swap(&spec).await });
-        let (volume, queues) = Volume::start(grants.await?, serving).await?;
+        let (volume, queues) =
+            Volume::start(output::while_granting(&spec, grants).await?, serving).await?;
         Ok((Served::Firm(volume), queues))
     })
 }

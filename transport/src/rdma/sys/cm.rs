@@ -8,15 +8,16 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{io, slice};
 
-use rdma_mummy_sys::{self as ffi, rdma_cm_event_type as kind};
 use socket2::SockAddr;
 use swapmeet_protocol::Token;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::{RdmaError, created, set_nonblocking, succeeded};
+use super::ffi::{self, rdma_cm_event_type as kind};
+use super::{RdmaError, check_library, created, set_nonblocking, succeeded};
 
 const RDMA_OPTION_ID: c_int = 0;
+const RDMA_OPTION_ID_TOS: c_int = 0;
 const RDMA_OPTION_ID_ACK_TIMEOUT: c_int = 3;
 
 /// 4.096 µs × 2¹⁷, about half a second. Much less gives false alarms on a busy host.
@@ -60,6 +61,7 @@ unsafe impl Sync for Id {}
 
 impl Events {
     pub(in crate::rdma) fn new() -> Result<Self, RdmaError> {
+        check_library()?;
         // SAFETY: no arguments.
         let raw = unsafe { ffi::rdma_create_event_channel() };
         let channel = Channel(created("open the RDMA connection manager (rdma_ucm)", raw)?);
@@ -190,16 +192,27 @@ impl Id {
         succeeded("resolve an RDMA address", status)
     }
 
-    pub(in crate::rdma) fn resolve_route(&mut self, timeout: Duration) -> Result<(), RdmaError> {
-        let mut exponent = ACK_TIMEOUT_EXPONENT;
-        let (level, name) = (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT);
-        // SAFETY: the id is alive, and the option is one byte.
-        let status = unsafe {
-            // Where this is not supported, each transfer's own deadline still holds.
-            ffi::rdma_set_option(self.as_ptr(), level, name, (&raw mut exponent).cast(), 1);
-            ffi::rdma_resolve_route(self.as_ptr(), millis(timeout))
-        };
+    /// The donor's end takes the `traffic_class` from the route too.
+    pub(in crate::rdma) fn resolve_route(
+        &mut self,
+        traffic_class: Option<u8>,
+        timeout: Duration,
+    ) -> Result<(), RdmaError> {
+        // Where this is not supported, each transfer's own deadline still holds.
+        self.set(RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT_EXPONENT);
+        if let Some(class) = traffic_class {
+            succeeded("set the RDMA traffic class", self.set(RDMA_OPTION_ID_TOS, class))?;
+        }
+        // SAFETY: the id is alive.
+        let status = unsafe { ffi::rdma_resolve_route(self.as_ptr(), millis(timeout)) };
         succeeded("resolve an RDMA route", status)
+    }
+
+    fn set(&mut self, option: c_int, mut value: u8) -> c_int {
+        // SAFETY: the id is alive, and the value is only read.
+        unsafe {
+            ffi::rdma_set_option(self.as_ptr(), RDMA_OPTION_ID, option, (&raw mut value).cast(), 1)
+        }
     }
 
     pub(super) fn connect(&mut self, token: Token, read_depth: u8) -> Result<(), RdmaError> {

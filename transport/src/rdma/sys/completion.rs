@@ -5,8 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use rdma_mummy_sys::{self as ffi, ibv_wc_status as status};
-
+use super::ffi::{self, ibv_wc_status as status};
 use super::{ProtectionDomain, RdmaError, created, set_nonblocking};
 use crate::Fault;
 

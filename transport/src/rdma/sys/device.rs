@@ -8,11 +8,11 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use rdma_mummy_sys::{self as ffi, ibv_event_type as kind};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::{Events, Id, RdmaError, set_nonblocking, succeeded};
+use super::ffi::{self, ibv_event_type as kind};
+use super::{Events, Id, RdmaError, check_library, set_nonblocking, succeeded};
 use crate::task::Task;
 
 /// The device that has one of this host's addresses.
@@ -39,13 +39,12 @@ struct Context {
 
 /// Checks that this host can do RDMA at all.
 pub fn check_devices() -> Result<(), RdmaError> {
+    check_library()?;
     let mut count = 0;
     // SAFETY: the list is freed once, and none of its entries is used.
     unsafe {
-        let Some(list) = NonNull::new(ffi::rdma_get_devices(&raw mut count)) else {
-            let is_unloaded = io::Error::last_os_error().raw_os_error() == Some(libc::EOPNOTSUPP);
-            return Err(if is_unloaded { RdmaError::NoLibrary } else { RdmaError::NoDevice });
-        };
+        let list =
+            NonNull::new(ffi::rdma_get_devices(&raw mut count)).ok_or(RdmaError::NoDevice)?;
         ffi::rdma_free_devices(list.as_ptr());
     }
     if count > 0 { Ok(()) } else { Err(RdmaError::NoDevice) }

@@ -6,6 +6,7 @@
 mod cm;
 mod completion;
 mod device;
+mod ffi;
 mod queue_pair;
 mod region;
 
@@ -22,6 +23,10 @@ pub(super) use queue_pair::{QueuePair, WorkRequest};
 pub(super) use region::{Access, MemoryRegion, ProtectionDomain};
 
 use super::RdmaError;
+
+fn check_library() -> Result<(), RdmaError> {
+    if ffi::is_loaded() { Ok(()) } else { Err(RdmaError::NoLibrary) }
+}
 
 /// For calls that return null and set `errno`.
 fn created<T>(what: &'static str, pointer: *mut T) -> Result<NonNull<T>, RdmaError> {

@@ -2,9 +2,9 @@
 
 use std::{mem, ptr};
 
-use rdma_mummy_sys::{self as ffi, ibv_wr_opcode as opcode};
 use swapmeet_protocol::{Region, Token};
 
+use super::ffi::{self, ibv_wr_opcode as opcode};
 use super::{CompletionQueue, Id, IdKey, RdmaError, succeeded};
 use crate::{Direction, Fault};
 

@@ -3,9 +3,9 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use rdma_mummy_sys::{self as ffi, ibv_access_flags as flags};
 use swapmeet_protocol::Region;
 
+use super::ffi::{self, ibv_access_flags as flags};
 use super::{Device, RdmaError, created};
 use crate::Mapping;
 

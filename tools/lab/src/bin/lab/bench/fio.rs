@@ -35,7 +35,7 @@ pub(super) struct Run {
 pub(super) fn arguments(job: &str) -> String {
     format!(
         "--name=bench --size={VOLUME_MIB}m --thread --norandommap --output-format=json \
-         --disable_slat=1 --disable_clat=1 --disable_bw=1 --lat_percentiles=1 {job}"
+         --clat_percentiles=0 --disable_bw=1 --lat_percentiles=1 {job}"
     )
 }
 

@@ -52,7 +52,8 @@ impl<'lab> Machine<'lab> {
     /// Runs a script that must succeed, line by line, and returns its standard output.
     pub(super) fn run(&self, script: &str) -> Result<String> {
         let script = format!(
-            "umask 077; mkdir -p {DIRECTORY}; cd {DIRECTORY}; PATH={PROGRAMS}:$PATH\n{script}"
+            "umask 077; mkdir -p {DIRECTORY}; cd {DIRECTORY}; PATH={PROGRAMS}:$PATH
+             export SWAPMEET_CONFIG=/dev/null\n{script}"
         );
         if let Way::Guest(guest) = self.way {
             return guest.run(&script);

@@ -84,7 +84,7 @@ impl Export {
         Ok(Self { uri: borrower.line.clone(), borrower, pool })
     }
 
-    /// As fast as it can be made: it reads one copy, and has an I/O thread.
+    /// It reads only one copy, as swapmeet does.
     fn qemu(programs: &Path) -> Result<Self> {
         let (mut pool, mut legs) = (LocalPool::start(programs, &[])?, String::new());
         for leg in 0..2 {
@@ -98,15 +98,14 @@ impl Export {
             );
         }
         let borrower = Daemon::spawn(pool.tool(&format!(
-            "qemu-storage-daemon --object iothread,id=io{legs} \
+            "qemu-storage-daemon{legs} \
              --blockdev quorum,node-name=db,children.0=leg0,children.1=leg1,vote-threshold=1,read-pattern=fifo \
              --nbd-server addr.type=unix,addr.path=db.nbd \
-             --export nbd,id=db,node-name=db,writable=on,iothread=io"
+             --export nbd,id=db,node-name=db,writable=on"
         )))?;
         let uri = format!("nbd+unix:///db?socket={}", pool.path("db.nbd").display());
-        let export = Self { uri, borrower, pool };
-        wait_until("QEMU serves", || Ok(export.fio("--rw=read --io_size=4k").is_ok()))?;
-        Ok(export)
+        wait_until("QEMU serves", || Ok(pool.path("db.nbd").exists()))?;
+        Ok(Self { uri, borrower, pool })
     }
 
     fn fio(&self, job: &str) -> Result<Run> {

@@ -3,6 +3,9 @@
 //! Nothing here blocks or allocates. A connection that breaks is handed to the control side, which
 //! halts it and sends a new one.
 
+mod traffic;
+mod vigil;
+
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -15,6 +18,10 @@ use swapmeet_host::harden;
 use swapmeet_transport::{Connection, Fault, Memory, Remains, Tag};
 use tokio::sync::oneshot;
 
+pub(crate) use self::traffic::Counters;
+use self::traffic::Stopwatch;
+pub use self::traffic::Traffic;
+use self::vigil::Vigil;
 use crate::engine::{Command, IoError};
 use crate::geometry::index;
 use crate::lines::{Broken, Lines};
@@ -37,6 +44,9 @@ pub struct Queue {
     helpers: Helpers,
     /// Whether its thread has given up real-time scheduling.
     is_relaxed: bool,
+    stopwatch: Stopwatch,
+    vigil: Vigil,
+    is_polling: bool,
 }
 
 /// What a front end tells its users of a volume.
@@ -105,11 +115,18 @@ impl Queue {
             notices,
             helpers,
             is_relaxed: false,
+            stopwatch: Stopwatch::new(),
+            vigil: Vigil::default(),
+            is_polling: false,
         })
     }
 
     pub(crate) fn mailbox(&self) -> Mailbox {
         self.mailbox.clone()
+    }
+
+    pub(crate) fn counters(&self) -> Arc<[Counters; 2]> {
+        self.stopwatch.counters.clone()
     }
 
     pub(crate) fn memory(&self) -> Memory {
@@ -135,6 +152,7 @@ impl Queue {
     /// # Panics
     /// If the tag is in use.
     pub fn submit(&mut self, tag: Tag, command: Command) {
+        self.stopwatch.submit(tag, &command);
         self.lines.submit(tag, command);
     }
 
@@ -143,13 +161,24 @@ impl Queue {
     pub fn turn(
         &mut self,
         is_readable: bool,
-        finish: impl FnMut(Tag, Result<(), IoError>),
+        mut finish: impl FnMut(Tag, Result<(), IoError>),
     ) -> Duration {
         let now = Instant::now();
         if is_readable {
             self.poll_ready(now);
+        } else if self.is_polling {
+            self.lines.glance(now);
         }
-        let sleep = self.lines.turn(now, finish);
+        self.stopwatch.start(now);
+        let mut has_ended_any = false;
+        let sleep = self.lines.turn(now, |tag, result| {
+            has_ended_any = true;
+            self.stopwatch.stop(tag, result.is_err(), now);
+            finish(tag, result);
+        });
+        // A thread that sends by TCP is real-time, and would keep the answer from coming.
+        self.is_polling = self.lines.sends_for_free()
+            && self.vigil.is_kept(self.lines.is_busy(), has_ended_any, now);
         while let Some(broken) = self.lines.take_broken() {
             let _ = broken.connection.fd().map(|fd| epoll::delete(&self.epoll, fd));
             let (keeper, mailbox) = (self.keepers[broken.donor.0].take(), self.mailbox());
@@ -158,7 +187,7 @@ impl Queue {
         if self.lines.take_news_for_steward() {
             self.helpers.steward.ring();
         }
-        sleep
+        if self.is_polling { Duration::ZERO } else { sleep }
     }
 
     /// Gives up this thread's reach into the kernel's reserve, for as long as no connection needs it.

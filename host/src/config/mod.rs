@@ -1,0 +1,99 @@
+//! Completes a command line from the configuration file.
+//!
+//! A key is a flag's name. It counts only where neither the flag nor its variable is given.
+
+mod file;
+#[cfg(test)]
+mod tests;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Command, Parser, value_parser};
+
+use self::file::{ConfigError, File, Setting};
+
+const DEFAULT_PATH: &str = "/etc/swapmeet/config.toml";
+
+/// The command line of `P`, with `--config`.
+pub fn command<P: Parser>() -> Command {
+    let help = format!("Defaults for the flags [default: {DEFAULT_PATH} if it exists]");
+    let flag = Arg::new("config").long("config").value_name("FILE").env("SWAPMEET_CONFIG");
+    P::command().arg(flag.value_parser(value_parser!(PathBuf)).help(help).global(true))
+}
+
+/// This process's arguments, and the flags that the file adds. A bad file ends the process.
+pub fn arguments<P: Parser>() -> Vec<OsString> {
+    complete(command::<P>(), std::env::args_os().collect()).unwrap_or_else(|error| {
+        clap::Error::raw(ErrorKind::InvalidValue, format!("{error}\n")).exit()
+    })
+}
+
+/// Reads `arguments`, or ends the process with its help or its error.
+pub fn parse<P: Parser>(arguments: &[OsString]) -> P {
+    let matches = command::<P>().get_matches_from(arguments);
+    P::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+}
+
+/// The keys of the table that `command` reads, for a test to compare with its flags.
+pub fn keys_of(command: &str) -> &'static [&'static str] {
+    file::keys_of(table_of(command))
+}
+
+fn complete(program: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString>, ConfigError> {
+    let relax = |command: Command| command.mut_args(|flag| flag.required(false));
+    let Ok(all) = relax(program.clone()).mut_subcommands(relax).try_get_matches_from(&arguments)
+    else {
+        return Ok(arguments);
+    };
+    let sub = all.subcommand().and_then(|(name, it)| Some((program.find_subcommand(name)?, it)));
+    let (command, given) = sub.unwrap_or((&program, &all));
+    let flag = |key: &str| command.get_arguments().find(|flag| flag.get_long() == Some(key));
+    let path = match given.get_one::<PathBuf>("config") {
+        _ if !file::COMMON.iter().any(|key| flag(key).is_some()) => return Ok(arguments),
+        Some(path) => path,
+        None if Path::new(DEFAULT_PATH).exists() => Path::new(DEFAULT_PATH),
+        None => return Ok(arguments),
+    };
+    let file = File::read(path)?;
+    let end = arguments.iter().position(|it| it == "--").unwrap_or(arguments.len());
+    for setting in file.settings(table_of(command.get_name()), volume(given)) {
+        let is_unset = |flag: &&Arg| {
+            given
+                .value_source(flag.get_id().as_str())
+                .is_none_or(|it| it == ValueSource::DefaultValue)
+        };
+        if let Some(flag) = flag(&setting.key).filter(is_unset) {
+            arguments.insert(end, spell(flag, setting).map_err(|it| file.error(setting.line, it))?);
+        }
+    }
+    Ok(arguments)
+}
+
+fn table_of(command: &str) -> &str {
+    match command {
+        "attach" | "create" => "volume",
+        other => other,
+    }
+}
+
+fn volume(given: &ArgMatches) -> Option<&str> {
+    given.try_get_raw("name").ok()??.next()?.to_str()
+}
+
+/// The argument for `setting`, if its value is one that `flag` takes.
+fn spell(flag: &Arg, Setting { key, value, .. }: &Setting) -> Result<OsString, String> {
+    let argument = OsString::from(format!("--{key}={value}"));
+    let alone = Command::new("").no_binary_name(true).arg(flag.clone());
+    let Err(error) = alone.try_get_matches_from([&argument]) else { return Ok(argument) };
+    let choices =
+        Vec::from_iter(flag.get_possible_values().iter().map(|it| it.get_name().to_owned()));
+    let remedy = match std::error::Error::source(&error) {
+        Some(cause) => cause.to_string(),
+        None if choices.is_empty() => "give it a value".to_owned(),
+        None => format!("choose from {}", choices.join(", ")),
+    };
+    Err(format!("{key} cannot be {value:?}: {remedy}"))
+}

@@ -1,0 +1,32 @@
+//! Writes a program's man pages and shell completions, for its package.
+
+use std::path::Path;
+use std::{fs, io};
+
+use clap::Command;
+use clap_complete::Shell;
+
+const COMPLETIONS: [(Shell, &str, &str); 3] = [
+    (Shell::Bash, "bash-completion/completions", "{}"),
+    (Shell::Fish, "fish/vendor_completions.d", "{}.fish"),
+    (Shell::Zsh, "zsh/vendor-completions", "_{}"),
+];
+
+/// Lays them out as they are under `/usr/share`.
+pub fn write(program: &Command, share: &Path) -> io::Result<()> {
+    let pages = share.join("man/man1");
+    fs::create_dir_all(&pages)?;
+    clap_mangen::generate_to(program.clone(), pages)?;
+    COMPLETIONS.into_iter().try_for_each(|(shell, directory, name)| {
+        fs::create_dir_all(share.join(directory))?;
+        let path = share.join(directory).join(name.replace("{}", program.get_name()));
+        fs::write(path, completions(program, shell))
+    })
+}
+
+/// The script that completes its command line in `shell`.
+pub fn completions(program: &Command, shell: Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut program.clone(), program.get_name(), &mut script);
+    String::from_utf8_lossy(&script).into_owned()
+}

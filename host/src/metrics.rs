@@ -1,0 +1,145 @@
+//! Serves metrics to Prometheus, from a control thread.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::rc::Rc;
+use std::time::Duration;
+
+use prometheus::proto::{
+    Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
+};
+use prometheus::{TEXT_FORMAT, TextEncoder};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+
+use crate::{Address, Strangers};
+
+const MAX_REQUEST_BYTES: u64 = 8192;
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
+
+/// The `--metrics` flag.
+#[derive(Clone, Debug, clap::Args)]
+pub struct MetricsFlag {
+    /// Serve Prometheus metrics here, as in 0.0.0.0:9464. They need no key
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<Address>,
+}
+
+/// An address that cannot be listened on.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot serve metrics on {0}: {1}. Give each daemon's --metrics a port of its own")]
+pub struct MetricsError(Address, io::Error);
+
+/// The figures of one scrape.
+#[derive(Default)]
+pub struct Page(Vec<MetricFamily>);
+
+/// A metric's name and its meaning.
+pub type Heading = (&'static str, &'static str);
+/// What tells apart the figures of one metric.
+pub type Labels<'a> = &'a [(&'a str, &'a str)];
+
+impl MetricsFlag {
+    /// If it is given, has `page` answer each scrape from now on. It needs a `LocalSet`.
+    pub fn serve(&self, page: impl AsyncFn() -> Page + 'static) -> Result<(), MetricsError> {
+        let Some(address) = &self.metrics else { return Ok(()) };
+        let (listener, bound) = listen(address).map_err(|it| MetricsError(address.clone(), it))?;
+        log::info!("metrics are at http://{bound}/metrics");
+        let (page, mut strangers) = (Rc::new(page), Strangers::default());
+        tokio::task::spawn_local(async move {
+            loop {
+                match (listener.accept().await, page.clone()) {
+                    (Ok((stream, _)), page) => {
+                        strangers.hear(async move { drop(answer(stream, &*page).await) }).await;
+                    }
+                    (Err(_), _) => tokio::time::sleep(PAUSE_AFTER_ERROR).await,
+                }
+            }
+        });
+        Ok(())
+    }
+}
+
+fn listen(address: &Address) -> io::Result<(tokio::net::TcpListener, SocketAddr)> {
+    let listener = TcpListener::bind(&*address.resolve()?)?;
+    let bound = listener.set_nonblocking(true).and(listener.local_addr())?;
+    Ok((listener.try_into()?, bound))
+}
+
+async fn answer(mut stream: TcpStream, page: &impl AsyncFn() -> Page) -> io::Result<()> {
+    let mut lines = BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).lines();
+    let request = lines.next_line().await?.unwrap_or_default();
+    while lines.next_line().await?.is_some_and(|header| !header.is_empty()) {}
+    let (status, body) = match Vec::from_iter(request.split([' ', '?']).take(2))[..] {
+        ["GET", "/metrics"] => {
+            ("200 OK", TextEncoder.encode_to_string(&page().await.0).map_err(io::Error::other)?)
+        }
+        _ => ("404 Not Found", "The metrics are at /metrics.\n".to_owned()),
+    };
+    let headers = format!("Content-Type: {TEXT_FORMAT}\r\nContent-Length: {}", body.len());
+    let reply = format!("HTTP/1.1 {status}\r\n{headers}\r\nConnection: close\r\n\r\n{body}");
+    stream.write_all(reply.as_bytes()).await
+}
+
+impl Page {
+    /// Adds a counter if its name ends in `_total`, and else a gauge.
+    pub fn add(&mut self, heading: Heading, labels: Labels<'_>, value: f64) {
+        if heading.0.ends_with("_total") {
+            let mut counter = Counter::default();
+            counter.set_value(value);
+            self.metric(heading, MetricType::COUNTER, labels, |it| it.set_counter(counter));
+        } else {
+            let mut gauge = Gauge::default();
+            gauge.set_value(value);
+            self.metric(heading, MetricType::GAUGE, labels, |it| it.set_gauge(gauge));
+        }
+    }
+
+    /// Adds a histogram of `count` times, of which each of `buckets` has some below its bound.
+    pub fn add_times(
+        &mut self,
+        heading: Heading,
+        labels: Labels<'_>,
+        (count, seconds): (u64, f64),
+        buckets: impl Iterator<Item = (Duration, u64)>,
+    ) {
+        let (mut histogram, mut below) = (Histogram::default(), 0);
+        let bucket = |(bound, count): (Duration, u64)| {
+            let mut bucket = Bucket::default();
+            below += count;
+            bucket.set_upper_bound(bound.as_secs_f64());
+            bucket.set_cumulative_count(below);
+            bucket
+        };
+        histogram.set_bucket(buckets.map(bucket).collect());
+        histogram.set_sample_count(count);
+        histogram.set_sample_sum(seconds);
+        self.metric(heading, MetricType::HISTOGRAM, labels, |it| it.set_histogram(histogram));
+    }
+
+    fn metric(
+        &mut self,
+        (name, help): Heading,
+        kind: MetricType,
+        labels: Labels<'_>,
+        fill: impl FnOnce(&mut Metric),
+    ) {
+        let label = |&(name, value): &(&str, &str)| {
+            let mut label = LabelPair::default();
+            label.set_name(name.to_owned());
+            label.set_value(value.to_owned());
+            label
+        };
+        let mut metric = Metric::from_label(labels.iter().map(label).collect());
+        fill(&mut metric);
+        let place = self.0.iter().position(|family| family.name() == name).unwrap_or_else(|| {
+            let mut family = MetricFamily::default();
+            family.set_name(name.to_owned());
+            family.set_help(help.to_owned());
+            family.set_field_type(kind);
+            self.0.push(family);
+            self.0.len() - 1
+        });
+        self.0[place].mut_metric().push(metric);
+    }
+}

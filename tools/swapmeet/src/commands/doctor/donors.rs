@@ -1,0 +1,118 @@
+//! What the doctor checks of each donor: its key, its version, its MTU and its distance.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use futures_util::{StreamExt, stream};
+use socket2::SockRef;
+use swapmeet_host::{PoolFlags, interface_with};
+use swapmeet_protocol::limits::PROTOCOL_VERSION;
+use swapmeet_protocol::{ChannelError, DonorError, DonorInfo, Request, Route, Session};
+use swapmeet_volume::{Access, Pool};
+use tokio::time::timeout;
+
+use super::{Finding, quoted};
+use crate::{flags, output};
+
+const AT_ONCE: usize = 8;
+const TRIPS: usize = 9;
+const FAR: Duration = Duration::from_millis(2);
+const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
+/// Those of IP and of TCP with timestamps.
+const HEADER_BYTES: [u32; 2] = [52, 72];
+/// On loopback, the window limits a segment before the MTU does.
+const LARGEST_MTU: u32 = 9216;
+
+pub(super) async fn examine(flags: &PoolFlags) -> Vec<Finding> {
+    if flags.join.is_empty() {
+        return vec![Finding::warning("pool", "no donor is named", "swapmeet doctor --join node1")];
+    }
+    let unknown = flags.join.iter().filter_map(|it| Some((it, it.resolve().err()?)));
+    let mut findings = Vec::from_iter(unknown.map(|(address, error)| {
+        Finding::problem(address, error, format!("getent hosts {}", quoted(address.host())))
+    }));
+    let access = match flags::access(flags) {
+        Ok(access) => access,
+        Err(error) => {
+            findings.push(Finding::problem("pool", format!("{error:#}"), "ip address"));
+            return findings;
+        }
+    };
+    let mut donors = BTreeSet::from_iter(access.join.iter().copied());
+    if let Ok(pool) = Pool::find(access.clone()).await {
+        donors.extend(pool.status().await.donors.iter().map(|donor| donor.address));
+    }
+    let key = quoted(flags.key_file.path_or_default().display());
+    let visits = stream::iter(donors).map(|donor| visit(&access, donor, &key)).buffered(AT_ONCE);
+    findings.extend(visits.collect::<Vec<_>>().await);
+    findings
+}
+
+async fn visit(access: &Access, address: SocketAddr, key: &str) -> Finding {
+    let (subject, host) = (format!("donor {address}"), address.ip());
+    let (session, trip) = match measure(access, address).await {
+        Ok(measured) => measured,
+        Err(error) => {
+            let fix = match error {
+                DonorError::Channel(ChannelError::WrongKey) => {
+                    format!(
+                        "sudo scp -p '[{host}]:/etc/swapmeet/key' {key}  # if that is the pool's"
+                    )
+                }
+                DonorError::Channel(ChannelError::Version(_)) => {
+                    "sudo dpkg -i swapmeet_*.deb  # on whichever is older".to_owned()
+                }
+                _ => format!(
+                    "ssh {host} sudo systemctl start swapmeet-memserver  # and open port {}",
+                    address.port()
+                ),
+            };
+            return Finding::problem(subject, error, fix);
+        }
+    };
+    let (name, time) = (&session.donor.identity.name, output::time(trip.as_secs_f64()));
+    let text = format!(
+        "{name} has this key and protocol version {PROTOCOL_VERSION}, and answers in {time}"
+    );
+    match mtus(session.route).await {
+        Some((interface, [ours, theirs])) if theirs < ours => Finding::warning(
+            subject,
+            format!(
+                "{text}. The MTU is {ours} here and {theirs} there, which RDMA does not survive"
+            ),
+            format!("sudo ip link set {} mtu {theirs}  # or raise it there", quoted(interface)),
+        ),
+        _ if trip > FAR => Finding::warning(
+            subject,
+            format!("{text}, which is slower than a disk"),
+            format!("sudo swapmeet drain {address}"),
+        ),
+        Some((_, [mtu, _])) => Finding::fine(subject, format!("{text}, at an MTU of {mtu}")),
+        None => Finding::fine(subject, text),
+    }
+}
+
+/// Also returns the median time of a request.
+async fn measure(access: &Access, donor: SocketAddr) -> Result<(Session, Duration), DonorError> {
+    let (mut session, mut trips) = (access.open(donor).await?, [Duration::ZERO; TRIPS]);
+    for trip in &mut trips {
+        let start = Instant::now();
+        session.ask::<DonorInfo>(Request::Describe).await?;
+        *trip = start.elapsed();
+    }
+    trips.sort();
+    Ok((session, trips[TRIPS / 2]))
+}
+
+/// This host's interface, its MTU, and the donor's if that is lower. TCP agrees on the lower.
+async fn mtus(route: Route) -> Option<(String, [u32; 2])> {
+    let interface = interface_with(route.local.ip())?;
+    let ours = fs::read_to_string(format!("/sys/class/net/{interface}/mtu")).ok()?;
+    let ours: u32 = ours.trim().parse().ok()?;
+    let stream = timeout(CONNECT_DEADLINE, route.connect()).await.ok()?.ok()?;
+    let agreed =
+        SockRef::from(&stream).tcp_mss().ok()? + HEADER_BYTES[usize::from(route.remote.is_ipv6())];
+    Some((interface, [ours, if agreed < LARGEST_MTU { agreed } else { ours }]))
+}

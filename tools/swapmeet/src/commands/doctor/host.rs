@@ -1,0 +1,202 @@
+//! What the doctor checks on this host.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use swapmeet_host::harden;
+use swapmeet_host::key_file::KeyFile;
+use swapmeet_protocol::Key;
+use swapmeet_transport::rdma::{self, RdmaError};
+use swapmeet_ublk_target as ublk;
+
+use super::{Finding, quoted};
+
+const NEEDED_KERNEL: [u32; 2] = [6, 4];
+const NEWER_KERNEL: &str = "sudo apt install linux-image-6.12-amd64  # on Debian 12; then reboot";
+
+pub(super) fn examine(key_file: &KeyFile) -> Vec<Finding> {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let mut findings = vec![kernel(&release), ublk(), io_uring()];
+    findings.extend(rdma_links(Path::new("/sys/class/infiniband")));
+    findings.extend([memlock(), key(key_file)]);
+    findings.extend(sysctls(|name| read(Path::new("/proc/sys/vm").join(name)).parse().ok()));
+    findings.extend(disk_swap(&read("/proc/swaps")));
+    findings
+}
+
+fn kernel(release: &str) -> Finding {
+    let version = Vec::from_iter(release.split(['.', '-']).map_while(|it| it.parse::<u32>().ok()));
+    if version[..] >= NEEDED_KERNEL[..] {
+        return Finding::fine("kernel", format!("Linux {release}"));
+    }
+    let text = format!("Linux {release} can lend and serve NBD, but a block device needs 6.4");
+    Finding::warning("kernel", text, NEWER_KERNEL)
+}
+
+fn ublk() -> Finding {
+    if Path::new("/dev/ublk-control").exists() {
+        return Finding::fine("ublk", "the driver is loaded");
+    }
+    let text = "the driver is not loaded, and a block device needs it. A donor does not";
+    Finding::warning("ublk", text, "sudo modprobe ublk_drv")
+}
+
+fn io_uring() -> Finding {
+    match ublk::check_io_uring() {
+        Ok(()) => Finding::fine("io_uring", "it is allowed"),
+        Err(error) => {
+            let text = format!("it is refused, and a block device needs it: {error}");
+            Finding::warning("io_uring", text, "sudo sysctl kernel.io_uring_disabled=0")
+        }
+    }
+}
+
+fn rdma_links(devices: &Path) -> Vec<Finding> {
+    let entries = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();
+    let link = |device: &fs::DirEntry, port: fs::DirEntry| {
+        let name = format!("RDMA {}/{}", device.file_name().display(), port.file_name().display());
+        let [state, rate, interface] =
+            ["state", "rate", "gid_attrs/ndevs/0"].map(|it| read(port.path().join(it)));
+        match state.rsplit(' ').next().unwrap_or_default() {
+            "ACTIVE" => Finding::fine(name, format!("its link is active at {rate}")),
+            state if interface.is_empty() => Finding::warning(
+                name,
+                format!("its link is {state}"),
+                "sudo systemctl start opensm",
+            ),
+            state => {
+                let fix = format!("sudo ip link set {} up", quoted(interface));
+                Finding::warning(name, format!("its link is {state}"), fix)
+            }
+        }
+    };
+    let mut findings = Vec::new();
+    for device in entries(devices) {
+        findings.extend(entries(&device.path().join("ports")).map(|port| link(&device, port)));
+    }
+    findings.extend(rdma::check_devices().err().map(|error| {
+        let fix = match error {
+            RdmaError::NoDevice if findings.is_empty() => {
+                "sudo rdma link add rxe0 type rxe netdev eth0  # Soft-RoCE, if there is no card"
+            }
+            _ => "sudo apt install librdmacm1 ibverbs-providers && sudo modprobe rdma_ucm",
+        };
+        Finding::warning("RDMA", format!("{}, so pages go by TCP", error.cause()), fix)
+    }));
+    findings
+}
+
+fn memlock() -> Finding {
+    match harden::memlock_limit() {
+        None => Finding::fine("memlock", "there is no limit"),
+        Some(bytes) => Finding::warning(
+            "memlock",
+            format!(
+                "daemons started from here can lock only {}. The units have no limit",
+                swapmeet_protocol::Bytes(bytes)
+            ),
+            "sudo prlimit --pid $$ --memlock=unlimited",
+        ),
+    }
+}
+
+fn key(file: &KeyFile) -> Finding {
+    let path = file.path_or_default();
+    let (name, mode) = (quoted(path.display()), fs::metadata(path).map(|it| it.mode() & 0o777));
+    match (file.load(), mode) {
+        (Ok(key), _) if key == Key::NONE => {
+            let fix = format!("sudo swapmeet keygen {name}  # or copy it from a member");
+            Finding::warning("key", "there is none, so both programs keep to loopback", fix)
+        }
+        (Ok(_), Ok(mode)) if mode & 0o077 != 0 => {
+            let text = format!("others than its owner may use {name}, whose mode is {mode:o}");
+            Finding::problem("key", text, format!("sudo chmod 600 {name}"))
+        }
+        (Ok(_), _) => Finding::fine("key", format!("{name} is private")),
+        (Err(error), Ok(_)) if fs::File::open(path).is_err() => {
+            Finding::problem("key", error, "sudo swapmeet doctor")
+        }
+        (Err(error), _) => {
+            Finding::problem("key", error, format!("sudo scp -p MEMBER:{name} {name}"))
+        }
+    }
+}
+
+fn sysctls(value_of: impl Fn(&str) -> Option<u64>) -> Vec<Finding> {
+    let rules = [
+        ("swappiness", 60..=200, 100, "the kernel drops files from disk rather than swap to RAM"),
+        ("page-cluster", 0..=1, 0, "each swap-in also fetches pages that may not be needed"),
+        (
+            "min_free_kbytes",
+            32_768..=u64::MAX,
+            32_768,
+            "packets may fail when memory runs out. A borrower raises it itself",
+        ),
+    ];
+    let judge = |(name, good, best, harm): (_, std::ops::RangeInclusive<_>, _, _)| {
+        let (value, subject) = (value_of(name)?, format!("vm.{name}"));
+        Some(match good.contains(&value) {
+            true => Finding::fine(subject, value),
+            false => Finding::warning(
+                &subject,
+                format!("at {value}, {harm}"),
+                format!("sudo sysctl {subject}={best}"),
+            ),
+        })
+    };
+    rules.into_iter().filter_map(judge).collect()
+}
+
+fn disk_swap(swaps: &str) -> Vec<Finding> {
+    let areas = swaps.lines().skip(1).filter_map(|line| line.split_whitespace().next());
+    let disks = areas.filter(|it| !it.starts_with("/dev/ublkb") && !it.starts_with("/dev/zram"));
+    let warn = |area: &str| {
+        let area = quoted(area.replace("\\040", " "));
+        let text = format!("{area} would take the pages that the pool has no room for");
+        Finding::warning(
+            "disk swap",
+            text,
+            format!("sudo swapoff {area}  # and take it out of /etc/fstab"),
+        )
+    };
+    let warnings = Vec::from_iter(disks.map(warn));
+    if warnings.is_empty() { vec![Finding::fine("disk swap", "there is none")] } else { warnings }
+}
+
+fn read(path: impl AsRef<Path>) -> String {
+    fs::read_to_string(path).unwrap_or_default().trim().to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fixes(findings: impl IntoIterator<Item = Finding>) -> Vec<String> {
+        let fix =
+            |it: Finding| Some(it.to_string().split_once("$ ")?.1.split("  #").next()?.to_owned());
+        findings.into_iter().filter_map(fix).collect()
+    }
+
+    #[test]
+    fn only_what_is_amiss_gets_a_fix_that_can_be_pasted() {
+        assert_eq!(fixes(["6.1.0-37-amd64", "6.4", "6.12.9+deb12", "7.0.1"].map(kernel)).len(), 1);
+        let values = |name: &str| {
+            Some(if name == "page-cluster" { 3 } else { 100 }).filter(|_| name != "min_free_kbytes")
+        };
+        assert_eq!(fixes(sysctls(values)), ["sudo sysctl vm.page-cluster=0"]);
+        let swaps =
+            "Filename Type\n/dev/ublkb0p1 partition\n/dev/zram0 partition\n/my\\040$swap file";
+        assert_eq!(fixes(disk_swap(swaps)), ["sudo swapoff '/my $swap'"]);
+    }
+
+    #[test]
+    fn a_link_that_is_down_names_its_interface() {
+        let devices = tempfile::tempdir().unwrap();
+        let port = devices.path().join("mlx5_0/ports/1");
+        fs::create_dir_all(port.join("gid_attrs/ndevs")).unwrap();
+        fs::write(port.join("state"), "1: DOWN\n").unwrap();
+        fs::write(port.join("gid_attrs/ndevs/0"), "ens1\n").unwrap();
+        assert_eq!(fixes(rdma_links(devices.path()))[0], "sudo ip link set ens1 up");
+    }
+}

@@ -1,0 +1,74 @@
+//! `swapmeet doctor`: checks this host and its donors, and says how to mend what it finds.
+
+mod donors;
+mod host;
+
+use std::fmt::{self, Display};
+
+use anyhow::ensure;
+use swapmeet_host::PoolFlags;
+
+use crate::output;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    pool: PoolFlags,
+}
+
+struct Finding {
+    subject: String,
+    text: String,
+    verdict: Verdict,
+}
+
+/// What is amiss comes with the command that mends it.
+enum Verdict {
+    Fine,
+    /// It limits what this host can do, or how well.
+    Warning(String),
+    /// The pool is not safe, or cannot be used.
+    Problem(String),
+}
+
+pub(crate) fn run(Args { pool }: &Args) -> anyhow::Result<()> {
+    let mut findings = host::examine(&pool.key_file);
+    findings.extend(super::control(async { Ok(donors::examine(pool).await) })?);
+    output::print(&Vec::from_iter(findings.iter().map(Finding::to_string)).join("\n"))?;
+    let problems = findings.iter().filter(|it| matches!(it.verdict, Verdict::Problem(_)));
+    let problems = Vec::from_iter(problems.map(|it| &*it.subject));
+    ensure!(problems.is_empty(), "there is a problem with {}. See above", problems.join(", "));
+    Ok(())
+}
+
+impl Finding {
+    fn fine(subject: impl Display, text: impl Display) -> Self {
+        Self { subject: subject.to_string(), text: text.to_string(), verdict: Verdict::Fine }
+    }
+
+    fn warning(subject: impl Display, text: impl Display, fix: impl Display) -> Self {
+        Self { verdict: Verdict::Warning(fix.to_string()), ..Self::fine(subject, text) }
+    }
+
+    fn problem(subject: impl Display, text: impl Display, fix: impl Display) -> Self {
+        Self { verdict: Verdict::Problem(fix.to_string()), ..Self::fine(subject, text) }
+    }
+}
+
+impl Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (verdict, fix) = match &self.verdict {
+            Verdict::Fine => ("ok", None),
+            Verdict::Warning(fix) => ("warning", Some(fix)),
+            Verdict::Problem(fix) => ("PROBLEM", Some(fix)),
+        };
+        let plain = |text: &str| text.replace(char::is_control, " ");
+        write!(f, "{verdict:<8} {}: {}", self.subject, plain(&self.text))?;
+        fix.map_or(Ok(()), |fix| write!(f, "\n{:<8} $ {}", "", plain(fix)))
+    }
+}
+
+/// As one word for a shell.
+fn quoted(text: impl Display) -> String {
+    shlex::try_quote(&text.to_string()).map(String::from).unwrap_or_default()
+}

@@ -1,0 +1,119 @@
+//! `swapmeet top`: `status` and `pool`, live.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use swapmeet_host::{PoolFlags, harden};
+use swapmeet_protocol::Bytes;
+use swapmeet_volume::{Pool, Traffic};
+
+use super::{pool, status};
+use crate::run_dir::RunDir;
+use crate::screen::Screen;
+use crate::socket::Report;
+use crate::{flags, output};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// How often to look
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = flags::parse_period)]
+    interval: Duration,
+
+    /// Print so many pages and end. Without a terminal, they are printed in any case
+    #[arg(long, value_name = "N")]
+    count: Option<usize>,
+
+    #[command(flatten)]
+    pool: PoolFlags,
+
+    #[command(flatten)]
+    run_dir: RunDir,
+}
+
+/// The volumes served here, at one moment.
+struct Sample {
+    reports: anyhow::Result<Vec<Report>>,
+    /// About the daemons that are dead.
+    warnings: Vec<String>,
+    time: Instant,
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+    let (count, (sender, pages), runtime) =
+        (args.count, mpsc::sync_channel(0), harden::runtime(1)?);
+    // A donor that is slow to answer must not hold up the keyboard.
+    thread::spawn(move || {
+        let (mut last, mut pause) = (Sample::take(&args.run_dir), args.interval / 4);
+        loop {
+            thread::sleep(std::mem::replace(&mut pause, args.interval));
+            let (pool, next) = (runtime.block_on(survey(&args.pool)), Sample::take(&args.run_dir));
+            let pool = pool.unwrap_or_else(|error| format!("The pool cannot be shown: {error:#}."));
+            if sender.send(format!("{}\n\n{pool}", next.since(&last))).is_err() {
+                return;
+            }
+            last = next;
+        }
+    });
+    if count.is_none() && io::stdout().is_terminal() {
+        return Ok(Screen::open()?.show(&pages)?);
+    }
+    let mut pages = pages.iter().take(count.unwrap_or(usize::MAX));
+    output::unless_unread(pages.try_for_each(|page| writeln!(io::stdout(), "{page}\n")))
+}
+
+async fn survey(flags: &PoolFlags) -> anyhow::Result<String> {
+    anyhow::ensure!(!flags.join.is_empty(), "name a donor with --join");
+    Ok(pool::tables(&Pool::find(flags::access(flags)?).await?.status().await))
+}
+
+impl Sample {
+    fn take(run_dir: &RunDir) -> Self {
+        let mut warnings = Vec::new();
+        let reports = status::ask_all(run_dir, |warning| warnings.push(format!("\n{warning}.")));
+        Self { reports, warnings, time: Instant::now() }
+    }
+
+    fn since(&self, last: &Self) -> String {
+        let (host, seconds) = (swapmeet_host::name(), (self.time - last.time).as_secs_f64());
+        let row = |Report { name, status, worker_pid, .. }: &Report| {
+            let mut earlier = last.reports.iter().flatten();
+            let earlier =
+                earlier.find(|it| it.worker_pid == *worker_pid).map_or(status, |it| &it.status);
+            let [reads, read_time] = pace(&status.reads, &earlier.reads, seconds);
+            let [writes, write_time] = pace(&status.writes, &earlier.writes, seconds);
+            let [used, repair] =
+                [status.written_bytes, status.repair_bytes].map(|it| Bytes(it).to_string());
+            let bid = status.cache.as_ref().map_or("-".into(), |cache| output::price(cache.bid));
+            [
+                name.to_string(),
+                status.state.to_string(),
+                used,
+                reads,
+                read_time,
+                writes,
+                write_time,
+                repair,
+                bid,
+            ]
+        };
+        let header =
+            ["NAME", "STATE", "USED", "READS/S", "TAKING", "WRITES/S", "TAKING", "REPAIR", "BID"];
+        let volumes = match &self.reports {
+            Err(error) => format!("The volumes cannot be shown: {error:#}."),
+            Ok(reports) if reports.is_empty() => "No volumes are served here.".to_owned(),
+            Ok(all) => {
+                output::table(header, all.iter().map(row))
+                    + &String::from_iter(all.iter().filter_map(status::health))
+            }
+        };
+        format!("swapmeet on {host}. Press q to quit.\n\n{volumes}{}", self.warnings.concat())
+    }
+}
+
+/// The requests in each of so many `seconds`, and their mean latency.
+fn pace(now: &Traffic, earlier: &Traffic, seconds: f64) -> [String; 2] {
+    let requests = now.requests.saturating_sub(earlier.requests) as f64;
+    [format!("{:.0}", requests / seconds), output::time((now.seconds - earlier.seconds) / requests)]
+}

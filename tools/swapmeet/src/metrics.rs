@@ -1,0 +1,79 @@
+//! What a volume's parent tells Prometheus. It asks its worker, and so outlasts that.
+
+use std::time::Duration;
+
+use swapmeet_host::metrics::Page;
+use swapmeet_protocol::Name;
+use swapmeet_volume::{CacheStatus, State, Status, Traffic};
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+
+use crate::run_dir::RunDir;
+use crate::socket;
+
+const DEADLINE: Duration = Duration::from_secs(2);
+
+/// Asks one worker one thing at a time.
+pub(crate) struct Scraper(Mutex<(RunDir, Name)>);
+
+impl Scraper {
+    pub(crate) fn new(run_dir: RunDir, name: Name) -> Self {
+        Self(Mutex::new((run_dir, name)))
+    }
+
+    pub(crate) async fn page(&self) -> Page {
+        let (turn, mut page) = (self.0.lock().await, Page::default());
+        let (run_dir, name) = turn.clone();
+        let report = spawn_blocking(move || socket::report(&run_dir, &name, DEADLINE)).await;
+        let (report, volume) = (report.ok().and_then(Result::ok).flatten(), turn.1.as_str());
+        let is_up = report.is_some().into();
+        page.add(("swapmeet_up", "Whether its worker answers."), &[("volume", volume)], is_up);
+        report.into_iter().for_each(|report| describe(&mut page, volume, &report.status));
+        page
+    }
+}
+
+fn describe(page: &mut Page, volume: &str, status: &Status) {
+    let volume = ("volume", volume);
+    for state in [State::Healthy, State::Degraded, State::Waiting, State::Failed] {
+        let labels = [volume, ("state", &state.to_string())];
+        page.add(
+            ("swapmeet_state", "Which state it is in."),
+            &labels,
+            (status.state == state).into(),
+        );
+    }
+    for (name, help, value) in [
+        ("swapmeet_size_bytes", "What it offers.", status.size_bytes),
+        ("swapmeet_max_bytes", "What it could grow to.", status.max_bytes),
+        ("swapmeet_held_bytes", "What donors hold, counting every copy.", status.held_bytes),
+        ("swapmeet_written_bytes", "What is in use.", status.written_bytes),
+        ("swapmeet_repair_bytes", "What is left to copy.", status.repair_bytes),
+        ("swapmeet_lost_bytes", "What has no copy left.", status.lost_bytes),
+        ("swapmeet_checksum_errors_total", "Bad copies of pages.", status.checksum_errors),
+    ] {
+        page.add((name, help), &[volume], value as f64);
+    }
+    for (op, traffic) in [("read", &status.reads), ("write", &status.writes)] {
+        let Traffic { requests, errors, bytes, seconds, latencies } = traffic;
+        let (labels, buckets) = ([volume, ("op", op)], Traffic::bounds().zip(latencies.clone()));
+        page.add(("swapmeet_io_errors_total", "Requests that failed."), &labels, *errors as f64);
+        page.add(("swapmeet_io_bytes_total", "The size of all requests."), &labels, *bytes as f64);
+        let heading = ("swapmeet_io_duration_seconds", "How long the daemon takes over a request.");
+        page.add_times(heading, &labels, (*requests, *seconds), buckets);
+    }
+    let unreachable = status.donors.iter().filter(|donor| !donor.reachable).count() as f64;
+    let by_tcp = status.donors.iter().filter(|donor| donor.transport == "tcp").count() as f64;
+    page.add(("swapmeet_donors", "How many it uses."), &[volume], status.donors.len() as f64);
+    page.add(("swapmeet_donors_unreachable", "How many are out of reach."), &[volume], unreachable);
+    page.add(("swapmeet_donors_by_tcp", "How many are not reached by RDMA."), &[volume], by_tcp);
+    if let Some(CacheStatus { hits, misses, bid, .. }) = status.cache {
+        for (name, help, value) in [
+            ("swapmeet_cache_hits_total", "Pages that were read from donors.", hits as f64),
+            ("swapmeet_cache_misses_total", "Pages that were read from the origin.", misses as f64),
+            ("swapmeet_cache_bid", "Seconds of stall per second that a GiB would save.", bid),
+        ] {
+            page.add((name, help), &[volume], value);
+        }
+    }
+}

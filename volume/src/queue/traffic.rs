@@ -1,0 +1,115 @@
+//! Counts a queue's reads and writes, and how long they take. Other threads read the counts.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use swapmeet_transport::Tag;
+
+use crate::geometry::to_bytes;
+use crate::{Command, Op, Queue};
+
+const BUCKETS: usize = 21;
+
+/// The reads or the writes that a worker has served.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Traffic {
+    /// How many, those that failed too.
+    pub requests: u64,
+    /// How many failed.
+    pub errors: u64,
+    /// The size of their pages.
+    pub bytes: u64,
+    /// How long they took together.
+    pub seconds: f64,
+    /// How many took less than each of [`Traffic::bounds`], and no less than the one before.
+    pub latencies: Vec<u64>,
+}
+
+/// Only the queue's thread changes them.
+#[derive(Default)]
+pub(crate) struct Counters {
+    requests: AtomicU64,
+    errors: AtomicU64,
+    bytes: AtomicU64,
+    nanos: AtomicU64,
+    latencies: [AtomicU64; BUCKETS],
+}
+
+pub(super) struct Stopwatch {
+    /// Those of reads and of writes.
+    pub(super) counters: Arc<[Counters; 2]>,
+    /// By tag.
+    requests: [Option<Request>; Queue::DEPTH as usize],
+    /// A bit for each tag that has been submitted since the last turn.
+    unstarted: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Request {
+    is_write: bool,
+    bytes: u64,
+    start: Option<Instant>,
+}
+
+impl Traffic {
+    /// They double from 4 µs to 4 s.
+    pub fn bounds() -> impl Iterator<Item = Duration> {
+        (0..BUCKETS).map(|bucket| Duration::from_micros(4 << bucket))
+    }
+
+    pub(crate) fn sum<'a>(queues: impl Iterator<Item = &'a Counters> + Clone) -> Self {
+        let sum = |counter: &dyn Fn(&Counters) -> &AtomicU64| {
+            queues.clone().map(|it| counter(it).load(Relaxed)).sum::<u64>()
+        };
+        // In this order, the buckets never add up to more than the requests.
+        Self {
+            latencies: (0..BUCKETS).map(|bucket| sum(&|it| &it.latencies[bucket])).collect(),
+            requests: sum(&|it| &it.requests),
+            errors: sum(&|it| &it.errors),
+            bytes: sum(&|it| &it.bytes),
+            seconds: sum(&|it| &it.nanos) as f64 / 1e9,
+        }
+    }
+}
+
+impl Stopwatch {
+    pub(super) fn new() -> Self {
+        Self { counters: Arc::default(), requests: [None; _], unstarted: 0 }
+    }
+
+    pub(super) fn submit(&mut self, tag: Tag, Command { op, pages }: &Command) {
+        let is_write = matches!(op, Op::Write | Op::Patch { .. } | Op::WriteSectors { .. });
+        let bytes = to_bytes(pages.end.saturating_sub(pages.start));
+        self.requests[usize::from(tag)] =
+            (is_write || *op == Op::Read).then_some(Request { is_write, bytes, start: None });
+        self.unstarted |= 1 << tag;
+    }
+
+    pub(super) fn start(&mut self, now: Instant) {
+        while self.unstarted != 0 {
+            let request = &mut self.requests[self.unstarted.trailing_zeros() as usize];
+            request.iter_mut().for_each(|request| request.start = Some(now));
+            self.unstarted &= self.unstarted - 1;
+        }
+    }
+
+    pub(super) fn stop(&mut self, tag: Tag, has_failed: bool, now: Instant) {
+        let Some(Request { is_write, bytes, start }) = self.requests[usize::from(tag)] else {
+            return;
+        };
+        let nanos = u64::try_from((now - start.unwrap_or(now)).as_nanos()).unwrap_or(u64::MAX);
+        let counters = &self.counters[usize::from(is_write)];
+        let add = |counter: &AtomicU64, more| {
+            counter.store(counter.load(Relaxed).wrapping_add(more), Relaxed)
+        };
+        add(&counters.requests, 1);
+        add(&counters.errors, has_failed.into());
+        add(&counters.bytes, bytes);
+        add(&counters.nanos, nanos);
+        let bucket = (nanos / 2000).checked_ilog2().unwrap_or(0) as usize;
+        counters.latencies.get(bucket).into_iter().for_each(|bucket| add(bucket, 1));
+    }
+}
