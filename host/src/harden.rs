@@ -83,6 +83,12 @@ pub fn set_reach_into_reserve(is_on: bool) {
         if is_on { set_scheduler(libc::SCHED_RR, 1) } else { set_scheduler(libc::SCHED_OTHER, 0) };
 }
 
+/// Whether this thread runs ahead of all ordinary ones, so that it must not poll.
+pub fn is_real_time() -> bool {
+    // SAFETY: it takes no pointers.
+    unsafe { libc::sched_getscheduler(0) == libc::SCHED_RR }
+}
+
 /// Undoes [`become_io_flusher`] in a child, which must be free to wait for swap, and to be killed.
 pub fn become_ordinary() {
     let _ = configure_io_flusher_behavior(false);

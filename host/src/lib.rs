@@ -18,6 +18,7 @@ pub mod pressure;
 mod signals;
 mod size;
 mod strangers;
+mod vigil;
 mod words;
 
 pub use address::{Address, BadAddress};
@@ -28,4 +29,5 @@ pub use pool_flags::PoolFlags;
 pub use signals::{StopSignals, notify_ready};
 pub use size::{BadSize, parse_size};
 pub use strangers::Strangers;
+pub use vigil::Vigil;
 pub use words::Words;

@@ -189,10 +189,6 @@ impl Lines {
         retry.map_or(until_tick, |retry| retry.min(until_tick))
     }
 
-    pub(crate) fn is_busy(&self) -> bool {
-        self.engine.is_busy()
-    }
-
     pub(crate) fn memory(&self) -> Memory {
         self.engine.memory(&self.buffers)
     }

@@ -15,7 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::{DONE, HEADER_BYTES, Header, HeaderBytes};
-use crate::connection::Watchdog;
+use crate::connection::{Watchdog, is_worth_sending};
 use crate::{Connection, Fault, Memory, Remains, Tag, Transfer};
 
 /// The most pieces of memory in one system call. A request or an answer has two.
@@ -133,7 +133,9 @@ impl Connection for TcpConnection {
         if !self.work.is_empty() && !mem::replace(&mut self.is_waiting, true) {
             self.watchdog.begin(now);
         }
-        while self.sent < self.work.len() && self.send()? {}
+        if self.sent_bytes > 0 || is_worth_sending(self.work.len() - self.sent, self.sent) {
+            while self.sent < self.work.len() && self.send()? {}
+        }
         Ok(())
     }
 

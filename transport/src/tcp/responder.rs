@@ -6,8 +6,11 @@ use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Instant;
 
-use swapmeet_host::harden;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
+use swapmeet_host::{Vigil, harden};
 use swapmeet_protocol::limits::{MAX_TRANSFER_BYTES, PAGE_BYTES};
 
 use super::{DONE, HEADER_BYTES, Header, REFUSED};
@@ -23,6 +26,12 @@ pub(crate) struct Responder {
     thread: Option<JoinHandle<()>>,
 }
 
+/// A socket that is polled for a while before its reader sleeps.
+struct Watched<'a> {
+    stream: &'a TcpStream,
+    vigil: Option<Vigil>,
+}
+
 /// Answers that are yet to be sent.
 struct Outbox<W> {
     writer: W,
@@ -35,9 +44,9 @@ impl Responder {
         stream.set_nonblocking(false)?;
         stream.set_nodelay(true)?;
         let stream = Arc::new(stream);
-        let theirs = stream.clone();
+        let (theirs, vigil) = (stream.clone(), (!harden::is_real_time()).then(Vigil::default));
         let thread = harden::spawn("tcp", move || {
-            let _ = serve(&*theirs, &*theirs, &slabs);
+            let _ = serve(Watched { stream: &theirs, vigil }, &*theirs, &slabs);
             let _ = theirs.shutdown(Shutdown::Both);
         })?;
         Ok(Self { stream, thread: Some(thread) })
@@ -49,6 +58,23 @@ impl Drop for Responder {
         // This ends the thread's wait for the socket, which is the only wait that it has.
         let _ = self.stream.shutdown(Shutdown::Both);
         let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Read for Watched<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Some(vigil) = &mut self.vigil else { return self.stream.read(buffer) };
+        loop {
+            let is_polling = vigil.is_kept(false, Instant::now());
+            let flags = if is_polling { RecvFlags::DONTWAIT } else { RecvFlags::empty() };
+            match recv(self.stream, &mut *buffer, flags) {
+                Err(Errno::AGAIN) => {}
+                received => {
+                    vigil.is_kept(true, Instant::now());
+                    return Ok(received?.0);
+                }
+            }
+        }
     }
 }
 

@@ -4,7 +4,6 @@
 //! halts it and sends a new one.
 
 mod traffic;
-mod vigil;
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -14,14 +13,13 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
-use swapmeet_host::harden;
+use swapmeet_host::{Vigil, harden};
 use swapmeet_transport::{Connection, Fault, Memory, Remains, Tag};
 use tokio::sync::oneshot;
 
 pub(crate) use self::traffic::Counters;
 use self::traffic::Stopwatch;
 pub use self::traffic::Traffic;
-use self::vigil::Vigil;
 use crate::engine::{Command, IoError};
 use crate::geometry::index;
 use crate::lines::{Broken, Lines};
@@ -44,6 +42,8 @@ pub struct Queue {
     helpers: Helpers,
     /// Whether its thread has given up real-time scheduling.
     is_relaxed: bool,
+    /// Whether its thread starts out with that.
+    is_real_time: bool,
     stopwatch: Stopwatch,
     vigil: Vigil,
     is_polling: bool,
@@ -115,6 +115,7 @@ impl Queue {
             notices,
             helpers,
             is_relaxed: false,
+            is_real_time: harden::is_real_time(),
             stopwatch: Stopwatch::new(),
             vigil: Vigil::default(),
             is_polling: false,
@@ -169,16 +170,13 @@ impl Queue {
         } else if self.is_polling {
             self.lines.glance(now);
         }
-        self.stopwatch.start(now);
-        let mut has_ended_any = false;
+        let mut has_worked = self.stopwatch.start(now);
         let sleep = self.lines.turn(now, |tag, result| {
-            has_ended_any = true;
-            self.stopwatch.stop(tag, result.is_err(), now);
+            has_worked |= self.stopwatch.stop(tag, result.is_err(), now);
             finish(tag, result);
         });
-        // A thread that sends by TCP is real-time, and would keep the answer from coming.
-        self.is_polling = self.lines.sends_for_free()
-            && self.vigil.is_kept(self.lines.is_busy(), has_ended_any, now);
+        self.is_polling =
+            (self.is_relaxed || !self.is_real_time) && self.vigil.is_kept(has_worked, now);
         while let Some(broken) = self.lines.take_broken() {
             let _ = broken.connection.fd().map(|fd| epoll::delete(&self.epoll, fd));
             let (keeper, mailbox) = (self.keepers[broken.donor.0].take(), self.mailbox());

@@ -85,20 +85,24 @@ impl Stopwatch {
         let bytes = to_bytes(pages.end.saturating_sub(pages.start));
         self.requests[usize::from(tag)] =
             (is_write || *op == Op::Read).then_some(Request { is_write, bytes, start: None });
-        self.unstarted |= 1 << tag;
+        self.unstarted |= u64::from(is_write || *op == Op::Read) << tag;
     }
 
-    pub(super) fn start(&mut self, now: Instant) {
+    /// Returns whether any read or write has been submitted.
+    pub(super) fn start(&mut self, now: Instant) -> bool {
+        let has_any = self.unstarted != 0;
         while self.unstarted != 0 {
             let request = &mut self.requests[self.unstarted.trailing_zeros() as usize];
             request.iter_mut().for_each(|request| request.start = Some(now));
             self.unstarted &= self.unstarted - 1;
         }
+        has_any
     }
 
-    pub(super) fn stop(&mut self, tag: Tag, has_failed: bool, now: Instant) {
+    /// Returns whether it was a read or a write.
+    pub(super) fn stop(&mut self, tag: Tag, has_failed: bool, now: Instant) -> bool {
         let Some(Request { is_write, bytes, start }) = self.requests[usize::from(tag)] else {
-            return;
+            return false;
         };
         let nanos = u64::try_from((now - start.unwrap_or(now)).as_nanos()).unwrap_or(u64::MAX);
         let counters = &self.counters[usize::from(is_write)];
@@ -111,5 +115,6 @@ impl Stopwatch {
         add(&counters.nanos, nanos);
         let bucket = (nanos / 2000).checked_ilog2().unwrap_or(0) as usize;
         counters.latencies.get(bucket).into_iter().for_each(|bucket| add(bucket, 1));
+        true
     }
 }
