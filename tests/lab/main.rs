@@ -4,6 +4,7 @@ mod copies;
 mod database;
 mod device;
 mod file_systems;
+mod installation;
 mod market;
 mod observe;
 mod outages;

@@ -7,6 +7,7 @@ mod export;
 mod hostile;
 mod market;
 mod membership;
+mod operating;
 mod repair;
 mod takeover;
 mod volumes;

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 
 use crate::agent::Agent;
 use crate::console;
-use crate::process::{Output, PATIENCE, Process};
+use crate::process::{Output, PATIENCE, Process, wait_until};
 use crate::qemu::{Machine, Qemu};
 use crate::switch::Link;
 
@@ -87,6 +87,14 @@ impl Guest {
     /// Ends it as a power cut would.
     pub fn kill(&self) {
         self.qemu.lock().unwrap_or_else(PoisonError::into_inner).kill();
+    }
+
+    /// Has its systemd take it down for a reboot, and waits until that is done.
+    pub fn shut_down(&self) -> Result<()> {
+        self.spawn("systemctl reboot")?;
+        wait_until(&format!("{} has shut down", self.name()), || {
+            Ok(self.qemu.lock().unwrap_or_else(PoisonError::into_inner).has_ended())
+        })
     }
 
     /// Kills it if it still runs, and boots the same machine again.

@@ -17,6 +17,15 @@ for module in /*.ko; do
     insmod "$module"
 done
 mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=262144 host /host
+
+# An MTU of 4200 lets one RoCE packet carry a whole page.
+connect="ip link set lo up; ip link set eth0 mtu 4200 up; \
+ip address add $lab_ipv4/24 dev eth0; ip address add $lab_ipv6/64 dev eth0 nodad; \
+rdma link add rxe0 type rxe netdev eth0"
+
+# shellcheck source=tools/lab/src/systemd.sh
+[ ! -e /systemd.sh ] || . /systemd.sh
+
 mount -t proc proc /host/proc
 mount -t sysfs sysfs /host/sys
 mount -t cgroup2 cgroup2 /host/sys/fs/cgroup
@@ -34,12 +43,6 @@ END
 chmod +x /host/run/bin/modprobe
 echo /run/bin/modprobe >/host/proc/sys/kernel/modprobe
 
-# An MTU of 4200 lets one RoCE packet carry a whole page.
 exec switch_root /host /usr/bin/env -i SWAPMEET_CONFIG=/dev/null \
-    PATH="$run_directory/bin:/run/bin:/usr/sbin:/usr/bin:/sbin:/bin" /bin/sh -euc "
-    ip link set lo up
-    ip link set eth0 mtu 4200 up
-    ip address add $lab_ipv4/24 dev eth0
-    ip address add $lab_ipv6/64 dev eth0 nodad
-    rdma link add rxe0 type rxe netdev eth0
-    exec lab-guest agent /dev/vport*p1"
+    PATH="$run_directory/bin:/run/bin:/usr/sbin:/usr/bin:/sbin:/bin" \
+    /bin/sh -euc "$connect; exec lab-guest agent /dev/vport*p1"

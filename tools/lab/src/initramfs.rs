@@ -11,19 +11,14 @@ use crate::kernel::Kernel;
 use crate::tool::output_of;
 
 /// Every module that a guest starts with. The host decompresses them much faster than it could.
-const MODULES: [&str; 8] = [
-    "virtio_pci",
-    "virtio_console",
-    "virtio_net",
-    "9pnet_virtio",
-    "9p",
-    "rdma_rxe",
-    "rdma_ucm",
-    "ublk_drv",
-];
+const MODULES: [&str; 6] =
+    ["virtio_pci", "virtio_console", "virtio_net", "9pnet_virtio", "9p", "rdma_rxe"];
+const WITHOUT_SYSTEMD: &[&str] = &["rdma_ucm", "ublk_drv"];
+/// The units load the rest.
+const WITH_SYSTEMD: &[&str] = &["virtio_blk", "crc32c_generic", "ext4", "overlay"];
 
 /// Builds an archive that boots into the agent in `run_directory`.
-pub(crate) fn build(kernel: &Kernel, run_directory: &Path) -> Result<Vec<u8>> {
+pub(crate) fn build(kernel: &Kernel, run_directory: &Path, has_systemd: bool) -> Result<Vec<u8>> {
     let staging = tempfile::tempdir()?;
     let mut names = String::new();
     let mut add = |name: &str, contents: &[u8]| {
@@ -37,7 +32,11 @@ pub(crate) fn build(kernel: &Kernel, run_directory: &Path) -> Result<Vec<u8>> {
     add("busybox", &fs::read("/bin/busybox").context("the lab needs busybox-static")?)?;
     add("run-directory", run_directory.as_os_str().as_encoded_bytes())?;
     add("kernel-directory", kernel.root.as_os_str().as_encoded_bytes())?;
-    for (place, module) in kernel.module_files(&MODULES)?.iter().enumerate() {
+    if has_systemd {
+        add("systemd.sh", include_bytes!("systemd.sh"))?;
+    }
+    let modules = [&MODULES, if has_systemd { WITH_SYSTEMD } else { WITHOUT_SYSTEMD }].concat();
+    for (place, module) in kernel.module_files(&modules)?.iter().enumerate() {
         add(&format!("{place:02}.ko"), &decompressed(module)?)?;
     }
 

@@ -29,12 +29,21 @@ pub struct Plan {
     pub donors: u8,
     /// Each donor's RAM.
     pub donor_mib: u64,
+    /// Has each guest run systemd, and keep its changes to the files on a disk of its own.
+    pub has_systemd: bool,
 }
 
 impl Plan {
     /// A small borrower, and donors that can each lend twice its RAM.
     pub const fn with_donors(donors: u8) -> Self {
-        Self { borrower_mib: 208, borrower_cpus: 2, parallel_cpus: false, donors, donor_mib: 640 }
+        Self {
+            borrower_mib: 208,
+            borrower_cpus: 2,
+            parallel_cpus: false,
+            donors,
+            donor_mib: 640,
+            has_systemd: false,
+        }
     }
 
     fn machines(&self) -> Vec<Machine> {
@@ -44,6 +53,7 @@ impl Plan {
             memory_mib: self.borrower_mib,
             cpus: self.borrower_cpus,
             parallel_cpus: self.parallel_cpus,
+            has_disk: self.has_systemd,
         };
         let donors = (1..=self.donors).map(|number| Machine {
             name: format!("donor{number}"),
@@ -51,6 +61,7 @@ impl Plan {
             memory_mib: self.donor_mib,
             cpus: 1,
             parallel_cpus: self.parallel_cpus,
+            has_disk: self.has_systemd,
         });
         iter::once(borrower).chain(donors).collect()
     }
@@ -101,7 +112,10 @@ impl Lab {
 
     fn boot(&mut self, plan: Plan, kernel: &Kernel, programs: &Path) -> Result<()> {
         self.copy_programs(programs)?;
-        fs::write(self.directory.join(INITRAMFS), initramfs::build(kernel, &self.directory)?)?;
+        fs::write(
+            self.directory.join(INITRAMFS),
+            initramfs::build(kernel, &self.directory, plan.has_systemd)?,
+        )?;
 
         let machines = plan.machines();
         let links = switch::new(&machines.iter().map(Machine::mac).collect::<Vec<_>>());

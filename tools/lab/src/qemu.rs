@@ -10,6 +10,7 @@ use std::process::{Child, Command};
 use anyhow::{Context, Result};
 
 use crate::switch::Mac;
+use crate::tool::output_of;
 
 /// The initramfs's name in the run directory.
 pub(crate) const INITRAMFS: &str = "initramfs";
@@ -23,6 +24,7 @@ pub(crate) struct Machine {
     pub(crate) memory_mib: u64,
     pub(crate) cpus: u8,
     pub(crate) parallel_cpus: bool,
+    pub(crate) has_disk: bool,
 }
 
 impl Machine {
@@ -36,6 +38,17 @@ impl Machine {
 
     pub(crate) fn ipv6(&self) -> Ipv6Addr {
         Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, self.number.into())
+    }
+
+    /// QEMU's options for its disk, which is made the first time.
+    fn disk(&self, run_directory: &Path) -> Result<Vec<String>> {
+        let file = format!("{}.disk", self.name);
+        if !self.has_disk {
+            return Ok(Vec::new());
+        } else if !run_directory.join(&file).exists() {
+            output_of(Command::new("mkfs.ext4").args([&file, "256M"]).current_dir(run_directory))?;
+        }
+        Ok(vec!["-drive".to_owned(), format!("file={file},format=raw,if=virtio,cache=unsafe")])
     }
 
     /// Where its console goes, within the run directory.
@@ -60,7 +73,7 @@ impl Qemu {
         let threads = if *parallel_cpus { "multi" } else { "single" };
         let mac = machine.mac().map(|byte| format!("{byte:02x}")).join(":");
         let kernel_options = format!(
-            "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check \
+            "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check net.ifnames=0 \
              lab_name={name} lab_ipv4={} lab_ipv6={}",
             machine.ipv4(),
             machine.ipv6(),
@@ -75,6 +88,7 @@ impl Qemu {
             .arg(kernel_image)
             .args(["-serial", "chardev:console", "-chardev"])
             .arg(format!("file,id=console,append=on,path={}", machine.console_file().display()))
+            .args(machine.disk(run_directory)?)
             .arg("-virtfs")
             .arg("local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap")
             // The two sockets go in as QEMU's standard streams, so they need no names.
@@ -89,6 +103,10 @@ impl Qemu {
             .spawn()
             .context("cannot start QEMU through setpriv")?;
         Ok(Self(child))
+    }
+
+    pub(crate) fn has_ended(&mut self) -> bool {
+        !matches!(self.0.try_wait(), Ok(None))
     }
 
     /// Pulls the plug.

@@ -1,0 +1,42 @@
+# Example alerts for Prometheus. Name this file under rule_files.
+groups:
+  - name: swapmeet
+    rules:
+      - alert: SwapmeetVolumeStuck
+        expr: swapmeet_state{state=~"waiting|failed"} == 1
+        for: 30s
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.volume }} on {{ $labels.instance }} is {{ $labels.state }}"
+          description: "`swapmeet status` there says why."
+      - alert: SwapmeetWorkerDown
+        expr: swapmeet_up == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "The worker of {{ $labels.volume }} on {{ $labels.instance }} does not answer"
+      - alert: SwapmeetVolumeDegraded
+        expr: swapmeet_state{state="degraded"} == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.volume }} on {{ $labels.instance }} lacks a copy"
+          description: "The pool may have no room for repair. Add a donor, or lend more."
+      - alert: SwapmeetCorruptCopies
+        expr: increase(swapmeet_checksum_errors_total[1h]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Copies of {{ $labels.volume }} have failed their checksums"
+          description: "Check the donors' RAM and the network."
+      - alert: SwapmeetDonorShort
+        expr: memserver_excess_bytes > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.donor }} wants memory back, and no other donor has room"
+      - alert: SwapmeetPoolFull
+        expr: sum(memserver_free_bytes) < max(memserver_held_bytes)
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: The pool may lack the room to repair the loss of its fullest donor

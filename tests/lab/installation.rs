@@ -1,0 +1,166 @@
+//! Guests that run systemd install the package and follow the manual, as it stands.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use swapmeet_lab::{Exit, Guest, MIB, Plan, PoolStatus, State, Status, text_of, wait_until};
+use swapmeet_tests::{check, in_lab};
+
+use crate::observe::expect_no_failed_request;
+
+const README: &str = include_str!("../../README.md");
+const OPERATING: &str = include_str!("../../docs/operating.md");
+const PLAN: Plan =
+    Plan { borrower_mib: 384, donor_mib: 1280, has_systemd: true, ..Plan::with_donors(2) };
+/// A mount that may fail is still waited for by `is-system-running`, and not by this.
+const BOOTED: &str = "until systemctl -q is-active multi-user.target; do sleep 2; done";
+
+#[test]
+#[ignore = "it is lengthy"]
+fn the_package_gives_swap_and_a_volume_at_boot_through_crashes_upgrades_and_reboots() -> Result<()>
+{
+    let package =
+        text_of(&mut Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/package")))?;
+    let package = Path::new(package.trim());
+    in_lab(PLAN, |lab| {
+        let (borrower, [node1, node2]) = (lab.borrower(), lab.donors()) else { unreachable!() };
+        let install =
+            format!("cd /root; cp {} .\n{}", package.display(), block(README, "dpkg -i")?);
+        all_do(&[node1, node2, borrower], &format!("{BOOTED}; {install}"))?;
+        let key = node1.run(&format!("{}\ncat /etc/swapmeet/key", block(README, "keygen")?))?;
+        all_do(&[node2, borrower], &format!("umask 077; echo '{key}' >/etc/swapmeet/key"))?;
+        all_do(&[node1, node2], block(README, "swapmeet-memserver")?)?;
+        println!("{}", borrower.run(block(README, "swapmeet-swap")?)?);
+        borrower.run(block(OPERATING, "/etc/fstab")?)?;
+        borrower.run("echo kept >/srv/db/file; sync")?;
+        check!((borrower, node1) =>
+            swap_survives_a_killed_worker_a_killed_parent_and_an_upgrade,
+            the_doctor_finds_an_mtu_that_differs,
+        );
+
+        println!("checking that a donor reboots with nothing lost");
+        let mut workload = park_pages(borrower)?;
+        node1.run(&block(OPERATING, "sudo reboot")?.replace("sudo reboot", ""))?;
+        node1.shut_down()?;
+        let node1 = &node1.reboot()?;
+        ["swap", "db"].into_iter().try_for_each(|name| wait_until_whole(borrower, name))?;
+        borrower.run("touch /run/go")?;
+        workload.succeed()?;
+
+        check!((borrower, node1) => with_swap_full_the_borrower_shuts_down_cleanly);
+
+        println!("checking that it boots without donors, and gets swap and its mount later");
+        [node1, node2].into_iter().for_each(Guest::cut_link);
+        let borrower = &borrower.reboot()?;
+        assert!(!borrower.run(&format!("{BOOTED}; cat /proc/swaps"))?.contains("ublk"));
+        [node1, node2].into_iter().for_each(Guest::restore_link);
+        expect_swap_and_the_mount(borrower)?;
+
+        println!("checking that both are there after an ordinary boot");
+        borrower.shut_down()?;
+        let borrower = &borrower.reboot()?;
+        assert!(borrower.run(&format!("{BOOTED}; cat /proc/swaps"))?.contains("ublk"));
+        expect_swap_and_the_mount(borrower)
+    })
+}
+
+fn swap_survives_a_killed_worker_a_killed_parent_and_an_upgrade(
+    (borrower, donor): (&Guest, &Guest),
+) -> Result<()> {
+    let mut workload = park_pages(borrower)?;
+    let parent = || borrower.run("systemctl show --value -p MainPID swapmeet-swap");
+    let memserver = || donor.run("systemctl show --value -p MainPID swapmeet-memserver");
+    let (before, worker) = ((parent()?, memserver()?), status(borrower, "swap")?.worker_pid);
+    all_do(&[borrower, donor], &format!("cd /root; {}", block(OPERATING, "dpkg -i")?))?;
+    assert_eq!(status(borrower, "swap")?.worker_pid, worker);
+    assert!(donor.attempt("dpkg --remove swapmeet")?.stderr.contains("in use"));
+    for victim in [worker.to_string(), before.0.clone()] {
+        assert_eq!((parent()?, memserver()?), before);
+        let worker = status(borrower, "swap")?.worker_pid;
+        borrower.run(&format!("kill -9 {victim}"))?;
+        wait_until("there is a new worker", || {
+            Ok(status(borrower, "swap").is_ok_and(|it| it.worker_pid != worker))
+        })?;
+    }
+    borrower.run("touch /run/go")?;
+    workload.succeed()?;
+    expect_no_failed_request(borrower)
+}
+
+fn the_doctor_finds_an_mtu_that_differs((borrower, _): (&Guest, &Guest)) -> Result<()> {
+    let findings = borrower.run("ip link set eth0 mtu 4400; swapmeet doctor")?;
+    assert!(findings.contains("ok       RDMA rxe0/1"), "{findings}");
+    let fix = findings.lines().find_map(|line| line.split_once("$ sudo ip link"));
+    borrower.run(&format!("ip link{}", fix.context("it is not found")?.1))?;
+    assert!(borrower.run("swapmeet doctor")?.contains("at an MTU of 4200"));
+    Ok(())
+}
+
+fn with_swap_full_the_borrower_shuts_down_cleanly(
+    (borrower, donor): (&Guest, &Guest),
+) -> Result<()> {
+    let mib = |field| Ok::<_, anyhow::Error>(borrower.memory_figure("/proc/meminfo", field)? / MIB);
+    // Each is slow to stop, so that swapoff has nowhere to put the pages at first.
+    let hog = |name: &str, limit: &str, mib: u64| {
+        borrower.run(&format!(
+            "systemd-run -u {name} -p {limit} -p 'ExecStop=sleep 15' \
+                 -p StandardOutput=file:/run/{name} $(which lab-guest) workload {mib} --wait-for /never
+             until grep -qs 100% /run/{name}; do systemctl -q is-active {name}; sleep 2; done"
+        ))
+    };
+    hog("swapped", "MemoryMax=16M", mib("SwapFree")? + 6)?;
+    hog("resident", "MemorySwapMax=0", mib("MemAvailable")? - 48)?;
+    assert!(mib("SwapFree")? < mib("SwapTotal")? / 10);
+    let refusal = borrower.attempt("swapmeet detach swap")?;
+    assert!(refusal.exit == Exit::Code(1) && refusal.stderr.contains("free some memory"));
+    borrower.shut_down()?;
+    let pool: PoolStatus = serde_json::from_str(&donor.run("swapmeet pool --json")?)?;
+    let left = Vec::from_iter(pool.volumes.iter().map(|it| (&*it.name, it.host.is_some())));
+    assert_eq!(left, [("db", false)], "swap is freed, and the volume detached");
+    Ok(())
+}
+
+fn expect_swap_and_the_mount(borrower: &Guest) -> Result<()> {
+    wait_until("the volume is mounted", || {
+        Ok(borrower.attempt("sleep 2; cat /srv/db/file")?.stdout == "kept\n")
+    })?;
+    wait_until_whole(borrower, "swap")?;
+    borrower.run("grep $(realpath /dev/swapmeet/swap) /proc/swaps").map(drop)
+}
+
+/// A workload with most of its pages in swap, which verifies them once `/run/go` exists.
+fn park_pages(borrower: &Guest) -> Result<swapmeet_lab::Process<'_>> {
+    borrower.run("rm -f /run/go")?;
+    let mut workload =
+        borrower.spawn("lab-guest workload 32 --limit-mib 12 --rewrites 0 --wait-for /run/go")?;
+    workload.line_with("fill 100%")?;
+    Ok(workload)
+}
+
+fn wait_until_whole(borrower: &Guest, name: &str) -> Result<()> {
+    wait_until(&format!("{name} is whole, by RDMA"), || {
+        let is_whole = |it: Status| {
+            it.state == State::Healthy && it.donors.iter().all(|donor| donor.transport == "rdma")
+        };
+        Ok(status(borrower, name).is_ok_and(is_whole))
+    })
+}
+
+fn status(borrower: &Guest, name: &str) -> Result<Status> {
+    Ok(serde_json::from_str(&borrower.run(&format!("sleep 1; swapmeet status {name} --json"))?)?)
+}
+
+/// At the same time.
+fn all_do(guests: &[&Guest], script: &str) -> Result<()> {
+    std::thread::scope(|scope| {
+        let runs = Vec::from_iter(guests.iter().map(|guest| scope.spawn(|| guest.run(script))));
+        runs.into_iter().try_for_each(|run| run.join().unwrap().map(drop))
+    })
+}
+
+/// The first block of commands on a `page` that has `words`.
+fn block<'a>(page: &'a str, words: &str) -> Result<&'a str> {
+    let mut blocks = page.split("```").filter_map(|it| it.strip_prefix("sh\n"));
+    blocks.find(|block| block.contains(words)).with_context(|| format!("no block has {words}"))
+}
