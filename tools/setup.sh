@@ -7,8 +7,8 @@ build_packages=(build-essential clang cmake libclang-dev pkg-config)
 client_packages=(fio libnbd-bin qemu-utils)
 lab_packages=(
     busybox-static cpio cryptsetup-bin e2fsprogs ibverbs-providers iproute2 kmod libibverbs1
-    librdmacm1 mdadm mount postgresql qemu-system-x86 util-linux xfsprogs xz-utils zstd
-    "${client_packages[@]}"
+    librdmacm1 mdadm mount postgresql qemu-system-x86 systemd udev util-linux xfsprogs
+    xz-utils zstd "${client_packages[@]}"
 )
 
 fail() {

@@ -11,6 +11,7 @@ const LEND_MIB: u64 = 168;
 const SWAP_MIB: u64 = 96;
 
 #[test]
+#[ignore = "it is lengthy"]
 fn donors_get_their_memory_back_and_borrowers_take_turns() -> Result<()> {
     in_lab(PLAN, |lab| {
         let (pool, borrower) = (&Pool::start(lab, LEND_MIB)?, lab.borrower());

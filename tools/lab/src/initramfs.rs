@@ -35,7 +35,7 @@ pub(crate) fn build(kernel: &Kernel, run_directory: &Path, has_systemd: bool) ->
     if has_systemd {
         add("systemd.sh", include_bytes!("systemd.sh"))?;
     }
-    let modules = [&MODULES, if has_systemd { WITH_SYSTEMD } else { WITHOUT_SYSTEMD }].concat();
+    let modules = [&MODULES[..], if has_systemd { WITH_SYSTEMD } else { WITHOUT_SYSTEMD }].concat();
     for (place, module) in kernel.module_files(&modules)?.iter().enumerate() {
         add(&format!("{place:02}.ko"), &decompressed(module)?)?;
     }

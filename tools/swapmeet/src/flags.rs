@@ -14,7 +14,8 @@ use swapmeet_volume::{Access, Geometry, Serving, Spec};
 
 use crate::run_dir::RunDir;
 
-/// Each queue costs a thread, its buffers and a connection to every donor.
+/// Each queue costs a thread, its buffers and a connection to every donor, and fewer get larger
+/// batches.
 const DEFAULT_MAX_QUEUES: u16 = 4;
 const DEFAULT_SCRUB_PERIOD: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -52,7 +53,7 @@ pub(crate) struct ServeFlags {
     #[arg(long, value_name = "N", hide_short_help = true)]
     traffic_class: Option<u8>,
 
-    /// How many threads serve the volume [default: one for each CPU, up to 4]
+    /// How many threads serve the volume [default: one for every two CPUs, up to 4]
     #[arg(long, value_name = "N", hide_short_help = true, value_parser = value_parser!(u16).range(1..=i64::from(MAX_QUEUES)))]
     queues: Option<u16>,
 
@@ -119,7 +120,7 @@ impl ServeFlags {
         Ok(Serving {
             queues: self
                 .queues
-                .unwrap_or(DEFAULT_MAX_QUEUES.min(swapmeet_host::cpus()))
+                .unwrap_or((swapmeet_host::cpus() / 2).clamp(1, DEFAULT_MAX_QUEUES))
                 .min(max_queues),
             transport: self.transport,
             traffic_class: self.traffic_class,
