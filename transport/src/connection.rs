@@ -88,12 +88,6 @@ pub trait Connection: Send {
 /// What is left of a halted connection. Dropping it may take seconds, so that is a separate step.
 pub type Remains = Option<Box<dyn Send>>;
 
-/// A batch costs about as much as a page. So at depth, where an answer is about to come in any case,
-/// a few transfers wait for more to join them. The first three never wait.
-pub(crate) fn is_worth_sending(unsent: usize, in_flight: usize) -> bool {
-    unsent >= 4 * in_flight.saturating_sub(2)
-}
-
 /// Gives each transfer a deadline, and notices a donor that dies while there are none.
 pub struct Watchdog {
     last_progress: Instant,

@@ -14,7 +14,7 @@ use swapmeet_protocol::Region;
 use swapmeet_protocol::limits::PAGE_BYTES;
 
 use super::sys::{MemoryRegion, QueuePair, WorkRequest};
-use crate::connection::{Watchdog, is_worth_sending};
+use crate::connection::Watchdog;
 use crate::{Connection, Direction, Fault, Memory, Remains, Tag, Transfer};
 
 /// A READ of nothing need not wait for earlier WRITEs, so the shortest useful one has some bytes.
@@ -96,9 +96,6 @@ impl RdmaConnection {
     fn close_batch(&mut self) -> usize {
         let end = self.work.len().min(self.depth - 1).max(self.posted);
         if end > self.posted && self.work[end - 1].direction() == Direction::Write {
-            if !is_worth_sending(end - self.posted, self.posted / 2) {
-                return self.posted;
-            }
             self.work.insert(end, PROOF);
             return end + 1;
         }

@@ -15,7 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::{DONE, HEADER_BYTES, Header, HeaderBytes};
-use crate::connection::{Watchdog, is_worth_sending};
+use crate::connection::Watchdog;
 use crate::{Connection, Fault, Memory, Remains, Tag, Transfer};
 
 /// The most pieces of memory in one system call. A request or an answer has two.
@@ -70,6 +70,12 @@ impl TcpConnection {
             is_waiting: false,
             watchdog,
         })
+    }
+
+    /// A system call costs more than a page. So while three or more requests are unanswered, and
+    /// this will soon be asked again, a small batch waits for others to join it.
+    fn is_worth_sending(&self) -> bool {
+        self.sent_bytes > 0 || self.work.len() - self.sent >= 4 * self.sent.saturating_sub(2)
     }
 
     /// Returns whether there may be room for more.
@@ -133,7 +139,7 @@ impl Connection for TcpConnection {
         if !self.work.is_empty() && !mem::replace(&mut self.is_waiting, true) {
             self.watchdog.begin(now);
         }
-        if self.sent_bytes > 0 || is_worth_sending(self.work.len() - self.sent, self.sent) {
+        if self.is_worth_sending() {
             while self.sent < self.work.len() && self.send()? {}
         }
         Ok(())
