@@ -61,7 +61,8 @@ impl Kernel {
         let mut files = Vec::new();
         for file in steps.lines().filter_map(|step| step.strip_prefix("insmod ")) {
             let file = PathBuf::from(file.trim());
-            if !files.contains(&file) {
+            // The guests' CPU lacks what that one needs.
+            if !files.contains(&file) && !file.to_string_lossy().contains("crc32c-intel") {
                 files.push(file);
             }
         }

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::Options;
 use super::report::{Comparison, Speed};
+use super::{Options, median};
 
 pub(super) const VOLUME_MIB: u64 = 64;
 /// swapmeet answers for an unwritten page without asking a donor, so each device is filled first.
@@ -71,13 +71,17 @@ pub(super) fn compare(
 ) -> Result<Vec<Comparison>> {
     (0..2).try_for_each(|side| run(side, FILL).map(drop))?;
     let compare = |row: &Row| {
+        let mut rounds = [Vec::new(), Vec::new()];
         let medians = options.take_turns(2, |side| {
             let (Run { requests, iops, median_us, p99_us }, cpu) = run(side, &row.job(options))?;
             eprintln!("{:<23} {:<8} {iops:>7.0}", row.name, ["swapmeet", "peer"][side]);
+            rounds[side].push(iops);
             Ok([iops, median_us, p99_us, 1e6 * cpu[0] / requests, 1e6 * cpu[1] / requests])
         })?;
         let [swapmeet, peer] = [medians[0], medians[1]].map(Speed::new);
-        Ok(Comparison { name: row.name, ratio: swapmeet.iops / peer.iops, swapmeet, peer })
+        let ratio =
+            median(rounds[0].iter().zip(&rounds[1]).map(|(ours, theirs)| ours / theirs).collect());
+        Ok(Comparison { name: row.name, ratio, swapmeet, peer })
     };
     options.rows().map(compare).collect()
 }

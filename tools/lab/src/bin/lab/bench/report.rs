@@ -17,7 +17,7 @@ pub(super) struct Table {
 #[derive(Serialize)]
 pub(super) struct Comparison {
     pub(super) name: &'static str,
-    /// Of their IOPS.
+    /// The median of the rounds' ratios of IOPS, since a machine's speed drifts between rounds.
     pub(super) ratio: f64,
     pub(super) swapmeet: Speed,
     pub(super) peer: Speed,
