@@ -1,6 +1,7 @@
 //! What both programs need from the machine that they run on.
 
 mod address;
+mod bell;
 pub mod config;
 mod duration;
 pub mod harden;
@@ -22,6 +23,7 @@ mod vigil;
 mod words;
 
 pub use address::{Address, BadAddress};
+pub use bell::Bell;
 pub use duration::{BadDuration, parse_duration};
 pub use machine::{cpus, identity, name};
 pub use network::{Network, NetworkError, Transport, interface_with, own_addresses, route_to};

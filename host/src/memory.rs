@@ -21,17 +21,21 @@ pub fn swap_cached_bytes() -> io::Result<u64> {
 
 fn meminfo_bytes(field: &str) -> io::Result<u64> {
     let text = fs::read_to_string("/proc/meminfo")?;
-    let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
-    kibibytes(value.unwrap_or_default())
+    let kib =
+        figure(&text, field).ok_or_else(|| io::Error::other(format!("no {field} is listed")))?;
+    Ok(kib << 10)
 }
 
-fn kibibytes(text: &str) -> io::Result<u64> {
-    Ok(text.trim().parse::<u64>().map_err(io::Error::other)? << 10)
+/// The last number on the line that starts with `name`.
+pub(crate) fn figure(text: &str, name: &str) -> Option<u64> {
+    let line = text.lines().find(|line| line.split_whitespace().next() == Some(name))?;
+    line.split_whitespace().rev().find_map(|it| it.parse().ok())
 }
 
 /// Makes the kernel keep `floor_bytes` free for packets, and logs it if that is a change.
 pub fn raise_reserve(floor_bytes: u64) -> io::Result<()> {
-    let old_bytes = kibibytes(&fs::read_to_string(MIN_FREE_KBYTES)?)?;
+    let text = fs::read_to_string(MIN_FREE_KBYTES)?;
+    let old_bytes = text.trim().parse::<u64>().map_err(io::Error::other)? << 10;
     if old_bytes < floor_bytes {
         let (old, new) = (old_bytes >> 10, floor_bytes >> 10);
         fs::write(MIN_FREE_KBYTES, new.to_string())?;

@@ -126,10 +126,8 @@ fn shrinkable(statistics: &str) -> u64 {
     figure(statistics, "size").saturating_sub(figure(statistics, "c_min"))
 }
 
-/// The last number on the line that starts with `name`.
 fn figure(text: &str, name: &str) -> u64 {
-    let line = text.lines().find(|line| line.split_whitespace().next() == Some(name));
-    line.and_then(|line| line.split_whitespace().rev().find_map(|it| it.parse().ok())).unwrap_or(0)
+    memory::figure(text, name).unwrap_or(0)
 }
 
 fn read(path: impl AsRef<Path>) -> String {

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError};
+use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::io::Errno;
+use swapmeet_host::Bell;
 use swapmeet_volume::{Command, IoError, Queue, Tag};
 
 use crate::MAX_CLIENTS;
@@ -30,7 +31,7 @@ pub(crate) struct Server {
     /// They take turns at being first to the tags.
     first: usize,
     epoll: OwnedFd,
-    bell: Arc<OwnedFd>,
+    bell: Bell,
     arrivals: Receiver<Guest>,
     is_stopping: bool,
 }
@@ -38,11 +39,11 @@ pub(crate) struct Server {
 /// The way to give a [`Server`] a client. Dropping it stops the server.
 pub(crate) struct Door {
     arrivals: Sender<Guest>,
-    bell: Bell,
+    bell: Doorbell,
 }
 
 /// Rings once more as it is dropped.
-struct Bell(Arc<OwnedFd>);
+struct Doorbell(Bell);
 
 struct Slots {
     queue: Queue,
@@ -52,12 +53,12 @@ struct Slots {
 
 impl Server {
     pub(crate) fn new(queue: Queue) -> io::Result<(Self, Door)> {
-        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let bell = Bell::new()?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, &queue, EventData::new_u64(QUEUE), EventFlags::IN)?;
         epoll::add(&epoll, &bell, EventData::new_u64(BELL), EventFlags::IN)?;
         let (sender, arrivals) = crossbeam_channel::bounded(MAX_CLIENTS);
-        let door = Door { arrivals: sender, bell: Bell(bell.clone()) };
+        let door = Door { arrivals: sender, bell: Doorbell(bell.clone()) };
         let slots = Slots { queue, free: (0..Queue::DEPTH).collect(), results: [None; _] };
         let clients = (0..MAX_CLIENTS).map(|_| None).collect();
         Ok((Self { slots, clients, first: 0, epoll, bell, arrivals, is_stopping: false }, door))
@@ -121,7 +122,7 @@ impl Server {
     }
 
     fn answer_bell(&mut self) {
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        self.bell.silence();
         loop {
             match self.arrivals.try_recv() {
                 Ok(guest) => self.seat(guest),
@@ -146,19 +147,13 @@ impl Server {
 impl Door {
     pub(crate) fn admit(&self, client: Client<UnixStream>, seat: Seat) {
         let _ = self.arrivals.try_send((client, seat));
-        self.bell.ring();
+        self.bell.0.ring();
     }
 }
 
-impl Bell {
-    fn ring(&self) {
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-    }
-}
-
-impl Drop for Bell {
+impl Drop for Doorbell {
     fn drop(&mut self) {
-        self.ring();
+        self.0.ring();
     }
 }
 

@@ -34,6 +34,7 @@ pub use pool::{
 };
 pub use queue::{Queue, Shape, Traffic};
 pub use status::{CacheStatus, DonorStatus, State, Status};
+pub use steward::left_behind;
 pub use swapmeet_transport::Tag;
 
 /// The state machines that a [`Volume`] drives, for a simulator to drive instead. Not stable.

@@ -52,7 +52,8 @@ pub struct Curve {
 
 impl Sampler {
     /// The most memory that one takes.
-    pub const MAX_BYTES: usize = MAX_LEVELS as usize * (Stack::BYTES + size_of::<Level>());
+    #[cfg(test)]
+    const MAX_BYTES: usize = MAX_LEVELS as usize * (Stack::BYTES + size_of::<Level>());
 
     /// For caches of up to `max_pages`, or 1.5 TiB.
     pub fn new(max_pages: u64) -> Self {

@@ -20,6 +20,7 @@ pub(super) struct Stack {
 }
 
 impl Stack {
+    #[cfg(test)]
     pub(super) const BYTES: usize = 4 * LOG + 2 * SLOTS + 2 * LOG;
 
     pub(super) fn new() -> Self {

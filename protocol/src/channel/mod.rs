@@ -158,11 +158,6 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
         }
     }
 
-    /// The connection underneath.
-    pub fn stream(&self) -> &S {
-        &self.stream
-    }
-
     async fn send_frame(&mut self, plain: &[u8]) -> Result<(), ChannelError> {
         let mut sealed = vec![0; plain.len() + TAG_BYTES];
         self.noise.write_message(plain, &mut sealed)?;

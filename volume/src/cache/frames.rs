@@ -22,6 +22,8 @@ use crate::map::{DonorIndex, Location, checksum};
 pub(super) const SLIPS: Tag = 1024;
 /// A donor that has finished nothing for this long is passed over until it does.
 const PATIENCE: Duration = Duration::from_millis(250);
+/// So is one that finishes things, but has had one of them for this long.
+const MAX_LAG: Duration = Duration::from_secs(1);
 
 pub(super) struct Frames {
     pub(super) index: Index<Location>,
@@ -33,6 +35,7 @@ pub(super) struct Frames {
     /// By donor.
     links: Box<[Link]>,
     meters: Arc<Meters>,
+    next_review: Option<Instant>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,7 +45,7 @@ struct Slip {
     entry: Entry,
     /// The request that waits for it, if any does.
     reader: Option<Tag>,
-    is_in_flight: bool,
+    in_flight_since: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -50,6 +53,7 @@ struct Link {
     transfers: u32,
     /// Since when it has had some and finished none.
     waiting_since: Option<Instant>,
+    is_lagging: bool,
 }
 
 impl Frames {
@@ -62,6 +66,7 @@ impl Frames {
             ended: VecDeque::with_capacity(SLIPS.into()),
             links: vec![Link::default(); meters.links.len()].into(),
             meters,
+            next_review: None,
         })
     }
 
@@ -102,12 +107,12 @@ impl Frames {
     }
 
     pub(super) fn end_transfer(&mut self, slip: Tag, is_done: bool) {
-        let Some(it) = self.slips[usize::from(slip)].as_mut().filter(|it| it.is_in_flight) else {
-            return;
-        };
+        let Some(it) = &mut self.slips[usize::from(slip)] else { return };
+        let Some(_) = it.in_flight_since.take() else { return };
         let link = &mut self.links[it.donor.0];
-        (it.is_in_flight, link.waiting_since) = (false, None);
+        link.waiting_since = None;
         link.transfers -= 1;
+        link.is_lagging &= link.transfers > 0;
         self.ended.push_back((slip, is_done));
     }
 
@@ -140,6 +145,7 @@ impl Frames {
             reader.into_iter().for_each(|reader| deliver(reader, page, is_right.then_some(bytes)));
             self.free.push(slip);
         }
+        self.find_laggards(now);
         let mut is_any_stalled = false;
         for link in self.links.iter_mut().filter(|link| link.transfers > 0) {
             link.waiting_since.get_or_insert(now);
@@ -150,6 +156,18 @@ impl Frames {
             {
                 deliver(reader, slip.page, None);
             }
+        }
+    }
+
+    /// They count as stalled until they have finished all that they have.
+    fn find_laggards(&mut self, now: Instant) {
+        if self.next_review.is_some_and(|due| now < due) {
+            return;
+        }
+        self.next_review = Some(now + PATIENCE);
+        for slip in self.slips.iter().flatten() {
+            self.links[slip.donor.0].is_lagging |=
+                slip.in_flight_since.is_some_and(|since| now >= since + MAX_LAG);
         }
     }
 
@@ -170,7 +188,7 @@ impl Frames {
         link.waiting_since.get_or_insert(now);
         job.into_iter().for_each(|bytes| self.buffers.get_mut(tag).copy_from_slice(bytes));
         self.slips[usize::from(tag)] =
-            Some(Slip { donor, page, entry, reader: job.err(), is_in_flight: true });
+            Some(Slip { donor, page, entry, reader: job.err(), in_flight_since: Some(now) });
         let direction = if job.is_ok() { Direction::Write } else { Direction::Read };
         let (local, remote) =
             (self.buffers.lend(tag, 0..PAGE_BYTES), region.offset(to_bytes(offset.into())));
@@ -181,6 +199,33 @@ impl Frames {
 
 impl Link {
     fn is_stalled(&self, now: Instant) -> bool {
-        self.waiting_since.is_some_and(|since| now >= since + PATIENCE)
+        self.is_lagging || self.waiting_since.is_some_and(|since| now >= since + PATIENCE)
     }
+}
+
+#[cfg(test)]
+#[test]
+fn a_donor_that_trickles_is_passed_over_until_it_has_caught_up() {
+    let (donor, start) = (DonorIndex(0), Instant::now());
+    let (mut index, mut supplier) = Index::new(64);
+    index.gain(
+        supplier
+            .parts(0, Location { donor, region: swapmeet_protocol::Region { address: 0, key: 0 } }),
+    );
+    let meters = Arc::new(Meters::new(64));
+    meters.links[donor.0].store(true, Relaxed);
+    let (mut frames, mut tags) = (Frames::new(index, meters).unwrap(), Vec::new());
+    for page in 0..10 {
+        frames.fill(page, &[0; PAGE_BYTES], start, &mut |order| {
+            let Order::Start(_, transfer) = order else { panic!() };
+            tags.push(transfer.tag);
+        });
+    }
+    let stalls = Vec::from_iter((1..).zip(tags).map(|(step, tag)| {
+        let now = start + step * Duration::from_millis(200);
+        frames.end_transfer(tag, true);
+        frames.collect(now, |_, _, _| {});
+        frames.links[donor.0].is_stalled(now)
+    }));
+    assert_eq!(stalls, [false, false, false, false, true, true, true, true, true, false]);
 }

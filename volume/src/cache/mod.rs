@@ -10,14 +10,14 @@ mod meters;
 mod origin;
 mod steward;
 
-use std::path::Path;
+use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
-use std::{fs, io};
 
 use swapmeet_allocator::Tenant;
+use swapmeet_host::Bell;
 use swapmeet_protocol::limits::{CACHE_SLAB_BYTES, PAGE_BYTES};
 use swapmeet_protocol::{Kind, Layout, Name, Record, Serial, VolumeId};
 use tokio::task::{JoinSet, spawn_blocking};
@@ -29,7 +29,7 @@ use crate::control::{Connections, Driver, Shared};
 use crate::geometry::to_bytes;
 use crate::lines::QueueSpec;
 use crate::map::DonorIndex;
-use crate::queue::{Bell, Helpers};
+use crate::queue::Helpers;
 use crate::steward::Notes;
 use crate::{Access, CacheStatus, Queue, Serving, State, Status, VolumeError};
 
@@ -65,11 +65,6 @@ impl Cache {
             slabs,
             vacant,
         }
-    }
-
-    /// The record that a worker has left in `state_file` in this boot, if it had any kind of volume.
-    pub fn left_behind(state_file: &Path) -> Result<Option<Record>, VolumeError> {
-        Ok(Notes::of_this_boot(state_file)?.map(|(_, notes)| notes.record))
     }
 
     /// Starts it with no slabs, and waits for no donor. Without an origin, all its I/O fails.
@@ -174,6 +169,6 @@ impl Cache {
                 log::warn!("the origin could not be flushed: {error}");
             }
         }
-        let _ = self.serving.state_file.as_ref().map(fs::remove_file);
+        self.serving.remove_state();
     }
 }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
+use swapmeet_host::Bell;
 use swapmeet_host::harden;
 use swapmeet_protocol::VolumeId;
 use swapmeet_protocol::limits::{PAGE_BYTES, VOLUME_BYTES};
@@ -18,7 +19,6 @@ use swapmeet_transport::{Loan, Tag};
 use xxhash_rust::xxh64::xxh64;
 
 use crate::geometry::index;
-use crate::queue::Bell;
 
 /// How many requests the origin gets at once.
 const THREADS: usize = 16;

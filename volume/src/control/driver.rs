@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -47,7 +48,8 @@ enum Outcome {
 
 impl<S: Stewardship + 'static> Driver<S> {
     pub(crate) fn new(shared: Rc<Shared<S>>, first_connections: Connections) -> io::Result<Self> {
-        let bell = pipe::Receiver::from_owned_fd_unchecked(shared.bell.0.try_clone()?)?;
+        let bell =
+            pipe::Receiver::from_owned_fd_unchecked(shared.bell.as_fd().try_clone_to_owned()?)?;
         let (sessions, stops, last_survey, work) = Default::default();
         Ok(Self { shared, bell, first_connections, sessions, stops, last_survey, work })
     }

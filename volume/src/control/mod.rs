@@ -16,6 +16,7 @@ use std::time::Instant;
 
 use futures_util::future::join_all;
 use swapmeet_allocator::Areas;
+use swapmeet_host::Bell;
 use swapmeet_host::harden;
 use swapmeet_protocol::{Kind, Price, Record, Session, VolumeId};
 use tokio::sync::oneshot;
@@ -27,7 +28,6 @@ pub use self::serving::Serving;
 pub(crate) use self::shared::Shared;
 use crate::geometry::to_bytes;
 use crate::map::{DonorIndex, Map};
-use crate::queue::Bell;
 use crate::steward::{Ending, Notes, Steward};
 use crate::{Access, Grants, Locked, Pool, Queue, Status, Terms, VolumeError};
 

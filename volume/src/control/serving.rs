@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use swapmeet_host::Bell;
 use swapmeet_host::{Transport, harden, memory};
 use swapmeet_protocol::{Name, Record};
 
 use super::upkeep::REPAIR_TAGS;
 use crate::lines::{Lines, QueueSpec};
 use crate::map::{Map, StateFile};
-use crate::queue::{Bell, Helpers};
+use crate::queue::Helpers;
 use crate::steward::Steward;
 use crate::{Geometry, Queue, VolumeError};
 
@@ -83,7 +84,7 @@ impl Serving {
         Steward::new(map, record, self.zone.clone(), self.queues, Instant::now())
     }
 
-    pub(super) fn remove_state(&self) {
+    pub(crate) fn remove_state(&self) {
         let _ = self.state_file.as_ref().map(fs::remove_file);
     }
 }

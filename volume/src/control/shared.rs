@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use swapmeet_host::Bell;
 use swapmeet_protocol::{Identity, Record, Serial, VolumeId};
 use swapmeet_transport::Dialer;
 
 use crate::map::DonorIndex;
-use crate::queue::{Bell, Counters, Mailbox};
+use crate::queue::{Counters, Mailbox};
 use crate::{Access, DonorStatus, Queue, Serving, Traffic};
 
 pub(crate) struct Shared<S> {

@@ -1,18 +1,16 @@
 //! Finds a volume by its name, and keeps other commands off it while it is attached or deleted.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use swapmeet_protocol::limits::{DEAD_HOST_SILENCE, DEAD_SILENCE};
 use swapmeet_protocol::{
-    Account, DonorError, Host, Identity, Incarnation, Kind, Listing, Name, Record, Refusal,
-    Request, Serial, Session, VolumeId,
+    Account, DonorError, Host, Identity, Incarnation, Kind, Name, Record, Refusal, Request, Serial,
+    Session, VolumeId,
 };
 use tokio::time::{Instant, sleep};
 
-use super::{Access, Pool, Present, blame};
+use super::{Access, Pool, blame};
 use crate::VolumeError;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
@@ -72,56 +70,6 @@ impl Pool {
         let mut locked = Locked { pool: self, record, accounts, empty };
         locked.catch_up().await?;
         Ok(locked)
-    }
-
-    /// The newest record of every volume.
-    pub(super) async fn records(&mut self) -> Vec<Record> {
-        let mut records = Vec::new();
-        for volume in BTreeSet::from_iter(self.listings().map(|listing| listing.volume)) {
-            records.extend(self.fetch(volume).await);
-        }
-        records
-    }
-
-    /// Frees what donors still hold of volumes that went on without them while they were away.
-    pub async fn tidy_all(&mut self) {
-        for record in self.records().await {
-            let has_it = |donor| {
-                let mut listings =
-                    self.place_of(donor).into_iter().flat_map(|it| &self.present[it].volumes);
-                listings.any(|it| (it.volume, it.sequence) == (record.volume, record.sequence))
-            };
-            if record.host.is_none() || record.witnesses().all(has_it) {
-                self.tidy(&record).await;
-            }
-        }
-    }
-
-    /// The record must be in force, or the next writer could be left with one that needs them.
-    pub(super) async fn tidy(&mut self, record: &Record) {
-        let is_left_over = |donor: &&mut Present| {
-            !record.donors.contains(donor.identity()) && donor.holds(record.volume)
-        };
-        let left_over = self.present.iter_mut().filter(is_left_over);
-        join_all(left_over.map(|donor| donor.session.tell(Request::Store(record.clone())))).await;
-    }
-
-    /// The newest record of `volume` that a donor will give.
-    async fn fetch(&mut self, volume: VolumeId) -> Option<Record> {
-        let mut holders: Vec<_> = (self.present.iter_mut())
-            .filter_map(|it| Some((it.volumes.iter().find(|it| it.volume == volume)?.sequence, it)))
-            .collect();
-        holders.sort_by_key(|&(sequence, _)| Reverse(sequence));
-        for (_, donor) in holders {
-            if let Ok(record) = donor.session.ask(Request::Fetch(volume)).await {
-                return Some(record);
-            }
-        }
-        None
-    }
-
-    pub(super) fn listings(&self) -> impl Iterator<Item = &Listing> {
-        self.present.iter().flat_map(|donor| &donor.volumes)
     }
 
     fn id_of(&self, name: &Name) -> Result<VolumeId, VolumeError> {
@@ -257,11 +205,5 @@ impl Locked {
             self.catch_up().await?;
         }
         Ok(true)
-    }
-}
-
-impl Present {
-    pub(super) fn holds(&self, volume: VolumeId) -> bool {
-        self.volumes.iter().any(|it| it.volume == volume)
     }
 }

@@ -9,6 +9,8 @@ mod create;
 mod delete;
 mod donors;
 mod lock;
+mod outlook;
+mod records;
 mod report;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,8 +20,8 @@ use std::time::Duration;
 pub use access::Access;
 pub use claim::{Takeover, Terms};
 pub use create::{Grants, Spec};
-pub use donors::{Outlook, Stake};
 pub use lock::Locked;
+pub use outlook::{Outlook, Stake};
 pub use report::{DonorState, PoolDonor, PoolStatus, PoolVolume};
 use swapmeet_protocol::limits::MAX_MEMBERS;
 use swapmeet_protocol::{

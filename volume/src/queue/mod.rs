@@ -3,6 +3,7 @@
 //! Nothing here blocks or allocates. A connection that breaks is handed to the control side, which
 //! halts it and sends a new one.
 
+mod helpers;
 mod traffic;
 
 use std::io;
@@ -12,17 +13,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
-use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
-use swapmeet_host::{Vigil, harden};
+use rustix::event::{Timespec, epoll};
+use swapmeet_host::{Bell, Vigil, harden};
 use swapmeet_transport::{Connection, Fault, Memory, Remains, Tag};
 use tokio::sync::oneshot;
 
+pub(crate) use self::helpers::Helpers;
 pub(crate) use self::traffic::Counters;
 use self::traffic::Stopwatch;
 pub use self::traffic::Traffic;
 use crate::engine::{Command, IoError};
 use crate::geometry::index;
-use crate::lines::{Broken, Lines};
+use crate::lines::Lines;
 use crate::map::DonorIndex;
 
 /// In `epoll`, connections go by their donor's index, and the mailbox by this.
@@ -60,26 +62,8 @@ pub struct Shape {
     pub has_origin: bool,
 }
 
-/// The threads that do what a queue may not wait for.
-#[derive(Clone)]
-pub(crate) struct Helpers {
-    halter: Sender<Halting>,
-    pub(crate) steward: Bell,
-}
-
-/// Wakes another thread. Ringing it never blocks.
-#[derive(Clone)]
-pub(crate) struct Bell(pub(crate) Arc<OwnedFd>);
-
 /// To the task that made a connection.
 pub(crate) type WayBack = oneshot::Sender<(Fault, Remains)>;
-
-/// A connection on its way to be halted.
-struct Halting {
-    broken: Broken,
-    keeper: Option<WayBack>,
-    mailbox: Mailbox,
-}
 
 /// What the control side tells a queue. For each donor they come in this order, over and over.
 pub(crate) enum Notice {
@@ -106,7 +90,7 @@ impl Queue {
         // A donor's notices cannot start a new round until the queue has read `Connected`.
         let (sender, notices) = crossbeam_channel::bounded(4 * lines.seats);
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(&epoll, &bell.0, epoll::EventData::new_u64(MAILBOX), epoll::EventFlags::IN)?;
+        epoll::add(&epoll, &bell, epoll::EventData::new_u64(MAILBOX), epoll::EventFlags::IN)?;
         Ok(Self {
             keepers: (0..lines.seats).map(|_| None).collect(),
             lines,
@@ -179,8 +163,8 @@ impl Queue {
             (self.is_relaxed || !self.is_real_time) && self.vigil.is_kept(has_worked, now);
         while let Some(broken) = self.lines.take_broken() {
             let _ = broken.connection.fd().map(|fd| epoll::delete(&self.epoll, fd));
-            let (keeper, mailbox) = (self.keepers[broken.donor.0].take(), self.mailbox());
-            let _ = self.helpers.halter.try_send(Halting { broken, keeper, mailbox });
+            let keeper = self.keepers[broken.donor.0].take();
+            self.helpers.halt(broken, keeper, self.mailbox());
         }
         if self.lines.take_news_for_steward() {
             self.helpers.steward.ring();
@@ -245,45 +229,10 @@ impl AsFd for Queue {
     }
 }
 
-impl Helpers {
-    /// For queues that have at most so many `connections` between them.
-    pub(crate) fn start(connections: usize) -> io::Result<Self> {
-        let (halter, broken) = crossbeam_channel::bounded(connections);
-        harden::spawn("halter", || halt_all(broken))?;
-        Ok(Self { halter, steward: Bell::new()? })
-    }
-}
-
 impl Mailbox {
     /// Never blocks. A queue that has ended needs no notice.
     pub(crate) fn send(&self, notice: Notice) {
         let _ = self.notices.try_send(notice);
         self.bell.ring();
-    }
-}
-
-impl Bell {
-    pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self(Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)))
-    }
-
-    pub(crate) fn ring(&self) {
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-    }
-
-    pub(crate) fn silence(&self) {
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-}
-
-/// Halts the connections that queues give up, so that their requests can go to other copies.
-///
-/// It has a thread of its own and needs no new memory. Connecting does, and may have to wait for
-/// the very swap-out that a broken connection is holding up.
-fn halt_all(connections: Receiver<Halting>) {
-    for Halting { broken: Broken { donor, connection, fault }, keeper, mailbox } in connections {
-        let remains = connection.halt();
-        mailbox.send(Notice::Halted(donor));
-        let _ = keeper.map(|keeper| keeper.send((fault, remains)));
     }
 }

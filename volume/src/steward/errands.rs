@@ -84,7 +84,10 @@ impl Steward {
         } else if seat.is_due_for_renewal(now)
             || seat.is_core && seat.heard_as_of < self.doubt_since
         {
-            Some((Errand::Renew, Request::Renew { volume, generation, demand: self.demand }))
+            Some((
+                Errand::Renew,
+                Request::Renew { volume, generation, demand: self.standing_demand() },
+            ))
         } else if let Some(record) = self.news_for(seat) {
             let request =
                 if seat.phase == Phase::Enlisting { Request::Enlist } else { Request::Store };

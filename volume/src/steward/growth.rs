@@ -33,11 +33,10 @@ impl Steward {
     pub fn vacate(&mut self, bytes: Range<u64>) {
         for number in self.map.geometry.slabs_of(bytes) {
             let slab = self.map.slab(number);
-            match slab.copies().tenure {
-                Tenure::Vacant => continue,
-                Tenure::Wanted => self.demand = None,
-                Tenure::Offered => {}
+            if slab.copies().tenure == Tenure::Vacant {
+                continue;
             }
+            self.demand = None;
             slab.set_tenure(Tenure::Vacant);
             slab.drop_if(CopySet::ALL, |_| true);
             self.map.erase(number);
@@ -66,10 +65,15 @@ impl Steward {
         }
     }
 
+    /// What donors should keep for it. Room that is too little for it is left to lower bidders.
+    pub(super) fn standing_demand(&self) -> Option<Demand> {
+        self.demand.filter(|_| !self.market.is_too_small)
+    }
+
     /// Whether `offers` have room for all that is wanted. Part of it would be of no use, and two
     /// volumes that each held a part could wait for each other, so then it gives up what it has.
     pub(super) fn can_grow<'a>(
-        &self,
+        &mut self,
         offers: impl Iterator<Item = &'a Offer>,
         is_informed: bool,
     ) -> bool {
@@ -80,6 +84,7 @@ impl Steward {
         let slabs = lacks.iter().filter(|&&lack| lack > 0).count() as u64;
         let room: u64 = offers.map(|offer| offer.free_slabs.min(slabs)).sum();
         let has_room = room >= lacks.iter().sum();
+        self.market.is_too_small = is_informed && room > 0 && !has_room;
         if !has_room && is_informed && self.market.rebuilds == 0 {
             wanted().for_each(|slab| _ = slab.drop_if(CopySet::ALL, |_| true));
         }

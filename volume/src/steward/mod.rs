@@ -25,7 +25,7 @@ use swapmeet_protocol::{
 };
 
 pub use self::ending::Ending;
-pub use self::notes::Notes;
+pub use self::notes::{Notes, left_behind};
 use self::notes::{SeatNote, outline};
 use self::plan::Market;
 use self::record::Entry;

@@ -33,6 +33,11 @@ pub(super) struct SeatNote {
     pub(super) is_core: bool,
 }
 
+/// The record that a worker has left in `state_file` in this boot, of any kind of volume.
+pub fn left_behind(state_file: &Path) -> Result<Option<Record>, VolumeError> {
+    Ok(Notes::of_this_boot(state_file)?.map(|(_, notes)| notes.record))
+}
+
 impl Notes {
     /// `None` if they are damaged.
     pub fn read(file: &StateFile) -> Option<Self> {

@@ -37,6 +37,8 @@ pub(super) struct Market {
     /// How many need a copy that no donor has room for.
     pub(super) homeless: u64,
     pub(super) is_at_rest: bool,
+    /// Whether there is some room for growth, but not enough.
+    pub(super) is_too_small: bool,
 }
 
 /// A slab that lacks a sound copy.

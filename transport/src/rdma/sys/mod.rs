@@ -1,4 +1,4 @@
-//! Types that own verbs and connection manager resources. All of RDMA's `unsafe` is below here.
+//! Types that own verbs and connection manager resources. Only posting is `unsafe` to call.
 //!
 //! Each resource keeps alive those that it was made from, so they are destroyed in the right order.
 //! libibverbs and librdmacm may be called from any thread, which is why the types are `Send`.

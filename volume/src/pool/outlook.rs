@@ -1,0 +1,110 @@
+//! Works out whether the pool could do without some of its donors.
+
+use std::collections::BTreeMap;
+
+use swapmeet_protocol::{Duty, Identity, Incarnation, Kind, Layout, Name, Record, SlabCopy};
+
+use super::Pool;
+
+/// What it would mean to do without some donors.
+#[derive(Debug, Default)]
+pub struct Outlook {
+    /// What they hold.
+    pub held_bytes: u64,
+    /// How much of that the other donors have no room for.
+    pub shortfall_bytes: u64,
+    /// The volumes that they have any of.
+    pub volumes: Vec<Stake>,
+    /// Those of them that do not answer, and so may hold more than is known.
+    pub silent: Vec<Name>,
+    /// Those of them that have not been told to drain, or have since been told to lend.
+    pub lending: Vec<Name>,
+}
+
+/// One volume's part in an [`Outlook`].
+#[derive(Debug)]
+pub struct Stake {
+    /// Its name.
+    pub name: Name,
+    /// Whether nobody serves it, and so nobody moves it.
+    pub is_detached: bool,
+    /// The size of its slabs that have no current copy on another donor that answers.
+    pub at_risk_bytes: u64,
+}
+
+impl Pool {
+    /// What it would mean to do without `leaving`.
+    pub async fn without(&mut self, leaving: &[Identity]) -> Outlook {
+        let donors = self
+            .present
+            .iter()
+            .map(|it| &it.session.donor)
+            .filter(|it| !self.is_gone(&it.identity));
+        let (going, staying): (Vec<_>, Vec<_>) =
+            donors.partition(|it| leaving.contains(&it.identity));
+        let silent = leaving.iter().filter(|it| self.place_of(it).is_none() && !self.is_gone(it));
+        let lending = going.iter().filter(|it| it.duty == Duty::Lending);
+        let mut outlook = Outlook {
+            held_bytes: going.iter().map(|it| it.held_bytes).sum(),
+            silent: silent.map(|it| it.name.clone()).collect(),
+            lending: lending.map(|it| it.identity.name.clone()).collect(),
+            ..Outlook::default()
+        };
+        let mut rooms = BTreeMap::from_iter(
+            staying
+                .iter()
+                .map(|it| (it.identity.incarnation, (it.free_bytes, it.identity.zone.clone()))),
+        );
+        for record in self.records().await {
+            outlook.add(&record, leaving, &mut rooms);
+        }
+        outlook
+    }
+}
+
+impl Outlook {
+    /// Gives each copy that must move to the roomiest donor that could take it, as a borrower would.
+    fn add(
+        &mut self,
+        record: &Record,
+        leaving: &[Identity],
+        rooms: &mut BTreeMap<Incarnation, (u64, Name)>,
+    ) {
+        let Layout::Mirrored { slab_bytes, copies: wanted } = record.layout;
+        let own_zone =
+            record.host.as_ref().filter(|_| record.kind == Kind::Swap).map(|host| &host.name);
+        let mut stake = None;
+        for copies in &record.slabs {
+            let donor = |copy: &SlabCopy| &record.donors[usize::from(copy.donor)];
+            let (going, staying): (Vec<&SlabCopy>, Vec<_>) =
+                copies.iter().partition(|it| leaving.contains(donor(it)));
+            if going.is_empty() {
+                continue;
+            }
+            let (name, is_detached) = (record.name.clone(), record.host.is_none());
+            let stake = stake.get_or_insert(Stake { name, is_detached, at_risk_bytes: 0 });
+            let staying =
+                staying.into_iter().filter(|it| rooms.contains_key(&donor(it).incarnation));
+            if !staying.clone().any(|copy| copy.is_current) {
+                stake.at_risk_bytes += slab_bytes;
+            }
+            let mut holders: Vec<_> = staying.map(|copy| donor(copy).incarnation).collect();
+            for _ in holders.len()..wanted.into() {
+                let others = rooms
+                    .iter_mut()
+                    .filter(|(it, (_, zone))| !holders.contains(it) && Some(zone) != own_zone);
+                match others
+                    .max_by_key(|(_, (room, _))| *room)
+                    .filter(|(_, (room, _))| *room >= slab_bytes)
+                {
+                    Some((&donor, (room, _))) => {
+                        *room -= slab_bytes;
+                        holders.push(donor);
+                    }
+                    None => self.shortfall_bytes += slab_bytes,
+                }
+            }
+        }
+        self.volumes.extend(stake);
+    }
+}
