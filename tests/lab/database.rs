@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use swapmeet_lab::{Guest, Lab, PATIENCE, Plan, Pool, Swap, wait_until};
+use swapmeet_lab::{Guest, Lab, PATIENCE, Plan, Pool, Served, wait_until};
 use swapmeet_tests::{check, in_lab};
 
 use crate::observe::{Pages, expect_io_error, expect_no_failed_request, pages_held};
@@ -86,7 +86,7 @@ echo 'host all all 192.0.2.0/24 trust' >>/srv/pg/data/pg_hba.conf";
     follow(&first, &["mount -t tmpfs tmpfs /srv", set_up, settings, start, tablespace, &fill])?;
 
     let mut bench = start_clients(client, borrower)?;
-    let committed = |volume: &Swap, client| -> Result<u64> {
+    let committed = |volume: &Served, client| -> Result<u64> {
         let query = format!("SELECT count(*) FROM pgbench_history WHERE filler = '{client}'");
         Ok(follow(volume, &[&format!("{AS_POSTGRES} psql -Atc \"{query}\"")])?.trim().parse()?)
     };
@@ -122,7 +122,7 @@ echo 'host all all 192.0.2.0/24 trust' >>/srv/pg/data/pg_hba.conf";
 }
 
 /// Runs `steps` where `volume` is served.
-fn follow(volume: &Swap, steps: &[&str]) -> Result<String> {
+fn follow(volume: &Served, steps: &[&str]) -> Result<String> {
     volume.borrower.run(&format!("{PRELUDE}; DEVICE={}\n{}", volume.device, steps.join("\n")))
 }
 

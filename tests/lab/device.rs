@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use swapmeet_lab::{Lab, MIB, PAGE, Plan, Pool, Signal, State, Swap, wait_until};
+use swapmeet_lab::{Lab, MIB, PAGE, Plan, Pool, Served, Signal, State, wait_until};
 use swapmeet_tests::{check, in_lab};
 
 use crate::observe::{Pages, SLAB_PAGES, ZEROS, is_swapping_to, threads};
@@ -31,7 +31,7 @@ fn the_device_keeps_what_is_written_without_the_donors_cpu() -> Result<()> {
     })
 }
 
-fn it_is_described_as_asked_for(swap: &Swap) -> Result<()> {
+fn it_is_described_as_asked_for(swap: &Served) -> Result<()> {
     let status = swap.status()?;
     assert_eq!((&status.device, status.state), (&swap.device, State::Healthy));
     assert_eq!((status.size_bytes, status.copies, status.held_bytes), (64 * MIB, 2, 128 * MIB));
@@ -45,14 +45,14 @@ fn it_is_described_as_asked_for(swap: &Swap) -> Result<()> {
     Ok(())
 }
 
-fn unwritten_pages_read_as_zeros(swap: &Swap) -> Result<()> {
+fn unwritten_pages_read_as_zeros(swap: &Served) -> Result<()> {
     // Page 0 holds the swap header.
     swap.write(100..101, 1)?;
     swap.verify(1..100, ZEROS)?;
     swap.verify(101..4 * SLAB_PAGES, ZEROS)
 }
 
-fn requests_may_cross_slabs(swap: &Swap) -> Result<()> {
+fn requests_may_cross_slabs(swap: &Served) -> Result<()> {
     // Neighbouring slabs are not all on the same donors, so try several borders.
     let pages = SLAB_PAGES - 3..4 * SLAB_PAGES + 3;
     swap.borrower.run(&format!(
@@ -63,7 +63,7 @@ fn requests_may_cross_slabs(swap: &Swap) -> Result<()> {
     swap.verify(pages.end..pages.end + 8, ZEROS)
 }
 
-fn discarded_and_zeroed_pages_read_as_zeros(swap: &Swap) -> Result<()> {
+fn discarded_and_zeroed_pages_read_as_zeros(swap: &Served) -> Result<()> {
     // Without this the kernel would write the zeros itself.
     let limit = swap.borrower.run(&format!("cat {}/queue/write_zeroes_max_bytes", sysfs(swap)))?;
     assert_ne!(limit, "0\n");
@@ -82,13 +82,13 @@ fn discarded_and_zeroed_pages_read_as_zeros(swap: &Swap) -> Result<()> {
     Ok(())
 }
 
-fn a_flush_succeeds(swap: &Swap) -> Result<()> {
+fn a_flush_succeeds(swap: &Served) -> Result<()> {
     swap.write(200..210, 5)?;
     swap.borrower.run(&format!("sync {}", swap.device))?;
     swap.verify(200..210, 5)
 }
 
-fn fio_verifies_mixed_sizes_and_trims_on_every_queue(swap: &Swap) -> Result<()> {
+fn fio_verifies_mixed_sizes_and_trims_on_every_queue(swap: &Served) -> Result<()> {
     let discards = format!("awk '{{ print $12 }}' {}/stat", sysfs(swap));
     let discards_before = swap.borrower.run(&discards)?;
     // Each CPU has its own queue. A trimwrite job trims each block just before it writes it, so a
@@ -109,7 +109,7 @@ fn fio_verifies_mixed_sizes_and_trims_on_every_queue(swap: &Swap) -> Result<()> 
 }
 
 fn io_completes_with_every_memserver_stopped(
-    (lab, pool, swap): (&Lab, &Pool, &Swap),
+    (lab, pool, swap): (&Lab, &Pool, &Served),
 ) -> Result<()> {
     for (donor, memserver) in lab.donors().iter().zip(&pool.memservers) {
         memserver.signal(Signal::STOP)?;
@@ -122,7 +122,7 @@ fn io_completes_with_every_memserver_stopped(
     pool.memservers.iter().try_for_each(|memserver| memserver.signal(Signal::CONT))
 }
 
-fn mkswap_and_swapon_work_by_hand(swap: &Swap) -> Result<()> {
+fn mkswap_and_swapon_work_by_hand(swap: &Served) -> Result<()> {
     swap.borrower.run(&format!("mkswap {0}; swapon --discard {0}", swap.device))?;
     assert!(is_swapping_to(swap.borrower, &swap.device)?);
     swap.borrower.run("lab-guest workload 16 --limit-mib 8")?;
@@ -130,7 +130,7 @@ fn mkswap_and_swapon_work_by_hand(swap: &Swap) -> Result<()> {
     Ok(())
 }
 
-fn sysfs(swap: &Swap) -> String {
+fn sysfs(swap: &Served) -> String {
     swap.device.replace("/dev/", "/sys/block/")
 }
 

@@ -75,14 +75,20 @@ fn swap_survives_a_killed_worker_a_killed_parent_and_an_upgrade(
     all_do(&[borrower, donor], &format!("cd /root; {}", block(OPERATING, "dpkg -i")?))?;
     assert_eq!(status(borrower, "swap")?.worker_pid, worker);
     assert!(donor.attempt("dpkg --remove swapmeet")?.stderr.contains("in use"));
-    for victim in [worker.to_string(), before.0.clone()] {
-        assert_eq!((parent()?, memserver()?), before);
+    let kill_the_worker = || {
         let worker = status(borrower, "swap")?.worker_pid;
-        borrower.run(&format!("kill -9 {victim}"))?;
+        borrower.run(&format!("kill -9 {worker}"))?;
         wait_until("there is a new worker", || {
             Ok(status(borrower, "swap").is_ok_and(|it| it.worker_pid != worker))
-        })?;
-    }
+        })
+    };
+    kill_the_worker()?;
+    assert_eq!((parent()?, memserver()?), before);
+
+    let worker = status(borrower, "swap")?.worker_pid;
+    borrower.run(&format!("kill -9 {}; sleep 3", before.0))?;
+    assert_eq!(status(borrower, "swap")?.worker_pid, worker, "it goes on without its parent");
+    kill_the_worker()?;
     borrower.run("touch /run/go")?;
     workload.succeed()?;
     expect_no_failed_request(borrower)
@@ -114,6 +120,8 @@ fn with_swap_full_the_borrower_shuts_down_cleanly(
     assert!(mib("SwapFree")? < mib("SwapTotal")? / 10);
     let refusal = borrower.attempt("swapmeet detach swap")?;
     assert!(refusal.exit == Exit::Code(1) && refusal.stderr.contains("free some memory"));
+    // A worker that has lost its parent must be stopped as gently.
+    borrower.run("kill -9 $(systemctl show --value -p MainPID swapmeet-volume@db)")?;
     borrower.shut_down()?;
     let pool: PoolStatus = serde_json::from_str(&donor.run("swapmeet pool --json")?)?;
     let left = Vec::from_iter(pool.volumes.iter().map(|it| (&*it.name, it.host.is_some())));
@@ -155,7 +163,7 @@ fn status(borrower: &Guest, name: &str) -> Result<Status> {
 fn all_do(guests: &[&Guest], script: &str) -> Result<()> {
     std::thread::scope(|scope| {
         let runs = Vec::from_iter(guests.iter().map(|guest| scope.spawn(|| guest.run(script))));
-        runs.into_iter().try_for_each(|run| run.join().unwrap().map(drop))
+        runs.into_iter().try_for_each(|run| run.join().expect("it has panicked").map(drop))
     })
 }
 

@@ -1,7 +1,7 @@
 //! Memory goes to whoever needs it most, on real kernels and while every page verifies.
 
 use anyhow::{Context, Result};
-use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, PoolDonor, PoolStatus, State, Swap, wait_until};
+use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, PoolDonor, PoolStatus, Served, State, wait_until};
 use swapmeet_tests::{check, in_lab};
 
 use crate::observe::{Pages, expect_no_failed_request, vmstat};
@@ -117,7 +117,7 @@ fn a_cache_keeps_the_sectors_and_flushes_of_its_origin((lab, pool): (&Lab, &Pool
 fn two_borrowers_get_their_peaks_in_turn((lab, pool): (&Lab, &Pool)) -> Result<()> {
     let start = |guest| pool.swap_on(guest, "--size 48M --max 120M");
     let swaps = [start(lab.borrower())?, start(&lab.donors()[2])?];
-    let peak_bytes = |swap: &Swap| -> Result<u64> {
+    let peak_bytes = |swap: &Served| -> Result<u64> {
         let mut job = swap
             .borrower
             .spawn("lab-guest workload 100 --limit-mib 12 --fill-seconds 30 --rewrites 0 --wait-for /run/go")?;
@@ -132,7 +132,7 @@ fn two_borrowers_get_their_peaks_in_turn((lab, pool): (&Lab, &Pool)) -> Result<(
         Ok(offered_bytes - free_bytes)
     };
     assert!(peak_bytes(&swaps[0])? + peak_bytes(&swaps[1])? > LEND_MIB * MIB);
-    swaps.into_iter().try_for_each(Swap::detach)
+    swaps.into_iter().try_for_each(Served::detach)
 }
 
 fn listing(lab: &Lab, pool: &Pool, donor: &Guest) -> Result<PoolDonor> {

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use swapmeet_lab::{Exit, Guest, Lab, MIB, PAGE, PATIENCE, Pool, Process, Swap, wait_until};
+use swapmeet_lab::{Exit, Guest, Lab, MIB, PAGE, PATIENCE, Pool, Process, Served, wait_until};
 
 /// Twice what it takes to notice a silent donor, so a wrong answer has had its chance.
 pub(crate) const LONG_SILENCE: Duration = Duration::from_secs(10);
@@ -31,7 +31,7 @@ pub(crate) trait Pages<'lab> {
     }
 }
 
-impl<'lab> Pages<'lab> for Swap<'lab> {
+impl<'lab> Pages<'lab> for Served<'lab> {
     fn start(&self, verb: &str, pages: Range<u64>, version: u64) -> Result<Process<'lab>> {
         self.borrower.spawn(&format!("lab-guest {verb} {} {pages:?} {version}", self.device))
     }

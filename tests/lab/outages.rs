@@ -1,7 +1,7 @@
 //! Donors go silent, come back or restart. I/O waits, or fails once the loss is certain.
 
 use anyhow::Result;
-use swapmeet_lab::{Guest, Lab, Plan, Pool, State, Swap, wait_until};
+use swapmeet_lab::{Guest, Lab, Plan, Pool, Served, State, wait_until};
 use swapmeet_tests::{check, in_lab};
 
 use crate::observe::{Pages, SLAB_PAGES, expect_io_error, expect_waiting, pages_held};
@@ -33,7 +33,7 @@ fn a_donor_that_restarts_with_the_only_copy_fails_the_volume() -> Result<()> {
     })
 }
 
-fn io_waits_out_a_cut_of_every_link((lab, _, swap): (&Lab, &Pool, &Swap)) -> Result<()> {
+fn io_waits_out_a_cut_of_every_link((lab, _, swap): (&Lab, &Pool, &Served)) -> Result<()> {
     swap.write(0..64, 1)?;
     lab.borrower().cut_link();
     swap.wait_for(State::Waiting)?;
@@ -45,7 +45,9 @@ fn io_waits_out_a_cut_of_every_link((lab, _, swap): (&Lab, &Pool, &Swap)) -> Res
     swap.wait_for(State::Healthy)
 }
 
-fn a_copy_that_missed_a_write_is_never_read((lab, pool, swap): (&Lab, &Pool, &Swap)) -> Result<()> {
+fn a_copy_that_missed_a_write_is_never_read(
+    (lab, pool, swap): (&Lab, &Pool, &Served),
+) -> Result<()> {
     let [stale, current] = [&lab.donors()[0], &lab.donors()[1]];
     let pages = 0..2 * SLAB_PAGES;
     swap.write(pages.clone(), 2)?;
@@ -73,7 +75,7 @@ fn a_copy_that_missed_a_write_is_never_read((lab, pool, swap): (&Lab, &Pool, &Sw
     swap.wait_for(State::Healthy)
 }
 
-fn wait_until_reachable(swap: &Swap, guest: &Guest) -> Result<()> {
+fn wait_until_reachable(swap: &Served, guest: &Guest) -> Result<()> {
     wait_until(&format!("{} is reachable", guest.name()), || {
         Ok(swap.status()?.donors.iter().any(|donor| donor.name == guest.name() && donor.reachable))
     })

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use swapmeet_lab::{
-    Guest, Lab, MIB, PATIENCE, Plan, Pool, Process, Signal, State, Swap, wait_until,
+    Guest, Lab, MIB, PATIENCE, Plan, Pool, Process, Served, Signal, State, wait_until,
 };
 use swapmeet_tests::{check, in_lab};
 
@@ -20,7 +20,7 @@ const LONG_OUTAGE: Duration = Duration::from_secs(60);
 struct Setting<'lab> {
     lab: &'lab Lab,
     pool: Pool<'lab>,
-    swap: Swap<'lab>,
+    swap: Served<'lab>,
     /// It verifies and rewrites its pages, over and over.
     workload: Process<'lab>,
 }
@@ -231,7 +231,7 @@ fn swap_whose_lease_has_run_out_is_taken_when_it_is_needed(
     wait_until("there is room", || Ok(lab.borrower().run(&create).is_ok()))
 }
 
-fn kill_both(swap: &mut Swap) -> Result<()> {
+fn kill_both(swap: &mut Served) -> Result<()> {
     swap.borrower.run(&format!("kill -9 {} {}", swap.daemon.pid(), swap.status()?.worker_pid))?;
     swap.daemon.wait(PATIENCE).map(drop)
 }

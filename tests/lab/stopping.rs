@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use swapmeet_lab::{
-    Exit, Lab, MIB, PATIENCE, Plan, Pool, Process, Signal, State, Swap, wait_until,
+    Exit, Lab, MIB, PATIENCE, Plan, Pool, Process, Served, Signal, State, wait_until,
 };
 use swapmeet_tests::{check, in_lab};
 
@@ -132,7 +132,7 @@ fn expect_nothing_left(lab: &Lab, pool: &Pool) -> Result<()> {
 struct Parked<'lab>(Process<'lab>);
 
 impl<'lab> Parked<'lab> {
-    fn start(swap: &Swap<'lab>) -> Result<Self> {
+    fn start(swap: &Served<'lab>) -> Result<Self> {
         let borrower = swap.borrower;
         let mut workload = borrower
             .spawn("lab-guest workload 12 --limit-mib 6 --rewrites 0 --wait-for /run/go")?;

@@ -1,7 +1,7 @@
 //! The main job: a borrower with no disk and default sysctls swaps to its donors.
 
 use anyhow::Result;
-use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, Process, State, Swap, daemon_memory_bound};
+use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, Process, Served, State, daemon_memory_bound};
 use swapmeet_tests::{check, in_lab};
 
 use crate::observe::{expect_no_failed_request, major_faults, mib_swapped_in, threads};
@@ -36,7 +36,9 @@ fn a_workload_of_twice_the_ram_verifies_and_the_daemon_stays_out_of_swap() -> Re
     })
 }
 
-fn twice_the_ram_verifies_with_a_donor_killed_in_mid_run((lab, swap): (&Lab, &Swap)) -> Result<()> {
+fn twice_the_ram_verifies_with_a_donor_killed_in_mid_run(
+    (lab, swap): (&Lab, &Served),
+) -> Result<()> {
     let victim = &lab.donors()[1];
     assert!(swap.status()?.donors.iter().any(|it| it.name == victim.name() && it.held_bytes > 0));
     let mut workload = overload(lab.borrower(), twice_the_ram_mib(lab.borrower())?)?;
@@ -52,14 +54,14 @@ fn twice_the_ram_verifies_with_a_donor_killed_in_mid_run((lab, swap): (&Lab, &Sw
     Ok(())
 }
 
-fn twice_a_cgroups_limit_verifies(swap: &Swap) -> Result<()> {
+fn twice_a_cgroups_limit_verifies(swap: &Served) -> Result<()> {
     let before = mib_swapped_in(swap.borrower)?;
     swap.borrower.run("lab-guest workload 32 --limit-mib 16")?;
     assert!(mib_swapped_in(swap.borrower)? >= before + 16);
     Ok(())
 }
 
-fn twice_the_ram_verifies(swap: &Swap) -> Result<()> {
+fn twice_the_ram_verifies(swap: &Served) -> Result<()> {
     let workload_mib = twice_the_ram_mib(swap.borrower)?;
     let before = mib_swapped_in(swap.borrower)?;
     overload(swap.borrower, workload_mib)?.succeed()?;
@@ -67,7 +69,7 @@ fn twice_the_ram_verifies(swap: &Swap) -> Result<()> {
     Ok(())
 }
 
-fn every_thread_is_safe_to_swap_through(swap: &Swap) -> Result<()> {
+fn every_thread_is_safe_to_swap_through(swap: &Served) -> Result<()> {
     let pid = swap.status()?.worker_pid;
     let threads = threads(swap.borrower, pid)?;
     let queues = threads.iter().filter(|thread| thread.name.starts_with("queue-"));
@@ -81,19 +83,19 @@ fn every_thread_is_safe_to_swap_through(swap: &Swap) -> Result<()> {
     Ok(())
 }
 
-fn the_daemon_stays_within_its_memory_bound(swap: &Swap) -> Result<()> {
+fn the_daemon_stays_within_its_memory_bound(swap: &Served) -> Result<()> {
     let peak = swap.daemon_memory("VmHWM")?;
     let bound = daemon_memory_bound(QUEUES, VOLUME_MIB * MIB);
     assert!(peak <= bound, "{peak} bytes are more than {bound}");
     Ok(())
 }
 
-fn the_queue_threads_never_allocated(swap: &Swap) -> Result<()> {
+fn the_queue_threads_never_allocated(swap: &Served) -> Result<()> {
     assert_eq!(swap.status()?.queue_allocations, 0);
     Ok(())
 }
 
-fn start_swap(lab: &Lab) -> Result<Swap<'_>> {
+fn start_swap(lab: &Lab) -> Result<Served<'_>> {
     // There is no room for repair, so the volume stays as a death leaves it.
     Pool::start(lab, 2 * VOLUME_MIB / 3 + 2)?
         .swap(&format!("--size {VOLUME_MIB}M --queues {QUEUES}"))

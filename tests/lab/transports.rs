@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use swapmeet_host::Transport;
-use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, Swap};
+use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, Served};
 use swapmeet_tests::{check, conformance, in_lab};
 
 use crate::observe::{Pages, expect_no_failed_request, major_faults, mib_swapped_in};
@@ -112,7 +112,7 @@ fn under_dm_crypt((lab, pool): (&Lab, &Pool)) -> Result<()> {
 }
 
 /// Overloads the borrower, whose daemon must neither fault nor allocate on its queues.
-fn endure(swap: &Swap) -> Result<()> {
+fn endure(swap: &Served) -> Result<()> {
     let faults = major_faults(swap.borrower, swap.status()?.worker_pid)?;
     overload(swap.borrower)?;
     assert_eq!(major_faults(swap.borrower, swap.status()?.worker_pid)?, faults);
@@ -128,7 +128,7 @@ fn overload(guest: &Guest) -> Result<()> {
     Ok(())
 }
 
-fn transports(swap: &Swap) -> Result<Vec<String>> {
+fn transports(swap: &Served) -> Result<Vec<String>> {
     let donors = swap.status()?.donors;
     let mut ways: Vec<_> =
         donors.iter().map(|it| format!("{} {}", it.name, it.transport)).collect();

@@ -14,7 +14,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let identity = Identity { zone: name.clone(), name, address, incarnation: OWN };
     let mut membership = Membership::new(identity, &Key::NONE);
     membership.handle_datagram(bytes, now);
-    assert!(membership.poll_datagram().is_none() && membership.members().len() == 1);
+    assert!(membership.poll_datagram(now).is_none() && membership.members().len() == 1);
 
     let sealed = Seal::new(&Key::NONE, Incarnation([1; 16])).close(OWN, bytes);
     membership.handle_datagram(&sealed, now);

@@ -1,7 +1,7 @@
 //! Runs swapmeet on a stock kernel, with a borrower and its donors as separate QEMU guests.
 //!
 //! [`Lab::run`] boots the guests and judges the run. A [`Guest`] runs commands, and can be killed
-//! or cut off. [`Pool`] and [`Swap`] drive the product as a user would. What needs no kernel
+//! or cut off. [`Pool`] and [`Served`] drive the product as a user would. What needs no kernel
 //! of its own runs in a [`local`] pool.
 
 #![forbid(unsafe_code)]
@@ -27,7 +27,7 @@ pub use guest::Guest;
 pub use json::{DonorStatus, PoolDonor, PoolStatus, PoolVolume, State, Status};
 pub use lab::{Lab, Plan};
 pub use process::{Output, PATIENCE, Process, wait_until};
-pub use product::{Pool, Swap, daemon_memory_bound};
+pub use product::{Pool, Served, daemon_memory_bound};
 pub use rustix::process::Signal;
 pub use tool::text_of;
 pub use wire::Exit;

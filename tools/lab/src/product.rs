@@ -81,22 +81,22 @@ impl<'lab> Pool<'lab> {
     }
 
     /// Gives the borrower swap in this pool.
-    pub fn swap(&self, options: &str) -> Result<Swap<'lab>> {
+    pub fn swap(&self, options: &str) -> Result<Served<'lab>> {
         self.swap_on(self.lab.borrower(), options)
     }
 
     /// Gives any guest swap in this pool.
-    pub fn swap_on(&self, guest: &'lab Guest, options: &str) -> Result<Swap<'lab>> {
+    pub fn swap_on(&self, guest: &'lab Guest, options: &str) -> Result<Served<'lab>> {
         self.serve(guest, "swap", &format!("swap {options}"))
     }
 
     /// Serves a named volume as a block device.
-    pub fn attach(&self, guest: &'lab Guest, name: &'static str) -> Result<Swap<'lab>> {
+    pub fn attach(&self, guest: &'lab Guest, name: &'static str) -> Result<Served<'lab>> {
         self.serve(guest, name, &format!("attach {name}"))
     }
 
     /// As [`Pool::swap`], but with the kernel's swapping turned off, so the device is free for I/O.
-    pub fn raw_device(&self, options: &str) -> Result<Swap<'lab>> {
+    pub fn raw_device(&self, options: &str) -> Result<Served<'lab>> {
         let swap = self.swap(options)?;
         swap.borrower.run(&format!("swapoff {}", swap.device))?;
         Ok(swap)
@@ -108,10 +108,10 @@ impl<'lab> Pool<'lab> {
         borrower: &'lab Guest,
         name: &'static str,
         words: &str,
-    ) -> Result<Swap<'lab>> {
+    ) -> Result<Served<'lab>> {
         let mut daemon = borrower.spawn(&self.command(words))?;
         let device = daemon.line_with("/dev/ublkb")?;
-        Ok(Swap { borrower, name, daemon, device })
+        Ok(Served { borrower, name, daemon, device })
     }
 
     fn spawn(&self, donor: usize) -> Result<Process<'lab>> {
@@ -127,7 +127,7 @@ impl<'lab> Pool<'lab> {
 }
 
 /// A volume, and the daemon that serves it.
-pub struct Swap<'lab> {
+pub struct Served<'lab> {
     /// Where it is served.
     pub borrower: &'lab Guest,
     name: &'static str,
@@ -137,7 +137,7 @@ pub struct Swap<'lab> {
     pub device: String,
 }
 
-impl Swap<'_> {
+impl Served<'_> {
     /// What `swapmeet status` says.
     pub fn status(&self) -> Result<Status> {
         let json = self.borrower.run(&format!("swapmeet status {} --json", self.name))?;

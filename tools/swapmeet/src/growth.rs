@@ -50,15 +50,17 @@ impl<'a> Growth<'a> {
         let used = swap_area::usage(self.device.into(), self.is_clear.len()).await?;
         let change = self.areas.decide(&used, Instant::now());
         let wanted = if let Some(Change::Grow(area, _)) = change { Some(area) } else { None };
+        // An area that cannot be given back must not keep another from being added.
+        let mut given_back = Ok(());
         for area in (1..used.len()).filter(|&it| Some(it) != wanted) {
             if used[area].is_none() && !self.is_clear[area] || change == Some(Change::Shrink(area))
             {
-                self.give_back(area).await?;
+                given_back = given_back.and(self.give_back(area).await);
             }
         }
         let Some(Change::Grow(area, bid)) = change else {
             self.complaint = None;
-            return Ok(POLL_INTERVAL);
+            return given_back.map(|()| POLL_INTERVAL);
         };
         let Partition { bytes, .. } = self.partition(area);
         self.is_clear[area] = false;

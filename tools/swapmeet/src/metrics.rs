@@ -1,5 +1,6 @@
 //! What a volume's parent tells Prometheus. It asks its worker, and so outlasts that.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use swapmeet_host::metrics::Page;
@@ -14,18 +15,22 @@ use crate::socket;
 const DEADLINE: Duration = Duration::from_secs(2);
 
 /// Asks one worker one thing at a time.
-pub(crate) struct Scraper(Mutex<(RunDir, Name)>);
+pub(crate) struct Scraper {
+    name: Name,
+    run_dir: Arc<Mutex<RunDir>>,
+}
 
 impl Scraper {
     pub(crate) fn new(run_dir: RunDir, name: Name) -> Self {
-        Self(Mutex::new((run_dir, name)))
+        Self { name, run_dir: Arc::new(Mutex::new(run_dir)) }
     }
 
     pub(crate) async fn page(&self) -> Page {
-        let (turn, mut page) = (self.0.lock().await, Page::default());
-        let (run_dir, name) = turn.clone();
+        // The question keeps the lock, since it goes on even if its scraper hangs up.
+        let (run_dir, name) = (self.run_dir.clone().lock_owned().await, self.name.clone());
+        let mut page = Page::default();
         let report = spawn_blocking(move || socket::report(&run_dir, &name, DEADLINE)).await;
-        let (report, volume) = (report.ok().and_then(Result::ok).flatten(), turn.1.as_str());
+        let (report, volume) = (report.ok().and_then(Result::ok).flatten(), self.name.as_str());
         let is_up = report.is_some().into();
         page.add(("swapmeet_up", "Whether its worker answers."), &[("volume", volume)], is_up);
         report.into_iter().for_each(|report| describe(&mut page, volume, &report.status));

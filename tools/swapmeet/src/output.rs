@@ -1,4 +1,4 @@
-//! Tables and progress bars for people, and JSON for scripts.
+//! What commands print: lines, tables and progress bars.
 
 use std::io::{self, Write};
 use std::mem;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::fs::{self, File};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::process::CommandExt;
@@ -66,7 +66,7 @@ pub(crate) async fn turn_on(
 /// Brings a partition's pages back and deletes it. Returns whether it was there.
 pub(crate) async fn remove(device: PathBuf, partition: Partition) -> anyhow::Result<bool> {
     let path = node(&device, partition.number);
-    let exists = spawn_blocking(move || path.exists()).await?;
+    let exists = spawn_blocking(move || exists(&path)).await??;
     if exists { delegate(Order::Remove(device, partition)).await.map(|()| true) } else { Ok(false) }
 }
 
@@ -105,7 +105,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     match serde_json::from_str(&args.order)? {
         Order::TurnOn(device, None, priority) => swap_to(&device, priority),
         Order::TurnOn(device, Some(Partition { number, bytes }), priority) => {
-            if !node(&device, number).exists() {
+            if !exists(&node(&device, number))? {
                 let [start, sectors] =
                     [bytes.start, bytes.end - bytes.start].map(|it| it / SECTOR_BYTES);
                 util_linux(
@@ -172,12 +172,19 @@ fn areas() -> anyhow::Result<BTreeMap<u64, Usage>> {
     let areas = fs::read_to_string("/proc/swaps").context("cannot list the swap areas")?;
     let parse = |line: &str| {
         let mut words = line.split_whitespace();
-        let number = number(Path::new(words.next()?))?;
+        // One that was turned on in another mount namespace is listed without its `/dev`.
+        let path = Path::new(words.next()?);
+        let number = number(path).or_else(|| number(&Path::new("/dev").join(path.file_name()?)))?;
         let mut figures = words.skip(1).map(|kib| Some(kib.parse::<u64>().ok()? << 10));
         let (bytes, used_bytes) = (figures.next()??, figures.next()??);
         Some((number, Usage { used_bytes, free_bytes: bytes.saturating_sub(used_bytes) }))
     };
     Ok(areas.lines().skip(1).filter_map(parse).collect())
+}
+
+/// Asks the kernel, since a partition may be in use even if its node has been removed.
+fn exists(partition: &Path) -> io::Result<bool> {
+    Path::new("/sys/class/block").join(partition.file_name().unwrap_or_default()).try_exists()
 }
 
 fn number(device: &Path) -> Option<u64> {

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::ensure;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use swapmeet_host::{PoolFlags, parse_size};
 use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
 use swapmeet_protocol::{Bytes, Kind, Name};
 use swapmeet_ublk_target as ublk;
-use swapmeet_volume::{Appetite, Cache, Origin, VolumeError};
+use swapmeet_volume::{Appetite, Cache, Origin, VolumeError, left_behind};
 use tokio::time::{Instant, sleep};
 
 use crate::flags::{self, ServeFlags};
@@ -25,7 +26,7 @@ pub(crate) struct Args {
     name: Name,
 
     /// The file or block device to serve. Nothing else may use it meanwhile
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", value_parser = PathBufValueParser::new().try_map(check_origin))]
     origin: PathBuf,
 
     /// The most pool RAM to hold [default: the origin's size]
@@ -59,7 +60,7 @@ pub(crate) fn run(
             nbd.is_some() || size_bytes.is_multiple_of(origin.block_bytes.into()),
             "{path:?} ends in the middle of a sector, so it cannot be a block device. Use --nbd"
         );
-        let id = match Cache::left_behind(&serve.run_dir.state_file(name))? {
+        let id = match left_behind(&serve.run_dir.state_file(name))? {
             Some(left) if left.kind == Kind::Cache && origin.is_behind(left.volume) => left.volume,
             Some(left) if left.kind != Kind::Cache || ublk::is_waiting(left.volume) => {
                 return Err(VolumeError::Uncleared(name.clone()).into());
@@ -81,8 +82,24 @@ pub(crate) fn run(
     })
 }
 
+/// The cache has its origin's content, so udev may point a link that goes by that at either.
+fn check_origin(path: PathBuf) -> anyhow::Result<PathBuf> {
+    ensure!(
+        !["/dev/disk/by-label", "/dev/disk/by-uuid"].iter().any(|dir| path.starts_with(dir)),
+        "the cache would have the same label and UUID. Use a link in /dev/disk/by-id or by-path"
+    );
+    Ok(path)
+}
+
 fn parse_max(text: &str) -> anyhow::Result<u64> {
     let bytes = parse_size(text)?;
     ensure!(bytes >= CACHE_SLAB_BYTES, "a cache holds at least {}", Bytes(CACHE_SLAB_BYTES));
     Ok(bytes)
+}
+
+#[cfg(test)]
+#[test]
+fn an_origin_is_not_named_by_its_content() {
+    assert!(check_origin("/dev/disk/by-label/slow".into()).is_err());
+    assert!(check_origin("/dev/disk/by-id/slow".into()).is_ok());
 }

@@ -4,7 +4,7 @@ use anyhow::bail;
 use swapmeet_host::key_file::KeyFile;
 use swapmeet_protocol::{Kind, Name};
 use swapmeet_ublk_target::{self as ublk, Prepared};
-use swapmeet_volume::{Access, Appetite, Cache, Serving, Volume};
+use swapmeet_volume::{Access, Appetite, Cache, Serving, Volume, left_behind};
 
 use crate::daemon::{Daemon, Ears};
 use crate::front::Site;
@@ -47,7 +47,7 @@ async fn bury(Args { name, key_file, run_dir, .. }: &Args) -> anyhow::Result<()>
     let access = Access::new(Vec::new(), key_file.load()?, None);
     let serving =
         Serving { state_file: Some(run_dir.state_file(name)), ..crate::flags::unattended() };
-    let (volume, queues) = match Cache::left_behind(&run_dir.state_file(name))? {
+    let (volume, queues) = match left_behind(&run_dir.state_file(name))? {
         Some(record) if record.kind == Kind::Cache => {
             let appetite = Appetite { max_bytes: Some(0), miss_cost: None };
             let (cache, queues) = Cache::start(access, record, None, appetite, serving)?;

@@ -59,14 +59,11 @@ pub(crate) fn ask_all(
 ) -> anyhow::Result<Vec<Report>> {
     let unreadable = || format!("use sudo, because {:?} cannot be read", run_dir.path());
     let names = run_dir.names().with_context(unreadable)?;
-    let report = |name| {
-        let report = socket::report(run_dir, name, DEADLINE).transpose();
-        if report.is_none() && run_dir.state_file(name).exists() {
-            warn(socket::not_served(run_dir, name));
-        }
-        report
+    let report = |name| match socket::report(run_dir, name, DEADLINE) {
+        Ok(None) if run_dir.state_file(name).exists() => Err(socket::not_served(run_dir, name)),
+        outcome => outcome,
     };
-    names.iter().filter_map(report).collect()
+    Ok(names.iter().filter_map(|name| report(name).map_err(&mut warn).ok()?).collect())
 }
 
 /// A line that says why the volume is not healthy.

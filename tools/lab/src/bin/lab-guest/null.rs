@@ -7,7 +7,7 @@ use libublk::{UblkError, UblkFlags, UblkIORes};
 use swapmeet_lab::MIB;
 
 pub(crate) fn serve(mib: u64) -> Result<()> {
-    let device = UblkCtrlBuilder::default().name("null").depth(32).io_buf_bytes(128 << 10);
+    let device = UblkCtrlBuilder::default().name("null").depth(32).io_buf_bytes(64 << 10);
     let device = device.nr_queues(std::thread::available_parallelism()?.get().try_into()?);
     let describe = |device: &mut UblkDev| {
         device.set_default_params(mib * MIB);

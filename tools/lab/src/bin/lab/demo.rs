@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use swapmeet_lab::{Lab, MIB, Plan, Pool, Swap};
+use swapmeet_lab::{Lab, MIB, Plan, Pool, Served};
 
 const PLAN: Plan = Plan::with_donors(3);
 const WORKLOAD_MIB: u64 = 2 * PLAN.borrower_mib;
@@ -54,7 +54,7 @@ fn show(lab: &Lab) -> Result<()> {
 }
 
 /// Where the workload's pages are now, unless it has ended meanwhile.
-fn figures(swap: &Swap, workload: u32) -> Result<Option<String>> {
+fn figures(swap: &Served, workload: u32) -> Result<Option<String>> {
     let file = format!("/proc/{workload}/status");
     let mib = |field| swap.borrower.memory_figure(&file, field).map(|bytes| bytes / MIB);
     let (Ok(resident), Ok(swapped)) = (mib("RssAnon"), mib("VmSwap")) else { return Ok(None) };

@@ -129,7 +129,7 @@ fn sysctls(value_of: impl Fn(&str) -> Option<u64>) -> Vec<Finding> {
         ("page-cluster", 0..=1, 0, "each swap-in also fetches pages that may not be needed"),
         (
             "min_free_kbytes",
-            32_768..=u64::MAX,
+            23 << 10..=u64::MAX,
             32_768,
             "packets may fail when memory runs out. A borrower raises it itself",
         ),
