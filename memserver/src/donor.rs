@@ -113,7 +113,7 @@ impl Donor {
                 time: std::mem::replace(&mut since, Instant::now()).elapsed(),
                 refaults: counters.refaults.saturating_sub(last.refaults),
                 stalled: counters.stalled.saturating_sub(last.stalled),
-                own_bytes: room.available_bytes,
+                own_bytes: room.available_bytes.saturating_sub(room.free_bytes),
                 // Reclaim keeps a little free even on a host that is thrashing.
                 is_idle: room.free_bytes > room.total_bytes / 8,
             });

@@ -78,7 +78,8 @@ fn metrics_follow_the_volume_and_have_all_that_the_example_alerts_use() -> Resul
 fn metrics_address(daemon: &Daemon) -> Result<String> {
     wait_until("it is logged", || Ok(daemon.log()?.contains("/metrics")))?;
     let log = daemon.log()?;
-    Ok(log.split('/').nth(2).context("there is no address")?.to_owned())
+    let address = log.split_once("http://").and_then(|(_, rest)| rest.split_once('/'));
+    Ok(address.context("there is no address")?.0.to_owned())
 }
 
 fn scrape(daemon: &Daemon) -> Result<String> {

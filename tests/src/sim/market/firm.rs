@@ -9,7 +9,7 @@ use swapmeet_volume::Geometry;
 
 use super::gossip::Gossip;
 use super::zipf::{Distributions, best_convex_split};
-use super::{MIB, Outcome, SLAB_PAGES};
+use super::{Outcome, SLAB_PAGES};
 use crate::sim::SLAB_BYTES;
 use crate::sim::worker::{QUEUES, Worker};
 use crate::sim::world::World;
@@ -37,8 +37,8 @@ pub fn firm_volumes() -> [Outcome; 2] {
     let lend_bytes = (HOST_SLABS - FLOOR_SLABS) as u64 * SLAB_BYTES;
     (0..DONORS).for_each(|donor| world.start_donor(donor.into(), lend_bytes));
     world.promptness = 1.0;
-    let geometry =
-        Geometry::new(VOLUME_SLABS as u64 * 2 * MIB, None, 2).expect("it is within the limits");
+    let geometry = Geometry::new(VOLUME_SLABS as u64 * SLAB_BYTES, Some(SLAB_BYTES), 2)
+        .expect("it is within the limits");
     let mut workers = Vec::from_iter(
         (0..VOLUMES)
             .map(|host| Worker::found(host, geometry, Kind::Swap, DONORS, None, &mut world)),
@@ -75,10 +75,6 @@ pub fn firm_volumes() -> [Outcome; 2] {
             }
         }
         assert!(held.iter().sum::<u64>() >= (2 * VOLUMES * VOLUME_SLABS) as u64, "copies are gone");
-        eprintln!(
-            "{held:?} {:?}",
-            Vec::from_iter(hosts.iter().map(|h| (h.misses.len(), h.cached_slabs as u32)))
-        );
         let above_floors = Vec::from_iter(
             hosts.iter().map(|it| it.misses[FLOOR_SLABS.min(it.misses.len() - 1)..].to_vec()),
         );
@@ -103,7 +99,7 @@ impl Host {
             time: Duration::from_secs(1),
             refaults: misses as u64,
             stalled: Duration::ZERO,
-            own_bytes: own_slabs * SLAB_BYTES,
+            own_bytes: (self.cached_slabs * SLAB_BYTES as f64) as u64,
             is_idle: own_slabs as f64 - self.cached_slabs > (HOST_SLABS / 8) as f64,
         }
     }

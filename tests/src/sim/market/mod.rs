@@ -93,7 +93,7 @@ mod tests {
     #[test]
     fn firm_slabs_go_where_they_cost_least() {
         for outcome in firm_volumes() {
-            assert!(outcome.gain() > 0.85, "{outcome:?}");
+            assert!((0.85..=1.0).contains(&outcome.gain()), "{outcome:?}");
         }
     }
 
