@@ -86,7 +86,7 @@ fn swap_survives_a_killed_worker_a_killed_parent_and_an_upgrade(
     assert_eq!((parent()?, memserver()?), before);
 
     let worker = status(borrower, "swap")?.worker_pid;
-    borrower.run(&format!("kill -9 {}; sleep 3", before.0))?;
+    borrower.run(&format!("kill -9 {}; sleep 3", before.0.trim()))?;
     assert_eq!(status(borrower, "swap")?.worker_pid, worker, "it goes on without its parent");
     kill_the_worker()?;
     borrower.run("touch /run/go")?;
@@ -115,7 +115,7 @@ fn with_swap_full_the_borrower_shuts_down_cleanly(
              until grep -qs 100% /run/{name}; do systemctl -q is-active {name}; sleep 2; done"
         ))
     };
-    hog("swapped", "MemoryMax=16M", mib("SwapFree")? + 6)?;
+    hog("swapped", "MemoryMax=16M", mib("SwapFree")? + 10)?;
     hog("resident", "MemorySwapMax=0", mib("MemAvailable")? - 48)?;
     assert!(mib("SwapFree")? < mib("SwapTotal")? / 10);
     let refusal = borrower.attempt("swapmeet detach swap")?;

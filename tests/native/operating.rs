@@ -118,7 +118,7 @@ fn the_doctor_gives_each_problem_a_command() -> Result<()> {
         Ok((output.status.success(), String::from_utf8(output.stdout)?))
     };
     let (is_well, findings) = examine(&pool)?;
-    assert!(is_well && findings.matches("answers in").count() == 2, "{findings}");
+    assert!(is_well && findings.matches("It answers").count() == 2, "{findings}");
 
     fs::set_permissions(pool.path("key"), Permissions::from_mode(0o644))?;
     pool.donors[1].kill();

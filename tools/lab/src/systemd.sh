@@ -56,7 +56,7 @@ ExecStart=/bin/sh -ec '${connect:?}'
 ExecStop=ip link set eth0 down
 END
     ln -s ../lab-agent.service $units/sysinit.target.wants/
-    ln -s ../lab-network.service $units/multi-user.target.wants/
+    ln -s ../lab-network.service /lib/systemd/system/remote-fs.target $units/multi-user.target.wants/
     cd /
 fi
 umount /proc

@@ -73,24 +73,24 @@ async fn visit(access: &Access, address: SocketAddr, key: &str) -> Finding {
         }
     };
     let (name, time) = (&session.donor.identity.name, output::time(trip.as_secs_f64()));
+    let link = mtus(session.route).await;
+    let mtu = link.as_ref().map(|(_, [ours, _])| format!(", at an MTU of {ours},"));
     let text = format!(
-        "{name} has this key and protocol version {PROTOCOL_VERSION}, and answers in {time}"
+        "{name} has this key and protocol version {PROTOCOL_VERSION}. It answers{} in {time}",
+        mtu.unwrap_or_default()
     );
-    match mtus(session.route).await {
+    match link {
         Some((interface, [ours, theirs])) if theirs < ours => Finding::warning(
             subject,
-            format!(
-                "{text}. The MTU is {ours} here and {theirs} there, which RDMA does not survive"
-            ),
+            format!("{text}. Its own MTU is {theirs}, and RDMA needs the same at both ends"),
             format!("sudo ip link set {} mtu {theirs}  # or raise it there", quoted(interface)),
         ),
         _ if trip > FAR => Finding::warning(
             subject,
             format!("{text}, which is slower than a disk"),
-            format!("sudo swapmeet drain {address}"),
+            format!("sudo swapmeet drain {address}  # if the others are nearer"),
         ),
-        Some((_, [mtu, _])) => Finding::fine(subject, format!("{text}, at an MTU of {mtu}")),
-        None => Finding::fine(subject, text),
+        _ => Finding::fine(subject, text),
     }
 }
 
