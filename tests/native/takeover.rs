@@ -68,6 +68,16 @@ fn a_stale_copy_is_served_only_to_one_who_accepts_the_loss() -> Result<()> {
 }
 
 #[test]
+fn a_new_volume_that_lacks_slabs_is_not_served() -> Result<()> {
+    let mut pool = pool(&[8; 2])?;
+    pool.run("create db --size 16M --copies 1")?;
+    pool.donors[0].kill();
+    pool.add_donor("a", &format!("--lend 8M --listen {}", pool.donors[0].line))?;
+    refuses(&pool, "attach db --nbd db.nbd", &["never written", "create it again"]);
+    pool.run("delete db").map(drop)
+}
+
+#[test]
 fn a_donor_that_died_under_an_idle_volume_is_not_needed_after_a_crash() -> Result<()> {
     let (mut pool, mut daemon) = served_volume(&[16; 2], "", "")?;
     pool.donors[1].kill();

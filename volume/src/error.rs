@@ -119,6 +119,9 @@ pub enum VolumeError {
     /// The donors in reach have only its record.
     #[error("no donor in reach has any of the data of {0}. Bring its donors back, or delete it")]
     NothingLeft(Name),
+    /// Its creator or a donor died before it was first attached.
+    #[error("{0} lacks some slabs, and was never written. Delete it, and create it again")]
+    Unfinished(Name),
     /// Its record breaks this release's limits.
     #[error("the record of {0} makes no sense to this release. Use the one that made it")]
     BadRecord(Name),

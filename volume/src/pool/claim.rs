@@ -98,6 +98,13 @@ impl Locked {
     }
 
     fn judge(&self, terms: Terms) -> Result<(), VolumeError> {
+        let is_gone = |copy: &SlabCopy| self.standing_of(copy.donor) == Gone;
+        if self.record.generation == Serial::default()
+            && self.record.slabs.iter().any(|copies| copies.iter().all(is_gone))
+            && self.doubt().is_none()
+        {
+            return Err(VolumeError::Unfinished(self.record.name.clone()));
+        }
         let Some(doubt) = self.doubt().filter(|_| !terms.accepts_loss) else { return Ok(()) };
         let needed = || doubt.witnesses.iter().chain(&doubt.holders);
         // Forgetting a witness helps only where another says that the volume is detached.

@@ -262,8 +262,12 @@ impl Simulation {
                 );
                 assert!(history.is_doomed || held.contains(volume), "G10: {volume:?} has vanished");
             }
+            let is_unused =
+                |volume| self.histories.borrow().get(volume).is_none_or(|it| it.claim == 0);
+            let is_unfinished = matches!(self.refusal, Some(VolumeError::Unfinished(_)))
+                && held.iter().all(is_unused);
             assert!(
-                held.is_empty() || self.refusal.is_none(),
+                held.is_empty() || self.refusal.is_none() || is_unfinished,
                 "G10: refused with {:?}",
                 self.refusal
             );
