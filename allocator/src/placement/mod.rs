@@ -16,7 +16,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
 use swapmeet_protocol::{Name, Price};
-use xxhash_rust::xxh64::xxh64;
+use twox_hash::XxHash64;
 
 /// Copying a GiB stalls somebody for about a second, and should be paid back within ten minutes.
 const COST_OF_A_MOVE: f64 = 1.0 / 600.0;
@@ -74,7 +74,7 @@ pub fn place(offers: &[Offer], slabs: u64, copies: usize) -> Result<Placement, P
         return Err(PlacementError::TooFewDonors);
     }
     let mut ring: Vec<_> = (0..offers.len()).filter(|&it| offers[it].free_slabs > 0).collect();
-    ring.sort_by_cached_key(|&donor| xxh64(offers[donor].name.as_str().as_bytes(), 0));
+    ring.sort_by_cached_key(|&donor| XxHash64::oneshot(0, offers[donor].name.as_str().as_bytes()));
     let preferred: Vec<_> = ring.iter().copied().filter(|&it| !offers[it].is_last_resort).collect();
     for per_zone in 1..=copies as u64 {
         let (attempt, shares_zones) = (Attempt { offers, slabs, copies, per_zone }, per_zone > 1);

@@ -12,7 +12,7 @@ use swapmeet_protocol::limits::{CACHE_SLAB_BYTES, MAX_RESERVES};
 use swapmeet_protocol::{
     Advert, DonorInfo, Identity, Price, Record, Refusal, Region, Reply, Request,
 };
-use xxhash_rust::xxh64::xxh64;
+use twox_hash::XxHash64;
 
 use self::seat::{Errand, Seat};
 use crate::Valuation;
@@ -277,8 +277,10 @@ impl Tenant {
         let known = Vec::from_iter(known.chain(self.shunned.iter().map(|it| &it.0)));
         leads.retain(|lead| !known.contains(&&lead.donor));
         // Among equals, each cache has an order of its own.
-        let seed = xxh64(&self.record.volume.0, 0);
-        leads.sort_by_key(|it| Reverse((it.price, xxh64(&it.donor.incarnation.0, seed))));
+        let seed = XxHash64::oneshot(0, &self.record.volume.0);
+        leads.sort_by_key(|it| {
+            Reverse((it.price, XxHash64::oneshot(seed, &it.donor.incarnation.0)))
+        });
         self.leads = leads.split_off(leads.len().saturating_sub(MAX_LEADS));
     }
 }

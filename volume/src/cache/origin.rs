@@ -16,7 +16,7 @@ use swapmeet_host::harden;
 use swapmeet_protocol::VolumeId;
 use swapmeet_protocol::limits::{PAGE_BYTES, VOLUME_BYTES};
 use swapmeet_transport::{Loan, Tag};
-use xxhash_rust::xxh64::xxh64;
+use twox_hash::XxHash64;
 
 use crate::geometry::index;
 
@@ -118,7 +118,7 @@ impl Origin {
         }
         let node = file.metadata().map_err(failed)?;
         let marks = [node.dev(), node.ino(), node.rdev(), size_bytes].map(u64::to_le_bytes);
-        let fingerprint = xxh64(marks.as_flattened(), 0).to_le_bytes();
+        let fingerprint = XxHash64::oneshot(0, marks.as_flattened()).to_le_bytes();
         Ok(Self { file, direct, size_bytes, block_bytes, fingerprint })
     }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use swapmeet_host::Words;
 use swapmeet_protocol::limits::PAGE_BYTES;
-use xxhash_rust::xxh64::xxh64;
+use twox_hash::XxHash3_64;
 
 use crate::geometry::index;
 
@@ -96,6 +96,7 @@ impl Checksums {
     }
 }
 
+/// The upper half of XXH3. It is part of the stored formats.
 pub(crate) fn checksum(page: &[u8]) -> u32 {
-    ((xxh64(page, 0) >> 32) as u32).max(UNSETTLED + 1)
+    ((XxHash3_64::oneshot(page) >> 32) as u32).max(UNSETTLED + 1)
 }
