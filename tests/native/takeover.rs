@@ -73,6 +73,7 @@ fn a_new_volume_that_lacks_slabs_is_not_served() -> Result<()> {
     pool.run("create db --size 16M --copies 1")?;
     pool.donors[0].kill();
     pool.add_donor("a", &format!("--lend 8M --listen {}", pool.donors[0].line))?;
+    pool.join = pool.donors[1].line.clone();
     refuses(&pool, "attach db --nbd db.nbd", &["never written", "create it again"]);
     pool.run("delete db").map(drop)
 }
