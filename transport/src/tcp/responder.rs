@@ -26,12 +26,6 @@ pub(crate) struct Responder {
     thread: Option<JoinHandle<()>>,
 }
 
-/// A socket that is polled for a while before its reader sleeps.
-struct Watched<'a> {
-    stream: &'a TcpStream,
-    vigil: Option<Vigil>,
-}
-
 /// Answers that are yet to be sent.
 struct Outbox<W> {
     writer: W,
@@ -44,9 +38,14 @@ impl Responder {
         stream.set_nonblocking(false)?;
         stream.set_nodelay(true)?;
         let stream = Arc::new(stream);
-        let (theirs, vigil) = (stream.clone(), (!harden::is_real_time()).then(Vigil::default));
+        let (theirs, mut vigil) = (stream.clone(), (!harden::is_real_time()).then(Vigil::default));
         let thread = harden::spawn("tcp", move || {
-            let _ = serve(Watched { stream: &theirs, vigil }, &*theirs, &slabs);
+            // A borrower that sends batches is not waiting on one answer, so a sleep costs it little.
+            let receive = |buffer: &mut [u8], is_after_a_batch: bool| match &mut vigil {
+                Some(vigil) if !is_after_a_batch => watch(&theirs, vigil, buffer),
+                _ => (&*theirs).read(buffer),
+            };
+            let _ = serve(receive, &*theirs, &slabs);
             let _ = theirs.shutdown(Shutdown::Both);
         })?;
         Ok(Self { stream, thread: Some(thread) })
@@ -61,29 +60,31 @@ impl Drop for Responder {
     }
 }
 
-impl Read for Watched<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Some(vigil) = &mut self.vigil else { return self.stream.read(buffer) };
-        loop {
-            let is_polling = vigil.is_kept(false, Instant::now());
-            let flags = if is_polling { RecvFlags::DONTWAIT } else { RecvFlags::empty() };
-            match recv(self.stream, &mut *buffer, flags) {
-                Err(Errno::AGAIN) => {}
-                received => {
-                    vigil.is_kept(true, Instant::now());
-                    return Ok(received?.0);
-                }
+/// Reads from `stream`, and polls it for a while before it sleeps.
+fn watch(stream: &TcpStream, vigil: &mut Vigil, buffer: &mut [u8]) -> io::Result<usize> {
+    loop {
+        let is_polling = vigil.is_kept(false, Instant::now());
+        let flags = if is_polling { RecvFlags::DONTWAIT } else { RecvFlags::empty() };
+        match recv(stream, &mut *buffer, flags) {
+            Err(Errno::AGAIN) => {}
+            received => {
+                vigil.is_kept(true, Instant::now());
+                return Ok(received?.0);
             }
         }
     }
 }
 
 /// Goes on until the borrower has finished, or has asked for something that it may not have.
-fn serve(mut reader: impl Read, writer: impl Write, slabs: &Slabs) -> io::Result<()> {
-    let (mut inbox, mut filled) = (vec![0; BUFFER_BYTES], 0);
+fn serve(
+    mut receive: impl FnMut(&mut [u8], bool) -> io::Result<usize>,
+    writer: impl Write,
+    slabs: &Slabs,
+) -> io::Result<()> {
+    let (mut inbox, mut filled, mut batch) = (vec![0; BUFFER_BYTES], 0, 0);
     let mut outbox = Outbox { writer, bytes: vec![0; BUFFER_BYTES].into(), filled: 0 };
     loop {
-        match reader.read(&mut inbox[filled..]) {
+        match receive(&mut inbox[filled..], std::mem::take(&mut batch) > 1) {
             Ok(0) => return Ok(()),
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             bytes => filled += bytes?,
@@ -98,6 +99,7 @@ fn serve(mut reader: impl Read, writer: impl Write, slabs: &Slabs) -> io::Result
             }
             outbox.filled += 1 + header.answer_bytes();
             rest = &rest[HEADER_BYTES + pages.len()..];
+            batch += 1;
         }
         let used = filled - rest.len();
         outbox.flush()?;
@@ -138,10 +140,10 @@ impl<W: Write> Outbox<W> {
 
 /// Serves `requests` from a slab of two pages, and returns the answers and the slab.
 #[cfg(any(test, feature = "fuzz"))]
-pub fn fuzz(requests: impl Read) -> (Vec<u8>, Vec<u8>) {
+pub fn fuzz(mut requests: impl Read) -> (Vec<u8>, Vec<u8>) {
     let slabs = Slabs::of_one(2 * PAGE_BYTES).expect("there are two pages of memory");
     let (mut answers, mut pages) = (Vec::new(), vec![0; 2 * PAGE_BYTES]);
-    serve(requests, &mut answers, &slabs).expect("memory does not fail");
+    serve(|buffer, _| requests.read(buffer), &mut answers, &slabs).expect("memory does not fail");
     slabs.read(Default::default(), &mut pages).expect("the slab is there");
     (answers, pages)
 }

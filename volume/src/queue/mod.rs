@@ -29,6 +29,8 @@ use crate::map::DonorIndex;
 
 /// In `epoll`, connections go by their donor's index, and the mailbox by this.
 const MAILBOX: u64 = u64::MAX;
+/// With this many commands in flight over TCP, a sleep gathers a batch, which beats polling.
+const DEEP: u16 = 4;
 
 /// Serves one thread's share of a volume's requests, each under a tag with its own buffer.
 ///
@@ -49,6 +51,7 @@ pub struct Queue {
     stopwatch: Stopwatch,
     vigil: Vigil,
     is_polling: bool,
+    in_flight: u16,
 }
 
 /// What a front end tells its users of a volume.
@@ -103,6 +106,7 @@ impl Queue {
             stopwatch: Stopwatch::new(),
             vigil: Vigil::default(),
             is_polling: false,
+            in_flight: 0,
         })
     }
 
@@ -137,6 +141,7 @@ impl Queue {
     /// # Panics
     /// If the tag is in use.
     pub fn submit(&mut self, tag: Tag, command: Command) {
+        self.in_flight += 1;
         self.stopwatch.submit(tag, &command);
         self.lines.submit(tag, command);
     }
@@ -157,10 +162,12 @@ impl Queue {
         let mut has_worked = self.stopwatch.start(now);
         let sleep = self.lines.turn(now, |tag, result| {
             has_worked |= self.stopwatch.stop(tag, result.is_err(), now);
+            self.in_flight -= 1;
             finish(tag, result);
         });
-        self.is_polling =
-            (self.is_relaxed || !self.is_real_time) && self.vigil.is_kept(has_worked, now);
+        self.is_polling = (self.is_relaxed || !self.is_real_time)
+            && self.vigil.is_kept(has_worked, now)
+            && (self.in_flight < DEEP || self.lines.sends_for_free());
         while let Some(broken) = self.lines.take_broken() {
             let _ = broken.connection.fd().map(|fd| epoll::delete(&self.epoll, fd));
             let keeper = self.keepers[broken.donor.0].take();
