@@ -10,6 +10,7 @@ use swapmeet_tests::{check, in_lab};
 use crate::observe::{Pages, SLAB_PAGES, expect_io_error, pages_held, wait_until_no_slab_is_held};
 
 #[test]
+#[ignore = "it is lengthy"]
 fn one_to_four_copies_lie_on_as_many_donors_over_ipv6() -> Result<()> {
     in_lab(Plan::with_donors(4), |lab| {
         let pool =

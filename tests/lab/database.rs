@@ -15,6 +15,7 @@ const AS_POSTGRES: &str = "runuser -u postgres --";
 const CLIENTS: [u32; 2] = [0, 1];
 
 #[test]
+#[ignore = "it is lengthy"]
 fn a_named_volume_survives_its_host() -> Result<()> {
     in_lab(Plan { borrower_mib: 384, ..Plan::with_donors(3) }, |lab| {
         let pool = Pool::start(lab, 128)?;

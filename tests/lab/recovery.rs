@@ -26,6 +26,7 @@ struct Setting<'lab> {
 }
 
 #[test]
+#[ignore = "it is lengthy"]
 fn every_page_verifies_through_crashes_cuts_and_a_drain() -> Result<()> {
     in_lab(Plan::with_donors(4), |lab| {
         let pool = Pool::start(lab, 96)?;

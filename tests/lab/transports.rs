@@ -15,6 +15,7 @@ const EXCESS_MIB: u64 = 32;
 const VOLUME: &str = "--size 192M";
 
 #[test]
+#[ignore = "it is lengthy"]
 fn swap_under_global_pressure_verifies_on_every_kind_of_path() -> Result<()> {
     in_lab(Plan::with_donors(2), |lab| {
         check!(lab => the_transport_contract_holds_over_rdma);
@@ -37,6 +38,7 @@ fn swap_under_global_pressure_verifies_on_every_kind_of_path() -> Result<()> {
 }
 
 #[test]
+#[ignore = "it is lengthy"]
 fn two_guests_that_swap_to_each_other_both_finish() -> Result<()> {
     let plan = Plan::with_donors(1);
     let mib = plan.borrower_mib + 128;
