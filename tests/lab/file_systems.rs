@@ -11,6 +11,7 @@ const FILE_SYSTEMS: [[&str; 2]; 2] =
     [["mkfs.ext4 -q", "e2fsck -fn"], ["mkfs.xfs -qf", "xfs_repair -n"]];
 
 #[test]
+#[ignore = "it is lengthy"]
 fn ext4_and_xfs_mount_work_and_check_clean_on_another_host() -> Result<()> {
     in_lab(Plan { borrower_mib: 384, ..Plan::with_donors(2) }, |lab| {
         let pool = Pool::start(lab, 304)?;

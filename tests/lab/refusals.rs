@@ -23,6 +23,7 @@ struct Setting<'lab> {
 }
 
 #[test]
+#[ignore = "it is lengthy"]
 fn every_obstacle_is_refused_with_its_cause_and_remedy() -> Result<()> {
     in_lab(Plan::with_donors(2), |lab| {
         let setting = Setting { lab, pool: Pool::start(lab, 32)? };

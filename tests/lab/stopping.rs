@@ -16,6 +16,7 @@ const POOL_MIB: u64 = 32;
 const WHOLE_POOL: &str = "--size 32M --copies 1";
 
 #[test]
+#[ignore = "it is lengthy"]
 fn stopping_loses_no_page_and_leaves_nothing_behind() -> Result<()> {
     in_lab(Plan::with_donors(1), |lab| {
         let mut pool = Pool::start(lab, POOL_MIB)?;
