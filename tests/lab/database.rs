@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use swapmeet_lab::{Guest, Lab, PATIENCE, Plan, Pool, Served, wait_until};
 use swapmeet_tests::{check, in_lab};
 
-use crate::observe::{Pages, expect_io_error, expect_no_failed_request, pages_held};
+use crate::observe::{Pages, expect_io_error, expect_no_failed_request, freeze, pages_held};
 
 const MANUAL: &str = include_str!("../../docs/postgresql.md");
 const PRELUDE: &str = "cd /; PATH=$PATH:$(echo /usr/lib/postgresql/*/bin | tr ' ' :)";
@@ -37,7 +37,7 @@ fn a_borrower_that_is_frozen_taken_over_and_woken_changes_no_byte(
     let mut old = pool.attach(lab.borrower(), "small")?;
     old.write(0..64, 1)?;
     let worker = old.status()?.worker_pid;
-    lab.borrower().run(&format!("kill -STOP {worker}"))?;
+    freeze(lab.borrower(), worker)?;
     let late_write = old.start("write", 0..64, 2)?;
 
     let new = pool.serve(&lab.donors()[0], "small", "attach small --force")?;

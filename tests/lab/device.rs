@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use swapmeet_lab::{Lab, MIB, PAGE, Plan, Pool, Served, Signal, State, wait_until};
+use swapmeet_lab::{Lab, MIB, PAGE, Plan, Pool, Served, Signal, State};
 use swapmeet_tests::{check, in_lab};
 
-use crate::observe::{Pages, SLAB_PAGES, ZEROS, is_swapping_to, threads};
+use crate::observe::{Pages, SLAB_PAGES, ZEROS, freeze, is_swapping_to};
 
 #[test]
 fn the_device_keeps_what_is_written_without_the_donors_cpu() -> Result<()> {
@@ -112,10 +112,7 @@ fn io_completes_with_every_memserver_stopped(
     (lab, pool, swap): (&Lab, &Pool, &Served),
 ) -> Result<()> {
     for (donor, memserver) in lab.donors().iter().zip(&pool.memservers) {
-        memserver.signal(Signal::STOP)?;
-        wait_until("the memserver has stopped", || {
-            Ok(threads(donor, memserver.pid())?.iter().all(|thread| thread.state == "T"))
-        })?;
+        freeze(donor, memserver.pid())?;
     }
     swap.write(0..4 * SLAB_PAGES, 6)?;
     swap.verify(0..4 * SLAB_PAGES, 6)?;

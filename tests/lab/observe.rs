@@ -128,6 +128,12 @@ pub(crate) fn threads(guest: &Guest, pid: u32) -> Result<Vec<Thread>> {
     guest.run(&format!("cat /proc/{pid}/task/*/stat"))?.lines().map(parse).collect()
 }
 
+/// Returns once none of its threads can run.
+pub(crate) fn freeze(guest: &Guest, pid: u32) -> Result<()> {
+    guest.run(&format!("kill -STOP {pid}"))?;
+    wait_until("it has stopped", || Ok(threads(guest, pid)?.iter().all(|it| it.state == "T")))
+}
+
 pub(crate) fn major_faults(guest: &Guest, pid: u32) -> Result<u64> {
     Ok(threads(guest, pid)?.iter().map(|thread| thread.major_faults).sum())
 }

@@ -43,15 +43,14 @@ impl Daemon {
         self.child.id()
     }
 
-    /// Sends it a signal.
+    /// Sends it a signal. After `STOP` it is sure to do nothing more.
     pub fn signal(&self, signal: Signal) -> Result<()> {
-        Ok(kill_process(Pid::from_child(&self.child), signal)?)
+        send(self.pid(), signal)
     }
 
     /// Sends its worker a signal.
     pub fn signal_worker(&self, signal: Signal) -> Result<()> {
-        let worker = self.worker()?.and_then(|pid| Pid::from_raw(pid.cast_signed()));
-        Ok(kill_process(worker.context("it has no worker")?, signal)?)
+        send(self.worker()?.context("it has no worker")?, signal)
     }
 
     /// Ends it and its worker, as a crash of their host would.
@@ -115,4 +114,15 @@ impl Drop for Daemon {
             eprintln!("==> {} <==\n{}", self.line, self.log().unwrap_or_default());
         }
     }
+}
+
+/// A process runs on after `STOP` until one of its threads is scheduled, so this waits for them all.
+fn send(pid: u32, signal: Signal) -> Result<()> {
+    kill_process(Pid::from_raw(pid.cast_signed()).context("there is no process 0")?, signal)?;
+    let can_run = |thread: fs::DirEntry| {
+        let status = fs::read_to_string(thread.path().join("status")).unwrap_or_default();
+        ["R", "S", "D"].iter().any(|state| status.contains(&format!("\nState:\t{state}")))
+    };
+    let threads = || fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    wait_until("the process has stopped", || Ok(signal != Signal::STOP || !threads().any(can_run)))
 }
