@@ -111,13 +111,10 @@ impl Flights {
         let is_unsettled = cx.map.checksums.is_unsettled(pages.start);
         let is_fit = |it| if is_unsettled { cx.links.takes_writes(it) } else { cx.links.is_up(it) };
         let reachable = sources & copies.on(is_fit);
-        self.start(
-            Direction::Read,
-            pages,
-            &copies,
-            (reachable & preferred).or(reachable).first(),
-            cx,
-        )
+        let customary = reachable & copies.on(|it| it == cx.links.source);
+        let chosen = (reachable & preferred).or(customary).or(reachable).first();
+        copies.each(chosen).for_each(|(_, copy)| cx.links.source = copy.donor);
+        self.start(Direction::Read, pages, &copies, chosen, cx)
     }
 
     /// Continues only once every one of `targets` holds `pages` or has been dropped. A copy is

@@ -17,6 +17,8 @@ pub(super) struct Links {
     map: Arc<Map>,
     /// By donor.
     links: Box<[Link]>,
+    /// The donor of the latest read. Reads keep to it where they can, and so travel in batches.
+    pub(super) source: DonorIndex,
 }
 
 #[derive(Clone, Copy)]
@@ -28,7 +30,7 @@ enum Link {
 impl Links {
     pub(super) fn new(map: Arc<Map>) -> Self {
         let down = Link::Down { awaited_until: None, has_strays: false };
-        Self { links: vec![down; map.seats()].into(), map }
+        Self { links: vec![down; map.seats()].into(), map, source: DonorIndex(0) }
     }
 
     pub(super) fn is_up(&self, donor: DonorIndex) -> bool {

@@ -207,7 +207,7 @@ impl Request {
                 cx.buffer[self.flights.local(&pages)].fill(0);
             }
             // A slab that was lost with nothing written can start again, as long as that stays so.
-            let stay = !map.is_durable || slab.copies().current.is_empty();
+            let stay = !map.is_durable || self.writes_zeros(cx) || slab.copies().current.is_empty();
             slab.add_written_pages(map.checksums.unsettle(pages.clone(), stay));
             self.flights.replicate(pages, CopySet::ALL, holders, cx)?;
         }

@@ -25,7 +25,7 @@ pub(super) struct Page {
     /// The version of the last write that was acknowledged.
     floor: u32,
     pub(super) is_busy: bool,
-    /// Whether a copy has been corrupted since then.
+    /// Whether a copy has been corrupted since it was last overwritten.
     pub(super) is_tainted: bool,
 }
 
@@ -83,7 +83,9 @@ impl Model {
                 (Op::Read, Err(_)) => {}
                 (_, Ok(())) => {
                     let content = Some(stamp(number, if op == Op::Zero { 0 } else { version }));
-                    *page = Page { content, floor: version, is_busy: false, is_tainted: false };
+                    // Zeroing passes over a page that is unwritten, whatever its copies hold.
+                    let is_tainted = page.is_tainted && op == Op::Zero;
+                    *page = Page { content, floor: version, is_busy: false, is_tainted };
                 }
                 (_, Err(_)) => page.content = None,
             }

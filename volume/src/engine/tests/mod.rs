@@ -3,6 +3,8 @@
 mod chaos;
 mod world;
 
+use swapmeet_protocol::Kind;
+
 use self::world::{TIMEOUT, World};
 use super::links::PATIENCE;
 use super::*;
@@ -207,6 +209,27 @@ fn a_page_whose_write_was_cut_short_takes_one_copys_bytes_for_good() {
         world.break_link(0, 0, Fault::Silent);
     }
     assert_eq!(world.map.checksum_errors(), 0);
+}
+
+#[test]
+fn zeroing_that_was_cut_short_does_not_bring_out_the_damage_in_an_unwritten_page() {
+    let mut world = World::of(Kind::Named, 1, 1, 1);
+    world.corrupt(0, 0);
+    world.submit(0, 0, Op::Zero, 0..1, 0);
+    world.break_link(0, 0, Fault::Silent);
+    world.wait(TIMEOUT);
+    assert_eq!(world.settle(), Some(Err(IoError::TimedOut)));
+    world.connect(0, 0);
+    assert_eq!(world.read(0..1), [0]);
+}
+
+#[test]
+fn reads_keep_to_the_donor_of_the_last_one() {
+    let mut world = World::new(1, 2, 2);
+    world.run(Op::Write, 511..513, 1);
+    world.submit(0, 0, Op::Read, 511..512, 0);
+    world.submit(0, 1, Op::Read, 512..513, 0);
+    assert_eq!(Vec::from_iter(world.in_flight.iter().map(|it| it.donor)), [0, 0]);
 }
 
 #[test]

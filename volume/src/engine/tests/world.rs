@@ -1,18 +1,18 @@
 //! Engines and donors joined by a network that the test moves by hand.
 
-use crate::lines::Decider;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use swapmeet_protocol::Region;
 use swapmeet_protocol::limits::PAGE_BYTES;
+use swapmeet_protocol::{Kind, Region};
 use swapmeet_transport::{Direction, Fault, Tag};
 
 use crate::Geometry;
 use crate::engine::{Action, Buffers, Command, Engine, IoError, Op};
 use crate::geometry::{index, to_bytes};
-use crate::lines::QueueSpec;
+use crate::lines::{Decider, QueueSpec};
 use crate::map::{DonorIndex, Location, Map, StateFile};
 
 pub(super) const TAGS: Tag = 4;
@@ -49,16 +49,21 @@ pub(super) struct Flight {
 
 impl World {
     pub(super) fn new(queues: usize, donors: usize, copies: u8) -> Self {
+        Self::of(Kind::Swap, queues, donors, copies)
+    }
+
+    pub(super) fn of(kind: Kind, queues: usize, donors: usize, copies: u8) -> Self {
         let geometry = Geometry::new(VOLUME_BYTES, None, copies).unwrap();
         let file = StateFile::create(None, geometry, donors).unwrap();
-        let map =
-            Arc::new(Map::new(file, swapmeet_protocol::Kind::Swap, queues.try_into().unwrap()));
+        let map = Arc::new(Map::new(file, kind, queues.try_into().unwrap()));
         for (number, slab) in map.slabs().enumerate() {
             let region = Region { address: to_bytes(geometry.pages_of(number).start), key: 0 };
             for donor in (number..).take(copies.into()).map(|donor| DonorIndex(donor % donors)) {
                 slab.complete(slab.add(Location { donor, region }).unwrap());
             }
         }
+        map.slabs().for_each(|slab| slab.set_recorded(slab.state()));
+        map.has_been_recorded.store(true, Relaxed);
         let spec =
             |number| QueueSpec { number, tags: TAGS, buffer_bytes: 0, timeout: Some(TIMEOUT) };
         let queue = |number| Queue {
