@@ -24,6 +24,8 @@ pub struct Lines {
     pub buffers: Buffers,
     /// The most donors that it can have.
     pub(crate) seats: usize,
+    /// How many commands have yet to end.
+    pub(crate) in_flight: u16,
     last_tick: Instant,
 }
 
@@ -45,7 +47,6 @@ pub(crate) trait Decider: Send {
         buffers: &mut Buffers,
         act: &mut dyn FnMut(Order),
     ) -> Option<Duration>;
-    fn is_busy(&self) -> bool;
     /// Whether anything has happened since the last call that should not wait for its next poll.
     fn take_news_for_steward(&mut self) -> bool;
     /// What its transfers use.
@@ -102,12 +103,14 @@ impl Lines {
             engine,
             seats,
             buffers: Buffers::new(spec.tags, spec.buffer_bytes)?,
+            in_flight: 0,
             last_tick: now,
         })
     }
 
     /// Accepts a command on a tag that is free.
     pub fn submit(&mut self, tag: Tag, command: Command) {
+        self.in_flight += 1;
         self.engine.submit(tag, command);
     }
 
@@ -174,7 +177,10 @@ impl Lines {
             }
         }
         let retry = self.engine.turn(now, &mut self.buffers, &mut |order| match order {
-            Order::Finish(tag, result) => finish(tag, result),
+            Order::Finish(tag, result) => {
+                self.in_flight -= 1;
+                finish(tag, result);
+            }
             Order::Start(donor, transfer) => {
                 let link = self.connections.iter_mut().find(|(connected, _)| *connected == donor);
                 link.expect("the link is up").1.start(transfer);
@@ -204,7 +210,7 @@ impl Lines {
     }
 
     fn tick(&self) -> Duration {
-        if self.engine.is_busy() { BUSY_TICK } else { IDLE_TICK }
+        if self.in_flight > 0 { BUSY_TICK } else { IDLE_TICK }
     }
 
     fn place_of(&self, donor: DonorIndex) -> Option<usize> {

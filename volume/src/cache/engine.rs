@@ -266,10 +266,6 @@ impl Decider for Engine {
         None
     }
 
-    fn is_busy(&self) -> bool {
-        !self.requests.is_empty()
-    }
-
     fn take_news_for_steward(&mut self) -> bool {
         std::mem::take(&mut self.has_news)
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsFd;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use futures_util::future::{FutureExt, LocalBoxFuture, join_all};
@@ -13,7 +13,7 @@ use swapmeet_protocol::{DonorError, DonorInfo, Identity, Refusal, Reply, Request
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::sleep_until;
 
 use super::keeper::{Keeper, Lent};
 use super::shared::Shared;
@@ -23,6 +23,8 @@ use crate::{Access, Pool};
 
 /// How many of the pool's addresses to remember, for when all others have died.
 const SEEDS: usize = 64;
+/// A decision looks at every slab, so the answer to one renewal waits this long for the others.
+const GATHERING: Duration = Duration::from_millis(2);
 
 /// By donor and queue.
 pub(crate) type Connections = BTreeMap<(DonorIndex, u16), Lent>;
@@ -55,16 +57,28 @@ impl<S: Stewardship + 'static> Driver<S> {
     }
 
     pub(crate) async fn run(mut self) {
-        let mut rings = [0; 8];
         loop {
             let (tasks, pause) = self.shared.steward.borrow_mut().poll(Instant::now());
             tasks.into_iter().for_each(|task| self.start(task));
             self.sessions.retain(|&donor, _| self.shared.steward.borrow().is_seated(donor));
-            tokio::select! {
-                Some(outcome) = self.work.next() => self.report(outcome),
-                _ = self.bell.read(&mut rings) => {}
-                () = sleep(pause) => {}
+            self.await_news(pause).await;
+        }
+    }
+
+    async fn await_news(&mut self, pause: Duration) {
+        let (mut rings, mut deadline) = ([0; 8], Instant::now() + pause);
+        loop {
+            let outcome = tokio::select! {
+                Some(outcome) = self.work.next() => outcome,
+                _ = self.bell.read(&mut rings) => return,
+                () = sleep_until(deadline.into()) => return,
+            };
+            let is_renewal = matches!(&outcome, Outcome::Answered(.., it) if matches!(**it, Ok(Reply::Donor(_))));
+            self.report(outcome);
+            if !is_renewal {
+                return;
             }
+            deadline = deadline.min(Instant::now() + GATHERING);
         }
     }
 

@@ -241,10 +241,6 @@ impl Decider for Engine {
         }
     }
 
-    fn is_busy(&self) -> bool {
-        self.requests.iter().any(Option::is_some)
-    }
-
     fn turn(
         &mut self,
         now: Instant,

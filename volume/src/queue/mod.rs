@@ -51,7 +51,6 @@ pub struct Queue {
     stopwatch: Stopwatch,
     vigil: Vigil,
     is_polling: bool,
-    in_flight: u16,
 }
 
 /// What a front end tells its users of a volume.
@@ -106,7 +105,6 @@ impl Queue {
             stopwatch: Stopwatch::new(),
             vigil: Vigil::default(),
             is_polling: false,
-            in_flight: 0,
         })
     }
 
@@ -141,7 +139,6 @@ impl Queue {
     /// # Panics
     /// If the tag is in use.
     pub fn submit(&mut self, tag: Tag, command: Command) {
-        self.in_flight += 1;
         self.stopwatch.submit(tag, &command);
         self.lines.submit(tag, command);
     }
@@ -162,12 +159,11 @@ impl Queue {
         let mut has_worked = self.stopwatch.start(now);
         let sleep = self.lines.turn(now, |tag, result| {
             has_worked |= self.stopwatch.stop(tag, result.is_err(), now);
-            self.in_flight -= 1;
             finish(tag, result);
         });
         self.is_polling = (self.is_relaxed || !self.is_real_time)
             && self.vigil.is_kept(has_worked, now)
-            && (self.in_flight < DEEP || self.lines.sends_for_free());
+            && (self.lines.in_flight < DEEP || self.lines.sends_for_free());
         while let Some(broken) = self.lines.take_broken() {
             let _ = broken.connection.fd().map(|fd| epoll::delete(&self.epoll, fd));
             let keeper = self.keepers[broken.donor.0].take();
