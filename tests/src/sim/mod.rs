@@ -8,6 +8,8 @@ mod cache;
 mod control;
 mod donor;
 pub mod engine;
+#[cfg(test)]
+mod growth;
 pub mod market;
 mod one_host;
 mod pages;

@@ -5,12 +5,12 @@
 
 use std::ops::Range;
 
-use swapmeet_allocator::Offer;
 use swapmeet_protocol::{Demand, Price};
 
 use super::Steward;
+use super::plan::Candidate;
 use super::seat::{Errand, Seat};
-use crate::map::{CopySet, DonorIndex, Tenure};
+use crate::map::{Copies, CopySet, DonorIndex, Slab, Tenure};
 
 impl Steward {
     /// Bids for the slabs in `bytes`. Returns whether they all have their copies, and are offered.
@@ -72,18 +72,16 @@ impl Steward {
 
     /// Whether `offers` have room for all that is wanted. Part of it would be of no use, and two
     /// volumes that each held a part could wait for each other, so then it gives up what it has.
-    pub(super) fn can_grow<'a>(
-        &mut self,
-        offers: impl Iterator<Item = &'a Offer>,
-        is_informed: bool,
-    ) -> bool {
+    pub(super) fn can_grow(&mut self, offers: &[Candidate], is_informed: bool) -> bool {
         let wanted = || self.map.slabs().filter(|slab| slab.copies().tenure == Tenure::Wanted);
-        let copies = u64::from(self.map.geometry.copies());
-        let lacks =
-            Vec::from_iter(wanted().map(|it| copies.saturating_sub(it.copies().live().len())));
-        let slabs = lacks.iter().filter(|&&lack| lack > 0).count() as u64;
-        let room: u64 = offers.map(|offer| offer.free_slabs.min(slabs)).sum();
-        let has_room = room >= lacks.iter().sum();
+        let lack =
+            |it: &Copies| u64::from(self.map.geometry.copies()).saturating_sub(it.live().len());
+        let short = Vec::from_iter(wanted().map(Slab::copies).filter(|it| lack(it) > 0));
+        let could_take = |donor: &Candidate| {
+            donor.offer.free_slabs.min(short.iter().filter(|it| donor.lacks(it)).count() as u64)
+        };
+        let room: u64 = offers.iter().map(could_take).sum();
+        let has_room = room >= short.iter().map(lack).sum();
         self.market.is_too_small = is_informed && room > 0 && !has_room;
         if !has_room && is_informed && self.market.rebuilds == 0 {
             wanted().for_each(|slab| _ = slab.drop_if(CopySet::ALL, |_| true));

@@ -7,6 +7,7 @@ use swapmeet_allocator::{Offer, is_worth_moving};
 use swapmeet_protocol::Name;
 
 use super::Steward;
+use super::plan::Candidate;
 use crate::map::{Copies, DonorIndex, Tenure};
 
 /// How many may be under way at once.
@@ -24,17 +25,15 @@ impl Steward {
     }
 
     /// Marks copies as leaving, for which one of `offers` is a better place.
-    pub(super) fn start_moves(&mut self, offers: &[(usize, Offer, Option<DonorIndex>)]) {
+    pub(super) fn start_moves(&mut self, offers: &[Candidate]) {
         for from in self.seats_where(|_, seat| seat.credit >= 1.0) {
             for slab in 0..self.map.geometry.slabs() {
                 let copies = self.map.slab(slab).copies();
                 let is_settled = copies.tenure == Tenure::Offered
                     && copies.live() == self.map.usable(&copies)
                     && copies.current.len() == self.map.geometry.copies().into();
-                let is_better = |(_, offer, seat): &(_, Offer, _)| {
-                    copies.on(|it| Some(it) == *seat).is_empty()
-                        && self.is_better(offer, from, &copies)
-                };
+                let is_better =
+                    |it: &Candidate| it.lacks(&copies) && self.is_better(&it.offer, from, &copies);
                 if is_settled
                     && self.moves.len() < MAX_MOVES
                     && !self.moves.contains_key(&slab)

@@ -41,6 +41,14 @@ pub(super) struct Market {
     pub(super) is_too_small: bool,
 }
 
+/// A donor that could take a slab.
+pub(super) struct Candidate {
+    /// Its place in the market.
+    place: usize,
+    pub(super) offer: Offer,
+    pub(super) seat: Option<DonorIndex>,
+}
+
 /// A slab that lacks a sound copy.
 struct Need {
     slab: usize,
@@ -74,7 +82,7 @@ impl Steward {
         self.tasks.extend(self.market.wants_survey(is_needy, now).then_some(Task::Survey));
         let (offers, mut wishes, mut homeless) = (self.offers(now), Vec::new(), Vec::new());
         let is_informed = self.market.as_of >= self.market.needy_since;
-        if self.demand.is_none() || !self.can_grow(offers.iter().map(|it| &it.1), is_informed) {
+        if self.demand.is_none() || !self.can_grow(&offers, is_informed) {
             needs.retain(|need| need.copies.tenure == Tenure::Offered);
         }
         for need in needs {
@@ -115,6 +123,10 @@ impl Steward {
         let is_lost = copies.current.is_empty() && slab.written_pages() > 0;
         if copies.tenure == Tenure::Vacant {
             slab.drop_if(CopySet::ALL, |_| true);
+        } else if copies.tenure == Tenure::Wanted && !away.is_empty() {
+            // It has no data, and could get no other copy while its only one is out of reach.
+            slab.drop_if(away, |_| true);
+            self.market.rebuilds += 1;
         } else if !copies.rebuilding.is_empty() {
             let is_in_vain = is_lost
                 || sound.len() >= wanted
@@ -187,8 +199,7 @@ impl Steward {
         }
     }
 
-    /// The donors that could take a slab, by their places in the market, and their seats.
-    fn offers(&self, now: Instant) -> Vec<(usize, Offer, Option<DonorIndex>)> {
+    fn offers(&self, now: Instant) -> Vec<Candidate> {
         let offer = |(place, donor): (usize, &DonorInfo)| {
             let (identity, market) = (&donor.identity, &self.market);
             let seat =
@@ -206,20 +217,20 @@ impl Steward {
                 && market.shunned.get(&identity.incarnation).is_none_or(|&until| now >= until)
                 && seat
                     .is_none_or(|(_, it)| it.is_listed() && !it.is_leaving() && !it.is_away(now));
-            is_fit.then_some((place, offer, seat.map(|(donor, _)| donor)))
+            is_fit.then_some(Candidate { place, offer, seat: seat.map(|(donor, _)| donor) })
         };
         self.market.donors.iter().enumerate().filter_map(offer).collect()
     }
 
-    fn choose(&self, need: &Need, offers: &[(usize, Offer, Option<DonorIndex>)]) -> Option<usize> {
+    fn choose(&self, need: &Need, offers: &[Candidate]) -> Option<usize> {
         let seats =
             need.copies.each(need.sound).filter_map(|(_, copy)| self.seats[copy.donor.0].as_ref());
         let zones: Vec<_> = seats.map(|seat| &seat.identity.zone).collect();
-        let others =
-            offers.iter().filter(|(_, _, seat)| need.copies.on(|it| Some(it) == *seat).is_empty());
-        let others = others
-            .filter(|it| need.dear.is_none_or(|from| self.is_better(&it.1, from, &need.copies)));
-        place_copy(others.map(|(place, offer, seat)| (*place, offer, seat.is_some())), &zones)
+        let others = offers.iter().filter(|it| {
+            it.lacks(&need.copies)
+                && need.dear.is_none_or(|from| self.is_better(&it.offer, from, &need.copies))
+        });
+        place_copy(others.map(|it| (it.place, &it.offer, it.seat.is_some())), &zones)
     }
 
     /// If no seat is free, it takes that of the donor that has been dismissed longest.
@@ -238,6 +249,13 @@ impl Steward {
         self.seats[donor] = Some(Seat::new(identity, Phase::Enlisting, self.record.sequence, now));
         self.is_outdated = true;
         Some(DonorIndex(donor))
+    }
+}
+
+impl Candidate {
+    /// Whether none of `copies` is on it.
+    pub(super) fn lacks(&self, copies: &Copies) -> bool {
+        copies.on(|donor| Some(donor) == self.seat).is_empty()
     }
 }
 
