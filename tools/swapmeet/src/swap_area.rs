@@ -117,12 +117,12 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
             swap_to(&node(&device, number), priority)
         }
         Order::Remove(device, Partition { number, .. }) => {
-            turn_off(&node(&device, number))?;
+            turn_off(&[node(&device, number)])?;
             util_linux("delpart", &device, &[number.to_string()])
         }
         Order::Vacate(device) => {
-            (1..32).rev().try_for_each(|number| turn_off(&node(&device, number)))?;
-            turn_off(&device)?;
+            let partitions = (1..32).rev().map(|number| node(&device, number));
+            turn_off(&Vec::from_iter(partitions.chain([device.clone()])))?;
             match File::options().read(true).custom_flags(libc::O_EXCL).open(&device) {
                 Err(error) if error.kind() == ErrorKind::ResourceBusy => {
                     bail!(
@@ -146,21 +146,23 @@ fn swap_to(area: &Path, priority: u16) -> anyhow::Result<()> {
     util_linux("swapon", area, &["--discard=pages".into(), format!("--priority={priority}")])
 }
 
-fn turn_off(area: &Path) -> anyhow::Result<()> {
+/// Turns off those of `paths` that are on, unless their pages would not all fit elsewhere.
+fn turn_off(paths: &[PathBuf]) -> anyhow::Result<()> {
     let mut areas = areas()?;
-    if let Some(Usage { used_bytes, .. }) = number(area).and_then(|number| areas.remove(&number)) {
-        // The kernel would try all the same, and stall the host until it had to kill something.
-        let elsewhere: u64 = areas.values().map(|other| other.free_bytes).sum();
-        let room = memory::available_bytes()? + memory::swap_cached_bytes()? + elsewhere;
-        ensure!(
-            used_bytes <= room,
-            "free some memory first: swapoff has {} to bring back, and there is room for {}",
-            Bytes(used_bytes),
-            Bytes(room)
-        );
-        util_linux("swapoff", area, &[]).context("free some memory first")?;
-    }
-    Ok(())
+    let on = Vec::from_iter(paths.iter().filter_map(|it| Some((it, areas.remove(&number(it)?)?))));
+    // The kernel would try all the same, and stall the host until it had to kill something.
+    let used_bytes: u64 = on.iter().map(|(_, usage)| usage.used_bytes).sum();
+    let elsewhere: u64 = areas.values().map(|other| other.free_bytes).sum();
+    let room = memory::available_bytes()? + memory::swap_cached_bytes()? + elsewhere;
+    ensure!(
+        used_bytes <= room,
+        "free some memory first: swapoff has {} to bring back, and there is room for {}",
+        Bytes(used_bytes),
+        Bytes(room)
+    );
+    on.iter()
+        .try_for_each(|(path, _)| util_linux("swapoff", path, &[]))
+        .context("free some memory first")
 }
 
 fn is_swap(device: &Path) -> anyhow::Result<bool> {
