@@ -1,4 +1,4 @@
-# Example alerts for Prometheus. Name this file under rule_files.
+# Example alerts for Prometheus. Name this file under rule_files, and call the scrape job swapmeet.
 groups:
   - name: swapmeet
     rules:
@@ -15,6 +15,12 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "The worker of {{ $labels.volume }} on {{ $labels.instance }} does not answer"
+      - alert: SwapmeetDaemonDown
+        expr: up{job="swapmeet"} == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "The memserver or the borrower's parent at {{ $labels.instance }} does not answer"
       - alert: SwapmeetVolumeDegraded
         expr: swapmeet_state{state="degraded"} == 1
         for: 10m

@@ -159,7 +159,10 @@ impl Premises for ThisHost {
     fn check_limit(&self, lend_bytes: u64) -> Result<(), Refusal> {
         let ram_bytes = memory::total_bytes().map_err(failed)?;
         if lend_bytes > ram_bytes {
-            return Err(failed(format!("its host has only {} of RAM", Bytes(ram_bytes))));
+            return Err(failed(format!(
+                "its host has only {} of RAM. Lend less",
+                Bytes(ram_bytes)
+            )));
         }
         harden::check_growth(lend_bytes.saturating_sub(self.first_lend_bytes)).map_err(failed)
     }

@@ -33,7 +33,10 @@ pub const MAX_MEMORY_BYTES: u64 = (MAX_CLIENTS * client::MEMORY_BYTES) as u64;
 #[derive(Debug, thiserror::Error)]
 pub enum NbdError {
     /// Something else is at the socket's path.
-    #[error("{0:?} exists and is not an abandoned socket. Give --nbd another path")]
+    #[error(
+        "{0:?} is a file or a socket in use, as NAME.sock in the run directory is by the daemon itself. \
+         Give --nbd another path"
+    )]
     PathTaken(PathBuf),
     /// The socket could not be made.
     #[error("cannot listen on {0:?}: {1}. Give --nbd a short path in a directory of yours")]

@@ -47,10 +47,13 @@ fn a_unit_needs_only_the_file_which_its_workers_never_read() -> Result<()> {
         refusal.status.code() == Some(2) && error.contains("line 3") && error.contains("\"join\"")
     );
 
+    assert!(pool.run("status --config config")?.contains("healthy"));
+
     // The environment beats the example's donors.
     pool.join = join;
     assert!(text_of(pool.swapmeet("pool --config").arg(EXAMPLE))?.contains("db"));
-    Ok(())
+    assert!(text_of(pool.swapmeet("pool").env("SWAPMEET_CONFIG", ""))?.contains("db"));
+    pool.run("detach db --config config").map(drop)
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use swapmeet_host::harden::HardenError;
-use swapmeet_protocol::{Bytes, DonorError, Name};
+use swapmeet_protocol::{Bytes, DonorError, Name, Refusal};
 use swapmeet_transport::DialError;
 
 /// Why a volume could not be made, attached, detached or deleted.
@@ -152,6 +152,9 @@ pub enum VolumeError {
     /// A donor failed in the middle.
     #[error("donor {0} failed: {1}. Try again")]
     Donor(Name, DonorError),
+    /// A donor will not take on a new limit.
+    #[error("donor {0} cannot lend that much: {1}")]
+    CannotLend(Name, Refusal),
     /// A donor answers, but its memory cannot be reached.
     #[error("cannot connect to donor {0}: {1}")]
     Dial(Name, DialError),

@@ -110,6 +110,13 @@ impl File {
                 _ if BY_NAME.contains(&heading) => {
                     Some(format!("write [{heading}.NAME] above {key:?}"))
                 }
+                (Some(_), _) if BY_NAME.contains(&kind) && !known.contains(&key) => {
+                    let name = &heading[kind.len() + 1..];
+                    Some(format!(
+                        "put a name with a dot in quotes: [{kind}.{:?}]",
+                        format!("{name}.{key}")
+                    ))
+                }
                 _ if !known.contains(&key) => Some(unknown(key, &known)),
                 (Some(table), _) if is_table => self.take(key, table).map(|()| None)?,
                 _ if is_table => Some(format!("write [{key}] on a line of its own")),

@@ -7,6 +7,7 @@ mod file;
 mod tests;
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use clap::error::ErrorKind;
@@ -21,7 +22,9 @@ const DEFAULT_PATH: &str = "/etc/swapmeet/config.toml";
 pub fn command<P: Parser>() -> Command {
     let help = format!("Defaults for the flags [default: {DEFAULT_PATH} if it exists]");
     let flag = Arg::new("config").long("config").value_name("FILE").env("SWAPMEET_CONFIG");
-    P::command().arg(flag.value_parser(value_parser!(PathBuf)).help(help).global(true))
+    let program =
+        P::command().arg(flag.value_parser(value_parser!(PathBuf)).help(help).global(true));
+    ignore_empty_variables(program).mut_subcommands(ignore_empty_variables)
 }
 
 /// This process's arguments, and the flags that the file adds. A bad file ends the process.
@@ -42,6 +45,14 @@ pub fn keys_of(command: &str) -> &'static [&'static str] {
     file::keys_of(table_of(command))
 }
 
+/// Templates for a fleet often leave them so.
+fn ignore_empty_variables(command: Command) -> Command {
+    command.mut_args(|flag| match flag.get_env().and_then(std::env::var_os) {
+        Some(value) if value.is_empty() => flag.env(None),
+        _ => flag,
+    })
+}
+
 fn complete(program: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString>, ConfigError> {
     let relax = |command: Command| command.mut_args(|flag| flag.required(false));
     let Ok(all) = relax(program.clone()).mut_subcommands(relax).try_get_matches_from(&arguments)
@@ -57,7 +68,14 @@ fn complete(program: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsStri
         None if Path::new(DEFAULT_PATH).exists() => Path::new(DEFAULT_PATH),
         None => return Ok(arguments),
     };
-    let file = File::read(path)?;
+    let file = match File::read(path) {
+        // Those that only talk to this host's daemons are needed most when something is amiss.
+        Err(error) if flag("join").is_none() => {
+            let _ = writeln!(io::stderr(), "warning: going on without the configuration: {error}");
+            return Ok(arguments);
+        }
+        file => file?,
+    };
     let end = arguments.iter().position(|it| it == "--").unwrap_or(arguments.len());
     for setting in file.settings(table_of(command.get_name()), volume(given)) {
         let is_unset = |flag: &&Arg| {
@@ -65,7 +83,9 @@ fn complete(program: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsStri
                 .value_source(flag.get_id().as_str())
                 .is_none_or(|it| it == ValueSource::DefaultValue)
         };
-        if let Some(flag) = flag(&setting.key).filter(is_unset) {
+        if let Some(flag) = flag(&setting.key).filter(is_unset)
+            && !setting.value.is_empty()
+        {
             arguments.insert(end, spell(flag, setting).map_err(|it| file.error(setting.line, it))?);
         }
     }

@@ -56,6 +56,7 @@ fn a_flag_beats_its_table_which_beats_the_top_of_the_file() {
         assert_eq!(added(FILE, words).unwrap(), expected);
     }
     assert_eq!(added("nonsense", "keygen").unwrap(), "");
+    assert_eq!(added("join = []\ntransport = ''", "attach db").unwrap(), "");
 }
 
 #[test]
@@ -83,6 +84,7 @@ fn a_mistake_anywhere_is_given_its_line_and_its_remedy() {
         ("\"8 GiB\"", "\"8 Gbit\"", r#"line 9: size cannot be "8 Gbit": write a size as in"#),
         ("\"tcp\"", "\"udp\"", "line 11: transport cannot be \"udp\": choose from auto, rdma, tcp"),
         ("= 3", "= true", "line 10: write the value of copies in quotes"),
+        ("volume.db", "volume.my.db", r#"in quotes: [volume."my.db"]"#),
         ("[volume.db]", "[volume]", "write [volume.NAME] above"),
         ("volume.db", "volume.'a b'", "line 8: \"a b\" is no name"),
     ] {

@@ -7,7 +7,7 @@ use clap::error::ErrorKind;
 use clap::value_parser;
 use swapmeet_host::metrics::MetricsFlag;
 use swapmeet_host::{BadDuration, PoolFlags, Transport, parse_duration, parse_size};
-use swapmeet_protocol::limits::MAX_QUEUES;
+use swapmeet_protocol::limits::{MAX_COPIES, MAX_QUEUES};
 use swapmeet_protocol::{Key, Name, VolumeId};
 use swapmeet_transport::rdma;
 use swapmeet_volume::{Access, Geometry, Serving, Spec};
@@ -26,7 +26,7 @@ pub(crate) type Limit = Option<Duration>;
 #[derive(clap::Args)]
 pub(crate) struct ShapeFlags {
     /// How many donors hold each page, from 1 to 4
-    #[arg(long, value_name = "N", default_value_t = 2)]
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u8).range(1..=i64::from(MAX_COPIES)))]
     copies: u8,
 
     /// The unit in which memory is lent [default: chosen from --size]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
-use swapmeet_protocol::{Identity, Request};
+use swapmeet_protocol::{DonorError, Identity, Request};
 
 use super::{Pool, Present, blame};
 use crate::VolumeError;
@@ -36,7 +36,12 @@ impl Pool {
 
     /// Changes how much a donor lends, and ends its drain.
     pub async fn lend(&mut self, donor: &Identity, bytes: u64) -> Result<(), VolumeError> {
-        self.tell(donor, Request::Lend(bytes)).await
+        self.tell(donor, Request::Lend(bytes)).await.map_err(|error| match error {
+            VolumeError::Donor(name, DonorError::Refused(why)) => {
+                VolumeError::CannotLend(name, why)
+            }
+            error => error,
+        })
     }
 
     /// Has a donor ask for all its memory back.

@@ -43,7 +43,7 @@ pub(crate) fn tables(PoolStatus { donors, volumes }: &PoolStatus) -> String {
     let header = ["DONOR", "ADDRESS", "ZONE", "STATE", "LENDS", "HELD", "ASK", "PRICE"];
     let donors = output::table(header, donors.iter().map(donor_row));
     if volumes.is_empty() {
-        return format!("{donors}\n\nThere are no volumes.");
+        return format!("{donors}\n\nThe donors that answer hold no volumes.");
     }
     let header = ["VOLUME", "KIND", "STATE", "HOST", "SIZE", "COPIES", "DONORS"];
     format!("{donors}\n\n{}", output::table(header, volumes.iter().map(volume_row)))

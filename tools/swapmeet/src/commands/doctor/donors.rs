@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 use socket2::SockRef;
+use swapmeet_host::key_file::KeyFileError;
 use swapmeet_host::{PoolFlags, interface_with};
 use swapmeet_protocol::limits::PROTOCOL_VERSION;
 use swapmeet_protocol::{ChannelError, DonorError, DonorInfo, Request, Route, Session};
@@ -35,6 +36,8 @@ pub(super) async fn examine(flags: &PoolFlags) -> Vec<Finding> {
     }));
     let access = match flags::access(flags) {
         Ok(access) => access,
+        // That is among the findings on this host.
+        Err(error) if error.is::<KeyFileError>() => return findings,
         Err(error) => {
             findings.push(Finding::problem("pool", format!("{error:#}"), "ip address"));
             return findings;
