@@ -99,6 +99,11 @@ impl Geometry {
         index(page >> self.slab_pages.trailing_zeros())
     }
 
+    /// How many bytes into its slab `page` is.
+    pub(crate) fn offset_of(&self, page: u64) -> u64 {
+        to_bytes(page & (self.slab_pages - 1))
+    }
+
     /// Those that have any of `bytes`.
     pub(crate) fn slabs_of(&self, bytes: Range<u64>) -> Range<usize> {
         index(bytes.start / self.slab_bytes())

@@ -170,8 +170,9 @@ impl Lines {
         now: Instant,
         mut finish: impl FnMut(Tag, Result<(), IoError>),
     ) -> Duration {
-        if now >= self.last_tick + self.tick() {
-            self.last_tick = now;
+        let mut since_tick = now - self.last_tick;
+        if since_tick >= self.tick() {
+            (self.last_tick, since_tick) = (now, Duration::ZERO);
             for place in (0..self.connections.len()).rev() {
                 self.poll(self.connections[place].0, now);
             }
@@ -191,7 +192,7 @@ impl Lines {
                 self.break_off(self.connections[place].0, fault, now);
             }
         }
-        let until_tick = self.last_tick + self.tick() - now;
+        let until_tick = self.tick().saturating_sub(since_tick);
         retry.map_or(until_tick, |retry| retry.min(until_tick))
     }
 

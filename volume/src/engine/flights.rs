@@ -113,7 +113,7 @@ impl Flights {
         let reachable = sources & copies.on(is_fit);
         let customary = reachable & copies.on(|it| it == cx.links.source);
         let chosen = (reachable & preferred).or(customary).or(reachable).first();
-        copies.each(chosen).for_each(|(_, copy)| cx.links.source = copy.donor);
+        chosen.slots().for_each(|slot| cx.links.source = copies.at(slot).donor);
         self.start(Direction::Read, pages, &copies, chosen, cx)
     }
 
@@ -170,9 +170,10 @@ impl Flights {
         chosen: CopySet,
         cx: &mut Context<'_>,
     ) -> Step {
-        let offset = to_bytes(pages.start) % cx.map.geometry.slab_bytes();
+        let offset = cx.map.geometry.offset_of(pages.start);
         self.direction = direction;
-        for (slot, (_, copy)) in chosen.slots().zip(copies.each(chosen)) {
+        for slot in chosen.slots() {
+            let copy = copies.at(slot);
             self.donors[slot] = Some(copy.donor);
             let (tag, donor, local) = (self.tag, copy.donor, self.local(&pages));
             let remote = copy.region.offset(offset);

@@ -7,6 +7,7 @@
 //! The word also counts *breaks*: the changes after which a write no longer reaches the copies that
 //! an earlier record calls current. A named volume acknowledges nothing until the latest is recorded.
 
+use std::iter;
 use std::ops::{BitAnd, BitOr, Sub};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64};
@@ -205,6 +206,11 @@ impl Copies {
         (copies & self.live()).slots().map(move |slot| (CopySet::only(slot), slots[slot]))
     }
 
+    /// Where the copy in a live slot is.
+    pub(crate) fn at(&self, slot: usize) -> Location {
+        self.slots[slot]
+    }
+
     fn of(state: u64) -> Self {
         let ([current, rebuilding, low, high, ..], (added, _)) =
             (state.to_le_bytes(), halves(state));
@@ -247,7 +253,8 @@ impl CopySet {
     }
 
     pub(crate) fn slots(self) -> impl Iterator<Item = usize> {
-        (0..SLOTS).filter(move |slot| self.0 >> slot & 1 == 1)
+        let rests = iter::successors(Some(self), |&rest| Some(rest - rest.first()));
+        rests.take_while(|rest| !rest.is_empty()).map(|rest| rest.0.trailing_zeros() as usize)
     }
 
     /// Only the first of them, if there is one.
