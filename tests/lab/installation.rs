@@ -61,7 +61,12 @@ fn the_package_gives_swap_and_a_volume_at_boot_through_crashes_upgrades_and_rebo
         borrower.shut_down()?;
         let borrower = &borrower.reboot()?;
         assert!(borrower.run(&format!("{BOOTED}; cat /proc/swaps"))?.contains("ublk"));
-        expect_swap_and_the_mount(borrower)
+        expect_swap_and_the_mount(borrower)?;
+
+        println!("checking that it shuts down even when it cannot reach a donor");
+        borrower.run("umount /srv/db; sed -i s/=180/=15/ /usr/libexec/swapmeet/stop")?;
+        [node1, node2].into_iter().for_each(Guest::cut_link);
+        borrower.shut_down()
     })
 }
 

@@ -1,5 +1,6 @@
 //! Scenarios that run the real programs on real kernels, in the guests of the lab.
 
+mod benchmark;
 mod copies;
 mod database;
 mod device;

@@ -1,4 +1,5 @@
-//! Prints the nanoseconds of CPU that the engine takes for a 4 KiB read, with no network.
+//! Prints the nanoseconds of CPU that the engine takes for a 4 KiB read, with no network: one
+//! line for each batch of reads.
 
 use clap::Parser;
 use swapmeet_volume::Geometry;
@@ -12,6 +13,8 @@ struct Args {
 
 fn main() -> anyhow::Result<()> {
     let geometry = Geometry::new(Args::parse().size, None, 2)?;
-    println!("{}", swapmeet_tests::sim::engine::time_a_read(geometry)?.as_nanos());
+    for time in swapmeet_tests::sim::engine::time_reads(geometry)? {
+        println!("{}", time.as_nanos());
+    }
     Ok(())
 }

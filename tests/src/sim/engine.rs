@@ -19,7 +19,8 @@ use super::donor::Donor;
 use super::wire::bytes_of;
 
 const PAGES: u16 = 61;
-const READS: u32 = 2_000_000;
+const BATCHES: usize = 400;
+const READS_IN_A_BATCH: u32 = 5000;
 
 struct Memory {
     /// By a page's place in its slab.
@@ -27,8 +28,8 @@ struct Memory {
     work: Vec<Transfer>,
 }
 
-/// The mean time of a read, from its submission to its end.
-pub fn time_a_read(geometry: Geometry) -> Result<Duration> {
+/// The mean time of a read, from its submission to its end, in each of many batches.
+pub fn time_reads(geometry: Geometry) -> Result<Vec<Duration>> {
     let (now, Layout::Mirrored { slab_bytes, .. }) = (Instant::now(), geometry.layout());
     let (slabs, slab_pages) = (geometry.bytes().div_ceil(slab_bytes), slab_bytes / PAGE as u64);
     let copies =
@@ -56,13 +57,16 @@ pub fn time_a_read(geometry: Geometry) -> Result<Duration> {
         stamp.write(&mut lines.buffers.get_mut(0)[..PAGE]);
         serve(&mut lines, Op::Write, stamp.page)?;
     }
-    let (start, mut last) = (Instant::now(), stamps[0]);
-    for (_, &stamp) in (0..READS).zip(stamps.iter().cycle()) {
-        serve(&mut lines, Op::Read, stamp.page)?;
-        last = stamp;
-    }
-    let time = start.elapsed() / READS;
-    last.verify(&lines.buffers.get_mut(0)[..PAGE]).map(|()| time)
+    let time_a_batch = |_| {
+        let (start, mut last) = (Instant::now(), stamps[0]);
+        for (_, &stamp) in (0..READS_IN_A_BATCH).zip(stamps.iter().cycle()) {
+            serve(&mut lines, Op::Read, stamp.page)?;
+            last = stamp;
+        }
+        let time = start.elapsed() / READS_IN_A_BATCH;
+        last.verify(&lines.buffers.get_mut(0)[..PAGE]).map(|()| time)
+    };
+    (0..BATCHES).map(time_a_batch).collect()
 }
 
 /// Takes the two turns that a queue's thread would.

@@ -26,7 +26,7 @@ pub(super) static ROWS: [Row; 5] = [
 /// One run of fio.
 pub(super) struct Run {
     pub(super) requests: f64,
-    iops: f64,
+    pub(super) iops: f64,
     pub(super) median_us: f64,
     p99_us: f64,
 }
@@ -69,6 +69,7 @@ pub(super) fn compare(
     options: &Options,
     mut run: impl FnMut(usize, &str) -> Result<(Run, [f64; 2])>,
 ) -> Result<Vec<Comparison>> {
+    eprintln!("Filling both.");
     (0..2).try_for_each(|side| run(side, FILL).map(drop))?;
     let compare = |row: &Row| {
         let mut rounds = [Vec::new(), Vec::new()];

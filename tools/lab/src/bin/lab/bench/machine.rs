@@ -40,10 +40,12 @@ impl<'lab> Machine<'lab> {
         ensure!(rustix::process::geteuid().is_root(), "--donors needs root. Use sudo");
         let way = if address.is_some() { Way::Ssh } else { Way::Here };
         let machine = Self { way, address: address.unwrap_or([127, 0, 0, 1].into()) };
+        eprintln!("Copying the programs to {}.", machine.address);
         machine.clear_up()?;
         machine.change(&format!("mkdir -p {PROGRAMS}"), &format!("rm -r {PROGRAMS}"))?;
         for name in ["memserver", "swapmeet", "lab-guest"] {
-            let mut copy = machine.shell(&format!("install /dev/stdin {PROGRAMS}/{name}"));
+            let mut copy =
+                machine.shell(&format!("cd {PROGRAMS} && cat >{name} && chmod +x {name}"));
             text_of(copy.stdin(File::open(programs.join(name))?))?;
         }
         Ok(machine)

@@ -32,6 +32,12 @@ pub(super) fn compare(options: &Options, programs: &Path) -> Result<Table> {
     table.rows = fio::compare(options, |side, job| sides[side].measure(|it| it.fio(job)))?;
     ensure!(sides[0].pool.status("db")?.state == State::Healthy, "the volume lost a copy");
     table.add("Floor: a bare TCP round trip with 4 KiB", round_trip_us()?, "µs");
+
+    // An unwritten page needs no donor, so this is as fast as fio can go.
+    let (unwritten, job) = (Export::swapmeet(programs, 2)?, ROWS[2].job(options));
+    let ratio = |_| Ok([unwritten.fio(&job)?.iops / sides[1].fio(&job)?.iops]);
+    let name = format!("Ceiling: {}, of pages that need no donor", ROWS[2].name);
+    table.add(name, options.take_turns(1, ratio)?[0][0], "times the peer");
     Ok(table)
 }
 
@@ -62,10 +68,13 @@ pub(super) fn engine(options: &Options, programs: &Path) -> Result<Table> {
     let method = "Natively over a transport in memory. It includes the checksum and the copy.";
     let (mut table, sizes) = (Table::new("Engine", method.to_owned()), ["1G", "1T"]);
     let medians = options.take_turns(2, |side| {
-        Ok([text_of(Command::new(programs.join("engine")).arg(sizes[side]))?.trim().parse()?])
+        let times = text_of(Command::new(programs.join("engine")).arg(sizes[side]))?;
+        let times = times.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+        Ok([times.iter().copied().fold(f64::INFINITY, f64::min), median(times)])
     })?;
-    for (size, [nanos]) in sizes.into_iter().zip(medians) {
-        table.add(format!("CPU for a 4 KiB read of a {size} volume"), nanos, "ns");
+    for (size, [least, typical]) in sizes.into_iter().zip(medians) {
+        table.add(format!("CPU for a 4 KiB read of a {size} volume"), typical, "ns");
+        table.add(format!("In the least disturbed batch of {size}"), least, "ns");
     }
     Ok(table)
 }

@@ -49,7 +49,9 @@ pub(super) fn run<'a>(
 
 impl<'a> Bench<'a> {
     fn start(options: &'a Options, borrower: &'a Machine, donors: &'a [Machine]) -> Result<Self> {
+        eprintln!("Setting up the peer.");
         mirror::assemble(borrower, donors)?;
+        eprintln!("Setting up swapmeet.");
         let key = borrower.run("modprobe ublk_drv; swapmeet keygen key; cat key")?;
         let addresses = donors.iter().map(|it| SocketAddr::new(it.address, PORT));
         let addresses = Vec::from_iter(addresses.map(|address| address.to_string()));

@@ -1,0 +1,50 @@
+//! The benchmark runs on machines that it reaches by ssh, and leaves them as it found them.
+
+use anyhow::Result;
+use swapmeet_lab::{Guest, Plan};
+use swapmeet_tests::{in_lab, programs};
+
+/// The host's root is read-only, and the kernel's modules may be under `/root`.
+const MAKE_ROOM: &str =
+    "mkdir /run/kept; mount --bind /run/kernel/ /run/kept; ln -sfn kept /run/kernel
+     for it in /root /usr/local/lib; do mount -t tmpfs -o mode=700 tmpfs $it; done
+     mkdir /root/.ssh";
+
+#[test]
+#[ignore = "it is lengthy"]
+fn the_benchmark_runs_on_given_machines_and_undoes_its_changes() -> Result<()> {
+    in_lab(Plan { borrower_mib: 512, ..Plan::with_donors(2) }, |lab| {
+        let borrower = lab.borrower();
+        let key = borrower.run(&format!(
+            "mkdir /run/lab; cd {}; cp lab lab-guest memserver swapmeet /run/lab; cd /
+             {MAKE_ROOM}; cd /root/.ssh
+             echo StrictHostKeyChecking=accept-new >config
+             ssh-keygen -q -t ed25519 -N '' -f id_ed25519; cat id_ed25519.pub",
+            programs().display()
+        ))?;
+        for donor in lab.donors() {
+            donor.run(&format!(
+                "{MAKE_ROOM}; echo '{key}' >/root/.ssh/authorized_keys
+                 echo 'PATH=/run/bin:$PATH' >/root/.bashrc
+                 dropbearkey -t ed25519 -f /run/host-key; dropbear -r /run/host-key"
+            ))?;
+        }
+
+        let donors = Vec::from_iter(lab.donors().iter().map(|it| it.ipv4().to_string())).join(",");
+        let table = borrower.run(&format!(
+            "TMPDIR=/run /run/lab/lab bench --donors {donors} --rows 128 --rounds 1 --seconds 1 2>&1"
+        ))?;
+        assert!(table.contains("| 128 KiB write") && !table.contains("warning"), "{table}");
+        lab.donors().iter().chain([borrower]).try_for_each(expect_no_trace)
+    })
+}
+
+fn expect_no_trace(guest: &Guest) -> Result<()> {
+    let traces = guest.run(
+        "find /usr/local/lib /run /dev -name '*swapmeet-bench*' -o -name 'ublkb*' -o -name 'nvme?n*' \
+             -o -name 'ram?'
+         find /proc/[0-9]*/exe -lname '*swapmeet-bench*' 2>/dev/null || :",
+    )?;
+    assert_eq!(traces, "", "on {}", guest.name());
+    Ok(())
+}
