@@ -43,7 +43,8 @@ fn expect_no_trace(guest: &Guest) -> Result<()> {
     let traces = guest.run(
         "find /usr/local/lib /run /dev -name '*swapmeet-bench*' -o -name 'ublkb*' -o -name 'nvme?n*' \
              -o -name 'ram?'
-         find /proc/[0-9]*/exe -lname '*swapmeet-bench*' 2>/dev/null || :",
+         find /proc/[0-9]*/exe -lname '*swapmeet-bench*' 2>/dev/null || :
+         grep -s ^md /proc/mdstat || :",
     )?;
     assert_eq!(traces, "", "on {}", guest.name());
     Ok(())

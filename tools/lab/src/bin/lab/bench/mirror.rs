@@ -27,7 +27,8 @@ pub(super) fn assemble(borrower: &Machine, donors: &[Machine]) -> Result<()> {
         legs.len(),
         legs.join(" "),
     );
-    borrower.change(&create, &format!("MDADM_NO_UDEV=1 mdadm --stop {DEVICE}"))?;
+    borrower
+        .change(&create, &format!("MDADM_NO_UDEV=1 mdadm --stop {DEVICE} && rm -f {DEVICE}"))?;
     check(borrower)
 }
 
