@@ -120,16 +120,21 @@ fn two_borrowers_get_their_peaks_in_turn((lab, pool): (&Lab, &Pool)) -> Result<(
     let peak_bytes = |swap: &Served| -> Result<u64> {
         let mut job = swap
             .borrower
-            .spawn("lab-guest workload 100 --limit-mib 12 --fill-seconds 30 --rewrites 0 --wait-for /run/go")?;
+            .spawn("lab-guest workload 100 --limit-mib 12 --fill-seconds 60 --rewrites 0 --wait-for /run/go")?;
         job.line_with("fill 100%")?;
-        let figure = |name| swap.borrower.memory_figure("/proc/meminfo", name);
-        let (offered_bytes, free_bytes) = (figure("SwapTotal")?, figure("SwapFree")?);
+        // In one reading, since it may still be growing.
+        let sums = swap
+            .borrower
+            .run("awk '{ size += $3; used += $4 } END { print size, used }' /proc/swaps")?;
+        let (offered, used) = sums.trim().split_once(' ').context("there are no sums")?;
+        let (offered_bytes, used_bytes) =
+            (offered.parse::<u64>()? << 10, used.parse::<u64>()? << 10);
         assert!(2 * offered_bytes <= swap.status()?.held_bytes, "it offers what nobody holds");
         swap.borrower.run("touch /run/go")?;
         job.succeed()?;
         wait_until("the swap has shrunk", || Ok(swap.status()?.held_bytes == 2 * 48 * MIB))?;
         assert_eq!(swap.status()?.state, State::Healthy);
-        Ok(offered_bytes - free_bytes)
+        Ok(used_bytes)
     };
     assert!(peak_bytes(&swaps[0])? + peak_bytes(&swaps[1])? > LEND_MIB * MIB);
     swaps.into_iter().try_for_each(Served::detach)
