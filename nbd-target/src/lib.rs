@@ -34,8 +34,8 @@ pub const MAX_MEMORY_BYTES: u64 = (MAX_CLIENTS * client::MEMORY_BYTES) as u64;
 pub enum NbdError {
     /// Something else is at the socket's path.
     #[error(
-        "{0:?} is a file or a socket in use, as NAME.sock in the run directory is by the daemon itself. \
-         Give --nbd another path"
+        "{0:?} exists and is not an abandoned socket. The daemon itself uses NAME.sock in the run \
+         directory. Give --nbd another path"
     )]
     PathTaken(PathBuf),
     /// The socket could not be made.
