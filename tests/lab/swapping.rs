@@ -22,15 +22,14 @@ fn a_workload_of_twice_the_ram_verifies_and_the_daemon_stays_out_of_swap() -> Re
         swap.daemon.wait_for_log("min_free_kbytes")?;
 
         let faults_at_start = major_faults(swap.borrower, swap.status()?.worker_pid)?;
-        check!(&swap =>
-            twice_a_cgroups_limit_verifies,
-            twice_the_ram_verifies,
-            every_thread_is_safe_to_swap_through,
-            the_daemon_stays_within_its_memory_bound,
-        );
+        check!(&swap => twice_a_cgroups_limit_verifies);
         swap.wait_for(State::Healthy)?;
         check!((lab, &swap) => twice_the_ram_verifies_with_a_donor_killed_in_mid_run);
-        check!(&swap => the_queue_threads_never_allocated);
+        check!(&swap =>
+            every_thread_is_safe_to_swap_through,
+            the_daemon_stays_within_its_memory_bound,
+            the_queue_threads_never_allocated,
+        );
         assert_eq!(major_faults(swap.borrower, swap.status()?.worker_pid)?, faults_at_start);
         expect_no_failed_request(lab.borrower())
     })
@@ -41,10 +40,13 @@ fn twice_the_ram_verifies_with_a_donor_killed_in_mid_run(
 ) -> Result<()> {
     let victim = &lab.donors()[1];
     assert!(swap.status()?.donors.iter().any(|it| it.name == victim.name() && it.held_bytes > 0));
-    let mut workload = overload(lab.borrower(), twice_the_ram_mib(lab.borrower())?)?;
+    let (workload_mib, before) =
+        (twice_the_ram_mib(swap.borrower)?, mib_swapped_in(swap.borrower)?);
+    let mut workload = overload(swap.borrower, workload_mib)?;
     workload.line_with("fill 80%")?;
     victim.kill();
     workload.succeed()?;
+    assert!(mib_swapped_in(swap.borrower)? >= before + workload_mib / 2);
 
     let status = swap.status()?;
     assert_eq!(status.state, State::Degraded);
@@ -58,14 +60,6 @@ fn twice_a_cgroups_limit_verifies(swap: &Served) -> Result<()> {
     let before = mib_swapped_in(swap.borrower)?;
     swap.borrower.run("lab-guest workload 32 --limit-mib 16")?;
     assert!(mib_swapped_in(swap.borrower)? >= before + 16);
-    Ok(())
-}
-
-fn twice_the_ram_verifies(swap: &Served) -> Result<()> {
-    let workload_mib = twice_the_ram_mib(swap.borrower)?;
-    let before = mib_swapped_in(swap.borrower)?;
-    overload(swap.borrower, workload_mib)?.succeed()?;
-    assert!(mib_swapped_in(swap.borrower)? >= before + workload_mib / 2);
     Ok(())
 }
 
