@@ -82,7 +82,9 @@ impl Steward {
         self.tasks.extend(self.market.wants_survey(is_needy, now).then_some(Task::Survey));
         let (offers, mut wishes, mut homeless) = (self.offers(now), Vec::new(), Vec::new());
         let is_informed = self.market.as_of >= self.market.needy_since;
-        if self.demand.is_none() || !self.can_grow(&offers, is_informed) {
+        if self.demand.is_none()
+            || !self.can_grow(&offers, is_informed && self.market_is_whole(now))
+        {
             needs.retain(|need| need.copies.tenure == Tenure::Offered);
         }
         for need in needs {
@@ -197,6 +199,13 @@ impl Steward {
                 self.dismiss(DonorIndex(donor));
             }
         }
+    }
+
+    /// A survey leaves out a donor that is slow to answer, which says nothing about its room.
+    fn market_is_whole(&self, now: Instant) -> bool {
+        let is_in_it =
+            |seat: &Seat| self.market.donors.iter().any(|it| it.identity == seat.identity);
+        self.seated().all(|(_, seat)| !seat.is_listed() || seat.is_away(now) || is_in_it(seat))
     }
 
     fn offers(&self, now: Instant) -> Vec<Candidate> {
