@@ -26,7 +26,10 @@ pub fn write(program: &Command, share: &Path) -> io::Result<()> {
 
 /// The script that completes its command line in `shell`.
 pub fn completions(program: &Command, shell: Shell) -> String {
+    // The generator would offer hidden subcommands too.
+    let visible = program.get_subcommands().filter(|it| !it.is_hide_set());
+    let mut shown = Command::new("").version("").args(program.get_arguments()).subcommands(visible);
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut program.clone(), program.get_name(), &mut script);
+    clap_complete::generate(shell, &mut shown, program.get_name(), &mut script);
     String::from_utf8_lossy(&script).into_owned()
 }

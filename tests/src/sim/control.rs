@@ -125,8 +125,8 @@ impl Control {
             }
         }
         if self.is_surveying && world.is_prompt() {
-            let in_touch =
-                world.donors.iter().filter(|donor| donor.paths[self.host] == Path::WHOLE);
+            let prompt = world.donors.iter().filter(|donor| !donor.is_slow);
+            let in_touch = prompt.filter(|donor| donor.paths[self.host] == Path::WHOLE);
             let donors = in_touch.filter_map(|donor| Some(donor.ledger.as_ref()?.describe()));
             steward.surveyed(donors.collect(), world.now);
             self.is_surveying = false;

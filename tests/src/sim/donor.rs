@@ -13,6 +13,8 @@ pub(super) struct Donor {
     pub(super) ledger: Option<Ledger<Simulated>>,
     /// By host.
     pub(super) paths: Vec<Path>,
+    /// Whether it answers surveys too late.
+    pub(super) is_slow: bool,
 }
 
 /// Whether what a host sends reaches a donor, and the other way round.
@@ -36,7 +38,7 @@ impl Donor {
             (Name::lossy(&number.to_string()), (Ipv4Addr::LOCALHOST, number).into());
         let zone = Name::lossy(&(number % 3).to_string());
         let identity = Identity { name, zone, address, incarnation: Incarnation([0; 16]) };
-        Self { identity, ledger: None, paths: vec![Path::WHOLE; hosts] }
+        Self { identity, ledger: None, paths: vec![Path::WHOLE; hosts], is_slow: false }
     }
 
     pub(super) fn start(&mut self, incarnation: Incarnation, lend_bytes: u64) {

@@ -49,6 +49,21 @@ fn it_gives_up_its_part_of_an_area_if_only_the_donor_that_has_that_part_has_room
     }
 }
 
+#[test]
+fn it_keeps_its_part_of_an_area_while_surveys_miss_a_donor() {
+    for seed in 0..20 {
+        let mut swap = Swap::bidding(seed, 2);
+        swap.run_until(|swap| swap.new_slabs().any(|it| !it.current.is_empty()));
+        swap.world.donors[1].is_slow = true;
+        for _ in 0..200 {
+            swap.step();
+            assert!(swap.new_slabs().any(|it| !it.current.is_empty()), "seed {seed}");
+        }
+        swap.world.donors[1].is_slow = false;
+        swap.run_until(|swap| swap.has_grown);
+    }
+}
+
 impl Swap {
     fn bidding(seed: u64, donors: u16) -> Self {
         let mut world = World::new(Rng::with_seed(seed), None, donors, 1);
@@ -63,14 +78,18 @@ impl Swap {
 
     fn run_until(&mut self, is_done: fn(&Self) -> bool) {
         for _ in 0..HEALING_STEPS {
-            self.has_grown = self.is_bidding && self.worker.steward.occupy(AREA, Price::LEAST);
-            self.run_queues();
-            self.worker.run_control(&mut self.world);
+            self.step();
             if is_done(self) {
                 return;
             }
         }
         panic!("it is stuck with {:?}", Vec::from_iter(self.new_slabs().map(|it| it.current)));
+    }
+
+    fn step(&mut self) {
+        self.has_grown = self.is_bidding && self.worker.steward.occupy(AREA, Price::LEAST);
+        self.run_queues();
+        self.worker.run_control(&mut self.world);
     }
 
     fn run_queues(&mut self) {
