@@ -8,7 +8,7 @@ use swapmeet_protocol::Price;
 /// A kernel takes fewer than 32 in all.
 const MAX_FURTHER_AREAS: u64 = 16;
 const LEAST_STEP_BYTES: u64 = 8 << 20;
-/// How long an area must have been nearly empty, and not needed.
+/// How long it must have had an area to spare. After that, all such go one by one.
 const LINGER: Duration = Duration::from_secs(10);
 /// It keeps room for so many seconds at the pace of late, and forgets a pace about as fast.
 const FORESIGHT: f64 = 10.0;
@@ -18,8 +18,8 @@ const FORESIGHT: f64 = 10.0;
 pub struct Areas {
     /// The bytes of each.
     ranges: Vec<Range<u64>>,
-    /// The one that could be given back, and since when.
-    spare: Option<(usize, Instant)>,
+    /// Since when there has been one that could be given back.
+    spare_since: Option<Instant>,
     /// What was in use at the last decision, and when that was.
     last: Option<(u64, Instant)>,
     bytes_per_second: f64,
@@ -44,7 +44,7 @@ impl Areas {
             (0..).map(|n| base + n * step).take_while(|&start| start + (1 << 20) <= max_bytes);
         let further = starts.map(|start| start..max_bytes.min(start + step));
         let ranges = std::iter::once(0..base).chain(further).collect();
-        Self { ranges, spare: None, last: None, bytes_per_second: 0.0 }
+        Self { ranges, spare_since: None, last: None, bytes_per_second: 0.0 }
     }
 
     /// The bytes of each.
@@ -65,8 +65,8 @@ impl Areas {
             area > 0 && used <= bytes(area) / 8 && offered - taken >= bytes(area) + headroom * 3 / 2
         };
         let spare = on().filter(is_spare).last().map(|(area, _)| area);
-        let since = self.spare.map_or(now, |(_, since)| since);
-        self.spare = spare.map(|area| (area, since));
+        let since = self.spare_since.unwrap_or(now);
+        self.spare_since = spare.and(Some(since));
         if offered - taken < headroom && used.first()?.is_some() {
             let area = used.iter().position(Option::is_none)?;
             return Some(Change::Grow(area, bid(taken, offered - taken)));

@@ -146,13 +146,13 @@ pub fn spawn<T: Send + 'static>(
     thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES).spawn(work)
 }
 
-/// The control thread's runtime, with up to `helpers` lasting threads for work that blocks.
-pub fn runtime(helpers: usize) -> io::Result<Runtime> {
+/// The control thread's runtime, with one lasting thread that does the work which blocks, in order.
+pub fn runtime() -> io::Result<Runtime> {
     // A connection that cannot be made again for lack of a descriptor holds up swap.
     raise_limit(Resource::Nofile);
     runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(helpers)
+        .max_blocking_threads(1)
         .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
         .on_thread_start(|| drop(set_scheduler(libc::SCHED_OTHER, 0)))
         .thread_name("helper")

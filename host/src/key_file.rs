@@ -21,7 +21,10 @@ pub struct KeyFile {
 /// Why a key file could not be read or made.
 #[derive(Debug, thiserror::Error)]
 pub enum KeyFileError {
-    /// It is missing or private.
+    /// It is private.
+    #[error("cannot read the key file {0:?}: permission is denied. Use sudo, and keep it root's")]
+    Private(PathBuf),
+    /// It is missing, most likely.
     #[error(
         "cannot read the key file {0:?}: {1}. Copy it from a member of the pool, or start a pool \
          with `swapmeet keygen`"
@@ -61,9 +64,12 @@ impl KeyFile {
 
 fn read(path: &Path) -> Result<Key, KeyFileError> {
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes))
-        .map_err(|error| KeyFileError::Read(path.into(), error))?;
+    File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)).map_err(
+        |error| match error.kind() {
+            io::ErrorKind::PermissionDenied => KeyFileError::Private(path.into()),
+            _ => KeyFileError::Read(path.into(), error),
+        },
+    )?;
     String::from_utf8_lossy(&bytes).parse().map_err(|bad| KeyFileError::NotAKey(path.into(), bad))
 }
 

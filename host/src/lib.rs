@@ -1,6 +1,7 @@
 //! What both programs need from the machine that they run on.
 
 mod address;
+pub mod allocations;
 mod bell;
 pub mod config;
 mod duration;
@@ -15,7 +16,6 @@ pub mod metrics;
 mod network;
 pub mod numa;
 mod pool_flags;
-pub mod pressure;
 mod signals;
 mod size;
 mod strangers;

@@ -27,7 +27,7 @@ fn meminfo_bytes(field: &str) -> io::Result<u64> {
 }
 
 /// The last number on the line that starts with `name`.
-pub(crate) fn figure(text: &str, name: &str) -> Option<u64> {
+pub fn figure(text: &str, name: &str) -> Option<u64> {
     let line = text.lines().find(|line| line.split_whitespace().next() == Some(name))?;
     line.split_whitespace().rev().find_map(|it| it.parse().ok())
 }

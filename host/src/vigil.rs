@@ -17,8 +17,9 @@ pub struct Vigil {
 }
 
 impl Vigil {
-    /// Call it after each look for work. Returns whether to look again at once.
-    pub fn is_kept(&mut self, has_found_work: bool, now: Instant) -> bool {
+    /// Call it after each look for work. Returns whether to look again at once, and if so lets
+    /// others run first.
+    pub fn poll_again(&mut self, has_found_work: bool, now: Instant) -> bool {
         let is_soon = self.last_work.is_some_and(|last| now < last + LONGEST);
         if has_found_work {
             self.last_work = Some(now);
@@ -44,9 +45,9 @@ mod tests {
         let mut polls = |waits, micros| {
             let mut wait = || {
                 let looks = (0..micros).map(|it| now + Duration::from_micros(it));
-                let polls = looks.take_while(|&now| vigil.is_kept(false, now)).count();
+                let polls = looks.take_while(|&now| vigil.poll_again(false, now)).count();
                 now += Duration::from_micros(micros);
-                vigil.is_kept(true, now);
+                vigil.poll_again(true, now);
                 polls
             };
             (0..waits).fold(0, |_, _| wait())

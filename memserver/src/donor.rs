@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 
 use memserver::{Ledger, Premises, SessionId, Step};
 use swapmeet_allocator::Strain;
-use swapmeet_host::pressure::Gauge;
 use swapmeet_host::{Transport, harden, heap, memory};
-use swapmeet_protocol::{Bytes, Pass, Refusal, Remark, Reply, Request, Ticket};
+use swapmeet_protocol::{Bytes, Pass, Refusal, Region, Remark, Reply, Request, Ticket};
 use swapmeet_transport::{Gate, Registrar, Slab};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use crate::gossip::Gossip;
+use crate::pressure::Gauge;
 
 /// What a grant must leave the host in any case, so that lending never calls on its OOM killer.
 const LEAST_FLOOR_BYTES: u64 = 8 << 20;
@@ -75,8 +75,8 @@ impl Donor {
         match next? {
             Ok(reply) => Ok(reply),
             Err((registrar, bytes)) => {
-                let lent = lend(registrar, bytes).await.map(|slab| (slab.region(), slab));
-                self.ledger().settle(session, lent.map(|(region, slab)| (slab, region)))
+                let lent = lend(registrar, bytes).await;
+                self.ledger().settle(session, lent)
             }
         }
     }
@@ -117,6 +117,7 @@ impl Donor {
                 // Reclaim keeps a little free even on a host that is thrashing.
                 is_idle: room.free_bytes > room.total_bytes / 8,
             });
+            self.free().await;
             last = counters;
         }
     }
@@ -168,9 +169,12 @@ impl Premises for ThisHost {
     }
 }
 
-async fn lend(registrar: Registrar, bytes: u64) -> Result<Slab, Refusal> {
+async fn lend(registrar: Registrar, bytes: u64) -> Result<(Slab, Region), Refusal> {
     let bytes = usize::try_from(bytes).map_err(failed)?;
-    spawn_blocking(move || registrar.lend(bytes).map_err(failed)).await.map_err(failed)?
+    let slab =
+        spawn_blocking(move || registrar.lend(bytes)).await.map_err(failed)?.map_err(failed)?;
+    let region = slab.region();
+    Ok((slab, region))
 }
 
 fn failed(error: impl Display) -> Refusal {

@@ -6,6 +6,7 @@ mod donor;
 mod gossip;
 mod listen;
 mod metrics;
+mod pressure;
 mod server;
 mod stop;
 
@@ -115,7 +116,7 @@ fn run(args: &Args) -> anyhow::Result<()> {
     };
 
     // One helper takes and frees memory, in the order asked.
-    let runtime = harden::runtime(1).context("cannot start")?;
+    let runtime = harden::runtime().context("cannot start")?;
     let served = LocalSet::new().block_on(&runtime, serve(args, key, &seeds, transport));
     runtime.shutdown_background();
     served

@@ -36,10 +36,11 @@ async fn until_empty(donor: &Donor, key_file: Option<&Path>) {
     let (is_empty, mut pause) = (|| donor.ledger().held_bytes() == 0, FIRST_RETRY);
     while !is_empty() {
         let volumes = donor.ledger().listings();
+        let names = Vec::from_iter(volumes.iter().map(|volume| volume.name.as_str())).join(", ");
         log::warn!(
             "stopping now could lose pages of {}. Staying until their borrowers have let go; a \
              second signal stops at once",
-            Vec::from_iter(volumes.iter().map(|volume| volume.name.as_str())).join(", ")
+            if names.is_empty() { "volumes that are being made" } else { &names }
         );
         if volumes.iter().any(|volume| volume.host.is_none())
             && let Err(error) = drain(donor, key_file).await

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use swapmeet_host::{Strangers, harden, heap};
+use swapmeet_host::{Strangers, allocations, harden, heap};
 use swapmeet_protocol::Name;
 use swapmeet_volume::{Queue, Shape};
 use tokio::net::UnixStream;
@@ -16,7 +16,7 @@ use tokio::time::sleep;
 
 use crate::client::Client;
 use crate::handshake::{Description, negotiate};
-use crate::serve::{Door, Seat, Server};
+use crate::serve::{Door, Server, Tally};
 use crate::{MAX_CLIENTS, NbdError, Socket};
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
@@ -33,8 +33,8 @@ pub struct Export {
 
 struct Hall {
     description: Description,
-    /// Each queue's door, and the seat that its clients share.
-    queues: RefCell<Vec<(Door, Seat)>>,
+    /// Each queue's door, and the tally that its clients share.
+    queues: RefCell<Vec<(Door, Tally)>>,
 }
 
 impl Export {
@@ -50,11 +50,11 @@ impl Export {
         for (number, queue) in queues.into_iter().enumerate() {
             let ((mut server, door), ended) = (Server::new(queue)?, ended.clone());
             harden::spawn(&format!("queue-{number}"), move || {
-                let served = heap::watch(|| server.run());
+                let served = allocations::watch(|| server.run());
                 drop(server);
                 let _ = ended.try_send(served);
             })?;
-            doors.push((door, Seat::default()));
+            doors.push((door, Tally::default()));
         }
         let uri = socket.uri(&name);
         let hall = Rc::new(Hall {
@@ -96,23 +96,23 @@ impl Export {
 
 impl Hall {
     fn clients(&self) -> usize {
-        self.queues.borrow().iter().map(|(_, seat)| Arc::strong_count(seat) - 1).sum()
+        self.queues.borrow().iter().map(|(_, tally)| Arc::strong_count(tally) - 1).sum()
     }
 
     /// At the queue with the fewest clients.
-    fn take_seat(&self) -> Option<Seat> {
+    fn count_in(&self) -> Option<Tally> {
         let queues = self.queues.borrow();
-        let (_, seat) = queues.iter().min_by_key(|(_, seat)| Arc::strong_count(seat))?;
-        (self.clients() < MAX_CLIENTS).then(|| seat.clone())
+        let (_, tally) = queues.iter().min_by_key(|(_, tally)| Arc::strong_count(tally))?;
+        (self.clients() < MAX_CLIENTS).then(|| tally.clone())
     }
 
     async fn greet(self: Rc<Self>, mut stream: UnixStream) {
-        if let Ok(Some(seat)) = negotiate(&mut stream, &self.description, || self.take_seat()).await
+        if let Ok(Some(tally)) = negotiate(&mut stream, &self.description, || self.count_in()).await
             && let Ok(socket) = stream.into_std()
             && let Some((door, _)) =
-                self.queues.borrow().iter().find(|it| Arc::ptr_eq(&it.1, &seat))
+                self.queues.borrow().iter().find(|it| Arc::ptr_eq(&it.1, &tally))
         {
-            door.admit(Client::new(socket, self.description.size_bytes), seat);
+            door.admit(Client::new(socket, self.description.size_bytes), tally);
             heap::reserve();
         }
     }

@@ -22,8 +22,8 @@ const QUEUE: u64 = u64::MAX;
 const BELL: u64 = u64::MAX - 1;
 
 /// Counts a client, for as long as it is connected, among those that share this.
-pub(crate) type Seat = Arc<()>;
-type Guest = (Client<UnixStream>, Seat);
+pub(crate) type Tally = Arc<()>;
+type Guest = (Client<UnixStream>, Tally);
 
 pub(crate) struct Server {
     slots: Slots,
@@ -145,8 +145,8 @@ impl Server {
 }
 
 impl Door {
-    pub(crate) fn admit(&self, client: Client<UnixStream>, seat: Seat) {
-        let _ = self.arrivals.try_send((client, seat));
+    pub(crate) fn admit(&self, client: Client<UnixStream>, tally: Tally) {
+        let _ = self.arrivals.try_send((client, tally));
         self.bell.0.ring();
     }
 }

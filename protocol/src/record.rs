@@ -32,6 +32,8 @@ pub struct Record {
     pub generation: Serial,
     /// Where it is attached, as far as anybody knows. If nowhere, its checksums are saved.
     pub host: Option<Host>,
+    /// Its borrower's. Donors there get no swap, and other slabs only as a last resort.
+    pub zone: Name,
     /// The donors that the next writer must hear from. No later record of a named volume comes into
     /// force without one of them.
     pub witnesses: Vec<u16>,

@@ -117,6 +117,7 @@ impl Session {
             | Request::Release(_)
             | Request::Delete(_)
             | Request::Reclaim(_) => SLOW_DEADLINE,
+            Request::Deleted(ref news) if !news.is_empty() => SLOW_DEADLINE,
             Request::Meet(_)
             | Request::Deleted(_)
             | Request::List

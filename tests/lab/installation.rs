@@ -32,6 +32,10 @@ fn the_package_gives_swap_and_a_volume_at_boot_through_crashes_upgrades_and_rebo
         all_do(&[node2, borrower], &format!("umask 077; echo '{key}' >/etc/swapmeet/key"))?;
         all_do(&[node1, node2], block(README, "swapmeet-memserver")?)?;
         println!("{}", borrower.run(block(README, "swapmeet-swap")?)?);
+        // Its own name leads to loopback, where it does not listen.
+        node1.run(
+            "swapmeet doctor; swapmeet create it --size 16M --if-missing; swapmeet delete it",
+        )?;
         borrower.run(block(OPERATING, "/etc/fstab")?)?;
         borrower.run("echo kept >/srv/db/file; sync")?;
         check!((borrower, node1) =>

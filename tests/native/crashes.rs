@@ -1,12 +1,10 @@
 //! The death of a worker, or of its parent too, loses nothing that was acknowledged.
 
-use std::thread;
-
 use anyhow::Result;
 use swapmeet_lab::local::LocalPool;
 use swapmeet_lab::{Signal, State, wait_until};
 
-use crate::{PAGES, refuses, served_volume};
+use crate::{PAGES, in_mid_write, refuses, served_volume};
 
 #[test]
 fn a_worker_that_is_killed_in_mid_write_is_replaced() -> Result<()> {
@@ -14,10 +12,7 @@ fn a_worker_that_is_killed_in_mid_write_is_replaced() -> Result<()> {
     for version in 2..7 {
         let (mut export, worker) = (pool.connect("db")?, pool.status("db")?.worker_pid);
         export.write(PAGES, version)?;
-        thread::scope(|scope| {
-            scope.spawn(move || (100..).try_for_each(|version| export.write(0..1024, version)));
-            daemon.kill_worker()
-        })?;
+        in_mid_write(export, || daemon.kill_worker())?;
         wait_until("there is another", || Ok(pool.status("db")?.worker_pid != worker))?;
         pool.connect("db")?.verify(1024..PAGES.end, version)?;
         assert!(first_pages(&pool)? == first_pages(&pool)?);

@@ -52,6 +52,24 @@ fn a_volume_that_nobody_has_attached_is_drained_too() -> Result<()> {
 }
 
 #[test]
+fn a_detached_volume_that_cannot_be_moved_does_not_hold_up_the_next() -> Result<()> {
+    let mut pool = crate::pool(&[64, 16])?;
+    pool.run("create stuck --size 16M")?;
+    pool.donors[1].kill();
+    let free = ["w", "x", "y"];
+    for name in free {
+        pool.run(&format!("create {name} --size 16M --copies 1"))?;
+    }
+    for name in ["c", "d"] {
+        pool.add_donor(name, "--lend 64M --listen 127.0.0.1:0")?;
+    }
+    refuses(&pool, "drain a", &["cannot move stuck"]);
+    let volumes = pool.survey()?.volumes;
+    assert_eq!(volumes.iter().filter(|it| !it.donors.contains(&"a".into())).count(), free.len());
+    Ok(())
+}
+
+#[test]
 fn a_drain_that_a_dead_borrower_holds_up_ends_with_its_timeout() -> Result<()> {
     let (mut pool, mut daemon) = served_volume(&[16], "--copies 1", "")?;
     daemon.kill();

@@ -12,8 +12,12 @@ mod repair;
 mod takeover;
 mod volumes;
 
+use std::sync::mpsc;
+use std::{fs, thread};
+
 use anyhow::Result;
-use swapmeet_lab::local::{Daemon, LocalPool};
+use swapmeet_lab::local::{Daemon, LocalPool, Nbd};
+use swapmeet_volume::{Access, Seed};
 
 /// The pages of a volume of 16 MiB.
 const PAGES: std::ops::Range<u64> = 0..4096;
@@ -30,6 +34,30 @@ fn served_volume(lend_mib: &[u64], create: &str, attach: &str) -> Result<(LocalP
     let daemon = pool.attach("db", attach)?;
     pool.connect("db")?.write(PAGES, 1)?;
     Ok((pool, daemon))
+}
+
+/// The way to `pool` by one name, which has the addresses of these donors.
+fn access(pool: &LocalPool, donors: &[usize]) -> Result<Access> {
+    let addresses = donors.iter().map(|&it| pool.donors[it].line.parse());
+    let seed = Seed { name: "node".into(), addresses: addresses.collect::<Result<_, _>>()? };
+    Ok(Access::new(vec![seed], fs::read_to_string(pool.path("key"))?.parse()?, None))
+}
+
+fn block_on<T>(work: impl Future<Output = T>) -> T {
+    swapmeet_host::harden::runtime().expect("a runtime starts").block_on(work)
+}
+
+/// Has `crash` come while the first 1,024 pages are being written over and over.
+fn in_mid_write<T>(mut export: Nbd, crash: impl FnOnce() -> T) -> T {
+    let (wrote, passes) = mpsc::channel();
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            (100..)
+                .try_for_each(|version| export.write(0..1024, version).map(|()| _ = wrote.send(())))
+        });
+        passes.recv().expect("the first pass succeeds");
+        crash()
+    })
 }
 
 /// Checks that `swapmeet COMMAND` fails, and that its error has all of `words`.

@@ -1,12 +1,14 @@
 //! Real caches and firm volumes compete for a pool.
 
+use std::os::unix::fs::FileExt;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use swapmeet_lab::local::{Daemon, LocalPool, Nbd};
-use swapmeet_lab::{MIB, wait_until};
+use swapmeet_lab::stamp::Stamp;
+use swapmeet_lab::{MIB, PAGE, wait_until};
 
 use crate::{PAGES, pool};
 
@@ -18,7 +20,7 @@ const PAGES_PER_READ: u64 = 8;
 struct Tenant {
     name: &'static str,
     export: Nbd,
-    /// It reads at random among so many pages, or without them scans its origin.
+    /// It reads at random among so many stamped pages, or else scans an origin of zeros.
     pages: Option<u64>,
     reads: u64,
     _daemon: Daemon,
@@ -26,7 +28,11 @@ struct Tenant {
 
 impl Tenant {
     fn start(pool: &LocalPool, name: &'static str, cost: &str, pages: Option<u64>) -> Result<Self> {
-        pool.make_origin(name, 1 << 40)?;
+        let (origin, mut bytes) = (pool.make_origin(name, 1 << 40)?, [0; PAGE]);
+        for page in 0..pages.unwrap_or(0) {
+            Stamp { page, version: 1 }.write(&mut bytes);
+            origin.write_all_at(&bytes, page * PAGE as u64)?;
+        }
         let daemon = pool.cache(name, &format!("--miss-cost {cost}"))?;
         Ok(Self { name, export: pool.connect(name)?, pages, reads: 0, _daemon: daemon })
     }
@@ -35,7 +41,7 @@ impl Tenant {
         self.reads += 1;
         let random = |pages| Rng::with_seed(self.reads).u64(..pages / PAGES_PER_READ);
         let first = self.pages.map_or(self.reads, random) * PAGES_PER_READ;
-        self.export.verify(first..first + PAGES_PER_READ, 0)
+        self.export.verify(first..first + PAGES_PER_READ, self.pages.is_some().into())
     }
 }
 

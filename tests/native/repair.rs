@@ -1,15 +1,15 @@
 //! Lost copies are rebuilt, and what cannot be is said plainly.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use swapmeet_lab::stamp::Stamp;
+use anyhow::Result;
+use swapmeet_lab::stamp::held_by;
 use swapmeet_lab::{MIB, PAGE, Signal, State, local, wait_until};
 
-use crate::{PAGES, refuses, served_volume};
+use crate::{PAGES, access, block_on, refuses, served_volume};
 
 #[test]
 fn donors_that_are_killed_or_frozen_one_after_another_cost_nothing() -> Result<()> {
@@ -48,7 +48,7 @@ fn a_donor_that_returns_too_late_frees_what_it_had() -> Result<()> {
 fn when_all_copies_of_a_slab_are_gone_exactly_its_pages_fail() -> Result<()> {
     let (mut pool, _daemon) = served_volume(&[12; 3], "", "")?;
     pool.donors[1..].iter().try_for_each(|donor| donor.signal(Signal::STOP))?;
-    let survivors = stamps_in(pool.donors[0].pid())?;
+    let survivors = held_by(pool.donors[0].pid())?;
     pool.donors[1..].iter_mut().for_each(local::Daemon::kill);
     wait_until("I/O waits", || Ok(pool.status("db")?.state == State::Waiting))?;
     refuses(&pool, "forget a --yes", &["answers", "drain"]);
@@ -63,7 +63,7 @@ fn when_all_copies_of_a_slab_are_gone_exactly_its_pages_fail() -> Result<()> {
     let mut export = pool.connect("db")?;
     for page in PAGES {
         let outcome = export.verify(page..page + 1, 1).map_err(|error| error.to_string());
-        let is_kept = survivors.iter().any(|&(_, it)| it == page);
+        let is_kept = survivors.iter().any(|(_, it)| it.page == page);
         assert_eq!(
             outcome,
             if is_kept { Ok(()) } else { Err("the export answered with error 5".into()) }
@@ -113,6 +113,25 @@ fn a_forgotten_donor_that_comes_back_gets_nothing() -> Result<()> {
 }
 
 #[test]
+fn a_volume_whose_known_donors_all_die_learns_from_another_that_they_are_forgotten() -> Result<()> {
+    let mut pool = crate::pool(&[16; 2])?;
+    pool.run("create db --size 16M")?;
+    pool.add_donor("c", "--lend 2M --listen 127.0.0.1:0")?;
+    let access = access(&pool, &[0])?;
+    wait_until("gossip has brought word of it", || {
+        let first = block_on(access.open(pool.donors[0].line.parse()?))?.donor;
+        Ok(first.leads.iter().any(|lead| lead.donor.name.as_str() == "c"))
+    })?;
+    let _daemon = pool.attach("db", "")?;
+    pool.connect("db")?.write(PAGES, 1)?;
+    (0..2).try_for_each(|donor| pool.donors[donor].signal(Signal::KILL))?;
+    pool.join = pool.donors[2].line.clone();
+    pool.run("forget a --yes")?;
+    pool.run("forget b --yes")?;
+    wait_until("it has failed", || Ok(pool.status("db")?.state == State::Failed))
+}
+
+#[test]
 fn io_fails_after_the_io_timeout_and_works_again_when_the_donors_do() -> Result<()> {
     let (pool, _daemon) = served_volume(&[16; 2], "", "--io-timeout 500ms")?;
     pool.donors.iter().try_for_each(|donor| donor.signal(Signal::STOP))?;
@@ -131,7 +150,7 @@ fn the_scrub_mends_copies_that_nobody_reads() -> Result<()> {
     let (pool, _daemon) = served_volume(&[16; 2], "", "--scrub-period 1s")?;
     for (donor, victim) in pool.donors.iter().zip([7, 4000]) {
         let (address, _) =
-            stamps_in(donor.pid())?.into_iter().find(|&(_, page)| page == victim).unwrap();
+            held_by(donor.pid())?.into_iter().find(|(_, stamp)| stamp.page == victim).unwrap();
         File::options()
             .write(true)
             .open(format!("/proc/{}/mem", donor.pid()))?
@@ -139,7 +158,7 @@ fn the_scrub_mends_copies_that_nobody_reads() -> Result<()> {
     }
     wait_until("both are found", || Ok(pool.status("db")?.checksum_errors == 2))?;
     for donor in &pool.donors {
-        wait_until("it is mended", || Ok(stamps_in(donor.pid())?.len() as u64 == PAGES.end))?;
+        wait_until("it is mended", || Ok(held_by(donor.pid())?.len() as u64 == PAGES.end))?;
     }
     Ok(())
 }
@@ -147,7 +166,7 @@ fn the_scrub_mends_copies_that_nobody_reads() -> Result<()> {
 #[test]
 fn a_silent_donor_delays_only_its_own_slabs() -> Result<()> {
     let (pool, _daemon) = served_volume(&[8; 2], "--copies 1", "--queues 1")?;
-    let [(_, near), (_, far)] = [0, 1].map(|donor| stamps_in(pool.donors[donor].pid()).unwrap()[0]);
+    let [near, far] = [0, 1].map(|donor| held_by(pool.donors[donor].pid()).unwrap()[0].1.page);
     pool.donors[1].signal(Signal::STOP)?;
     thread::scope(|scope| {
         let delayed = scope.spawn(|| pool.connect("db")?.verify(far..far + 1, 1));
@@ -173,28 +192,4 @@ fn a_dead_donor_is_called_at_a_bounded_rate() -> Result<()> {
     // Three queues, the steward, its survey and the other donor each call about once a second.
     assert!((1..100).contains(&calls), "{calls} calls");
     Ok(())
-}
-
-/// The address and the number of each whole stamped page in a donor's slabs.
-fn stamps_in(pid: u32) -> Result<Vec<(u64, u64)>> {
-    let (memory, mut found, mut page) =
-        (File::open(format!("/proc/{pid}/mem"))?, Vec::new(), [0; PAGE]);
-    for mapping in
-        fs::read_to_string(format!("/proc/{pid}/maps"))?.lines().filter(|it| it.contains(" rw-p "))
-    {
-        let ends = mapping.split(['-', ' ']).map_while(|it| u64::from_str_radix(it, 16).ok());
-        let [start, end] = Vec::from_iter(ends)[..] else { bail!("{mapping} is no mapping") };
-        for address in (start..end)
-            .step_by(PAGE)
-            .filter(|_| start.is_multiple_of(2 * MIB) && (end - start).is_multiple_of(2 * MIB))
-        {
-            memory.read_exact_at(&mut page, address)?;
-            found.extend(
-                Stamp::claimed_by(&page)
-                    .filter(|it| it.matches(&page))
-                    .map(|it| (address, it.page)),
-            );
-        }
-    }
-    Ok(found)
 }

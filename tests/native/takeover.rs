@@ -7,7 +7,7 @@ use anyhow::Result;
 use swapmeet_lab::local::{Daemon, LocalPool, Nbd};
 use swapmeet_lab::{MIB, PAGE, Signal, State, wait_until};
 
-use crate::{PAGES, pool, refuses, served_volume};
+use crate::{PAGES, in_mid_write, pool, refuses, served_volume};
 
 const TRIM: u16 = 4;
 const WRITE_ZEROES: u16 = 6;
@@ -24,10 +24,7 @@ fn after_a_crash_in_mid_write_the_copies_agree_and_have_checksums_again() -> Res
     for (command, page) in [(TRIM, 2048), (WRITE_ZEROES, 2560)] {
         export.exchange(&Nbd::header(command, page * PAGE as u64, 2 << 20))?;
     }
-    thread::scope(|scope| {
-        scope.spawn(move || (100..).try_for_each(|version| export.write(0..1024, version)));
-        daemon.kill();
-    });
+    in_mid_write(export, || daemon.kill());
 
     let _daemon = elsewhere(&mut pool, "")?;
     assert_eq!(pool.status("db")?.written_bytes, 12 * MIB);
@@ -146,8 +143,10 @@ fn a_recovered_daemon_serves_no_copy_until_a_witness_has_said_that_it_is_still_t
     pool.donors[1].signal(Signal::CONT)?;
     pool.join = pool.donors[1].line.clone();
     // It is refused outright if the second donor has heard of the new claim.
-    let old = pool.attach("db", "--io-timeout 2s");
-    assert!(old.is_err() || pool.connect("db")?.verify(4000..4001, 1).is_err());
+    match pool.attach("db", "--io-timeout 2s") {
+        Ok(_old) => assert!(pool.connect("db")?.verify(4000..4001, 1).is_err()),
+        Err(error) => assert!(error.to_string().contains("error: db "), "{error}"),
+    }
     Ok(())
 }
 

@@ -1,13 +1,16 @@
 //! Named volumes are created, attached, detached and deleted, and nothing is lost or leaked.
 
 use std::process::{Child, Output, Stdio};
-use std::thread;
+use std::{fs, thread};
 
 use anyhow::Result;
 use swapmeet_lab::local::{Daemon, LocalPool};
+use swapmeet_lab::stamp::held_by;
 use swapmeet_lab::{MIB, Signal, State, wait_until};
+use swapmeet_protocol::{Name, VolumeId};
+use swapmeet_volume::{Geometry, Pool, Seed, Spec, VolumeError};
 
-use crate::{PAGES, pool, refuses, served_volume};
+use crate::{PAGES, access, block_on, pool, refuses, served_volume};
 
 #[test]
 fn a_volume_is_listed_through_its_life_and_its_memory_is_zeroed_for_the_next() -> Result<()> {
@@ -22,8 +25,10 @@ fn a_volume_is_listed_through_its_life_and_its_memory_is_zeroed_for_the_next() -
 
         let _daemon = pool.attach("db", "")?;
         assert_eq!(pool.survey()?.volumes[0].host, Some(host()));
+        assert_eq!(held_by(pool.donors[0].pid())?, []);
         pool.connect("db")?.verify(PAGES, 0)?;
         pool.connect("db")?.write(PAGES, 1)?;
+        assert_eq!(held_by(pool.donors[0].pid())?.len() as u64, PAGES.end);
         pool.run("detach db")?;
         pool.run("delete db")?;
         let survey = pool.survey()?;
@@ -31,6 +36,44 @@ fn a_volume_is_listed_through_its_life_and_its_memory_is_zeroed_for_the_next() -
     }
     refuses(&pool, "delete db", &["no volume called db", "swapmeet pool"]);
     refuses(&pool, "attach db --nbd db.nbd", &["no volume called db"]);
+    Ok(())
+}
+
+#[test]
+fn a_name_counts_as_one_donor_however_many_addresses_it_has() -> Result<()> {
+    let pool = pool(&[16])?;
+    let mut access = access(&pool, &[0])?;
+    let unused = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+    access.join[0].addresses.push(unused);
+    let spec = Spec {
+        volume: VolumeId::random(),
+        name: Name::lossy("db"),
+        geometry: Geometry::new(16 * MIB, None, 1)?,
+        base_bytes: 16 * MIB,
+        zone: Name::lossy("here"),
+        lease: None,
+        granted_bytes: 0.into(),
+    };
+    let create =
+        |access| block_on(async { Pool::find(access).await?.create_if_missing(&spec).await });
+
+    let mut doubtful = access.clone();
+    doubtful.join.push(Seed { name: "unknown".into(), addresses: Vec::new() });
+    assert!(
+        matches!(create(doubtful), Err(VolumeError::MayExist(_, why)) if why.starts_with("unknown"))
+    );
+    create(access)?;
+    assert_eq!(pool.survey()?.volumes[0].name, "db");
+    Ok(())
+}
+
+#[test]
+fn slabs_do_not_each_take_one_of_a_donors_mappings() -> Result<()> {
+    let pool = pool(&[256])?;
+    let maps = format!("/proc/{}/maps", pool.donors[0].pid());
+    let before = fs::read_to_string(&maps)?.lines().count();
+    pool.run("create db --size 256M --copies 1 --slab-size 2M")?;
+    assert!(fs::read_to_string(&maps)?.lines().count() < before + 32);
     Ok(())
 }
 

@@ -98,7 +98,7 @@ pub struct Watchdog {
 
 impl Watchdog {
     /// The longest that a transfer may take once all before it are done.
-    pub const MAX_DEADLINE: Duration = Duration::from_secs(5);
+    pub(crate) const MAX_DEADLINE: Duration = Duration::from_secs(5);
     const PROBE_AFTER: Duration = Duration::from_secs(1);
 
     /// The deadline is `min_deadline` on a quick link, and longer on one that has been slow.

@@ -53,7 +53,9 @@ impl Mapping {
             mm::mmap_anonymous(ptr::null_mut(), padded, ProtFlags::empty(), MapFlags::PRIVATE)?
         }
         .cast::<u8>();
-        let head = start.addr().next_multiple_of(HUGE_PAGE_BYTES) - start.addr();
+        // The kernel hands addresses out downwards. With the highest that will do, a slab abuts the
+        // last one, and the two count as one toward `vm.max_map_count`.
+        let head = HUGE_PAGE_BYTES - start.addr() % HUGE_PAGE_BYTES;
         let part = |offset, bytes| Self { start: start.wrapping_add(offset), bytes };
         drop((part(0, head), part(head + bytes, HUGE_PAGE_BYTES - head)));
         Ok(part(head, bytes))

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use libublk::io::UblkDev;
 use libublk::sys;
-use swapmeet_host::heap;
+use swapmeet_host::allocations;
 use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_volume::{Command, Op, Queue, Tag};
 
@@ -49,7 +49,8 @@ impl<'a> Server<'a> {
 
     /// Serves requests until the device stops.
     pub(crate) fn run(&mut self) -> Result<(), UblkError> {
-        heap::watch(|| self.serve()).map_err(|error| UblkError::Driver("serve a ublk queue", error))
+        allocations::watch(|| self.serve())
+            .map_err(|error| UblkError::Driver("serve a ublk queue", error))
     }
 
     fn serve(&mut self) -> io::Result<()> {

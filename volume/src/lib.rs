@@ -29,8 +29,8 @@ pub use error::VolumeError;
 pub use geometry::{Geometry, GeometryError};
 pub use map::StateFile;
 pub use pool::{
-    Access, DonorState, Grants, Locked, Outlook, Pool, PoolDonor, PoolStatus, PoolVolume, Spec,
-    Stake, Takeover, Terms,
+    Access, DonorState, Grants, Locked, Outlook, Pool, PoolDonor, PoolStatus, PoolVolume, Seed,
+    Spec, Stake, Takeover, Terms,
 };
 pub use queue::{Queue, Shape, Traffic};
 pub use status::{CacheStatus, DonorStatus, State, Status};

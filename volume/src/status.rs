@@ -1,16 +1,20 @@
 //! A volume's health, worked out from its map and its donors' reach.
 
 use std::fmt;
-use std::time::Instant;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use swapmeet_protocol::{Bytes, Name};
+use tokio::time::sleep;
 
 use crate::Traffic;
 use crate::control::Shared;
 use crate::geometry::to_bytes;
 use crate::map::{CopySet, DonorIndex, Map, Tenure};
 use crate::steward::{Obstacle, Steward};
+
+const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How a volume is doing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -188,6 +192,26 @@ fn reason(
         }
         _ => format!("{cause}, and repair is under way"),
     })
+}
+
+/// Queues cannot log, so this says what has happened to them.
+pub(crate) async fn log_changes(shared: Rc<Shared<Steward>>) {
+    let (mut last, mut last_errors) = ((State::Healthy, false), 0);
+    loop {
+        sleep(LOG_INTERVAL).await;
+        let Status { state, reason, checksum_errors, .. } = Status::of(&shared);
+        let is_short = shared.steward.borrow().shortfall_bytes() > 0;
+        match reason {
+            _ if (state, is_short) == last => {}
+            Some(reason) => log::warn!("the volume is {state}: {reason}"),
+            None if is_short => log::warn!("a donor wants its memory back, but no other has room"),
+            None => log::info!("the volume is {state}"),
+        }
+        if checksum_errors > last_errors {
+            log::warn!("{checksum_errors} copies of pages have failed their checksums so far");
+        }
+        (last, last_errors) = ((state, is_short), checksum_errors);
+    }
 }
 
 impl State {

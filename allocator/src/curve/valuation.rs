@@ -48,7 +48,7 @@ impl Valuation {
     }
 
     /// That of the slab which brings a cache to this size. Any slab is worth having for nothing.
-    pub fn price_of(&self, slabs: u64) -> Price {
+    pub(crate) fn price_of(&self, slabs: u64) -> Price {
         let edge = self.edges.get(self.edges.partition_point(|edge| edge.0 < slabs));
         edge.map_or(Price::LEAST, |edge| edge.1.max(Price::LEAST))
     }

@@ -162,7 +162,7 @@ fn a_split_pool_heals_as_its_members_meet() {
 fn whatever_a_datagram_holds_it_causes_no_panic() {
     let mut network = Network::new(3);
     let (own, now) = (network.donor(0).own().identity.incarnation, network.now);
-    let mut member = Seal::new(&Key::NONE, Incarnation([9; 16]));
+    let (mut member, no_adverts) = (Seal::new(&Key::NONE, Incarnation([9; 16])), [0]);
     for _ in 0..2000 {
         let mut output = AccumulatingRuntime::new();
         let recipient = network.donor(0).swim.identity().clone();
@@ -172,7 +172,9 @@ fn whatever_a_datagram_holds_it_causes_no_panic() {
         message[place] = rng.u8(..);
         message.extend((0..rng.usize(..3) * rng.usize(..700)).map(|_| rng.u8(..)));
         network.donor(0).handle_datagram(&message, now);
-        network.donor(0).handle_datagram(&member.close(own, &message), now);
+        network
+            .donor(0)
+            .handle_datagram(&member.close(own, &[&no_adverts[..], &message].concat()), now);
     }
     assert_eq!(network.donor(0).members()[0].identity.incarnation, own);
 }

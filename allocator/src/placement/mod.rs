@@ -15,7 +15,7 @@ mod tests;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
-use swapmeet_protocol::{Name, Price};
+use swapmeet_protocol::{DonorInfo, Name, Price};
 use twox_hash::XxHash64;
 
 /// Copying a GiB stalls somebody for about a second, and should be paid back within ten minutes.
@@ -34,6 +34,19 @@ pub struct Offer {
     pub is_last_resort: bool,
     /// What a GiB is worth to its own host.
     pub ask: Price,
+}
+
+impl Offer {
+    /// What `donor` has for a volume whose borrower is in `own_zone`.
+    pub fn of(donor: &DonorInfo, slab_bytes: u64, own_zone: &Name) -> Self {
+        Self {
+            name: donor.identity.name.clone(),
+            zone: donor.identity.zone.clone(),
+            free_slabs: donor.free_bytes / slab_bytes,
+            is_last_resort: donor.identity.zone == *own_zone,
+            ask: donor.ask,
+        }
+    }
 }
 
 /// Where a volume's slabs go.

@@ -115,13 +115,19 @@ impl<P: Premises> Holding<P> {
         }
     }
 
-    pub(super) fn reserve(&mut self, session: SessionId, slab: u32, bytes: u64, sequence: Serial) {
+    pub(super) fn begin_grant(
+        &mut self,
+        session: SessionId,
+        slab: u32,
+        bytes: u64,
+        sequence: Serial,
+    ) {
         self.slabs
             .insert(slab, Place { bytes, sequence, memory: Err(session), checksums: Vec::new() });
         self.bytes += bytes;
     }
 
-    /// Fills a reservation with its memory, or cancels it if there is none.
+    /// Ends a grant with its memory, or cancels it if there is none.
     pub(super) fn settle(
         &mut self,
         session: SessionId,
@@ -354,6 +360,7 @@ impl<P: Premises> Holding<P> {
     fn advance(&mut self, generation: Serial) {
         self.silence = Duration::ZERO;
         if generation > self.generation {
+            self.claimant.take_if(|_| generation.claim > self.generation.claim);
             (self.generation, self.renewed_by) = (generation, None);
             P::fence(&self.gate);
         }

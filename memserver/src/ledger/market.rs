@@ -19,16 +19,13 @@ impl<P: Premises> Ledger<P> {
     /// Its account of itself.
     pub fn describe(&self) -> DonorInfo {
         let (spare_bytes, held_bytes) = (self.premises.spare_bytes(), self.held_bytes());
-        let soft_bytes = self.volumes.values().filter(|it| it.is_soft()).map(Holding::bytes).sum();
-        let room = self.idle_bytes(spare_bytes).saturating_add_unsigned(soft_bytes);
-        let is_lending = self.duty == Duty::Lending;
         DonorInfo {
             identity: self.identity.clone(),
             duty: self.duty,
             lend_bytes: self.lend_bytes,
             held_bytes,
-            free_bytes: room.try_into().ok().filter(|_| is_lending).unwrap_or(0),
-            excess_bytes: room.min(0).unsigned_abs().min(held_bytes),
+            free_bytes: self.free_bytes(spare_bytes),
+            excess_bytes: self.room(spare_bytes).min(0).unsigned_abs().min(held_bytes),
             wish_bytes: self.ask.wish_bytes(),
             ask: if spare_bytes < 0 { Price::FIRM } else { self.ask.price() },
             price: self.offer(spare_bytes, None).0,
@@ -72,7 +69,8 @@ impl<P: Premises> Ledger<P> {
         bytes: u64,
         bid: Price,
     ) -> Result<(), Refusal> {
-        let free_bytes = self.describe().free_bytes;
+        let spare_bytes = self.unpromised_bytes();
+        let free_bytes = self.free_bytes(spare_bytes);
         let demands =
             self.volumes.iter().filter(|it| *it.0 != volume).filter_map(|it| it.1.demand());
         let higher = Vec::from_iter(demands.filter(|demand| demand.bid > bid));
@@ -81,14 +79,13 @@ impl<P: Premises> Ledger<P> {
         } else if higher.iter().fold(bytes, |sum, it| sum.saturating_add(it.bytes)) > free_bytes {
             return Err(Refusal::Outbid(higher.iter().map(|it| it.bid).max().unwrap_or(bid)));
         }
-        let idle_bytes = self.idle_bytes(self.premises.spare_bytes());
-        self.take_back(bytes.cast_signed().saturating_sub(idle_bytes));
+        self.take_back(bytes.cast_signed().saturating_sub(self.idle_bytes(spare_bytes)));
         Ok(())
     }
 
     /// Frees a slab for `cache`, if its bid wins one.
     pub(super) fn auction(&mut self, cache: VolumeId, bid: Price) -> Result<(), Refusal> {
-        match self.offer(self.premises.spare_bytes(), Some(cache)) {
+        match self.offer(self.unpromised_bytes(), Some(cache)) {
             (price, _) if bid < price || price == Price::FIRM => {
                 return Err(Refusal::Outbid(price));
             }
@@ -112,6 +109,23 @@ impl<P: Premises> Ledger<P> {
             let cheapest = self.cheapest_cache(bidder);
             cheapest.map_or((Price::FIRM, None), |(price, cache)| (price.max(floor), Some(cache)))
         }
+    }
+
+    /// What the host can spare once the grants that are under way have taken their memory.
+    fn unpromised_bytes(&self) -> i64 {
+        let promised_bytes = self.lending.values().map(|&(_, _, bytes)| bytes).sum();
+        self.premises.spare_bytes().saturating_sub_unsigned(promised_bytes)
+    }
+
+    fn free_bytes(&self, spare_bytes: i64) -> u64 {
+        let room = self.room(spare_bytes).try_into().ok();
+        room.filter(|_| self.duty == Duty::Lending).unwrap_or(0)
+    }
+
+    /// What it could find for firm volumes. Less than nothing if they hold too much.
+    fn room(&self, spare_bytes: i64) -> i64 {
+        let soft_bytes = self.volumes.values().filter(|it| it.is_soft()).map(Holding::bytes).sum();
+        self.idle_bytes(spare_bytes).saturating_add_unsigned(soft_bytes)
     }
 
     /// What it could lend and take from nobody. Less than nothing if it has lent too much.
@@ -139,7 +153,7 @@ impl<P: Premises> Ledger<P> {
         });
     }
 
-    /// Its memory is unmapped and its key void, so the cache's late writes land nowhere (G7).
+    /// Dropping the slab voids its key, so the cache's late writes land nowhere (G7).
     fn revoke(&mut self, cache: VolumeId) {
         self.freed.extend(self.volumes.get_mut(&cache).and_then(Holding::revoke));
     }

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 
 use swapmeet_allocator::Ask;
-use swapmeet_protocol::limits::{MAX_DELETED, MAX_QUEUES, MAX_VOLUMES};
+use swapmeet_protocol::limits::{MAX_CONNECTIONS, MAX_DELETED, MAX_VOLUMES};
 use swapmeet_protocol::{
     Advert, Bytes, DonorInfo, Duty, Identity, Incarnation, Kind, Listing, Name, Price, Record,
     Refusal, Region, Reply, Request, Serial, Ticket, VolumeId,
@@ -20,7 +20,6 @@ use swapmeet_protocol::{
 use self::holding::Holding;
 
 const MAX_FORGOTTEN: usize = 256;
-const QUEUES_WITH_REPAIR: u16 = MAX_QUEUES + 1;
 
 /// Tells control channels apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,8 +63,8 @@ pub struct Ledger<P: Premises> {
     volumes: BTreeMap<VolumeId, Holding<P>>,
     /// The name that each session is creating a volume under.
     names: BTreeMap<SessionId, Name>,
-    /// The slab that each session is being lent.
-    lending: BTreeMap<SessionId, (VolumeId, u32)>,
+    /// The slab that each session is being lent, and its size.
+    lending: BTreeMap<SessionId, (VolumeId, u32, u64)>,
     forgotten: VecDeque<Incarnation>,
     /// The latest first. A donor that was away learns from these what to free.
     deleted: VecDeque<VolumeId>,
@@ -103,7 +102,7 @@ impl<P: Premises> Ledger<P> {
                 return self.grant(session, volume, slab, bytes, sequence, bid);
             }
             Request::Describe => Ok(Reply::Donor(self.describe())),
-            Request::Meet(_) | Request::Connect { queue: QUEUES_WITH_REPAIR.., .. } => {
+            Request::Meet(_) | Request::Connect { queue: MAX_CONNECTIONS.., .. } => {
                 Err(Refusal::Invalid)
             }
             Request::List => Ok(Reply::Volumes(self.listings())),
@@ -149,7 +148,7 @@ impl<P: Premises> Ledger<P> {
         session: SessionId,
         lent: Result<(P::Slab, Region), Refusal>,
     ) -> Result<Reply, Refusal> {
-        let (volume, slab) = self.lending.remove(&session).ok_or(Refusal::Invalid)?;
+        let (volume, slab, _) = self.lending.remove(&session).ok_or(Refusal::Invalid)?;
         self.get(volume)?.settle(session, slab, lent).map(Reply::Granted)
     }
 
@@ -187,7 +186,7 @@ impl<P: Premises> Ledger<P> {
         self.volumes.get(&volume).map(|holding| &holding.gate)
     }
 
-    /// The volumes that have been committed.
+    /// Its caches, and the volumes that have been committed.
     pub fn listings(&self) -> Vec<Listing> {
         self.volumes.values().filter_map(Holding::listing).collect()
     }
@@ -280,9 +279,9 @@ impl<P: Premises> Ledger<P> {
         } else {
             self.make_room(volume, bytes, bid)?;
         }
-        self.lending.insert(session, (volume, slab));
+        self.lending.insert(session, (volume, slab, bytes));
         let holding = self.get(volume)?;
-        holding.reserve(session, slab, bytes, sequence);
+        holding.begin_grant(session, slab, bytes, sequence);
         Ok(Step::Lend(&holding.gate, bytes))
     }
 

@@ -112,6 +112,7 @@ fn record(sequence: u64, generation: u64, slabs: usize) -> Record {
         lease: Some(HOUR),
         sequence: step(sequence),
         generation: step(generation),
+        zone: host.name.clone(),
         host: Some(host),
         witnesses: vec![0],
         donors: vec![identity()],
@@ -123,7 +124,7 @@ fn record(sequence: u64, generation: u64, slabs: usize) -> Record {
 }
 
 #[test]
-fn slabs_that_are_still_being_made_count_against_the_limit() {
+fn slabs_that_are_still_being_made_count_against_the_limit_and_the_floor() {
     let mut ledger = Ledger::with(record(0, 0, 0));
     assert!(
         ledger
@@ -140,6 +141,8 @@ fn slabs_that_are_still_being_made_count_against_the_limit() {
             .is_ok()
     );
     assert_eq!(ledger.lend(B, 0, 4, 0), Err(Refusal::Full { free_bytes: 2 * MIB }));
+    ledger.premises.0 = (5 * MIB).cast_signed();
+    assert_eq!(ledger.lend(B, 0, 2, 0), Err(Refusal::Full { free_bytes: MIB }));
     assert_eq!(ledger.settle(FIRST, Err(Refusal::Busy)), Err(Refusal::Busy));
     assert_eq!(ledger.lend(B, 0, 4, 0), Ok(()));
     ledger.premises.0 = MIB.cast_signed();

@@ -52,6 +52,15 @@ async fn a_message_may_span_frames_up_to_its_limit() {
     }
     let too_long = vec![0u8; MAX_MESSAGE_BYTES];
     assert!(matches!(near.send(&too_long).await, Err(ChannelError::Malformed)));
+    let frame = vec![0; super::FULL_FRAME_BYTES];
+    let flood = async {
+        for _ in 0..=MAX_MESSAGE_BYTES / frame.len() {
+            near.send_frame(&frame).await.unwrap();
+        }
+        near.send_frame(&[]).await.unwrap();
+    };
+    let ((), received) = tokio::join!(flood, far.receive::<u8>());
+    assert!(matches!(received, Err(ChannelError::Malformed)));
 }
 
 #[tokio::test]

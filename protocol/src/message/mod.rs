@@ -135,7 +135,7 @@ pub enum Reply {
     Donor(DonorInfo),
     /// All the members that it knows, itself first.
     Members(Vec<Member>),
-    /// Its committed volumes.
+    /// Its caches and its committed volumes.
     Volumes(Vec<Listing>),
     /// The newest record that it has been given.
     Record(Record),

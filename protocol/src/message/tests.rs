@@ -42,6 +42,7 @@ fn record(kind: Kind, host: Option<Host>) -> Record {
         sequence: SEQUENCE,
         generation: GENERATION,
         host,
+        zone: Name::lossy("rack1"),
         witnesses: vec![0],
         donors: vec![identity()],
         slabs: vec![vec![SlabCopy { donor: 0, region: REGION, is_current: true }]],

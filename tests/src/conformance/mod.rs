@@ -55,7 +55,7 @@ fn run_on<E: Ends>(ends: impl AsyncFn(Memory) -> E) {
         a_ticket_admits_once_and_only_until_the_next(rig().await).await;
         an_idle_connection_notices_that_the_donor_has_gone(rig().await).await;
     };
-    let runtime = swapmeet_host::harden::runtime(1).expect("a runtime starts");
+    let runtime = swapmeet_host::harden::runtime().expect("a runtime starts");
     LocalSet::new().block_on(&runtime, suite);
 }
 

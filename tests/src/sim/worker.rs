@@ -78,6 +78,7 @@ impl Worker {
             sequence: serial,
             generation: serial,
             host: Some(world::host(host, 0)),
+            zone: Name::lossy("here"),
             witnesses: (0..donors).filter(|_| kind == Kind::Named).collect(),
             donors: world.donors[..donors.into()].iter().map(|it| it.identity.clone()).collect(),
             slabs: Vec::new(),

@@ -1,6 +1,8 @@
 //! Test pages that say which they are, so a stale, misplaced or damaged one cannot pass.
 
+use std::fs::{self, File};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, bail};
 
@@ -74,6 +76,36 @@ pub fn stamped(
     version: u64,
 ) -> impl Iterator<Item = (Stamp, &mut [u8])> {
     pages.map(move |page| Stamp { page, version }).zip(buffer.chunks_exact_mut(PAGE))
+}
+
+/// The address and stamp of each whole page in a process's own memory.
+pub fn anywhere_in(pid: u32) -> Result<Vec<(u64, Stamp)>> {
+    search(pid, "")
+}
+
+/// The same for a memserver's slabs, which alone are kept from its children.
+pub fn held_by(pid: u32) -> Result<Vec<(u64, Stamp)>> {
+    search(pid, " dc")
+}
+
+/// In the private, writable mappings that have `flag`.
+fn search(pid: u32, flag: &str) -> Result<Vec<(u64, Stamp)>> {
+    let (memory, mut found, mut bytes) =
+        (File::open(format!("/proc/{pid}/mem"))?, Vec::new(), [0; PAGE]);
+    let mut addresses = 0..0;
+    for line in fs::read_to_string(format!("/proc/{pid}/smaps"))?.lines() {
+        let numbers = line.split(['-', ' ']).map_while(|it| u64::from_str_radix(it, 16).ok());
+        if let [start, end] = Vec::from_iter(numbers)[..] {
+            addresses = start..end;
+        }
+        let is_wanted = line.starts_with("VmFlags: rd wr mr") && line.contains(flag);
+        for address in addresses.clone().step_by(PAGE).take_while(|_| is_wanted) {
+            memory.read_exact_at(&mut bytes, address)?;
+            let stamp = Stamp::claimed_by(&bytes).filter(|stamp| stamp.matches(&bytes));
+            found.extend(stamp.map(|stamp| (address, stamp)));
+        }
+    }
+    Ok(found)
 }
 
 #[cfg(test)]

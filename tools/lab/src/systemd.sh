@@ -28,7 +28,9 @@ if $is_new; then
     ln -s "${kernel_directory:?}/lib/modules" usr/lib/modules
     echo "${lab_name:?}" >etc/hostname
     tr -d - </proc/sys/kernel/random/uuid >etc/machine-id
-    printf '127.0.0.1 localhost\n192.0.2.1 node1\n192.0.2.2 node2\n' >etc/hosts
+    # As on any Debian, its own name leads to loopback.
+    printf '127.0.0.1 localhost\n192.0.2.1 node1\n192.0.2.2 node2\n' |
+        sed "s/^${lab_ipv4:?} /127.0.1.1 /" >etc/hosts
     awk -v RS= -v 'ORS=\n\n' '$2 ~ /^(libc6|libgcc-s1|mount|util-linux)$/' \
         /lower/var/lib/dpkg/status >var/lib/dpkg/status
     printf '#!/bin/sh\nexec "$@"\n' >usr/local/bin/sudo

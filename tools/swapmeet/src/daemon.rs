@@ -8,11 +8,9 @@ use std::{mem, process};
 use anyhow::{anyhow, bail};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use swapmeet_host::{StopSignals, heap};
+use swapmeet_host::{StopSignals, allocations, heap};
 use swapmeet_protocol::{Kind, Name};
 use swapmeet_volume::{Queue, State, Volume, VolumeError};
-use tokio::net::UnixListener;
-use tokio::sync::mpsc;
 use tokio::time::sleep;
 
 use crate::front::{Front, Site};
@@ -20,7 +18,7 @@ use crate::growth::Growth;
 use crate::output;
 use crate::run_dir::{Claim, RunDir};
 use crate::served::Served;
-use crate::socket::{self, Answer, Caller, Question, Report};
+use crate::socket::{self, Answer, Caller, Question, Questions, Report};
 use crate::swap_area::{self, Partition};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -28,7 +26,7 @@ const SETTLE_POLL: Duration = Duration::from_millis(10);
 const EXPLAIN_AFTER: Duration = Duration::from_millis(500);
 
 pub(crate) struct Daemon {
-    ears: Ears,
+    inbox: Inbox,
     volume: Served,
     /// Where the front end is.
     device: String,
@@ -38,10 +36,10 @@ pub(crate) struct Daemon {
 }
 
 /// A name on this host, and the signals and questions that come for it.
-pub(crate) struct Ears {
+pub(crate) struct Inbox {
     name: Name,
     signals: StopSignals,
-    questions: mpsc::Receiver<(Question, Caller)>,
+    questions: Questions,
     _claim: Claim,
 }
 
@@ -52,12 +50,11 @@ enum Stop {
     Detach,
 }
 
-impl Ears {
+impl Inbox {
     pub(crate) fn open(run_dir: &RunDir, name: &Name) -> anyhow::Result<Self> {
         let signals = StopSignals::catch()?;
         let (claim, listener) = run_dir.claim(name)?;
-        listener.set_nonblocking(true)?;
-        let questions = socket::questions(UnixListener::from_std(listener)?);
+        let questions = socket::questions(listener)?;
         Ok(Self { name: name.clone(), signals, questions, _claim: claim })
     }
 
@@ -76,15 +73,15 @@ impl Ears {
 impl Daemon {
     /// Serves `volume` at `site` until it is detached, as swap if there is a `priority`.
     pub(crate) async fn run(
-        ears: Ears,
+        inbox: Inbox,
         (volume, queues): (Served, Vec<Queue>),
         site: Site,
         priority: Option<u16>,
     ) -> anyhow::Result<()> {
-        let mut daemon = Self::new(ears, volume);
+        let mut daemon = Self::new(inbox, volume);
         let served = match daemon.volume.firm().is_some_and(Volume::is_ending) {
             true => Ok(()),
-            false => match Front::start(site, &daemon.ears.name, &daemon.volume, queues).await {
+            false => match Front::start(site, &daemon.inbox.name, &daemon.volume, queues).await {
                 Ok(front) => daemon.serve(front, priority).await,
                 // Its pages are wanted by a device that is waiting.
                 Err(error) if daemon.volume.has_opened() => return Err(error),
@@ -95,15 +92,15 @@ impl Daemon {
     }
 
     /// Ends a volume by force whose daemon has died, and its device at `site` if it has one.
-    pub(crate) async fn bury(
-        ears: Ears,
+    pub(crate) async fn end_by_force(
+        inbox: Inbox,
         (volume, queues): (Served, Vec<Queue>),
         site: Option<Site>,
     ) -> anyhow::Result<()> {
-        let daemon = Self { is_forced: true, ..Self::new(ears, volume) };
+        let daemon = Self { is_forced: true, ..Self::new(inbox, volume) };
         daemon.volume.abandon();
         if let Some(site) = site {
-            let mut front = Front::start(site, &daemon.ears.name, &daemon.volume, queues).await?;
+            let mut front = Front::start(site, &daemon.inbox.name, &daemon.volume, queues).await?;
             let _ = front.vacate().await;
             front.stop();
             front.removed().await?;
@@ -111,13 +108,13 @@ impl Daemon {
         daemon.finish().await
     }
 
-    fn new(ears: Ears, volume: Served) -> Self {
-        Self { ears, volume, device: String::new(), detachers: Vec::new(), is_forced: false }
+    fn new(inbox: Inbox, volume: Served) -> Self {
+        Self { inbox, volume, device: String::new(), detachers: Vec::new(), is_forced: false }
     }
 
     async fn finish(mut self) -> anyhow::Result<()> {
         let ended = self.end().await;
-        drop(self.ears);
+        drop(self.inbox);
         for caller in self.detachers {
             let refusal = ended.as_ref().err().map(|error| Answer::Refused(error.to_string()));
             caller.answer(refusal.unwrap_or(Answer::Detached)).await;
@@ -185,7 +182,7 @@ impl Daemon {
         }
         self.volume.firm().into_iter().for_each(Volume::note_opened);
         heap::reserve();
-        log::info!("serving {} as {}", self.ears.name, self.device);
+        log::info!("serving {} as {}", self.inbox.name, self.device);
         // The parent passes it on, if it lives.
         let _ = output::print(&self.device);
         Ok(())
@@ -197,17 +194,17 @@ impl Daemon {
         let (progress, start) = (output::progress("comparing copies", size_bytes), Instant::now());
         let mut has_explained = false;
         while let Some(volume) =
-            self.volume.firm().filter(|it| it.unsettled_bytes() > 0 && !it.is_abandoned())
+            self.volume.firm().filter(|it| it.unswept_bytes() > 0 && !it.is_abandoned())
         {
             if start.elapsed() > EXPLAIN_AFTER {
-                progress.set_position(size_bytes.saturating_sub(volume.unsettled_bytes()));
+                progress.set_position(size_bytes.saturating_sub(volume.unswept_bytes()));
                 if !mem::replace(&mut has_explained, true) {
-                    log::info!("bringing the copies of {} into agreement", self.ears.name);
+                    log::info!("bringing the copies of {} into agreement", self.inbox.name);
                 }
             }
             tokio::select! {
                 () = sleep(SETTLE_POLL) => {}
-                _ = self.hear() => bail!("interrupted before {} was served", self.ears.name),
+                _ = self.hear() => bail!("interrupted before {} was served", self.inbox.name),
             }
         }
         progress.finish_and_clear();
@@ -232,7 +229,7 @@ impl Daemon {
     }
 
     fn refuse(&mut self, error: &anyhow::Error) {
-        let reason = format!("{} is still being served: {error:#}", self.ears.name);
+        let reason = format!("{} is still being served: {error:#}", self.inbox.name);
         log::warn!("{reason}");
         for caller in mem::take(&mut self.detachers) {
             tokio::spawn(caller.answer(Answer::Refused(reason.clone())));
@@ -246,7 +243,7 @@ impl Daemon {
             if self.is_forced {
                 bail!(
                     "{} is no longer served, but stays attached until this is run again: {error}",
-                    self.ears.name
+                    self.inbox.name
                 );
             } else if mem::replace(&mut last_complaint, error.to_string()) != last_complaint {
                 log::warn!("still detaching: {error}");
@@ -263,8 +260,8 @@ impl Daemon {
     async fn hear(&mut self) -> Stop {
         loop {
             let (question, caller) = tokio::select! {
-                () = self.ears.signals.next() => return Stop::Signal,
-                Some(asked) = self.ears.questions.recv() => asked,
+                () = self.inbox.signals.next() => return Stop::Signal,
+                Some(asked) = self.inbox.questions.recv() => asked,
             };
             let Question::Detach { force } = question else {
                 tokio::spawn(caller.answer(self.report()));
@@ -281,11 +278,11 @@ impl Daemon {
 
     fn report(&self) -> Answer {
         Answer::Status(Box::new(Report {
-            name: self.ears.name.clone(),
+            name: self.inbox.name.clone(),
             kind: self.volume.kind(),
             device: self.device.clone(),
             worker_pid: process::id(),
-            queue_allocations: heap::watched_allocations(),
+            queue_allocations: allocations::watched_allocations(),
             status: self.volume.status(),
         }))
     }

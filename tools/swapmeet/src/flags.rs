@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use anyhow::ensure;
 use clap::error::ErrorKind;
 use clap::value_parser;
 use swapmeet_host::metrics::MetricsFlag;
-use swapmeet_host::{BadDuration, PoolFlags, Transport, parse_duration, parse_size};
+use swapmeet_host::{BadDuration, Transport, parse_duration, parse_size};
 use swapmeet_protocol::limits::{MAX_COPIES, MAX_QUEUES};
-use swapmeet_protocol::{Key, Name, VolumeId};
+use swapmeet_protocol::{Name, VolumeId};
 use swapmeet_transport::rdma;
-use swapmeet_volume::{Access, Geometry, Serving, Spec};
+use swapmeet_volume::{Geometry, Serving, Spec};
 
 use crate::run_dir::RunDir;
 
@@ -62,7 +61,7 @@ pub(crate) struct ServeFlags {
     io_timeout: Limit,
 
     /// Read and check every copy at least this often [default: 24h]
-    #[arg(long, value_name = "DURATION", hide_short_help = true, value_parser = parse_period)]
+    #[arg(long, value_name = "DURATION", hide_short_help = true, value_parser = parse_nonzero_duration)]
     scrub_period: Option<Duration>,
 
     #[command(flatten)]
@@ -145,31 +144,10 @@ pub(crate) fn unattended() -> Serving {
     }
 }
 
-/// Looks up the members and reads the key. This blocks.
-pub(crate) fn access(flags: &PoolFlags) -> anyhow::Result<Access> {
-    if flags.join.is_empty() {
-        wrong_usage("no donors are named. Name one with --join or in SWAPMEET_JOIN");
-    }
-    let (join, unknown) = flags.resolve();
-    ensure!(!join.is_empty(), "no donor answered ({}). Check --join", unknown.join("; "));
-    unknown.iter().for_each(|unknown| log::warn!("going on without {unknown}"));
-    let local = flags.network.as_ref().map(|network| network.own_address(&join)).transpose()?;
-    Ok(Access::new(join, flags.key_file.load()?, local))
-}
-
-/// As [`access`], for a cache, which can do without a pool.
-pub(crate) fn optional_access(flags: &PoolFlags) -> anyhow::Result<Access> {
-    if flags.resolve().0.is_empty() {
-        log::warn!("--join names no donor that can be looked up, so every read goes to the origin");
-        return Ok(Access::new(Vec::new(), Key::NONE, None));
-    }
-    access(flags)
-}
-
-pub(crate) fn parse_period(text: &str) -> Result<Duration, BadDuration> {
+pub(crate) fn parse_nonzero_duration(text: &str) -> Result<Duration, BadDuration> {
     parse_duration(text)?.filter(|period| !period.is_zero()).ok_or(BadDuration)
 }
 
-fn wrong_usage(message: &str) -> ! {
+pub(crate) fn wrong_usage(message: &str) -> ! {
     clap::Error::raw(ErrorKind::ValueValidation, format!("{message}\n")).exit()
 }

@@ -4,6 +4,7 @@
 //! partition there. What the kernel lists is the truth, so a new worker needs no notes of this.
 
 use std::convert::Infallible;
+use std::mem;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -26,14 +27,23 @@ pub(crate) struct Growth<'a> {
     extent: Extent,
     /// By area: whether it is known to have neither a partition nor slabs.
     is_clear: Vec<bool>,
-    /// When to say that the pool has no room.
-    complaint: Option<Option<Instant>>,
+    /// Since when it has been bidding for an area.
+    wanting_since: Option<Instant>,
+    has_complained: bool,
 }
 
 impl<'a> Growth<'a> {
     pub(crate) fn new(device: &'a Path, priority: u16, areas: Areas, extent: Extent) -> Self {
         let is_clear = vec![false; areas.ranges().len()];
-        Self { device, priority, areas, extent, is_clear, complaint: None }
+        Self {
+            device,
+            priority,
+            areas,
+            extent,
+            is_clear,
+            wanting_since: None,
+            has_complained: false,
+        }
     }
 
     /// It may be cancelled, and run again.
@@ -59,7 +69,7 @@ impl<'a> Growth<'a> {
             }
         }
         let Some(Change::Grow(area, bid)) = change else {
-            self.complaint = None;
+            self.wanting_since = None;
             return given_back.map(|()| POLL_INTERVAL);
         };
         let Partition { bytes, .. } = self.partition(area);
@@ -69,14 +79,14 @@ impl<'a> Growth<'a> {
             let priority = self.priority.saturating_sub(area.try_into()?);
             swap_area::turn_on(self.device.into(), Some(self.partition(area)), priority).await?;
             log::info!("swap has grown by {}", Bytes(bytes.end - bytes.start));
-            self.complaint = None;
+            self.wanting_since = None;
             return Ok(Duration::ZERO);
         }
-        let due = self.complaint.get_or_insert(Some(Instant::now() + COMPLAIN_AFTER));
-        if due.take_if(|due| Instant::now() >= *due).is_some() {
+        let is_late = self.wanting_since.get_or_insert(Instant::now()).elapsed() >= COMPLAIN_AFTER;
+        if !mem::replace(&mut self.has_complained, is_late) && is_late {
             log::warn!("swap is filling up, and the pool has no room for it yet. Lend more");
         }
-        Ok(if due.is_some() { BUSY_POLL_INTERVAL } else { POLL_INTERVAL })
+        Ok(if is_late { POLL_INTERVAL } else { BUSY_POLL_INTERVAL })
     }
 
     async fn give_back(&mut self, area: usize) -> anyhow::Result<()> {

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod access;
 mod commands;
 mod daemon;
 mod flags;
@@ -23,7 +24,7 @@ use std::process::ExitCode;
 use std::sync::LazyLock;
 
 use clap::{Parser, Subcommand};
-use swapmeet_host::heap::CountingAllocator;
+use swapmeet_host::allocations::CountingAllocator;
 use swapmeet_host::{config, key_file, logging, manual};
 
 use crate::commands::{
@@ -69,7 +70,7 @@ enum Command {
     Status(status::Args),
     /// Show every donor and volume in the pool
     Pool(pool::Args),
-    /// Show both, live, with prices, IOPS, latency and repairs
+    /// Show this host's volumes and the pool live, with prices, IOPS, latency and repairs
     Top(top::Args),
     /// Check this host and its donors, and say how to mend what is amiss
     Doctor(doctor::Args),

@@ -4,7 +4,7 @@
 //! swap anything in, so the parent hands it the key and the addresses, and it looks up nothing.
 
 use std::io::{self, Read};
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{ExitStatus, Stdio};
@@ -15,7 +15,7 @@ use anyhow::{Context, anyhow};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 use swapmeet_host::StopSignals;
-use swapmeet_volume::{Access, StateFile};
+use swapmeet_volume::{Access, Seed, StateFile};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::task::spawn_blocking;
@@ -31,7 +31,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// What a parent hands its worker.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Briefing {
-    join: Vec<SocketAddr>,
+    join: Vec<Seed>,
     key: String,
     local: Option<IpAddr>,
     /// Whether an earlier worker of this parent had the volume.

@@ -10,7 +10,7 @@ use std::{env, io};
 use anyhow::{Context, bail};
 use swapmeet_protocol::Name;
 
-const ROOTS_DIR: &str = "/run/swapmeet";
+const SYSTEM_DIR: &str = "/run/swapmeet";
 
 /// The `--run-dir` flag.
 #[derive(Clone, clap::Args)]
@@ -31,9 +31,15 @@ impl RunDir {
         let user = rustix::process::geteuid();
         let default = match env::var_os("XDG_RUNTIME_DIR") {
             Some(dir) if !user.is_root() => Path::new(&dir).join("swapmeet"),
-            _ => ROOTS_DIR.into(),
+            _ => SYSTEM_DIR.into(),
         };
         self.run_dir.clone().unwrap_or(default)
+    }
+
+    /// For a user who has found nothing here.
+    pub(crate) fn advice(&self) -> Option<&'static str> {
+        let is_hidden = self.run_dir.is_none() && self.path() != Path::new(SYSTEM_DIR);
+        (is_hidden && Path::new(SYSTEM_DIR).exists()).then_some("Use sudo to see root's")
     }
 
     pub(crate) fn state_file(&self, name: &Name) -> PathBuf {

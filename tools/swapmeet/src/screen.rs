@@ -31,7 +31,7 @@ impl Screen {
                 _ => {}
             }
             if let Some(next) = pages.try_iter().last() {
-                page = next;
+                page = next.replacen('\n', " Press q to quit.\n", 1);
                 draw(&page)?;
             }
         }

@@ -1,6 +1,7 @@
 //! How commands talk to a daemon: one line of JSON each way, over its socket in the run directory.
 
 use std::io::{self, BufRead, Read, Write};
+use std::os::unix::net;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
@@ -10,6 +11,7 @@ use swapmeet_volume::Status;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::run_dir::RunDir;
@@ -55,6 +57,8 @@ pub(crate) struct Report {
     #[serde(flatten)]
     pub(crate) status: Status,
 }
+
+pub(crate) type Questions = mpsc::Receiver<(Question, Caller)>;
 
 /// A command that is waiting for its answer.
 pub(crate) struct Caller(UnixStream);
@@ -124,23 +128,36 @@ pub(crate) fn not_served(run_dir: &RunDir, name: &Name) -> anyhow::Error {
              `swapmeet detach {name} --force`"
         );
     }
-    anyhow!(
-        "no volume called {name} is served on this host. `swapmeet status` lists those that are"
-    )
+    let advice = run_dir.advice().unwrap_or("`swapmeet status` lists those that are");
+    anyhow!("no volume called {name} is served on this host. {advice}")
 }
 
 /// The questions that arrive on `listener`.
-pub(crate) fn questions(listener: UnixListener) -> mpsc::Receiver<(Question, Caller)> {
-    let (sender, receiver) = mpsc::channel(1);
+pub(crate) fn questions(listener: net::UnixListener) -> io::Result<Questions> {
+    listener.set_nonblocking(true)?;
+    let (listener, (sender, receiver)) = (UnixListener::from_std(listener)?, mpsc::channel(1));
     tokio::spawn(async move {
         loop {
-            match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(hear(Caller(stream), sender.clone()))),
-                Err(_) => sleep(PAUSE_AFTER_ERROR).await,
+            tokio::select! {
+                accepted = listener.accept() => match accepted {
+                    Ok((stream, _)) => drop(tokio::spawn(hear(Caller(stream), sender.clone()))),
+                    Err(_) => sleep(PAUSE_AFTER_ERROR).await,
+                },
+                () = sender.closed() => return,
             }
         }
     });
-    receiver
+    Ok(receiver)
+}
+
+/// Answers them all with `reason`, until the task is dropped.
+pub(crate) fn refuse_all(listener: net::UnixListener, reason: String) -> io::Result<JoinSet<()>> {
+    let mut questions = questions(listener)?;
+    Ok(JoinSet::from_iter([async move {
+        while let Some((_, caller)) = questions.recv().await {
+            caller.answer(Answer::Refused(reason.clone())).await;
+        }
+    }]))
 }
 
 async fn hear(mut caller: Caller, questions: mpsc::Sender<(Question, Caller)>) {

@@ -179,7 +179,10 @@ fn areas() -> anyhow::Result<BTreeMap<u64, Usage>> {
         let number = number(path).or_else(|| number(&Path::new("/dev").join(path.file_name()?)))?;
         let mut figures = words.skip(1).map(|kib| Some(kib.parse::<u64>().ok()? << 10));
         let (bytes, used_bytes) = (figures.next()??, figures.next()??);
-        Some((number, Usage { used_bytes, free_bytes: bytes.saturating_sub(used_bytes) }))
+        // What goes to zram takes RAM all the same.
+        let is_in_ram = path.file_name()?.as_encoded_bytes().starts_with(b"zram");
+        let free_bytes = if is_in_ram { 0 } else { bytes.saturating_sub(used_bytes) };
+        Some((number, Usage { used_bytes, free_bytes }))
     };
     Ok(areas.lines().skip(1).filter_map(parse).collect())
 }
@@ -210,5 +213,9 @@ fn find(program: &str) -> anyhow::Result<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let dirs = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
     let found = dirs.map(|dir| dir.join(program)).find(|it| it.is_absolute() && it.is_file());
-    found.with_context(|| format!("there is no {program} here. Install util-linux"))
+    found.with_context(|| {
+        format!(
+            "there is no {program} here. Install util-linux, and util-linux-extra if there is one"
+        )
+    })
 }

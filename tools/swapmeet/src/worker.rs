@@ -8,11 +8,12 @@ use swapmeet_nbd_target as nbd;
 use swapmeet_protocol::limits::MAX_QUEUES;
 use swapmeet_protocol::{Kind, Name};
 use swapmeet_ublk_target::{self as ublk, Prepared};
-use swapmeet_volume::{Access, Cache, Pool, Queue, Serving, Volume, VolumeError};
+use swapmeet_volume::{Access, Cache, Pool, Queue, Serving, Volume, VolumeError, left_behind};
 
+use crate::access;
 use crate::commands::control;
-use crate::daemon::{Daemon, Ears};
-use crate::flags::{self, ServeFlags};
+use crate::daemon::{Daemon, Inbox};
+use crate::flags::ServeFlags;
 use crate::front::Site;
 use crate::metrics::Scraper;
 use crate::parent::{self, Briefing};
@@ -43,7 +44,7 @@ impl Job<'_> {
     /// `start` makes the volume, where there is none to take over.
     pub(crate) fn run(
         &self,
-        start: impl AsyncFnOnce(&mut Ears, Access, Serving) -> anyhow::Result<(Served, Vec<Queue>)>,
+        start: impl AsyncFnOnce(&mut Inbox, Access, Serving) -> anyhow::Result<(Served, Vec<Queue>)>,
     ) -> anyhow::Result<()> {
         let briefing = Briefing::receive()?;
         let max_queues = if self.nbd_socket.is_some() { MAX_QUEUES } else { ublk::max_queues() };
@@ -54,20 +55,21 @@ impl Job<'_> {
             let Some(briefing) = briefing else { return self.supervise(&hardened).await };
             // The kernel has named it after /proc/self/exe.
             let _ = rustix::thread::set_name(c"swapmeet");
-            let mut ears = Ears::open(&self.serve.run_dir, self.name)?;
+            let mut inbox = Inbox::open(&self.serve.run_dir, self.name)?;
             let site = match hardened {
                 Hardened::ForUblk(prepared) => Site::Ublk(prepared),
                 Hardened::ForNbd(path, _) => Site::Nbd(nbd::Socket::bind(path)?),
             };
+            self.spare_a_waiting_device()?;
             let recovered = match self.kind {
                 Kind::Swap | Kind::Named => self.recover(&briefing, &serving).await?,
                 Kind::Cache => None,
             };
             let volume = match recovered {
                 Some((volume, queues)) => (Served::Firm(volume), queues),
-                None => start(&mut ears, briefing.access()?, serving).await?,
+                None => start(&mut inbox, briefing.access()?, serving).await?,
             };
-            Daemon::run(ears, volume, site, self.priority).await
+            Daemon::run(inbox, volume, site, self.priority).await
         })
     }
 
@@ -91,15 +93,24 @@ impl Job<'_> {
         }
         let state_file = self.serve.run_dir.state_file(self.name);
         let access = match self.kind {
-            Kind::Swap | Kind::Named => flags::access(self.pool)?,
-            Kind::Cache => flags::optional_access(self.pool)?,
+            Kind::Swap | Kind::Named => access::required(self.pool)?,
+            Kind::Cache => access::optional(self.pool)?,
         };
         // Workers inherit this too.
-        let local = access.local.or_else(|| access.join.iter().find_map(|&it| route_to(it).ok()));
+        let local = access.local.or_else(|| access.addresses().find_map(|it| route_to(it).ok()));
         local.into_iter().for_each(numa::settle_near);
         let scraper = Scraper::new(self.serve.run_dir.clone(), self.name.clone());
         self.serve.metrics.serve(async move || scraper.page().await)?;
         parent::supervise(access, &state_file).await
+    }
+
+    /// An export would take over the state of a dead daemon's block device, and leave that waiting.
+    fn spare_a_waiting_device(&self) -> anyhow::Result<()> {
+        let state_file = self.nbd_socket.map(|_| self.serve.run_dir.state_file(self.name));
+        let left = state_file.and_then(|path| left_behind(&path).ok()?);
+        let is_waiting = left.is_some_and(|record| ublk::is_waiting(record.volume));
+        ensure!(!is_waiting, VolumeError::Uncleared(self.name.clone()));
+        Ok(())
     }
 
     async fn recover(

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use swapmeet_protocol::limits::{MAX_QUEUES, PAGE_BYTES};
+use swapmeet_protocol::limits::{MAX_CONNECTIONS, PAGE_BYTES};
 use swapmeet_protocol::{RdmaPort, Region, Remark};
 
 use super::sys::{
@@ -49,7 +49,7 @@ impl Listener {
         let events = Events::new()?;
         let mut id = events.create_id()?;
         let port = id.bind(local)?;
-        id.listen(MAX_QUEUES + 1)?;
+        id.listen(MAX_CONNECTIONS)?;
         let doorman = Task::spawn(domain.answer(id.key(), events, entrances));
         Ok(Self { _id: id, doorman, port, scratch })
     }

@@ -63,12 +63,12 @@ impl Drop for Responder {
 /// Reads from `stream`, and polls it for a while before it sleeps.
 fn watch(stream: &TcpStream, vigil: &mut Vigil, buffer: &mut [u8]) -> io::Result<usize> {
     loop {
-        let is_polling = vigil.is_kept(false, Instant::now());
+        let is_polling = vigil.poll_again(false, Instant::now());
         let flags = if is_polling { RecvFlags::DONTWAIT } else { RecvFlags::empty() };
         match recv(stream, &mut *buffer, flags) {
             Err(Errno::AGAIN) => {}
             received => {
-                vigil.is_kept(true, Instant::now());
+                vigil.poll_again(true, Instant::now());
                 return Ok(received?.0);
             }
         }

@@ -184,7 +184,9 @@ impl Engine {
                 let fetch = |page| u32::from(self.frames.fetch(page, tag, cx.now, cx.act));
                 Stage::Fetching(numbers(&pages).map(fetch).sum())
             }
-            Op::Patch { .. } => self.read(tag, pages.start, 0..1, cx),
+            Op::Patch { start, end } if start <= end && usize::from(end) <= PAGE_BYTES => {
+                self.read(tag, pages.start, 0..1, cx)
+            }
             Op::Write => {
                 self.send(tag, offset, Work::Write(cx.buffers.lend(tag, 0..index(end - offset))))
             }

@@ -48,6 +48,12 @@ struct Slip {
     in_flight_since: Option<Instant>,
 }
 
+/// What to do with a frame.
+enum Errand<'a> {
+    ReadFor(Tag),
+    Write(&'a [u8]),
+}
+
 #[derive(Clone, Copy, Default)]
 struct Link {
     transfers: u32,
@@ -88,7 +94,7 @@ impl Frames {
         act: &mut dyn FnMut(Order),
     ) -> bool {
         let entry = self.index.touch(page);
-        entry.is_some_and(|entry| self.start(page, entry, Err(reader), now, act))
+        entry.is_some_and(|entry| self.start(page, entry, Errand::ReadFor(reader), now, act))
     }
 
     /// Makes `bytes` the content of `page`, or else leaves that out of the cache.
@@ -100,7 +106,7 @@ impl Frames {
         act: &mut dyn FnMut(Order),
     ) {
         if let Some(entry) = self.index.insert(page, checksum(bytes))
-            && !self.start(page, entry, Ok(bytes), now, act)
+            && !self.start(page, entry, Errand::Write(bytes), now, act)
         {
             self.index.remove(page);
         }
@@ -171,12 +177,11 @@ impl Frames {
         }
     }
 
-    /// Writes some bytes to the entry's frame, or else reads it for a request.
     fn start(
         &mut self,
         page: u32,
         entry: Entry,
-        job: Result<&[u8], Tag>,
+        errand: Errand<'_>,
         now: Instant,
         act: &mut dyn FnMut(Order),
     ) -> bool {
@@ -186,10 +191,15 @@ impl Frames {
         let Some(tag) = self.free.pop_if(|_| is_usable) else { return false };
         link.transfers += 1;
         link.waiting_since.get_or_insert(now);
-        job.into_iter().for_each(|bytes| self.buffers.get_mut(tag).copy_from_slice(bytes));
+        let (direction, reader) = match errand {
+            Errand::ReadFor(reader) => (Direction::Read, Some(reader)),
+            Errand::Write(bytes) => {
+                self.buffers.get_mut(tag).copy_from_slice(bytes);
+                (Direction::Write, None)
+            }
+        };
         self.slips[usize::from(tag)] =
-            Some(Slip { donor, page, entry, reader: job.err(), in_flight_since: Some(now) });
-        let direction = if job.is_ok() { Direction::Write } else { Direction::Read };
+            Some(Slip { donor, page, entry, reader, in_flight_since: Some(now) });
         let (local, remote) =
             (self.buffers.lend(tag, 0..PAGE_BYTES), region.offset(to_bytes(offset.into())));
         act(Order::Start(donor, Transfer { tag, direction, local, remote }));

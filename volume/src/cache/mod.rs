@@ -60,6 +60,7 @@ impl Cache {
             sequence: Serial::first(1),
             generation: Serial::first(1),
             host: Some(swapmeet_host::identity()),
+            zone: swapmeet_host::name(),
             witnesses,
             donors,
             slabs,

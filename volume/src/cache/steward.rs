@@ -65,6 +65,7 @@ impl CacheSteward {
             max_slabs.min(size_bytes.div_ceil(CACHE_SLAB_BYTES)).min(MAX_CACHE_SLABS.into());
         let meters = Arc::new(Meters::new(max_slabs * SLAB_PAGES));
         let (index, supplier) = Index::new(SLAB_PAGES.try_into().unwrap_or(1));
+        // Each change takes an answer from a donor and wakes the queue, so few ever wait.
         let (sender, changes) = crossbeam_channel::unbounded();
         let engine = Engine {
             size_bytes,

@@ -1,7 +1,8 @@
 //! Carries out a steward's tasks on the control thread.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -15,7 +16,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::watch;
 use tokio::time::sleep_until;
 
-use super::keeper::{Keeper, Lent};
+use super::keeper::{Installed, Keeper};
 use super::shared::Shared;
 use crate::map::DonorIndex;
 use crate::steward::{Stewardship, Task};
@@ -27,7 +28,7 @@ const SEEDS: usize = 64;
 const GATHERING: Duration = Duration::from_millis(2);
 
 /// By donor and queue.
-pub(crate) type Connections = BTreeMap<(DonorIndex, u16), Lent>;
+pub(crate) type Connections = BTreeMap<(DonorIndex, u16), Installed>;
 
 pub(crate) struct Driver<S> {
     shared: Rc<Shared<S>>,
@@ -38,7 +39,8 @@ pub(crate) struct Driver<S> {
     sessions: BTreeMap<DonorIndex, Box<Session>>,
     /// Dropping one stops that donor's keepers.
     stops: BTreeMap<DonorIndex, watch::Sender<()>>,
-    last_survey: Vec<std::net::SocketAddr>,
+    /// Other members, the newest first.
+    seeds: VecDeque<SocketAddr>,
     work: FuturesUnordered<LocalBoxFuture<'static, Outcome>>,
 }
 
@@ -52,8 +54,8 @@ impl<S: Stewardship + 'static> Driver<S> {
     pub(crate) fn new(shared: Rc<Shared<S>>, first_connections: Connections) -> io::Result<Self> {
         let bell =
             pipe::Receiver::from_owned_fd_unchecked(shared.bell.as_fd().try_clone_to_owned()?)?;
-        let (sessions, stops, last_survey, work) = Default::default();
-        Ok(Self { shared, bell, first_connections, sessions, stops, last_survey, work })
+        let (sessions, stops, seeds, work) = Default::default();
+        Ok(Self { shared, bell, first_connections, sessions, stops, seeds, work })
     }
 
     pub(crate) async fn run(mut self) {
@@ -86,8 +88,8 @@ impl<S: Stewardship + 'static> Driver<S> {
         match task {
             Task::Survey => {
                 let mut access = self.shared.access.clone();
-                access.join.extend(self.shared.steward.borrow().addresses());
-                access.join.extend(&self.last_survey);
+                let own = self.shared.steward.borrow().addresses();
+                access.join.extend(own.iter().chain(&self.seeds).map(|&it| it.into()));
                 self.work.push(Pool::survey(access).map(Outcome::Surveyed).boxed_local());
             }
             Task::Ask(donor, identity, request) => {
@@ -123,22 +125,30 @@ impl<S: Stewardship + 'static> Driver<S> {
     }
 
     fn report(&mut self, outcome: Outcome) {
-        let (mut steward, now) = (self.shared.steward.borrow_mut(), Instant::now());
+        let (shared, now) = (self.shared.clone(), Instant::now());
+        let mut steward = shared.steward.borrow_mut();
         match outcome {
             Outcome::Surveyed(donors) => {
-                if !donors.is_empty() {
-                    self.last_survey =
-                        donors.iter().take(SEEDS).map(|it| it.identity.address).collect();
-                }
+                donors.iter().take(SEEDS).for_each(|donor| self.hear_of(&donor.identity));
                 steward.surveyed(donors, now);
             }
             Outcome::Answered(donor, session, answer) => {
                 self.sessions.extend(session.map(|it| (donor, it)));
+                if let Ok(Reply::Donor(info)) = &*answer {
+                    info.leads.iter().for_each(|lead| self.hear_of(&lead.donor));
+                }
                 steward.answered(donor, *answer, now);
             }
             // Keepers also end with their queues, and must not be started again then.
             Outcome::Disconnected(donor) if self.stops.contains_key(&donor) => {}
             Outcome::Disconnected(donor) => steward.disconnected(donor),
+        }
+    }
+
+    fn hear_of(&mut self, donor: &Identity) {
+        if !self.seeds.contains(&donor.address) {
+            self.seeds.truncate(SEEDS - 1);
+            self.seeds.push_front(donor.address);
         }
     }
 }

@@ -25,14 +25,14 @@ pub(super) struct Keeper<S> {
 }
 
 /// A connection that is out with its queue.
-pub(crate) struct Lent {
+pub(crate) struct Installed {
     hangup: Hangup,
     halted: oneshot::Receiver<(Fault, Remains)>,
 }
 
 impl<S> Keeper<S> {
     /// Makes a connection and gives it to the queue.
-    pub(super) async fn connect(&self, session: &mut Session) -> Result<Lent, DialError> {
+    pub(super) async fn connect(&self, session: &mut Session) -> Result<Installed, DialError> {
         let (shared, queue, route) = (&self.shared, self.queue, session.route);
         let (volume, generation) = shared.writer;
         let ticket = async || session.ask(Request::Connect { volume, generation, queue }).await;
@@ -41,19 +41,19 @@ impl<S> Keeper<S> {
             (dialed, oneshot::channel());
         self.mailbox().send(Notice::Connected(self.donor, connection, keeper));
         shared.why_not_rdma.borrow_mut().insert((self.donor, queue), why_not_rdma);
-        Ok(Lent { hangup, halted })
+        Ok(Installed { hangup, halted })
     }
 
     /// Replaces each connection that breaks, until the queue ends or `stop` loses its sender.
-    pub(super) async fn run(self, mut lent: Option<Lent>, mut stop: watch::Receiver<()>) {
-        let (name, queue, mut is_new) = (&self.identity.name, self.queue, lent.is_none());
+    pub(super) async fn run(self, mut installed: Option<Installed>, mut stop: watch::Receiver<()>) {
+        let (name, queue, mut is_new) = (&self.identity.name, self.queue, installed.is_none());
         loop {
-            if let Some(lent) = lent {
-                let Some(fault) = self.take_back(lent, &mut stop).await else { break };
+            if let Some(installed) = installed {
+                let Some(fault) = self.take_back(installed, &mut stop).await else { break };
                 log::warn!("queue {queue} lost its connection to donor {name}: {fault}");
             }
-            lent = tokio::select! {
-                lent = self.reconnect() => Some(lent),
+            installed = tokio::select! {
+                installed = self.reconnect() => Some(installed),
                 _ = stop.changed() => break,
             };
             if !std::mem::take(&mut is_new) {
@@ -65,7 +65,7 @@ impl<S> Keeper<S> {
 
     async fn take_back(
         &self,
-        Lent { hangup, mut halted }: Lent,
+        Installed { hangup, mut halted }: Installed,
         stop: &mut watch::Receiver<()>,
     ) -> Option<Fault> {
         let ended = tokio::select! {
@@ -83,7 +83,7 @@ impl<S> Keeper<S> {
         stop.has_changed().is_ok().then_some(fault)
     }
 
-    async fn reconnect(&self) -> Lent {
+    async fn reconnect(&self) -> Installed {
         let (mut backoff, mut last_complaint) = (FIRST_BACKOFF, String::new());
         loop {
             tokio::time::sleep(backoff).await;
@@ -91,7 +91,7 @@ impl<S> Keeper<S> {
             let attempt =
                 async { self.connect(&mut self.shared.access.reopen(&self.identity).await?).await };
             match attempt.await {
-                Ok(lent) => return lent,
+                Ok(installed) => return installed,
                 Err(error) if self.queue == 0 && error.to_string() != last_complaint => {
                     last_complaint = error.to_string();
                     log::warn!("still trying donor {}: {error}", self.identity.name);

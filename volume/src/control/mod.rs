@@ -3,9 +3,9 @@
 mod driver;
 mod ending;
 mod keeper;
+mod repair;
 mod serving;
 mod shared;
-mod upkeep;
 
 use std::io;
 use std::ops::Range;
@@ -29,7 +29,7 @@ pub(crate) use self::shared::Shared;
 use crate::geometry::to_bytes;
 use crate::map::{DonorIndex, Map};
 use crate::steward::{Ending, Notes, Steward};
-use crate::{Access, Grants, Locked, Pool, Queue, Status, Terms, VolumeError};
+use crate::{Access, Grants, Locked, Pool, Queue, Status, Terms, VolumeError, status};
 
 /// Slabs on donors, and the tasks that keep them whole. It needs a `LocalSet`.
 pub struct Volume {
@@ -58,7 +58,7 @@ impl Extent {
 }
 
 impl Volume {
-    /// Starts a swap volume, with every queue connected. If this fails, no donor keeps any of it.
+    /// Starts a swap volume, with every queue connected. If one cannot be, no donor keeps any of it.
     pub async fn start(
         mut grants: Grants,
         serving: Serving,
@@ -96,7 +96,7 @@ impl Volume {
         let (connections, failure) = volume.connect(locked.sessions(), &mut queues).await;
         let mut slabs = map.slabs().map(|slab| slab.copies());
         match failure {
-            Some(error) if slabs.any(|it| !it.current.is_empty() && map.usable(&it).is_empty()) => {
+            Some(error) if slabs.any(|it| map.is_stranded(&it)) => {
                 drop(connections);
                 queues.drain(..queues.len() - 1);
                 volume.shared.steward.borrow_mut().begin_ending();
@@ -175,7 +175,7 @@ impl Volume {
     }
 
     /// How much of it has yet to be searched for pages whose copies may differ.
-    pub fn unsettled_bytes(&self) -> u64 {
+    pub fn unswept_bytes(&self) -> u64 {
         to_bytes(self.map.unswept_pages.load(Relaxed))
     }
 
@@ -239,7 +239,7 @@ impl Volume {
                 join_all(sessions.iter_mut().enumerate().map(connect)).await.into_iter().flatten()
             {
                 match made {
-                    Ok(lent) => _ = connections.insert((donor, number), lent),
+                    Ok(installed) => _ = connections.insert((donor, number), installed),
                     Err(error) => _ = failure.get_or_insert(error),
                 }
             }
@@ -255,14 +255,14 @@ impl Volume {
             let ((stop, stopping), (ended, stopped)) = (oneshot::channel(), oneshot::channel());
             let (map, period) = (self.map.clone(), self.serving.scrub_period);
             harden::spawn("repair", move || {
-                upkeep::repair(queue, map, period, stopping);
+                repair::run(queue, map, period, stopping);
                 drop::<oneshot::Sender<()>>(ended);
             })?;
             self.repair = Some((stop, stopped));
         }
         self.shared.steward.borrow().take_notes();
         self.tasks.spawn_local(Driver::new(self.shared.clone(), connections)?.run());
-        self.tasks.spawn_local(upkeep::log_changes(self.shared.clone()));
+        self.tasks.spawn_local(status::log_changes(self.shared.clone()));
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use swapmeet_host::Bell;
 use swapmeet_host::{Transport, harden, memory};
 use swapmeet_protocol::{Name, Record};
 
-use super::upkeep::REPAIR_TAGS;
+use super::repair;
 use crate::lines::{Lines, QueueSpec};
 use crate::map::{Map, StateFile};
 use crate::queue::Helpers;
@@ -41,7 +41,7 @@ pub struct Serving {
 impl Serving {
     /// The RAM that the queues' buffers take.
     pub fn buffer_bytes(&self) -> u64 {
-        (u64::from(self.queues) * u64::from(Queue::DEPTH) + u64::from(REPAIR_TAGS))
+        (u64::from(self.queues) * u64::from(Queue::DEPTH) + u64::from(repair::TAGS))
             * Queue::BUFFER_BYTES as u64
     }
 
@@ -68,7 +68,7 @@ impl Serving {
             let (tags, timeout) = if number < self.queues {
                 (Queue::DEPTH, self.io_timeout)
             } else {
-                (REPAIR_TAGS, None)
+                (repair::TAGS, None)
             };
             let spec = QueueSpec { number, tags, buffer_bytes: Queue::BUFFER_BYTES, timeout };
             Queue::new(

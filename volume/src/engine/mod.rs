@@ -162,8 +162,7 @@ impl Engine {
             let slot = &mut requests[usize::from(tag)];
             let Some(request) = slot else { return false };
             let mut context = Context { map, links, now, buffer: buffers.get(tag), actions };
-            let since = *request.since.get_or_insert(now);
-            match request.advance(spec.timeout.is_some_and(|it| now >= since + it), &mut context) {
+            match request.advance(spec.timeout, &mut context) {
                 Step::Wait(Wait::Transfers) => false,
                 Step::Wait(reason) => {
                     soonest = Some(soonest.map_or(reason, |other: Wait| other.min(reason)));

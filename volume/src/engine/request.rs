@@ -20,7 +20,7 @@
 use std::mem;
 use std::ops::{ControlFlow, Range};
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_transport::Tag;
@@ -37,8 +37,8 @@ pub(super) struct Request {
     piece: Range<u64>,
     stage: Stage,
     pub(super) flights: Flights,
-    /// When it first moved.
-    pub(super) since: Option<Instant>,
+    /// When its piece was begun.
+    since: Option<Instant>,
 }
 
 #[derive(Clone, Copy)]
@@ -85,15 +85,16 @@ impl Request {
         }
     }
 
-    /// If it `is_overdue`, it fails rather than wait.
-    pub(super) fn advance(&mut self, is_overdue: bool, cx: &mut Context<'_>) -> Step {
+    /// Once one piece has taken `timeout`, it fails rather than wait.
+    pub(super) fn advance(&mut self, timeout: Option<Duration>, cx: &mut Context<'_>) -> Step {
         let is_upkeep = self.command.op.is_upkeep();
         let result = loop {
             match self.take_a_step(cx) {
                 Flow::Continue(stage) => self.stage = stage,
                 Flow::Break(Step::Wait(Wait::Donors)) if is_upkeep => break Err(IoError::TimedOut),
                 Flow::Break(Step::Wait(Wait::Donors | Wait::Marks | Wait::Record))
-                    if is_overdue =>
+                    if timeout
+                        .is_some_and(|it| cx.now >= *self.since.get_or_insert(cx.now) + it) =>
                 {
                     break Err(IoError::TimedOut);
                 }
@@ -144,6 +145,7 @@ impl Request {
 
     fn next_piece(&mut self, cx: &mut Context<'_>) -> Flow {
         self.let_go(cx);
+        self.since = Some(cx.now);
         let start = self.piece.end;
         self.piece = start..self.command.pages.end.min((start + 1).next_multiple_of(RUN_PAGES));
         // These may be longer than the buffer that they pass through.

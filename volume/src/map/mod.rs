@@ -93,12 +93,12 @@ impl Map {
     }
 
     /// How often a copy of a page has failed its checksum.
-    pub fn checksum_errors(&self) -> u64 {
+    pub(crate) fn checksum_errors(&self) -> u64 {
         self.file.checksum_errors().load(Relaxed)
     }
 
     /// The most donors that the volume can use at once.
-    pub fn seats(&self) -> usize {
+    pub(crate) fn seats(&self) -> usize {
         self.reach.len()
     }
 
@@ -109,6 +109,11 @@ impl Map {
     /// The current copies whose donors every queue is connected to.
     pub(crate) fn usable(&self, copies: &Copies) -> CopySet {
         copies.current & copies.on(|donor| self.reach(donor).is_whole())
+    }
+
+    /// Whether some are current, and none of those is in reach.
+    pub(crate) fn is_stranded(&self, copies: &Copies) -> bool {
+        !copies.current.is_empty() && self.usable(copies).is_empty()
     }
 
     /// The donor is known to hold nothing of this volume.

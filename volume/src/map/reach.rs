@@ -11,7 +11,7 @@ const DOWN: u64 = 1;
 /// Those of them that have given up on a write which may still land.
 const STRAYS: u64 = 1 << 16;
 /// How many connections have ever broken.
-const BREAKS: u64 = 1 << 32;
+const FAULTS: u64 = 1 << 32;
 
 impl Reach {
     pub(super) fn new(queues: u16) -> Self {
@@ -24,7 +24,7 @@ impl Reach {
     }
 
     pub(crate) fn broke(&self) {
-        self.0.fetch_add(DOWN + BREAKS, SeqCst);
+        self.0.fetch_add(DOWN + FAULTS, SeqCst);
     }
 
     pub(crate) fn add_strays(&self) {
@@ -33,7 +33,7 @@ impl Reach {
 
     /// If so, no write may go to the donor, since an older one could overtake it.
     pub(crate) fn has_strays(&self) -> bool {
-        self.0.load(SeqCst) % BREAKS >= STRAYS
+        self.0.load(SeqCst) % FAULTS >= STRAYS
     }
 
     pub(crate) fn is_whole(&self) -> bool {
@@ -42,6 +42,6 @@ impl Reach {
 
     /// If every queue is connected, a number that stays the same until one is not.
     pub(crate) fn unbroken_since(&self) -> Option<u64> {
-        Some(self.0.load(SeqCst)).filter(|word| word.is_multiple_of(BREAKS))
+        Some(self.0.load(SeqCst)).filter(|word| word.is_multiple_of(FAULTS))
     }
 }

@@ -4,13 +4,14 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use swapmeet_protocol::{ChannelError, DonorError, Identity, Key, Line, Refusal, Route, Session};
 
 /// The way to a pool.
 #[derive(Clone)]
 pub struct Access {
     /// Some of its members.
-    pub join: Vec<SocketAddr>,
+    pub join: Vec<Seed>,
     /// Its key.
     pub key: Key,
     /// This host's address, if the route is not to choose it.
@@ -18,17 +19,31 @@ pub struct Access {
     simulated: Option<Arc<Network>>,
 }
 
+/// A member as the user has named it. It listens on only one of its addresses.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Seed {
+    /// What was typed.
+    pub name: String,
+    /// It has none if it could not be looked up.
+    pub addresses: Vec<SocketAddr>,
+}
+
 type Network = dyn Fn(SocketAddr) -> Box<dyn Line> + Send + Sync;
 
 impl Access {
     /// By TCP.
-    pub fn new(join: Vec<SocketAddr>, key: Key, local: Option<IpAddr>) -> Self {
+    pub fn new(join: Vec<Seed>, key: Key, local: Option<IpAddr>) -> Self {
         Self { join, key, local, simulated: None }
     }
 
     /// By the lines of a simulator. Not stable.
-    pub fn simulated(join: Vec<SocketAddr>, network: Arc<Network>) -> Self {
+    pub fn simulated(join: Vec<Seed>, network: Arc<Network>) -> Self {
         Self { join, key: Key::NONE, local: None, simulated: Some(network) }
+    }
+
+    /// Those of all its seeds.
+    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        self.join.iter().flat_map(|seed| &seed.addresses).copied()
     }
 
     /// Greets one donor.
@@ -57,5 +72,11 @@ impl Access {
 
     pub(super) fn allows(&self, donor: SocketAddr) -> bool {
         donor.ip().is_loopback() || self.key != Key::NONE
+    }
+}
+
+impl From<SocketAddr> for Seed {
+    fn from(address: SocketAddr) -> Self {
+        Self { name: address.to_string(), addresses: vec![address] }
     }
 }

@@ -195,6 +195,7 @@ impl Locked {
         let witnesses = BTreeSet::from_iter(holders.chain(self.record.witnesses.iter().copied()));
         let witnesses = witnesses.into_iter().filter(|&donor| self.standing_of(donor) == Here);
         Record {
+            zone: self.record.zone.clone(),
             name: self.record.name.clone(),
             sequence: serial,
             generation: serial,

@@ -139,13 +139,7 @@ impl Pool {
 
     fn choose(&self, spec: &Spec, kind: Kind) -> Result<Choice, VolumeError> {
         let (geometry, copies) = (spec.geometry, spec.geometry.copies());
-        let offer = |donor: &Present| Offer {
-            name: donor.identity().name.clone(),
-            zone: donor.identity().zone.clone(),
-            free_slabs: donor.session.donor.free_bytes / geometry.slab_bytes(),
-            is_last_resort: donor.identity().zone == spec.zone,
-            ask: donor.session.donor.ask,
-        };
+        let offer = |it: &Present| Offer::of(&it.session.donor, geometry.slab_bytes(), &spec.zone);
         let (places, offers): (Vec<_>, Vec<_>) = (self.present.iter().map(offer).enumerate())
             .filter(|&(place, _)| !self.is_gone(self.present[place].identity()))
             .filter(|(_, offer)| kind == Kind::Named || !offer.is_last_resort)
@@ -215,9 +209,10 @@ impl Grants {
 /// It has no slabs yet.
 fn first_record(spec: &Spec, kind: Kind, sessions: &[Session]) -> Record {
     // The first generation of a named volume is nobody's, and says that it was never written.
-    let (serial, host, witnesses) = match kind {
-        Kind::Swap | Kind::Cache => (Serial::first(1), Some(swapmeet_host::identity()), Vec::new()),
-        Kind::Named => (Serial::default(), None, (0..).take(sessions.len()).collect()),
+    let (serial, host, witnesses) = if kind == Kind::Named {
+        (Serial::default(), None, (0..).take(sessions.len()).collect())
+    } else {
+        (Serial::first(1), Some(swapmeet_host::identity()), Vec::new())
     };
     Record {
         volume: spec.volume,
@@ -230,6 +225,7 @@ fn first_record(spec: &Spec, kind: Kind, sessions: &[Session]) -> Record {
         sequence: serial,
         generation: serial,
         host,
+        zone: spec.zone.clone(),
         witnesses,
         donors: sessions.iter().map(|session| session.donor.identity.clone()).collect(),
         slabs: Vec::new(),

@@ -41,7 +41,7 @@ pub(super) enum Standing {
 
 impl Pool {
     /// Whether the writer of `generation` is known to have lost `volume`, or else its `name`.
-    pub fn has_superseded(&self, name: &Name, volume: VolumeId, generation: Serial) -> bool {
+    pub(crate) fn has_superseded(&self, name: &Name, volume: VolumeId, generation: Serial) -> bool {
         let namesakes = || self.listings().filter(|it| it.kind == Kind::Named && it.name == *name);
         self.deleted.contains(&volume)
             || namesakes().next().is_some() && namesakes().all(|it| it.volume != volume)

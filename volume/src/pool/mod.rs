@@ -17,7 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-pub use access::Access;
+pub use access::{Access, Seed};
 pub use claim::{Takeover, Terms};
 pub use create::{Grants, Spec};
 pub use lock::Locked;
@@ -61,7 +61,7 @@ type Greeting = (Present, Vec<Member>, Vec<VolumeId>);
 impl Pool {
     /// Finds the donors that answer promptly. One that has just gone silent holds up nothing.
     pub async fn find(access: Access) -> Result<Self, VolumeError> {
-        if let Some(&remote) = access.join.iter().find(|&&donor| !access.allows(donor)) {
+        if let Some(remote) = access.addresses().find(|&donor| !access.allows(donor)) {
             return Err(VolumeError::NoKey(remote));
         }
         Self::gather(access, true).await
@@ -79,7 +79,7 @@ impl Pool {
         let mut pool =
             Self { access, is_strict, present, members, called, calls, failures, deleted };
         let start = Instant::now();
-        pool.access.join.clone().into_iter().for_each(|donor| pool.call(donor));
+        Vec::from_iter(pool.access.addresses()).into_iter().for_each(|donor| pool.call(donor));
         while pool.present.is_empty() {
             if !pool.hear_one().await? {
                 return Err(VolumeError::NoAnswer(pool.absences().unwrap_or_default()));
@@ -121,7 +121,7 @@ impl Pool {
     /// Returns whether any call was still under way.
     async fn hear_one(&mut self) -> Result<bool, VolumeError> {
         let Some(Ok((address, outcome))) = self.calls.join_next().await else { return Ok(false) };
-        let is_named = self.is_strict && self.access.join.contains(&address);
+        let is_named = self.is_strict && self.access.addresses().any(|it| it == address);
         match outcome {
             Ok(greeting) => self.welcome(greeting),
             Err(DonorError::Channel(ChannelError::WrongKey)) if is_named => {
@@ -174,14 +174,19 @@ impl Pool {
             self.present.iter().any(is_at)
                 || self.members.get(address).is_some_and(|it| self.is_gone(&it.identity))
         };
-        let known: BTreeSet<_> = self.called.iter().chain(self.members.keys()).collect();
+        let found = self.access.join.iter().filter(|it| it.addresses.iter().any(has_answered));
+        let aliases = BTreeSet::from_iter(found.flat_map(|seed| &seed.addresses));
+        let called = self.called.iter().filter(|it| !aliases.contains(it));
+        let known = BTreeSet::from_iter(called.chain(self.members.keys()));
         let describe = |address: &SocketAddr| {
             let name = self.members.get(address).map(|it| format!("{} at ", it.identity.name));
             let cause = self.failures.get(address).unwrap_or(&DonorError::Silent);
             format!("{}{address}: {cause}", name.unwrap_or_default())
         };
-        let absent: Vec<_> =
-            known.into_iter().filter(|it| !has_answered(it)).map(describe).collect();
+        let silent = known.into_iter().filter(|it| !has_answered(it)).map(describe);
+        let unknown = self.access.join.iter().filter(|seed| seed.addresses.is_empty());
+        let unknown = unknown.map(|seed| format!("{}: it cannot be looked up", seed.name));
+        let absent = Vec::from_iter(silent.chain(unknown));
         (!absent.is_empty()).then(|| absent.join("; "))
     }
 }

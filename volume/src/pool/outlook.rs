@@ -71,8 +71,7 @@ impl Outlook {
         rooms: &mut BTreeMap<Incarnation, (u64, Name)>,
     ) {
         let Layout::Mirrored { slab_bytes, copies: wanted } = record.layout;
-        let own_zone =
-            record.host.as_ref().filter(|_| record.kind == Kind::Swap).map(|host| &host.name);
+        let own_zone = (record.kind == Kind::Swap).then_some(&record.zone);
         let mut stake = None;
         for copies in &record.slabs {
             let donor = |copy: &SlabCopy| &record.donors[usize::from(copy.donor)];

@@ -102,7 +102,7 @@ impl Pool {
         let Layout::Mirrored { copies, slab_bytes } = record.layout;
         // For each donor: whether its copies may still exist, and whether they can be reached.
         let standing = |donor| match self.place_of(donor).map(|place| &self.present[place]) {
-            Some(present) => [present.holds(record.volume); 2],
+            Some(present) => [present.holds(record.volume) && !self.is_gone(donor); 2],
             None => [!self.is_gone(donor), false],
         };
         let standings: Vec<_> = record.donors.iter().map(standing).collect();

@@ -1,7 +1,7 @@
 //! The loop of one queue thread: waits for its connections, and for word from the control side.
 //!
-//! Nothing here blocks or allocates. A connection that breaks is handed to the control side, which
-//! halts it and sends a new one.
+//! Nothing here blocks or allocates. A connection that breaks is halted by a helper thread, and the
+//! control side sends a new one.
 
 mod helpers;
 mod traffic;
@@ -162,7 +162,7 @@ impl Queue {
             finish(tag, result);
         });
         self.is_polling = (self.is_relaxed || !self.is_real_time)
-            && self.vigil.is_kept(has_worked, now)
+            && self.vigil.poll_again(has_worked, now)
             && (self.lines.in_flight < DEEP || self.lines.sends_for_free());
         while let Some(broken) = self.lines.take_broken() {
             let _ = broken.connection.fd().map(|fd| epoll::delete(&self.epoll, fd));

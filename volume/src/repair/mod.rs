@@ -23,7 +23,7 @@ use crate::map::{CopySet, DonorIndex, Map};
 
 /// How far a watermark moves at a time.
 const STRIDE_PAGES: u64 = 128;
-/// While the volume is in use, repair takes no more than this each second, and these many tags.
+/// While the volume is in use, rebuilding takes no more than this each second, and these many tags.
 const BUSY_BYTES_PER_SECOND: f64 = (200 << 20) as f64;
 const BUSY_TAGS: usize = 2;
 const BUSY_FOR: Duration = Duration::from_millis(200);
@@ -166,8 +166,7 @@ impl Repairer {
         let is_taken = self.passes.iter().flatten().any(|pass| pass.slab == slab);
         let (rebuild, left) = (copies.added, self.map.geometry.pages_of(slab));
         let pass = Pass { slab, rebuild, donor, unbroken_since, left, is_in_flight: false };
-        (!is_taken && usable.is_empty() == copies.current.is_empty())
-            .then_some((usable.len(), pass))
+        (!is_taken && !self.map.is_stranded(&copies)).then_some((usable.len(), pass))
     }
 }
 

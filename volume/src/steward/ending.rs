@@ -55,7 +55,7 @@ impl Steward {
     }
 
     /// The donors that do not answer, and that it cannot end without.
-    pub fn awaited(&self, now: Instant) -> Vec<Identity> {
+    pub(crate) fn awaited(&self, now: Instant) -> Vec<Identity> {
         if let Some(Obstacle::Silent(core)) = self.obstacle(now) {
             return core;
         }

@@ -83,7 +83,7 @@ impl Steward {
         let room: u64 = offers.iter().map(could_take).sum();
         let has_room = room >= short.iter().map(lack).sum();
         self.market.is_too_small = is_informed && room > 0 && !has_room;
-        if !has_room && is_informed && self.market.rebuilds == 0 {
+        if !has_room && is_informed && self.market.busy_slabs == 0 {
             wanted().for_each(|slab| _ = slab.drop_if(CopySet::ALL, |_| true));
         }
         has_room

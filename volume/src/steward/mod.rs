@@ -6,6 +6,7 @@
 mod ending;
 mod errands;
 mod growth;
+mod market;
 mod moves;
 mod notes;
 mod plan;
@@ -25,9 +26,9 @@ use swapmeet_protocol::{
 };
 
 pub use self::ending::Ending;
+use self::market::Market;
 pub use self::notes::{Notes, left_behind};
 use self::notes::{SeatNote, outline};
-use self::plan::Market;
 use self::record::Entry;
 use self::seat::{Phase, Seat};
 pub use self::witnesses::Obstacle;
@@ -52,7 +53,6 @@ pub struct Steward {
     doubt_since: Option<Instant>,
     deposed: Option<Refusal>,
     host: Option<Host>,
-    zone: Name,
     queues: u16,
     ending: Ending,
     /// By [`DonorIndex`].
@@ -113,7 +113,7 @@ impl Stewardship for Steward {
         for donor in (0..self.seats.len()).map(DonorIndex) {
             self.tend(donor, wishes.iter().find(|wish| wish.0 == donor).map(|wish| wish.1), now);
         }
-        let is_moving = !wishes.is_empty() || self.market.rebuilds > 0;
+        let is_moving = !wishes.is_empty() || self.market.busy_slabs > 0;
         let is_recording = self.is_pending || !self.map.has_caught_up_with(self.map.epoch());
         let is_busy = self.ending == Ending::NotBegun
             && (is_moving || is_recording)
@@ -164,8 +164,8 @@ impl Steward {
             Some(SeatNote { identity: identity.clone(), is_listed: true, is_core })
         };
         let seats = (0..).zip(&record.donors).map(seat).collect();
-        let record = outline(record, record.host.clone());
-        Self::resume(map, Notes { record, zone, queues, seats, ending: Ending::NotBegun }, now)
+        let record = Record { zone, ..outline(record, record.host.clone()) };
+        Self::resume(map, Notes { record, queues, seats, ending: Ending::NotBegun }, now)
     }
 
     /// Takes the place of a steward that has died. As a new writer, it fences all that one's writes.
@@ -179,11 +179,7 @@ impl Steward {
         steward
     }
 
-    fn resume(
-        map: Arc<Map>,
-        Notes { record, zone, queues, seats, ending }: Notes,
-        now: Instant,
-    ) -> Self {
+    fn resume(map: Arc<Map>, Notes { record, queues, seats, ending }: Notes, now: Instant) -> Self {
         let seat = |SeatNote { identity, is_listed, is_core }| {
             let phase = if is_listed { Phase::Serving } else { Phase::Dismissed };
             let mut seat = Seat::new(identity, phase, record.sequence, now);
@@ -205,7 +201,6 @@ impl Steward {
             in_force: None,
             doubt_since: None,
             deposed: None,
-            zone,
             queues,
             ending,
             seats,
@@ -228,7 +223,7 @@ impl Steward {
     }
 
     /// What has nowhere to go, of the copies that are missing or that their donors want back.
-    pub fn shortfall_bytes(&self) -> u64 {
+    pub(crate) fn shortfall_bytes(&self) -> u64 {
         self.market.homeless * self.map.geometry.slab_bytes()
     }
 

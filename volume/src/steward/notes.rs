@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use swapmeet_protocol::limits::VOLUME_BYTES;
-use swapmeet_protocol::{Host, Identity, Name, Record};
+use swapmeet_protocol::{Host, Identity, Record};
 
 use super::seat::Seat;
 use super::{Ending, Steward};
@@ -17,13 +17,11 @@ use crate::{Geometry, VolumeError};
 pub struct Notes {
     /// The latest record, with this host and without its donors and slabs.
     pub record: Record,
-    /// The borrower's zone.
-    pub zone: Name,
     /// How many queues the front end has.
-    pub queues: u16,
+    pub(crate) queues: u16,
     pub(super) seats: Vec<Option<SeatNote>>,
     /// How far the volume has come in ending.
-    pub ending: Ending,
+    pub(crate) ending: Ending,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,8 +55,7 @@ impl Notes {
     /// Makes the state file of a cache, whose next worker needs only to know which device is its own.
     pub(crate) fn leave(path: &Path, record: Record) -> io::Result<()> {
         let least = Geometry::new(*VOLUME_BYTES.start(), None, 1).map_err(io::Error::other)?;
-        let zone = swapmeet_host::name();
-        Self { record, zone, queues: 1, seats: Vec::new(), ending: Ending::NotBegun }
+        Self { record, queues: 1, seats: Vec::new(), ending: Ending::NotBegun }
             .write(&StateFile::create(Some(path), least, 0)?);
         Ok(())
     }
@@ -78,7 +75,6 @@ impl Steward {
         };
         let notes = Notes {
             record: outline(&self.record, self.host.clone()),
-            zone: self.zone.clone(),
             queues: self.queues,
             seats: self.seats.iter().map(|seat| seat.as_ref().map(note)).collect(),
             ending: self.ending,
@@ -89,5 +85,6 @@ impl Steward {
 
 pub(super) fn outline(record: &Record, host: Option<Host>) -> Record {
     let (witnesses, donors, slabs, vacant) = Default::default();
-    Record { name: record.name.clone(), host, witnesses, donors, slabs, vacant, ..*record }
+    let (name, zone) = (record.name.clone(), record.zone.clone());
+    Record { name, host, zone, witnesses, donors, slabs, vacant, ..*record }
 }

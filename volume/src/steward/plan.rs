@@ -3,43 +3,18 @@
 //! Repair and moving are one thing. A copy is *sound* unless its donor is away or wants it back, and
 //! a slab with too few sound copies gets another. An unsound one is dropped only after that.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use swapmeet_allocator::{Offer, place_copy};
-use swapmeet_protocol::{DonorInfo, Duty, Incarnation, Kind, Price, Refusal};
+use swapmeet_protocol::{DonorInfo, Duty, Kind, Price};
 
 use super::seat::{Errand, Phase, Seat};
 use super::{Steward, Task};
 use crate::map::{Copies, CopySet, DonorIndex, Tenure};
 
-const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
-/// How long to pass over a donor that has room but is of no use.
-const SHUN_FOR: Duration = Duration::from_secs(15);
 /// Each donor is asked for one slab at a time, so there is no need to look further ahead.
 const MAX_WISHES: usize = 16;
-const MAX_FORGOTTEN: usize = 1024;
-
-/// What the pool has to offer, and how the search for room is going.
-#[derive(Default)]
-pub(super) struct Market {
-    donors: Vec<DonorInfo>,
-    /// When the survey that found them began.
-    as_of: Option<Instant>,
-    surveying_since: Option<Instant>,
-    next_survey: Option<Instant>,
-    shunned: BTreeMap<Incarnation, Instant>,
-    forgotten: BTreeSet<Incarnation>,
-    needy_since: Option<Instant>,
-    /// How many slabs are being rebuilt.
-    pub(super) rebuilds: u64,
-    /// How many need a copy that no donor has room for.
-    pub(super) homeless: u64,
-    pub(super) is_at_rest: bool,
-    /// Whether there is some room for growth, but not enough.
-    pub(super) is_too_small: bool,
-}
 
 /// A donor that could take a slab.
 pub(super) struct Candidate {
@@ -66,7 +41,7 @@ impl Steward {
         let is_urgent = self.seated().any(|(_, it)| it.excess_slabs > 0 && it.ask == Price::FIRM);
         self.map.is_urgent.store(is_urgent, Relaxed);
         let has_credit = self.review_moves();
-        self.market.rebuilds = 0;
+        self.market.busy_slabs = 0;
         let slabs = 0..self.map.geometry.slabs();
         let mut needs: Vec<_> =
             slabs.filter_map(|slab| self.review(slab, &mut excess, now)).collect();
@@ -81,7 +56,7 @@ impl Steward {
             || self.seated().any(|(_, it)| it.is_listed() && it.is_away(now));
         self.tasks.extend(self.market.wants_survey(is_needy, now).then_some(Task::Survey));
         let (offers, mut wishes, mut homeless) = (self.offers(now), Vec::new(), Vec::new());
-        let is_informed = self.market.as_of >= self.market.needy_since;
+        let is_informed = self.market.is_informed();
         if self.demand.is_none()
             || !self.can_grow(&offers, is_informed && self.market_is_whole(now))
         {
@@ -99,7 +74,7 @@ impl Steward {
         }
         self.start_moves(&offers);
         self.market.homeless = if is_informed { homeless.len() as u64 } else { 0 };
-        self.market.is_at_rest = is_informed && wishes.is_empty() && self.market.rebuilds == 0;
+        self.market.is_at_rest = is_informed && wishes.is_empty() && self.market.busy_slabs == 0;
         homeless.iter().for_each(|need| self.let_a_donor_stop(need));
         wishes
     }
@@ -128,7 +103,7 @@ impl Steward {
         } else if copies.tenure == Tenure::Wanted && !away.is_empty() {
             // It has no data, and could get no other copy while its only one is out of reach.
             slab.drop_if(away, |_| true);
-            self.market.rebuilds += 1;
+            self.market.busy_slabs += 1;
         } else if !copies.rebuilding.is_empty() {
             let is_in_vain = is_lost
                 || sound.len() >= wanted
@@ -136,7 +111,7 @@ impl Steward {
             if is_in_vain {
                 slab.cancel_rebuild();
             }
-            self.market.rebuilds += 1;
+            self.market.busy_slabs += 1;
         } else if copies.current.len() > wanted {
             let worst = (copies.current & away)
                 .or(copies.current - usable)
@@ -152,12 +127,10 @@ impl Steward {
                         .for_each(|it| it.excess_slabs = it.excess_slabs.saturating_sub(1))
                 });
             }
-            self.market.rebuilds += 1;
-        } else if self.seated().any(|(_, seat)| seat.errand == Some(Errand::Grant { slab: number }))
-        {
-            self.market.rebuilds += 1;
-        } else if sound.len() < wanted && !is_lost && usable.is_empty() == copies.current.is_empty()
-        {
+            self.market.busy_slabs += 1;
+        } else if self.seated().any(|(_, seat)| seat.is_granting(number) && !seat.is_away(now)) {
+            self.market.busy_slabs += 1;
+        } else if sound.len() < wanted && !is_lost && !map.is_stranded(&copies) {
             return Some(Need { slab: number, copies, sound, dear });
         }
         None
@@ -175,10 +148,7 @@ impl Steward {
         if let Some((copy, _)) = stopping.min_by_key(|(_, copy)| copy.donor) {
             // A link can seem up for seconds after its donor has died, and the survey is more recent.
             let has_answered = |donor: DonorIndex| {
-                let seat = self.seats[donor.0].as_ref();
-                seat.is_some_and(|seat| {
-                    self.market.donors.iter().any(|it| it.identity == seat.identity)
-                })
+                self.seats[donor.0].as_ref().is_some_and(|seat| self.market.has(&seat.identity))
             };
             let others = self.map.usable(copies) & copies.on(has_answered) & self.witnessed(copies);
             self.map.slab(*slab).drop_if(copy, |left| !(left & others).is_empty());
@@ -194,7 +164,7 @@ impl Steward {
                 seat.last_used = now;
             } else if seat.is_needless(now) && !seat.is_core {
                 if seat.is_away(now) && seat.duty.is_some() {
-                    self.market.shunned.insert(seat.identity.incarnation, now + SHUN_FOR);
+                    self.market.shun(seat.identity.incarnation, now);
                 }
                 self.dismiss(DonorIndex(donor));
             }
@@ -203,27 +173,19 @@ impl Steward {
 
     /// A survey leaves out a donor that is slow to answer, which says nothing about its room.
     fn market_is_whole(&self, now: Instant) -> bool {
-        let is_in_it =
-            |seat: &Seat| self.market.donors.iter().any(|it| it.identity == seat.identity);
-        self.seated().all(|(_, seat)| !seat.is_listed() || seat.is_away(now) || is_in_it(seat))
+        let mut seats = self.seated().filter(|(_, seat)| seat.is_listed() && !seat.is_away(now));
+        seats.all(|(_, seat)| self.market.has(&seat.identity))
     }
 
     fn offers(&self, now: Instant) -> Vec<Candidate> {
         let offer = |(place, donor): (usize, &DonorInfo)| {
-            let (identity, market) = (&donor.identity, &self.market);
+            let identity = &donor.identity;
             let seat =
                 self.seated().find(|(_, seat)| seat.identity.incarnation == identity.incarnation);
-            let offer = Offer {
-                name: identity.name.clone(),
-                zone: identity.zone.clone(),
-                free_slabs: donor.free_bytes / self.map.geometry.slab_bytes(),
-                is_last_resort: identity.zone == self.zone,
-                ask: donor.ask,
-            };
+            let offer = Offer::of(donor, self.map.geometry.slab_bytes(), &self.record.zone);
             let is_fit = offer.free_slabs > 0
                 && !(offer.is_last_resort && self.record.kind == Kind::Swap)
-                && !market.forgotten.contains(&identity.incarnation)
-                && market.shunned.get(&identity.incarnation).is_none_or(|&until| now >= until)
+                && self.market.admits(identity.incarnation, now)
                 && seat
                     .is_none_or(|(_, it)| it.is_listed() && !it.is_leaving() && !it.is_away(now));
             is_fit.then_some(Candidate { place, offer, seat: seat.map(|(donor, _)| donor) })
@@ -265,43 +227,5 @@ impl Candidate {
     /// Whether none of `copies` is on it.
     pub(super) fn lacks(&self, copies: &Copies) -> bool {
         copies.on(|donor| Some(donor) == self.seat).is_empty()
-    }
-}
-
-impl Market {
-    pub(super) fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant) {
-        (self.donors, self.as_of) = (donors, self.surveying_since.take());
-        self.next_survey = Some(now + SURVEY_INTERVAL);
-        self.shunned.retain(|_, until| now < *until);
-    }
-
-    /// A donor has lent so much.
-    pub(super) fn take(&mut self, donor: Incarnation, bytes: u64) {
-        let offers = self.donors.iter_mut().filter(|it| it.identity.incarnation == donor);
-        offers.for_each(|offer| offer.free_bytes = offer.free_bytes.saturating_sub(bytes));
-    }
-
-    /// A donor has not done what its offer promised.
-    pub(super) fn rebuff(&mut self, donor: Incarnation, refusal: Option<Refusal>, now: Instant) {
-        self.take(donor, u64::MAX);
-        if let Some(refusal @ (Refusal::Failed(_) | Refusal::Invalid)) = refusal {
-            log::warn!("a donor has refused a new copy: {refusal}");
-            self.shunned.insert(donor, now + SHUN_FOR);
-        }
-    }
-
-    pub(super) fn forget(&mut self, dead: &[Incarnation]) {
-        self.forgotten.extend(dead.iter().take(MAX_FORGOTTEN.saturating_sub(self.forgotten.len())));
-    }
-
-    pub(super) fn wants_survey(&mut self, is_needy: bool, now: Instant) -> bool {
-        self.needy_since = is_needy.then(|| self.needy_since.unwrap_or(now));
-        let is_due = self.next_survey.is_none_or(|due| now >= due);
-        if !is_needy && is_due {
-            self.donors.clear();
-        }
-        let is_wanted = is_needy && is_due && self.surveying_since.is_none();
-        self.surveying_since = self.surveying_since.or(is_wanted.then_some(now));
-        is_wanted
     }
 }

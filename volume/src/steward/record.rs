@@ -78,6 +78,7 @@ impl Steward {
             copies.each(CopySet::ALL).map(describe).collect()
         };
         self.record = Record {
+            zone: self.record.zone.clone(),
             name: self.record.name.clone(),
             sequence,
             host: self.host.clone().filter(|_| self.ending != Ending::Witnessed),

@@ -116,6 +116,10 @@ impl Seat {
         self.duty.is_some_and(|(duty, _)| duty != Duty::Lending)
     }
 
+    pub(super) fn is_granting(&self, slab: usize) -> bool {
+        self.errand == Some(Errand::Grant { slab })
+    }
+
     /// For a seat that has no copy.
     pub(super) fn is_needless(&self, now: Instant) -> bool {
         self.is_leaving() || now >= self.last_used + IDLE_GRACE

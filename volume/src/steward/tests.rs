@@ -38,6 +38,7 @@ fn sample(path: &std::path::Path, name: &str, seats: usize) -> (Steward, Record)
         sequence: Serial { claim: 3, step: 5 },
         generation: Serial { claim: 3, step: 1 },
         host: Some(host),
+        zone: name.clone(),
         witnesses: vec![1],
         donors: iter::repeat_n(donor, seats).collect(),
         slabs: (0..8).map(copy).collect(),

@@ -55,7 +55,7 @@ impl Switchboard {
             Box::new(Call(Ends { session, host, donor: address.port().into() }, post.clone()))
         };
         Access::simulated(
-            world.donors.iter().map(|it| it.identity.address).collect(),
+            world.donors.iter().map(|it| it.identity.address.into()).collect(),
             Arc::new(dial),
         )
     }

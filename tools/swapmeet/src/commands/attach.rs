@@ -50,12 +50,12 @@ pub(crate) fn run(
     let spec = size.map(|size| shape.spec(name.clone(), serve.zone.name(), size, None));
     let job =
         Job { name, kind: Kind::Named, priority: None, nbd_socket: nbd.as_deref(), pool, serve };
-    job.run(async |ears, access, serving| {
+    job.run(async |inbox, access, serving| {
         if let Some(spec) = &spec {
             let made = async { Pool::find(access.clone()).await?.create_if_missing(spec).await };
-            output::while_granting(spec, ears.unless_stopped(made)).await?;
+            output::while_granting(spec, inbox.unless_stopped(made)).await?;
         }
-        let locked = ears.unless_stopped(async { Pool::find(access).await?.lock(name).await });
+        let locked = inbox.unless_stopped(async { Pool::find(access).await?.lock(name).await });
         let (volume, queues) = Volume::attach(locked.await?, terms, serving).await?;
         Ok((Served::Firm(volume), queues))
     })

@@ -34,7 +34,7 @@ pub(crate) struct Args {
     max: Option<u64>,
 
     /// The stall that a missed page causes, which scales its bids [default: measured]
-    #[arg(long, value_name = "DURATION", value_parser = flags::parse_period)]
+    #[arg(long, value_name = "DURATION", value_parser = flags::parse_nonzero_duration)]
     miss_cost: Option<Duration>,
 
     /// Serve it as an NBD export on this Unix socket, which needs neither root nor ublk

@@ -4,8 +4,8 @@ use swapmeet_host::{PoolFlags, parse_size};
 use swapmeet_protocol::Name;
 use swapmeet_volume::Pool;
 
-use crate::flags::{self, ShapeFlags, ZoneFlag};
-use crate::output;
+use crate::flags::{ShapeFlags, ZoneFlag};
+use crate::{access, output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -33,7 +33,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let spec = args.shape.spec(args.name.clone(), args.zone.name(), args.size, None);
     super::control(async {
-        let pool = Pool::find(flags::access(&args.pool)?).await?;
+        let pool = Pool::find(access::required(&args.pool)?).await?;
         Ok(if args.if_missing {
             output::while_granting(&spec, pool.create_if_missing(&spec)).await
         } else {

@@ -4,7 +4,7 @@ use swapmeet_host::PoolFlags;
 use swapmeet_protocol::Name;
 use swapmeet_volume::Pool;
 
-use crate::flags;
+use crate::access;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -25,7 +25,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     super::control(async {
-        let mut pool = Pool::find(flags::access(&args.pool)?).await?;
+        let mut pool = Pool::find(access::required(&args.pool)?).await?;
         if let Some(donor) = &args.on {
             pool.narrow(&args.name, donor).await?;
         }

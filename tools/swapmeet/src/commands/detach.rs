@@ -6,7 +6,7 @@ use swapmeet_protocol::{Kind, Name};
 use swapmeet_ublk_target::{self as ublk, Prepared};
 use swapmeet_volume::{Access, Appetite, Cache, Serving, Volume, left_behind};
 
-use crate::daemon::{Daemon, Ears};
+use crate::daemon::{Daemon, Inbox};
 use crate::front::Site;
 use crate::run_dir::RunDir;
 use crate::served::Served;
@@ -33,17 +33,17 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     // No deadline: swapoff takes as long as there are pages to bring back.
     match socket::ask(&args.run_dir, &args.name, Question::Detach { force: args.force }, None)? {
         Some(_) => Ok(()),
-        None if args.force => super::control(bury(args)),
+        None if args.force => super::control(end_by_force(args)),
         None => Err(socket::not_served(&args.run_dir, &args.name)),
     }
 }
 
 /// Takes the place of a daemon that is dead, only to end its volume.
-async fn bury(Args { name, key_file, run_dir, .. }: &Args) -> anyhow::Result<()> {
+async fn end_by_force(Args { name, key_file, run_dir, .. }: &Args) -> anyhow::Result<()> {
     if !run_dir.state_file(name).exists() {
         return Err(socket::not_served(run_dir, name));
     }
-    let ears = Ears::open(run_dir, name)?;
+    let inbox = Inbox::open(run_dir, name)?;
     let access = Access::new(Vec::new(), key_file.load()?, None);
     let serving =
         Serving { state_file: Some(run_dir.state_file(name)), ..crate::flags::unattended() };
@@ -62,5 +62,5 @@ async fn bury(Args { name, key_file, run_dir, .. }: &Args) -> anyhow::Result<()>
     };
     let site =
         ublk::is_waiting(volume.id()).then(|| Prepared::new(0).map(Site::Ublk)).transpose()?;
-    Daemon::bury(ears, (volume, queues), site).await
+    Daemon::end_by_force(inbox, (volume, queues), site).await
 }

@@ -13,10 +13,11 @@ use swapmeet_volume::{Access, Outlook, Pool, Serving, Takeover, Terms, Volume, V
 use tokio::time::sleep;
 
 use crate::flags::{self, Limit};
-use crate::output;
 use crate::run_dir::RunDir;
+use crate::{access, output, socket};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 /// Room comes and goes while slabs move, so a shortfall counts only after so many polls in a row.
 const SHORT_POLLS: u32 = 25;
 
@@ -56,7 +57,7 @@ struct Drain<'a> {
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     super::control(async {
-        let access = flags::access(&args.pool)?;
+        let access = access::required(&args.pool)?;
         let (mut pool, mut donors) = (Pool::find(access.clone()).await?, Vec::new());
         for wanted in &args.donors {
             match pool.donor(wanted).await? {
@@ -150,41 +151,49 @@ impl Drain<'_> {
         Ok(outlook)
     }
 
+    /// One that cannot be moved does not hold up the rest.
     async fn move_detached(&self, outlook: &Outlook) -> anyhow::Result<()> {
-        for volume in outlook.volumes.iter().filter(|volume| volume.is_detached) {
+        let (mut outcome, detached) = (Ok(()), outlook.volumes.iter().filter(|it| it.is_detached));
+        for volume in detached.take_while(|_| self.is_patient()) {
             match self.stand_in(&volume.name).await {
                 // Somebody else has it now, and moves it.
                 Ok(())
                 | Err(
                     VolumeError::Attached { .. } | VolumeError::Busy(_) | VolumeError::NotFound(_),
                 ) => {}
-                Err(error) => return Err(anyhow!("cannot move {}: {error}", volume.name)),
+                Err(error) => {
+                    outcome = outcome.and(Err(anyhow!("cannot move {}: {error}", volume.name)))
+                }
             }
         }
-        Ok(())
+        outcome
+    }
+
+    fn is_patient(&self) -> bool {
+        self.patience.clone().now_or_never().is_none()
     }
 
     /// Attaches a volume with no front end, for as long as its steward has work.
     async fn stand_in(&self, name: &Name) -> Result<(), VolumeError> {
         let locked = Pool::find(self.access.clone()).await?.lock(name).await?;
         // If this process is killed, `attach` or `detach --force` on this host finds the state.
-        let claim = self.run_dir.claim(name).map(|(claim, _)| claim);
+        let claim = self.run_dir.claim(name).and_then(|(claim, listener)| {
+            let excuse = format!("{name} is being moved by `swapmeet drain`. Wait for that");
+            Ok((claim, socket::refuse_all(listener, excuse)?))
+        });
         let state_file =
             Some(self.run_dir.state_file(name)).filter(|it| claim.is_ok() && !it.exists());
         let terms = Terms { takeover: Takeover::Nobody, accepts_loss: false };
         let (mut volume, _) =
             Volume::attach(locked, terms, Serving { state_file, ..flags::unattended() }).await?;
-        while !volume.is_at_rest()
-            && !volume.is_abandoned()
-            && self.patience.clone().now_or_never().is_none()
-        {
+        while !volume.is_at_rest() && !volume.is_abandoned() && self.is_patient() {
             sleep(POLL_INTERVAL).await;
             let _only_for_the_progress_bar = self.look().await;
         }
         // Only this process has the checksums of what has moved.
         while let Err(error) = volume.end().await {
             log::warn!("still detaching: {error}");
-            sleep(25 * POLL_INTERVAL).await;
+            sleep(RETRY_INTERVAL).await;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use swapmeet_host::PoolFlags;
 use swapmeet_protocol::Bytes;
 use swapmeet_volume::{Pool, Stake};
 
-use crate::{flags, output};
+use crate::{access, output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -24,7 +24,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     super::control(async {
-        let mut pool = Pool::find(flags::access(&args.pool)?).await?;
+        let mut pool = Pool::find(access::required(&args.pool)?).await?;
         pool.find_all().await?;
         let (donor, answers) = pool.donor(&args.donor).await?;
         let name = &donor.name;

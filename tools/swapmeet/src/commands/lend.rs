@@ -3,14 +3,15 @@
 use swapmeet_host::{PoolFlags, parse_size};
 use swapmeet_volume::Pool;
 
-use crate::flags;
+use crate::access;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Its name or address
     donor: String,
 
-    /// The most RAM that it is to lend. Borrowers move away what it holds beyond that
+    /// The most RAM that it is to lend, until it restarts. Borrowers move away what it holds beyond
+    /// that. A percentage is of this host's RAM, not the donor's
     #[arg(value_parser = parse_size)]
     size: u64,
 
@@ -20,7 +21,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     super::control(async {
-        let mut pool = Pool::find(flags::access(&args.pool)?).await?;
+        let mut pool = Pool::find(access::required(&args.pool)?).await?;
         let (donor, _) = pool.donor(&args.donor).await?;
         Ok(pool.lend(&donor, args.size).await?)
     })

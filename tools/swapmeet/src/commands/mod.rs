@@ -21,7 +21,7 @@ use tokio::task::LocalSet;
 pub(crate) fn control<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     logging::start()?;
     // With one blocking thread, the helpers that turn swap areas on and off never overlap.
-    let runtime = harden::runtime(1)?;
+    let runtime = harden::runtime()?;
     let outcome = LocalSet::new().block_on(&runtime, work);
     runtime.shutdown_background();
     outcome

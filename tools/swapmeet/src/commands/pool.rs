@@ -5,7 +5,7 @@ use swapmeet_host::PoolFlags;
 use swapmeet_protocol::{Bytes, Name};
 use swapmeet_volume::{DonorState, Pool, PoolDonor, PoolStatus, PoolVolume, State};
 
-use crate::{flags, output};
+use crate::{access, output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -22,8 +22,9 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
-    let status =
-        super::control(async { Ok(Pool::find(flags::access(&args.pool)?).await?.status().await) })?;
+    let status = super::control(async {
+        Ok(Pool::find(access::required(&args.pool)?).await?.status().await)
+    })?;
     output::print(&if args.json {
         serde_json::to_string_pretty(&status)?
     } else {

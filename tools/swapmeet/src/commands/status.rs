@@ -1,6 +1,7 @@
 //! `swapmeet status`.
 
 use std::collections::BTreeMap;
+use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -35,12 +36,14 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
                     .ok_or_else(|| socket::not_served(&args.run_dir, name))?,
             ]
         }
-        None => ask_all(&args.run_dir, |warning| eprintln!("warning: {warning}"))?,
+        None => {
+            ask_all(&args.run_dir, |warning| drop(writeln!(io::stderr(), "warning: {warning}")))?
+        }
     };
     let text = match (args.json, &args.name) {
         (true, Some(_)) => serde_json::to_string_pretty(&reports[0])?,
         (true, None) => serde_json::to_string_pretty(&reports)?,
-        (false, _) if reports.is_empty() => "No volumes are served on this host.".to_owned(),
+        (false, _) if reports.is_empty() => none_served(&args.run_dir),
         (false, _) => table(&reports),
     };
     output::print(&text)
@@ -64,6 +67,11 @@ pub(crate) fn ask_all(
         outcome => outcome,
     };
     Ok(names.iter().filter_map(|name| report(name).map_err(&mut warn).ok()?).collect())
+}
+
+pub(crate) fn none_served(run_dir: &RunDir) -> String {
+    let advice = run_dir.advice().map(|advice| format!(" {advice}."));
+    format!("No volumes are served on this host.{}", advice.unwrap_or_default())
 }
 
 /// A line that says why the volume is not healthy.
@@ -100,7 +108,8 @@ fn notes(report @ Report { name, status, .. }: &Report) -> String {
         format!("\n{name} reaches {} by TCP: {reason}.", donors.join(", "))
     });
     let cache = status.cache.iter().map(|CacheStatus { hits, misses, bid, .. }| {
-        format!("\n{name} has had {hits} hits and {misses} misses, and bids {bid:.3}.")
+        let bid = output::price(*bid);
+        format!("\n{name} has had {hits} hits and {misses} misses, and bids {bid}.")
     });
     health(report).into_iter().chain(cache).chain(transports).collect()
 }

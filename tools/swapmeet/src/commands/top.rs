@@ -10,6 +10,7 @@ use swapmeet_protocol::Bytes;
 use swapmeet_volume::{Pool, Traffic};
 
 use super::{pool, status};
+use crate::access;
 use crate::run_dir::RunDir;
 use crate::screen::Screen;
 use crate::socket::Report;
@@ -18,7 +19,7 @@ use crate::{flags, output};
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// How often to look
-    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = flags::parse_period)]
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = flags::parse_nonzero_duration)]
     interval: Duration,
 
     /// Print so many pages and end. Without a terminal, they are printed in any case
@@ -41,8 +42,7 @@ struct Sample {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let (count, (sender, pages), runtime) =
-        (args.count, mpsc::sync_channel(0), harden::runtime(1)?);
+    let (count, (sender, pages), runtime) = (args.count, mpsc::sync_channel(0), harden::runtime()?);
     // A donor that is slow to answer must not hold up the keyboard.
     thread::spawn(move || {
         let (mut last, mut pause) = (Sample::take(&args.run_dir), args.interval / 4);
@@ -50,7 +50,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
             thread::sleep(std::mem::replace(&mut pause, args.interval));
             let (pool, next) = (runtime.block_on(survey(&args.pool)), Sample::take(&args.run_dir));
             let pool = pool.unwrap_or_else(|error| format!("The pool cannot be shown: {error:#}."));
-            if sender.send(format!("{}\n\n{pool}", next.since(&last))).is_err() {
+            if sender.send(format!("{}\n\n{pool}", next.since(&last, &args.run_dir))).is_err() {
                 return;
             }
             last = next;
@@ -65,7 +65,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
 
 async fn survey(flags: &PoolFlags) -> anyhow::Result<String> {
     anyhow::ensure!(!flags.join.is_empty(), "name a donor with --join");
-    Ok(pool::tables(&Pool::find(flags::access(flags)?).await?.status().await))
+    Ok(pool::tables(&Pool::find(access::required(flags)?).await?.status().await))
 }
 
 impl Sample {
@@ -75,7 +75,7 @@ impl Sample {
         Self { reports, warnings, time: Instant::now() }
     }
 
-    fn since(&self, last: &Self) -> String {
+    fn since(&self, last: &Self, run_dir: &RunDir) -> String {
         let (host, seconds) = (swapmeet_host::name(), (self.time - last.time).as_secs_f64());
         let row = |Report { name, status, worker_pid, .. }: &Report| {
             let mut earlier = last.reports.iter().flatten();
@@ -83,13 +83,13 @@ impl Sample {
                 earlier.find(|it| it.worker_pid == *worker_pid).map_or(status, |it| &it.status);
             let [reads, read_time] = pace(&status.reads, &earlier.reads, seconds);
             let [writes, write_time] = pace(&status.writes, &earlier.writes, seconds);
-            let [used, repair] =
+            let [written, repair] =
                 [status.written_bytes, status.repair_bytes].map(|it| Bytes(it).to_string());
             let bid = status.cache.as_ref().map_or("-".into(), |cache| output::price(cache.bid));
             [
                 name.to_string(),
                 status.state.to_string(),
-                used,
+                written,
                 reads,
                 read_time,
                 writes,
@@ -98,17 +98,18 @@ impl Sample {
                 bid,
             ]
         };
-        let header =
-            ["NAME", "STATE", "USED", "READS/S", "TAKING", "WRITES/S", "TAKING", "REPAIR", "BID"];
+        let header = [
+            "NAME", "STATE", "WRITTEN", "READS/S", "TAKING", "WRITES/S", "TAKING", "REPAIR", "BID",
+        ];
         let volumes = match &self.reports {
             Err(error) => format!("The volumes cannot be shown: {error:#}."),
-            Ok(reports) if reports.is_empty() => "No volumes are served here.".to_owned(),
+            Ok(reports) if reports.is_empty() => status::none_served(run_dir),
             Ok(all) => {
                 output::table(header, all.iter().map(row))
                     + &String::from_iter(all.iter().filter_map(status::health))
             }
         };
-        format!("swapmeet on {host}. Press q to quit.\n\n{volumes}{}", self.warnings.concat())
+        format!("swapmeet on {host}.\n\n{volumes}{}", self.warnings.concat())
     }
 }
 

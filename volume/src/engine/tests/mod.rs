@@ -224,6 +224,17 @@ fn zeroing_that_was_cut_short_does_not_bring_out_the_damage_in_an_unwritten_page
 }
 
 #[test]
+fn a_long_request_that_makes_progress_does_not_time_out() {
+    let mut world = World::of(Kind::Named, 1, 1, 1);
+    world.run(Op::Write, 0..8, 1);
+    world.submit(0, 1, Op::Write, 8..9, 1);
+    world.submit(0, 0, Op::Zero, 0..16, 0);
+    world.wait(TIMEOUT);
+    world.deliver(1);
+    assert_eq!(world.settle(), DONE);
+}
+
+#[test]
 fn reads_keep_to_the_donor_of_the_last_one() {
     let mut world = World::new(1, 2, 2);
     world.run(Op::Write, 511..513, 1);

@@ -15,7 +15,7 @@ use swapmeet_volume::{Access, Pool};
 use tokio::time::timeout;
 
 use super::{Finding, quoted};
-use crate::{flags, output};
+use crate::{access, output};
 
 const AT_ONCE: usize = 8;
 const TRIPS: usize = 9;
@@ -34,7 +34,7 @@ pub(super) async fn examine(flags: &PoolFlags) -> Vec<Finding> {
     let mut findings = Vec::from_iter(unknown.map(|(address, error)| {
         Finding::problem(address, error, format!("getent hosts {}", quoted(address.host())))
     }));
-    let access = match flags::access(flags) {
+    let access = match access::required(flags) {
         Ok(access) => access,
         // That is among the findings on this host.
         Err(error) if error.is::<KeyFileError>() => return findings,
@@ -43,10 +43,14 @@ pub(super) async fn examine(flags: &PoolFlags) -> Vec<Finding> {
             return findings;
         }
     };
-    let mut donors = BTreeSet::from_iter(access.join.iter().copied());
-    if let Ok(pool) = Pool::find(access.clone()).await {
-        donors.extend(pool.status().await.donors.iter().map(|donor| donor.address));
-    }
+    let listed = match Pool::find(access.clone()).await {
+        Ok(pool) => Vec::from_iter(pool.status().await.donors.iter().map(|donor| donor.address)),
+        Err(_) => Vec::new(),
+    };
+    // A name may have several addresses, of which a donor listens on one.
+    let named = access.join.iter().map(|seed| &seed.addresses);
+    let unlisted = named.filter(|all| !all.iter().any(|it| listed.contains(it))).flatten();
+    let donors = BTreeSet::from_iter(unlisted.chain(&listed).copied());
     let key = quoted(flags.key_file.path_or_default().display());
     let visits = stream::iter(donors).map(|donor| visit(&access, donor, &key)).buffered(AT_ONCE);
     findings.extend(visits.collect::<Vec<_>>().await);

@@ -4,9 +4,10 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use swapmeet_host::harden;
 use swapmeet_host::key_file::KeyFile;
+use swapmeet_host::{harden, memory};
 use swapmeet_protocol::Key;
+use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
 use swapmeet_transport::rdma::{self, RdmaError};
 use swapmeet_ublk_target as ublk;
 
@@ -103,15 +104,19 @@ fn memlock() -> Finding {
 
 fn key(file: &KeyFile) -> Finding {
     let path = file.path_or_default();
-    let (name, mode) = (quoted(path.display()), fs::metadata(path).map(|it| it.mode() & 0o777));
-    match (file.load(), mode) {
+    let (name, is_root) = (quoted(path.display()), rustix::process::geteuid().is_root());
+    match (file.load(), fs::metadata(path).map(|it| (it.mode() & 0o777, it.uid()))) {
         (Ok(key), _) if key == Key::NONE => {
             let fix = format!("sudo swapmeet keygen {name}  # or copy it from a member");
             Finding::warning("key", "there is none, so both programs keep to loopback", fix)
         }
-        (Ok(_), Ok(mode)) if mode & 0o077 != 0 => {
+        (Ok(_), Ok((mode, _))) if mode & 0o077 != 0 => {
             let text = format!("others than its owner may use {name}, whose mode is {mode:o}");
             Finding::problem("key", text, format!("sudo chmod 600 {name}"))
+        }
+        (Ok(_), Ok((_, owner @ 1..))) if is_root => {
+            let text = format!("{name} belongs to user {owner}, so the units cannot read it");
+            Finding::problem("key", text, format!("sudo chown root: {name}"))
         }
         (Ok(_), _) => Finding::fine("key", format!("{name} is private")),
         (Err(error), Ok(_)) if fs::File::open(path).is_err() => {
@@ -124,7 +129,15 @@ fn key(file: &KeyFile) -> Finding {
 }
 
 fn sysctls(value_of: impl Fn(&str) -> Option<u64>) -> Vec<Finding> {
+    // At worst, each slab that a donor lends is a mapping of its own.
+    let mappings = memory::total_bytes().unwrap_or(0) / CACHE_SLAB_BYTES + 4096;
     let rules = [
+        (
+            "max_map_count",
+            mappings..=u64::MAX,
+            mappings,
+            "a donor may run out of mappings for its slabs",
+        ),
         ("swappiness", 60..=200, 100, "the kernel drops files from disk rather than swap to RAM"),
         ("page-cluster", 0..=1, 0, "each swap-in also fetches pages that may not be needed"),
         (
@@ -182,9 +195,10 @@ mod tests {
     fn only_what_is_amiss_gets_a_fix_that_can_be_pasted() {
         assert_eq!(fixes(["6.1.0-37-amd64", "6.4", "6.12.9+deb12", "7.0.1"].map(kernel)).len(), 1);
         let values = |name: &str| {
-            Some(if name == "page-cluster" { 3 } else { 100 }).filter(|_| name != "min_free_kbytes")
+            Some(if name == "page-cluster" { 3 } else { 100 }).filter(|_| !name.contains('_'))
         };
         assert_eq!(fixes(sysctls(values)), ["sudo sysctl vm.page-cluster=0"]);
+        assert_eq!(fixes(sysctls(|name| (name == "max_map_count").then_some(4096))).len(), 1);
         let swaps =
             "Filename Type\n/dev/ublkb0p1 partition\n/dev/zram0 partition\n/my\\040$swap file";
         assert_eq!(fixes(disk_swap(swaps)), ["sudo swapoff '/my $swap'"]);

@@ -4,12 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::memory;
+use swapmeet_host::memory;
 
 const ZFS_STATISTICS: &str = "/proc/spl/kstat/zfs/arcstats";
 
 /// Reads the kernel's figures.
-pub struct Gauge {
+pub(crate) struct Gauge {
     /// Those of its own and its ancestors that have a limit, the nearest first.
     cgroups: Vec<(PathBuf, &'static Files)>,
     has_zfs: bool,
@@ -17,22 +17,22 @@ pub struct Gauge {
 
 /// The memory of a host or of a cgroup at one moment.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Room {
+pub(crate) struct Room {
     /// All of it.
-    pub total_bytes: u64,
+    pub(crate) total_bytes: u64,
     /// What nothing uses.
-    pub free_bytes: u64,
+    pub(crate) free_bytes: u64,
     /// That, and the caches that could be dropped.
-    pub available_bytes: u64,
+    pub(crate) available_bytes: u64,
 }
 
 /// What has happened since the boot.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Counters {
+pub(crate) struct Counters {
     /// Pages of files that were read again after their eviction, and pages that were swapped in.
-    pub refaults: u64,
+    pub(crate) refaults: u64,
     /// How long something has waited for memory.
-    pub stalled: Duration,
+    pub(crate) stalled: Duration,
 }
 
 /// The names that a version of cgroups uses.
@@ -58,7 +58,7 @@ const VERSION_2: Files = Files {
 
 impl Gauge {
     /// Finds the limits that this process is under now.
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let (memberships, ram_bytes) = (read("/proc/self/cgroup"), memory::total_bytes().ok());
         let mut cgroups = Vec::new();
         for (marker, files) in [(":memory:/", &VERSION_1), ("0::/", &VERSION_2)] {
@@ -74,7 +74,7 @@ impl Gauge {
     }
 
     /// The least of each figure that the host and the cgroups have.
-    pub fn room(&self) -> Room {
+    pub(crate) fn room(&self) -> Room {
         let figures = read("/proc/meminfo");
         let [total_bytes, free_bytes, available] =
             ["MemTotal:", "MemFree:", "MemAvailable:"].map(|it| figure(&figures, it) << 10);
@@ -90,7 +90,7 @@ impl Gauge {
     }
 
     /// The host's. A kernel without pressure accounting reports no stall.
-    pub fn counters(&self) -> Counters {
+    pub(crate) fn counters(&self) -> Counters {
         let (events, pressure) = (read("/proc/vmstat"), read("/proc/pressure/memory"));
         let micros =
             pressure.split_whitespace().find_map(|it| it.strip_prefix("total=")?.parse().ok());
