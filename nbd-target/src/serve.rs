@@ -23,7 +23,14 @@ const BELL: u64 = u64::MAX - 1;
 
 /// Counts a client, for as long as it is connected, among those that share this.
 pub(crate) type Tally = Arc<()>;
-type Guest = (Client<UnixStream>, Tally);
+
+struct Guest {
+    client: Client<UnixStream>,
+    /// Watching for room costs the client something for each reply that it reads, so that begins
+    /// only when it first lacks any.
+    is_watched_for_room: bool,
+    _tally: Tally,
+}
 
 pub(crate) struct Server {
     slots: Slots,
@@ -67,7 +74,7 @@ impl Server {
     /// Serves until the door is dropped and every command has ended.
     pub(crate) fn run(&mut self) -> io::Result<()> {
         let mut sleep = Duration::ZERO;
-        while !self.is_stopping || self.clients.iter().flatten().any(|(it, _)| !it.is_idle()) {
+        while !self.is_stopping || self.clients.iter().flatten().any(|it| !it.client.is_idle()) {
             let is_readable = self.wait(sleep)?;
             sleep = self.turn(is_readable);
         }
@@ -78,7 +85,7 @@ impl Server {
     fn turn(&mut self, is_readable: bool) -> Duration {
         let (mut is_held_up, mut has_freed) = (false, false);
         let (earlier, later) = self.clients.split_at_mut(self.first);
-        for (client, _) in later.iter_mut().chain(earlier).flatten() {
+        for Guest { client, .. } in later.iter_mut().chain(earlier).flatten() {
             is_held_up |= client.submit(&mut self.slots);
         }
         let next = self.clients[self.first..].iter().position(Option::is_some);
@@ -86,9 +93,11 @@ impl Server {
 
         let Slots { queue, results, .. } = &mut self.slots;
         let sleep = queue.turn(is_readable, |tag, result| results[usize::from(tag)] = Some(result));
-        for place in &mut self.clients {
-            has_freed |= place.as_mut().is_some_and(|(client, _)| client.reply(&mut self.slots));
-            place.take_if(|(client, _)| client.has_ended());
+        for (number, place) in (0..).zip(&mut self.clients) {
+            let Some(guest) = place else { continue };
+            has_freed |= guest.client.reply(&mut self.slots);
+            guest.watch_for_room(&self.epoll, number);
+            place.take_if(|guest| guest.client.has_ended());
         }
         if is_held_up && has_freed { Duration::ZERO } else { sleep }
     }
@@ -115,7 +124,7 @@ impl Server {
     fn wake(&mut self, place: u64, flags: EventFlags) {
         let has = |flag| flags.intersects(flag | EventFlags::HUP | EventFlags::ERR);
         if let Ok(place) = usize::try_from(place)
-            && let Some((client, _)) = &mut self.clients[place]
+            && let Some(Guest { client, .. }) = &mut self.clients[place]
         {
             client.wake(has(EventFlags::IN), has(EventFlags::OUT));
         }
@@ -131,22 +140,35 @@ impl Server {
             }
         }
         self.is_stopping = true;
-        self.clients.iter_mut().flatten().for_each(|(client, _)| client.hang_up());
+        self.clients.iter_mut().flatten().for_each(|guest| guest.client.hang_up());
     }
 
     fn seat(&mut self, guest: Guest) {
-        let events = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
+        let events = EventFlags::IN | EventFlags::ET;
         if let Some((number, place)) = (0..).zip(&mut self.clients).find(|(_, it)| it.is_none())
-            && epoll::add(&self.epoll, guest.0.socket(), EventData::new_u64(number), events).is_ok()
+            && epoll::add(&self.epoll, guest.client.socket(), EventData::new_u64(number), events)
+                .is_ok()
         {
             *place = Some(guest);
         }
     }
 }
 
+impl Guest {
+    /// If that fails, the next turn tries again.
+    fn watch_for_room(&mut self, epoll: &OwnedFd, place: u64) {
+        if self.client.lacks_room() && !self.is_watched_for_room {
+            let events = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
+            self.is_watched_for_room =
+                epoll::modify(epoll, self.client.socket(), EventData::new_u64(place), events)
+                    .is_ok();
+        }
+    }
+}
+
 impl Door {
     pub(crate) fn admit(&self, client: Client<UnixStream>, tally: Tally) {
-        let _ = self.arrivals.try_send((client, tally));
+        let _ = self.arrivals.try_send(Guest { client, is_watched_for_room: false, _tally: tally });
         self.bell.0.ring();
     }
 }

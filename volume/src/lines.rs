@@ -25,7 +25,7 @@ pub struct Lines {
     /// The most donors that it can have.
     pub(crate) seats: usize,
     /// How many commands have yet to end.
-    pub(crate) in_flight: u16,
+    in_flight: u16,
     last_tick: Instant,
 }
 

@@ -104,6 +104,11 @@ impl<S: Read + Write> Client<S> {
         self.steps.is_empty()
     }
 
+    /// Whether its socket is too full for its replies.
+    pub(crate) fn lacks_room(&self) -> bool {
+        self.output == Flow::Blocked
+    }
+
     /// Whether it can be dropped.
     pub(crate) fn has_ended(&self) -> bool {
         let has_news = self.outbox.has_news() && self.output != Flow::Ended;

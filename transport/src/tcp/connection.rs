@@ -21,6 +21,9 @@ use crate::{Connection, Fault, Memory, Remains, Tag, Transfer};
 /// The most pieces of memory in one system call. A request or an answer has two.
 const MAX_PIECES: usize = 128;
 
+/// So many requests never wait for more.
+const LARGE_BATCH: usize = 12;
+
 /// Time for TCP to send a lost packet again twice.
 const MIN_DEADLINE: Duration = Duration::from_secs(1);
 
@@ -75,7 +78,8 @@ impl TcpConnection {
     /// A system call costs more than a page. So while three or more requests are unanswered, and
     /// this will soon be asked again, a small batch waits for others to join it.
     fn is_worth_sending(&self) -> bool {
-        self.sent_bytes > 0 || self.work.len() - self.sent >= 4 * self.sent.saturating_sub(2)
+        let least = (4 * self.sent.saturating_sub(2)).min(LARGE_BATCH);
+        self.sent_bytes > 0 || self.work.len() - self.sent >= least
     }
 
     /// Returns whether there may be room for more.

@@ -29,8 +29,6 @@ use crate::map::DonorIndex;
 
 /// In `epoll`, connections go by their donor's index, and the mailbox by this.
 const MAILBOX: u64 = u64::MAX;
-/// With this many commands in flight over TCP, a sleep gathers a batch, which beats polling.
-const DEEP: u16 = 4;
 
 /// Serves one thread's share of a volume's requests, each under a tag with its own buffer.
 ///
@@ -161,9 +159,8 @@ impl Queue {
             has_worked |= self.stopwatch.stop(tag, result.is_err(), now);
             finish(tag, result);
         });
-        self.is_polling = (self.is_relaxed || !self.is_real_time)
-            && self.vigil.poll_again(has_worked, now)
-            && (self.lines.in_flight < DEEP || self.lines.sends_for_free());
+        self.is_polling =
+            (self.is_relaxed || !self.is_real_time) && self.vigil.poll_again(has_worked, now);
         while let Some(broken) = self.lines.take_broken() {
             let _ = broken.connection.fd().map(|fd| epoll::delete(&self.epoll, fd));
             let keeper = self.keepers[broken.donor.0].take();
