@@ -176,6 +176,7 @@ fn a_dead_daemon_leaves_nothing_that_cannot_be_cleared_up() -> Result<()> {
         check!((lab, &pool) =>
             a_death_with_every_tag_busy_is_recovered_from,
             a_forced_detach_removes_a_dead_daemons_device,
+            an_export_does_not_displace_a_dead_daemons_device,
             swap_of_an_earlier_boot_is_freed,
             swap_whose_lease_has_run_out_is_taken_when_it_is_needed,
         );
@@ -213,6 +214,21 @@ fn a_forced_detach_removes_a_dead_daemons_device((lab, pool): (&Lab, &Pool)) -> 
     wait_until_no_slab_is_held(lab, pool)
 }
 
+fn an_export_does_not_displace_a_dead_daemons_device((lab, pool): (&Lab, &Pool)) -> Result<()> {
+    lab.borrower().run(&pool.command("create db --size 16M --copies 1"))?;
+    let mut db = pool.attach(lab.borrower(), "db")?;
+    db.write(0..8, 1)?;
+    kill_both(&mut db)?;
+    let refusal = lab.borrower().attempt(&pool.command("attach db --nbd /run/db.nbd"))?.stderr;
+    assert!(refusal.contains("swapmeet detach db --force"), "{refusal}");
+    let again = pool.attach(lab.borrower(), "db")?;
+    assert_eq!(again.device, db.device);
+    again.verify(0..8, 1)?;
+    again.detach()?;
+    lab.borrower().run(&pool.command("delete db"))?;
+    wait_until_no_slab_is_held(lab, pool)
+}
+
 fn swap_of_an_earlier_boot_is_freed((lab, pool): (&Lab, &Pool)) -> Result<()> {
     kill_both(&mut pool.raw_device(WHOLE_POOL)?)?;
     // This is all that a reboot changes for the next command.
@@ -232,7 +248,7 @@ fn swap_whose_lease_has_run_out_is_taken_when_it_is_needed(
     wait_until("there is room", || Ok(lab.borrower().run(&create).is_ok()))
 }
 
-fn kill_both(swap: &mut Served) -> Result<()> {
-    swap.borrower.run(&format!("kill -9 {} {}", swap.daemon.pid(), swap.status()?.worker_pid))?;
-    swap.daemon.wait(PATIENCE).map(drop)
+fn kill_both(it: &mut Served) -> Result<()> {
+    it.borrower.run(&format!("kill -9 {} {}", it.daemon.pid(), it.status()?.worker_pid))?;
+    it.daemon.wait(PATIENCE).map(drop)
 }

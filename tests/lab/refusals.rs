@@ -33,6 +33,7 @@ fn every_obstacle_is_refused_with_its_cause_and_remedy() -> Result<()> {
             an_ordinary_user_is_refused,
             a_low_memlock_limit_is_refused,
             a_wrong_key_is_refused,
+            the_doctor_finds_a_key_that_is_not_roots,
             no_key_is_refused_beyond_loopback,
             another_protocol_version_is_refused,
             no_donor_answering_is_refused,
@@ -74,6 +75,13 @@ fn a_wrong_key_is_refused(setting: &Setting) -> Result<()> {
     setting.borrower().run("swapmeet keygen /run/other-key")?;
     let command = setting.swap().replace(&setting.pool.key_file, "/run/other-key");
     setting.refuses(&command, &["different key", "--key-file"])
+}
+
+fn the_doctor_finds_a_key_that_is_not_roots(setting: &Setting) -> Result<()> {
+    setting.borrower().run("swapmeet keygen /run/user-key; chown 65534 /run/user-key")?;
+    let findings = setting.borrower().attempt("swapmeet doctor --key-file /run/user-key")?.stdout;
+    ensure!(findings.contains("sudo chown root: /run/user-key"), "{findings}");
+    Ok(())
 }
 
 fn no_key_is_refused_beyond_loopback(setting: &Setting) -> Result<()> {

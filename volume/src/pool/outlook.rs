@@ -107,3 +107,38 @@ impl Outlook {
         self.volumes.extend(stake);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use swapmeet_protocol::limits::CACHE_SLAB_BYTES as SLAB_BYTES;
+    use swapmeet_protocol::{Region, VolumeId};
+
+    use super::*;
+    use crate::Cache;
+
+    #[test]
+    fn room_in_the_borrowers_zone_is_of_no_use_to_swap() {
+        let leaving = Identity {
+            name: Name::lossy("a"),
+            zone: Name::lossy("rack1"),
+            address: ([192, 0, 2, 1], 7464).into(),
+            incarnation: Incarnation([1; 16]),
+        };
+        let shortfall = |kind, zone_with_room| {
+            let copy = SlabCopy { donor: 0, region: Region::default(), is_current: true };
+            let record = Record {
+                kind,
+                zone: Name::lossy("rack2"),
+                donors: vec![leaving.clone()],
+                slabs: vec![vec![copy]],
+                ..Cache::record(VolumeId([1; 16]), Name::lossy("it"), SLAB_BYTES)
+            };
+            let room = (Incarnation([2; 16]), (SLAB_BYTES, Name::lossy(zone_with_room)));
+            let mut outlook = Outlook::default();
+            outlook.add(&record, &record.donors, &mut [room].into());
+            outlook.shortfall_bytes
+        };
+        assert_eq!(shortfall(Kind::Swap, "rack2"), SLAB_BYTES);
+        assert_eq!([shortfall(Kind::Swap, "rack3"), shortfall(Kind::Named, "rack2")], [0, 0]);
+    }
+}
