@@ -33,10 +33,10 @@ pub(super) fn compare(options: &Options, programs: &Path) -> Result<Table> {
     ensure!(sides[0].pool.status("db")?.state == State::Healthy, "the volume lost a copy");
     table.add("Floor: a bare TCP round trip with 4 KiB", round_trip_us()?, "µs");
 
-    // An unwritten page needs no donor, so this is as fast as fio can go.
+    // An unwritten page needs no donor, so this shows what the donors cost.
     let (unwritten, job) = (Export::swapmeet(programs, 2)?, ROWS[2].job(options));
     let ratio = |_| Ok([unwritten.fio(&job)?.iops / sides[1].fio(&job)?.iops]);
-    let name = format!("Ceiling: {}, of pages that need no donor", ROWS[2].name);
+    let name = format!("{}, of pages that need no donor", ROWS[2].name);
     table.add(name, options.take_turns(1, ratio)?[0][0], "times the peer");
     Ok(table)
 }
