@@ -35,19 +35,28 @@ pub(super) fn compare(
              string.format('key:%012d', key), string.rep('x', {VALUE_BYTES})) end\" 0"
     ))?;
     let all_bytes: u64 = borrower.run(&format!("cat {GROUP}/memory.current"))?.trim().parse()?;
+    let half = all_bytes / 2;
+    let resident = format!("$(cat {GROUP}/memory.current)");
+    let faults = format!("$(sed -n 's/^pgmajfault //p' {GROUP}/memory.stat)");
 
     let medians = options.take_turns(SIDES.len(), |side| {
         let get = format!("{load} -n {requests} get key:__rand_int__");
         let output = borrower.run(&match devices.get(side) {
             None => get,
+            // The kernel gives up on a limit while pages are still being written, so it is set
+            // until it holds. A page in swap may be in RAM too: only major faults show a read.
             Some(device) => format!(
                 "mkswap --quiet {device}; swapon --priority 32767 {device}
-                 echo {} >{GROUP}/memory.high
+                 for _ in $(seq 50); do
+                     echo {half} >{GROUP}/memory.high; sleep 0.2
+                     if test {resident} -le {half}; then break; fi
+                 done
+                 test {resident} -le {half}
+                 before={faults}
                  {get}
-                 test $(cat {GROUP}/memory.swap.current) -gt {}
+                 test $(({faults} - before)) -gt {}
                  echo max >{GROUP}/memory.high; swapoff {device}",
-                all_bytes / 2,
-                all_bytes / 3,
+                requests / 4,
             ),
         })?;
         let line = output.lines().last().context("redis-benchmark printed nothing")?;
