@@ -1,0 +1,58 @@
+//! The released programs, built from git, for the tests that run them against this checkout.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result};
+use swapmeet_lab::text_of;
+
+/// The commit that was released. Version 1 of every format is what it reads and writes.
+const COMMIT: &str = "67b80c0";
+const PROGRAMS: [&str; 2] = ["memserver", "swapmeet"];
+
+/// The directory of the released `memserver` and `swapmeet`. The first call ever builds them.
+pub fn released_programs() -> &'static Path {
+    static DIRECTORY: LazyLock<PathBuf> =
+        LazyLock::new(|| obtain().expect("the released programs build"));
+    &DIRECTORY
+}
+
+fn obtain() -> Result<PathBuf> {
+    let target = crate::target_directory();
+    let directory = target.join(format!("released-{COMMIT}"));
+    // Several test programs may run at once, and only one must build.
+    let lock = File::create(target.join("released.lock"))?;
+    lock.lock()?;
+    if !directory.exists() {
+        let scratch = tempfile::tempdir_in(&target)?;
+        // Only a complete build takes the final name.
+        fs::rename(build(scratch.path())?, &directory)?;
+    }
+    Ok(directory)
+}
+
+/// Returns a directory within `scratch` that has the programs.
+fn build(scratch: &Path) -> Result<PathBuf> {
+    eprintln!("Building the released programs, from commit {COMMIT}");
+    let archive = scratch.join("source.tar");
+    let mut git = Command::new("git");
+    git.current_dir(crate::checkout()).args(["archive", COMMIT, "--output"]).arg(&archive);
+    text_of(&mut git).with_context(|| {
+        format!("the upgrade tests need commit {COMMIT}; run `git fetch --unshallow`")
+    })?;
+    text_of(Command::new("tar").arg("--extract").arg("--file").arg(&archive).current_dir(scratch))?;
+
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["build", "--release", "--locked", "--quiet", "--target-dir", "target"]);
+    cargo.args(PROGRAMS.iter().flat_map(|program| ["--package", program]));
+    text_of(cargo.current_dir(scratch))?;
+
+    let programs = scratch.join("programs");
+    fs::create_dir(&programs)?;
+    for program in PROGRAMS {
+        fs::rename(scratch.join("target/release").join(program), programs.join(program))?;
+    }
+    Ok(programs)
+}
