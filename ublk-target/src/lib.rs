@@ -4,6 +4,7 @@
 //! can be started only with a [`Prepared`] process.
 
 mod device;
+mod parameters;
 mod prepare;
 mod recovery;
 mod ring;
