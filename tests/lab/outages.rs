@@ -1,7 +1,7 @@
 //! Donors go silent, come back or restart. I/O waits, or fails once the loss is certain.
 
 use anyhow::Result;
-use swapmeet_lab::{Guest, Lab, Plan, Pool, Served, State, wait_until};
+use swapmeet_lab::{Guest, Lab, PATIENCE, Plan, Pool, Served, State, wait_until};
 use swapmeet_tests::{check, in_lab};
 
 use crate::observe::{Pages, SLAB_PAGES, expect_io_error, expect_waiting, pages_held};
@@ -31,6 +31,42 @@ fn a_donor_that_restarts_with_the_only_copy_fails_the_volume() -> Result<()> {
         expect_io_error(swap.start("write", 0..64, 2)?)?;
         swap.wait_for(State::Failed)
     })
+}
+
+#[test]
+fn a_timeout_and_a_full_origin_reach_the_user_as_what_they_are() -> Result<()> {
+    in_lab(Plan::with_donors(1), |lab| {
+        let pool = Pool::start(lab, 32)?;
+        check!((lab, &pool) => a_full_origin_gives_enospc, an_io_timeout_gives_etimedout);
+        Ok(())
+    })
+}
+
+fn a_full_origin_gives_enospc((lab, pool): (&Lab, &Pool)) -> Result<()> {
+    let guest = lab.borrower();
+    guest.run(
+        "mkdir /run/small
+         mount -t tmpfs -o size=1M small /run/small
+         truncate --size 8M /run/small/origin",
+    )?;
+    let cache = pool.serve(guest, "slow", "cache slow --origin /run/small/origin --max 8M")?;
+    let output = cache.start("write", 0..512, 1)?.wait(PATIENCE)?;
+    assert!(output.stderr.contains("No space left on device"), "{output:?}");
+    assert_eq!(cache.status()?.queue_allocations, 0);
+    cache.detach()
+}
+
+fn an_io_timeout_gives_etimedout((lab, pool): (&Lab, &Pool)) -> Result<()> {
+    let swap = pool.raw_device("--size 16M --copies 1 --io-timeout 2s")?;
+    swap.write(0..64, 1)?;
+    lab.borrower().cut_link();
+    let output = swap.start("verify", 1..2, 1)?.wait(PATIENCE)?;
+    assert!(output.stderr.contains("Connection timed out"), "{output:?}");
+    lab.borrower().restore_link();
+    swap.wait_for(State::Healthy)?;
+    swap.verify(0..64, 1)?;
+    assert_eq!(swap.status()?.queue_allocations, 0);
+    Ok(())
 }
 
 fn io_waits_out_a_cut_of_every_link((lab, _, swap): (&Lab, &Pool, &Served)) -> Result<()> {

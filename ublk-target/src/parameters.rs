@@ -14,8 +14,8 @@ const MAX_DISCARD_BYTES: u32 = 32 << 20;
 pub(crate) fn parameters(shape: Shape, buffer_bytes: u32) -> sys::ublk_params {
     let [page_shift, block_shift] =
         [PAGE_BYTES.ilog2(), shape.block_bytes.ilog2()].map(|it| it.try_into().unwrap_or(u8::MAX));
-    // A read that starts within a page needs room for all of it.
-    let slack_bytes = if block_shift < page_shift { 1 << page_shift } else { 0 };
+    let request_bytes =
+        max_request_bytes(shape.block_bytes, buffer_bytes, rustix::param::page_size());
     let (discards, attrs) = match shape.has_origin {
         true => (0, sys::UBLK_ATTR_VOLATILE_CACHE),
         false => (sys::UBLK_PARAM_TYPE_DISCARD, 0),
@@ -28,7 +28,7 @@ pub(crate) fn parameters(shape: Shape, buffer_bytes: u32) -> sys::ublk_params {
             physical_bs_shift: page_shift,
             io_min_shift: page_shift,
             io_opt_shift: page_shift,
-            max_sectors: (buffer_bytes - slack_bytes) / SECTOR_BYTES,
+            max_sectors: request_bytes / SECTOR_BYTES,
             dev_sectors: shape.size_bytes / u64::from(SECTOR_BYTES),
             ..Default::default()
         },
@@ -40,5 +40,39 @@ pub(crate) fn parameters(shape: Shape, buffer_bytes: u32) -> sys::ublk_params {
             ..Default::default()
         },
         ..Default::default()
+    }
+}
+
+/// A request that starts within one of the volume's pages needs buffer for all of that page. Room
+/// for that is left where it can be, because a worker of version 0.1.0 that takes the device over has
+/// no more. But the kernel refuses a device whose requests cannot hold one of its own pages. Only a
+/// cache has blocks smaller than a page, and its buffers have a page to spare for that case.
+fn max_request_bytes(block_bytes: u32, buffer_bytes: u32, kernel_page_bytes: usize) -> u32 {
+    let [page_bytes, kernel_page_bytes] =
+        [PAGE_BYTES, kernel_page_bytes].map(|it| it.try_into().unwrap_or(u32::MAX));
+    let slack_bytes = if block_bytes < page_bytes { page_bytes } else { 0 };
+    (buffer_bytes - slack_bytes).max(kernel_page_bytes).min(buffer_bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use swapmeet_volume::{Cache, Queue};
+
+    use super::*;
+
+    #[test]
+    fn the_longest_request_holds_a_kernel_page_and_fits_its_buffer_wherever_it_starts() {
+        let buffer_bytes = Queue::BUFFER_BYTES.try_into().unwrap();
+        for kernel_page_bytes in [4 << 10, 16 << 10, 64 << 10] {
+            for (block_bytes, room) in [(512, Cache::TAG_BUFFER_BYTES), (4096, Queue::BUFFER_BYTES)]
+            {
+                let bytes =
+                    max_request_bytes(block_bytes, buffer_bytes, kernel_page_bytes) as usize;
+                assert!((kernel_page_bytes..=Queue::BUFFER_BYTES).contains(&bytes), "{bytes}");
+                let latest_start = PAGE_BYTES - block_bytes as usize;
+                assert!((latest_start + bytes).next_multiple_of(PAGE_BYTES) <= room, "{bytes}");
+            }
+        }
+        assert_eq!(max_request_bytes(512, buffer_bytes, 4096), 60 << 10);
     }
 }

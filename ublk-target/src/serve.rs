@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use libublk::io::UblkDev;
 use libublk::sys;
+use rustix::io::Errno;
 use swapmeet_host::allocations;
 use swapmeet_protocol::limits::PAGE_BYTES;
-use swapmeet_volume::{Command, Op, Queue, Tag};
+use swapmeet_volume::{Command, IoError, Op, Queue, Tag};
 
 use crate::ring::{Event, Ring};
 use crate::{UblkError, failed_to};
@@ -59,23 +60,24 @@ impl<'a> Server<'a> {
             self.queue.relax();
             self.ring.wait(sleep)?;
             let is_readable = self.take_events()?;
-            let (mut ended, mut count) = ([(0, false); Queue::DEPTH as usize], 0);
+            let (mut ended, mut count) = ([(0, Ok(())); Queue::DEPTH as usize], 0);
             sleep = self.queue.turn(is_readable, |tag, result| {
-                ended[count] = (tag, result.is_ok());
+                ended[count] = (tag, result);
                 count += 1;
             });
-            ended[..count].iter().for_each(|&(tag, is_done)| self.commit(tag, is_done));
+            ended[..count].iter().for_each(|&(tag, result)| self.commit(tag, result));
         }
         Ok(())
     }
 
-    fn commit(&mut self, tag: Tag, is_done: bool) {
+    fn commit(&mut self, tag: Tag, result: Result<(), IoError>) {
         let Slot { buffer, success, skip } = self.slots[usize::from(tag)];
-        if is_done && skip > 0 {
+        if result.is_ok() && skip > 0 {
             self.queue.buffer(tag).copy_within(skip..skip + success.unsigned_abs() as usize, 0);
         }
+        let result = result.map_or_else(|error| -errno(error).raw_os_error(), |()| success);
         // SAFETY: the command has ended, so the queue has finished with the buffer.
-        unsafe { self.ring.commit(tag, buffer, if is_done { success } else { -libc::EIO }) };
+        unsafe { self.ring.commit(tag, buffer, result) };
     }
 
     /// Returns whether the queue's descriptor is readable.
@@ -110,6 +112,26 @@ impl<'a> Server<'a> {
             // SAFETY: the queue was never given the tag.
             Err(errno) => unsafe { self.ring.commit(tag, slot.buffer, -errno) },
         }
+    }
+}
+
+/// The nearest error that the block layer passes on. It has none for a device that is read-only or
+/// shut down. An origin's `ENOMEM`, `EAGAIN` or `EBUSY` would tell the kernel to try again.
+fn errno(error: IoError) -> Errno {
+    match error {
+        IoError::OutOfRange => Errno::INVAL,
+        IoError::TimedOut => Errno::TIMEDOUT,
+        IoError::Origin(Errno::NOSPC | Errno::DQUOT | Errno::FBIG) => Errno::NOSPC,
+        IoError::Origin(
+            errno @ (Errno::TIMEDOUT
+            | Errno::NOLINK
+            | Errno::REMOTEIO
+            | Errno::BADE
+            | Errno::NODATA
+            | Errno::ILSEQ
+            | Errno::NODEV),
+        ) => errno,
+        IoError::Lost | IoError::Corrupt | IoError::Abandoned | IoError::Origin(_) => Errno::IO,
     }
 }
 

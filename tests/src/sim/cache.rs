@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use rustix::io::Errno;
 use swapmeet_lab::PAGE;
 use swapmeet_protocol::{Name, Request, VolumeId};
 use swapmeet_volume::machines::{CacheSteward, Desk, Job, Lines, QueueSpec, Work};
@@ -25,7 +26,7 @@ struct Worker {
     queue: [Lines; 1],
     control: Control,
     jobs: crossbeam_channel::Receiver<Job>,
-    outcomes: crossbeam_channel::Sender<(Tag, Option<Duration>)>,
+    outcomes: crossbeam_channel::Sender<(Tag, Result<Duration, Errno>)>,
     /// Those that the origin has taken and not done.
     slow_jobs: Vec<Job>,
     /// When each began, and what a read must return.
@@ -119,7 +120,7 @@ impl Worker {
                 }
                 Work::Flush => {}
             }
-            let _ = self.outcomes.send((tag, Some(Duration::from_millis(1))));
+            let _ = self.outcomes.send((tag, Ok(Duration::from_millis(1))));
         }
     }
 

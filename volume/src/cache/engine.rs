@@ -14,24 +14,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::Receiver;
+use rustix::io::Errno;
 use swapmeet_protocol::limits::{CACHE_SLAB_BYTES, PAGE_BYTES};
 use swapmeet_transport::{Buffers, Fault, Memory, Tag};
 
+use super::changes::ChangeReceiver;
 use super::frames::Frames;
-use super::index::Parts;
 use super::meters::Meters;
 use super::origin::{Desk, Job, Work};
 use crate::geometry::{index, to_bytes};
 use crate::lines::{Decider, Order};
-use crate::map::{DonorIndex, Location};
+use crate::map::DonorIndex;
 use crate::{Command, IoError, Op};
-
-/// What the steward tells the queue.
-pub(super) enum Change {
-    Gain(Parts<Location>),
-    Lose(u32),
-}
 
 pub(super) struct Engine {
     pub(super) size_bytes: u64,
@@ -39,7 +33,7 @@ pub(super) struct Engine {
     pub(super) requests: Vec<Request>,
     pub(super) frames: Frames,
     pub(super) origin: Desk,
-    pub(super) changes: Receiver<Change>,
+    pub(super) changes: ChangeReceiver,
     pub(super) meters: Arc<Meters>,
     pub(super) has_news: bool,
 }
@@ -71,12 +65,7 @@ struct Context<'a> {
 
 impl Engine {
     fn take_news(&mut self, cx: &mut Context<'_>) {
-        for change in self.changes.try_iter() {
-            match change {
-                Change::Gain(parts) => self.frames.index.gain(parts),
-                Change::Lose(slab) => self.frames.index.lose(slab),
-            }
-        }
+        self.changes.apply_to(&mut self.frames.index);
         let requests = &mut self.requests;
         self.frames.collect(cx.now, |tag, page, bytes| {
             let Some(request) = requests.iter_mut().find(|it| it.tag == tag) else { return };
@@ -90,9 +79,11 @@ impl Engine {
         });
         for (tag, outcome) in self.origin.outcomes.try_iter() {
             let Some(request) = requests.iter_mut().find(|it| it.tag == tag) else { continue };
-            request.stage =
-                outcome.map_or(Stage::Ended(Err(IoError::Origin)), |_| Stage::BackFromOrigin);
-            let time = outcome.filter(|_| request.command.op == Op::Read).unwrap_or_default();
+            request.stage = match outcome {
+                Ok(_) => Stage::BackFromOrigin,
+                Err(errno) => Stage::Ended(Err(IoError::Origin(errno))),
+            };
+            let time = outcome.ok().filter(|_| request.command.op == Op::Read).unwrap_or_default();
             self.meters.miss_nanos.fetch_add(time.as_nanos().try_into().unwrap_or(0), Relaxed);
         }
     }
@@ -215,7 +206,7 @@ impl Engine {
 
     fn send(&self, tag: Tag, offset: u64, work: Work) -> Stage {
         let sent = self.origin.jobs.try_send(Job { tag, offset, work });
-        sent.map_or(Stage::Ended(Err(IoError::Origin)), |()| Stage::AtOrigin)
+        sent.map_or(Stage::Ended(Err(IoError::Origin(Errno::IO))), |()| Stage::AtOrigin)
     }
 }
 

@@ -1,7 +1,8 @@
 //! Which page is in which frame of a cache's slabs, and which was used least recently.
 //!
 //! It takes 24 bytes a frame. Each slab arrives with its own share of that, so the index grows and
-//! shrinks with the cache, and its thread never allocates. The hash table does so by linear hashing.
+//! shrinks with the cache, and its thread never allocates or frees. The hash table changes its size
+//! by linear hashing.
 
 const NONE: u32 = u32::MAX;
 /// No page has this checksum.
@@ -29,6 +30,13 @@ pub struct Parts<T> {
     slab: Box<Slab<T>>,
     buckets: Box<[u32]>,
     larger_shelves: Option<Shelves<T>>,
+}
+
+/// Memory that an [`Index`] has given up, for another thread to free.
+pub struct Unused<T> {
+    _slab: Option<Box<Slab<T>>>,
+    _buckets: Option<Box<[u32]>>,
+    _shelves: Option<Shelves<T>>,
 }
 
 /// A page that is in the cache.
@@ -92,12 +100,12 @@ impl<T: Copy> Index<T> {
     }
 
     /// Adds a slab of empty frames.
-    pub fn gain(&mut self, Parts { number, slab, buckets, larger_shelves }: Parts<T>) {
-        if let Some(mut larger) = larger_shelves {
+    pub fn gain(&mut self, Parts { number, slab, buckets, larger_shelves }: Parts<T>) -> Unused<T> {
+        let smaller_shelves = larger_shelves.map(|mut larger| {
             larger.slabs.append(&mut self.shelves.slabs);
             larger.buckets.append(&mut self.shelves.buckets);
-            self.shelves = larger;
-        }
+            std::mem::replace(&mut self.shelves, larger)
+        });
         let (slabs, first_new) = (&mut self.shelves.slabs, self.shelves.buckets.len());
         slabs.resize_with(slabs.len().max(number as usize + 1), || None);
         slabs[number as usize] = Some(slab);
@@ -110,16 +118,24 @@ impl<T: Copy> Index<T> {
             }
         }
         self.frames_of(number).for_each(|frame| self.link(frame, self.oldest, NONE));
+        Unused { _slab: None, _buckets: None, _shelves: smaller_shelves }
     }
 
     /// Takes a slab away, and the pages that are in it.
     pub fn lose(&mut self, number: u32) {
+        self.take_out(number);
+    }
+
+    /// As [`Self::lose`], for a thread that may not free the slab's memory.
+    pub(super) fn take_out(&mut self, number: u32) -> Unused<T> {
         for frame in self.frames_of(number) {
             self.clear(frame);
             self.unlink(frame);
         }
-        self.shelves.slabs[number as usize] = None;
-        self.shelves.buckets.pop().into_iter().flatten().for_each(|chain| self.rehash(chain));
+        let (slab, buckets) =
+            (self.shelves.slabs[number as usize].take(), self.shelves.buckets.pop());
+        buckets.iter().flatten().for_each(|&chain| self.rehash(chain));
+        Unused { _slab: slab, _buckets: buckets, _shelves: None }
     }
 
     /// Looks `page` up, and does not count that as a use.

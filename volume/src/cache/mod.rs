@@ -3,6 +3,7 @@
 //! Writes go through to the origin, so every cached page is clean, and losing it is only a miss. The
 //! index lives and dies with the worker, so a restart begins empty.
 
+mod changes;
 mod engine;
 mod frames;
 mod index;
@@ -46,6 +47,10 @@ impl Cache {
     /// The RAM that its buffers take, beside those of its queue.
     pub const BUFFER_BYTES: u64 = frames::SLIPS as u64 * PAGE_BYTES as u64;
 
+    /// The size of each of its queue's buffers. A request may start within a page, and then covers
+    /// one page more than its length.
+    pub const TAG_BUFFER_BYTES: usize = Queue::BUFFER_BYTES + PAGE_BYTES;
+
     /// The record of a cache, which lists no donors. Its size is its origin's.
     pub fn record(volume: VolumeId, name: Name, size_bytes: u64) -> Record {
         let (witnesses, donors, slabs, vacant) = Default::default();
@@ -87,7 +92,7 @@ impl Cache {
         let spec = QueueSpec {
             number: 0,
             tags: Queue::DEPTH,
-            buffer_bytes: Queue::BUFFER_BYTES,
+            buffer_bytes: Self::TAG_BUFFER_BYTES,
             timeout: None,
         };
         let (steward, lines) =

@@ -83,9 +83,12 @@ pub enum Work {
 pub struct Desk {
     /// It must have room for every tag.
     pub jobs: Sender<Job>,
-    /// How long each took, unless it failed. Its loan has been returned.
-    pub outcomes: Receiver<(Tag, Option<Duration>)>,
+    /// A job's loan has been returned by the time that its outcome comes.
+    pub outcomes: Receiver<(Tag, Outcome)>,
 }
+
+/// How long a [`Job`] took, or why it failed.
+type Outcome = Result<Duration, Errno>;
 
 impl Origin {
     /// Opens it exclusively.
@@ -146,10 +149,11 @@ impl Origin {
             harden::spawn("origin", move || {
                 for Job { tag, offset, work } in inbox {
                     let start = Instant::now();
-                    let done = origin.carry_out(offset, work);
-                    let done =
-                        done.inspect_err(|error| log::warn!("the origin has failed: {error}"));
-                    let _ = outbox.send((tag, done.ok().map(|()| start.elapsed())));
+                    let done = origin.carry_out(offset, work).map_err(|error| {
+                        log::warn!("the origin has failed: {error}");
+                        Errno::from_io_error(&error).unwrap_or(Errno::IO)
+                    });
+                    let _ = outbox.send((tag, done.map(|()| start.elapsed())));
                     queue.ring();
                 }
             })?;

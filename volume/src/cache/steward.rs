@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::Sender;
 use swapmeet_allocator::{Move, Tenant, Valuation};
 use swapmeet_protocol::limits::{CACHE_SLAB_BYTES, MAX_CACHE_SLABS, PAGE_BYTES};
 use swapmeet_protocol::{DonorInfo, Record, Refusal, Reply};
 
-use super::engine::{Change, Engine};
+use super::changes::{self, Change, ChangeSender};
+use super::engine::Engine;
 use super::frames::Frames;
 use super::index::{Index, Supplier};
 use super::meters::Meters;
@@ -45,7 +45,7 @@ pub struct CacheSteward {
     measures_cost: bool,
     max_slabs: u64,
     supplier: Supplier,
-    changes: Sender<Change>,
+    changes: ChangeSender,
     /// When the last appraisal was, and the misses and their nanoseconds by then.
     appraised: (Instant, [u64; 2]),
 }
@@ -65,8 +65,7 @@ impl CacheSteward {
             max_slabs.min(size_bytes.div_ceil(CACHE_SLAB_BYTES)).min(MAX_CACHE_SLABS.into());
         let meters = Arc::new(Meters::new(max_slabs * SLAB_PAGES));
         let (index, supplier) = Index::new(SLAB_PAGES.try_into().unwrap_or(1));
-        // Each change takes an answer from a donor and wakes the queue, so few ever wait.
-        let (sender, changes) = crossbeam_channel::unbounded();
+        let (sender, changes) = changes::channel();
         let engine = Engine {
             size_bytes,
             requests: Vec::with_capacity(spec.tags.into()),
@@ -100,19 +99,21 @@ impl CacheSteward {
         self.tenant.appraise(Valuation::new(&curve, self.miss_cost, SLAB_PAGES, self.max_slabs));
     }
 
-    fn carry_out(&mut self, next: Move) -> Task {
+    fn carry_out(&mut self, next: Move) -> Option<Task> {
         let change = match next {
-            Move::Survey => return Task::Survey,
-            Move::Ask(seat, donor, request) => return Task::Ask(DonorIndex(seat), donor, request),
-            Move::Connect(seat, donor) => return Task::Connect(DonorIndex(seat), donor),
-            Move::Disconnect(seat) => return Task::Disconnect(DonorIndex(seat)),
+            Move::Survey => return Some(Task::Survey),
+            Move::Ask(seat, donor, request) => {
+                return Some(Task::Ask(DonorIndex(seat), donor, request));
+            }
+            Move::Connect(seat, donor) => return Some(Task::Connect(DonorIndex(seat), donor)),
+            Move::Disconnect(seat) => return Some(Task::Disconnect(DonorIndex(seat))),
             Move::Gain(slab, seat, region) => Change::Gain(
                 self.supplier.parts(slab, Location { donor: DonorIndex(seat), region }),
             ),
             Move::Lose(slab) => Change::Lose(slab),
         };
-        let _unless_the_queue_has_ended = self.changes.send(change);
-        Task::Wake
+        self.changes.push(change);
+        None
     }
 }
 
@@ -125,7 +126,10 @@ impl Stewardship for CacheSteward {
         for (seat, link) in self.meters.links.iter().enumerate() {
             self.tenant.linked(seat, link.load(Relaxed), now);
         }
-        (self.tenant.poll(now).into_iter().map(|it| self.carry_out(it)).collect(), TICK)
+        let moves = self.tenant.poll(now);
+        let mut tasks = Vec::from_iter(moves.into_iter().filter_map(|it| self.carry_out(it)));
+        tasks.extend(self.changes.flush().then_some(Task::Wake));
+        (tasks, TICK)
     }
 
     fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant) {

@@ -96,9 +96,9 @@ pub enum IoError {
     /// It has waited for donors for as long as it may.
     #[error("no copy could be reached in time")]
     TimedOut,
-    /// A cache's origin has failed it.
-    #[error("the origin failed")]
-    Origin,
+    /// A cache's origin has failed it, with this error.
+    #[error("the origin failed: {0}")]
+    Origin(rustix::io::Errno),
 }
 
 /// What the engine wants done.
