@@ -1,4 +1,5 @@
-//! Counts the allocations of the threads that must not make any.
+//! Counts the allocations and frees of the threads that must not make any. Both take the heap's
+//! lock, whose holder may be waiting for swap.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -10,10 +11,10 @@ thread_local! {
     static IS_WATCHED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The system's allocator, counting what is allocated inside [`watch`].
+/// The system's allocator, counting what is allocated or freed inside [`watch`].
 pub struct CountingAllocator;
 
-/// Runs `work`, which should not allocate, and counts each time that it does.
+/// Runs `work`, which should neither allocate nor free, and counts each time that it does.
 pub fn watch<T>(work: impl FnOnce() -> T) -> T {
     IS_WATCHED.set(true);
     let result = work();
@@ -21,7 +22,8 @@ pub fn watch<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// How often any thread has allocated inside [`watch`], if [`CountingAllocator`] is the global one.
+/// How often any thread has allocated or freed inside [`watch`], if [`CountingAllocator`] is the
+/// global one.
 pub fn watched_allocations() -> u64 {
     WATCHED_ALLOCATIONS.load(Relaxed)
 }
@@ -47,6 +49,7 @@ unsafe impl GlobalAlloc for CountingAllocator {
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        count();
         // SAFETY: as above.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -62,14 +65,15 @@ mod tests {
     static ALLOCATOR: CountingAllocator = CountingAllocator;
 
     #[test]
-    fn only_watched_allocations_are_counted() {
-        let mut grown = black_box(vec![0u8]);
+    fn only_watched_allocations_and_frees_are_counted() {
+        let (mut grown, freed) = black_box((vec![0u8], vec![0u8]));
         assert_eq!(watched_allocations(), 0);
-        watch(|| {
-            black_box(vec![0u8; 9]);
+        let made = watch(|| {
+            drop(freed);
             grown.reserve(1000);
+            black_box(vec![0u8; 9])
         });
-        black_box((grown, Box::new(1)));
-        assert_eq!(watched_allocations(), 2);
+        black_box((made, grown, Box::new(1)));
+        assert_eq!(watched_allocations(), 3);
     }
 }

@@ -15,8 +15,9 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::client::Client;
+use crate::fence::{Fence, Registration};
 use crate::handshake::{Description, negotiate};
-use crate::serve::{Door, Server, Tally};
+use crate::serve::{Door, Server, Tally, start_closer};
 use crate::{MAX_CLIENTS, NbdError, Socket};
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
@@ -33,6 +34,7 @@ pub struct Export {
 
 struct Hall {
     description: Description,
+    fence: Arc<Fence>,
     /// Each queue's door, and the tally that its clients share.
     queues: RefCell<Vec<(Door, Tally)>>,
 }
@@ -46,9 +48,11 @@ impl Export {
         queues: Vec<Queue>,
     ) -> Result<Self, NbdError> {
         let (ended, endings) = mpsc::channel(queues.len());
+        let (fence, closer) = (Arc::new(Fence::new(queues.len())?), start_closer()?);
         let mut doors = Vec::new();
         for (number, queue) in queues.into_iter().enumerate() {
-            let ((mut server, door), ended) = (Server::new(queue)?, ended.clone());
+            let (mut server, door) = Server::new(queue, number, fence.clone(), closer.clone())?;
+            let ended = ended.clone();
             harden::spawn(&format!("queue-{number}"), move || {
                 let served = allocations::watch(|| server.run());
                 drop(server);
@@ -59,6 +63,7 @@ impl Export {
         let uri = socket.uri(&name);
         let hall = Rc::new(Hall {
             description: Description { name, size_bytes, zeroes_fast: !has_origin },
+            fence,
             queues: doors.into(),
         });
         let mut doorman = JoinSet::new();
@@ -100,19 +105,21 @@ impl Hall {
     }
 
     /// At the queue with the fewest clients.
-    fn count_in(&self) -> Option<Tally> {
+    fn count_in(&self, stream: &UnixStream) -> Option<(Tally, Registration)> {
         let queues = self.queues.borrow();
         let (_, tally) = queues.iter().min_by_key(|(_, tally)| Arc::strong_count(tally))?;
-        (self.clients() < MAX_CLIENTS).then(|| tally.clone())
+        let tally = (self.clients() < MAX_CLIENTS).then(|| tally.clone())?;
+        Some((tally, self.fence.register(stream).ok()?))
     }
 
     async fn greet(self: Rc<Self>, mut stream: UnixStream) {
-        if let Ok(Some(tally)) = negotiate(&mut stream, &self.description, || self.count_in()).await
+        if let Ok(Some((tally, registration))) =
+            negotiate(&mut stream, &self.description, |it| self.count_in(it)).await
             && let Ok(socket) = stream.into_std()
             && let Some((door, _)) =
                 self.queues.borrow().iter().find(|it| Arc::ptr_eq(&it.1, &tally))
         {
-            door.admit(Client::new(socket, self.description.size_bytes), tally);
+            door.admit(Client::new(socket, self.description.size_bytes), tally, registration);
             heap::reserve();
         }
     }

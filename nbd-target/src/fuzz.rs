@@ -11,7 +11,7 @@ use swapmeet_volume::{Command, IoError, Op, Queue, Tag};
 use crate::client::{Client, Tags};
 use crate::handshake::{Description, negotiate};
 
-/// The size of the export `db` that the bytes are sent to. Its last page cannot be read.
+/// The size of the export `db` that the bytes are sent to. Its last page is lost.
 pub const SIZE_BYTES: usize = 2 << 20;
 
 /// Returns whether a client that sends `bytes` gets as far as making requests.
@@ -19,7 +19,7 @@ pub fn handshake(bytes: &[u8]) -> bool {
     let export =
         Description { name: Name::lossy("db"), size_bytes: SIZE_BYTES as u64, zeroes_fast: true };
     let stream = tokio::io::join(bytes, tokio::io::sink());
-    let outcome = pin!(negotiate(stream, &export, || Some(())));
+    let outcome = pin!(negotiate(stream, &export, |_| Some(())));
     matches!(outcome.poll(&mut Context::from_waker(Waker::noop())), Poll::Ready(Ok(Some(()))))
 }
 
@@ -82,6 +82,10 @@ struct Disk {
 }
 
 impl Tags for Disk {
+    fn passes_fence(&mut self, _: &Command, _: &mut bool) -> bool {
+        true
+    }
+
     fn has_free(&self) -> bool {
         true
     }
@@ -106,7 +110,7 @@ impl Tags for Disk {
                 page[place.clone()].copy_from_slice(&buffer[PAGE_BYTES..][place]);
             }
         }
-        let is_lost = op == Op::Read && last == SIZE_BYTES;
+        let is_lost = op != Op::Flush && last == SIZE_BYTES;
         self.results.push_back(if is_lost { Err(IoError::Lost) } else { Ok(buffer) });
         0
     }

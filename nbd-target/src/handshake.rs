@@ -52,10 +52,10 @@ pub(crate) struct Description {
 
 /// Haggles until the client is ready to make requests, and returns the seat that it has taken.
 /// `None` means that the connection is to be closed.
-pub(crate) async fn negotiate<T>(
-    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+pub(crate) async fn negotiate<S: AsyncRead + AsyncWrite + Unpin, T>(
+    mut stream: S,
     export: &Description,
-    take_seat: impl Fn() -> Option<T>,
+    take_seat: impl Fn(&S) -> Option<T>,
 ) -> io::Result<Option<T>> {
     let offered = FIXED_NEWSTYLE | NO_ZEROES;
     stream.write_all(&[b"NBDMAGIC", &OPTION_MAGIC[..], &offered.to_be_bytes()].concat()).await?;
@@ -65,14 +65,16 @@ pub(crate) async fn negotiate<T>(
     }
     while let Some((option, data)) = read_option(&mut stream).await? {
         if option == OPT_EXPORT_NAME {
-            let Some(seat) = export.is_called(&data).then(take_seat).flatten() else { break };
+            let Some(seat) = export.is_called(&data).then(|| take_seat(&stream)).flatten() else {
+                break;
+            };
             let padding = if taken & u32::from(NO_ZEROES) == 0 { 124 } else { 0 };
             stream.write_all(&[export.size_and_abilities(), vec![0; padding]].concat()).await?;
             return Ok(Some(seat));
         }
         let (mut replies, mut seat) = (export.answer(option, &data), None);
         if option == OPT_GO && matches!(replies.last(), Some((REP_ACK, _))) {
-            seat = take_seat();
+            seat = take_seat(&stream);
             if seat.is_none() {
                 let reason = format!("the export has its limit of {MAX_CLIENTS} connections");
                 replies = vec![(REP_ERR_POLICY, reason.into())];

@@ -8,6 +8,7 @@
 
 mod client;
 mod export;
+mod fence;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod handshake;

@@ -104,7 +104,9 @@ fn a_cache_serves_with_every_donor_frozen_or_dead_and_uses_the_next_that_comes()
     assert_eq!(pool.status("slow")?.state, State::Healthy);
     pool.donors.clear();
     pool.add_donor("c", &format!("--lend 16M --listen {}", pool.join))?;
-    wait_until_all_hit(&pool, 4)
+    wait_until_all_hit(&pool, 4)?;
+    assert_eq!(pool.status("slow")?.queue_allocations, 0);
+    Ok(())
 }
 
 #[test]

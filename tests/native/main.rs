@@ -2,7 +2,9 @@
 
 mod caching;
 mod crashes;
+mod disconnects;
 mod draining;
+mod errors;
 mod export;
 mod hostile;
 mod market;

@@ -15,7 +15,7 @@ use std::ops::Range;
 use swapmeet_volume::{Command, IoError, Queue, Tag};
 
 use self::outbox::Outbox;
-use self::request::{Cookie, EIO, Request};
+use self::request::{Cookie, Request};
 
 const INBOX_BYTES: usize = 2 * Queue::BUFFER_BYTES + 4096;
 /// The rest are for other clients, should all of this one's be waiting for a donor.
@@ -26,6 +26,9 @@ pub(crate) const MEMORY_BYTES: usize = INBOX_BYTES + outbox::CAPACITY;
 
 /// A queue, as its clients share it.
 pub(crate) trait Tags {
+    /// Whether `command` can no longer be overtaken by a write of a closed connection. The client
+    /// clears `has_checked_closes` whenever it has read more from its socket.
+    fn passes_fence(&mut self, command: &Command, has_checked_closes: &mut bool) -> bool;
     fn has_free(&self) -> bool;
     /// Takes a free tag, has `fill` prepare its buffer, and submits `command`.
     fn submit(&mut self, command: Command, fill: impl FnOnce(&mut [u8])) -> Tag;
@@ -44,6 +47,9 @@ pub(crate) struct Client<S> {
     outbox: Outbox,
     input: Flow,
     output: Flow,
+    has_checked_closes: bool,
+    /// Whether the peer has closed both directions.
+    is_closed: bool,
 }
 
 /// One direction of the socket.
@@ -54,9 +60,10 @@ enum Flow {
     Ended,
 }
 
-/// A command in flight, and its part in a reply.
+/// A piece of a request, and its part in a reply.
 struct Step {
-    tag: Tag,
+    /// That of its command, if it needs one.
+    tag: Option<Tag>,
     /// If it is its request's first.
     begins: Option<Cookie>,
     refusal: Option<u32>,
@@ -78,6 +85,8 @@ impl<S: Read + Write> Client<S> {
             outbox: Outbox::new(),
             input: Flow::Ready,
             output: Flow::Ready,
+            has_checked_closes: false,
+            is_closed: false,
         }
     }
 
@@ -99,6 +108,19 @@ impl<S: Read + Write> Client<S> {
         (self.input, self.request, self.unread) = (Flow::Ended, None, 0..0);
     }
 
+    /// The peer has closed both directions. Submits what needs no wait, for a client that has left
+    /// without its replies, and drops the rest. None of it is acknowledged, so it skips the fence.
+    pub(crate) fn close(&mut self, tags: &mut impl Tags) {
+        self.is_closed = true;
+        self.submit(tags);
+        self.break_off();
+    }
+
+    /// The tags that it has yet to collect.
+    pub(crate) fn tags(&self) -> impl Iterator<Item = Tag> {
+        self.steps.iter().filter_map(|step| step.tag)
+    }
+
     /// Whether it has nothing in flight.
     pub(crate) fn is_idle(&self) -> bool {
         self.steps.is_empty()
@@ -115,7 +137,7 @@ impl<S: Read + Write> Client<S> {
         self.input == Flow::Ended && self.is_idle() && !has_news
     }
 
-    /// Submits all that it can. Returns whether more is waiting for a tag or for room.
+    /// Submits all that it can. Returns whether more is waiting for a tag, room or the fence.
     pub(crate) fn submit(&mut self, tags: &mut impl Tags) -> bool {
         while let Some((mut request, has_begun)) =
             self.request.take().or_else(|| self.next_request())
@@ -123,16 +145,20 @@ impl<S: Read + Write> Client<S> {
             let piece = request.next_piece();
             let promised_bytes = outbox::HEADER_BYTES + piece.answer.len();
             let has_payload = self.fill(piece.payload.len());
-            let has_tag = tags.has_free() && self.steps.len() < MAX_TAGS;
-            if !(has_payload && has_tag && self.outbox.promise(promised_bytes)) {
+            let may_start = has_payload
+                && self.steps.len() < MAX_TAGS
+                && piece.command.as_ref().is_none_or(|it| self.may_submit(it, tags));
+            if !(may_start && self.outbox.promise(promised_bytes)) {
                 self.request = (self.input != Flow::Ended).then_some((request, has_begun));
                 return has_payload;
             }
             let is_last = request.pass(&piece);
             let payload = self.take(piece.payload.len());
-            let tag = tags.submit(piece.command, |buffer| {
-                buffer[piece.payload].copy_from_slice(payload);
-                buffer[piece.zeros].fill(0);
+            let tag = piece.command.map(|command| {
+                tags.submit(command, |buffer| {
+                    buffer[piece.payload].copy_from_slice(payload);
+                    buffer[piece.zeros].fill(0);
+                })
             });
             let (begins, refusal) = ((!has_begun).then_some(request.cookie), request.refusal);
             let answer = piece.answer;
@@ -145,7 +171,8 @@ impl<S: Read + Write> Client<S> {
     /// Replies as far as it can. Returns whether that has freed a tag or room.
     pub(crate) fn reply(&mut self, tags: &mut impl Tags) -> bool {
         let mut has_freed = false;
-        while let Some(outcome) = self.steps.front().and_then(|step| tags.collect(step.tag))
+        while let Some(&Step { tag, .. }) = self.steps.front()
+            && let Some(outcome) = tag.map_or(Some(Ok(&[][..])), |tag| tags.collect(tag))
             && let Some(step) = self.steps.pop_front()
         {
             has_freed = true;
@@ -161,16 +188,29 @@ impl<S: Read + Write> Client<S> {
         has_freed
     }
 
+    fn may_submit(&mut self, command: &Command, tags: &mut impl Tags) -> bool {
+        tags.has_free()
+            && (self.is_closed || tags.passes_fence(command, &mut self.has_checked_closes))
+    }
+
     fn record(&mut self, step: Step, outcome: Result<&[u8], IoError>) {
         self.outbox.redeem(step.promised_bytes);
         step.begins.into_iter().for_each(|cookie| self.outbox.begin(cookie));
-        match step.refusal.map_or(outcome.map_err(|_| EIO), Err) {
-            Ok(buffer) => self.outbox.append(&buffer[step.answer]),
-            Err(errno) if self.outbox.fail(errno) => {}
+        match step.refusal.map_or(outcome.map_err(request::errno), Err) {
+            Ok(buffer) => self.outbox.append(&buffer[step.answer.clone()]),
+            Err(errno) if self.outbox.fail(errno) => self.skip_rest_of(&step, errno),
             Err(_) => self.break_off(),
         }
         if step.is_last {
             self.outbox.end();
+        }
+    }
+
+    /// A failed request submits no more commands, since each could take a whole `--io-timeout`.
+    fn skip_rest_of(&mut self, failed: &Step, errno: u32) {
+        let is_being_cut_up = !failed.is_last && !self.steps.iter().any(|step| step.is_last);
+        if is_being_cut_up && let Some((request, _)) = &mut self.request {
+            request.refuse(errno);
         }
     }
 
@@ -195,7 +235,10 @@ impl<S: Read + Write> Client<S> {
             self.inbox.copy_within(self.unread.clone(), 0);
             self.unread = 0..self.unread.len();
             match self.socket.read(&mut self.inbox[self.unread.end..]).map_err(|it| it.kind()) {
-                Ok(more @ 1..) => self.unread.end += more,
+                Ok(more @ 1..) => {
+                    self.unread.end += more;
+                    self.has_checked_closes = false;
+                }
                 Err(ErrorKind::Interrupted) => {}
                 Err(ErrorKind::WouldBlock) => self.input = Flow::Blocked,
                 Ok(0) | Err(_) => self.hang_up(),

@@ -2,6 +2,8 @@
 //!
 //! A reply's verdict comes before its data, so a reply is held back until it is whole. One that is
 //! too long for that is sent as it comes, and can then fail only by ending the connection.
+//! An error is held back too, until the request's last piece: a client that is still sending a
+//! write's payload does not expect its reply, and hangs up.
 
 use std::io::{self, Write};
 
@@ -25,8 +27,8 @@ pub(super) struct Outbox {
 enum Reply {
     /// It starts here, and none of it may be sent yet.
     Held(usize),
-    /// It is an error, so its data is dropped.
-    Failed,
+    /// It is held likewise, and is an error, so its data is dropped.
+    Failed(usize),
     /// It has ended, or is being sent as it comes.
     Released,
 }
@@ -40,7 +42,7 @@ impl Outbox {
     pub(super) fn promise(&mut self, bytes: usize) -> bool {
         if self.sent > 0 && (!self.has_news() || self.sent >= CAPACITY / 2) {
             self.bytes.drain(..self.sent);
-            if let Reply::Held(start) = &mut self.reply {
+            if let Reply::Held(start) | Reply::Failed(start) = &mut self.reply {
                 *start -= self.sent;
             }
             self.sent = 0;
@@ -64,7 +66,7 @@ impl Outbox {
     }
 
     pub(super) fn append(&mut self, data: &[u8]) {
-        if !matches!(self.reply, Reply::Failed) {
+        if !matches!(self.reply, Reply::Failed(_)) {
             self.bytes.extend_from_slice(data);
         }
     }
@@ -74,9 +76,9 @@ impl Outbox {
         if let Reply::Held(start) = self.reply {
             self.bytes.truncate(start + HEADER_BYTES);
             self.bytes[start + 4..start + 8].copy_from_slice(&errno.to_be_bytes());
-            self.reply = Reply::Failed;
+            self.reply = Reply::Failed(start);
         }
-        matches!(self.reply, Reply::Failed)
+        matches!(self.reply, Reply::Failed(_))
     }
 
     pub(super) fn end(&mut self) {
@@ -95,8 +97,8 @@ impl Outbox {
 
     fn news(&self) -> &[u8] {
         match self.reply {
-            Reply::Held(start) => &self.bytes[self.sent..start],
-            Reply::Failed | Reply::Released => &self.bytes[self.sent..],
+            Reply::Held(start) | Reply::Failed(start) => &self.bytes[self.sent..start],
+            Reply::Released => &self.bytes[self.sent..],
         }
     }
 }

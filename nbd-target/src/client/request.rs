@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use rustix::io::Errno;
 use swapmeet_protocol::limits::PAGE_BYTES;
-use swapmeet_volume::{Command, Op, Queue};
+use swapmeet_volume::{Command, IoError, Op, Queue};
 
 use crate::MAX_REQUEST_BYTES;
 
@@ -27,10 +28,14 @@ const FUA: u16 = 1 << 0;
 const NO_HOLE: u16 = 1 << 1;
 const FAST_ZERO: u16 = 1 << 4;
 
-pub(super) const EIO: u32 = 5;
+// The protocol allows no other errors, and has its own numbers for them.
+const EPERM: u32 = 1;
+const EIO: u32 = 5;
+const ENOMEM: u32 = 12;
 const EINVAL: u32 = 22;
 const ENOSPC: u32 = 28;
 const EOVERFLOW: u32 = 75;
+const ESHUTDOWN: u32 = 108;
 
 /// What is left to do of a request.
 pub(super) struct Request {
@@ -45,7 +50,8 @@ pub(super) struct Request {
 
 /// The next command of a request.
 pub(super) struct Piece {
-    pub(super) command: Command,
+    /// A piece of a request that is refused or empty has none.
+    pub(super) command: Option<Command>,
     /// The part of the command's buffer to fill with payload, with zeros, and to answer with.
     pub(super) payload: Range<usize>,
     pub(super) zeros: Range<usize>,
@@ -119,13 +125,17 @@ impl Request {
         let offset = if is_partial { PAGE + skip } else { skip };
         let place = small::<usize>(offset)..small(offset + end - start);
         let op = match self.op {
-            _ if start == end || self.refusal.is_some() => Op::Flush,
-            _ if is_partial => Op::Patch { start: small(skip), end: small(skip + end - start) },
-            op => op,
+            _ if self.refusal.is_some() => None,
+            op if start == end => (op == Op::Flush || self.is_forced).then_some(Op::Flush),
+            _ if is_partial => {
+                Some(Op::Patch { start: small(skip), end: small(skip + end - start) })
+            }
+            op => Some(op),
         };
-        let only_if = |is_so| if is_so { place.clone() } else { 0..0 };
+        let only_if = |is_so| if is_so && start < end { place.clone() } else { 0..0 };
+        let pages = if start < end { page..end.div_ceil(PAGE) } else { 0..0 };
         Piece {
-            command: Command { op, pages: page..end.div_ceil(PAGE) },
+            command: op.map(|op| Command { op, pages }),
             payload: only_if(self.op == Op::Write),
             zeros: only_if(self.op == Op::Zero && is_partial),
             answer: only_if(self.op == Op::Read),
@@ -136,7 +146,28 @@ impl Request {
     /// Moves on past `piece`, and returns whether it was the last.
     pub(super) fn pass(&mut self, piece: &Piece) -> bool {
         self.bytes.start = piece.end;
-        self.bytes.is_empty() && (!self.is_forced || piece.command.op == Op::Flush)
+        let is_flush = piece.command.as_ref().is_some_and(|it| it.op == Op::Flush);
+        self.bytes.is_empty() && (!self.is_forced || is_flush)
+    }
+
+    /// Leaves nothing to do but to pass over the rest of its payload, and to fail with `errno`.
+    pub(super) fn refuse(&mut self, errno: u32) {
+        (self.refusal, self.is_forced) = (Some(errno), false);
+        if self.op != Op::Write {
+            self.bytes = 0..0;
+        }
+    }
+}
+
+/// The protocol's nearest error. It has none for a timeout.
+pub(super) fn errno(error: IoError) -> u32 {
+    match error {
+        IoError::OutOfRange => EINVAL,
+        IoError::Abandoned => ESHUTDOWN,
+        IoError::Origin(Errno::NOSPC | Errno::DQUOT | Errno::FBIG) => ENOSPC,
+        IoError::Origin(Errno::PERM | Errno::ACCESS | Errno::ROFS) => EPERM,
+        IoError::Origin(Errno::NOMEM) => ENOMEM,
+        IoError::Lost | IoError::Corrupt | IoError::TimedOut | IoError::Origin(_) => EIO,
     }
 }
 

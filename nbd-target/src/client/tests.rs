@@ -1,5 +1,11 @@
-use fastrand::Rng;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 
+use fastrand::Rng;
+use rustix::io::Errno;
+use swapmeet_volume::{Command, IoError, Tag};
+
+use super::{Client, MAX_TAGS, Tags};
 use crate::fuzz::{SIZE_BYTES, requests};
 
 const READ: u16 = 0;
@@ -59,6 +65,88 @@ fn a_request_that_fails_or_is_refused_does_not_disturb_the_next() {
     ] {
         let replies = requests(&[request(READ, 0, 5000), bad, request(READ, 0, 2)].concat(), 9999);
         assert!(replies == [reply(0, &[0; 5000]), reply(errno, &[]), reply(0, &[0; 2])].concat());
+    }
+}
+
+/// Fails every command.
+struct Failing {
+    error: IoError,
+    submitted: usize,
+}
+
+impl Tags for Failing {
+    fn passes_fence(&mut self, _: &Command, _: &mut bool) -> bool {
+        true
+    }
+
+    fn has_free(&self) -> bool {
+        true
+    }
+
+    fn submit(&mut self, _: Command, _: impl FnOnce(&mut [u8])) -> Tag {
+        self.submitted += 1;
+        0
+    }
+
+    fn collect(&mut self, _: Tag) -> Option<Result<&[u8], IoError>> {
+        Some(Err(self.error))
+    }
+}
+
+/// Sends `bytes` to a volume that fails with `error`, and checks that no reply comes before the last
+/// of them. Returns the replies, and how many commands were submitted.
+fn exchange(bytes: &[u8], error: IoError) -> (Vec<u8>, usize) {
+    let (ours, mut theirs) = UnixStream::pair().unwrap();
+    [&ours, &theirs].iter().for_each(|it| it.set_nonblocking(true).unwrap());
+    let (mut client, mut volume) = (Client::new(ours, 32 << 20), Failing { error, submitted: 0 });
+    let mut replies = Vec::new();
+    for chunk in bytes.chunks(10_000) {
+        assert_eq!(replies, [], "the reply came before the payload had been sent");
+        theirs.write_all(chunk).unwrap();
+        client.wake(true, true);
+        while client.submit(&mut volume) | client.reply(&mut volume) {}
+        theirs.read_to_end(&mut replies).expect_err("the connection lives");
+    }
+    (replies, volume.submitted)
+}
+
+#[test]
+fn a_long_request_that_fails_submits_no_more_and_is_answered_after_its_payload() {
+    let write = [request(WRITE, 100, 4 << 20), vec![1; 4 << 20]].concat();
+    assert_eq!(exchange(&write, IoError::Lost), (reply(5, &[]), 1));
+    let (replies, submitted) = exchange(&request(READ, 100, 31 << 20), IoError::Lost);
+    assert!(replies == reply(5, &[]) && submitted <= MAX_TAGS, "{submitted}");
+}
+
+#[test]
+fn a_request_that_is_refused_or_empty_never_reaches_the_volume() {
+    for (sent, errno) in [
+        ([request(WRITE, 31 << 20, 4 << 20), vec![1; 4 << 20]].concat(), 28),
+        (request(READ, 32 << 20, 1), 22),
+        (request(99, 0, 0), 22),
+        (request(READ, 100, 0), 0),
+        (request(WRITE, 100, 0), 0),
+        (request(TRIM, 100, 0), 0),
+    ] {
+        assert_eq!(exchange(&sent, IoError::Lost), (reply(errno, &[]), 0));
+    }
+}
+
+#[test]
+fn an_error_keeps_its_meaning_as_far_as_the_protocol_allows() {
+    for (error, errno) in [
+        (IoError::OutOfRange, 22),
+        (IoError::Lost, 5),
+        (IoError::Corrupt, 5),
+        (IoError::TimedOut, 5),
+        (IoError::Abandoned, 108),
+        (IoError::Origin(Errno::NOSPC), 28),
+        (IoError::Origin(Errno::DQUOT), 28),
+        (IoError::Origin(Errno::ROFS), 1),
+        (IoError::Origin(Errno::NOMEM), 12),
+        (IoError::Origin(Errno::STALE), 5),
+    ] {
+        assert_eq!(exchange(&request(FLUSH, 0, 0), error), (reply(errno, &[]), 1), "{error}");
     }
 }
 

@@ -26,7 +26,7 @@ impl Nbd {
         Ok(Self(stream))
     }
 
-    /// A request's header. Command 0 reads, and 1 writes.
+    /// A request's header. Command 0 reads, 1 writes, 2 disconnects and 3 flushes.
     pub fn header(command: u16, offset: u64, bytes: u32) -> Vec<u8> {
         let magic_and_flags = &b"\x25\x60\x95\x13\0\0"[..];
         [
@@ -57,6 +57,14 @@ impl Nbd {
                 .for_each(|(stamp, page)| stamp.write(page));
             self.write_at(pages.start * PAGE as u64, &buffer)
         })
+    }
+
+    /// Sends one write of `pages`, stamped with `version`, and does not wait for its reply.
+    pub fn send_write(&mut self, pages: Range<u64>, version: u64) -> Result<()> {
+        let mut buffer = vec![0; pages.clone().count() * PAGE];
+        let header = Self::header(1, pages.start * PAGE as u64, buffer.len().try_into()?);
+        stamped(&mut buffer, pages, version).for_each(|(stamp, page)| stamp.write(page));
+        Ok(self.0.write_all(&[header, buffer].concat())?)
     }
 
     /// Fails unless each of `pages` has `version`. Version 0 is zeros.
