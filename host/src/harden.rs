@@ -9,7 +9,10 @@ use std::time::Duration;
 use std::{fs, io, panic, process};
 
 use rustix::mm::{MlockAllFlags, mlockall};
-use rustix::process::{Resource, Rlimit, configure_io_flusher_behavior, getrlimit, setrlimit};
+use rustix::process::{
+    DumpableBehavior, Resource, Rlimit, configure_io_flusher_behavior, getrlimit,
+    set_dumpable_behavior, setrlimit,
+};
 use rustix::thread::{CapabilitySet, capabilities};
 use swapmeet_protocol::Bytes;
 use tokio::runtime::{self, Runtime};
@@ -134,8 +137,18 @@ pub fn abort_on_panic() {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
         report(info);
-        process::abort();
+        crash();
     }));
+}
+
+/// Ends this process by a signal, so that its parent starts another.
+///
+/// It dumps no core: a dump holds the process, and so its device, until the program or file that
+/// takes the dump has all of it, and those may be waiting for swap.
+pub fn crash() -> ! {
+    log::logger().flush();
+    let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
+    process::abort()
 }
 
 /// Starts a named thread with a small stack.

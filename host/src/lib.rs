@@ -4,6 +4,7 @@ mod address;
 pub mod allocations;
 mod bell;
 pub mod config;
+mod descriptors;
 mod duration;
 pub mod harden;
 pub mod heap;

@@ -2,7 +2,10 @@
 
 use std::io;
 
+use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::harden;
 
 /// What a terminal sends. Closing it must lose no page, and after Ctrl-Z the shell that could
 /// resume the daemon may itself be swapped out.
@@ -31,9 +34,12 @@ impl StopSignals {
     }
 }
 
-/// Tells systemd, if that has started this process, that it serves.
+/// Tells systemd, if that has started this process, that it serves. It does not wait, since
+/// systemd may be swapped out, with its socket full.
 pub fn notify_ready() {
-    if let Err(error) = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]) {
-        log::warn!("cannot tell systemd that this is ready: {error}");
+    let complain = |error| log::warn!("cannot tell systemd that this is ready: {error}");
+    let notify = move || sd_notify::notify(false, &[NotifyState::Ready]).unwrap_or_else(complain);
+    if std::env::var_os("NOTIFY_SOCKET").is_some() {
+        harden::spawn("notify", notify).map_or_else(complain, drop);
     }
 }

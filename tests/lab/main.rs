@@ -2,6 +2,7 @@
 
 mod benchmark;
 mod copies;
+mod daemon;
 mod database;
 mod device;
 mod file_systems;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use swapmeet_lab::{
-    Exit, Lab, MIB, PATIENCE, Plan, Pool, Process, Served, Signal, State, wait_until,
+    Exit, Guest, Lab, MIB, PATIENCE, Plan, Pool, Process, Served, Signal, State, wait_until,
 };
 use swapmeet_tests::{check, in_lab};
 
@@ -130,11 +130,14 @@ fn expect_nothing_left(lab: &Lab, pool: &Pool) -> Result<()> {
 }
 
 /// A workload that waits with pages in swap, and with room in RAM for them to come back.
-struct Parked<'lab>(Process<'lab>);
+pub(crate) struct Parked<'lab>(Process<'lab>);
 
 impl<'lab> Parked<'lab> {
-    fn start(swap: &Served<'lab>) -> Result<Self> {
-        let borrower = swap.borrower;
+    pub(crate) fn start(swap: &Served<'lab>) -> Result<Self> {
+        Self::on(swap.borrower)
+    }
+
+    pub(crate) fn on(borrower: &'lab Guest) -> Result<Self> {
         let mut workload = borrower
             .spawn("lab-guest workload 12 --limit-mib 6 --rewrites 0 --wait-for /run/go")?;
         workload.line_with("fill 100%")?;
@@ -145,7 +148,7 @@ impl<'lab> Parked<'lab> {
     }
 
     /// Has it verify its pages.
-    fn finish(mut self, lab: &Lab) -> Result<()> {
+    pub(crate) fn finish(mut self, lab: &Lab) -> Result<()> {
         lab.borrower().run("touch /run/go")?;
         self.0.succeed()?;
         lab.borrower().run("rm /run/go").map(drop)

@@ -1,7 +1,7 @@
 //! The death of a worker, or of its parent too, loses nothing that was acknowledged.
 
-use anyhow::Result;
-use swapmeet_lab::local::LocalPool;
+use anyhow::{Result, ensure};
+use swapmeet_lab::local::{Daemon, LocalPool};
 use swapmeet_lab::{Signal, State, wait_until};
 
 use crate::{PAGES, in_mid_write, refuses, served_volume};
@@ -83,6 +83,81 @@ fn a_worker_outlives_its_parent() -> Result<()> {
     pool.connect("db")?.verify(PAGES, 1)?;
     assert_eq!(pool.status("db")?.state, State::Healthy);
     pool.run("detach db").map(drop)
+}
+
+#[test]
+fn a_worker_is_replaced_after_the_run_directory_has_been_removed() -> Result<()> {
+    let (pool, mut daemon) = served_volume(&[16; 2], "", "")?;
+    daemon.signal_worker(Signal::STOP)?;
+    std::fs::remove_dir_all(pool.path("run"))?;
+    replace_worker(&mut daemon)?;
+    pool.connect("db")?.verify(PAGES, 1)?;
+
+    // A worker that lives makes its files again, and what it writes afterwards is kept too.
+    std::fs::rename(pool.path("run"), pool.path("removed"))?;
+    wait_until("it is listed", || Ok(pool.run("status")?.contains("healthy")))?;
+    refuses(&pool, "attach db --nbd other.nbd", &["already served"]);
+    pool.connect("db")?.write(PAGES, 2)?;
+    replace_worker(&mut daemon)?;
+    pool.connect("db")?.verify(PAGES, 2)?;
+
+    // The restored state file serves a new parent as well.
+    daemon.kill();
+    let daemon = pool.attach("db", "")?;
+    wait_until("it has said so", || Ok(daemon.log()?.contains("taking db over")))?;
+    pool.connect("db")?.verify(PAGES, 2)?;
+    assert_eq!(pool.status("db")?.checksum_errors, 0);
+    Ok(())
+}
+
+#[test]
+fn a_worker_is_replaced_though_the_run_directory_cannot_be_made_again() -> Result<()> {
+    let (pool, mut volume) = served_volume(&[32; 2], "", "")?;
+    pool.make_origin("slow", 16 << 20)?;
+    let mut cache = pool.cache("slow", "")?;
+    pool.connect("slow")?.write(0..64, 1)?;
+    volume.signal_worker(Signal::STOP)?;
+    cache.signal_worker(Signal::STOP)?;
+    std::fs::remove_dir_all(pool.path("run"))?;
+    std::fs::write(pool.path("run"), "in the way")?;
+    for _ in 0..2 {
+        replace_worker(&mut volume)?;
+        replace_worker(&mut cache)?;
+    }
+    pool.connect("db")?.verify(PAGES, 1)?;
+    pool.connect("slow")?.verify(0..64, 1)?;
+
+    std::fs::remove_file(pool.path("run"))?;
+    wait_until("both are listed", || Ok(pool.run("status")?.matches("nbd+unix").count() == 2))?;
+    for (name, mut daemon) in [("db", volume), ("slow", cache)] {
+        pool.run(&format!("detach {name}"))?;
+        assert!(daemon.wait()?.success());
+    }
+    assert!(pool.run("status")?.starts_with("No volumes"));
+    Ok(())
+}
+
+#[test]
+fn a_parent_does_not_restore_a_volume_that_was_detached_without_it() -> Result<()> {
+    let (pool, mut daemon) = served_volume(&[16; 2], "", "")?;
+    daemon.signal(Signal::STOP)?;
+    daemon.kill_worker()?;
+    pool.run("detach db --force")?;
+    daemon.signal(Signal::CONT)?;
+    assert!(daemon.wait()?.success() && !daemon.log()?.contains("restored"));
+    Ok(())
+}
+
+/// Kills the worker, and waits until another serves.
+fn replace_worker(daemon: &mut Daemon) -> Result<()> {
+    let starts = |daemon: &Daemon| anyhow::Ok(daemon.log()?.matches("serving ").count());
+    wait_until("the first start is logged", || Ok(starts(daemon)? > 0))?;
+    let before = starts(daemon)?;
+    daemon.kill_worker()?;
+    wait_until("another worker serves", || {
+        ensure!(daemon.is_running(), "the parent has ended with {}", daemon.wait()?);
+        Ok(starts(daemon)? > before)
+    })
 }
 
 fn first_pages(pool: &LocalPool) -> Result<Vec<u8>> {

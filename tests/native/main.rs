@@ -7,10 +7,12 @@ mod draining;
 mod errors;
 mod export;
 mod hostile;
+mod logs;
 mod market;
 mod membership;
 mod operating;
 mod repair;
+mod stopped;
 mod takeover;
 mod volumes;
 

@@ -5,6 +5,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::JoinHandle;
 use std::{fs, io};
 
@@ -35,6 +36,7 @@ type Thread = JoinHandle<Result<(), UblkError>>;
 struct Owner {
     control: UblkCtrl,
     threads: Vec<Thread>,
+    is_stopping: Arc<AtomicBool>,
 }
 
 impl Device {
@@ -105,14 +107,14 @@ fn own(
     let recovered = recovery::reclaim(volume)?;
     let is_recovered = recovered.is_some();
     let control = recovered.map_or_else(|| Owner::add(volume, queues.len()), Ok)?;
-    let mut owner = Owner { control, threads: Vec::new() };
+    let mut owner = Owner { control, threads: Vec::new(), is_stopping: Arc::default() };
     let served = owner.start(shape, queues, queue_ended).map(|path| {
         if started.send((path, is_recovered)).is_ok() {
             let _ = stopped.recv();
         }
     });
     // A device that is in use stays for the next worker.
-    if is_recovered && served.is_err() { served } else { owner.remove().and(served) }
+    if is_recovered && served.is_err() { served } else { owner.remove(volume).and(served) }
 }
 
 impl Owner {
@@ -128,6 +130,8 @@ impl Owner {
             .dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV)
             .build()
             .map_err(failed_to("add a ublk device"))?;
+        // A file that an earlier server has left for this id would be read at each recovery.
+        let _ = fs::remove_file(control.run_path());
         // The kernel changes what it does not support, and says nothing.
         control.read_dev_info().map_err(failed_to("read the device's settings"))?;
         let needed = recovery | u64::from(sys::UBLK_F_CMD_IOCTL_ENCODE);
@@ -190,10 +194,19 @@ impl Owner {
         ended: Sender<()>,
     ) -> Result<(), UblkError> {
         let (ready, thread_id) = crossbeam_channel::bounded(1);
+        let is_stopping = self.is_stopping.clone();
         let thread = harden::spawn(&format!("queue-{number}"), move || {
             let mut server = Server::new(&device, number, queue)?;
             let _ = ready.send(rustix::thread::gettid());
             let served = if go.recv().is_ok() { server.run() } else { Ok(()) };
+            // Removing the device would lose the pages of whoever uses it. If this process dies
+            // instead, the kernel keeps the device and reissues its I/O to the next worker.
+            if let Err(error) = &served
+                && !is_stopping.load(SeqCst)
+            {
+                log::error!("{error}. Leaving the device for the next worker");
+                harden::crash();
+            }
             // After an error, the server cannot be dropped until the device has been stopped.
             let _ = ended.try_send(());
             served
@@ -208,13 +221,12 @@ impl Owner {
         Ok(())
     }
 
-    fn remove(self) -> Result<(), UblkError> {
-        // These fail only if somebody else has already removed it.
+    fn remove(self, volume: VolumeId) -> Result<(), UblkError> {
+        self.is_stopping.store(true, SeqCst);
+        // This fails only if somebody else has already removed it.
         let _ = self.control.stop_dev();
         let served = self.threads.into_iter().map(join).fold(Ok(()), Result::and);
-        // Deleting would otherwise wait for whoever still has the dead device open.
-        let _ = self.control.del_dev_async();
-        served
+        served.and(recovery::delete(self.control, volume))
     }
 }
 

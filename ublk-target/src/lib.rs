@@ -14,7 +14,7 @@ use std::io;
 
 pub use device::Device;
 pub use prepare::{Prepared, check_host, check_io_uring, max_queues};
-pub use recovery::is_waiting;
+pub use recovery::{is_waiting, path_of};
 use swapmeet_host::harden::HardenError;
 
 /// Why a device could not be served.

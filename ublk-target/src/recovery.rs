@@ -2,11 +2,13 @@
 //!
 //! The kernel keeps such a device, holds its I/O, and reissues what was in flight.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
 use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
 use libublk::{UblkFlags, sys};
+use swapmeet_host::harden;
 use swapmeet_protocol::VolumeId;
 
 use crate::{UblkError, failed_to};
@@ -14,6 +16,8 @@ use crate::{UblkError, failed_to};
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// The block layer's own timeout is the kernel's last way to notice a dead worker.
 const QUIESCE_DEADLINE: Duration = Duration::from_secs(40);
+/// How long to wait for a synchronous deletion, which ends only when nobody has the device open.
+const DELETE_DEADLINE: Duration = Duration::from_secs(2);
 
 /// What a volume's device carries in the field that the kernel keeps for its server.
 pub(crate) fn label(volume: VolumeId) -> u64 {
@@ -25,6 +29,34 @@ pub fn is_waiting(volume: VolumeId) -> bool {
     find(volume).is_some()
 }
 
+/// The `/dev/ublkbN` of `volume`, whether or not a worker serves it.
+pub fn path_of(volume: VolumeId) -> Option<String> {
+    find(volume).map(|control| control.get_bdev_path())
+}
+
+/// Deletes the stopped device of `volume`, without waiting for those who still have it open.
+///
+/// Before Linux 6.11 there is only the synchronous command, which deletes the device and then waits
+/// for them. So that runs on a thread of its own, which may be left waiting.
+pub(crate) fn delete(control: UblkCtrl, volume: VolumeId) -> Result<(), UblkError> {
+    // Dropping a device that this process has added would send the synchronous command.
+    control.disown();
+    if control.del_dev_async().is_ok() {
+        return Ok(());
+    }
+    let (sender, outcome) = crossbeam_channel::bounded(1);
+    harden::spawn("ublk-delete", move || {
+        // The search finds nothing if somebody else has deleted the device.
+        let deleted = find(volume).map_or(Ok(0), |control| control.del_dev());
+        let _ = sender.send(deleted.map(drop).map_err(failed_to("delete the ublk device")));
+    })
+    .map_err(|error| UblkError::Driver("start a thread", error))?;
+    outcome.recv_timeout(DELETE_DEADLINE).unwrap_or_else(|_| match is_waiting(volume) {
+        true => Err(UblkError::Driver("delete the ublk device", io::ErrorKind::TimedOut.into())),
+        false => Ok(()),
+    })
+}
+
 /// The device of `volume`, ready for its queues, if there is one that had been started.
 pub(crate) fn reclaim(volume: VolumeId) -> Result<Option<UblkCtrl>, UblkError> {
     let Some(control) = find(volume) else { return Ok(None) };
@@ -34,8 +66,7 @@ pub(crate) fn reclaim(volume: VolumeId) -> Result<Option<UblkCtrl>, UblkError> {
         control.read_dev_info().map_err(failed_to("read the device's state"))?;
     }
     if u32::from(control.dev_info().state) == sys::UBLK_S_DEV_DEAD {
-        let _ = control.del_dev_async();
-        return Ok(None);
+        return delete(control, volume).map(|()| None);
     }
     match control.start_user_recover().map_err(failed_to("recover the ublk device")) {
         Ok(0..) => Ok(Some(control)),
@@ -50,12 +81,20 @@ pub(crate) fn reclaim(volume: VolumeId) -> Result<Option<UblkCtrl>, UblkError> {
     }
 }
 
+/// libublk reads the JSON file of each device that it opens. Other servers' devices have one, on a
+/// tmpfs, where it may be swapped out to the device that is sought. So those are opened last.
 fn find(volume: VolumeId) -> Option<UblkCtrl> {
-    let open = |entry: fs::DirEntry| {
-        let id: u16 = entry.file_name().to_str()?.strip_prefix("ublkc")?.parse().ok()?;
+    let id = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("ublkc")?.parse().ok();
+    let mut ids: Vec<u16> =
+        fs::read_dir("/sys/class/ublk-char").ok()?.flatten().filter_map(id).collect();
+    ids.sort_by_cached_key(|id| {
+        Path::new(&format!("{}/{id:04}.json", UblkCtrl::run_dir())).exists()
+    });
+    let open = |id: u16| {
         let builder = UblkCtrlBuilder::default().name("swapmeet").id(id.into());
         builder.dev_flags(UblkFlags::UBLK_DEV_F_RECOVER_DEV).build().ok()
     };
-    let devices = fs::read_dir("/sys/class/ublk-char").ok()?.flatten();
-    devices.filter_map(open).find(|control| control.dev_info().ublksrv_flags == label(volume))
+    ids.into_iter()
+        .filter_map(open)
+        .find(|control| control.dev_info().ublksrv_flags == label(volume))
 }

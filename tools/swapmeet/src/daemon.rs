@@ -2,23 +2,24 @@
 
 use std::future::pending;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::time::{Duration, Instant};
 use std::{mem, process};
 
 use anyhow::{anyhow, bail};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use swapmeet_host::{StopSignals, allocations, heap};
-use swapmeet_protocol::{Kind, Name};
+use swapmeet_host::{allocations, heap};
+use swapmeet_protocol::Kind;
 use swapmeet_volume::{Queue, State, Volume, VolumeError};
 use tokio::time::sleep;
 
 use crate::front::{Front, Site};
 use crate::growth::Growth;
+use crate::inbox::Inbox;
 use crate::output;
-use crate::run_dir::{Claim, RunDir};
 use crate::served::Served;
-use crate::socket::{self, Answer, Caller, Question, Questions, Report};
+use crate::socket::{Answer, Caller, Question, Report};
 use crate::swap_area::{self, Partition};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -35,39 +36,11 @@ pub(crate) struct Daemon {
     is_forced: bool,
 }
 
-/// A name on this host, and the signals and questions that come for it.
-pub(crate) struct Inbox {
-    name: Name,
-    signals: StopSignals,
-    questions: Questions,
-    _claim: Claim,
-}
-
 /// Who wants the volume to end.
 #[derive(PartialEq, Eq)]
 enum Stop {
     Signal,
     Detach,
-}
-
-impl Inbox {
-    pub(crate) fn open(run_dir: &RunDir, name: &Name) -> anyhow::Result<Self> {
-        let signals = StopSignals::catch()?;
-        let (claim, listener) = run_dir.claim(name)?;
-        let questions = socket::questions(listener)?;
-        Ok(Self { name: name.clone(), signals, questions, _claim: claim })
-    }
-
-    /// For the part of a start that leaves nothing behind if it is cut short.
-    pub(crate) async fn unless_stopped<T>(
-        &mut self,
-        work: impl Future<Output = Result<T, VolumeError>>,
-    ) -> anyhow::Result<T> {
-        tokio::select! {
-            outcome = work => Ok(outcome?),
-            () = self.signals.next() => bail!("interrupted before {} was served", self.name),
-        }
-    }
 }
 
 impl Daemon {
@@ -79,12 +52,15 @@ impl Daemon {
         priority: Option<u16>,
     ) -> anyhow::Result<()> {
         let mut daemon = Self::new(inbox, volume);
+        // A worker may have died between turning swap on and noting that.
+        let is_in_use = daemon.volume.has_opened()
+            || priority.is_some() && swapmeet_ublk_target::is_waiting(daemon.volume.id());
         let served = match daemon.volume.firm().is_some_and(Volume::is_ending) {
             true => Ok(()),
             false => match Front::start(site, &daemon.inbox.name, &daemon.volume, queues).await {
                 Ok(front) => daemon.serve(front, priority).await,
                 // Its pages are wanted by a device that is waiting.
-                Err(error) if daemon.volume.has_opened() => return Err(error),
+                Err(error) if is_in_use || daemon.volume.has_opened() => return Err(error),
                 Err(error) => Err(error),
             },
         };
@@ -114,7 +90,11 @@ impl Daemon {
 
     async fn finish(mut self) -> anyhow::Result<()> {
         let ended = self.end().await;
-        drop(self.inbox);
+        if ended.is_ok() {
+            self.inbox.close()
+        } else {
+            drop(self.inbox)
+        }
         for caller in self.detachers {
             let refusal = ended.as_ref().err().map(|error| Answer::Refused(error.to_string()));
             caller.answer(refusal.unwrap_or(Answer::Detached)).await;
@@ -126,18 +106,21 @@ impl Daemon {
     async fn serve(&mut self, mut front: Front, priority: Option<u16>) -> anyhow::Result<()> {
         self.device = front.location();
         let is_open = front.is_recovered() && self.volume.has_opened();
-        if let Err(error) = self.open(priority.filter(|_| !is_open)).await {
-            self.volume.abandon();
-            front.stop();
-            return front.removed().await.and(Err(error));
-        }
+        let stop = match self.open(priority.filter(|_| !is_open)).await {
+            Ok(stop) => stop,
+            Err(error) => {
+                self.volume.abandon();
+                front.stop();
+                return front.removed().await.and(Err(error));
+            }
+        };
         let device = PathBuf::from(&self.device);
         let elastic =
             self.volume.firm().filter(|volume| volume.areas().ranges().len() > 1).zip(priority);
         let mut growth =
             elastic.map(|(it, priority)| Growth::new(&device, priority, it.areas(), it.extent()));
         let mut growing = growth.as_mut().map(|growth| growth.run().boxed_local());
-        let mut vacating: Option<LocalBoxFuture<'_, _>> = None;
+        let mut vacating = stop.map(|stop| self.vacate(&front, &stop));
         let mut is_stopping = false;
         loop {
             tokio::select! {
@@ -160,24 +143,12 @@ impl Daemon {
         }
     }
 
-    async fn open(&mut self, priority: Option<u16>) -> anyhow::Result<()> {
+    /// Returns a request to stop that came too late to prevent swap. After an error, swap is off.
+    async fn open(&mut self, priority: Option<u16>) -> anyhow::Result<Option<Stop>> {
+        let mut stop = None;
         if let Some(priority) = priority {
-            let areas = self.volume.firm().map(Volume::areas).filter(|it| it.ranges().len() > 1);
-            let first = areas.map(|areas| Partition::of(&areas, 0));
-            let mut turning_on =
-                Box::pin(swap_area::turn_on(self.device.clone().into(), first, priority));
-            tokio::select! {
-                turned_on = &mut turning_on => turned_on?,
-                _ = self.hear() => {
-                    // The donors may have vanished, and swap must not come on afterwards.
-                    self.volume.abandon();
-                    let _ = turning_on.await;
-                    let _ = swap_area::vacate(self.device.clone().into()).await;
-                    bail!("interrupted before swap was on");
-                }
-            }
-        }
-        if self.volume.firm().is_some_and(|volume| !volume.has_opened()) {
+            stop = self.turn_swap_on(priority).await?;
+        } else if self.volume.firm().is_some_and(|volume| !volume.has_opened()) {
             self.settle().await?;
         }
         self.volume.firm().into_iter().for_each(Volume::note_opened);
@@ -185,7 +156,35 @@ impl Daemon {
         log::info!("serving {} as {}", self.inbox.name, self.device);
         // The parent passes it on, if it lives.
         let _ = output::print(&self.device);
-        Ok(())
+        Ok(stop)
+    }
+
+    /// The kernel may swap pages out before the helper has ended. So I/O is failed only while swap
+    /// is seen to be off, and otherwise a request to stop is left for `swapoff`.
+    async fn turn_swap_on(&mut self, priority: u16) -> anyhow::Result<Option<Stop>> {
+        let areas = self.volume.firm().map(Volume::areas).filter(|it| it.ranges().len() > 1);
+        let first = areas.map(|areas| Partition::of(&areas, 0));
+        let device = PathBuf::from(&self.device);
+        let mut turning_on = pin!(swap_area::turn_on(device.clone(), first, priority));
+        let mut stop = None;
+        let turned_on = loop {
+            tokio::select! {
+                turned_on = &mut turning_on => break turned_on,
+                heard = self.hear() => stop = Some(heard),
+                // The helper waits for ever if the donors have vanished.
+                () = sleep(SETTLE_POLL), if stop.is_some() => {
+                    if self.volume.status().state == State::Waiting && !swap_area::may_be_on(&device) {
+                        self.volume.abandon();
+                    }
+                }
+            }
+        };
+        match turned_on {
+            Err(error) if swap_area::may_be_on(&device) => log::warn!("swap is on, but: {error:#}"),
+            Err(_) if stop.is_some() => bail!("interrupted before swap was on"),
+            turned_on => turned_on?,
+        }
+        Ok(stop)
     }
 
     /// After a crash of the last writer's host, waits until the copies agree on every page.
@@ -239,7 +238,7 @@ impl Daemon {
     /// Only this process has a named volume's checksums, so it stays until a donor has them too.
     async fn end(&mut self) -> anyhow::Result<()> {
         let mut last_complaint = String::new();
-        while let Err(error) = self.volume.end().await {
+        while let Err(error) = self.try_to_end().await {
             if self.is_forced {
                 bail!(
                     "{} is no longer served, but stays attached until this is run again: {error}",
@@ -256,13 +255,39 @@ impl Daemon {
         Ok(())
     }
 
+    /// That can take long with silent donors. `detach --force` must get answers meanwhile, or it
+    /// would kill this worker.
+    async fn try_to_end(&mut self) -> Result<(), VolumeError> {
+        let mut askers = Vec::new();
+        let ended = {
+            let mut ending = pin!(self.volume.end());
+            loop {
+                tokio::select! {
+                    ended = &mut ending => break ended,
+                    Some((question, caller)) = self.inbox.next_question() => match question {
+                        Question::Status if self.is_forced => {
+                            let reason = format!("{} is being detached by force", self.inbox.name);
+                            tokio::spawn(caller.answer(Answer::Refused(reason)));
+                        }
+                        Question::Status => askers.push(caller),
+                        Question::Detach { force } => {
+                            self.is_forced |= force;
+                            self.detachers.push(caller);
+                        }
+                    }
+                }
+            }
+        };
+        for caller in askers.into_iter().filter(|_| ended.is_err()) {
+            tokio::spawn(caller.answer(self.report()));
+        }
+        ended
+    }
+
     /// Answers questions until somebody wants the volume to end. It may be cancelled.
     async fn hear(&mut self) -> Stop {
         loop {
-            let (question, caller) = tokio::select! {
-                () = self.inbox.signals.next() => return Stop::Signal,
-                Some(asked) = self.inbox.questions.recv() => asked,
-            };
+            let Some((question, caller)) = self.inbox.next().await else { return Stop::Signal };
             let Question::Detach { force } = question else {
                 tokio::spawn(caller.answer(self.report()));
                 continue;

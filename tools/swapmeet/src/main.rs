@@ -8,9 +8,13 @@ mod daemon;
 mod flags;
 mod front;
 mod growth;
+mod held_state;
+mod holder;
+mod inbox;
 mod metrics;
 mod output;
 mod parent;
+mod progress;
 mod run_dir;
 mod screen;
 mod served;
@@ -99,6 +103,9 @@ enum Command {
     },
     #[command(hide = true)]
     SwapArea(swap_area::Args),
+    /// Copy standard input to the log, for a worker whose parent has died
+    #[command(hide = true)]
+    RelayLog,
 }
 
 /// With the flags of the configuration file. A worker has those from its parent, since the file may
@@ -131,12 +138,10 @@ fn main() -> ExitCode {
         }
         Command::NameOf { device, run_dir } => status::name_of(&device, &run_dir),
         Command::SwapArea(args) => swap_area::run(&args),
+        Command::RelayLog => logging::relay().map_err(Into::into),
     };
     match outcome.as_ref().err().and_then(anyhow::Error::downcast_ref) {
-        Some(parent::Exit(code)) => {
-            log::logger().flush();
-            ExitCode::from(*code)
-        }
+        Some(parent::Exit(code)) => ExitCode::from(*code),
         None => logging::exit_code(outcome),
     }
 }

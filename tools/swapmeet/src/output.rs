@@ -39,11 +39,13 @@ pub(crate) fn unless_unread(written: io::Result<()>) -> anyhow::Result<()> {
     }
 }
 
-/// On standard error, if that is a terminal.
+/// In the log, if that is a terminal.
 pub(crate) fn progress(activity: &'static str, bytes: u64) -> ProgressBar {
     let style =
         ProgressStyle::with_template("{msg} {wide_bar} {binary_bytes} of {binary_total_bytes}");
-    ProgressBar::new(bytes).with_message(activity).with_style(style.expect("the template is sound"))
+    ProgressBar::with_draw_target(Some(bytes), crate::progress::target())
+        .with_message(activity)
+        .with_style(style.expect("the template is sound"))
 }
 
 /// Shows how far `work` has come with the slabs of `spec`, once it has taken a while.

@@ -2,12 +2,14 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{env, io};
 
 use anyhow::{Context, bail};
+use socket2::{Domain, SockAddr, Socket, Type};
 use swapmeet_protocol::Name;
 
 const SYSTEM_DIR: &str = "/run/swapmeet";
@@ -23,7 +25,8 @@ pub(crate) struct RunDir {
 /// The right to serve one name on this host.
 pub(crate) struct Claim {
     socket: PathBuf,
-    _lock: File,
+    lock_file: PathBuf,
+    lock: File,
 }
 
 impl RunDir {
@@ -46,27 +49,58 @@ impl RunDir {
         self.path().join(format!("{name}.state"))
     }
 
-    /// Takes `name`, and listens on its socket.
-    pub(crate) fn claim(&self, name: &Name) -> anyhow::Result<(Claim, UnixListener)> {
-        let dir = self.path();
-        let unusable = || format!("change --run-dir, because {dir:?} cannot be used");
-        DirBuilder::new().recursive(true).mode(0o700).create(&dir).with_context(unusable)?;
-        let lock = File::create(dir.join(format!("{name}.lock"))).with_context(unusable)?;
+    pub(crate) fn lock_file(&self, name: &Name) -> PathBuf {
+        self.path().join(format!("{name}.lock"))
+    }
+
+    /// Keeps others from taking `name` until the file is closed.
+    pub(crate) fn lock(&self, name: &Name) -> anyhow::Result<File> {
+        let unusable = || self.unusable();
+        DirBuilder::new().recursive(true).mode(0o700).create(self.path()).with_context(unusable)?;
+        let lock = File::create(self.lock_file(name)).with_context(unusable)?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => bail!(
                 "{name} is already served on this host, {}. Stop it with `swapmeet detach {name}`",
                 swapmeet_host::name()
             ),
-            locked => locked.with_context(unusable)?,
+            locked => locked.map(|()| lock).with_context(unusable),
         }
-        let claim = Claim { socket: dir.join(socket_name(name)), _lock: lock };
-        let _ = fs::remove_file(&claim.socket);
-        let listener = self.with_socket(name, UnixListener::bind).with_context(unusable)?;
-        Ok((claim, listener))
     }
 
-    pub(crate) fn connect(&self, name: &Name) -> io::Result<UnixStream> {
-        self.with_socket(name, UnixStream::connect)
+    /// Takes `name`, and listens on its socket.
+    pub(crate) fn claim(&self, name: &Name) -> anyhow::Result<(Claim, UnixListener)> {
+        let (lock, socket) = (self.lock(name)?, self.path().join(socket_name(name)));
+        let claim = Claim { socket, lock_file: self.lock_file(name), lock };
+        Ok((claim, self.listen(name)?))
+    }
+
+    /// Makes the socket of `name`, which the caller must have taken.
+    pub(crate) fn listen(&self, name: &Name) -> anyhow::Result<UnixListener> {
+        let _ = fs::remove_file(self.path().join(socket_name(name)));
+        self.with_socket(name, UnixListener::bind).with_context(|| self.unusable())
+    }
+
+    /// Connecting, and each read and write, fails with `WouldBlock` after `timeout`.
+    pub(crate) fn connect(&self, name: &Name, timeout: Duration) -> io::Result<UnixStream> {
+        let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+        socket.set_read_timeout(Some(timeout))?;
+        socket.set_write_timeout(Some(timeout))?;
+        self.with_socket(name, |path| socket.connect(&SockAddr::unix(path)?))?;
+        Ok(socket.into())
+    }
+
+    /// Puts an empty file in place of a state file that has been removed, so that commands still
+    /// list `name`. Returns whether it was missing.
+    pub(crate) fn add_placeholder(&self, name: &Name) -> bool {
+        File::options().write(true).create_new(true).mode(0o600).open(self.state_file(name)).is_ok()
+    }
+
+    pub(crate) fn has_placeholder(&self, name: &Name) -> bool {
+        fs::metadata(self.state_file(name)).is_ok_and(|file| file.len() == 0)
+    }
+
+    fn unusable(&self) -> String {
+        format!("change --run-dir, because {:?} cannot be used", self.path())
     }
 
     /// The names that have a state file, in order.
@@ -83,7 +117,11 @@ impl RunDir {
     }
 
     /// A socket's path may have only 107 bytes, so the directory goes by its descriptor.
-    fn with_socket<T>(&self, name: &Name, open: fn(String) -> io::Result<T>) -> io::Result<T> {
+    fn with_socket<T>(
+        &self,
+        name: &Name,
+        open: impl FnOnce(String) -> io::Result<T>,
+    ) -> io::Result<T> {
         let dir = File::open(self.path())?;
         open(format!("/proc/self/fd/{}/{}", dir.as_raw_fd(), socket_name(name)))
     }
@@ -93,8 +131,23 @@ fn socket_name(name: &Name) -> String {
     format!("{name}.sock")
 }
 
+impl Claim {
+    /// Whether its lock file is still in the run directory. If not, another may take the name.
+    pub(crate) fn is_valid(&self) -> bool {
+        let id = |file: fs::Metadata| (file.dev(), file.ino());
+        let found = fs::metadata(&self.lock_file).map(id);
+        found.is_ok_and(|found| self.lock.metadata().map(id).ok() == Some(found))
+    }
+
+    pub(crate) fn has_socket(&self) -> bool {
+        self.socket.exists()
+    }
+}
+
 impl Drop for Claim {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.socket);
+        if self.is_valid() {
+            let _ = fs::remove_file(&self.socket);
+        }
     }
 }

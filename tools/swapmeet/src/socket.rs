@@ -1,5 +1,6 @@
 //! How commands talk to a daemon: one line of JSON each way, over its socket in the run directory.
 
+use std::fmt;
 use std::io::{self, BufRead, Read, Write};
 use std::os::unix::net;
 use std::time::{Duration, Instant};
@@ -14,12 +15,15 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use crate::holder::Holder;
 use crate::run_dir::RunDir;
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const QUESTION_DEADLINE: Duration = Duration::from_secs(10);
 /// For a parent to replace a worker that has died.
 const RESTART_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a command waits before it looks whether the daemon is stopped.
+const SILENCE: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
 /// A daemon outlives upgrades of the command, so every question says which version it is in.
@@ -63,18 +67,38 @@ pub(crate) type Questions = mpsc::Receiver<(Question, Caller)>;
 /// A command that is waiting for its answer.
 pub(crate) struct Caller(UnixStream);
 
-/// Asks the daemon that serves `name`. Returns `None` if there is none.
+/// A volume whose daemon gives no answer. `swapmeet status --json` prints this in place of a report.
+#[derive(Debug, Serialize)]
+pub(crate) struct Unanswered {
+    pub(crate) name: Name,
+    pub(crate) state: DaemonState,
+    pub(crate) reason: String,
+    pub(crate) worker_pid: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum DaemonState {
+    Stopped,
+    Unresponsive,
+    Dead,
+}
+
+/// Asks the daemon that serves `name`. Returns `None` if there is none. `on_silence` is called
+/// again and again while no answer comes, and ends the wait by failing.
 pub(crate) fn ask(
     run_dir: &RunDir,
     name: &Name,
     question: Question,
-    deadline: Option<Duration>,
+    mut on_silence: impl FnMut() -> anyhow::Result<()>,
 ) -> anyhow::Result<Option<Answer>> {
-    let deadline_for_a_new_worker = Instant::now() + RESTART_PATIENCE;
+    let mut deadline_for_a_new_worker = None;
     loop {
-        match ask_once(run_dir, name, question, deadline)? {
+        match ask_once(run_dir, name, question, &mut on_silence)? {
             None if run_dir.state_file(name).exists()
-                && Instant::now() < deadline_for_a_new_worker =>
+                && Instant::now()
+                    < *deadline_for_a_new_worker
+                        .get_or_insert(Instant::now() + RESTART_PATIENCE) =>
             {
                 std::thread::sleep(PAUSE_AFTER_ERROR);
             }
@@ -83,15 +107,46 @@ pub(crate) fn ask(
     }
 }
 
-/// As [`ask`], for its status.
+/// As [`ask`], for its status. A daemon that is stopped, or silent for `patience`, is [`Unanswered`].
 pub(crate) fn report(
     run_dir: &RunDir,
     name: &Name,
-    deadline: Duration,
+    patience: Duration,
 ) -> anyhow::Result<Option<Report>> {
-    Ok(match ask(run_dir, name, Question::Status, Some(deadline))? {
+    let start = Instant::now();
+    let on_silence = || {
+        ensure_not_stopped(run_dir, name)?;
+        if start.elapsed() < patience {
+            return Ok(());
+        }
+        bail!(Unanswered {
+            name: name.clone(),
+            state: DaemonState::Unresponsive,
+            reason: format!(
+                "the daemon that serves {name} did not answer. See its log, or use `swapmeet \
+                 detach {name} --force`"
+            ),
+            worker_pid: Holder::of(&run_dir.lock_file(name)).map(|worker| worker.pid),
+        })
+    };
+    Ok(match ask(run_dir, name, Question::Status, on_silence)? {
         Some(Answer::Status(report)) => Some(*report),
         _ => None,
+    })
+}
+
+/// Fails with [`Unanswered`] if the worker that serves `name` is stopped.
+pub(crate) fn ensure_not_stopped(run_dir: &RunDir, name: &Name) -> anyhow::Result<()> {
+    let worker = Holder::of(&run_dir.lock_file(name)).filter(Holder::is_stopped);
+    let Some(Holder { pid, .. }) = worker else { return Ok(()) };
+    bail!(Unanswered {
+        name: name.clone(),
+        state: DaemonState::Stopped,
+        reason: format!(
+            "the worker that serves {name} is stopped, so its I/O waits. Resume it with `kill -CONT \
+             {pid}`, or use `swapmeet detach {name} --force`"
+        ),
+        worker_pid: Some(pid),
     })
 }
 
@@ -99,23 +154,36 @@ fn ask_once(
     run_dir: &RunDir,
     name: &Name,
     question: Question,
-    deadline: Option<Duration>,
+    on_silence: &mut impl FnMut() -> anyhow::Result<()>,
 ) -> anyhow::Result<Option<Answer>> {
-    use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound};
-    let mut stream = match run_dir.connect(name) {
-        Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => return Ok(None),
-        stream => stream.with_context(|| format!("use sudo, because {name} cannot be asked"))?,
+    use io::ErrorKind::{
+        BrokenPipe, ConnectionRefused, ConnectionReset, Interrupted, NotFound, WouldBlock,
     };
-    stream.set_read_timeout(deadline)?;
-    let mut line = String::new();
-    let read = (stream.write_all(&to_line(&Versioned::V1(question))))
-        .and_then(|()| io::BufReader::new(stream.take(MAX_LINE_BYTES)).read_line(&mut line));
-    match read.map_err(|error| error.kind()) {
-        Ok(0) | Err(BrokenPipe | ConnectionReset) => return Ok(None),
-        Err(_) => bail!("the daemon that serves {name} did not answer. See its log"),
-        Ok(_) => {}
+    let mut stream = loop {
+        match run_dir.connect(name, SILENCE) {
+            Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => return Ok(None),
+            // Questions that the daemon has not taken fill its backlog.
+            Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => on_silence()?,
+            stream => {
+                break stream
+                    .with_context(|| format!("use sudo, because {name} cannot be asked"))?;
+            }
+        }
+    };
+    let mut written = Some(stream.write_all(&to_line(&Versioned::V1(question))));
+    let (mut reader, mut line) = (io::BufReader::new(stream.take(MAX_LINE_BYTES)), Vec::new());
+    loop {
+        match written.take().unwrap_or(Ok(())).and_then(|()| reader.read_until(b'\n', &mut line)) {
+            Ok(_) if line.is_empty() => return Ok(None),
+            Ok(_) => break,
+            Err(error) => match error.kind() {
+                BrokenPipe | ConnectionReset => return Ok(None),
+                WouldBlock => on_silence()?,
+                _ => bail!("the daemon that serves {name} cannot be asked: {error}"),
+            },
+        }
     }
-    match serde_json::from_str(&line).context("the daemon is of another release")? {
+    match serde_json::from_slice(&line).context("the daemon is of another release")? {
         Answer::Refused(reason) => bail!(reason),
         answer => Ok(Some(answer)),
     }
@@ -123,10 +191,12 @@ fn ask_once(
 
 pub(crate) fn not_served(run_dir: &RunDir, name: &Name) -> anyhow::Error {
     if run_dir.state_file(name).exists() {
-        return anyhow!(
+        let reason = format!(
             "the daemon that served {name} has died. Run its command again to recover, or use \
              `swapmeet detach {name} --force`"
         );
+        let (name, state) = (name.clone(), DaemonState::Dead);
+        return Unanswered { name, state, reason, worker_pid: None }.into();
     }
     let advice = run_dir.advice().unwrap_or("`swapmeet status` lists those that are");
     anyhow!("no volume called {name} is served on this host. {advice}")
@@ -176,6 +246,24 @@ async fn hear(mut caller: Caller, questions: mpsc::Sender<(Question, Caller)>) {
 impl Caller {
     pub(crate) async fn answer(mut self, answer: Answer) {
         let _ = timeout(QUESTION_DEADLINE, self.0.write_all(&to_line(&answer))).await;
+    }
+}
+
+impl fmt::Display for Unanswered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.reason)
+    }
+}
+
+impl std::error::Error for Unanswered {}
+
+impl fmt::Display for DaemonState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Stopped => "stopped",
+            Self::Unresponsive => "unresponsive",
+            Self::Dead => "dead",
+        })
     }
 }
 

@@ -86,6 +86,11 @@ pub(crate) async fn usage(device: PathBuf, partitions: usize) -> anyhow::Result<
     spawn_blocking(used).await?
 }
 
+/// Whether the device or its first partition is swap, or that cannot be found out.
+pub(crate) fn may_be_on(device: &Path) -> bool {
+    [device.to_owned(), node(device, 1)].iter().any(|area| is_swap(area).unwrap_or(true))
+}
+
 async fn delegate(order: Order) -> anyhow::Result<()> {
     let mut child = Command::new("/proc/self/exe");
     child.arg("swap-area").arg(serde_json::to_string(&order)?);

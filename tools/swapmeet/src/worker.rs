@@ -12,9 +12,10 @@ use swapmeet_volume::{Access, Cache, Pool, Queue, Serving, Volume, VolumeError, 
 
 use crate::access;
 use crate::commands::control;
-use crate::daemon::{Daemon, Inbox};
+use crate::daemon::Daemon;
 use crate::flags::ServeFlags;
 use crate::front::Site;
+use crate::inbox::Inbox;
 use crate::metrics::Scraper;
 use crate::parent::{self, Briefing};
 use crate::served::Served;
@@ -46,21 +47,28 @@ impl Job<'_> {
         &self,
         start: impl AsyncFnOnce(&mut Inbox, Access, Serving) -> anyhow::Result<(Served, Vec<Queue>)>,
     ) -> anyhow::Result<()> {
+        parent::capture_stderr()?;
         let briefing = Briefing::receive()?;
         let max_queues = if self.nbd_socket.is_some() { MAX_QUEUES } else { ublk::max_queues() };
-        let serving =
+        let mut serving =
             self.serve.serving(self.name, if self.kind == Kind::Cache { 1 } else { max_queues })?;
         let hardened = self.harden(&serving)?;
         control(async {
             let Some(briefing) = briefing else { return self.supervise(&hardened).await };
             // The kernel has named it after /proc/self/exe.
             let _ = rustix::thread::set_name(c"swapmeet");
-            let mut inbox = Inbox::open(&self.serve.run_dir, self.name)?;
+            let mut inbox = match &briefing.removed_state {
+                None => Inbox::open(&self.serve.run_dir, self.name)?,
+                Some(path) => {
+                    serving.state_file = Some(path.clone());
+                    Inbox::unclaimed(&self.serve.run_dir, self.name)?
+                }
+            };
             let site = match hardened {
                 Hardened::ForUblk(prepared) => Site::Ublk(prepared),
                 Hardened::ForNbd(path, _) => Site::Nbd(nbd::Socket::bind(path)?),
             };
-            self.spare_a_waiting_device()?;
+            self.spare_a_waiting_device(&serving)?;
             let recovered = match self.kind {
                 Kind::Swap | Kind::Named => self.recover(&briefing, &serving).await?,
                 Kind::Cache => None,
@@ -91,7 +99,6 @@ impl Job<'_> {
             // Workers inherit this, and need it from their first moment.
             _ => harden::reach_into_reserve(),
         }
-        let state_file = self.serve.run_dir.state_file(self.name);
         let access = match self.kind {
             Kind::Swap | Kind::Named => access::required(self.pool)?,
             Kind::Cache => access::optional(self.pool)?,
@@ -101,13 +108,13 @@ impl Job<'_> {
         local.into_iter().for_each(numa::settle_near);
         let scraper = Scraper::new(self.serve.run_dir.clone(), self.name.clone());
         self.serve.metrics.serve(async move || scraper.page().await)?;
-        parent::supervise(access, &state_file).await
+        parent::supervise(access, &self.serve.run_dir, self.name).await
     }
 
     /// An export would take over the state of a dead daemon's block device, and leave that waiting.
-    fn spare_a_waiting_device(&self) -> anyhow::Result<()> {
-        let state_file = self.nbd_socket.map(|_| self.serve.run_dir.state_file(self.name));
-        let left = state_file.and_then(|path| left_behind(&path).ok()?);
+    fn spare_a_waiting_device(&self, serving: &Serving) -> anyhow::Result<()> {
+        let state_file = self.nbd_socket.and(serving.state_file.as_deref());
+        let left = state_file.and_then(|path| left_behind(path).ok()?);
         let is_waiting = left.is_some_and(|record| ublk::is_waiting(record.volume));
         ensure!(!is_waiting, VolumeError::Uncleared(self.name.clone()));
         Ok(())

@@ -22,6 +22,7 @@ use swapmeet_host::Words;
 use super::slab::SLAB_WORDS;
 use crate::Geometry;
 use crate::geometry::index;
+use crate::steward::{Ending, Notes};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"swapstat");
 const VERSION: u64 = 1;
@@ -82,10 +83,14 @@ impl StateFile {
 
     /// `None` if there is no file at `path`, or its maker died before it had any notes.
     pub fn open(path: &Path) -> io::Result<Option<Self>> {
-        let file = match File::options().read(true).write(true).open(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            file => file?,
-        };
+        match File::options().read(true).write(true).open(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            file => Self::from_file(&file?),
+        }
+    }
+
+    /// As [`Self::open`], for a file that is open for reading and writing.
+    pub fn from_file(file: &File) -> io::Result<Option<Self>> {
         let mut header = [[0; 8]; HEADER_WORDS];
         file.read_at(header.as_flattened_mut(), 0)?;
         let header = header.map(u64::from_ne_bytes);
@@ -104,7 +109,7 @@ impl StateFile {
         let bytes = file.metadata()?.len();
         let shape = shape.filter(|shape| shape.seats <= MAX_SEATS && shape.bytes() == bytes);
         let shape = shape.ok_or_else(|| io::Error::other("it is damaged, or not a state file"))?;
-        Ok(Some(Self { words: Arc::new(Words::map(&file, shape.wide_words())?), shape }))
+        Ok(Some(Self { words: Arc::new(Words::map(file, shape.wide_words())?), shape }))
     }
 
     /// Replaces the notes, so that a crash at any point leaves either the old or the new.
@@ -158,6 +163,13 @@ impl StateFile {
         let words = self.shape.notes_words();
         let area = &self.words.wide()[HEADER_WORDS + (number - 1) * words..][..words];
         (&area[0], &area[1..])
+    }
+}
+
+impl Notes {
+    /// Whether the volume has begun to end.
+    pub fn is_ending(&self) -> bool {
+        self.ending != Ending::NotBegun
     }
 }
 

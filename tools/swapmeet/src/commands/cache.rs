@@ -53,14 +53,17 @@ pub(crate) fn run(
 ) -> anyhow::Result<()> {
     let job =
         Job { name, kind: Kind::Cache, priority: None, nbd_socket: nbd.as_deref(), pool, serve };
-    job.run(async |_, access, serving| {
+    job.run(async |_, access, mut serving| {
         let origin = Origin::open(path)?;
         let size_bytes = origin.size_bytes;
         ensure!(
             nbd.is_some() || size_bytes.is_multiple_of(origin.block_bytes.into()),
             "{path:?} ends in the middle of a sector, so it cannot be a block device. Use --nbd"
         );
-        let id = match left_behind(&serve.run_dir.state_file(name))? {
+        let left = serving.state_file.as_deref().map(left_behind).transpose()?.flatten();
+        // A file that only the parent has cannot be made anew, and need not be.
+        serving.state_file.take_if(|path| *path != serve.run_dir.state_file(name));
+        let id = match left {
             Some(left) if left.kind == Kind::Cache && origin.is_behind(left.volume) => left.volume,
             Some(left) if left.kind != Kind::Cache || ublk::is_waiting(left.volume) => {
                 return Err(VolumeError::Uncleared(name.clone()).into());

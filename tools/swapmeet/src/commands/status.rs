@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use swapmeet_protocol::{Bytes, Name};
-use swapmeet_volume::{CacheStatus, DonorStatus};
+use swapmeet_volume::{CacheStatus, DonorStatus, left_behind};
 
 use crate::output;
 use crate::run_dir::RunDir;
-use crate::socket::{self, Report};
+use crate::socket::{self, Report, Unanswered};
 
 /// A host that is swapping hard is slow to run anything.
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -28,31 +28,72 @@ pub(crate) struct Args {
     run_dir: RunDir,
 }
 
-pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
-    let reports = match &args.name {
-        Some(name) => {
-            vec![
-                socket::report(&args.run_dir, name, DEADLINE)?
-                    .ok_or_else(|| socket::not_served(&args.run_dir, name))?,
-            ]
-        }
-        None => {
-            ask_all(&args.run_dir, |warning| drop(writeln!(io::stderr(), "warning: {warning}")))?
-        }
-    };
-    let text = match (args.json, &args.name) {
-        (true, Some(_)) => serde_json::to_string_pretty(&reports[0])?,
-        (true, None) => serde_json::to_string_pretty(&reports)?,
-        (false, _) if reports.is_empty() => none_served(&args.run_dir),
-        (false, _) => table(&reports),
-    };
-    output::print(&text)
+/// An element of the JSON.
+#[derive(serde::Serialize)]
+#[serde(untagged)]
+enum Entry<'a> {
+    Answered(&'a Report),
+    Unanswered(&'a Unanswered),
 }
 
-/// Prints the name of the volume that `device` is.
+/// Fails, after it has shown every volume, if any daemon gives no answer.
+pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
+    if let Some(name) = &args.name {
+        return show_one(args, name);
+    }
+    let (mut unanswered, mut has_warned) = (Vec::new(), false);
+    let reports = ask_all(&args.run_dir, |error| match error.downcast::<Unanswered>() {
+        Ok(daemon) => unanswered.push(daemon),
+        Err(warning) => {
+            has_warned = true;
+            let _ = writeln!(io::stderr(), "warning: {warning}");
+        }
+    })?;
+    if args.json {
+        let entries = reports.iter().map(Entry::Answered);
+        let entries = Vec::from_iter(entries.chain(unanswered.iter().map(Entry::Unanswered)));
+        output::print(&serde_json::to_string_pretty(&entries)?)?;
+    } else if !reports.is_empty() || !unanswered.is_empty() {
+        output::print(&table(&reports, &unanswered))?;
+    } else if !has_warned {
+        output::print(&none_served(&args.run_dir))?;
+    }
+    if !unanswered.is_empty() {
+        bail!(Vec::from_iter(unanswered.iter().map(Unanswered::to_string)).join("; "));
+    }
+    Ok(())
+}
+
+fn show_one(Args { json, run_dir, .. }: &Args, name: &Name) -> anyhow::Result<()> {
+    let report = socket::report(run_dir, name, DEADLINE)
+        .and_then(|report| report.ok_or_else(|| socket::not_served(run_dir, name)));
+    match report {
+        Ok(report) if *json => output::print(&serde_json::to_string_pretty(&report)?),
+        Ok(report) => output::print(&table(&[report], &[])),
+        Err(error) => {
+            if let Some(unanswered) = error.downcast_ref::<Unanswered>().filter(|_| *json) {
+                output::print(&serde_json::to_string_pretty(unanswered)?)?;
+            }
+            Err(error)
+        }
+    }
+}
+
+/// Prints the name of the volume that `device` is. The device's label and the state files show
+/// that without a worker. Only a worker knows it if its state file has been removed.
 pub(crate) fn name_of(device: &str, run_dir: &RunDir) -> anyhow::Result<()> {
-    let report = ask_all(run_dir, drop)?.into_iter().find(|report| report.device == device);
-    output::print(report.with_context(|| format!("{device:?} is no volume"))?.name.as_str())
+    let is_behind = |name: &Name| {
+        let record = left_behind(&run_dir.state_file(name)).ok().flatten();
+        let path = record.and_then(|record| swapmeet_ublk_target::path_of(record.volume));
+        path.is_some_and(|path| path == device)
+    };
+    let name = match run_dir.names().unwrap_or_default().into_iter().find(is_behind) {
+        Some(name) => Some(name),
+        None => {
+            ask_all(run_dir, drop)?.into_iter().find(|it| it.device == device).map(|it| it.name)
+        }
+    };
+    output::print(name.with_context(|| format!("{device:?} is no volume"))?.as_str())
 }
 
 /// `warn` is told of the daemons that do not answer.
@@ -79,7 +120,7 @@ pub(crate) fn health(Report { name, status, .. }: &Report) -> Option<String> {
     status.reason.as_ref().map(|reason| format!("\n{name} is {}: {reason}.", status.state))
 }
 
-fn table(reports: &[Report]) -> String {
+fn table(reports: &[Report], unanswered: &[Unanswered]) -> String {
     let header = ["NAME", "KIND", "STATE", "DEVICE", "SIZE", "WRITTEN", "COPIES", "DONORS"];
     let row = |Report { name, kind, device, status, .. }: &Report| {
         [
@@ -93,7 +134,11 @@ fn table(reports: &[Report]) -> String {
             status.donors.iter().map(describe).collect::<Vec<_>>().join(", "),
         ]
     };
-    output::table(header, reports.iter().map(row)) + &String::from_iter(reports.iter().map(notes))
+    let unanswered = unanswered.iter().map(|Unanswered { name, state, .. }| {
+        [name.as_str(), "-", &state.to_string(), "-", "-", "-", "-", "-"].map(str::to_owned)
+    });
+    output::table(header, reports.iter().map(row).chain(unanswered))
+        + &String::from_iter(reports.iter().map(notes))
 }
 
 /// Why the volume is not healthy, and why it does not use RDMA.

@@ -36,7 +36,7 @@ pub(crate) struct Args {
 /// The volumes served here, at one moment.
 struct Sample {
     reports: anyhow::Result<Vec<Report>>,
-    /// About the daemons that are dead.
+    /// About the daemons that give no answer.
     warnings: Vec<String>,
     time: Instant,
 }
@@ -103,7 +103,9 @@ impl Sample {
         ];
         let volumes = match &self.reports {
             Err(error) => format!("The volumes cannot be shown: {error:#}."),
-            Ok(reports) if reports.is_empty() => status::none_served(run_dir),
+            Ok(reports) if reports.is_empty() && self.warnings.is_empty() => {
+                status::none_served(run_dir)
+            }
             Ok(all) => {
                 output::table(header, all.iter().map(row))
                     + &String::from_iter(all.iter().filter_map(status::health))
