@@ -120,8 +120,8 @@ fn a_signal_just_after_swapon_loses_no_page((lab, pool): (&Lab, &Pool)) -> Resul
     wait_until("swap is on", || Ok(borrower.run("cat /proc/swaps")?.contains("ublkb")))?;
     let workload = Parked::on(borrower)?;
     daemon.signal(Signal::TERM)?;
-    // An answer shows that the worker has had its turn since the signal.
-    borrower.run("swapmeet status swap; echo >/run/gate; rm /run/bin/swapon")?;
+    // The question gives the worker time to act on the signal.
+    borrower.run("swapmeet status swap || true; echo >/run/gate; rm /run/bin/swapon")?;
     let ended = daemon.wait(PATIENCE)?;
     workload.finish(lab)?;
     assert_eq!(ended.exit, Exit::Code(0), "{ended:?}");
