@@ -24,7 +24,13 @@ impl Address {
         &self.host
     }
 
-    /// Looks the host up. This blocks, so daemons do it before they serve anything.
+    /// Whether it needs no lookup.
+    pub(crate) fn is_numeric(&self) -> bool {
+        self.host.parse::<IpAddr>().is_ok()
+    }
+
+    /// Looks the host up. This blocks, so a daemon that is serving leaves it to a
+    /// [`Resolver`](crate::Resolver).
     pub fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         Ok((self.host.as_str(), self.port).to_socket_addrs()?.collect())
     }

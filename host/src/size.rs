@@ -1,5 +1,8 @@
 //! Sizes as people type them.
 
+use swapmeet_protocol::Bytes;
+use swapmeet_protocol::limits::SLAB_BYTES;
+
 use crate::memory;
 
 /// Text that is not a size.
@@ -10,6 +13,18 @@ pub struct BadSize;
 /// Reads `16G`, `16 GiB`, `1.5t` or `25%` as a number of bytes. Every unit is binary.
 pub fn parse_size(text: &str) -> Result<u64, BadSize> {
     parse_with(text, || memory::total_bytes().ok())
+}
+
+/// Says how a donor's limit was read if not one slab fits in it, which suggests a missing unit.
+/// `what` names the flag or the argument.
+pub fn warn_of_a_tiny_limit(what: &str, bytes: u64) {
+    if (1..*SLAB_BYTES.start()).contains(&bytes) {
+        log::warn!(
+            "{what} was read as {}, which is less than a slab, so nothing can be lent. A number \
+             without a unit is bytes: write {bytes}M for mebibytes",
+            Bytes(bytes)
+        );
+    }
 }
 
 fn parse_with(text: &str, ram_bytes: impl FnOnce() -> Option<u64>) -> Result<u64, BadSize> {

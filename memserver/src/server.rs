@@ -69,6 +69,6 @@ async fn serve(
     loop {
         let request = channel.receive().await?;
         let reply = donor.answer(session, request).await.unwrap_or_else(Reply::Refused);
-        channel.send(&reply).await?;
+        channel.send(&reply.for_version(channel.version())).await?;
     }
 }

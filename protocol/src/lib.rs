@@ -13,17 +13,19 @@ mod price;
 mod record;
 mod session;
 mod size;
+mod version;
 
 pub use channel::{Caller, Channel, ChannelError, Pass};
 pub use datagram::Seal;
 pub use ids::{Incarnation, Token, VolumeId};
 pub use key::{BadKey, Key};
 pub use message::{
-    Account, DonorInfo, Duty, Identity, Listing, Member, RdmaPort, Refusal, Region, Remark, Reply,
-    Request, Ticket,
+    Account, DonorInfo, Duty, Identity, Inspection, Listing, Member, RdmaPort, Refusal, Region,
+    Remark, Reply, Request, Ticket,
 };
 pub use name::{BadName, Name};
 pub use price::{Advert, Demand, Price};
 pub use record::{Host, Kind, Layout, Record, Serial, SlabCopy};
 pub use session::{Answer, DonorError, Exchange, Line, Route, Session};
 pub use size::Bytes;
+pub use version::Version;

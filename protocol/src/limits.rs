@@ -3,9 +3,6 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-/// The version of the wire protocol that this build speaks.
-pub const PROTOCOL_VERSION: u16 = 1;
-
 /// Where a memserver listens unless told otherwise.
 pub const DEFAULT_PORT: u16 = 7464;
 

@@ -7,7 +7,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{MAX_COPIES_IN_A_MOVE, MAX_MEMBERS, MAX_SLABS};
-use crate::{Identity, Incarnation, Name, Region, VolumeId};
+use crate::{Identity, Incarnation, Name, Region, Version, VolumeId};
+
+/// In [`Record::vacant`], this names no slab, and says that some pages are lost. Their copies hold
+/// a marker, which a program of version 1 could take for data. Such a program refuses to attach a
+/// volume whose record names a slab that does not exist, but as a donor it keeps the record whole.
+const LOST_PAGES: u16 = u16::MAX;
 
 /// What a volume is, where its copies are, and who may write to it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,7 +46,8 @@ pub struct Record {
     pub donors: Vec<Identity>,
     /// The copies of each slab.
     pub slabs: Vec<Vec<SlabCopy>>,
-    /// The slabs that it does not offer now, and that so need no copies.
+    /// The slabs that it does not offer now, and that so need no copies, in order. Read it through
+    /// [`Self::vacant_slabs`] and [`Self::has_lost_pages`].
     pub vacant: Vec<u16>,
 }
 
@@ -58,7 +64,7 @@ pub enum Kind {
 }
 
 /// How slabs hold a volume's pages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Layout {
     /// Every copy of a slab holds all its pages, as they are.
     Mirrored {
@@ -66,6 +72,18 @@ pub enum Layout {
         slab_bytes: u64,
         /// How many copies each should have.
         copies: u8,
+    },
+    /// Any later layout. Version 2.
+    ///
+    /// The rest of the record tells a donor what to keep and whom to fence, and tells a command
+    /// whether the volume is whole. So both can do their part without reading `data`.
+    Extended {
+        /// The size of its largest slabs.
+        slab_bytes: u64,
+        /// How many copies the record lists of each slab while the volume is healthy.
+        copies: u8,
+        /// Whatever else its writer needs, with a version of its own. Donors keep it as it is.
+        data: Vec<u8>,
     },
 }
 
@@ -125,7 +143,49 @@ impl Host {
     }
 }
 
+impl Layout {
+    /// The size of its largest slabs.
+    pub fn slab_bytes(&self) -> u64 {
+        let (Self::Mirrored { slab_bytes, .. } | Self::Extended { slab_bytes, .. }) = *self;
+        slab_bytes
+    }
+
+    /// How many copies each slab should have.
+    pub fn copies(&self) -> u8 {
+        let (Self::Mirrored { copies, .. } | Self::Extended { copies, .. }) = *self;
+        copies
+    }
+
+    /// What a program of version 1 is shown in place of a layout that it cannot decode. It can list
+    /// and delete such a volume, and refuses to attach it, because no real slab has an odd size.
+    pub(crate) fn stand_in(&self) -> Self {
+        Self::Mirrored { slab_bytes: self.slab_bytes() | 1, copies: self.copies() }
+    }
+}
+
 impl Record {
+    /// The oldest version in which it can be sent.
+    pub fn version(&self) -> Version {
+        match self.layout {
+            Layout::Mirrored { .. } => Version::FIRST,
+            Layout::Extended { .. } => Version(2),
+        }
+    }
+
+    /// The slabs that it does not offer now.
+    pub fn vacant_slabs(&self) -> impl Iterator<Item = u16> {
+        self.vacant.iter().copied().filter(|&slab| slab != LOST_PAGES)
+    }
+
+    /// Whether reading some of its pages fails until they are written again.
+    pub fn has_lost_pages(&self) -> bool {
+        self.vacant.contains(&LOST_PAGES)
+    }
+
+    /// The value of [`Self::vacant`] for a volume with these vacant `slabs`.
+    pub fn vacant_list(slabs: impl IntoIterator<Item = u16>, has_lost_pages: bool) -> Vec<u16> {
+        slabs.into_iter().chain(has_lost_pages.then_some(LOST_PAGES)).collect()
+    }
     /// Whether it is within the limits, and every donor that it names is one that it lists.
     pub fn is_sound(&self) -> bool {
         let is_listed = |donor: u16| usize::from(donor) < self.donors.len();

@@ -9,8 +9,8 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    Account, Channel, ChannelError, DonorInfo, Key, Listing, Member, Record, Refusal, Region,
-    Reply, Request, Serial, Ticket, VolumeId,
+    Account, Channel, ChannelError, DonorInfo, Inspection, Key, Listing, Member, Name, Record,
+    Refusal, Region, Reply, Request, Serial, Ticket, Version, VolumeId,
 };
 
 /// For a donor to show that it is there.
@@ -21,11 +21,14 @@ const SLOW_DEADLINE: Duration = Duration::from_secs(60);
 const RIVAL_PATIENCE: Duration = Duration::from_secs(7);
 const RIVAL_POLL: Duration = Duration::from_millis(20);
 
-/// A control channel to a donor. After any error but a refusal, it is of no further use.
+/// A control channel to a donor. After [`DonorError::Silent`] or [`DonorError::Channel`], it is
+/// of no further use.
 pub struct Session {
     line: Option<Box<dyn Line>>,
     /// The way that it took.
     pub route: Route,
+    /// The newest version that both ends speak.
+    pub version: Version,
     /// What the donor said of itself when it began.
     pub donor: DonorInfo,
 }
@@ -34,6 +37,11 @@ pub struct Session {
 pub trait Line: Send + Sync {
     /// Sends `request`, and waits for its reply.
     fn exchange(&mut self, request: Request) -> Exchange<'_>;
+
+    /// The newest version that both ends speak, once a reply has come.
+    fn version(&self) -> Version {
+        Version::NEWEST
+    }
 }
 
 /// A reply that is on its way.
@@ -60,6 +68,16 @@ pub enum DonorError {
     /// It said no.
     #[error(transparent)]
     Refused(#[from] Refusal),
+    /// The request was not sent, because the donor could not have understood it.
+    #[error(
+        "this needs protocol version {needed}, and the memserver of {donor} is older. Upgrade it"
+    )]
+    TooOld {
+        /// Which donor.
+        donor: Name,
+        /// The oldest version that would do.
+        needed: Version,
+    },
 }
 
 /// What a kind of [`Reply`] carries.
@@ -88,7 +106,8 @@ impl Session {
     pub async fn over(mut line: Box<dyn Line>, route: Route) -> Result<Self, DonorError> {
         let reply = timeout(PROMPT_DEADLINE, line.exchange(Request::Describe)).await;
         let donor = DonorInfo::from_reply(reply.map_err(|_| DonorError::Silent)??);
-        Ok(Self { line: Some(line), route, donor: donor.ok_or(ChannelError::Malformed)? })
+        let (version, donor) = (line.version(), donor.ok_or(ChannelError::Malformed)?);
+        Ok(Self { line: Some(line), route, version, donor })
     }
 
     /// Makes a request whose only answer is that it is done.
@@ -111,6 +130,10 @@ impl Session {
 
     /// Makes a request.
     pub async fn ask<T: Answer>(&mut self, request: Request) -> Result<T, DonorError> {
+        if request.version() > self.version {
+            let donor = self.donor.identity.name.clone();
+            return Err(DonorError::TooOld { donor, needed: request.version() });
+        }
         let deadline = match request {
             Request::Grant { .. }
             | Request::Store(_)
@@ -121,6 +144,7 @@ impl Session {
             Request::Meet(_)
             | Request::Deleted(_)
             | Request::List
+            | Request::Inspect
             | Request::Connect { .. }
             | Request::Trade { .. }
             | Request::Renew { .. } => PROMPT_DEADLINE,
@@ -144,6 +168,10 @@ impl Line for Channel<TcpStream> {
             self.send(&request).await?;
             self.receive().await
         })
+    }
+
+    fn version(&self) -> Version {
+        Channel::version(self)
     }
 }
 
@@ -188,6 +216,7 @@ answers! {
     DonorInfo: Reply::Donor(donor) => donor,
     Vec<Member>: Reply::Members(members) => members,
     Vec<Listing>: Reply::Volumes(volumes) => volumes,
+    Vec<Inspection>: Reply::Inspections(inspections) => inspections,
     Record: Reply::Record(record) if record.is_sound() => record,
     Account: Reply::Account(it) if it.record.is_sound() && Serial::first(it.claim).is_sound() => it,
     Vec<VolumeId>: Reply::Deleted(volumes) => volumes,

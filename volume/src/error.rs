@@ -122,7 +122,7 @@ pub enum VolumeError {
     /// Its creator or a donor died before it was first attached.
     #[error("{0} lacks some slabs, and was never written. Delete it, and create it again")]
     Unfinished(Name),
-    /// Its record breaks this release's limits.
+    /// Its record has a later layout, or breaks this release's limits.
     #[error("the record of {0} makes no sense to this release. Use the one that made it")]
     BadRecord(Name),
     /// No donor has that name or address.

@@ -59,12 +59,12 @@ impl Geometry {
         Ok(Self { pages: bytes / page_bytes, slab_pages: slab_bytes / page_bytes, copies })
     }
 
-    /// `None` if the record breaks a limit, or has the wrong number of slabs.
+    /// `None` if the record has another layout, breaks a limit, or has the wrong number of slabs.
     pub(crate) fn of(record: &Record) -> Option<Self> {
-        let Layout::Mirrored { slab_bytes, copies } = record.layout;
+        let Layout::Mirrored { slab_bytes, copies } = record.layout else { return None };
         let geometry = Self::new(record.size_bytes, Some(slab_bytes), copies).ok()?;
         (record.slabs.len() == geometry.slabs()
-            && record.vacant.iter().all(|&it| usize::from(it) < record.slabs.len()))
+            && record.vacant_slabs().all(|it| usize::from(it) < record.slabs.len()))
         .then_some(geometry)
     }
 

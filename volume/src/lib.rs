@@ -14,6 +14,7 @@ mod control;
 mod engine;
 mod error;
 mod geometry;
+mod health;
 mod lines;
 mod map;
 mod pool;
@@ -29,8 +30,8 @@ pub use error::VolumeError;
 pub use geometry::{Geometry, GeometryError};
 pub use map::StateFile;
 pub use pool::{
-    Access, DonorState, Grants, Locked, Outlook, Pool, PoolDonor, PoolStatus, PoolVolume, Seed,
-    Spec, Stake, Takeover, Terms,
+    Access, Blocker, DonorState, Grants, Locked, Outlook, Pool, PoolDonor, PoolStatus, PoolVolume,
+    Seed, Spec, Stake, Takeover, Terms,
 };
 pub use queue::{Queue, Shape, Traffic};
 pub use status::{CacheStatus, DonorStatus, State, Status};
@@ -40,6 +41,7 @@ pub use swapmeet_transport::Tag;
 /// The state machines that a [`Volume`] drives, for a simulator to drive instead. Not stable.
 pub mod machines {
     pub use crate::cache::{CacheSteward, Desk, Entry, Index, Job, Parts, Supplier, Work};
+    pub use crate::health::Health;
     pub use crate::lines::{Broken, Lines, QueueSpec};
     pub use crate::map::{Copies, CopySet, DonorIndex, Location, Map, Slab, Tenure};
     pub use crate::repair::Repairer;

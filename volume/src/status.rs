@@ -1,18 +1,18 @@
-//! A volume's health, worked out from its map and its donors' reach.
+//! What a volume reports of itself, and logs as it changes.
 
 use std::fmt;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use swapmeet_protocol::{Bytes, Name};
+use swapmeet_protocol::Name;
 use tokio::time::sleep;
 
 use crate::Traffic;
 use crate::control::Shared;
-use crate::geometry::to_bytes;
-use crate::map::{CopySet, DonorIndex, Map, Tenure};
-use crate::steward::{Obstacle, Steward};
+use crate::health::Health;
+use crate::map::{CopySet, DonorIndex};
+use crate::steward::Steward;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -35,7 +35,7 @@ pub struct Status {
     pub written_bytes: u64,
     /// What is left to copy.
     pub repair_bytes: u64,
-    /// What was written to slabs that have no copy left.
+    /// What was lost with its last copy, and has not been written or discarded since.
     pub lost_bytes: u64,
     /// How often a copy of a page has failed its checksum.
     pub checksum_errors: u64,
@@ -67,7 +67,7 @@ pub struct CacheStatus {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
-    /// Every slab has all its copies.
+    /// Every slab has all its copies, and could go on with any one of them.
     Healthy,
     /// Some slab has fewer.
     Degraded,
@@ -105,57 +105,16 @@ impl Status {
             shared.describe(seat, donor, held_bytes[seat.0], map.reach(seat).is_whole())
         };
         let donors =
-            steward.donors().filter(|&(_, _, is_listed)| is_listed).map(describe).collect();
-        Self::new(
-            map,
-            donors,
-            shared.traffic(),
-            steward.shortfall_bytes(),
-            steward.obstacle(Instant::now()),
-        )
-    }
-
-    /// No donor has room for `shortfall_bytes` of it.
-    fn new(
-        map: &Map,
-        donors: Vec<DonorStatus>,
-        [reads, writes]: [Traffic; 2],
-        shortfall_bytes: u64,
-        obstacle: Option<Obstacle>,
-    ) -> Self {
-        let copies = map.geometry.copies();
-        let (mut state, mut written_bytes, mut repair_bytes, mut lost_bytes) =
-            (State::Healthy, 0, 0, 0);
-        let (mut is_held_up, mut size_bytes) = (false, 0);
-        for (number, slab) in
-            map.slabs().enumerate().filter(|it| it.1.copies().tenure == Tenure::Offered)
-        {
-            size_bytes += map.geometry.bytes_of(number);
-            let (held, written) = (slab.copies(), to_bytes(slab.written_pages()));
-            let usable = map.usable(&held).len();
-            state = state.max(State::of_slab(held.current.len(), usable, copies));
-            written_bytes += written;
-            if held.current.is_empty() {
-                lost_bytes += written;
-            } else {
-                is_held_up |= map.awaits_record(slab, &held);
-                repair_bytes +=
-                    written * u64::from(copies).saturating_sub(usable).max(held.rebuilding.len());
-            }
-        }
-        let (state, reason) = match obstacle {
-            Some(it @ Obstacle::Deposed(_)) => (State::Failed, Some(it.to_string())),
-            Some(it) if is_held_up && state < State::Waiting => {
-                (State::Waiting, Some(it.to_string()))
-            }
-            _ => (state, reason(state, lost_bytes, shortfall_bytes, &donors)),
-        };
+            Vec::from_iter(steward.donors().filter(|&(_, _, is_listed)| is_listed).map(describe));
+        let Health { state, reason, size_bytes, written_bytes, repair_bytes, lost_bytes } =
+            Health::of(&steward, Instant::now());
+        let [reads, writes] = shared.traffic();
         Self {
             state,
             reason,
             size_bytes,
             max_bytes: map.geometry.bytes(),
-            copies,
+            copies: map.geometry.copies(),
             held_bytes: donors.iter().map(|donor| donor.held_bytes).sum(),
             written_bytes,
             repair_bytes,
@@ -169,58 +128,39 @@ impl Status {
     }
 }
 
-fn reason(
-    state: State,
-    lost_bytes: u64,
-    shortfall_bytes: u64,
-    donors: &[DonorStatus],
-) -> Option<String> {
-    let away =
-        donors.iter().filter(|it| !it.reachable && it.held_bytes > 0).map(|it| it.name.as_str());
-    let away = Vec::from_iter(away).join(", ");
-    let cause = if away.is_empty() {
-        "some slabs lack a copy".into()
-    } else {
-        format!("cannot reach {away}")
-    };
-    Some(match state {
-        State::Healthy => return None,
-        State::Failed => format!("some slabs have no copy left, and {} is lost", Bytes(lost_bytes)),
-        State::Waiting => cause,
-        _ if shortfall_bytes > 0 => {
-            format!("{cause}, and the pool lacks {} for repair", Bytes(shortfall_bytes))
-        }
-        _ => format!("{cause}, and repair is under way"),
-    })
-}
-
 /// Queues cannot log, so this says what has happened to them.
 pub(crate) async fn log_changes(shared: Rc<Shared<Steward>>) {
-    let (mut last, mut last_errors) = ((State::Healthy, false), 0);
+    let (mut last, mut last_waiting, mut last_errors) = ((State::Healthy, false), String::new(), 0);
     loop {
         sleep(LOG_INTERVAL).await;
-        let Status { state, reason, checksum_errors, .. } = Status::of(&shared);
-        let is_short = shared.steward.borrow().shortfall_bytes() > 0;
+        let steward = shared.steward.borrow();
+        let Health { state, reason, .. } = Health::of(&steward, Instant::now());
+        let lacks_room = state == State::Degraded && steward.shortfall_bytes() > 0;
         match reason {
-            _ if (state, is_short) == last => {}
+            _ if (state, lacks_room) == last => {}
             Some(reason) => log::warn!("the volume is {state}: {reason}"),
-            None if is_short => log::warn!("a donor wants its memory back, but no other has room"),
             None => log::info!("the volume is {state}"),
         }
-        if checksum_errors > last_errors {
-            log::warn!("{checksum_errors} copies of pages have failed their checksums so far");
+        let waiting = Vec::from_iter(steward.waiting_donors().map(Name::as_str)).join(", ");
+        if waiting != last_waiting && !waiting.is_empty() {
+            log::warn!("donor {waiting} wants its memory back, but no other has room");
         }
-        (last, last_errors) = ((state, is_short), checksum_errors);
+        let errors = steward.map.checksum_errors();
+        if errors > last_errors {
+            log::warn!("{errors} copies of pages have failed their checksums so far");
+        }
+        (last, last_waiting, last_errors) = ((state, lacks_room), waiting, errors);
     }
 }
 
 impl State {
-    /// Of a slab with so many `current` copies, of which so many are `usable`.
-    pub(crate) fn of_slab(current: u64, usable: u64, copies: u8) -> Self {
+    /// Of a slab that should have so many `copies`. Of its `current` ones, the `usable` are in reach,
+    /// and of those the `confirmed` are on donors that the volume could go on with alone.
+    pub(crate) fn of_slab([current, usable, confirmed]: [u64; 3], copies: u8) -> Self {
         match usable {
             _ if current == 0 => Self::Failed,
             0 => Self::Waiting,
-            usable if usable < copies.into() => Self::Degraded,
+            _ if confirmed < copies.into() => Self::Degraded,
             _ => Self::Healthy,
         }
     }

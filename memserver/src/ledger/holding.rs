@@ -11,8 +11,8 @@ use swapmeet_protocol::limits::{
     CACHE_SLAB_BYTES, DEAD_SILENCE, MAX_CACHE_SLABS, MAX_SLABS, PAGE_BYTES, SLAB_BYTES,
 };
 use swapmeet_protocol::{
-    Account, Bytes, Demand, Incarnation, Kind, Listing, Name, Price, Record, Refusal, Region,
-    Serial,
+    Account, Bytes, Demand, Incarnation, Inspection, Kind, Listing, Name, Price, Record, Refusal,
+    Region, Serial,
 };
 
 use super::{Premises, SessionId};
@@ -85,6 +85,13 @@ impl<P: Premises> Holding<P> {
             self.record.as_ref().filter(|_| self.opened_by.is_none() || self.is_cache())?;
         let &Record { volume, ref name, kind, sequence, .. } = record;
         Some(Listing { volume, name: name.clone(), kind, sequence, host: record.host.clone() })
+    }
+
+    pub(super) fn inspect(&self) -> Option<Inspection> {
+        let Listing { volume, sequence, .. } = self.listing()?;
+        // A cache ends with its control channel, so one that is here is connected.
+        let is_connected = self.renewed_by.is_some() || self.is_cache();
+        Some(Inspection { volume, sequence, silence: self.silence, is_connected })
     }
 
     /// Checks a grant, and returns the slab if it is here already.

@@ -13,8 +13,8 @@ use std::mem;
 use swapmeet_allocator::Ask;
 use swapmeet_protocol::limits::{MAX_CONNECTIONS, MAX_DELETED, MAX_VOLUMES};
 use swapmeet_protocol::{
-    Advert, Bytes, DonorInfo, Duty, Identity, Incarnation, Kind, Listing, Name, Price, Record,
-    Refusal, Region, Reply, Request, Serial, Ticket, VolumeId,
+    Advert, Bytes, DonorInfo, Duty, Identity, Incarnation, Inspection, Kind, Listing, Name, Price,
+    Record, Refusal, Region, Reply, Request, Serial, Ticket, VolumeId,
 };
 
 use self::holding::Holding;
@@ -106,6 +106,7 @@ impl<P: Premises> Ledger<P> {
                 Err(Refusal::Invalid)
             }
             Request::List => Ok(Reply::Volumes(self.listings())),
+            Request::Inspect => Ok(Reply::Inspections(self.inspections())),
             Request::Fetch(volume) => self.get(volume)?.record().cloned().map(Reply::Record),
             Request::Reserve(name) => self.reserve_name(session, name).map(done),
             Request::Open(volume) => self.open(session, volume).map(done),
@@ -171,6 +172,17 @@ impl<P: Premises> Ledger<P> {
         self.deleted.iter().copied().collect()
     }
 
+    /// Takes in the donors that another knows to be gone for good, and returns all that this one does.
+    pub fn learn_forgotten(&mut self, donors: &[Incarnation]) -> Vec<Incarnation> {
+        for donor in donors {
+            // As with deletions, hearsay pushes nothing out.
+            if self.forgotten.len() < MAX_FORGOTTEN && !self.forgotten.contains(donor) {
+                self.forgotten.push_back(*donor);
+            }
+        }
+        self.forgotten.iter().copied().collect()
+    }
+
     /// Asks for all its memory back, for good.
     pub fn stop(&mut self) {
         self.duty = Duty::Stopping;
@@ -189,6 +201,11 @@ impl<P: Premises> Ledger<P> {
     /// Its caches, and the volumes that have been committed.
     pub fn listings(&self) -> Vec<Listing> {
         self.volumes.values().filter_map(Holding::listing).collect()
+    }
+
+    /// How each of those volumes stands here, in the same order.
+    pub fn inspections(&self) -> Vec<Inspection> {
+        self.volumes.values().filter_map(Holding::inspect).collect()
     }
 
     /// What it has lent.

@@ -1,11 +1,15 @@
 //! The control channel: versioned, authenticated by the pool's key, and encrypted.
 //!
-//! Each side first sends `swapmeet` and its protocol version in the clear, so that a mismatch can
-//! be named. All the rest is frames: a big-endian `u16` length, and that many bytes of Noise. A
-//! message ends with its first frame that is not full.
+//! Each side first sends `swapmeet` and the version of this framing, which is 1, in the clear. All
+//! the rest is frames: a big-endian `u16` length, and that many bytes of Noise. A message ends with
+//! its first frame that is not full.
 //!
-//! A TCP data connection comes to the same port. It starts with `swapdata`, the version and a
-//! [`Pass`], and is the transport's from then on.
+//! Each side appends its newest [`Version`] to its first message. A program of version 1 ignores
+//! whatever follows a message, so agreeing takes no second connection, and since the announcement is
+//! encrypted, nobody on the way can force an older version.
+//!
+//! A TCP data connection comes to the same port. It starts with `swapdata` and a [`Pass`], and is
+//! the transport's from then on.
 
 #[cfg(test)]
 mod tests;
@@ -18,13 +22,15 @@ use serde::de::DeserializeOwned;
 use snow::{HandshakeState, TransportState};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::limits::{MAX_MESSAGE_BYTES, PROTOCOL_VERSION};
-use crate::{Bytes, Key, Token, VolumeId};
+use crate::limits::MAX_MESSAGE_BYTES;
+use crate::{Bytes, Key, Token, Version, VolumeId};
 
 const CONTROL_MAGIC: [u8; 8] = *b"swapmeet";
 const DATA_MAGIC: [u8; 8] = *b"swapdata";
+/// It can never change, because programs of version 1 refuse any other.
+const FRAMING_VERSION: u16 = 1;
 static PREAMBLE: LazyLock<Vec<u8>> =
-    LazyLock::new(|| [&CONTROL_MAGIC[..], &PROTOCOL_VERSION.to_be_bytes()].concat());
+    LazyLock::new(|| [&CONTROL_MAGIC[..], &FRAMING_VERSION.to_be_bytes()].concat());
 const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 const TAG_BYTES: usize = 16;
 const FULL_FRAME_BYTES: usize = u16::MAX as usize - TAG_BYTES;
@@ -35,6 +41,9 @@ const HANDSHAKE_BYTES: usize = 32 + TAG_BYTES;
 pub struct Channel<S> {
     stream: S,
     noise: TransportState,
+    has_announced: bool,
+    /// The other end's newest version, once its first message has come.
+    peer_version: Option<Version>,
 }
 
 /// What has connected to a donor's port.
@@ -66,8 +75,8 @@ pub enum ChannelError {
     /// The other end is some other program.
     #[error("it does not speak swapmeet's protocol")]
     NotSwapmeet,
-    /// The other end is another release.
-    #[error("it speaks protocol version {0}, and this program speaks version {PROTOCOL_VERSION}")]
+    /// The other end insists on a version that this release does not know.
+    #[error("it speaks only protocol version {0}, and this program speaks versions 1 to {newest}", newest = Version::NEWEST)]
     Version(u16),
     /// The other end belongs to another pool.
     #[error("it has a different key")]
@@ -83,7 +92,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Caller<S> {
         match read_array(&mut stream).await? {
             CONTROL_MAGIC => Channel::accept(stream, key).await.map(Self::Control),
             DATA_MAGIC => {
-                expect_version(stream.read_u16().await?)?;
+                let version = Version(stream.read_u16().await?);
+                if !version.is_known() {
+                    return Err(ChannelError::Version(version.0));
+                }
                 let volume = VolumeId(read_array(&mut stream).await?);
                 let token = Token(read_array(&mut stream).await?);
                 Ok(Self::Data(stream, Pass { volume, token }))
@@ -96,7 +108,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Caller<S> {
 impl Pass {
     /// The first bytes of a data connection.
     pub fn to_bytes(self) -> Vec<u8> {
-        [&DATA_MAGIC[..], &PROTOCOL_VERSION.to_be_bytes(), &self.volume.0, &self.token.0].concat()
+        [&DATA_MAGIC[..], &Version::FIRST.0.to_be_bytes(), &self.volume.0, &self.token.0].concat()
     }
 }
 
@@ -107,11 +119,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
         if read_array(&mut stream).await? != CONTROL_MAGIC {
             return Err(ChannelError::NotSwapmeet);
         }
-        expect_version(stream.read_u16().await?)?;
+        check_framing(stream.read_u16().await?)?;
         let mut noise = handshake(key)?.build_initiator()?;
         write_handshake(&mut stream, &mut noise).await?;
         read_handshake(&mut stream, &mut noise).await?;
-        let mut channel = Self { stream, noise: noise.into_transport_mode()? };
+        let mut channel = Self::new(stream, noise)?;
         channel.send_frame(&[]).await?;
         Ok(channel)
     }
@@ -119,7 +131,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
     async fn accept(mut stream: S, key: &Key) -> Result<Self, ChannelError> {
         let version = stream.read_u16().await?;
         stream.write_all(&PREAMBLE).await?;
-        expect_version(version)?;
+        check_framing(version)?;
         let mut noise = handshake(key)?.build_responder()?;
         if let Err(error) = read_handshake(&mut stream, &mut noise).await {
             // An empty frame tells a wrong key from a dropped connection.
@@ -127,15 +139,28 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
             return Err(error);
         }
         write_handshake(&mut stream, &mut noise).await?;
-        let mut channel = Self { stream, noise: noise.into_transport_mode()? };
+        let mut channel = Self::new(stream, noise)?;
         // The first handshake message can be replayed. Only this empty one proves the key.
         channel.receive_frame(0).await?;
         Ok(channel)
     }
 
+    fn new(stream: S, noise: HandshakeState) -> Result<Self, ChannelError> {
+        let noise = noise.into_transport_mode()?;
+        Ok(Self { stream, noise, has_announced: false, peer_version: None })
+    }
+
+    /// The newest version that both ends speak. It is 1 until a message has been received.
+    pub fn version(&self) -> Version {
+        self.peer_version.unwrap_or_default().agreed()
+    }
+
     /// Sends one message.
     pub async fn send(&mut self, message: &impl Serialize) -> Result<(), ChannelError> {
-        let plain = postcard::to_stdvec(message)?;
+        let plain = match std::mem::replace(&mut self.has_announced, true) {
+            false => postcard::to_stdvec(&(message, Version::NEWEST)),
+            true => postcard::to_stdvec(message),
+        }?;
         if plain.len() > MAX_MESSAGE_BYTES {
             return Err(ChannelError::Malformed);
         }
@@ -153,7 +178,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
             let frame = self.receive_frame(MAX_MESSAGE_BYTES - plain.len()).await?;
             plain.extend_from_slice(&frame);
             if frame.len() < FULL_FRAME_BYTES {
-                return Ok(postcard::from_bytes(&plain)?);
+                let (message, rest) = postcard::take_from_bytes(&plain)?;
+                self.peer_version
+                    .get_or_insert_with(|| postcard::from_bytes(rest).unwrap_or_default());
+                return Ok(message);
             }
         }
     }
@@ -179,8 +207,8 @@ async fn read_array<const N: usize>(stream: &mut (impl AsyncRead + Unpin)) -> io
     Ok(bytes)
 }
 
-fn expect_version(theirs: u16) -> Result<(), ChannelError> {
-    if theirs == PROTOCOL_VERSION { Ok(()) } else { Err(ChannelError::Version(theirs)) }
+fn check_framing(theirs: u16) -> Result<(), ChannelError> {
+    if theirs == FRAMING_VERSION { Ok(()) } else { Err(ChannelError::Version(theirs)) }
 }
 
 fn handshake(key: &Key) -> Result<snow::Builder<'_>, snow::Error> {

@@ -1,7 +1,7 @@
 //! The control channel admits the pool's members and nobody else.
 
 use crate::limits::MAX_MESSAGE_BYTES;
-use crate::{Caller, Channel, ChannelError, Key, Pass, Reply, Request, Token, VolumeId};
+use crate::{Caller, Channel, ChannelError, Key, Pass, Reply, Request, Token, Version, VolumeId};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 
 type Shaken = Result<Channel<DuplexStream>, ChannelError>;
@@ -44,8 +44,9 @@ async fn holders_of_one_key_exchange_messages() {
 async fn a_message_may_span_frames_up_to_its_limit() {
     let (near, far) = shake(&Key::NONE, &Key::NONE).await;
     let (mut near, mut far) = (near.unwrap(), far.unwrap());
-    // The length of these takes three bytes, and a full frame has 65519.
-    for bytes in [65_515, 65_516, 65_517, 2 * 65_519 - 3, MAX_MESSAGE_BYTES - 3] {
+    // The length of these takes three bytes, and a full frame has 65519. The first message also
+    // has the announcement.
+    for bytes in [1, 65_515, 65_516, 65_517, 2 * 65_519 - 3, MAX_MESSAGE_BYTES - 3] {
         let message = vec![7u8; bytes];
         let (sent, received) = tokio::join!(near.send(&message), far.receive::<Vec<u8>>());
         assert!(sent.is_ok() && received.unwrap() == message, "{bytes} bytes");
@@ -61,6 +62,23 @@ async fn a_message_may_span_frames_up_to_its_limit() {
     };
     let ((), received) = tokio::join!(flood, far.receive::<u8>());
     assert!(matches!(received, Err(ChannelError::Malformed)));
+}
+
+#[tokio::test]
+async fn the_first_message_settles_on_the_newest_version_that_both_speak() {
+    for (announcement, agreed) in
+        [(&[][..], Version::FIRST), (&[2], Version(2)), (&[9, 1, 2, 3], Version::NEWEST)]
+    {
+        let (near, far) = shake(&Key::NONE, &Key::NONE).await;
+        let (mut near, mut far) = (near.unwrap(), far.unwrap());
+        for frame in [[&[0], announcement].concat(), vec![0]] {
+            near.send_frame(&frame).await.unwrap();
+            assert_eq!(far.receive::<Request>().await.unwrap(), Request::Describe);
+            assert_eq!(far.version(), agreed);
+        }
+        far.send(&Reply::Done).await.unwrap();
+        assert_eq!(near.receive_frame(9).await.unwrap(), [1, 2]);
+    }
 }
 
 #[tokio::test]
@@ -84,7 +102,7 @@ async fn another_version_is_refused_and_both_are_named() {
     let error = accept_from(b"swapmeet\x00\x63", &Key::NONE).await.err().unwrap();
     assert_eq!(
         error.to_string(),
-        "it speaks protocol version 99, and this program speaks version 1"
+        "it speaks only protocol version 99, and this program speaks versions 1 to 2"
     );
 }
 

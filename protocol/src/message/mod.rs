@@ -1,7 +1,8 @@
 //! What a borrower asks of a donor, and what it is told.
 //!
-//! Messages are encoded by `postcard`, which numbers variants and fields by their place. Any change
-//! other than a new last variant needs a new [`PROTOCOL_VERSION`](crate::limits::PROTOCOL_VERSION).
+//! Messages are encoded by `postcard`, which numbers variants and fields by their place. So a
+//! released variant never changes. A new one goes last, under a new [`Version`], and is entered in
+//! [`Request::version`] or [`Reply::for_version`], so that no older peer is ever sent it.
 
 #[cfg(test)]
 mod tests;
@@ -12,8 +13,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::limits::DEAD_SILENCE;
 use crate::{
-    Advert, Bytes, Demand, Host, Incarnation, Kind, Name, Price, Record, Serial, Token, VolumeId,
+    Advert, Bytes, Demand, Host, Incarnation, Kind, Name, Price, Record, Serial, Token, Version,
+    VolumeId,
 };
 
 /// Each request gets one [`Reply`]: the one named here, or [`Reply::Refused`].
@@ -98,7 +101,7 @@ pub enum Request {
     Lend(u64),
     /// Take no new slabs, and have borrowers move theirs away. [`Reply::Done`].
     Drain,
-    /// The user says that this other donor is dead for good. [`Reply::Done`].
+    /// This other donor is gone for good: it has left, or the user says that it is dead. [`Reply::Done`].
     Forget(Incarnation),
     /// Cut off every writer so far, for the holder of the lock. [`Reply::Account`].
     Fence {
@@ -122,6 +125,8 @@ pub enum Request {
         /// What it would lose with the first of them to be taken, the second, and so on.
         reserves: Vec<Price>,
     },
+    /// Are the writers of your volumes alive? It takes no lock. [`Reply::Inspections`]. Version 2.
+    Inspect,
 }
 
 /// A donor's answer to a [`Request`].
@@ -156,6 +161,21 @@ pub enum Reply {
         /// Those of its slabs that have been taken.
         lost: Vec<u32>,
     },
+    /// One for each volume that it lists.
+    Inspections(Vec<Inspection>),
+}
+
+/// How a volume stands on one donor, without its record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Inspection {
+    /// Its id.
+    pub volume: VolumeId,
+    /// That of the newest record that the donor has.
+    pub sequence: Serial,
+    /// How long it is since the writer was heard.
+    pub silence: Duration,
+    /// Whether the writer's control channel is still open.
+    pub is_connected: bool,
 }
 
 /// What a donor knows of a volume and its writer.
@@ -323,6 +343,38 @@ pub enum Refusal {
 /// Words from another machine, which must not be able to drive a terminal or forge a log line.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Remark(pub String);
+
+impl Inspection {
+    /// Whether the volume's writer is alive and running, as far as this donor can tell.
+    pub fn is_served(&self) -> bool {
+        self.is_connected && self.silence < DEAD_SILENCE
+    }
+}
+
+impl Request {
+    /// The oldest version in which a donor can understand it.
+    pub fn version(&self) -> Version {
+        match self {
+            Self::Inspect => Version(2),
+            Self::Store(record) | Self::Enlist(record) | Self::Trade { cache: record, .. } => {
+                record.version()
+            }
+            _ => Version::FIRST,
+        }
+    }
+}
+
+impl Reply {
+    /// The form of it that a peer which speaks `version` can decode.
+    pub fn for_version(mut self, version: Version) -> Self {
+        if let Self::Record(record) | Self::Account(Account { record, .. }) = &mut self
+            && record.version() > version
+        {
+            record.layout = record.layout.stand_in();
+        }
+        self
+    }
+}
 
 impl fmt::Display for Remark {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

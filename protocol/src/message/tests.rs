@@ -10,6 +10,9 @@ use crate::{Layout, SlabCopy};
 /// One line of hexadecimal for each of `requests`, and then for each of `replies`.
 const VERSION_1: &str = include_str!("version-1.hex");
 
+/// The same for what version 2 has added.
+const VERSION_2: &str = include_str!("version-2.hex");
+
 const VOLUME: VolumeId = VolumeId([1; 16]);
 const SEQUENCE: Serial = Serial { claim: 3, step: 5 };
 const GENERATION: Serial = Serial { claim: 3, step: 4 };
@@ -154,17 +157,40 @@ fn encode(messages: &[impl Serialize]) -> Vec<Vec<u8>> {
     messages.iter().map(|message| postcard::to_stdvec(message).unwrap()).collect()
 }
 
+fn extended_record() -> Record {
+    let layout = Layout::Extended { slab_bytes: 2 << 20, copies: 1, data: vec![9; 3] };
+    Record { layout, vacant: Record::vacant_list([], true), ..record(Kind::Named, None) }
+}
+
+fn version_2_requests() -> Vec<Request> {
+    vec![Request::Inspect, Request::Store(extended_record()), Request::Enlist(extended_record())]
+}
+
+fn version_2_replies() -> Vec<Reply> {
+    let silence = Duration::from_secs(6);
+    let inspection = Inspection { volume: VOLUME, sequence: SEQUENCE, silence, is_connected: true };
+    vec![Reply::Inspections(vec![inspection]), Reply::Record(extended_record())]
+}
+
 #[test]
-fn version_1_of_every_message_stays_as_it_is() {
-    let encoded = [encode(&requests()), encode(&replies())].concat();
-    let text: String = encoded.iter().map(|bytes| hex::encode(bytes) + "\n").collect();
-    assert!(text == VERSION_1, "the messages are now:\n{text}");
+fn every_message_stays_as_its_version_made_it() {
+    for (version, requests, replies, fixture) in [
+        (1, requests(), replies(), VERSION_1),
+        (2, version_2_requests(), version_2_replies(), VERSION_2),
+    ] {
+        let encoded = [encode(&requests), encode(&replies)].concat();
+        let text: String = encoded.iter().map(|bytes| hex::encode(bytes) + "\n").collect();
+
+        assert!(text == fixture, "the messages of version {version} are now:\n{text}");
+        assert!(requests.iter().all(|request| request.version() == Version(version)));
+        assert!(replies.iter().all(|reply| reply.clone().for_version(Version(version)) == *reply));
+    }
 }
 
 #[test]
 fn a_garbled_message_is_refused_or_is_another_message() {
-    garble(&requests());
-    garble(&replies());
+    garble(&[requests(), version_2_requests()].concat());
+    garble(&[replies(), version_2_replies()].concat());
 }
 
 fn garble<T: Serialize + DeserializeOwned + PartialEq + Debug>(messages: &[T]) {

@@ -181,6 +181,11 @@ impl Control {
 }
 
 impl Letter {
+    /// The donor that it asks for a slab, if it does.
+    #[cfg(test)]
+    pub(super) fn grantor(&self) -> Option<&Identity> {
+        matches!(self.request, Request::Grant { .. }).then_some(&self.to)
+    }
     /// Moves on those of a host that has no worker.
     pub(super) fn carry_all_of(host: usize, world: &mut World) {
         for letter in Vec::from_iter(world.mail.extract_if(.., |letter| letter.host == host)) {

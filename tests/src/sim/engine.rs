@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use swapmeet_lab::PAGE;
 use swapmeet_lab::stamp::Stamp;
-use swapmeet_protocol::{Kind, Layout, Name, Record, Region, SlabCopy, VolumeId};
+use swapmeet_protocol::{Kind, Name, Record, Region, SlabCopy, VolumeId};
 use swapmeet_transport::{Connection, Direction, Fault, Remains, Tag, Transfer};
 use swapmeet_volume::machines::{DonorIndex, Lines, Map, QueueSpec, Steward};
 use swapmeet_volume::{Cache, Command, Geometry, Op, Queue, StateFile};
@@ -30,7 +30,7 @@ struct Memory {
 
 /// The mean time of a read, from its submission to its end, in each of many batches.
 pub fn time_reads(geometry: Geometry) -> Result<Vec<Duration>> {
-    let (now, Layout::Mirrored { slab_bytes, .. }) = (Instant::now(), geometry.layout());
+    let (now, slab_bytes) = (Instant::now(), geometry.layout().slab_bytes());
     let (slabs, slab_pages) = (geometry.bytes().div_ceil(slab_bytes), slab_bytes / PAGE as u64);
     let copies =
         [0, 1].map(|donor| SlabCopy { donor, region: Region::default(), is_current: true });

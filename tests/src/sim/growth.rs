@@ -8,6 +8,7 @@ use swapmeet_protocol::{Kind, Price, Request};
 use swapmeet_volume::Geometry;
 use swapmeet_volume::machines::Copies;
 
+use super::control::Letter;
 use super::worker::{QUEUES, Worker};
 use super::world::World;
 use super::{HEALING_STEPS, SLAB_BYTES, VOLUME_BYTES};
@@ -61,6 +62,26 @@ fn it_keeps_its_part_of_an_area_while_surveys_miss_a_donor() {
         }
         swap.world.donors[1].is_slow = false;
         swap.run_until(|swap| swap.has_grown);
+    }
+}
+
+#[test]
+fn it_grows_without_waiting_for_the_end_of_a_grant_that_a_frozen_donor_has() {
+    for seed in 0..20 {
+        let mut swap = Swap::bidding(seed, 3);
+        // Requests then take several steps, so one can be caught on its way.
+        swap.world.promptness = 0.3;
+        swap.run_until(|swap| swap.world.mail.iter().any(|letter| letter.grantor().is_some()));
+        let frozen = swap.world.mail.iter().find_map(Letter::grantor).unwrap().clone();
+        // Its request neither arrives nor times out. Over RDMA, its memory even stays in reach.
+        swap.world.donor(&frozen).is_slow = true;
+        swap.world.promptness = 1.0;
+        let start = swap.world.now;
+        while !swap.has_grown {
+            swap.world.mail.retain(|letter| letter.grantor() != Some(&frozen));
+            swap.step();
+            assert!(swap.world.now < start + Duration::from_secs(20), "seed {seed}");
+        }
     }
 }
 

@@ -39,6 +39,8 @@ pub enum Bug {
     UnstoredRecord,
     /// A donor says that it has deleted a volume, and has only freed its own part.
     ForgottenDeletion,
+    /// A volume is called healthy as soon as its copies are in reach, witnesses or not.
+    HealthyWithoutWitnesses,
 }
 
 /// What happened in one run.
@@ -52,6 +54,10 @@ pub struct Tally {
     pub rebuilds: u64,
     /// Attaches that took a volume from another writer, dead or alive.
     pub takeovers: u64,
+    /// Times that a healthy volume lost one donor fewer than it has copies.
+    pub healthy_losses: u64,
+    /// Slabs that lost every copy, and got new ones.
+    pub revivals: u64,
     /// Sums up the order and the result of all I/O.
     pub digest: u64,
 }
@@ -76,14 +82,17 @@ mod tests {
 
     #[test]
     fn the_guarantees_hold_under_random_faults() {
-        let (mut rebuilds, mut takeovers) = (0, 0);
+        let (mut rebuilds, mut takeovers, mut healthy_losses, mut revivals) = (0, 0, 0, 0);
         for seed in SEEDS {
             let Ok(tally) = catch_unwind(|| run(seed, None)) else { panic!("seed {seed} fails") };
             rebuilds += tally.rebuilds;
             takeovers += tally.takeovers;
+            healthy_losses += tally.healthy_losses;
+            revivals += tally.revivals;
         }
         assert!(
-            rebuilds > SEEDS.end && takeovers > SEEDS.end / 4,
+            rebuilds > SEEDS.end
+                && [takeovers, healthy_losses, revivals].iter().all(|&it| it > SEEDS.end / 4),
             "the faults are too mild to show anything"
         );
     }
@@ -101,6 +110,7 @@ mod tests {
             (Bug::EarlyAcknowledgement, 0, ["G1", "G2"]),
             (Bug::SkippedStaleMark, 0, ["G1", "G2"]),
             (Bug::StaleOnTimeout, 0, ["G1", "G2"]),
+            (Bug::HealthyWithoutWitnesses, 0, ["G3", "G3"]),
             (Bug::EarlyAcknowledgement, 6, ["G1", "G1"]),
             (Bug::NoFencing, 3, ["G7", "G10"]),
             (Bug::UnstoredRecord, 3, ["G7", "G10"]),

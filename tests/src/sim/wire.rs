@@ -131,6 +131,11 @@ impl Pipe {
         Arc::strong_count(&self.0) == 1
     }
 
+    /// Whether the borrower's end has a fault coming to it.
+    pub(crate) fn is_failing(&self) -> bool {
+        !self.is_halted() && self.0.lock().answers.iter().any(Result::is_err)
+    }
+
     /// Has the donor carry out the oldest request, if there is one.
     pub(crate) fn carry_request(&self) -> bool {
         let mut flow = self.0.lock();

@@ -4,9 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use swapmeet_lab::PAGE;
-use swapmeet_protocol::{
-    Kind, Layout, Name, Price, Record, Reply, Request, Serial, SlabCopy, VolumeId,
-};
+use swapmeet_protocol::{Kind, Name, Price, Record, Reply, Request, Serial, SlabCopy, VolumeId};
 use swapmeet_volume::machines::{Lines, Map, Notes, QueueSpec, Repairer, Steward};
 use swapmeet_volume::{Geometry, IoError, StateFile, Tag};
 
@@ -87,7 +85,7 @@ impl Worker {
         for donor in &mut world.donors[..donors.into()] {
             donor.answer(Request::Enlist(record.clone())).expect("a new donor is willing");
         }
-        let Layout::Mirrored { copies, .. } = record.layout;
+        let copies = record.layout.copies();
         for slab in (0u16..).take_while(|&slab| u64::from(slab) * SLAB_BYTES < geometry.bytes()) {
             let request = Request::Grant {
                 volume,

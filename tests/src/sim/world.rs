@@ -171,6 +171,13 @@ impl World {
         }
     }
 
+    /// Whether nothing is cut off, and no connection is about to fail.
+    pub(super) fn is_network_sound(&self) -> bool {
+        self.stranded_queue.is_none()
+            && self.donors.iter().flat_map(|donor| &donor.paths).all(|&path| path == Path::WHOLE)
+            && !self.pipes.iter().any(|(_, pipe)| pipe.is_failing())
+    }
+
     pub(super) fn mend_network(&mut self) {
         self.stranded_queue = None;
         self.donors.iter_mut().for_each(|donor| donor.paths.fill(Path::WHOLE));

@@ -8,6 +8,7 @@ mod daemon;
 mod flags;
 mod front;
 mod growth;
+mod health;
 mod held_state;
 mod holder;
 mod inbox;

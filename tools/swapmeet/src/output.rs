@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Context;
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
-use swapmeet_protocol::{Bytes, Layout, Price};
+use swapmeet_protocol::{Bytes, Price};
 use swapmeet_volume::Spec;
 use tokio::time::timeout;
 
@@ -50,7 +50,7 @@ pub(crate) fn progress(activity: &'static str, bytes: u64) -> ProgressBar {
 
 /// Shows how far `work` has come with the slabs of `spec`, once it has taken a while.
 pub(crate) async fn while_granting<T>(spec: &Spec, work: impl Future<Output = T>) -> T {
-    let Layout::Mirrored { copies, .. } = spec.geometry.layout();
+    let copies = spec.geometry.layout().copies();
     let (bytes, mut work) = (spec.base_bytes * u64::from(copies), pin!(work));
     let (bar, mut has_explained) = (progress("taking memory", bytes), false);
     loop {

@@ -15,6 +15,8 @@
 //! Checking ⇄ Mending, Settling                    page by page, copy by copy
 //! ```
 //!
+//! A slab with no copy left is rebuilt from nothing: see `map/lost.rs`.
+//!
 //! It moves on only while it has no transfer in flight, so its buffer is then its own.
 
 use std::mem;
@@ -176,6 +178,12 @@ impl Request {
         let written = cx.map.checksums.written_span(self.piece.clone());
         let is_gathering = matches!(self.stage, Stage::Gathering);
         match written {
+            Some(written)
+                if is_gathering && cx.slab_of(written.start).copies().current.is_empty() =>
+            {
+                cx.map.checksums.lose(written.start, &mut cx.buffer[self.flights.local(&written)]);
+                Flow::Continue(Stage::Filling)
+            }
             Some(written) if arrived.is_empty() => self.fetch(written, NONE, cx),
             None if is_gathering => self.next_piece(cx),
             _ => match (self.verify(self.piece.clone(), cx), is_gathering) {
@@ -208,8 +216,11 @@ impl Request {
             if self.writes_zeros(cx) {
                 cx.buffer[self.flights.local(&pages)].fill(0);
             }
-            // A slab that was lost with nothing written can start again, as long as that stays so.
-            let stay = !map.is_durable || self.writes_zeros(cx) || slab.copies().current.is_empty();
+            // The write cannot land, so its pages must stay as they are: unwritten, or lost.
+            if slab.copies().current.is_empty() {
+                return fail(IoError::Lost);
+            }
+            let stay = !map.is_durable || self.writes_zeros(cx);
             slab.add_written_pages(map.checksums.unsettle(pages.clone(), stay));
             self.flights.replicate(pages, CopySet::ALL, holders, cx)?;
         }
@@ -243,6 +254,12 @@ impl Request {
             return Flow::Continue(Stage::Settling { page, holders: arrived });
         } else if self.verify(page..page + 1, cx) {
             return Flow::Continue(Stage::Mending { page, bad, holders: arrived });
+        } else if self.confirm_lost(page, cx) {
+            // Repair copies and mends a marker as it would any page.
+            return match self.command.op.is_upkeep() {
+                true => Flow::Continue(Stage::Mending { page, bad, holders: arrived }),
+                false => fail(IoError::Lost),
+            };
         }
         cx.map.file.checksum_errors().fetch_add(arrived.len(), Relaxed);
         self.stage = Stage::Checking { page, bad: bad | arrived };
@@ -273,7 +290,8 @@ impl Request {
         self.flights.replicate(pages.clone(), CopySet::ALL, holders, cx)?;
         let change = cx.map.checksums.settle(page, &cx.buffer[self.flights.local(&pages)]);
         cx.slab_of(page).add_written_pages(change);
-        checking(pages.end)
+        let is_lost = |&page: &u64| self.confirm_lost(page, cx);
+        checking(pages.clone().find(is_lost).unwrap_or(pages.end))
     }
 
     fn mend(&mut self, page: u64, bad: CopySet, holders: CopySet, cx: &mut Context<'_>) -> Flow {
@@ -288,6 +306,10 @@ impl Request {
     fn fetch(&mut self, pages: Range<u64>, bad: CopySet, cx: &mut Context<'_>) -> Flow {
         let preferred = if let Op::Scrub { copy } = self.command.op { copy } else { NONE };
         Flow::Break(self.flights.fetch(pages, preferred, bad, cx))
+    }
+
+    fn confirm_lost(&self, page: u64, cx: &Context<'_>) -> bool {
+        cx.map.checksums.confirm_lost(page, &cx.buffer[self.flights.local(&(page..page + 1))])
     }
 
     fn verify(&self, pages: Range<u64>, cx: &mut Context<'_>) -> bool {

@@ -11,6 +11,8 @@ use swapmeet_host::Words;
 use swapmeet_protocol::limits::PAGE_BYTES;
 use twox_hash::XxHash3_64;
 
+use super::lost::{self, LOST, LostCount};
+use crate::Geometry;
 use crate::geometry::index;
 
 /// Stands for a page that reads as zeros, whatever the donors have there.
@@ -19,11 +21,21 @@ pub(super) const UNWRITTEN: u32 = 0;
 /// Stands for a page whose last write was begun and not acknowledged. Its copies may differ.
 pub(super) const UNSETTLED: u32 = 1;
 
-pub(crate) struct Checksums(Arc<Words>);
+pub(crate) struct Checksums {
+    words: Arc<Words>,
+    geometry: Geometry,
+    /// By slab.
+    lost: Box<[LostCount]>,
+}
 
 impl Checksums {
-    pub(super) fn new(words: Arc<Words>) -> Self {
-        Self(words)
+    pub(super) fn new(words: Arc<Words>, geometry: Geometry) -> Self {
+        let lost = (0..geometry.slabs()).map(|_| LostCount::default()).collect();
+        let checksums = Self { words, geometry, lost };
+        for page in (0..geometry.pages()).filter(|&page| checksums.get(page) == LOST) {
+            checksums.lost_count(page).update(UNWRITTEN, LOST);
+        }
+        checksums
     }
 
     pub(crate) fn count_written(&self, pages: Range<u64>) -> i64 {
@@ -55,11 +67,49 @@ impl Checksums {
         pages.map(|(bytes, page)| self.set(page, checksum(bytes))).sum()
     }
 
-    /// As [`Self::record`], for what every copy holds. Pages of zeros become unwritten.
+    /// As [`Self::record`], for what every copy holds. Pages of zeros become unwritten, and markers
+    /// become lost pages.
     pub(crate) fn settle(&self, first_page: u64, data: &[u8]) -> i64 {
-        let judge = |bytes| if bytes == [0; PAGE_BYTES] { UNWRITTEN } else { checksum(bytes) };
+        let judge = |bytes: &[u8], page| match bytes {
+            _ if bytes == [0; PAGE_BYTES] => UNWRITTEN,
+            _ if lost::is_marker(page, bytes) => LOST,
+            _ => checksum(bytes),
+        };
         let pages = data.chunks_exact(PAGE_BYTES).zip(first_page..);
-        pages.map(|(bytes, page)| self.set(page, judge(bytes))).sum()
+        pages.map(|(bytes, page)| self.set(page, judge(bytes, page))).sum()
+    }
+
+    /// Makes lost the written ones of the marked pages from `first_page`, and fills `data` with what
+    /// their slab's new copy must hold.
+    pub(crate) fn lose(&self, first_page: u64, data: &mut [u8]) {
+        for (bytes, page) in data.chunks_exact_mut(PAGE_BYTES).zip(first_page..) {
+            if self.get(page) == UNWRITTEN {
+                bytes.fill(0);
+            } else {
+                lost::write_marker(page, bytes);
+                self.set(page, LOST);
+                self.lost_count(page).note_marker();
+            }
+        }
+    }
+
+    /// Whether `page` is lost, given the `bytes` of one of its copies. If so, it is counted.
+    pub(crate) fn confirm_lost(&self, page: u64, bytes: &[u8]) -> bool {
+        let is_lost = self.get(page) == LOST && lost::is_marker(page, bytes);
+        if is_lost {
+            self.lost_count(page).note_marker();
+        }
+        is_lost
+    }
+
+    /// Whether `page` has to be read in order to know if its slab has lost pages.
+    pub(crate) fn may_be_uncounted_loss(&self, page: u64) -> bool {
+        self.get(page) == LOST && self.lost_count(page).pages() == 0
+    }
+
+    /// How many of a slab's pages are known to be lost.
+    pub(crate) fn lost_pages(&self, slab: usize) -> u64 {
+        self.lost[slab].pages()
     }
 
     /// Notes that marked `pages` are about to change. Returns how many were unwritten, unless those
@@ -85,14 +135,21 @@ impl Checksums {
     }
 
     pub(super) fn get(&self, page: u64) -> u32 {
-        self.0.narrow()[index(page)].load(Acquire)
+        self.words.narrow()[index(page)].load(Acquire)
     }
 
     pub(super) fn set(&self, page: u64, new: u32) -> i64 {
-        let slot = &self.0.narrow()[index(page)];
+        let slot = &self.words.narrow()[index(page)];
         let old = slot.load(Acquire);
         slot.store(new, Release);
+        if old == LOST || new == LOST {
+            self.lost_count(page).update(old, new);
+        }
         i64::from(new != UNWRITTEN) - i64::from(old != UNWRITTEN)
+    }
+
+    fn lost_count(&self, page: u64) -> &LostCount {
+        &self.lost[self.geometry.slab_of(page)]
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod checksums;
 mod file;
+mod lost;
 mod marks;
 mod reach;
 mod slab;
@@ -56,7 +57,8 @@ pub struct Map {
 impl Map {
     /// For so many `queues`, that of repair included.
     pub fn new(file: StateFile, kind: Kind, queues: u16) -> Self {
-        let (geometry, checksums) = (file.geometry(), Checksums::new(file.words()));
+        let geometry = file.geometry();
+        let checksums = Checksums::new(file.words(), geometry);
         let count = |slab| Counts::new(checksums.count_written(geometry.pages_of(slab)));
         Self {
             geometry,
@@ -107,7 +109,7 @@ impl Map {
     }
 
     /// The current copies whose donors every queue is connected to.
-    pub(crate) fn usable(&self, copies: &Copies) -> CopySet {
+    pub fn usable(&self, copies: &Copies) -> CopySet {
         copies.current & copies.on(|donor| self.reach(donor).is_whole())
     }
 

@@ -48,7 +48,7 @@ pub(super) struct Counts {
 /// A slab's copies at one moment.
 #[derive(Clone, Copy, Debug)]
 pub struct Copies {
-    /// Those that hold every acknowledged write. If none does, the slab is lost.
+    /// Those that hold every acknowledged write. If none does, its written pages are lost.
     pub current: CopySet,
     /// At most one. It gets every write, and is not read.
     pub rebuilding: CopySet,

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use swapmeet_host::Resolver;
 use swapmeet_protocol::{ChannelError, DonorError, Identity, Key, Line, Refusal, Route, Session};
 
 /// The way to a pool.
@@ -17,6 +18,7 @@ pub struct Access {
     /// This host's address, if the route is not to choose it.
     pub local: Option<IpAddr>,
     simulated: Option<Arc<Network>>,
+    resolver: Option<Resolver>,
 }
 
 /// A member as the user has named it. It listens on only one of its addresses.
@@ -33,17 +35,27 @@ type Network = dyn Fn(SocketAddr) -> Box<dyn Line> + Send + Sync;
 impl Access {
     /// By TCP.
     pub fn new(join: Vec<Seed>, key: Key, local: Option<IpAddr>) -> Self {
-        Self { join, key, local, simulated: None }
+        Self { join, key, local, simulated: None, resolver: None }
     }
 
     /// By the lines of a simulator. Not stable.
     pub fn simulated(join: Vec<Seed>, network: Arc<Network>) -> Self {
-        Self { join, key: Key::NONE, local: None, simulated: Some(network) }
+        Self { join, key: Key::NONE, local: None, simulated: Some(network), resolver: None }
+    }
+
+    /// Goes on looking up the seeds that have no address yet. A worker on the path to swap must not,
+    /// since a lookup may wait for pages. It needs none, because it starts with donors to ask.
+    pub fn keep_looking_up(&mut self) -> io::Result<()> {
+        let unknown = self.join.iter().filter(|seed| seed.addresses.is_empty());
+        let names = unknown.filter_map(|seed| seed.name.parse().ok()).collect();
+        self.resolver = Some(Resolver::start(names, Vec::new())?);
+        Ok(())
     }
 
     /// Those of all its seeds.
     pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
-        self.join.iter().flat_map(|seed| &seed.addresses).copied()
+        let found_later = self.resolver.iter().flat_map(Resolver::addresses);
+        self.join.iter().flat_map(|seed| &seed.addresses).copied().chain(found_later)
     }
 
     /// Greets one donor.

@@ -197,10 +197,11 @@ impl Locked {
         Record {
             zone: self.record.zone.clone(),
             name: self.record.name.clone(),
+            layout: self.record.layout.clone(),
             sequence: serial,
             generation: serial,
             host: Some(host),
-            vacant: Vec::new(),
+            vacant: Record::vacant_list([], self.record.has_lost_pages()),
             witnesses: witnesses.filter_map(renumber).collect(),
             donors: kept.iter().map(|&it| self.record.donors[usize::from(it)].clone()).collect(),
             slabs: self

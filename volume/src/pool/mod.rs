@@ -8,6 +8,7 @@ mod claim;
 mod create;
 mod delete;
 mod donors;
+mod inspect;
 mod lock;
 mod outlook;
 mod records;
@@ -21,11 +22,12 @@ pub use access::{Access, Seed};
 pub use claim::{Takeover, Terms};
 pub use create::{Grants, Spec};
 pub use lock::Locked;
-pub use outlook::{Outlook, Stake};
+pub use outlook::{Blocker, Outlook, Stake};
 pub use report::{DonorState, PoolDonor, PoolStatus, PoolVolume};
 use swapmeet_protocol::limits::MAX_MEMBERS;
 use swapmeet_protocol::{
-    ChannelError, DonorError, DonorInfo, Identity, Listing, Member, Request, Session, VolumeId,
+    ChannelError, DonorError, DonorInfo, Identity, Inspection, Listing, Member, Request, Session,
+    VolumeId,
 };
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
@@ -54,6 +56,8 @@ pub struct Pool {
 struct Present {
     session: Session,
     volumes: Vec<Listing>,
+    /// Empty until it has been inspected.
+    inspections: Vec<Inspection>,
 }
 
 type Greeting = (Present, Vec<Member>, Vec<VolumeId>);
@@ -150,8 +154,10 @@ impl Pool {
             if member.is_up {
                 self.call(address);
             }
-            if self.members.len() < MAX_MEMBERS {
-                self.members.entry(address).or_insert(member);
+            // A donor that has left must not hide a later one at its address.
+            let is_later = |known: &Member| member.epoch > known.epoch;
+            if self.members.get(&address).map_or(self.members.len() < MAX_MEMBERS, is_later) {
+                self.members.insert(address, member);
             }
         }
     }
@@ -160,7 +166,7 @@ impl Pool {
         self.present.binary_search_by_key(&donor.incarnation, |it| it.identity().incarnation).ok()
     }
 
-    /// Whether `donor` has restarted or been forgotten, so that its copies are surely gone.
+    /// Whether `donor` has restarted, left or been forgotten, so that its copies are surely gone.
     fn is_gone(&self, donor: &Identity) -> bool {
         let mut others = self.present.iter().map(|it| &it.session.donor);
         others.any(|it| it.identity.succeeds(donor) || it.forgotten.contains(&donor.incarnation))
@@ -202,7 +208,7 @@ async fn greet(access: &Access, donor: SocketAddr) -> Result<Greeting, DonorErro
     let members = session.ask(Request::Meet(Vec::new())).await?;
     let volumes = session.ask(Request::List).await?;
     let deleted = session.ask(Request::Deleted(Vec::new())).await?;
-    Ok((Present { session, volumes }, members, deleted))
+    Ok((Present { session, volumes, inspections: Vec::new() }, members, deleted))
 }
 
 /// Blames the donor at the other end of `session`.

@@ -30,6 +30,21 @@ pub struct Stake {
     pub is_detached: bool,
     /// The size of its slabs that have no current copy on another donor that answers.
     pub at_risk_bytes: u64,
+    /// Why its copies cannot be moved or given up now, so that a donor which was told to stop would stay.
+    pub blocker: Option<Blocker>,
+}
+
+/// What keeps a volume from letting a donor go.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Blocker {
+    /// It is attached on this host, whose daemon is dead, frozen or cut off.
+    SilentBorrower(Name),
+    /// It is detached, and cannot be attached without this witness.
+    SilentWitness(Name),
+    /// It is detached, and this release cannot attach it.
+    NewerLayout,
+    /// The donors that would be left have its pages, but have yet to confirm its record.
+    Unconfirmed,
 }
 
 impl Pool {
@@ -55,22 +70,73 @@ impl Pool {
                 .iter()
                 .map(|it| (it.identity.incarnation, (it.free_bytes, it.identity.zone.clone()))),
         );
-        for record in self.records().await {
-            outlook.add(&record, leaving, &mut rooms);
+        for record in self.inspected_records().await {
+            let stake = outlook.add(&record, leaving, &mut rooms);
+            let blocked = |stake| Stake { blocker: self.blocker(&record, leaving), ..stake };
+            outlook.volumes.extend(stake.map(blocked));
         }
         outlook
+    }
+
+    fn blocker(&self, record: &Record, leaving: &[Identity]) -> Option<Blocker> {
+        let Some(host) = &record.host else {
+            let is_silent = |it: &&Identity| self.place_of(it).is_none() && !self.is_gone(it);
+            return match record.layout {
+                Layout::Extended { .. } => Some(Blocker::NewerLayout),
+                Layout::Mirrored { .. } => record
+                    .witnesses()
+                    .find(is_silent)
+                    .map(|it| Blocker::SilentWitness(it.name.clone())),
+            };
+        };
+        if !self.is_served(record) {
+            // A donor takes swap back by itself once the lease has run out.
+            let has_expired = |lease| self.inspections(record).all(|it| it.silence > lease);
+            return (!record.lease.is_some_and(has_expired))
+                .then(|| Blocker::SilentBorrower(host.name.clone()));
+        }
+        let is_left = |copy: &SlabCopy| {
+            let donor = &record.donors[usize::from(copy.donor)];
+            copy.is_current && !leaving.contains(donor) && self.is_confirmed(record, donor)
+        };
+        let is_leaving =
+            |copy: &SlabCopy| leaving.contains(&record.donors[usize::from(copy.donor)]);
+        let mut affected = record.slabs.iter().filter(|copies| copies.iter().any(is_leaving));
+        affected.any(|copies| !copies.iter().any(is_left)).then_some(Blocker::Unconfirmed)
+    }
+}
+
+impl Stake {
+    /// Why the volume cannot let a donor go now, and what to do about that, if it cannot.
+    pub fn explain_blocker(&self) -> Option<String> {
+        let name = &self.name;
+        Some(match self.blocker.as_ref()? {
+            Blocker::SilentBorrower(host) => format!(
+                "{name} is attached on {host}, which is not heard from. Bring that back, attach {name} elsewhere, or delete it"
+            ),
+            Blocker::SilentWitness(donor) => format!(
+                "{name} cannot be moved without donor {donor}, which does not answer. Bring that back, or use `swapmeet forget {donor}`"
+            ),
+            Blocker::NewerLayout => {
+                format!("{name} was made by a newer release. Use that one to move it")
+            }
+            Blocker::Unconfirmed => format!(
+                "the other donors of {name} have yet to confirm its record. Wait until it is healthy"
+            ),
+        })
     }
 }
 
 impl Outlook {
     /// Gives each copy that must move to the roomiest donor that could take it, as a borrower would.
+    /// Returns the volume's stake, if it has one.
     fn add(
         &mut self,
         record: &Record,
         leaving: &[Identity],
         rooms: &mut BTreeMap<Incarnation, (u64, Name)>,
-    ) {
-        let Layout::Mirrored { slab_bytes, copies: wanted } = record.layout;
+    ) -> Option<Stake> {
+        let (slab_bytes, wanted) = (record.layout.slab_bytes(), record.layout.copies());
         let own_zone = (record.kind == Kind::Swap).then_some(&record.zone);
         let mut stake = None;
         for copies in &record.slabs {
@@ -81,7 +147,8 @@ impl Outlook {
                 continue;
             }
             let (name, is_detached) = (record.name.clone(), record.host.is_none());
-            let stake = stake.get_or_insert(Stake { name, is_detached, at_risk_bytes: 0 });
+            let stake =
+                stake.get_or_insert(Stake { name, is_detached, at_risk_bytes: 0, blocker: None });
             let staying =
                 staying.into_iter().filter(|it| rooms.contains_key(&donor(it).incarnation));
             if !staying.clone().any(|copy| copy.is_current) {
@@ -104,7 +171,7 @@ impl Outlook {
                 }
             }
         }
-        self.volumes.extend(stake);
+        stake
     }
 }
 

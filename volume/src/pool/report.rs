@@ -5,18 +5,24 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use serde::Serialize;
-use swapmeet_protocol::{DonorInfo, Duty, Identity, Kind, Layout, Name, Price, Record, SlabCopy};
+use swapmeet_protocol::{DonorInfo, Duty, Identity, Kind, Name, Price, Record, SlabCopy};
 
 use super::Pool;
 use crate::State;
 
 /// Every donor and volume, by name.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct PoolStatus {
     /// The donors.
     pub donors: Vec<PoolDonor>,
     /// The volumes that any donor in reach holds.
     pub volumes: Vec<PoolVolume>,
+    /// The donors that do not answer, in words. A volume that only they hold is not among `volumes`.
+    #[serde(skip)]
+    pub absences: Option<String>,
+    /// The addresses of the donors that have left or been forgotten.
+    #[serde(skip)]
+    pub departed: Vec<SocketAddr>,
 }
 
 /// One donor of a pool.
@@ -59,8 +65,11 @@ pub struct PoolVolume {
     pub name: Name,
     /// What it is for.
     pub kind: Kind,
-    /// The state of its worst slab, by its record and the donors that answer.
+    /// The state of its worst slab, by its record and the donors that answer. It is at best degraded
+    /// if it is attached and not served, since nobody would repair it or record a donor's loss.
     pub state: State,
+    /// Whether it is attached, and its borrower is alive and running.
+    pub served: bool,
     /// Where it is attached.
     pub host: Option<Name>,
     /// What it offers.
@@ -74,7 +83,7 @@ pub struct PoolVolume {
 impl Pool {
     /// Describes it.
     pub async fn status(mut self) -> PoolStatus {
-        let records = self.records().await;
+        let records = self.inspected_records().await;
         let mut volumes: Vec<_> = records.iter().map(|record| self.describe(record)).collect();
         volumes.sort_by(|one, other| one.name.cmp(&other.name));
 
@@ -95,23 +104,37 @@ impl Pool {
         let by_address = BTreeMap::from_iter(heard_of.chain(present).map(|it| (it.address, it)));
         let mut donors: Vec<_> = by_address.into_values().collect();
         donors.sort_by(|one, other| one.name.cmp(&other.name));
-        PoolStatus { donors, volumes }
+        let departed = self.members.values().map(|it| &it.identity).filter(|it| self.is_gone(it));
+        let departed = departed
+            .map(|it| it.address)
+            .filter(|&it| donors.iter().all(|donor| donor.address != it))
+            .collect();
+        PoolStatus { donors, volumes, absences: self.absences(), departed }
     }
 
     fn describe(&self, record: &Record) -> PoolVolume {
-        let Layout::Mirrored { copies, slab_bytes } = record.layout;
-        // For each donor: whether its copies may still exist, and whether they can be reached.
+        let (copies, slab_bytes) = (record.layout.copies(), record.layout.slab_bytes());
+        // For each donor: whether its copies may still exist, can be reached, and are confirmed.
         let standing = |donor| match self.place_of(donor).map(|place| &self.present[place]) {
-            Some(present) => [present.holds(record.volume) && !self.is_gone(donor); 2],
-            None => [!self.is_gone(donor), false],
+            Some(present) => {
+                let holds = present.holds(record.volume) && !self.is_gone(donor);
+                [holds, holds, holds && self.is_confirmed(record, donor)]
+            }
+            None => [!self.is_gone(donor), false, false],
         };
         let standings: Vec<_> = record.donors.iter().map(standing).collect();
         let state_of = |slab: &Vec<SlabCopy>| {
             let current = || slab.iter().filter(|copy| copy.is_current);
-            let [existing, usable] = [0, 1].map(|which| {
+            let counts = [0, 1, 2].map(|which| {
                 current().filter(|copy| standings[usize::from(copy.donor)][which]).count() as u64
             });
-            State::of_slab(existing, usable, copies)
+            State::of_slab(counts, copies)
+        };
+        let served = self.is_served(record);
+        let best = match record.host {
+            _ if record.has_lost_pages() => State::Failed,
+            Some(_) if !served => State::Degraded,
+            _ => State::Healthy,
         };
         let mut donors: Vec<_> = record.donors.iter().map(|donor| donor.name.clone()).collect();
         if record.kind == Kind::Cache {
@@ -121,13 +144,14 @@ impl Pool {
         donors.sort();
         let offered =
             (0..).zip(&record.slabs).filter(|it| record.vacant.binary_search(&it.0).is_err());
-        let vacant = record.vacant.iter().map(|&slab| {
+        let vacant = record.vacant_slabs().map(|slab| {
             slab_bytes.min(record.size_bytes.saturating_sub(slab_bytes.saturating_mul(slab.into())))
         });
         PoolVolume {
             name: record.name.clone(),
             kind: record.kind,
-            state: offered.map(|it| state_of(it.1)).max().unwrap_or(State::Healthy),
+            state: offered.map(|it| state_of(it.1)).fold(best, State::max),
+            served,
             host: record.host.as_ref().map(|host| host.name.clone()),
             size_bytes: vacant.fold(record.size_bytes, u64::saturating_sub),
             copies,

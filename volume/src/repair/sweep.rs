@@ -2,9 +2,11 @@
 //!
 //! After a crash of its host that is every page. They can be read and written meanwhile, since a
 //! read settles what it meets.
+//!
+//! The same pass reads one page of each slab that may have lost pages, so that they are counted.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
 
 use swapmeet_transport::Tag;
@@ -47,7 +49,9 @@ impl Sweep {
     pub(super) fn next(&mut self, tag: Tag, map: &Map, now: Instant) -> Option<Command> {
         self.due().filter(|&due| due <= now)?;
         let searched = self.left.start..self.left.end.min(self.left.start + SEARCH_PAGES);
-        let found = searched.clone().find(|&page| map.checksums.is_unsettled(page));
+        let found = searched.clone().find(|&page| {
+            map.checksums.is_unsettled(page) || map.checksums.may_be_uncounted_loss(page)
+        });
         let pages = found.map(|page| {
             let end = self.left.end.min((page + 1).next_multiple_of(STRIDE_PAGES));
             map.checksums.unsettled_run(page..end)
@@ -80,6 +84,6 @@ impl Sweep {
         }
         let unfinished = self.in_flight.iter().flatten().chain(&self.first_failure);
         let first = unfinished.copied().fold(self.left.start, u64::min);
-        map.unswept_pages.store(self.left.end - first, Relaxed);
+        map.unswept_pages.store(self.left.end - first, Release);
     }
 }

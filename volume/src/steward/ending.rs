@@ -9,6 +9,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 use swapmeet_protocol::Identity;
 
+use super::market::Urgency;
 use super::seat::{Phase, Seat};
 use super::{Obstacle, Steward, Task};
 use crate::map::{DonorIndex, Slab};
@@ -34,6 +35,7 @@ impl Steward {
     pub fn begin_ending(&mut self) {
         if self.ending == Ending::NotBegun {
             self.ending = Ending::Begun;
+            self.market.expect_change();
             self.disconnect_all();
             self.take_notes();
         }
@@ -75,7 +77,8 @@ impl Steward {
         }
         // A donor that it needs may have been forgotten, and then others know.
         let is_needy = !self.awaited(now).is_empty();
-        self.tasks.extend(self.market.wants_survey(is_needy, now).then_some(Task::Survey));
+        self.tasks
+            .extend(self.market.wants_survey(is_needy, Urgency::High, now).then_some(Task::Survey));
 
         let core = self.seats_where(|_, seat| seat.is_core);
         let is_saved = |slab: Slab<'_>| {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use swapmeet_protocol::{Record, Refusal, Reply, Request, Serial};
+use swapmeet_protocol::{Duty, Record, Refusal, Reply, Request, Serial};
 
 use super::record::number;
 use super::seat::{Errand, Phase, Seat};
@@ -26,6 +26,10 @@ impl Steward {
             }
             (_, Err(Some(Refusal::NoSuchVolume))) => self.lose(donor),
             (Errand::Renew, Ok(Reply::Donor(info))) => {
+                if seat.duty.map_or(Duty::Lending, |(duty, _)| duty) != info.duty {
+                    self.market.expect_change();
+                }
+                self.market.hear(&info, slab_bytes, now);
                 seat.renewed(&info, slab_bytes, is_recorded && seat.stored == Some(sequence), now);
                 self.forget(&info.forgotten);
             }
@@ -36,6 +40,7 @@ impl Steward {
             {
                 (seat.outdated, seat.last_used) = (sequence, now);
                 seat.lent_slabs += 1;
+                self.market.expect_change();
                 self.market.take(seat.identity.incarnation, slab_bytes);
                 let (slab, copy) = (self.map.slab(slab), Location { donor, region });
                 // One that is not offered has nothing to copy.

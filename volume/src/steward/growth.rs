@@ -4,6 +4,7 @@
 //! offered only when it has them.
 
 use std::ops::Range;
+use std::time::Instant;
 
 use swapmeet_protocol::{Demand, Price};
 
@@ -44,9 +45,10 @@ impl Steward {
     }
 
     /// Whether more grants for growth can be had before the next record, which would hold them up.
-    pub(super) fn is_gathering(&self, wishes: &[(DonorIndex, usize)]) -> bool {
+    pub(super) fn is_gathering(&self, wishes: &[(DonorIndex, usize)], now: Instant) -> bool {
         let is_wanted = |slab| self.map.slab(slab).copies().tenure == Tenure::Wanted;
         let is_granting = |(donor, seat): (DonorIndex, &Seat)| match seat.errand {
+            _ if seat.is_unresponsive(now) => false,
             Some(Errand::Grant { slab }) => is_wanted(slab),
             _ => {
                 wishes.iter().find(|it| it.0 == donor).is_some_and(|it| self.can_grant(it.0, it.1))

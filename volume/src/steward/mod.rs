@@ -107,7 +107,7 @@ impl Stewardship for Steward {
             Ending::NotBegun => wishes = self.plan(now),
             Ending::Begun | Ending::Witnessed => self.wind_up(now),
         }
-        if !self.is_gathering(&wishes) {
+        if !self.is_gathering(&wishes, now) {
             self.record_changes(now);
         }
         for donor in (0..self.seats.len()).map(DonorIndex) {
@@ -123,7 +123,7 @@ impl Stewardship for Steward {
 
     fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant) {
         donors.iter().for_each(|donor| self.forget(&donor.forgotten));
-        self.market.surveyed(donors, now);
+        self.market.surveyed(donors, self.map.geometry.slab_bytes(), now);
     }
 
     fn disconnected(&mut self, donor: DonorIndex) {
@@ -158,7 +158,7 @@ impl Steward {
                 rebuild.into_iter().for_each(|rebuild| slab.complete(rebuild));
             }
         }
-        record.vacant.iter().for_each(|&slab| map.slab(slab.into()).set_tenure(Tenure::Vacant));
+        record.vacant_slabs().for_each(|slab| map.slab(slab.into()).set_tenure(Tenure::Vacant));
         let seat = |(place, identity): (u16, &Identity)| {
             let is_core = record.witnesses.contains(&place);
             Some(SeatNote { identity: identity.clone(), is_listed: true, is_core })
@@ -225,6 +225,12 @@ impl Steward {
     /// What has nowhere to go, of the copies that are missing or that their donors want back.
     pub(crate) fn shortfall_bytes(&self) -> u64 {
         self.market.homeless * self.map.geometry.slab_bytes()
+    }
+
+    /// The donors that have asked for copies back which no other donor has room for.
+    pub(crate) fn waiting_donors(&self) -> impl Iterator<Item = &Name> {
+        let seats = self.seated().filter(|(donor, _)| self.market.waiting_donors.contains(donor));
+        seats.map(|(_, seat)| &seat.identity.name)
     }
 
     /// Whether it has heard from every donor in reach, and has done all that it can for now.

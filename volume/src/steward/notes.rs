@@ -84,7 +84,8 @@ impl Steward {
 }
 
 pub(super) fn outline(record: &Record, host: Option<Host>) -> Record {
-    let (witnesses, donors, slabs, vacant) = Default::default();
-    let (name, zone) = (record.name.clone(), record.zone.clone());
-    Record { name, host, zone, witnesses, donors, slabs, vacant, ..*record }
+    let (witnesses, donors, slabs) = Default::default();
+    let (name, zone, layout) = (record.name.clone(), record.zone.clone(), record.layout.clone());
+    let vacant = Record::vacant_list([], record.has_lost_pages());
+    Record { name, host, zone, layout, witnesses, donors, slabs, vacant, ..*record }
 }

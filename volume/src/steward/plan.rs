@@ -9,6 +9,7 @@ use std::time::Instant;
 use swapmeet_allocator::{Offer, place_copy};
 use swapmeet_protocol::{DonorInfo, Duty, Kind, Price};
 
+use super::market::Urgency;
 use super::seat::{Errand, Phase, Seat};
 use super::{Steward, Task};
 use crate::map::{Copies, CopySet, DonorIndex, Tenure};
@@ -29,6 +30,8 @@ struct Need {
     slab: usize,
     copies: Copies,
     sound: CopySet,
+    /// The copies that their donors have asked for back.
+    leaving: CopySet,
     /// The donor that a copy is leaving, if only for its price.
     dear: Option<DonorIndex>,
 }
@@ -45,16 +48,24 @@ impl Steward {
         let slabs = 0..self.map.geometry.slabs();
         let mut needs: Vec<_> =
             slabs.filter_map(|slab| self.review(slab, &mut excess, now)).collect();
-        needs.sort_by_key(|it| {
-            (it.copies.tenure == Tenure::Wanted, self.map.usable(&it.copies).len())
+        // Room goes first to the data that is most at risk, and then to slabs that have none to lose.
+        needs.sort_by_key(|Need { copies, .. }| {
+            (
+                copies.tenure == Tenure::Wanted,
+                copies.current.is_empty(),
+                self.map.usable(copies).len(),
+            )
         });
+        self.market.count_needs(needs.len());
         self.dismiss_the_needless(now);
 
         // A donor that does not answer may have been forgotten, and then others know.
         let is_needy = has_credit
             || !needs.is_empty()
             || self.seated().any(|(_, it)| it.is_listed() && it.is_away(now));
-        self.tasks.extend(self.market.wants_survey(is_needy, now).then_some(Task::Survey));
+        let gets_news = self.seated().any(|(donor, _)| self.answers(donor, now));
+        let urgency = if gets_news && self.demand.is_none() { Urgency::Low } else { Urgency::High };
+        self.tasks.extend(self.market.wants_survey(is_needy, urgency, now).then_some(Task::Survey));
         let (offers, mut wishes, mut homeless) = (self.offers(now), Vec::new(), Vec::new());
         let is_informed = self.market.is_informed();
         if self.demand.is_none()
@@ -74,7 +85,15 @@ impl Steward {
         }
         self.start_moves(&offers);
         self.market.homeless = if is_informed { homeless.len() as u64 } else { 0 };
-        self.market.is_at_rest = is_informed && wishes.is_empty() && self.market.busy_slabs == 0;
+        let asked_back =
+            homeless.iter().filter(|_| is_informed).flat_map(|it| it.copies.each(it.leaving));
+        self.market.waiting_donors = asked_back.map(|(_, copy)| copy.donor).collect();
+        // A stopping donor is let go only on the word of a survey that is later than its stop.
+        let awaits_survey = self.seated().any(|(_, seat)| matches!(seat.duty, Some((Duty::Stopping, since)) if self.market.as_of < Some(since)));
+        self.market.is_at_rest = is_informed
+            && (homeless.is_empty() || !awaits_survey)
+            && wishes.is_empty()
+            && self.market.busy_slabs == 0;
         homeless.iter().for_each(|need| self.let_a_donor_stop(need));
         wishes
     }
@@ -96,8 +115,6 @@ impl Steward {
         let dear = self.moves.get(&number).copied().filter(|_| is_enough);
         leaving = leaving | copies.on(|it| Some(it) == dear);
         let (usable, sound) = (map.usable(&copies), copies.current - away - leaving);
-        // A lost slab that had nothing written can start again.
-        let is_lost = copies.current.is_empty() && slab.written_pages() > 0;
         if copies.tenure == Tenure::Vacant {
             slab.drop_if(CopySet::ALL, |_| true);
         } else if copies.tenure == Tenure::Wanted && !away.is_empty() {
@@ -105,9 +122,8 @@ impl Steward {
             slab.drop_if(away, |_| true);
             self.market.busy_slabs += 1;
         } else if !copies.rebuilding.is_empty() {
-            let is_in_vain = is_lost
-                || sound.len() >= wanted
-                || !(copies.rebuilding & (away | leaving)).is_empty();
+            let is_in_vain =
+                sound.len() >= wanted || !(copies.rebuilding & (away | leaving)).is_empty();
             if is_in_vain {
                 slab.cancel_rebuild();
             }
@@ -119,7 +135,13 @@ impl Steward {
                 .or(copies.current)
                 .first();
             let witnessed = self.witnessed(&copies);
-            if slab.drop_if(worst, |left| left.len() >= wanted && !(left & witnessed).is_empty()) {
+            // A new copy's donor is about to be a witness. Waiting for that keeps the volume healthy.
+            let is_early =
+                !((usable - worst - witnessed) & copies.on(|it| self.answers(it, now))).is_empty();
+            if !is_early
+                && slab
+                    .drop_if(worst, |left| left.len() >= wanted && !(left & witnessed).is_empty())
+            {
                 let seats = copies.each(worst).map(|(_, copy)| copy.donor.0);
                 seats.for_each(|it| {
                     self.seats[it]
@@ -128,10 +150,13 @@ impl Steward {
                 });
             }
             self.market.busy_slabs += 1;
-        } else if self.seated().any(|(_, seat)| seat.is_granting(number) && !seat.is_away(now)) {
+        } else if self
+            .seated()
+            .any(|(_, seat)| seat.is_granting(number) && !seat.is_unresponsive(now))
+        {
             self.market.busy_slabs += 1;
-        } else if sound.len() < wanted && !is_lost && !map.is_stranded(&copies) {
-            return Some(Need { slab: number, copies, sound, dear });
+        } else if sound.len() < wanted && !map.is_stranded(&copies) {
+            return Some(Need { slab: number, copies, sound, leaving, dear });
         }
         None
     }
@@ -186,8 +211,9 @@ impl Steward {
             let is_fit = offer.free_slabs > 0
                 && !(offer.is_last_resort && self.record.kind == Kind::Swap)
                 && self.market.admits(identity.incarnation, now)
-                && seat
-                    .is_none_or(|(_, it)| it.is_listed() && !it.is_leaving() && !it.is_away(now));
+                && seat.is_none_or(|(_, it)| {
+                    it.is_listed() && !it.is_leaving() && !it.is_unresponsive(now)
+                });
             is_fit.then_some(Candidate { place, offer, seat: seat.map(|(donor, _)| donor) })
         };
         self.market.donors.iter().enumerate().filter_map(offer).collect()

@@ -3,7 +3,7 @@
 //! Memory is freed by records alone. So a record goes to a donor that it frees anything on only
 //! after every queue has finished the transfers that it began before the record was made (G7).
 
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Instant;
 
 use swapmeet_protocol::{Record, Serial, SlabCopy};
@@ -23,7 +23,15 @@ pub(super) struct Entry {
 impl Steward {
     pub(super) fn is_recorded(&self) -> bool {
         let states = self.map.slabs().map(|slab| slab.state());
-        !self.is_outdated && states.eq(self.entries.iter().map(|entry| entry.state))
+        !self.is_outdated
+            && self.record.has_lost_pages() == self.has_lost_pages()
+            && states.eq(self.entries.iter().map(|entry| entry.state))
+    }
+
+    /// Whether some pages are lost. An earlier writer's word counts until the sweep has checked it.
+    pub(crate) fn has_lost_pages(&self) -> bool {
+        self.record.has_lost_pages() && self.map.unswept_pages.load(Acquire) > 0
+            || (0..self.map.geometry.slabs()).any(|slab| self.map.checksums.lost_pages(slab) > 0)
     }
 
     /// Whether the donor has freed any copy of `slab` that it used to have.
@@ -77,7 +85,9 @@ impl Steward {
             };
             copies.each(CopySet::ALL).map(describe).collect()
         };
+        let vacant = (0..).zip(&slabs).filter(|it| it.1.tenure != Tenure::Offered).map(|it| it.0);
         self.record = Record {
+            layout: self.record.layout.clone(),
             zone: self.record.zone.clone(),
             name: self.record.name.clone(),
             sequence,
@@ -85,11 +95,7 @@ impl Steward {
             witnesses: witnesses.iter().map(|donor| places[donor.0]).collect(),
             donors: self.donors().filter(|it| it.2).map(|it| it.1.clone()).collect(),
             slabs: slabs.iter().map(describe).collect(),
-            vacant: (0..)
-                .zip(&slabs)
-                .filter(|it| it.1.tenure != Tenure::Offered)
-                .map(|it| it.0)
-                .collect(),
+            vacant: Record::vacant_list(vacant, self.has_lost_pages()),
             ..self.record
         };
         (self.is_pending, self.is_outdated) = (true, false);

@@ -111,6 +111,12 @@ impl Seat {
         self.out_of_reach_since.is_some_and(|since| now >= since + GRACE)
     }
 
+    /// Whether no new copy should be expected of it. Over RDMA a memserver can be frozen while its
+    /// memory stays in reach, and a grant's own deadline is a minute.
+    pub(super) fn is_unresponsive(&self, now: Instant) -> bool {
+        self.is_away(now) || self.errand.is_some() && now >= self.asked_at + GRACE
+    }
+
     /// Whether it wants all its memory back.
     pub(super) fn is_leaving(&self) -> bool {
         self.duty.is_some_and(|(duty, _)| duty != Duty::Lending)

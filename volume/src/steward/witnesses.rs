@@ -83,6 +83,12 @@ impl Steward {
         copies.on(|donor| !self.map.is_durable || is_core(donor))
     }
 
+    /// Those of `copies` with which alone the volume could go on: each one's donor could take the
+    /// next record, and so let writes be acknowledged, if all the others died now.
+    pub(crate) fn confirmed(&self, copies: &Copies, now: Instant) -> CopySet {
+        self.witnessed(copies) & copies.on(|donor| !self.map.is_durable || self.answers(donor, now))
+    }
+
     pub(super) fn answers(&self, donor: DonorIndex, now: Instant) -> bool {
         let patience = if self.is_linked(donor) { Seat::PATIENCE } else { SHORT_PATIENCE };
         let seat = self.seats[donor.0].as_ref();

@@ -1,5 +1,6 @@
 //! One host serves a volume throughout, while its worker, its donors and the network fail.
 
+mod health;
 mod model;
 
 use std::time::Duration;
@@ -40,6 +41,9 @@ pub(super) fn run(rng: Rng, bug: Option<Bug>) -> Tally {
         let command = pages::draw(&mut simulation.world.rng);
         simulation.submit(command);
         simulation.step();
+        if is_destructive && simulation.world.rng.u8(..40) == 0 {
+            simulation.kill_donors_if_healthy();
+        }
     }
     simulation.heal_until(Simulation::is_idle);
     for page in pages::RUNS.into_iter().flatten() {
@@ -47,6 +51,12 @@ pub(super) fn run(rng: Rng, bug: Option<Bug>) -> Tally {
         simulation.heal_until(Simulation::is_idle);
     }
     simulation.heal_until(Simulation::is_whole);
+    if simulation.worker.steward.obstacle(simulation.world.now).is_none() {
+        // Even the pages that were lost can be written again.
+        simulation.write_every_page();
+        simulation.interrupt_a_donor();
+        simulation.kill_donors_if_healthy();
+    }
     let Model { reads, digest, .. } = simulation.model;
     Tally { reads, digest, ..simulation.tally }
 }
@@ -113,6 +123,10 @@ impl Simulation {
 
     fn step(&mut self) {
         let time = Duration::from_millis(self.world.rng.u64(1..160));
+        self.step_by(time);
+    }
+
+    fn step_by(&mut self, time: Duration) {
         self.world.pass(time);
         let may_write: [_; SLABS] = std::array::from_fn(|slab| self.model.may_write_to(slab));
         for queue in 0..=QUEUES {
@@ -128,6 +142,7 @@ impl Simulation {
         self.check_drops(|_| false);
         let differs = self.find_a_differing_copy(false);
         assert!(differs.is_none(), "G2: a current copy of page {differs:?} is not the last write");
+        self.check_that_every_holder_is_a_witness();
     }
 
     fn heal_until(&mut self, is_done: fn(&Self) -> bool) {
@@ -151,12 +166,11 @@ impl Simulation {
         self.model.is_idle()
     }
 
-    /// Every slab that has data left has all its copies, they agree, and donors hold nothing else.
+    /// Every slab has all its copies, they agree, and donors hold nothing else.
     fn is_whole(&self) -> bool {
         let is_lending = |it: &Identity| self.duty_of(it) == Some(Duty::Lending);
-        let is_whole = |it: &Vec<Identity>| {
-            it.is_empty() || it.len() as u64 == self.copies && it.iter().all(is_lending)
-        };
+        let is_whole =
+            |it: &Vec<Identity>| it.len() as u64 == self.copies && it.iter().all(is_lending);
         let held =
             self.world.donors.iter().flat_map(|it| &it.ledger).map(memserver::Ledger::held_bytes);
         self.holders.iter().all(is_whole)
@@ -168,6 +182,9 @@ impl Simulation {
     /// G2 and G3: a living donor's copy goes only by missing a write, or once it has been replaced.
     fn check_drops(&mut self, may_write: impl Fn(usize) -> bool) {
         for slab in 0..SLABS {
+            if self.copies_of(slab).current.is_empty() {
+                self.model.lose(slab);
+            }
             if self.is_unchanged(slab) {
                 continue;
             }
@@ -188,6 +205,7 @@ impl Simulation {
             );
             self.tally.rebuilds +=
                 holders.iter().filter(|it| !self.holders[slab].contains(it)).count() as u64;
+            self.tally.revivals += u64::from(self.holders[slab].is_empty());
             self.holders[slab] = holders;
         }
     }
@@ -196,8 +214,10 @@ impl Simulation {
     /// if it `must_be_mended` and can be.
     fn find_a_differing_copy(&self, must_be_mended: bool) -> Option<u64> {
         let differs = |&(&number, page): &(&u64, &model::Page)| {
-            let Some(content) =
-                page.content.as_ref().filter(|it| !page.is_busy && it[..8] != [0; 8])
+            let Some(content) = page
+                .content
+                .as_ref()
+                .filter(|it| !page.is_busy && !page.may_be_lost && it[..8] != [0; 8])
             else {
                 return false;
             };

@@ -27,6 +27,8 @@ pub(super) struct Page {
     pub(super) is_busy: bool,
     /// Whether a copy has been corrupted since it was last overwritten.
     pub(super) is_tainted: bool,
+    /// Whether its slab has been without a copy since it was last overwritten.
+    pub(super) may_be_lost: bool,
 }
 
 impl Model {
@@ -34,7 +36,13 @@ impl Model {
         let page = |page| {
             (
                 page,
-                Page { content: Some(stamp(page, 0)), floor: 0, is_busy: false, is_tainted: false },
+                Page {
+                    content: Some(stamp(page, 0)),
+                    floor: 0,
+                    is_busy: false,
+                    is_tainted: false,
+                    may_be_lost: false,
+                },
             )
         };
         let pages = RUNS.into_iter().flatten().map(page).collect();
@@ -68,7 +76,10 @@ impl Model {
         let (Command { op, pages }, version) = self.pending.remove(&slot).expect("it was begun");
         self.digest =
             self.digest.rotate_left(7) ^ u64::from(version) << 1 ^ u64::from(result.is_ok());
-        let is_lost = |page: u64| map.slab(slab_of(page)).copies().current.is_empty();
+        let is_lost = |page: u64| {
+            map.slab(slab_of(page)).copies().current.is_empty()
+                || op == Op::Read && self.pages[&page].may_be_lost
+        };
         let is_justified = match result {
             Ok(()) => true,
             Err(IoError::Lost) => pages.clone().any(is_lost),
@@ -85,12 +96,33 @@ impl Model {
                     let content = Some(stamp(number, if op == Op::Zero { 0 } else { version }));
                     // Zeroing passes over a page that is unwritten, whatever its copies hold.
                     let is_tainted = page.is_tainted && op == Op::Zero;
-                    *page = Page { content, floor: version, is_busy: false, is_tainted };
+                    *page = Page {
+                        content,
+                        floor: version,
+                        is_busy: false,
+                        is_tainted,
+                        may_be_lost: false,
+                    };
                 }
                 (_, Err(_)) => page.content = None,
             }
         }
         self.reads += u64::from(op == Op::Read && result.is_ok());
+    }
+
+    /// The slab has no copy left.
+    pub(super) fn lose(&mut self, slab: usize) {
+        let pages = self.pages.iter_mut().filter(|(number, _)| slab_of(**number) == slab);
+        pages.for_each(|(_, page)| page.may_be_lost = true);
+    }
+
+    pub(super) fn latest_version(&self) -> u32 {
+        self.versions
+    }
+
+    /// Whether a write to `page` that began after that of `version` has been acknowledged.
+    pub(super) fn is_newer_than(&self, page: u64, version: u32) -> bool {
+        self.pages[&page].floor > version
     }
 
     /// The worker has died.
@@ -128,7 +160,10 @@ impl Page {
         };
         let is_right = match &self.content {
             Some(content) => content == found,
-            None => self.is_tainted || found.as_chunks().0.iter().all(is_old_or_new),
+            // A write that was cut short may have left part of a lost page's marker.
+            None => {
+                self.is_tainted || self.may_be_lost || found.as_chunks().0.iter().all(is_old_or_new)
+            }
         };
         assert!(is_right, "G1: page {number} was read wrong");
         self.content.get_or_insert_with(|| found.to_vec());

@@ -1,5 +1,6 @@
 //! `swapmeet drain`: has borrowers move everything off some donors, and stands in for absent ones.
 
+use std::collections::BTreeSet;
 use std::future::pending;
 use std::time::Duration;
 
@@ -9,7 +10,9 @@ use futures_util::future::{LocalBoxFuture, Shared};
 use indicatif::ProgressBar;
 use swapmeet_host::{PoolFlags, StopSignals, parse_duration};
 use swapmeet_protocol::{Bytes, Identity, Name};
-use swapmeet_volume::{Access, Outlook, Pool, Serving, Takeover, Terms, Volume, VolumeError};
+use swapmeet_volume::{
+    Access, Blocker, Outlook, Pool, Serving, Stake, Takeover, Terms, Volume, VolumeError,
+};
 use tokio::time::sleep;
 
 use crate::flags::{self, Limit};
@@ -27,7 +30,7 @@ pub(crate) struct Args {
     #[arg(required = true, value_name = "DONOR")]
     donors: Vec<String>,
 
-    /// Only say whether they could stop now without loss
+    /// Only say whether they would stop now if told to, and lose nothing
     #[arg(long)]
     check: bool,
 
@@ -90,6 +93,9 @@ fn check(outlook: &Outlook) -> anyhow::Result<()> {
     let at_risk: Vec<_> =
         at_risk.map(|it| format!("{} of {}", Bytes(it.at_risk_bytes), it.name)).collect();
     ensure!(at_risk.is_empty(), "stopping now would lose {}. Drain first", at_risk.join(", "));
+    if let Some(blocker) = outlook.volumes.iter().find_map(Stake::explain_blocker) {
+        bail!("a donor that was told to stop now would stay, because {blocker}");
+    }
     output::print(
         "Stopping now would lose nothing: other donors have a current copy of every slab.",
     )
@@ -116,7 +122,7 @@ impl Drain<'_> {
         }
         drop(pool);
         log::info!("moving {}", Bytes(first.held_bytes));
-        let mut short_polls = 0;
+        let (mut short_polls, mut explained) = (0, BTreeSet::new());
         loop {
             let outlook = self.look().await?;
             if outlook.held_bytes == 0 && outlook.volumes.is_empty() && outlook.silent.is_empty() {
@@ -128,6 +134,15 @@ impl Drain<'_> {
                 bail!(
                     "donor {donor} has been told to lend again. Drain it anew if that was a mistake"
                 );
+            }
+            let unserved = outlook
+                .volumes
+                .iter()
+                .filter(|it| matches!(it.blocker, Some(Blocker::SilentBorrower(_))));
+            for blocker in unserved.filter_map(Stake::explain_blocker) {
+                if explained.insert(blocker.clone()) {
+                    log::warn!("waiting, because {blocker}");
+                }
             }
             short_polls = if outlook.shortfall_bytes > 0 { short_polls + 1 } else { 0 };
             ensure!(short_polls < SHORT_POLLS, shortfall(&outlook));

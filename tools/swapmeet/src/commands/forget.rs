@@ -5,7 +5,7 @@ use std::slice;
 use anyhow::{bail, ensure};
 use swapmeet_host::PoolFlags;
 use swapmeet_protocol::Bytes;
-use swapmeet_volume::{Pool, Stake};
+use swapmeet_volume::{Blocker, Pool, Stake};
 
 use crate::{access, output};
 
@@ -41,8 +41,12 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     })
 }
 
-fn describe(Stake { name, at_risk_bytes, .. }: &Stake) -> String {
+fn describe(Stake { name, at_risk_bytes, blocker, .. }: &Stake) -> String {
     match at_risk_bytes {
+        0 if matches!(blocker, Some(Blocker::SilentBorrower(_))) => format!(
+            "{name} loses nothing, but its borrower is not heard from. If that is dead, the next \
+             `swapmeet attach` needs --accept-loss."
+        ),
         0 => format!("{name} loses nothing: other donors have all of it."),
         bytes => format!("{name} loses {}, which no donor that answers has.", Bytes(*bytes)),
     }

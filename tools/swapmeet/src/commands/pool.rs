@@ -3,8 +3,10 @@
 use anyhow::ensure;
 use swapmeet_host::PoolFlags;
 use swapmeet_protocol::{Bytes, Name};
-use swapmeet_volume::{DonorState, Pool, PoolDonor, PoolStatus, PoolVolume, State};
+use swapmeet_volume::{DonorState, Pool, PoolDonor, PoolStatus, PoolVolume};
 
+use crate::health::{self, Ailment};
+use crate::run_dir::RunDir;
 use crate::{access, output};
 
 #[derive(clap::Args)]
@@ -13,34 +15,44 @@ pub(crate) struct Args {
     #[arg(long)]
     json: bool,
 
-    /// Exit with status 1 unless every volume is healthy
+    /// Exit with status 1 unless every donor answers and every volume is healthy
     #[arg(long)]
     check: bool,
 
     #[command(flatten)]
     pool: PoolFlags,
+    #[command(flatten)]
+    run_dir: RunDir,
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let status = super::control(async {
-        Ok(Pool::find(access::required(&args.pool)?).await?.status().await)
+        let mut pool = Pool::find(access::required(&args.pool)?).await?;
+        if args.check {
+            // A donor that is only slow must not fail the check.
+            pool.find_all().await?;
+        }
+        Ok(pool.status().await)
     })?;
     output::print(&if args.json {
         serde_json::to_string_pretty(&status)?
     } else {
         tables(&status)
     })?;
-    let unwell = status.volumes.iter().filter(|volume| volume.state != State::Healthy);
-    let unwell: Vec<_> = unwell.map(|it| format!("{} is {}", it.name, it.state)).collect();
-    ensure!(
-        !args.check || unwell.is_empty(),
-        "{}. `swapmeet status` on its host says why. One that is detached is repaired when attached",
-        unwell.join(", ")
-    );
+    if args.check { check(&status, &args.run_dir) } else { Ok(()) }
+}
+
+fn check(status: &PoolStatus, run_dir: &RunDir) -> anyhow::Result<()> {
+    let ailments = health::served_here(run_dir).into_iter().chain(health::in_pool(status));
+    let mut complaints = Vec::from_iter(ailments.map(|Ailment { text, .. }| text));
+    complaints.extend(status.absences.iter().map(|absences| format!(
+"some donors do not answer ({absences}), so a volume that only they hold cannot be checked. \
+             Bring them back, or use `swapmeet forget` and take them out of --join")));
+    ensure!(complaints.is_empty(), complaints.join(". Also, "));
     Ok(())
 }
 
-pub(crate) fn tables(PoolStatus { donors, volumes }: &PoolStatus) -> String {
+pub(crate) fn tables(PoolStatus { donors, volumes, .. }: &PoolStatus) -> String {
     let header = ["DONOR", "ADDRESS", "ZONE", "STATE", "LENDS", "HELD", "ASK", "PRICE"];
     let donors = output::table(header, donors.iter().map(donor_row));
     if volumes.is_empty() {
@@ -70,7 +82,11 @@ fn volume_row(volume: &PoolVolume) -> [String; 7] {
         volume.name.to_string(),
         volume.kind.to_string(),
         volume.state.to_string(),
-        volume.host.as_ref().map_or("-", Name::as_str).to_owned(),
+        match &volume.host {
+            None => "-".to_owned(),
+            Some(host) if volume.served => host.to_string(),
+            Some(host) => format!("{host} (silent)"),
+        },
         Bytes(volume.size_bytes).to_string(),
         volume.copies.to_string(),
         Vec::from_iter(volume.donors.iter().map(Name::as_str)).join(", "),

@@ -9,13 +9,13 @@ use futures_util::{StreamExt, stream};
 use socket2::SockRef;
 use swapmeet_host::key_file::KeyFileError;
 use swapmeet_host::{PoolFlags, interface_with};
-use swapmeet_protocol::limits::PROTOCOL_VERSION;
-use swapmeet_protocol::{ChannelError, DonorError, DonorInfo, Request, Route, Session};
-use swapmeet_volume::{Access, Pool};
+
+use swapmeet_protocol::{ChannelError, DonorError, DonorInfo, Request, Route, Session, Version};
+use swapmeet_volume::{Access, Pool, PoolStatus, Seed};
 use tokio::time::timeout;
 
 use super::{Finding, quoted};
-use crate::{access, output};
+use crate::{access, health, output};
 
 const AT_ONCE: usize = 8;
 const TRIPS: usize = 9;
@@ -43,17 +43,29 @@ pub(super) async fn examine(flags: &PoolFlags) -> Vec<Finding> {
             return findings;
         }
     };
-    let listed = match Pool::find(access.clone()).await {
-        Ok(pool) => Vec::from_iter(pool.status().await.donors.iter().map(|donor| donor.address)),
-        Err(_) => Vec::new(),
+    let status = match Pool::find(access.clone()).await {
+        Ok(pool) => pool.status().await,
+        // The visits below say why.
+        Err(_) => PoolStatus::default(),
     };
+    let listed = Vec::from_iter(status.donors.iter().map(|donor| donor.address));
     // A name may have several addresses, of which a donor listens on one.
-    let named = access.join.iter().map(|seed| &seed.addresses);
-    let unlisted = named.filter(|all| !all.iter().any(|it| listed.contains(it))).flatten();
+    let is_among =
+        |seed: &Seed, all: &[SocketAddr]| seed.addresses.iter().any(|it| all.contains(it));
+    let unlisted = access.join.iter().filter(|seed| !is_among(seed, &listed));
+    let (departed, unknown): (Vec<_>, Vec<_>) =
+        unlisted.partition(|seed| is_among(seed, &status.departed));
+    findings.extend(departed.iter().map(|seed| {
+        let fix = "sudoedit /etc/swapmeet/config.toml  # and take it out of join";
+        Finding::warning(format!("donor {}", seed.name), "it has left the pool", fix)
+    }));
+    let unlisted = unknown.iter().flat_map(|seed| &seed.addresses);
     let donors = BTreeSet::from_iter(unlisted.chain(&listed).copied());
     let key = quoted(flags.key_file.path_or_default().display());
     let visits = stream::iter(donors).map(|donor| visit(&access, donor, &key)).buffered(AT_ONCE);
     findings.extend(visits.collect::<Vec<_>>().await);
+    let ailments = health::in_pool(&status).into_iter();
+    findings.extend(ailments.map(|it| Finding::of_volume(it, "sudo swapmeet pool")));
     findings
 }
 
@@ -69,7 +81,7 @@ async fn visit(access: &Access, address: SocketAddr, key: &str) -> Finding {
                     )
                 }
                 DonorError::Channel(ChannelError::Version(_)) => {
-                    "sudo dpkg -i swapmeet_*.deb  # on whichever is older".to_owned()
+                    "sudo apt install ./swapmeet_*.deb  # on whichever is older".to_owned()
                 }
                 _ => format!(
                     "ssh {host} sudo systemctl start swapmeet-memserver  # and open port {}",
@@ -83,7 +95,8 @@ async fn visit(access: &Access, address: SocketAddr, key: &str) -> Finding {
     let link = mtus(session.route).await;
     let mtu = link.as_ref().map(|(_, [ours, _])| format!(", at an MTU of {ours},"));
     let text = format!(
-        "{name} has this key and protocol version {PROTOCOL_VERSION}. It answers{} in {time}",
+        "{name} has this key and protocol version {}. It answers{} in {time}",
+        session.version,
         mtu.unwrap_or_default()
     );
     match link {
@@ -96,6 +109,11 @@ async fn visit(access: &Access, address: SocketAddr, key: &str) -> Finding {
             subject,
             format!("{text}, which is slower than a disk"),
             format!("sudo swapmeet drain {address}  # if the others are nearer"),
+        ),
+        _ if session.version < Version::NEWEST => Finding::warning(
+            subject,
+            format!("{text}. It works, but runs an older release than this host"),
+            format!("ssh {host} sudo apt install ./swapmeet_*.deb  # and restart its memserver"),
         ),
         _ => Finding::fine(subject, text),
     }

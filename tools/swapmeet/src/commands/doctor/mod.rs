@@ -1,4 +1,4 @@
-//! `swapmeet doctor`: checks this host and its donors, and says how to mend what it finds.
+//! `swapmeet doctor`: checks this host, its donors and their volumes, and says how to mend what it finds.
 
 mod donors;
 mod host;
@@ -7,13 +7,18 @@ use std::fmt::{self, Display};
 
 use anyhow::ensure;
 use swapmeet_host::PoolFlags;
+use swapmeet_volume::State;
 
+use crate::health::{self, Ailment};
 use crate::output;
+use crate::run_dir::RunDir;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(flatten)]
     pool: PoolFlags,
+    #[command(flatten)]
+    run_dir: RunDir,
 }
 
 struct Finding {
@@ -31,17 +36,27 @@ enum Verdict {
     Problem(String),
 }
 
-pub(crate) fn run(Args { pool }: &Args) -> anyhow::Result<()> {
+pub(crate) fn run(Args { pool, run_dir }: &Args) -> anyhow::Result<()> {
     let mut findings = host::examine(&pool.key_file);
     findings.extend(super::control(async { Ok(donors::examine(pool).await) })?);
+    let ailments = health::served_here(run_dir).into_iter();
+    findings.extend(ailments.map(|it| Finding::of_volume(it, "sudo swapmeet status")));
     output::print(&Vec::from_iter(findings.iter().map(Finding::to_string)).join("\n"))?;
     let problems = findings.iter().filter(|it| matches!(it.verdict, Verdict::Problem(_)));
-    let problems = Vec::from_iter(problems.map(|it| &*it.subject));
+    let mut problems = Vec::from_iter(problems.map(|it| &*it.subject));
+    problems.dedup();
     ensure!(problems.is_empty(), "there is a problem with {}. See above", problems.join(", "));
     Ok(())
 }
 
 impl Finding {
+    /// A volume that is only degraded still serves all its I/O.
+    fn of_volume(Ailment { state, text }: Ailment, fix: &str) -> Self {
+        match state {
+            State::Waiting | State::Failed => Self::problem("a volume", text, fix),
+            State::Healthy | State::Degraded => Self::warning("a volume", text, fix),
+        }
+    }
     fn fine(subject: impl Display, text: impl Display) -> Self {
         Self { subject: subject.to_string(), text: text.to_string(), verdict: Verdict::Fine }
     }

@@ -1,0 +1,115 @@
+//! G3: whenever a volume says that it is healthy, all but one of a slab's donors can die, and I/O
+//! goes on with no wait for them.
+//!
+//! Each step checks what the donors know. Some steps also kill the donors, and see what happens.
+
+use std::time::Duration;
+
+use swapmeet_protocol::{Duty, Identity, Kind, Record, Reply, Request};
+use swapmeet_volume::machines::Health;
+use swapmeet_volume::{Command, Op, State};
+
+use super::{SLABS, Simulation};
+use crate::sim::donor::Path;
+use crate::sim::{Bug, HEALING_STEPS, pages};
+
+impl Simulation {
+    /// A named volume can go on with a donor alone only if that is a witness. So each donor of a
+    /// healthy volume must itself have a record that names it as one, and none a later record that
+    /// does not.
+    pub(super) fn check_that_every_holder_is_a_witness(&mut self) {
+        let &Record { volume, kind, .. } = self.worker.steward.record();
+        if kind != Kind::Named || self.copies == 1 || !self.says_healthy() {
+            return;
+        }
+        let fetch =
+            |donor: &mut crate::sim::donor::Donor| match donor.answer(Request::Fetch(volume)) {
+                Ok(Reply::Record(record)) => Some((donor.identity.clone(), record)),
+                _ => None,
+            };
+        let records = Vec::from_iter(self.world.donors.iter_mut().filter_map(fetch));
+        let newest = records.iter().map(|(_, record)| record).max_by_key(|it| it.sequence);
+        let may_count = |holder: &&Identity| {
+            // The volume cannot know of a death at once.
+            let own = records.iter().find(|(donor, _)| donor == *holder).map(|(_, record)| record);
+            own.is_none_or(|own| {
+                [own].into_iter().chain(newest).all(|it| it.witnesses().any(|it| it == *holder))
+            })
+        };
+        for (slab, holders) in self.holders.iter().enumerate() {
+            assert!(
+                holders.iter().filter(may_count).count() as u64 >= self.copies,
+                "G3: the volume is healthy, but a donor of slab {slab} is no witness"
+            );
+        }
+    }
+
+    /// Cuts one donor off while nothing is written, so that its copies stay current. Returns at the
+    /// very step in which the volume is healthy again.
+    pub(super) fn interrupt_a_donor(&mut self) {
+        let donor = self.world.rng.usize(..self.world.donors.len());
+        self.world.donors[donor].paths.fill(Path::CUT);
+        (0..self.world.rng.u32(..80)).for_each(|_| self.step());
+        self.world.mend_network();
+        for _ in 0..HEALING_STEPS {
+            self.step();
+            if self.says_healthy() && self.has_no_other_fault() {
+                return;
+            }
+        }
+    }
+
+    /// If the volume says that it is healthy, kills one donor fewer than it has copies, for good.
+    pub(super) fn kill_donors_if_healthy(&mut self) {
+        if self.copies == 1 || !self.says_healthy() || !self.has_no_other_fault() {
+            return;
+        }
+        let mut victims = self.holders[self.world.rng.usize(..SLABS)].clone();
+        self.world.rng.shuffle(&mut victims);
+        for (_, victim) in (1..self.copies).zip(&victims) {
+            self.world.donor(victim).crash();
+            self.world.deaths += 1;
+        }
+        self.tally.healthy_losses += 1;
+        let promptness = std::mem::replace(&mut self.world.promptness, 1.0);
+        self.write_every_page();
+        self.world.promptness = promptness;
+        assert!(
+            self.holders.iter().all(|holders| !holders.is_empty()),
+            "G3: the volume was healthy, and a slab has lost every copy"
+        );
+    }
+
+    /// Returns once each page has had a write acknowledged. No donor is started meanwhile.
+    pub(super) fn write_every_page(&mut self) {
+        let version = self.model.latest_version();
+        for _ in 0..HEALING_STEPS {
+            let unwritten = |page: &u64| !self.model.is_newer_than(*page, version);
+            let pages = Vec::from_iter(pages::RUNS.into_iter().flatten().filter(unwritten));
+            if pages.is_empty() {
+                return;
+            }
+            for page in pages {
+                self.submit(Command { op: Op::Write, pages: page..page + 1 });
+            }
+            self.step_by(Duration::from_millis(50));
+        }
+        let obstacle = self.worker.steward.obstacle(self.world.now);
+        panic!("G3: writes do not go on: {obstacle:?}");
+    }
+
+    fn says_healthy(&self) -> bool {
+        if self.world.bug == Some(Bug::HealthyWithoutWitnesses) {
+            let is_linked =
+                |slab| self.worker.map.usable(&self.copies_of(slab)).len() >= self.copies;
+            return (0..SLABS).all(is_linked);
+        }
+        Health::of(&self.worker.steward, self.world.now).state == State::Healthy
+    }
+
+    /// A fault that the volume has had no time to notice would be one loss more than G3 allows.
+    fn has_no_other_fault(&self) -> bool {
+        let is_staying = |it: &Identity| self.duty_of(it).is_some_and(|it| it != Duty::Stopping);
+        self.world.is_network_sound() && self.holders.iter().flatten().all(is_staying)
+    }
+}

@@ -1,0 +1,50 @@
+//! The volumes that are not healthy, for `pool --check` and `doctor`.
+//!
+//! Both ask this host's daemons as well as the donors, because a volume whose donors have all
+//! restarted is known only to its borrower.
+
+use swapmeet_volume::{PoolStatus, PoolVolume, State};
+
+use crate::commands::status;
+use crate::run_dir::RunDir;
+use crate::socket::Report;
+
+/// What is wrong with one volume.
+pub(crate) struct Ailment {
+    pub(crate) state: State,
+    /// A clause that names the volume.
+    pub(crate) text: String,
+}
+
+/// By this host's daemons. A volume whose daemon is dead or does not answer counts as waiting.
+pub(crate) fn served_here(run_dir: &RunDir) -> Vec<Ailment> {
+    let mut ailments = Vec::new();
+    let reports = status::ask_all(run_dir, |error| {
+        ailments.push(Ailment { state: State::Waiting, text: format!("{error:#}") });
+    });
+    // Like other hosts' daemons, those of other users are known only through the donors.
+    let reports = reports
+        .inspect_err(|error| log::warn!("this host's own volumes were not asked: {error:#}"));
+    for Report { name, status, .. } in reports.unwrap_or_default() {
+        if let Some(reason) = status.reason {
+            let text = format!("{name} is {} on this host: {reason}", status.state);
+            ailments.push(Ailment { state: status.state, text });
+        }
+    }
+    ailments
+}
+
+/// By the donors.
+pub(crate) fn in_pool(pool: &PoolStatus) -> Vec<Ailment> {
+    let describe = |&PoolVolume { ref name, state, served, ref host, .. }| {
+        let advice = match host {
+            None => "It is repaired when it is next attached".to_owned(),
+            Some(host) if served => format!("`swapmeet status` on {host} says why"),
+            Some(host) => format!(
+                "Its borrower, {host}, is not heard from. Bring that back, attach it elsewhere, or delete it"
+            ),
+        };
+        Ailment { state, text: format!("{name} is {state}. {advice}") }
+    };
+    pool.volumes.iter().filter(|volume| volume.state != State::Healthy).map(describe).collect()
+}

@@ -1,0 +1,121 @@
+//! A mirrored volume's state, and the reason for it.
+//!
+//! `healthy` promises that all but one of a slab's donors could die now and I/O would go on (G3).
+//! So a copy counts only if it is current, every queue is connected to its donor, and for a named
+//! volume that donor is a witness, without which no write could be acknowledged.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use swapmeet_protocol::Bytes;
+
+use crate::State;
+use crate::geometry::to_bytes;
+use crate::map::{CopySet, DonorIndex, Tenure};
+use crate::steward::{Obstacle, Steward};
+
+/// How a mirrored volume's slabs are, taken together.
+#[derive(Debug)]
+pub struct Health {
+    /// That of its worst slab.
+    pub state: State,
+    pub(crate) reason: Option<String>,
+    pub(crate) size_bytes: u64,
+    pub(crate) written_bytes: u64,
+    pub(crate) repair_bytes: u64,
+    pub(crate) lost_bytes: u64,
+}
+
+/// What keeps a volume from being healthy.
+#[derive(Default)]
+struct Causes {
+    /// Donors that have a copy, and that some queue has no connection to.
+    unreachable: BTreeSet<DonorIndex>,
+    /// Donors that have a usable copy, and that are not witnesses.
+    unconfirmed: BTreeSet<DonorIndex>,
+    lacks_a_copy: bool,
+    has_a_slab_without_copies: bool,
+    /// Whether writes to some slab wait for a record.
+    awaits_record: bool,
+}
+
+impl Health {
+    /// Looks at every slab that the volume offers.
+    pub fn of(steward: &Steward, now: Instant) -> Self {
+        let (map, mut causes) = (&*steward.map, Causes::default());
+        let wanted = map.geometry.copies();
+        let mut health = Self {
+            state: if steward.has_lost_pages() { State::Failed } else { State::Healthy },
+            reason: None,
+            size_bytes: 0,
+            written_bytes: 0,
+            repair_bytes: 0,
+            lost_bytes: 0,
+        };
+        for (number, slab) in map.slabs().enumerate() {
+            let copies = slab.copies();
+            if copies.tenure != Tenure::Offered {
+                continue;
+            }
+            let (usable, written_bytes) = (map.usable(&copies), to_bytes(slab.written_pages()));
+            let confirmed = usable & steward.confirmed(&copies, now);
+            let state =
+                State::of_slab([copies.current, usable, confirmed].map(CopySet::len), wanted);
+            health.state = health.state.max(state);
+            health.size_bytes += map.geometry.bytes_of(number);
+            health.written_bytes += written_bytes;
+            if copies.current.is_empty() {
+                health.lost_bytes += written_bytes;
+                causes.has_a_slab_without_copies = true;
+                continue;
+            }
+            let missing = u64::from(wanted).saturating_sub(usable.len());
+            health.lost_bytes += to_bytes(map.checksums.lost_pages(number));
+            health.repair_bytes += written_bytes * missing.max(copies.rebuilding.len());
+
+            let donors = |set| copies.each(set).map(|(_, copy)| copy.donor);
+            causes.unreachable.extend(donors(copies.on(|it| !map.reach(it).is_whole())));
+            causes.unconfirmed.extend(donors(usable - confirmed));
+            causes.lacks_a_copy |= missing > 0;
+            causes.awaits_record |= map.awaits_record(slab, &copies);
+        }
+        (health.state, health.reason) = match steward.obstacle(now) {
+            Some(it @ Obstacle::Deposed(_)) => (State::Failed, Some(it.to_string())),
+            Some(it) if causes.awaits_record && health.state < State::Waiting => {
+                (State::Waiting, Some(it.to_string()))
+            }
+            _ => (health.state, health.explain(&causes, steward)),
+        };
+        health
+    }
+
+    fn explain(&self, causes: &Causes, steward: &Steward) -> Option<String> {
+        let names = |donors: &BTreeSet<DonorIndex>| {
+            let seats = steward.donors().filter(|(seat, ..)| donors.contains(seat));
+            Vec::from_iter(seats.map(|(_, donor, _)| donor.name.as_str())).join(", ")
+        };
+        let cause = match causes.unreachable.is_empty() {
+            true => "some slabs lack a copy".to_owned(),
+            false => format!("cannot reach {}", names(&causes.unreachable)),
+        };
+        let (lost, shortfall) = (Bytes(self.lost_bytes), Bytes(steward.shortfall_bytes()));
+        Some(match self.state {
+            State::Healthy => return None,
+            State::Failed if causes.has_a_slab_without_copies => {
+                format!("some slabs have no copy left, and {lost} is lost")
+            }
+            State::Failed => {
+                format!("{lost} is lost, and reading it fails until it is written or discarded")
+            }
+            State::Waiting => cause,
+            State::Degraded if !causes.lacks_a_copy => format!(
+                "every copy is there, but {} has yet to confirm the volume's record",
+                names(&causes.unconfirmed)
+            ),
+            State::Degraded if shortfall.0 > 0 => {
+                format!("{cause}, and the pool lacks {shortfall} for repair")
+            }
+            State::Degraded => format!("{cause}, and repair is under way"),
+        })
+    }
+}
