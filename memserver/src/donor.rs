@@ -2,6 +2,7 @@
 
 use std::cell::{RefCell, RefMut};
 use std::fmt::Display;
+use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -9,13 +10,15 @@ use std::time::{Duration, Instant};
 use memserver::{Ledger, Premises, SessionId, Step};
 use swapmeet_allocator::Strain;
 use swapmeet_host::{Transport, harden, heap, memory};
-use swapmeet_protocol::{Bytes, Pass, Refusal, Region, Remark, Reply, Request, Ticket};
+use swapmeet_protocol::{
+    Bytes, Incarnation, Pass, Refusal, Region, Remark, Reply, Request, Ticket, VolumeId,
+};
 use swapmeet_transport::{Gate, Registrar, Slab};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use crate::gossip::Gossip;
-use crate::pressure::Gauge;
+use crate::gossip::{Gossip, Tombstones};
+use crate::pressure::{Counters, Gauge, Room};
 
 /// What a grant must leave the host in any case, so that lending never calls on its OOM killer.
 const LEAST_FLOOR_BYTES: u64 = 8 << 20;
@@ -39,23 +42,30 @@ pub(crate) struct ThisHost {
     floor_bytes: u64,
 }
 
+/// The host's memory at one moment.
+struct Sample {
+    time: Instant,
+    counters: Counters,
+    room: Room,
+}
+
 impl Donor {
     pub(crate) fn new(
         gossip: Rc<Gossip>,
         transport: Result<Transport, String>,
         lend_bytes: u64,
         keep_free_bytes: Option<u64>,
-    ) -> Self {
-        let (identity, gauge) = (gossip.identity(), Rc::new(Gauge::new()));
-        let floor_bytes = keep_free_bytes.unwrap_or(gauge.room().total_bytes / 10);
+    ) -> io::Result<Self> {
+        let (identity, gauge) = (gossip.identity(), Rc::new(Gauge::new()?));
+        let floor_bytes = choose_floor(keep_free_bytes, gauge.room()?.total_bytes);
         let host = ThisHost {
             address: identity.address,
             transport,
             first_lend_bytes: lend_bytes,
             gauge: gauge.clone(),
-            floor_bytes: floor_bytes.max(LEAST_FLOOR_BYTES),
+            floor_bytes,
         };
-        Self { gossip, gauge, ledger: RefCell::new(Ledger::new(host, identity, lend_bytes)) }
+        Ok(Self { gossip, gauge, ledger: RefCell::new(Ledger::new(host, identity, lend_bytes)) })
     }
 
     pub(crate) async fn answer(
@@ -95,7 +105,7 @@ impl Donor {
 
     /// Lets leases run and prices move, for ever. Time for which it was frozen does not count.
     pub(crate) async fn keep_time(&self) {
-        let (mut last, mut since, mut was_short) = (self.gauge.counters(), Instant::now(), false);
+        let (mut last, mut was_short) = (self.sample(), false);
         loop {
             let donor = self.ledger().describe();
             self.ledger().set_leads(self.gossip.advertise(donor.advert()));
@@ -108,18 +118,25 @@ impl Donor {
                 self.ledger().pass(TICK);
                 self.free().await;
             }
-            let (counters, room) = (self.gauge.counters(), self.gauge.room());
-            self.ledger().sense(Strain {
-                time: std::mem::replace(&mut since, Instant::now()).elapsed(),
-                refaults: counters.refaults.saturating_sub(last.refaults),
-                stalled: counters.stalled.saturating_sub(last.stalled),
-                own_bytes: room.available_bytes.saturating_sub(room.free_bytes),
-                // Reclaim keeps a little free even on a host that is thrashing.
-                is_idle: room.free_bytes > room.total_bytes / 8,
-            });
+            let next = self.sample();
+            match (&last, &next) {
+                (Ok(last), Ok(next)) => self.ledger().sense(next.strain_since(last)),
+                (Ok(_), Err(error)) => {
+                    log::warn!("lending no more, and taking nothing back, while {error}")
+                }
+                (Err(_), _) => {}
+            }
             self.free().await;
-            last = counters;
+            last = next;
         }
+    }
+
+    fn sample(&self) -> io::Result<Sample> {
+        Ok(Sample {
+            time: Instant::now(),
+            counters: self.gauge.counters()?,
+            room: self.gauge.room()?,
+        })
     }
 
     pub(crate) fn ledger(&self) -> RefMut<'_, Ledger<ThisHost>> {
@@ -132,6 +149,49 @@ impl Donor {
             let _ = spawn_blocking(move || drop(slabs)).await;
         }
     }
+}
+
+impl Tombstones for Donor {
+    fn learn_deleted(&self, volumes: Vec<VolumeId>) -> Vec<VolumeId> {
+        self.ledger().learn_deleted(volumes)
+    }
+
+    fn learn_forgotten(&self, donors: &[Incarnation]) -> Vec<Incarnation> {
+        self.ledger().learn_forgotten(donors)
+    }
+}
+
+impl Sample {
+    fn strain_since(&self, earlier: &Self) -> Strain {
+        let Self { time, counters, room } = self;
+        Strain {
+            time: *time - earlier.time,
+            refaults: counters.refaults.saturating_sub(earlier.counters.refaults),
+            stalled: counters.stalled.saturating_sub(earlier.counters.stalled),
+            own_bytes: room.available_bytes.saturating_sub(room.free_bytes),
+            // Reclaim keeps a little free even on a host that is thrashing.
+            is_idle: room.free_bytes > room.total_bytes / 8,
+        }
+    }
+}
+
+/// The RAM to keep available on a host or in a cgroup of `total_bytes`. It says how `--keep-free`
+/// was read, where that cannot be what was meant.
+fn choose_floor(keep_free_bytes: Option<u64>, total_bytes: u64) -> u64 {
+    match keep_free_bytes {
+        Some(bytes) if bytes >= total_bytes => log::warn!(
+            "--keep-free was read as {}, and there is only {} of RAM, so nothing can be lent. Lower it",
+            Bytes(bytes),
+            Bytes(total_bytes)
+        ),
+        Some(bytes @ 1..LEAST_FLOOR_BYTES) => log::warn!(
+            "--keep-free was read as {}, and counts as the least, {}. A number without a unit is bytes",
+            Bytes(bytes),
+            Bytes(LEAST_FLOOR_BYTES)
+        ),
+        _ => {}
+    }
+    keep_free_bytes.unwrap_or(total_bytes / 10).max(LEAST_FLOOR_BYTES)
 }
 
 impl Premises for ThisHost {
@@ -153,8 +213,10 @@ impl Premises for ThisHost {
         gate.fence();
     }
 
+    /// While the figures cannot be read it is exactly at its floor, and so neither lends nor evicts.
     fn spare_bytes(&self) -> i64 {
-        self.gauge.room().available_bytes.cast_signed().saturating_sub_unsigned(self.floor_bytes)
+        let available_bytes = self.gauge.room().map(|room| room.available_bytes.cast_signed());
+        available_bytes.map_or(0, |bytes| bytes.saturating_sub_unsigned(self.floor_bytes))
     }
 
     fn check_limit(&self, lend_bytes: u64) -> Result<(), Refusal> {

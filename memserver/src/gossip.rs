@@ -7,18 +7,28 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use swapmeet_allocator::{Membership, News};
-use swapmeet_protocol::{Advert, DonorError, Identity, Key, Member, Request, Session, VolumeId};
+use swapmeet_host::Resolver;
+use swapmeet_protocol::{
+    Advert, DonorError, Identity, Incarnation, Key, Member, Request, Session, VolumeId,
+};
 use tokio::net::UdpSocket;
 use tokio::sync::Notify;
-use tokio::time::{sleep, sleep_until};
+use tokio::time::{sleep, sleep_until, timeout};
 
 const CALL_INTERVAL: Duration = Duration::from_secs(2);
+/// How long a donor that is leaving waits for the others to take note.
+const DEPARTURE_DEADLINE: Duration = Duration::from_secs(2);
 const IDLE_WAIT: Duration = Duration::from_secs(60);
 /// Longer than any datagram that a member sends.
 const DATAGRAM_BYTES: usize = 1500;
 
-/// Takes in the volumes that another donor knows to be deleted, and returns those that this one does.
-pub(crate) type LearnDeleted<'a> = &'a dyn Fn(Vec<VolumeId>) -> Vec<VolumeId>;
+/// What a donor remembers for the whole pool, and passes on so that it outlasts any one restart.
+pub(crate) trait Tombstones {
+    /// Takes in the volumes that another donor knows to be deleted, and returns those that this one does.
+    fn learn_deleted(&self, volumes: Vec<VolumeId>) -> Vec<VolumeId>;
+    /// The same, for the donors that have left or been forgotten.
+    fn learn_forgotten(&self, donors: &[Incarnation]) -> Vec<Incarnation>;
+}
 
 pub(crate) struct Gossip {
     membership: RefCell<Membership>,
@@ -70,12 +80,16 @@ impl Gossip {
     }
 
     /// Calls on each of `seeds` that is not known to be up.
-    pub(crate) async fn join(&self, seeds: &[SocketAddr], learn: LearnDeleted<'_>) {
+    pub(crate) async fn join(&self, seeds: &[SocketAddr], tombstones: &dyn Tombstones) {
         let members = self.membership.borrow().members();
         let is_up = |seed| members.iter().any(|it| it.is_up && it.identity.address == seed);
         let call = async |&seed: &SocketAddr| {
-            let complaint =
-                self.call(seed, learn).await.err().map(|it| it.to_string()).unwrap_or_default();
+            let complaint = self
+                .call(seed, tombstones)
+                .await
+                .err()
+                .map(|it| it.to_string())
+                .unwrap_or_default();
             let last = self.complaints.borrow_mut().insert(seed, complaint.clone());
             if !complaint.is_empty() && last.as_ref() != Some(&complaint) {
                 log::warn!("cannot join {seed} yet: {complaint}");
@@ -86,27 +100,28 @@ impl Gossip {
 
     /// For ever, calls on `seeds` and in turn on the members that are down. They may have been
     /// restarted with no `--join` of their own, or be on the far side of a healed split.
-    pub(crate) async fn rejoin(&self, seeds: &[SocketAddr], learn: LearnDeleted<'_>) {
+    pub(crate) async fn rejoin(&self, seeds: &Resolver, tombstones: &dyn Tombstones) {
         for turn in 0.. {
             sleep(CALL_INTERVAL).await;
             let mut down = self.membership.borrow().members();
             down.retain(|member| !member.is_up);
             let call = async {
                 if let Some(member) = down.get(turn % down.len().max(1)) {
-                    let _ = self.call(member.identity.address, learn).await;
+                    let _ = self.call(member.identity.address, tombstones).await;
                 }
             };
-            tokio::join!(self.join(seeds, learn), call);
+            let seeds = seeds.addresses();
+            tokio::join!(self.join(&seeds, tombstones), call);
         }
     }
 
     /// For ever, takes each new deletion round the members, one at a time. Whoever made it may not
     /// have reached them all.
-    pub(crate) async fn spread(&self, learn: LearnDeleted<'_>) {
+    pub(crate) async fn spread(&self, tombstones: &dyn Tombstones) {
         let (mut latest, mut untold) = (None, Vec::new());
         loop {
             sleep(CALL_INTERVAL).await;
-            let deleted = learn(Vec::new());
+            let deleted = tombstones.learn_deleted(Vec::new());
             if std::mem::replace(&mut latest, deleted.first().copied()) != latest {
                 untold = self.membership.borrow().members().split_off(1);
             }
@@ -119,19 +134,56 @@ impl Gossip {
         }
     }
 
+    /// Has the others forget this donor, which holds nothing, so that nobody waits for its return.
+    pub(crate) async fn depart(&self) {
+        let members = self.membership.borrow().members();
+        let request = Request::Forget(self.identity().incarnation);
+        let tell = async |member: &Member| {
+            Session::open(None, member.identity.address, &self.key)
+                .await?
+                .tell(request.clone())
+                .await
+        };
+        let others = members.iter().skip(1).filter(|member| member.is_up);
+        let told = join_all(others.map(|member| timeout(DEPARTURE_DEADLINE, tell(member)))).await;
+        match told.iter().any(|it| matches!(it, Ok(Ok(())))) {
+            true => log::info!("left the pool"),
+            false if members.len() == 1 => {}
+            false => log::warn!(
+                "no other donor answered, so the pool will show this one as down. Use `swapmeet forget`"
+            ),
+        }
+    }
+
+    /// Tells the others that this donor is down, sooner than they would find out.
     pub(crate) fn leave(&self) {
         self.membership.borrow_mut().leave();
         self.flush();
     }
 
-    async fn call(&self, address: SocketAddr, learn: LearnDeleted<'_>) -> Result<(), DonorError> {
+    async fn call(
+        &self,
+        address: SocketAddr,
+        tombstones: &dyn Tombstones,
+    ) -> Result<(), DonorError> {
         let mut session = Session::open(None, address, &self.key).await?;
         let mut members = self.membership.borrow().members();
         // The first answer may show that this donor must outrank its old self, and say so.
         for _ in 0..2 {
             members = self.meet(session.ask(Request::Meet(members)).await?);
         }
-        learn(session.ask(Request::Deleted(learn(Vec::new()))).await?);
+        tombstones.learn_deleted(
+            session.ask(Request::Deleted(tombstones.learn_deleted(Vec::new()))).await?,
+        );
+        // One that lists a member as down must also know if that member is never coming back.
+        let theirs = session.donor.forgotten.clone();
+        let is_listed =
+            |donor: &Incarnation| members.iter().any(|it| it.identity.incarnation == *donor);
+        for donor in tombstones.learn_forgotten(&theirs) {
+            if is_listed(&donor) && !theirs.contains(&donor) {
+                session.tell(Request::Forget(donor)).await?;
+            }
+        }
         Ok(())
     }
 

@@ -21,8 +21,8 @@ use anyhow::{Context, ensure};
 use clap::Parser;
 use swapmeet_host::metrics::MetricsFlag;
 use swapmeet_host::{
-    Address, PoolFlags, StopSignals, Transport, config, harden, logging, manual, memory,
-    notify_ready, parse_size,
+    Address, PoolFlags, Resolver, StopSignals, Transport, config, harden, logging, manual, memory,
+    notify_ready, parse_size, warn_of_a_tiny_limit,
 };
 use swapmeet_protocol::{Bytes, Identity, Incarnation, Key, Name};
 use swapmeet_transport::rdma;
@@ -31,6 +31,7 @@ use tokio::time::timeout;
 
 use crate::donor::Donor;
 use crate::gossip::Gossip;
+use crate::stop::Stopped;
 
 /// How long the members in `--join` may hold up the start. They are called again afterwards.
 const JOIN_DEADLINE: Duration = Duration::from_secs(1);
@@ -38,7 +39,8 @@ const JOIN_DEADLINE: Duration = Duration::from_secs(1);
 /// Lends this machine's RAM to swapmeet's borrowers.
 ///
 /// It prints its address when it is ready. On SIGTERM or SIGINT it has its slabs moved, and exits
-/// once it holds the last copy of none. A second signal ends it at once.
+/// once it holds the last copy of none. A second signal ends it at once. If it had been drained, it
+/// also leaves the pool.
 #[derive(Parser)]
 #[command(version)]
 struct Args {
@@ -102,7 +104,8 @@ fn run(args: &Args) -> anyhow::Result<()> {
     };
     harden::abort_on_panic();
     logging::start()?;
-    unknown.iter().for_each(|unknown| log::warn!("cannot join {unknown}"));
+    unknown.iter().for_each(|unknown| log::warn!("cannot look up {unknown}. Trying again"));
+    warn_of_a_tiny_limit("--lend", args.lend);
     match flusher {
         Ok(()) => harden::reach_into_reserve(),
         Err(error) => log::warn!("two hosts that swap to each other could deadlock: {error}"),
@@ -140,23 +143,28 @@ async fn serve(
         [&args.name, &args.zone].map(|it| it.clone().unwrap_or_else(swapmeet_host::name));
     let identity = Identity { name, zone, address, incarnation: Incarnation::random() };
     let gossip = Rc::new(Gossip::new(identity, socket, key.clone()));
-    let donor = Rc::new(Donor::new(gossip.clone(), transport, args.lend, args.keep_free));
+    let donor = Rc::new(Donor::new(gossip.clone(), transport, args.lend, args.keep_free)?);
     let signals = StopSignals::catch()?;
     let scraped = donor.clone();
     args.metrics.serve(async move || metrics::page(&scraped))?;
     spawn_local(server::accept(listener, key, donor.clone()));
 
-    let learn_deleted = |volumes| donor.ledger().learn_deleted(volumes);
+    let resolver = Resolver::start(args.pool.join.clone(), seeds.to_vec())?;
     let belong = async {
         // So that whoever waits for the address finds this donor in the pool.
-        let _ = timeout(JOIN_DEADLINE, gossip.join(seeds, &learn_deleted)).await;
+        let _ = timeout(JOIN_DEADLINE, gossip.join(seeds, &*donor)).await;
         let _ = writeln!(io::stdout(), "{address}");
         notify_ready();
-        gossip.rejoin(seeds, &learn_deleted).await;
+        gossip.rejoin(&resolver, &*donor).await;
     };
     tokio::select! {
-        _ = async { tokio::join!(gossip.chatter(), gossip.spread(&learn_deleted), donor.keep_time(), belong) } => {}
-        () = stop::until_stopped(&donor, signals, args.pool.key_file.path()) => gossip.leave(),
+        _ = async { tokio::join!(gossip.chatter(), gossip.spread(&*donor), donor.keep_time(), belong) } => {}
+        stopped = stop::until_stopped(&donor, signals, args.pool.key_file.path()) => {
+            if stopped == Stopped::ForGood {
+                gossip.depart().await;
+            }
+            gossip.leave();
+        }
     }
     Ok(())
 }

@@ -9,6 +9,8 @@ use std::time::Duration;
 use std::{env, io};
 
 use swapmeet_host::StopSignals;
+use swapmeet_protocol::Duty;
+use swapmeet_protocol::limits::DEAD_SILENCE;
 use tokio::process::Command;
 use tokio::time::{Instant, sleep};
 
@@ -18,17 +20,27 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(30);
 
+/// How a donor has stopped.
+#[derive(PartialEq, Eq)]
+pub(crate) enum Stopped {
+    /// It had been drained and holds nothing, so it leaves the pool.
+    ForGood,
+    /// It is expected back, as after a reboot, and counts as down until then.
+    ForNow,
+}
+
 /// Returns once the donor has been told to stop and holds nothing, or has been told twice.
 pub(crate) async fn until_stopped(
     donor: &Donor,
     mut signals: StopSignals,
     key_file: Option<&Path>,
-) {
+) -> Stopped {
     signals.next().await;
+    let was_drained = donor.ledger().describe().duty == Duty::Draining;
     donor.ledger().stop();
     tokio::select! {
-        () = until_empty(donor, key_file) => {}
-        () = signals.next() => {}
+        () = until_empty(donor, key_file) => if was_drained { Stopped::ForGood } else { Stopped::ForNow },
+        () = signals.next() => Stopped::ForNow,
     }
 }
 
@@ -42,6 +54,13 @@ async fn until_empty(donor: &Donor, key_file: Option<&Path>) {
              second signal stops at once",
             if names.is_empty() { "volumes that are being made" } else { &names }
         );
+        let inspections = donor.ledger().inspections();
+        let silent = volumes.iter().zip(inspections).filter(|(_, it)| it.silence >= DEAD_SILENCE);
+        for (name, host) in silent.filter_map(|(it, _)| Some((&it.name, &it.host.as_ref()?.name))) {
+            log::warn!(
+                "{name} is attached on {host}, which is not heard from. Bring that back, attach {name} elsewhere, or delete it"
+            );
+        }
         if volumes.iter().any(|volume| volume.host.is_none())
             && let Err(error) = drain(donor, key_file).await
         {

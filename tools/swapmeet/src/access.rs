@@ -32,14 +32,17 @@ pub(crate) fn required(flags: &PoolFlags) -> anyhow::Result<Access> {
 
 /// For a cache, which can do without a pool.
 pub(crate) fn optional(flags: &PoolFlags) -> anyhow::Result<Access> {
-    if flags.resolve().0.is_empty() {
-        log::warn!(
-            "--join names no donor that can be looked up, so every read goes to the origin until \
-             this is restarted"
-        );
+    if flags.join.is_empty() {
+        log::warn!("--join names no donor, so every read goes to the origin");
         return Ok(Access::new(Vec::new(), Key::NONE, None));
+    } else if !flags.resolve().0.is_empty() {
+        return required(flags);
     }
-    required(flags)
+    log::warn!("no name in --join can be looked up yet. Until one can, reads go to the origin");
+    let seeds =
+        flags.join.iter().map(|name| Seed { name: name.to_string(), addresses: Vec::new() });
+    let local = flags.network.as_ref().and_then(|network| network.own_address(&[]).ok());
+    Ok(Access::new(seeds.collect(), flags.key_file.load()?, local))
 }
 
 /// Adds this host's addresses to those of its own name.

@@ -53,7 +53,7 @@ pub(crate) fn run(
 ) -> anyhow::Result<()> {
     let job =
         Job { name, kind: Kind::Cache, priority: None, nbd_socket: nbd.as_deref(), pool, serve };
-    job.run(async |_, access, mut serving| {
+    job.run(async |_, mut access, mut serving| {
         let origin = Origin::open(path)?;
         let size_bytes = origin.size_bytes;
         ensure!(
@@ -70,8 +70,9 @@ pub(crate) fn run(
             }
             _ => origin.new_id(),
         };
-        let deadline =
-            Instant::now() + if access.join.is_empty() { Duration::ZERO } else { WARM_UP };
+        let has_pool = access.addresses().next().is_some();
+        let deadline = Instant::now() + if has_pool { WARM_UP } else { Duration::ZERO };
+        access.keep_looking_up()?;
         let (record, appetite) = (
             Cache::record(id, name.clone(), size_bytes),
             Appetite { max_bytes: *max, miss_cost: *miss_cost },

@@ -1,6 +1,6 @@
 //! `swapmeet lend`.
 
-use swapmeet_host::{PoolFlags, parse_size};
+use swapmeet_host::{PoolFlags, parse_size, warn_of_a_tiny_limit};
 use swapmeet_volume::Pool;
 
 use crate::access;
@@ -21,6 +21,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     super::control(async {
+        warn_of_a_tiny_limit("the size", args.size);
         let mut pool = Pool::find(access::required(&args.pool)?).await?;
         let (donor, _) = pool.donor(&args.donor).await?;
         Ok(pool.lend(&donor, args.size).await?)
