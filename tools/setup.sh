@@ -4,7 +4,7 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
 build_packages=(build-essential clang cmake libclang-dev pkg-config)
-client_packages=(fio libnbd-bin qemu-utils)
+client_packages=(fio libnbd-bin libnss-wrapper qemu-utils)
 lab_packages=(
     busybox-static cpio cryptsetup-bin dropbear-bin e2fsprogs ibverbs-providers iproute2 kmod
     libibverbs1 librdmacm1 mdadm mount openssh-client perftest postgresql qemu-system-x86 systemd udev

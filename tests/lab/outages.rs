@@ -1,10 +1,10 @@
 //! Donors go silent, come back or restart. I/O waits, or fails once the loss is certain.
 
 use anyhow::Result;
-use swapmeet_lab::{Guest, Lab, PATIENCE, Plan, Pool, Served, State, wait_until};
+use swapmeet_lab::{Guest, Lab, PAGE, PATIENCE, Plan, Pool, Served, State, wait_until};
 use swapmeet_tests::{check, in_lab};
 
-use crate::observe::{Pages, SLAB_PAGES, expect_io_error, expect_waiting, pages_held};
+use crate::observe::{Pages, SLAB_PAGES, ZEROS, expect_io_error, expect_waiting, pages_held};
 
 #[test]
 fn io_waits_for_a_current_copy_and_never_takes_a_stale_one() -> Result<()> {
@@ -21,15 +21,23 @@ fn io_waits_for_a_current_copy_and_never_takes_a_stale_one() -> Result<()> {
 }
 
 #[test]
-fn a_donor_that_restarts_with_the_only_copy_fails_the_volume() -> Result<()> {
+fn a_donor_that_restarts_with_the_only_copy_fails_its_pages_until_they_are_written() -> Result<()> {
     in_lab(Plan::with_donors(1), |lab| {
         let mut pool = Pool::start(lab, 16)?;
         let swap = pool.raw_device("--size 16M --copies 1")?;
         swap.write(0..64, 1)?;
         pool.restart(0)?;
         expect_io_error(swap.start("verify", 0..64, 1)?)?;
-        expect_io_error(swap.start("write", 0..64, 2)?)?;
-        swap.wait_for(State::Failed)
+        swap.wait_for(State::Failed)?;
+        // The donor has room again, so the slab gets a new copy.
+        wait_until("it can be written", || Ok(swap.write(0..32, 2).is_ok()))?;
+        swap.verify(0..32, 2)?;
+        expect_io_error(swap.start("verify", 32..64, 1)?)?;
+        assert_eq!(swap.status()?.lost_bytes, 32 * PAGE as u64);
+        let (offset, length) = (32 * PAGE, 32 * PAGE);
+        lab.borrower().run(&format!("blkdiscard -f -o {offset} -l {length} {}", swap.device))?;
+        swap.verify(32..64, ZEROS)?;
+        swap.wait_for(State::Healthy)
     })
 }
 

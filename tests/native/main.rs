@@ -3,17 +3,21 @@
 mod caching;
 mod crashes;
 mod disconnects;
+mod donors;
 mod draining;
 mod errors;
 mod export;
+mod health;
 mod hostile;
 mod logs;
+mod lost_pages;
 mod market;
 mod membership;
 mod operating;
 mod repair;
 mod stopped;
 mod takeover;
+mod upgrades;
 mod volumes;
 
 use std::sync::mpsc;

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::process::Command;
+use std::time::SystemTime;
 
 use anyhow::Result;
 use swapmeet_lab::local::Daemon;
 use swapmeet_lab::{MIB, Signal, wait_until};
 
-use crate::{PAGES, pool, refuses};
+use crate::{PAGES, access, block_on, pool, refuses, served_volume};
 
 const LEND: &str = "--lend 64M --listen 127.0.0.1:0";
 
@@ -93,6 +95,66 @@ fn a_borrower_keeps_connections_only_to_the_few_donors_that_it_uses() -> Result<
     assert!(pool.run("status")?.contains("by TCP: "));
     assert_eq!(tcp_peers(daemon.worker()?.unwrap())?.len(), donors.len());
     Ok(())
+}
+
+#[test]
+fn donors_that_start_before_their_names_resolve_become_one_pool() -> Result<()> {
+    let mut pool = pool(&[])?;
+    let hosts = pool.path("hosts");
+    // nss_wrapper answers the C library's lookups from this file, and asks no DNS server. It reads
+    // the file again only if its time differs by whole seconds.
+    fs::File::create(&hosts)?.set_modified(SystemTime::UNIX_EPOCH)?;
+    let start = |mut command: Command| {
+        command.env("LD_PRELOAD", "libnss_wrapper.so").env("NSS_WRAPPER_HOSTS", &hosts);
+        Daemon::start(command)
+    };
+    for name in ["a", "b", "c"] {
+        pool.donors.push(start(pool.memserver(name, LEND))?);
+        pool.join = pool.donors[0].line.replace("127.0.0.1", "first.test");
+    }
+    pool.make_origin("slow", 16 * MIB)?;
+    let _cache = start(pool.swapmeet("cache slow --origin slow.origin --nbd slow.nbd"))?;
+    pool.join = pool.donors[2].line.clone();
+    wait_for_log(&pool.donors[2], "first.test")?;
+    assert_eq!(pool.survey()?.up(), "c");
+
+    fs::write(&hosts, "127.0.0.1 first.test\n")?;
+    wait_until("they are one pool", || Ok(pool.survey()?.up() == "abc"))?;
+    wait_until("the cache has found it", || Ok(!pool.status("slow")?.donors.is_empty()))
+}
+
+#[test]
+fn a_donor_that_is_drained_and_stopped_has_left_the_pool() -> Result<()> {
+    let (mut pool, _daemon) = served_volume(&[16; 3], "", "")?;
+    pool.join = Vec::from_iter(pool.donors.iter().map(|it| it.line.as_str())).join(",");
+    pool.run("drain c")?;
+    pool.donors[2].signal(Signal::TERM)?;
+    assert!(pool.donors[2].wait()?.success());
+    assert_eq!(pool.survey()?.donors.len(), 2);
+    assert!(pool.run("doctor")?.contains("it has left the pool"));
+    pool.run("pool --check")?;
+    pool.run("detach db")?;
+    pool.run("delete db")?;
+    pool.run("create other --size 16M --if-missing")?;
+    pool.run("delete other")?;
+
+    // The donors that were told pass it on, so it outlasts a restart of each.
+    for (donor, name) in ["a", "b"].into_iter().enumerate() {
+        pool.restart_donor(donor, name, "--lend 16M")?;
+        wait_until("it knows", || {
+            let session =
+                block_on(access(&pool, &[donor])?.open(pool.donors[donor].line.parse()?))?;
+            Ok(!session.donor.forgotten.is_empty())
+        })?;
+    }
+    pool.run("pool --check")?;
+
+    // One that is only stopped is expected back.
+    pool.donors[1].signal(Signal::TERM)?;
+    assert!(pool.donors[1].wait()?.success());
+    assert_eq!(pool.survey()?.donors[1].state, "down");
+    pool.restart_donor(2, "c", "--lend 16M")?;
+    wait_until("the one that left is back", || Ok(pool.survey()?.up() == "ac"))
 }
 
 fn wait_for_log(daemon: &Daemon, words: &str) -> Result<()> {

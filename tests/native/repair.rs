@@ -2,6 +2,9 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
@@ -192,4 +195,27 @@ fn a_dead_donor_is_called_at_a_bounded_rate() -> Result<()> {
     // Three queues, the steward, its survey and the other donor each call about once a second.
     assert!((1..100).contains(&calls), "{calls} calls");
     Ok(())
+}
+
+#[test]
+fn surveys_get_rare_while_there_is_no_room_and_new_room_is_still_found() -> Result<()> {
+    let mut pool = crate::pool(&[&[16; 2][..], &[0; 18]].concat())?;
+    pool.run("create db --size 16M")?;
+    // Each survey calls every address in --join, so this one counts them.
+    let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
+    let join = format!("--join {},{}", pool.join, listener.local_addr()?);
+    let surveys = Arc::new(AtomicU32::new(0));
+    let counter = surveys.clone();
+    thread::spawn(move || listener.incoming().for_each(|_| _ = counter.fetch_add(1, Relaxed)));
+    let _daemon = pool.attach("db", &join)?;
+    pool.donors[1].kill();
+    let is_explained = |reason: String| reason.contains("for repair");
+    wait_until("it lacks room", || Ok(pool.status("db")?.reason.is_some_and(is_explained)))?;
+
+    let before = surveys.load(Relaxed);
+    thread::sleep(Duration::from_secs(10));
+    let count = surveys.load(Relaxed) - before;
+    assert!(before > 1 && count <= 4, "{count} surveys in 10 s, after {before}");
+    pool.run("lend t 16M")?;
+    pool.wait_for_repair("db", &["b"])
 }

@@ -27,7 +27,8 @@ pub struct LocalPool {
     pub join: String,
     /// The commands' run directory, within the pool's own.
     pub run_dir: &'static str,
-    programs: PathBuf,
+    /// Where the programs are that it starts from now on.
+    pub programs: PathBuf,
     /// Leads the process group of all that the pool starts.
     janitor: Child,
     directory: TempDir,
@@ -55,10 +56,21 @@ impl LocalPool {
 
     /// Starts a memserver, and waits for its address.
     pub fn add_donor(&mut self, name: &str, options: &str) -> Result<()> {
-        let memserver =
-            self.command("memserver", &format!("--name {name} --zone {name} {options}"));
-        self.donors.push(Daemon::start(memserver)?);
+        self.donors.push(Daemon::start(self.memserver(name, options))?);
         Ok(())
+    }
+
+    /// Kills a memserver if it still runs, and starts another at its address.
+    pub fn restart_donor(&mut self, donor: usize, name: &str, options: &str) -> Result<()> {
+        self.donors[donor].kill();
+        let options = format!("{options} --listen {}", self.donors[donor].line);
+        self.donors[donor] = Daemon::start(self.memserver(name, &options))?;
+        Ok(())
+    }
+
+    /// The command line of a memserver in a zone of its own.
+    pub fn memserver(&self, name: &str, options: &str) -> Command {
+        self.command("memserver", &format!("--name {name} --zone {name} {options}"))
     }
 
     /// A place for a file that ends with the pool.

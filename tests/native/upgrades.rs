@@ -1,0 +1,217 @@
+//! The released programs and those of this checkout work in one pool, in either role.
+
+use std::path::Path;
+
+use anyhow::Result;
+use swapmeet_lab::local::LocalPool;
+use swapmeet_lab::{MIB, Signal, State, wait_until};
+use swapmeet_protocol::{
+    DonorError, DonorInfo, Kind, Layout, Name, Price, Record, Region, Request, Serial, Session,
+    SlabCopy, Version, VolumeId,
+};
+use swapmeet_tests::{programs, released_programs};
+
+use crate::{PAGES, access, block_on, in_mid_write, refuses};
+
+const DONOR: &str = "--lend 64M --listen 127.0.0.1:0";
+
+/// Donors `a` and `b` are released, and `c` and `d` are new. Commands are new.
+fn mixed_pool() -> Result<LocalPool> {
+    let mut pool = LocalPool::start(released_programs(), &[64; 2])?;
+    pool.programs = programs().into();
+    pool.add_donor("c", DONOR)?;
+    pool.add_donor("d", DONOR)?;
+    Ok(pool)
+}
+
+/// The released programs and then the new, and the other way round.
+fn both_ways() -> [[&'static Path; 2]; 2] {
+    [[released_programs(), programs()], [programs(), released_programs()]]
+}
+
+#[test]
+fn a_loaded_pool_is_upgraded_donor_by_donor_and_rolled_back() -> Result<()> {
+    for borrower in [released_programs(), programs()] {
+        let mut pool = LocalPool::start(released_programs(), &[16; 3])?;
+        pool.join = Vec::from_iter(pool.donors.iter().map(|it| it.line.as_str())).join(",");
+        pool.programs = borrower.into();
+        pool.run("create db --size 16M")?;
+        let _daemon = pool.attach("db", "")?;
+        pool.connect("db")?.write(PAGES, 1)?;
+        pool.under_load("db", PAGES.end, |pool| {
+            [programs(), released_programs()].into_iter().try_for_each(|to| replace_all(pool, to))
+        })?;
+        pool.connect("db")?.verify(PAGES, 1)?;
+        assert_eq!(pool.status("db")?.checksum_errors, 0);
+    }
+    Ok(())
+}
+
+/// Restarts each donor in turn from `release`, as the docs say to.
+fn replace_all(pool: &mut LocalPool, release: &Path) -> Result<()> {
+    for (donor, name) in ["a", "b", "c"].into_iter().enumerate() {
+        pool.donors[donor].signal(Signal::TERM)?;
+        assert!(pool.donors[donor].wait()?.success());
+        assert!(!pool.donors[donor].log()?.contains("refused 1"), "{name} has refused a peer");
+        pool.programs = release.into();
+        pool.restart_donor(donor, name, "--lend 16M")?;
+        for command in [released_programs(), programs()] {
+            pool.programs = command.into();
+            wait_until("the pool is whole", || {
+                Ok(pool.run("pool --check").is_ok() && pool.survey()?.up() == "abc")
+            })?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn each_side_attaches_the_volumes_of_the_other() -> Result<()> {
+    let mut pool = mixed_pool()?;
+    for [first, second] in both_ways() {
+        pool.programs = first.into();
+        pool.run("create db --size 16M --copies 4")?;
+        let _first = pool.attach("db", "")?;
+        pool.connect("db")?.write(PAGES, 1)?;
+        // Each side's commands also talk to the other's daemon.
+        pool.programs = second.into();
+        assert_eq!(pool.status("db")?.state, State::Healthy);
+        pool.run("detach db")?;
+
+        let mut daemon = pool.attach("db", "")?;
+        assert!(!daemon.log()?.contains("agreement"), "the saved checksums were not read");
+        pool.connect("db")?.verify(PAGES, 1)?;
+        pool.connect("db")?.write(PAGES, 2)?;
+        daemon.kill();
+        std::fs::remove_dir_all(pool.path("run"))?;
+
+        pool.programs = first.into();
+        let _after_the_crash = pool.attach("db", "")?;
+        pool.connect("db")?.verify(PAGES, 2)?;
+        pool.run("detach db")?;
+        pool.programs = second.into();
+        pool.run("delete db")?;
+        assert_eq!(pool.survey()?.held_bytes(), 0);
+    }
+    Ok(())
+}
+
+#[test]
+fn each_sides_worker_takes_over_the_state_file_of_the_other() -> Result<()> {
+    for [first, second] in both_ways() {
+        let mut pool = mixed_pool()?;
+        pool.programs = first.into();
+        pool.run("create db --size 16M --copies 3")?;
+        let mut daemon = pool.attach("db", "")?;
+        pool.connect("db")?.write(PAGES, 1)?;
+        in_mid_write(pool.connect("db")?, || daemon.kill());
+
+        pool.programs = second.into();
+        let daemon = pool.attach("db", "")?;
+        wait_until("it says so", || Ok(daemon.log()?.contains("taking db over from a worker")))?;
+        pool.connect("db")?.verify(1024..PAGES.end, 1)?;
+        pool.connect("db")?.write(PAGES, 2)?;
+        pool.connect("db")?.verify(PAGES, 2)?;
+        pool.run("detach db")?;
+    }
+    Ok(())
+}
+
+#[test]
+fn gossip_passes_both_ways_and_each_pair_speaks_the_newest_version_that_it_can() -> Result<()> {
+    let pool = mixed_pool()?;
+    for (donor, version) in [(0, Version::FIRST), (2, Version::NEWEST)] {
+        // Adverts travel only in gossip's datagrams.
+        wait_until("it has every other's advert", || {
+            let session = block_on(session_with(&pool, donor))?;
+            assert_eq!(session.version, version);
+            Ok(session.donor.leads.len() == 3)
+        })?;
+    }
+    let report = String::from_utf8(pool.swapmeet("doctor").output()?.stdout)?;
+    let older = Vec::from_iter(report.lines().filter(|it| it.contains("runs an older release")));
+    assert!(older.len() == 2 && older.iter().all(|it| it.contains("version 1")), "{report}");
+    Ok(())
+}
+
+#[test]
+fn a_dead_borrower_is_noticed_through_released_donors_too() -> Result<()> {
+    let mut pool = LocalPool::start(released_programs(), &[16; 2])?;
+    pool.programs = programs().into();
+    pool.run("create db --size 16M")?;
+    let mut daemon = pool.attach("db", "")?;
+    wait_until("it is healthy", || Ok(pool.run("pool --check").is_ok()))?;
+    daemon.kill();
+    pool.run_dir = "elsewhere";
+    refuses(&pool, "pool --check", &["db is degraded", "not heard from"]);
+    Ok(())
+}
+
+#[test]
+fn a_volume_of_a_later_layout_is_kept_whole_and_disturbs_no_other() -> Result<()> {
+    let mut pool = mixed_pool()?;
+    let record = block_on(async {
+        let (mut released, mut new) =
+            (session_with(&pool, 0).await?, session_with(&pool, 2).await?);
+        let record = make_a_later_volume(&mut new).await?;
+        let refusal = released.tell(Request::Enlist(record.clone())).await.unwrap_err();
+        assert!(matches!(&refusal, DonorError::TooOld { .. }), "{refusal}");
+        assert!(refusal.to_string().contains("the memserver of a is older"), "{refusal}");
+        assert_eq!(released.ask::<DonorInfo>(Request::Describe).await?.held_bytes, 0);
+        anyhow::Ok(record)
+    })?;
+
+    for release in [released_programs(), programs()] {
+        pool.programs = release.into();
+        refuses(&pool, "attach later --nbd later.nbd", &["later", "Use the one that made it"]);
+        refuses(&pool, "drain c --check", &["of later"]);
+        pool.run("create db --size 16M --copies 4")?;
+        let _daemon = pool.attach("db", "")?;
+        pool.connect("db")?.write(PAGES, 1)?;
+        pool.run("pool --check")?;
+        assert_eq!(pool.survey()?.volumes[1].name, "later");
+        pool.run("detach db")?;
+        pool.run("delete db")?;
+    }
+    let fetch = async {
+        anyhow::Ok(session_with(&pool, 2).await?.ask(Request::Fetch(record.volume)).await?)
+    };
+    assert_eq!(block_on::<Result<Record>>(fetch)?, record);
+    assert_eq!(pool.survey()?.held_bytes(), 2 * MIB);
+    pool.programs = released_programs().into();
+    pool.run("delete later --force")?;
+    assert_eq!(pool.survey()?.held_bytes(), 0);
+    Ok(())
+}
+
+async fn session_with(pool: &LocalPool, donor: usize) -> Result<Session> {
+    Ok(access(pool, &[donor])?.open(pool.donors[donor].line.parse()?).await?)
+}
+
+/// Does what a later release would, to make the volume `later` of one slab on one donor.
+async fn make_a_later_volume(session: &mut Session) -> Result<Record> {
+    let (volume, sequence, bytes) = (VolumeId::random(), Serial::first(1), 2 * MIB);
+    session.tell(Request::Open(volume)).await?;
+    let grant = Request::Grant { volume, slab: 0, bytes, sequence, bid: Price::FIRM };
+    let region: Region = session.ask(grant).await?;
+    let record = Record {
+        volume,
+        name: Name::lossy("later"),
+        kind: Kind::Named,
+        size_bytes: 16 * MIB,
+        base_bytes: 16 * MIB,
+        layout: Layout::Extended { slab_bytes: bytes, copies: 1, data: b"unknown today".into() },
+        lease: None,
+        sequence,
+        generation: sequence,
+        host: None,
+        zone: Name::lossy("elsewhere"),
+        witnesses: vec![0],
+        donors: vec![session.donor.identity.clone()],
+        slabs: vec![vec![SlabCopy { donor: 0, region, is_current: true }]],
+        vacant: Vec::new(),
+    };
+    session.tell(Request::Store(record.clone())).await?;
+    session.tell(Request::Commit(volume)).await?;
+    Ok(record)
+}
