@@ -10,7 +10,6 @@ mod pressure;
 mod server;
 mod stop;
 
-use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -153,7 +152,7 @@ async fn serve(
     let belong = async {
         // So that whoever waits for the address finds this donor in the pool.
         let _ = timeout(JOIN_DEADLINE, gossip.join(seeds, &*donor)).await;
-        let _ = writeln!(io::stdout(), "{address}");
+        logging::announce(&address.to_string());
         notify_ready();
         gossip.rejoin(&resolver, &*donor).await;
     };

@@ -10,7 +10,7 @@ use swapmeet_volume::{CacheStatus, DonorStatus, left_behind};
 
 use crate::output;
 use crate::run_dir::RunDir;
-use crate::socket::{self, Report, Unanswered};
+use crate::socket::{self, DaemonState, Report, Unanswered};
 
 /// A host that is swapping hard is slow to run anything.
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -36,7 +36,8 @@ enum Entry<'a> {
     Unanswered(&'a Unanswered),
 }
 
-/// Fails, after it has shown every volume, if any daemon gives no answer.
+/// Fails, after it has shown every volume, if a daemon is there and gives no answer. One that is
+/// dead is only a warning, since that is all that there is to know of it.
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     if let Some(name) = &args.name {
         return show_one(args, name);
@@ -58,8 +59,11 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     } else if !has_warned {
         output::print(&none_served(&args.run_dir))?;
     }
-    if !unanswered.is_empty() {
-        bail!(Vec::from_iter(unanswered.iter().map(Unanswered::to_string)).join("; "));
+    let (dead, silent): (Vec<_>, Vec<_>) =
+        unanswered.iter().partition(|it| matches!(it.state, DaemonState::Dead));
+    dead.iter().for_each(|daemon| drop(writeln!(io::stderr(), "warning: {daemon}")));
+    if !silent.is_empty() {
+        bail!(Vec::from_iter(silent.iter().map(ToString::to_string)).join("; "));
     }
     Ok(())
 }
