@@ -15,7 +15,9 @@ const MODULES: [&str; 6] =
     ["virtio_pci", "virtio_console", "virtio_net", "9pnet_virtio", "9p", "rdma_rxe"];
 const WITHOUT_SYSTEMD: &[&str] = &["rdma_ucm", "ublk_drv"];
 /// The units load the rest.
-const WITH_SYSTEMD: &[&str] = &["virtio_blk", "crc32c_generic", "ext4", "overlay"];
+const WITH_SYSTEMD: &[&str] = &["virtio_blk", "ext4", "overlay"];
+/// ext4 needs it, but does not say so. Newer kernels have no such module.
+const CHECKSUM: &str = "crc32c_generic";
 
 /// Builds an archive that boots into the agent in `run_directory`.
 pub(crate) fn build(kernel: &Kernel, run_directory: &Path, has_systemd: bool) -> Result<Vec<u8>> {
@@ -35,7 +37,11 @@ pub(crate) fn build(kernel: &Kernel, run_directory: &Path, has_systemd: bool) ->
     if has_systemd {
         add("systemd.sh", include_bytes!("systemd.sh"))?;
     }
-    let modules = [&MODULES[..], if has_systemd { WITH_SYSTEMD } else { WITHOUT_SYSTEMD }].concat();
+    let mut modules =
+        [&MODULES[..], if has_systemd { WITH_SYSTEMD } else { WITHOUT_SYSTEMD }].concat();
+    if has_systemd && kernel.module_files(&[CHECKSUM]).is_ok() {
+        modules.insert(0, CHECKSUM);
+    }
     for (place, module) in kernel.module_files(&modules)?.iter().enumerate() {
         add(&format!("{place:02}.ko"), &decompressed(module)?)?;
     }

@@ -6,16 +6,36 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use crate::apt::Apt;
 use crate::tool::{output_of, text_of};
 
 /// For Debian 12, whose default kernel has no ublk; for later Debians; for Ubuntu.
 const METAPACKAGES: [&str; 3] =
     ["linux-image-6.12-amd64", "linux-image-amd64", "linux-image-generic"];
 
-/// A kernel's packages, as opposed to the firmware and boot tools that they also depend on.
-const PACKAGE_PREFIXES: [&str; 3] = ["linux-image-", "linux-binary-", "linux-modules-"];
+/// Drivers for hardware that no guest has. Indexing them would take most of the first run.
+const UNUSED_MODULES: [&str; 7] = [
+    "drivers/gpu",
+    "drivers/iio",
+    "drivers/infiniband/hw",
+    "drivers/media",
+    "drivers/net/ethernet",
+    "drivers/net/wireless",
+    "sound",
+];
 
-/// An unpacked kernel, with `boot/` and `lib/modules/` under its root.
+/// Which kernel the guests boot.
+#[derive(Clone, Copy, Debug)]
+pub enum KernelVersion {
+    /// The distribution's own, unless `SWAPMEET_LAB_KERNEL` gives a version or `newest`.
+    Default,
+    /// The newest that apt offers, Debian's backports included.
+    Newest,
+    /// The newest whose version starts with these numbers, such as `6.12` or `6.18.5`.
+    Exactly(&'static str),
+}
+
+/// An unpacked kernel, with `lib/modules/` under its root.
 pub(crate) struct Kernel {
     pub(crate) root: PathBuf,
     release: String,
@@ -23,17 +43,43 @@ pub(crate) struct Kernel {
 
 impl Kernel {
     /// Finds the kernel in the user's cache directory, downloading it the first time.
-    pub(crate) fn obtain() -> Result<Self> {
+    pub(crate) fn obtain(version: KernelVersion) -> Result<Self> {
         let cache = cache_directory()?;
         fs::create_dir_all(&cache)?;
         let lock = File::create(cache.join("lock"))?;
         lock.lock()?;
 
-        let root = cache.join("kernel");
+        let chosen = std::env::var("SWAPMEET_LAB_KERNEL").unwrap_or_default();
+        match (version, chosen.as_str()) {
+            (KernelVersion::Default, "") => Self::cached(&cache, "kernel", |scratch| {
+                download(&Apt::default(), &default_packages()?, scratch)
+            }),
+            (KernelVersion::Newest, _) | (KernelVersion::Default, "newest") => {
+                let (apt, release) = find(&cache, &[])?;
+                Self::cached(&cache, &format!("kernel-{release}"), |scratch| {
+                    download(&apt, &packages_of(&apt, &release)?, scratch)
+                })
+            }
+            (KernelVersion::Exactly(version), _) | (KernelVersion::Default, version) => {
+                let numbers = version.split('.').map(str::parse).collect::<Result<Vec<_>, _>>();
+                let numbers = numbers.with_context(|| {
+                    format!("{version:?} is no kernel version; give 6.12, 6.18.5 or newest")
+                })?;
+                Self::cached(&cache, &format!("kernel-{version}"), |scratch| {
+                    let (apt, release) = find(&cache, &numbers)
+                        .with_context(|| format!("cannot get Linux {version}"))?;
+                    download(&apt, &packages_of(&apt, &release)?, scratch)
+                })
+            }
+        }
+    }
+
+    fn cached(cache: &Path, name: &str, get: impl FnOnce(&Path) -> Result<Self>) -> Result<Self> {
+        let root = cache.join(name);
         if !root.exists() {
             // Only a complete kernel takes the final name.
-            let scratch = tempfile::tempdir_in(&cache)?;
-            fs::rename(download(scratch.path())?.root, &root)?;
+            let scratch = tempfile::tempdir_in(cache)?;
+            fs::rename(get(scratch.path())?.root, &root)?;
         }
         Self::at(root)
     }
@@ -46,7 +92,12 @@ impl Kernel {
     }
 
     pub(crate) fn image(&self) -> PathBuf {
-        self.root.join(format!("boot/vmlinuz-{}", self.release))
+        let in_boot = self.root.join(format!("boot/vmlinuz-{}", self.release));
+        if in_boot.exists() { in_boot } else { self.modules().join("vmlinuz") }
+    }
+
+    fn modules(&self) -> PathBuf {
+        self.root.join("lib/modules").join(&self.release)
     }
 
     /// The files that provide `modules`, in loading order. Built-in modules have none.
@@ -79,15 +130,53 @@ fn cache_directory() -> Result<PathBuf> {
     Ok(base.join("swapmeet-lab"))
 }
 
-fn download(scratch: &Path) -> Result<Kernel> {
-    let packages = METAPACKAGES
+fn default_packages() -> Result<Vec<String>> {
+    METAPACKAGES
         .into_iter()
-        .map(kernel_packages_behind)
+        .map(|metapackage| Apt::default().kernel_packages_behind(metapackage))
         .find(|packages| !matches!(packages.as_deref(), Ok([])))
-        .context("apt offers no x86-64 kernel; run `sudo apt-get update`")??;
+        .context("apt offers no x86-64 kernel; run `sudo apt-get update`")?
+}
+
+/// The newest release whose version starts with `wanted`, and the sources that have it.
+fn find(cache: &Path, wanted: &[u32]) -> Result<(Apt, String)> {
+    let mut found = Vec::new();
+    for apt in [Apt::default()].into_iter().chain(Apt::backports(&cache.join("backports"))?) {
+        let images = apt.names("linux-image-")?;
+        found.extend(newest(&images, wanted).map(|release| (apt, release.to_owned())));
+    }
+    let newest = found.into_iter().max_by_key(|(_, release)| numbers(release));
+    newest.context("apt offers no such x86-64 kernel; `sudo apt-get update` may help")
+}
+
+/// The release of the newest ordinary x86-64 kernel among `images` that starts with `wanted`.
+fn newest<'a>(images: &'a [String], wanted: &[u32]) -> Option<&'a str> {
+    let is_ordinary = |release: &&str| {
+        let flavours = release.split('-').filter(|it| !it.starts_with(|it: char| it.is_numeric()));
+        // A metapackage has only two numbers.
+        matches!(Vec::from_iter(flavours)[..], ["amd64" | "generic"]) && numbers(release).len() > 2
+    };
+    let releases = images.iter().filter_map(|image| image.strip_prefix("linux-image-"));
+    let releases = releases.filter(is_ordinary).filter(|it| numbers(it).starts_with(wanted));
+    releases.max_by_key(|release| numbers(release))
+}
+
+fn numbers(release: &str) -> Vec<u32> {
+    release.split(['.', '-', '+']).map_while(|number| number.parse().ok()).collect()
+}
+
+fn packages_of(apt: &Apt, release: &str) -> Result<Vec<String>> {
+    let image = format!("linux-image-{release}");
+    let mut packages = apt.kernel_packages_behind(&image)?;
+    // Ubuntu's image does not depend on the package that has Soft-RoCE.
+    packages.extend(apt.names(&format!("linux-modules-extra-{release}"))?);
+    packages.push(image);
+    Ok(packages)
+}
+
+fn download(apt: &Apt, packages: &[String], scratch: &Path) -> Result<Kernel> {
     eprintln!("Downloading a kernel for the guests (not installing it): {}", packages.join(" "));
-    output_of(Command::new("apt-get").arg("download").args(&packages).current_dir(scratch))
-        .context("cannot download the kernel; `sudo apt-get update` may help")?;
+    apt.download(packages, scratch)?;
 
     let archives = fs::read_dir(scratch)?.collect::<Result<Vec<_>, _>>()?;
     let root = scratch.join("kernel");
@@ -98,7 +187,12 @@ fn download(scratch: &Path) -> Result<Kernel> {
         std::os::unix::fs::symlink("usr/lib", root.join("lib"))?;
     }
 
-    let kernel = Kernel::at(root)?;
+    let kernel = Kernel::at(root).context("apt no longer has this kernel's modules")?;
+    for unused in UNUSED_MODULES.map(|it| kernel.modules().join("kernel").join(it)) {
+        if unused.exists() {
+            fs::remove_dir_all(unused)?;
+        }
+    }
     output_of(Command::new("depmod").arg("--basedir").arg(&kernel.root).arg(&kernel.release))?;
     kernel.module_files(&["ublk_drv", "rdma_rxe"]).with_context(|| {
         format!("Linux {} lacks ublk or Soft-RoCE; enable the security updates", kernel.release)
@@ -106,23 +200,26 @@ fn download(scratch: &Path) -> Result<Kernel> {
     Ok(kernel)
 }
 
-/// The kernel packages that `package` depends on at any depth; none if apt does not know it.
-fn kernel_packages_behind(package: &str) -> Result<Vec<String>> {
-    let relations = Command::new("apt-cache")
-        .args(["depends", "--important", package])
-        .env("LC_ALL", "C")
-        .output()
-        .context("the lab gets its kernel from apt, so it needs Debian or Ubuntu")?;
-    let mut packages = Vec::new();
-    for relation in String::from_utf8(relations.stdout)?.lines() {
-        if let Some(needed) = relation.trim().strip_prefix("Depends: ")
-            && PACKAGE_PREFIXES.iter().any(|prefix| needed.starts_with(prefix))
-        {
-            packages.push(needed.to_owned());
-            packages.extend(kernel_packages_behind(needed)?);
-        }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_means_the_newest_ordinary_kernel_that_starts_with_its_numbers() {
+        let images = [
+            "amd64",
+            "6.1.0-37-amd64",
+            "6.12-amd64",
+            "6.12.99+deb12-amd64",
+            "6.12.122+deb12-amd64",
+            "6.12.123+deb12-amd64-unsigned",
+            "7.3.8+deb13-amd64",
+            "7.3.9+deb13-cloud-amd64",
+        ];
+        let images = images.map(|it| format!("linux-image-{it}"));
+        assert_eq!(newest(&images, &[]), Some("7.3.8+deb13-amd64"));
+        assert_eq!(newest(&images, &[6, 1]), Some("6.1.0-37-amd64"));
+        assert_eq!(newest(&images, &[6, 12]), Some("6.12.122+deb12-amd64"));
+        assert_eq!(newest(&images, &[6, 12, 9]), None);
     }
-    packages.sort();
-    packages.dedup();
-    Ok(packages)
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use crate::guest::Guest;
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, KernelVersion};
 use crate::qemu::{INITRAMFS, Machine};
 use crate::{initramfs, switch};
 
@@ -31,6 +31,8 @@ pub struct Plan {
     pub donor_mib: u64,
     /// Has each guest run systemd, and keep its changes to the files on a disk of its own.
     pub has_systemd: bool,
+    /// Every guest's kernel.
+    pub kernel: KernelVersion,
 }
 
 impl Plan {
@@ -43,6 +45,7 @@ impl Plan {
             donors,
             donor_mib: 640,
             has_systemd: false,
+            kernel: KernelVersion::Default,
         }
     }
 
@@ -83,7 +86,7 @@ impl Lab {
         programs: &Path,
         scenario: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
-        let kernel = Kernel::obtain()?;
+        let kernel = Kernel::obtain(plan.kernel)?;
         let directory = tempfile::Builder::new().prefix("swapmeet-lab-").tempdir()?.keep();
         let mut lab = Self { guests: Vec::new(), directory, passed: false };
         let outcome = lab.boot(plan, &kernel, programs).and_then(|()| scenario(&lab));

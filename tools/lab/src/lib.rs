@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod agent;
+mod apt;
 pub mod chart;
 mod console;
 mod guest;
@@ -25,6 +26,7 @@ pub mod wire;
 
 pub use guest::Guest;
 pub use json::{DonorStatus, PoolDonor, PoolStatus, PoolVolume, State, Status};
+pub use kernel::KernelVersion;
 pub use lab::{Lab, Plan};
 pub use process::{Output, PATIENCE, Process, wait_until};
 pub use product::{Pool, Served, daemon_memory_bound};

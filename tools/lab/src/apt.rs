@@ -1,0 +1,90 @@
+//! Finds and downloads kernel packages. The host's own sources and packages stay as they are.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::tool::{output_of, text_of};
+
+/// The suite that has Debian's newest kernels, and many that came before them.
+const BACKPORTS: &str = "trixie-backports";
+const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
+/// A kernel's packages, as opposed to the firmware and boot tools that they also depend on.
+const PACKAGE_PREFIXES: [&str; 4] =
+    ["linux-image-", "linux-base-", "linux-binary-", "linux-modules-"];
+
+/// One set of apt's sources.
+#[derive(Default)]
+pub(crate) struct Apt {
+    /// The host's own sources need none.
+    options: Vec<String>,
+}
+
+impl Apt {
+    /// Debian's backports, from the mirror that the host uses, with their lists in `state`.
+    /// `None` if the host uses no mirror of Debian.
+    pub(crate) fn backports(state: &Path) -> Result<Option<Self>> {
+        let query = ["indextargets", "--format", "$(REPO_URI)", "Label: Debian"];
+        let mirrors = text_of(Command::new("apt-get").args(query))?;
+        let Some(mirror) = mirrors.lines().next() else { return Ok(None) };
+        fs::create_dir_all(state.join("lists/partial"))?;
+        let source = format!("deb [signed-by={KEYRING} target=Packages] {mirror} {BACKPORTS} main");
+        fs::write(state.join("sources.list"), source + "\n")?;
+        let apt = Self {
+            options: vec![
+                format!("Dir::Etc::sourcelist={}", state.join("sources.list").display()),
+                format!("Dir::State::lists={}", state.join("lists").display()),
+                "Dir::Etc::sourceparts=-".to_owned(),
+                "Dir::Cache::pkgcache=".to_owned(),
+                "Dir::Cache::srcpkgcache=".to_owned(),
+                "Dir::State::status=/dev/null".to_owned(),
+            ],
+        };
+        // With no lists, an older kernel would pass for the newest.
+        output_of(apt.command("apt-get").args(["update", "--error-on=any"])).with_context(
+            || format!("cannot list {BACKPORTS}; it needs the network and debian-archive-keyring"),
+        )?;
+        Ok(Some(apt))
+    }
+
+    /// The names of the packages that start with `prefix`.
+    pub(crate) fn names(&self, prefix: &str) -> Result<Vec<String>> {
+        let names = text_of(self.command("apt-cache").args(["pkgnames", prefix]))?;
+        Ok(names.lines().map(str::to_owned).collect())
+    }
+
+    /// The kernel packages that `package` depends on at any depth; none if apt does not know it.
+    pub(crate) fn kernel_packages_behind(&self, package: &str) -> Result<Vec<String>> {
+        let relations = (self.command("apt-cache").args(["depends", "--important", package]))
+            .env("LC_ALL", "C")
+            .output()
+            .context("the lab gets its kernel from apt, so it needs Debian or Ubuntu")?;
+        let mut packages = Vec::new();
+        for relation in String::from_utf8(relations.stdout)?.lines() {
+            if let Some(needed) = relation.trim().strip_prefix("Depends: ")
+                && PACKAGE_PREFIXES.iter().any(|prefix| needed.starts_with(prefix))
+            {
+                packages.push(needed.to_owned());
+                packages.extend(self.kernel_packages_behind(needed)?);
+            }
+        }
+        packages.sort();
+        packages.dedup();
+        Ok(packages)
+    }
+
+    pub(crate) fn download(&self, packages: &[String], directory: &Path) -> Result<()> {
+        output_of(self.command("apt-get").arg("download").args(packages).current_dir(directory))
+            .context("cannot download the kernel; `sudo apt-get update` may help")
+            .map(drop)
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.args(self.options.iter().flat_map(|option| ["-o", option]));
+        command
+    }
+}
