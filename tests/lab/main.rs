@@ -7,6 +7,7 @@ mod database;
 mod device;
 mod file_systems;
 mod installation;
+mod kernels;
 mod market;
 mod observe;
 mod outages;

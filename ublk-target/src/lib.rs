@@ -4,6 +4,7 @@
 //! can be started only with a [`Prepared`] process.
 
 mod device;
+mod kernel;
 mod parameters;
 mod prepare;
 mod recovery;
@@ -13,6 +14,7 @@ mod serve;
 use std::io;
 
 pub use device::Device;
+pub use kernel::{first_fixed_kernel, is_kernel_patched};
 pub use prepare::{Prepared, check_host, check_io_uring, max_queues};
 pub use recovery::{is_waiting, path_of};
 use swapmeet_host::harden::HardenError;
@@ -26,12 +28,24 @@ pub enum UblkError {
     /// The kernel has no ublk.
     #[error(
         "cannot open /dev/ublk-control: {0}. Run `modprobe ublk_drv`; if there is no such module, \
-         boot a kernel that has it"
+         run `apt install linux-modules-extra-$(uname -r)` on Ubuntu, or boot a kernel that has it"
     )]
     NoDriver(io::Error),
     /// The kernel's ublk is too old.
     #[error("this kernel's ublk driver is too old. Boot Linux 6.4 or later")]
     OldDriver,
+    /// Adding a device would crash the kernel.
+    #[error(
+        "Linux {release} crashes when a ublk device is added, by a bug in its driver. Boot {fixed} \
+         or later. If this build has been given the fix, set {}=1",
+        kernel::KERNEL_IS_PATCHED
+    )]
+    BrokenKernel {
+        /// The one that is running.
+        release: String,
+        /// The first after it that works.
+        fixed: String,
+    },
     /// The kernel will not make a ring.
     #[error(
         "io_uring is not available: {0}. Run `sysctl kernel.io_uring_disabled=0`, and in a \

@@ -6,7 +6,7 @@ use io_uring::IoUring;
 use swapmeet_host::harden;
 use swapmeet_protocol::limits::MAX_QUEUES;
 
-use crate::UblkError;
+use crate::{UblkError, first_fixed_kernel, is_kernel_patched};
 
 /// Shows that this process is safe to swap through (G8).
 pub struct Prepared(());
@@ -15,6 +15,10 @@ pub struct Prepared(());
 pub fn check_host() -> Result<(), UblkError> {
     if !rustix::process::geteuid().is_root() {
         return Err(UblkError::NotRoot);
+    }
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    if let Some(fixed) = first_fixed_kernel(&release).filter(|_| !is_kernel_patched()) {
+        return Err(UblkError::BrokenKernel { release, fixed });
     }
     File::open("/dev/ublk-control").map_err(UblkError::NoDriver)?;
     check_io_uring().map_err(UblkError::NoIoUring)
