@@ -13,12 +13,13 @@ use std::net::IpAddr;
 
 pub(crate) use dialer::{Dialer, Hangup};
 pub(crate) use listener::{Accepted, Domain, Listener, Registration};
-pub use sys::{check_address, check_devices};
+pub use sys::{check_address, check_devices, check_host};
 
 use crate::Fault;
 
-const ADD_A_DEVICE: &str = "Load the NIC's driver and install ibverbs-providers, or use Soft-RoCE: \
-     `rdma link add rxe0 type rxe netdev eth0`";
+const ADD_A_DEVICE: &str = "Load the NIC's driver and install rdma-core and ibverbs-providers, or use \
+     Soft-RoCE: `rdma link add rxe0 type rxe netdev eth0`. Ubuntu keeps some drivers in \
+     linux-modules-extra";
 
 /// Why RDMA could not be set up.
 #[derive(Debug, thiserror::Error)]
@@ -26,7 +27,7 @@ pub enum RdmaError {
     /// The libraries that are loaded at run time are missing.
     #[error(
         "there is no RDMA device without libibverbs and librdmacm. Install them: \
-         `apt install librdmacm1 ibverbs-providers`"
+         `apt install rdma-core librdmacm1 ibverbs-providers`"
     )]
     NoLibrary,
     /// The host has no device at all.

@@ -61,10 +61,7 @@ unsafe impl Sync for Id {}
 
 impl Events {
     pub(in crate::rdma) fn new() -> Result<Self, RdmaError> {
-        check_library()?;
-        // SAFETY: no arguments.
-        let raw = unsafe { ffi::rdma_create_event_channel() };
-        let channel = Channel(created("open the RDMA connection manager (rdma_ucm)", raw)?);
+        let channel = Channel::open()?;
         set_nonblocking(channel.as_fd())?;
         // SAFETY: the channel keeps one descriptor open for all its life.
         let watched =
@@ -86,7 +83,19 @@ impl Events {
     }
 }
 
+/// Checks that the connection manager can be opened. It needs no runtime, as [`Events`] does.
+pub(super) fn check_manager() -> Result<(), RdmaError> {
+    Channel::open().map(drop)
+}
+
 impl Channel {
+    fn open() -> Result<Self, RdmaError> {
+        check_library()?;
+        // SAFETY: no arguments.
+        let raw = unsafe { ffi::rdma_create_event_channel() };
+        created("open the RDMA connection manager (rdma_ucm)", raw).map(Self)
+    }
+
     fn take_event(self: &Arc<Self>) -> io::Result<Event> {
         let mut raw = ptr::null_mut();
         // SAFETY: the event is valid from here until it is acknowledged, and is copied before that.

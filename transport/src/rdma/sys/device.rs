@@ -37,17 +37,23 @@ struct Context {
     anchor: Id,
 }
 
-/// Checks that this host can do RDMA at all.
+/// Checks that this host has an RDMA device. It opens none, so a broken one cannot hide the others.
 pub fn check_devices() -> Result<(), RdmaError> {
     check_library()?;
     let mut count = 0;
     // SAFETY: the list is freed once, and none of its entries is used.
     unsafe {
         let list =
-            NonNull::new(ffi::rdma_get_devices(&raw mut count)).ok_or(RdmaError::NoDevice)?;
-        ffi::rdma_free_devices(list.as_ptr());
+            NonNull::new(ffi::ibv_get_device_list(&raw mut count)).ok_or(RdmaError::NoDevice)?;
+        ffi::ibv_free_device_list(list.as_ptr());
     }
     if count > 0 { Ok(()) } else { Err(RdmaError::NoDevice) }
+}
+
+/// Checks that this host has an RDMA device and the connection manager.
+pub fn check_host() -> Result<(), RdmaError> {
+    check_devices()?;
+    super::cm::check_manager()
 }
 
 /// Checks that an RDMA device has `address`.

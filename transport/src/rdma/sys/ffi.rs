@@ -64,9 +64,11 @@ calls! {
     ibv_dereg_mr(region: *mut ibv_mr) -> c_int;
     ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int;
     ibv_destroy_cq(queue: *mut ibv_cq) -> c_int;
+    ibv_free_device_list(list: *mut *mut ibv_device) -> ();
     ibv_get_async_event(device: *mut ibv_context, event: *mut ibv_async_event) -> c_int;
     ibv_get_cq_event(channel: *mut ibv_comp_channel, queue: *mut *mut ibv_cq,
         context: *mut *mut c_void) -> c_int;
+    ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device;
     ibv_modify_qp(pair: *mut ibv_qp, attributes: *mut ibv_qp_attr, mask: c_int) -> c_int;
     ibv_query_device(device: *mut ibv_context, attributes: *mut ibv_device_attr) -> c_int;
     ibv_reg_mr(domain: *mut ibv_pd, start: *mut c_void, bytes: usize, access: c_int) -> *mut ibv_mr;
@@ -83,9 +85,7 @@ calls! {
     rdma_destroy_id(id: *mut rdma_cm_id) -> c_int;
     rdma_destroy_qp(id: *mut rdma_cm_id) -> ();
     rdma_event_str(event: rdma_cm_event_type::Type) -> *const c_char;
-    rdma_free_devices(list: *mut *mut ibv_context) -> ();
     rdma_get_cm_event(channel: *mut rdma_event_channel, event: *mut *mut rdma_cm_event) -> c_int;
-    rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_context;
     rdma_listen(id: *mut rdma_cm_id, backlog: c_int) -> c_int;
     rdma_reject(id: *mut rdma_cm_id, data: *const c_void, bytes: u8) -> c_int;
     rdma_resolve_addr(id: *mut rdma_cm_id, from: *mut libc::sockaddr, to: *mut libc::sockaddr,

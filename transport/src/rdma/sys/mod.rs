@@ -18,7 +18,7 @@ use std::ptr::NonNull;
 pub(super) use cm::{Event, Events, Id, IdKey};
 pub(super) use completion::CompletionQueue;
 pub(super) use device::Device;
-pub use device::{check_address, check_devices};
+pub use device::{check_address, check_devices, check_host};
 pub(super) use queue_pair::{QueuePair, WorkRequest};
 pub(super) use region::{Access, MemoryRegion, ProtectionDomain};
 

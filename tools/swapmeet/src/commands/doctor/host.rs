@@ -15,6 +15,9 @@ use super::{Finding, quoted};
 
 const NEEDED_KERNEL: [u32; 2] = [6, 4];
 const NEWER_KERNEL: &str = "sudo apt install linux-image-6.12-amd64  # on Debian 12; then reboot";
+const RDMA_PACKAGES: &str =
+    "sudo apt install rdma-core librdmacm1 ibverbs-providers && sudo modprobe rdma_ucm";
+const UBUNTU_MODULES: &str = "Ubuntu may need linux-modules-extra-$(uname -r) first";
 
 pub(super) fn examine(key_file: &KeyFile) -> Vec<Finding> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
@@ -27,6 +30,13 @@ pub(super) fn examine(key_file: &KeyFile) -> Vec<Finding> {
 }
 
 fn kernel(release: &str) -> Finding {
+    if let Some(fixed) = ublk::first_fixed_kernel(release).filter(|_| !ublk::is_kernel_patched()) {
+        let text = format!(
+            "Linux {release} can lend and serve NBD, but crashes when a block device is added"
+        );
+        let fix = format!("sudo apt full-upgrade  # then boot {fixed} or later");
+        return Finding::warning("kernel", text, fix);
+    }
     let version = Vec::from_iter(release.split(['.', '-']).map_while(|it| it.parse::<u32>().ok()));
     if version[..] >= NEEDED_KERNEL[..] {
         return Finding::fine("kernel", format!("Linux {release}"));
@@ -40,7 +50,7 @@ fn ublk() -> Finding {
         return Finding::fine("ublk", "the driver is loaded");
     }
     let text = "the driver is not loaded, and a block device needs it. A donor does not";
-    Finding::warning("ublk", text, "sudo modprobe ublk_drv")
+    Finding::warning("ublk", text, format!("sudo modprobe ublk_drv  # {UBUNTU_MODULES}"))
 }
 
 fn io_uring() -> Finding {
@@ -76,12 +86,13 @@ fn rdma_links(devices: &Path) -> Vec<Finding> {
     for device in entries(devices) {
         findings.extend(entries(&device.path().join("ports")).map(|port| link(&device, port)));
     }
-    findings.extend(rdma::check_devices().err().map(|error| {
+    findings.extend(rdma::check_host().err().map(|error| {
         let fix = match error {
-            RdmaError::NoDevice if findings.is_empty() => {
-                "sudo rdma link add rxe0 type rxe netdev eth0  # Soft-RoCE, if there is no card"
-            }
-            _ => "sudo apt install librdmacm1 ibverbs-providers && sudo modprobe rdma_ucm",
+            RdmaError::NoDevice if findings.is_empty() => format!(
+                "sudo rdma link add rxe0 type rxe netdev eth0  # Soft-RoCE, if there is no card. \
+                 {UBUNTU_MODULES}"
+            ),
+            _ => RDMA_PACKAGES.to_owned(),
         };
         Finding::warning("RDMA", format!("{}, so pages go by TCP", error.cause()), fix)
     }));
