@@ -1,6 +1,6 @@
 //! Guests that run systemd install the package and follow the manual, as it stands.
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -20,13 +20,14 @@ const BOOTED: &str = "until systemctl -q is-active multi-user.target; do sleep 2
 #[ignore = "it is lengthy"]
 fn the_package_gives_swap_and_a_volume_at_boot_through_crashes_upgrades_and_reboots() -> Result<()>
 {
-    let package =
-        text_of(&mut Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/package")))?;
-    let package = Path::new(package.trim());
+    let package = build_package()?;
     in_lab(PLAN, |lab| {
         let (borrower, [node1, node2]) = (lab.borrower(), lab.donors()) else { unreachable!() };
-        let install =
-            format!("cd /root; cp {} .\n{}", package.display(), block(README, "dpkg -i")?);
+        let install = format!(
+            "cd /root; cp {} .\n{}",
+            package.display(),
+            block(README, "/etc/swapmeet/config.toml")?
+        );
         all_do(&[node1, node2, borrower], &format!("{BOOTED}; {install}"))?;
         let key = node1.run(&format!("{}\ncat /etc/swapmeet/key", block(README, "keygen")?))?;
         all_do(&[node2, borrower], &format!("umask 077; echo '{key}' >/etc/swapmeet/key"))?;
@@ -74,6 +75,40 @@ fn the_package_gives_swap_and_a_volume_at_boot_through_crashes_upgrades_and_rebo
     })
 }
 
+#[test]
+#[ignore = "it is lengthy"]
+fn apt_installs_the_package_and_needrestart_is_told_to_spare_its_units() -> Result<()> {
+    let package = build_package()?;
+    in_lab(Plan { donors: 0, ..PLAN }, |lab| {
+        let guest = lab.borrower();
+        guest.run(&format!("{BOOTED}; cd /root; cp {} .", package.display()))?;
+        guest.run("cd /root; apt install ./swapmeet_*.deb")?;
+        let upgrade = guest.run("cd /root; apt install --reinstall ./swapmeet_*.deb")?;
+        assert!(upgrade.contains("Unpacking swapmeet"), "{upgrade}");
+        assert!(guest.run("dpkg-query -W -f '${Recommends}' swapmeet")?.contains("rdma-core"));
+
+        // As needrestart reads its settings, and matches a unit against them.
+        let verdicts = guest.run(
+            r#"units=$(dpkg -L swapmeet | sed -n 's|.*/\(.*\.service\)$|\1|p' | sed s/@/@db/)
+               perl -e 'use strict; my %nrconf = (override_rc => {qr(^dbus) => 0});
+                   for my $file (</etc/needrestart/conf.d/*.conf>) {
+                       eval do { local (@ARGV, $/) = $file; <> }; die $@ if $@;
+                   }
+                   for my $unit (@ARGV) {
+                       my ($rule) = grep { $unit =~ /$_/ } keys %{$nrconf{override_rc}};
+                       print $rule ? $nrconf{override_rc}{$rule} : 1;
+                   }' $units dbus.service ssh.service"#,
+        )?;
+        assert_eq!(verdicts, "000001", "of the four units, dbus and ssh, only ssh is restarted");
+        Ok(())
+    })
+}
+
+fn build_package() -> Result<PathBuf> {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/package");
+    Ok(text_of(&mut Command::new(script))?.trim().into())
+}
+
 fn swap_survives_a_killed_worker_a_killed_parent_and_an_upgrade(
     (borrower, donor): (&Guest, &Guest),
 ) -> Result<()> {
@@ -81,7 +116,7 @@ fn swap_survives_a_killed_worker_a_killed_parent_and_an_upgrade(
     let parent = || borrower.run("systemctl show --value -p MainPID swapmeet-swap");
     let memserver = || donor.run("systemctl show --value -p MainPID swapmeet-memserver");
     let (before, worker) = ((parent()?, memserver()?), status(borrower, "swap")?.worker_pid);
-    all_do(&[borrower, donor], &format!("cd /root; {}", block(OPERATING, "dpkg -i")?))?;
+    all_do(&[borrower, donor], &format!("cd /root; {}", block(OPERATING, "swapmeet_*.deb")?))?;
     assert_eq!(status(borrower, "swap")?.worker_pid, worker);
     assert!(donor.attempt("dpkg --remove swapmeet")?.stderr.contains("in use"));
     let kill_the_worker = || {

@@ -11,7 +11,7 @@ if [ ! -d /disk/upper ]; then
     # These whiteouts hide the host's own services and packages, and any sign of a container.
     for path in .dockerenv etc/fstab etc/hostname etc/hosts etc/init.d etc/machine-id etc/swapmeet \
         etc/dpkg/dpkg.cfg.d etc/modprobe.d etc/modules-load.d etc/sysctl.d etc/systemd/system \
-        usr/lib/modules var/lib/dpkg var/log; do
+        etc/apt etc/needrestart usr/lib/modules var/cache/apt var/lib/apt var/lib/dpkg var/log; do
         mkdir -p "/disk/upper/$(dirname $path)" /disk/work
         mknod "/disk/upper/$path" c 0 0
     done
@@ -24,15 +24,17 @@ if $is_new; then
     cd /host || exit
     units=etc/systemd/system
     mkdir -p $units/sysinit.target.wants $units/multi-user.target.wants var/log/journal \
-        var/lib/dpkg/info var/lib/dpkg/updates
+        var/lib/dpkg/info var/lib/dpkg/updates var/lib/apt/lists/partial var/log/apt \
+        var/cache/apt/archives/partial etc/apt/apt.conf.d etc/apt/preferences.d etc/apt/sources.list.d
     ln -s "${kernel_directory:?}/lib/modules" usr/lib/modules
     echo "${lab_name:?}" >etc/hostname
     tr -d - </proc/sys/kernel/random/uuid >etc/machine-id
     # As on any Debian, its own name leads to loopback.
     printf '127.0.0.1 localhost\n192.0.2.1 node1\n192.0.2.2 node2\n' |
         sed "s/^${lab_ipv4:?} /127.0.1.1 /" >etc/hosts
+    # apt installs nothing while a package lacks what it depends on.
     awk -v RS= -v 'ORS=\n\n' '$2 ~ /^(libc6|libgcc-s1|mount|util-linux)$/' \
-        /lower/var/lib/dpkg/status >var/lib/dpkg/status
+        /lower/var/lib/dpkg/status | grep -Ev '^(Pre-)?Depends:' >var/lib/dpkg/status
     printf '#!/bin/sh\nexec "$@"\n' >usr/local/bin/sudo
     chmod +x usr/local/bin/sudo
     for unit in dbus.service dbus.socket getty.target ldconfig.service systemd-binfmt.service \
