@@ -2,25 +2,44 @@
 //!
 //! Each volume has its own tokens, its own table of slabs and its own RDMA protection domain, so a
 //! connection can reach no other volume's slabs (G9).
+//!
+//! A slab's key is good only on the device that made it, and its holder cannot be told a new one.
+//! So once a new device has the address, as after a NIC's reset, new slabs are registered with it,
+//! and TCP serves the volume until the last slab from before has been freed.
 
 use std::io;
 use std::net::{SocketAddr, TcpStream};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use swapmeet_host::Transport;
-use swapmeet_protocol::{Remark, Ticket, Token};
+use swapmeet_protocol::{RdmaPort, Remark, Ticket, Token};
 
 use crate::Registrar;
 use crate::entrances::{Entrance, Entrances};
-use crate::rdma::{Listener, RdmaError};
+use crate::rdma::{self, Listener, RdmaError};
+use crate::slabs::Slabs;
 use crate::tcp::Responder;
+
+const OLD_SLABS: &str = "it lent memory before its RDMA device was added or reset, which only TCP \
+     can reach until `swapmeet drain` has moved it";
 
 /// Admits one volume's data connections. Dropping it fences them all.
 pub struct Gate {
     entrances: Arc<Entrances>,
-    rdma: Result<Listener, Remark>,
+    /// Where to listen for RDMA, unless that is ruled out.
+    local: Option<SocketAddr>,
+    rdma: Mutex<Rdma>,
     has_tcp: bool,
+    slabs: Arc<Slabs>,
+}
+
+struct Rdma {
+    listener: Result<Listener, Remark>,
+    /// For the listener's device.
     registrar: Registrar,
+    /// One for each earlier device, or lack of one, that is alive while it has or may get a slab.
+    earlier: Vec<Weak<()>>,
 }
 
 impl Gate {
@@ -30,34 +49,41 @@ impl Gate {
             return Ok(Self::without_rdma("it was started with --transport tcp"));
         }
         let entrances = Arc::default();
-        match Listener::open(local, Arc::downgrade(&entrances)) {
-            Ok(listener) => Ok(Self {
-                entrances,
-                has_tcp: transport == Transport::Auto,
-                registrar: Registrar::new(Some(listener.domain())),
-                rdma: Ok(listener),
-            }),
-            Err(error) if transport == Transport::Auto => Ok(Self::without_rdma(&error.cause())),
-            Err(error) => Err(error),
-        }
+        let listener = match Listener::open(local, Arc::downgrade(&entrances)) {
+            Err(error) if transport == Transport::Rdma => return Err(error),
+            opened => opened.map_err(|error| Remark(error.cause())),
+        };
+        Ok(Self::new(entrances, Some(local), listener, transport == Transport::Auto))
     }
 
     /// Opens to TCP alone, and tells borrowers the `reason`.
     pub fn without_rdma(reason: &str) -> Self {
-        let rdma = Err(Remark(reason.to_owned()));
-        Self { entrances: Arc::default(), rdma, has_tcp: true, registrar: Registrar::new(None) }
+        Self::new(Arc::default(), None, Err(Remark(reason.to_owned())), true)
+    }
+
+    fn new(
+        entrances: Arc<Entrances>,
+        local: Option<SocketAddr>,
+        listener: Result<Listener, Remark>,
+        has_tcp: bool,
+    ) -> Self {
+        let slabs = Arc::<Slabs>::default();
+        let registrar = Registrar::new(listener.as_ref().ok().map(Listener::domain), slabs.clone());
+        let rdma = Mutex::new(Rdma { listener, registrar, earlier: Vec::new() });
+        Self { entrances, local, rdma, has_tcp, slabs }
     }
 
     /// Fences `queue`'s connection, voids its last ticket, and issues a new one.
     pub fn admit(&self, queue: u16) -> Ticket {
-        let rdma = self.rdma.as_ref().map_err(Remark::clone).and_then(Listener::port);
-        Ticket { token: self.entrances.expect(queue), rdma, has_tcp: self.has_tcp }
+        let mut rdma = self.rdma.lock();
+        self.follow_device(&mut rdma);
+        Ticket { token: self.entrances.expect(queue), rdma: rdma.port(), has_tcp: self.has_tcp }
     }
 
     /// Serves `stream` if `token` is that of an unused ticket, and closes it otherwise.
     pub fn enter(&self, token: Token, stream: TcpStream) -> io::Result<()> {
         let accept = |stream| {
-            Ok(Entrance::Tcp { _responder: Responder::start(stream, self.registrar.slabs())? })
+            Ok(Entrance::Tcp { _responder: Responder::start(stream, self.slabs.clone())? })
         };
         self.entrances.redeem(self.has_tcp.then_some(token), stream, accept).map(drop)
     }
@@ -69,6 +95,38 @@ impl Gate {
 
     /// The way to add slabs.
     pub fn registrar(&self) -> Registrar {
-        self.registrar.clone()
+        let mut rdma = self.rdma.lock();
+        self.follow_device(&mut rdma);
+        rdma.registrar.clone()
+    }
+
+    /// Listens on whichever device has the address now. While none has, the last one is kept, since
+    /// its keys are good again if the address comes back.
+    fn follow_device(&self, rdma: &mut Rdma) {
+        let Some(local) = self.local.filter(|_| rdma::kernel_has_devices()) else { return };
+        let entrances = Arc::downgrade(&self.entrances);
+        if let Ok(listener) = &mut rdma.listener
+            && !listener.has_lost_to_another_device(local)
+        {
+            return listener.resume(local, entrances);
+        }
+        match Listener::open(local, entrances) {
+            Ok(listener) => {
+                self.entrances.fence(|it| matches!(it, Entrance::Rdma(_)));
+                rdma.earlier.push(rdma.registrar.users());
+                rdma.registrar = Registrar::new(Some(listener.domain()), self.slabs.clone());
+                rdma.listener = Ok(listener);
+            }
+            Err(error) if rdma.listener.is_err() => rdma.listener = Err(Remark(error.cause())),
+            Err(error) => log::warn!("a volume cannot use the new RDMA device: {error}"),
+        }
+    }
+}
+
+impl Rdma {
+    fn port(&mut self) -> Result<RdmaPort, Remark> {
+        self.earlier.retain(|users| users.strong_count() > 0);
+        let port = self.listener.as_ref().map_err(Remark::clone)?.port()?;
+        if self.earlier.is_empty() { Ok(port) } else { Err(Remark(OLD_SLABS.to_owned())) }
     }
 }

@@ -1,8 +1,8 @@
 //! The memory that one volume holds on a donor. Both transports name it by the same [`Region`]s.
 
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::{io, ptr};
 
 use parking_lot::{Mutex, RwLock};
@@ -20,6 +20,8 @@ static KEYS_MADE: AtomicU32 = AtomicU32::new(0);
 pub struct Registrar {
     domain: Option<Domain>,
     slabs: Arc<Slabs>,
+    /// Shared by its clones and their slabs.
+    users: Arc<()>,
 }
 
 /// Memory that its volume can reach until this is dropped.
@@ -27,23 +29,22 @@ pub struct Slab {
     region: Region,
     slabs: Arc<Slabs>,
     _registration: Option<Registration>,
+    _user: Arc<()>,
 }
 
 /// Does for TCP what a protection domain does for RDMA.
 #[derive(Default)]
 pub(crate) struct Slabs {
-    by_key: RwLock<HashMap<u32, Entry>>,
+    /// By key and then address, because two devices may each make the same key.
+    by_key: RwLock<BTreeMap<(u32, u64), Entry>>,
 }
 
-struct Entry {
-    address: u64,
-    /// Threads take turns at the bytes.
-    mapping: Mutex<Arc<Mapping>>,
-}
+/// Threads take turns at the bytes.
+type Entry = Mutex<Arc<Mapping>>;
 
 impl Registrar {
-    pub(crate) fn new(domain: Option<Domain>) -> Self {
-        Self { domain, slabs: Arc::default() }
+    pub(crate) fn new(domain: Option<Domain>, slabs: Arc<Slabs>) -> Self {
+        Self { domain, slabs, users: Arc::default() }
     }
 
     /// Takes `bytes` of fresh memory and opens it to the volume.
@@ -55,13 +56,14 @@ impl Registrar {
             Some(registration) => registration.region(),
             None => Region { address: 0, key: KEYS_MADE.fetch_add(1, Relaxed) },
         };
-        let entry = Entry { address: region.address, mapping: Mutex::new(mapping) };
-        self.slabs.by_key.write().insert(region.key, entry);
-        Ok(Slab { region, slabs: self.slabs(), _registration: registration })
+        self.slabs.by_key.write().insert((region.key, region.address), Mutex::new(mapping));
+        let (slabs, _user) = (self.slabs.clone(), self.users.clone());
+        Ok(Slab { region, slabs, _registration: registration, _user })
     }
 
-    pub(crate) fn slabs(&self) -> Arc<Slabs> {
-        self.slabs.clone()
+    /// Alive while it, a clone of it, or a slab that they have lent is.
+    pub(crate) fn users(&self) -> Weak<()> {
+        Arc::downgrade(&self.users)
     }
 }
 
@@ -75,7 +77,7 @@ impl Slab {
 impl Drop for Slab {
     fn drop(&mut self) {
         // Unmapping is slow, so it comes after the table is unlocked.
-        let _entry = self.slabs.by_key.write().remove(&self.region.key);
+        let _entry = self.slabs.by_key.write().remove(&(self.region.key, self.region.address));
     }
 }
 
@@ -83,8 +85,8 @@ impl Slabs {
     /// Holds one slab, whose region is all zeros.
     #[cfg(any(test, feature = "fuzz"))]
     pub(crate) fn of_one(bytes: usize) -> io::Result<Self> {
-        let entry = Entry { address: 0, mapping: Mutex::new(Arc::new(Mapping::new(bytes)?)) };
-        Ok(Self { by_key: RwLock::new([(0, entry)].into()) })
+        let entry = Mutex::new(Arc::new(Mapping::new(bytes)?));
+        Ok(Self { by_key: RwLock::new([((0, 0), entry)].into()) })
     }
 
     /// Fills `to`, unless it would take bytes from outside the slab.
@@ -106,7 +108,8 @@ impl Slabs {
     /// Gives `copy` the start of `bytes` that are mapped, and that no other thread is using.
     fn with(&self, region: Region, bytes: usize, copy: impl FnOnce(*mut u8)) -> Option<()> {
         let by_key = self.by_key.read();
-        let Entry { address, mapping } = by_key.get(&region.key)?;
+        let ((_, address), mapping) =
+            by_key.range((region.key, 0)..=(region.key, region.address)).next_back()?;
         let offset = usize::try_from(region.address.checked_sub(*address)?).ok()?;
         let mapping = mapping.lock();
         let is_inside = offset.checked_add(bytes)? <= mapping.bytes();

@@ -19,10 +19,15 @@ use crate::task::Task;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
 pub(crate) struct Listener {
+    bound: Bound,
+    scratch: Registration,
+}
+
+/// An id that listens, and the task that answers for it.
+struct Bound {
     _id: Id,
     doorman: Task,
     port: u16,
-    scratch: Registration,
 }
 
 /// The memory that a [`Listener`]'s connections can reach.
@@ -37,21 +42,28 @@ pub(crate) struct Accepted(QueuePair);
 
 impl Listener {
     /// Listens on the RDMA device that has `local`, at a port of its own.
-    pub(crate) fn open(
-        mut local: SocketAddr,
-        entrances: Weak<Entrances>,
-    ) -> Result<Self, RdmaError> {
+    pub(crate) fn open(local: SocketAddr, entrances: Weak<Entrances>) -> Result<Self, RdmaError> {
         check_devices()?;
-        local.set_port(0);
         let domain = Domain(ProtectionDomain::new(Device::at(local)?)?);
         let scratch = Mapping::new(PAGE_BYTES).map_err(|it| RdmaError::Call("lock memory", it))?;
         let scratch = domain.open(Arc::new(scratch))?;
-        let events = Events::new()?;
-        let mut id = events.create_id()?;
-        let port = id.bind(local)?;
-        id.listen(MAX_CONNECTIONS)?;
-        let doorman = Task::spawn(domain.answer(id.key(), events, entrances));
-        Ok(Self { _id: id, doorman, port, scratch })
+        Ok(Self { bound: domain.listen(local, entrances)?, scratch })
+    }
+
+    /// Whether a device other than its own has `local` now.
+    pub(crate) fn has_lost_to_another_device(&self, local: SocketAddr) -> bool {
+        self.scratch.0.domain.device.has_address(local) == Some(false)
+    }
+
+    /// Listens anew if the connection manager has ended the last id, as a bond's failover does. The
+    /// domain stays, and so do the slabs' keys.
+    pub(crate) fn resume(&mut self, local: SocketAddr, entrances: Weak<Entrances>) {
+        if self.bound.doorman.has_ended()
+            && let Ok(bound) = self.domain().listen(local, entrances)
+        {
+            log::info!("a volume can be reached by RDMA again");
+            self.bound = bound;
+        }
     }
 
     pub(crate) fn domain(&self) -> Domain {
@@ -59,17 +71,30 @@ impl Listener {
     }
 
     pub(crate) fn port(&self) -> Result<RdmaPort, Remark> {
-        if self.doorman.has_ended() {
+        if self.bound.doorman.has_ended() {
             return Err(Remark("the RDMA device was reset or removed".to_owned()));
         }
         let read_depth = self.scratch.0.domain.device.limits.reads_served;
-        Ok(RdmaPort { port: self.port, read_depth, scratch: self.scratch.region() })
+        Ok(RdmaPort { port: self.bound.port, read_depth, scratch: self.scratch.region() })
     }
 }
 
 impl Domain {
     pub(crate) fn open(&self, mapping: Arc<Mapping>) -> Result<Registration, RdmaError> {
         self.0.register(mapping, Access::Remote).map(Registration)
+    }
+
+    fn listen(self, mut local: SocketAddr, entrances: Weak<Entrances>) -> Result<Bound, RdmaError> {
+        local.set_port(0);
+        let events = Events::new()?;
+        let mut id = events.create_id()?;
+        let port = id.bind(local)?;
+        if !self.0.device.has(&id) {
+            return Err(RdmaError::NoDeviceAt(local.ip()));
+        }
+        id.listen(MAX_CONNECTIONS)?;
+        let doorman = Task::spawn(self.answer(id.key(), events, entrances));
+        Ok(Bound { _id: id, doorman, port })
     }
 
     /// Goes on until the `listener` itself has ended.

@@ -21,6 +21,12 @@ const ADD_A_DEVICE: &str = "Load the NIC's driver and install rdma-core and ibve
      Soft-RoCE: `rdma link add rxe0 type rxe netdev eth0`. Ubuntu keeps some drivers in \
      linux-modules-extra";
 
+/// Whether looking for a device is worth it. Where there is none, each look has the kernel run
+/// `modprobe`.
+pub(crate) fn kernel_has_devices() -> bool {
+    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
 /// Why RDMA could not be set up.
 #[derive(Debug, thiserror::Error)]
 pub enum RdmaError {

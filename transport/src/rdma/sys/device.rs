@@ -76,6 +76,11 @@ impl Device {
         unsafe { (*id.as_ptr()).verbs == self.as_ptr() }
     }
 
+    /// Whether the device that has `address` now is this one. `None` if none is found.
+    pub(in crate::rdma) fn has_address(&self, address: SocketAddr) -> Option<bool> {
+        Context::at(address).ok().map(|context| context.as_ptr() == self.as_ptr())
+    }
+
     pub(super) fn as_ptr(&self) -> *mut ffi::ibv_context {
         self.context.as_ptr()
     }
