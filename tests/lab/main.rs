@@ -9,6 +9,7 @@ mod file_systems;
 mod installation;
 mod kernels;
 mod market;
+mod nics;
 mod observe;
 mod outages;
 mod recovery;

@@ -17,6 +17,7 @@ mod operating;
 mod repair;
 mod stopped;
 mod takeover;
+mod transports;
 mod upgrades;
 mod volumes;
 

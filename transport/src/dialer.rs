@@ -4,12 +4,13 @@
 
 use std::future::pending;
 use std::io;
+use std::net::SocketAddr;
 
 use swapmeet_host::Transport;
 use swapmeet_protocol::{DonorError, Pass, Remark, Route, Ticket, VolumeId};
 
 use crate::rdma::{self, RdmaError};
-use crate::tcp::TcpConnection;
+use crate::tcp::{Cancel, TcpConnection};
 use crate::{Connection, Memory};
 
 /// Connects one queue's buffers to donors.
@@ -28,6 +29,8 @@ pub struct Dialed {
     pub hangup: Hangup,
     /// Why it is TCP, if it is.
     pub why_not_rdma: Option<String>,
+    /// The way to end it, if it is TCP where RDMA is allowed.
+    pub fallback: Option<Cancel>,
 }
 
 /// Hears when the donor or the device ends a connection, if its transfers might not.
@@ -74,9 +77,8 @@ impl Dialer {
             Transport::Tcp => "--transport tcp was given".to_owned(),
             Transport::Rdma => return self.dial_rdma(route, ticket().await?).await,
             Transport::Auto => match self.dial_rdma(route, ticket().await?).await {
-                Err(DialError::Rdma(error)) => error.cause(),
-                Err(DialError::DonorLacksRdma(reason)) => format!("on the donor, {reason}"),
-                dialed => return dialed,
+                Ok(dialed) => return Ok(dialed),
+                Err(error) => error.why_not_rdma().ok_or(error)?,
             },
         };
         let Ticket { token, has_tcp: true, .. } = ticket().await? else {
@@ -85,14 +87,32 @@ impl Dialer {
         let pass = Pass { volume: self.volume, token };
         let connection = TcpConnection::dial(route, pass, &self.memory).await;
         let connection = Box::new(connection.map_err(DialError::Tcp)?);
-        Ok(Dialed { connection, hangup: Hangup(None), why_not_rdma: Some(why_not_rdma) })
+        let fallback = (self.transport == Transport::Auto).then(|| connection.canceller());
+        Ok(Dialed { connection, hangup: Hangup(None), why_not_rdma: Some(why_not_rdma), fallback })
     }
 
-    async fn dial_rdma(&self, route: Route, ticket: Ticket) -> Result<Dialed, DialError> {
+    /// Whether this host has an RDMA device at `local`. It is cheap enough to be asked for ever.
+    pub fn has_device_at(&self, local: SocketAddr) -> bool {
+        rdma::kernel_has_devices() && self.rdma.check(local).is_ok()
+    }
+
+    /// Connects along `route` by RDMA alone.
+    pub async fn dial_rdma(&self, route: Route, ticket: Ticket) -> Result<Dialed, DialError> {
         self.rdma.check(route.local)?;
         let port = ticket.rdma.map_err(DialError::DonorLacksRdma)?;
         let (connection, hangup) = self.rdma.dial(route, ticket.token, port).await?;
-        Ok(Dialed { connection, hangup: Hangup(Some(hangup)), why_not_rdma: None })
+        Ok(Dialed { connection, hangup: Hangup(Some(hangup)), why_not_rdma: None, fallback: None })
+    }
+}
+
+impl DialError {
+    /// Its cause without a remedy, if it is a failure of RDMA that TCP need not share.
+    pub fn why_not_rdma(&self) -> Option<String> {
+        match self {
+            Self::Rdma(error) => Some(error.cause()),
+            Self::DonorLacksRdma(reason) => Some(format!("on the donor, {reason}")),
+            Self::Ticket(_) | Self::DonorLacksTcp(_) | Self::Tcp(_) => None,
+        }
     }
 }
 

@@ -6,6 +6,9 @@
 use std::collections::VecDeque;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr};
 
@@ -38,6 +41,18 @@ pub(crate) struct TcpConnection {
     received_bytes: usize,
     is_waiting: bool,
     watchdog: Watchdog,
+    cancel: Cancel,
+}
+
+/// Ends a TCP connection from another thread.
+#[derive(Clone, Default)]
+pub struct Cancel(Arc<AtomicBool>);
+
+impl Cancel {
+    /// Has the connection's next poll fail with [`Fault::Local`], which blames no donor.
+    pub fn cancel(&self) {
+        self.0.store(true, Relaxed);
+    }
 }
 
 struct Work {
@@ -72,7 +87,12 @@ impl TcpConnection {
             received_bytes: 0,
             is_waiting: false,
             watchdog,
+            cancel: Cancel::default(),
         })
+    }
+
+    pub(crate) fn canceller(&self) -> Cancel {
+        self.cancel.clone()
     }
 
     /// A system call costs more than a page. So while three or more requests are unanswered, and
@@ -151,6 +171,9 @@ impl Connection for TcpConnection {
 
     fn poll(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
         while self.receive(now, done)? {}
+        if self.cancel.0.load(Relaxed) {
+            return Err(Fault::Local(libc::ECANCELED.unsigned_abs()));
+        }
         self.is_waiting &= !self.work.is_empty();
         if self.work.is_empty() && self.watchdog.wants_probe(now) {
             self.work.push_back(Work::new(Header::PROBE, None));

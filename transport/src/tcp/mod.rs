@@ -9,6 +9,7 @@ mod responder;
 
 use std::mem;
 
+pub use connection::Cancel;
 pub(crate) use connection::TcpConnection;
 pub(crate) use responder::Responder;
 #[cfg(any(test, feature = "fuzz"))]

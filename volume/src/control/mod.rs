@@ -2,6 +2,7 @@
 
 mod driver;
 mod ending;
+mod fallback;
 mod keeper;
 mod repair;
 mod serving;

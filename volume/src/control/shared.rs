@@ -1,6 +1,6 @@
 //! What the control thread's tasks share.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,7 +8,9 @@ use std::sync::Arc;
 use swapmeet_host::Bell;
 use swapmeet_protocol::{Identity, Record, Serial, VolumeId};
 use swapmeet_transport::Dialer;
+use tokio::sync::Mutex;
 
+use super::fallback::{Backoff, Numbers};
 use crate::map::DonorIndex;
 use crate::queue::{Counters, Mailbox};
 use crate::{Access, DonorStatus, Queue, Serving, Traffic};
@@ -24,6 +26,13 @@ pub(crate) struct Shared<S> {
     pub(super) ports: Vec<Port>,
     /// For each donor and queue, as of their last connection.
     pub(super) why_not_rdma: RefCell<BTreeMap<(DonorIndex, u16), Option<String>>>,
+    /// For each donor that a queue has fallen back to TCP for.
+    pub(super) backoffs: RefCell<BTreeMap<DonorIndex, Backoff>>,
+    pub(super) numbers: RefCell<Numbers>,
+    /// Held by the one keeper that is moving its connection to RDMA.
+    pub(super) returning: Mutex<()>,
+    /// How many keepers have no connection.
+    pub(super) reconnecting: Cell<usize>,
 }
 
 /// The control side's end of a queue.
@@ -56,6 +65,10 @@ impl<S> Shared<S> {
             bell,
             ports,
             why_not_rdma: RefCell::default(),
+            backoffs: RefCell::default(),
+            numbers: Numbers::new(queues.len().try_into().unwrap_or(u16::MAX)).into(),
+            returning: Mutex::default(),
+            reconnecting: Cell::default(),
         })
     }
 
@@ -68,6 +81,14 @@ impl<S> Shared<S> {
         [0, 1].map(|side| Traffic::sum(self.ports.iter().map(|port| &port.counters[side])))
     }
 
+    /// `None` if no queue has reached `donor`. Otherwise why one uses TCP, if any does.
+    pub(super) fn why_not_rdma(&self, donor: DonorIndex) -> Option<Option<String>> {
+        let all = self.why_not_rdma.borrow();
+        let mut reasons = all.range((donor, 0)..=(donor, u16::MAX)).map(|it| it.1).peekable();
+        reasons.peek()?;
+        Some(reasons.flatten().next().cloned())
+    }
+
     pub(crate) fn describe(
         &self,
         seat: DonorIndex,
@@ -75,14 +96,12 @@ impl<S> Shared<S> {
         held_bytes: u64,
         reachable: bool,
     ) -> DonorStatus {
-        let all = self.why_not_rdma.borrow();
-        let mut reasons =
-            all.range((seat, 0)..=(seat, u16::MAX)).map(|(_, reason)| reason).peekable();
-        let why_not_rdma = match reasons.peek() {
-            None => Some("it has not been reached yet".to_owned()),
-            Some(_) => reasons.flatten().next().cloned(),
+        let (transport, why_not_rdma) = match self.why_not_rdma(seat) {
+            None => ("none", Some("it has not been reached yet".to_owned())),
+            Some(None) => ("rdma", None),
+            Some(reason) => ("tcp", reason),
         };
-        let transport = if why_not_rdma.is_some() { "tcp" } else { "rdma" }.to_owned();
+        let transport = transport.to_owned();
         DonorStatus { name: donor.name.clone(), transport, why_not_rdma, held_bytes, reachable }
     }
 }
