@@ -15,7 +15,7 @@ use crate::map::DonorIndex;
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// Each survey that changes nothing makes the next pause so many times as long.
-const BACKOFF_FACTOR: u32 = 4;
+const BACKOFF_FACTOR: u32 = 8;
 /// How long to pass over a donor that has room but is of no use.
 const SHUN_FOR: Duration = Duration::from_secs(15);
 const MAX_FORGOTTEN: usize = 1024;
