@@ -10,6 +10,7 @@ use crate::observe::{Pages, SLAB_PAGES, ZEROS, expect_io_error, expect_waiting, 
 fn io_waits_for_a_current_copy_and_never_takes_a_stale_one() -> Result<()> {
     in_lab(Plan::with_donors(2), |lab| {
         let pool = Pool::start(lab, 16)?;
+        check!((lab, &pool) => a_full_origin_gives_enospc, an_io_timeout_gives_etimedout);
         let swap = pool.raw_device("--size 16M")?;
         check!((lab, &pool, &swap) =>
             io_waits_out_a_cut_of_every_link,
@@ -41,15 +42,6 @@ fn a_donor_that_restarts_with_the_only_copy_fails_its_pages_until_they_are_writt
     })
 }
 
-#[test]
-fn a_timeout_and_a_full_origin_reach_the_user_as_what_they_are() -> Result<()> {
-    in_lab(Plan::with_donors(1), |lab| {
-        let pool = Pool::start(lab, 32)?;
-        check!((lab, &pool) => a_full_origin_gives_enospc, an_io_timeout_gives_etimedout);
-        Ok(())
-    })
-}
-
 fn a_full_origin_gives_enospc((lab, pool): (&Lab, &Pool)) -> Result<()> {
     let guest = lab.borrower();
     guest.run(
@@ -65,7 +57,7 @@ fn a_full_origin_gives_enospc((lab, pool): (&Lab, &Pool)) -> Result<()> {
 }
 
 fn an_io_timeout_gives_etimedout((lab, pool): (&Lab, &Pool)) -> Result<()> {
-    let swap = pool.raw_device("--size 16M --copies 1 --io-timeout 2s")?;
+    let swap = pool.raw_device("--size 16M --io-timeout 2s")?;
     swap.write(0..64, 1)?;
     lab.borrower().cut_link();
     let output = swap.start("verify", 1..2, 1)?.wait(PATIENCE)?;
@@ -74,7 +66,7 @@ fn an_io_timeout_gives_etimedout((lab, pool): (&Lab, &Pool)) -> Result<()> {
     swap.wait_for(State::Healthy)?;
     swap.verify(0..64, 1)?;
     assert_eq!(swap.status()?.queue_allocations, 0);
-    Ok(())
+    swap.detach()
 }
 
 fn io_waits_out_a_cut_of_every_link((lab, _, swap): (&Lab, &Pool, &Served)) -> Result<()> {
