@@ -8,7 +8,7 @@ client_packages=(fio libnbd-bin libnss-wrapper qemu-utils)
 lab_packages=(
     busybox-static cpio cryptsetup-bin debian-archive-keyring dropbear-bin e2fsprogs ibverbs-providers
     iproute2 kmod libibverbs1 librdmacm1 mdadm mount openssh-client perftest postgresql qemu-system-x86
-    systemd udev util-linux xfsprogs xz-utils zstd "${client_packages[@]}"
+    strace systemd udev util-linux xfsprogs xz-utils zstd "${client_packages[@]}"
 )
 
 fail() {

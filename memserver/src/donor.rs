@@ -92,7 +92,7 @@ impl Donor {
     }
 
     /// Serves a TCP data connection if its pass is good, and closes it otherwise.
-    pub(crate) fn enter(&self, Pass { volume, token }: Pass, stream: TcpStream) {
+    pub(crate) fn enter(&self, Pass { volume, token, .. }: Pass, stream: TcpStream) {
         if let Some(Err(error)) = self.ledger().gate(volume).map(|gate| gate.enter(token, stream)) {
             log::warn!("a data connection could not be accepted: {error}");
         }

@@ -27,8 +27,6 @@ pub struct Session {
     line: Option<Box<dyn Line>>,
     /// The way that it took.
     pub route: Route,
-    /// The newest version that both ends speak.
-    pub version: Version,
     /// What the donor said of itself when it began.
     pub donor: DonorInfo,
 }
@@ -47,13 +45,15 @@ pub trait Line: Send + Sync {
 /// A reply that is on its way.
 pub type Exchange<'a> = Pin<Box<dyn Future<Output = Result<Reply, ChannelError>> + Send + 'a>>;
 
-/// The two ends of a connection.
+/// The two ends of a control channel, which its data connections share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
     /// This host's address.
     pub local: SocketAddr,
     /// The donor's.
     pub remote: SocketAddr,
+    /// The newest version that both speak.
+    pub version: Version,
 }
 
 /// Why a donor did not do as asked.
@@ -96,18 +96,22 @@ impl Session {
         let greet = async {
             let stream = dial(local.map(|ip| (ip, 0).into()), remote).await;
             let stream = stream.map_err(ChannelError::from)?;
-            let route = Route { local: stream.local_addr().map_err(ChannelError::from)?, remote };
-            Self::over(Box::new(Channel::connect(stream, key).await?), route).await
+            let local = stream.local_addr().map_err(ChannelError::from)?;
+            Self::over(Box::new(Channel::connect(stream, key).await?), local, remote).await
         };
         timeout(PROMPT_DEADLINE, greet).await.map_err(|_| DonorError::Silent)?
     }
 
     /// Greets the donor at the other end of `line`.
-    pub async fn over(mut line: Box<dyn Line>, route: Route) -> Result<Self, DonorError> {
+    pub async fn over(
+        mut line: Box<dyn Line>,
+        local: SocketAddr,
+        remote: SocketAddr,
+    ) -> Result<Self, DonorError> {
         let reply = timeout(PROMPT_DEADLINE, line.exchange(Request::Describe)).await;
         let donor = DonorInfo::from_reply(reply.map_err(|_| DonorError::Silent)??);
-        let (version, donor) = (line.version(), donor.ok_or(ChannelError::Malformed)?);
-        Ok(Self { line: Some(line), route, version, donor })
+        let route = Route { local, remote, version: line.version() };
+        Ok(Self { line: Some(line), route, donor: donor.ok_or(ChannelError::Malformed)? })
     }
 
     /// Makes a request whose only answer is that it is done.
@@ -130,7 +134,7 @@ impl Session {
 
     /// Makes a request.
     pub async fn ask<T: Answer>(&mut self, request: Request) -> Result<T, DonorError> {
-        if request.version() > self.version {
+        if request.version() > self.route.version {
             let donor = self.donor.identity.name.clone();
             return Err(DonorError::TooOld { donor, needed: request.version() });
         }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use swapmeet_host::{Transport, harden};
 use swapmeet_lab::{Lab, PAGE, PATIENCE, Plan, Pool, Served, Signal, State, text_of, wait_until};
-use swapmeet_protocol::{Caller, Key, Route, VolumeId};
+use swapmeet_protocol::{Caller, Key, Route, Version, VolumeId};
 use swapmeet_tests::{check, in_lab};
 use swapmeet_transport::{Buffers, Dialer, Direction, Gate, Slab, Transfer};
 use tokio::net::TcpListener;
@@ -155,7 +155,11 @@ fn gate_conformance_in_a_guest() -> Result<()> {
 impl Ends {
     async fn new(address: IpAddr) -> Result<Self> {
         let listener = TcpListener::bind((address, 0)).await?;
-        let route = Route { local: SocketAddr::new(address, 0), remote: listener.local_addr()? };
+        let route = Route {
+            local: SocketAddr::new(address, 0),
+            remote: listener.local_addr()?,
+            version: Version::NEWEST,
+        };
         let gate = Rc::new(Gate::open(route.remote, Transport::Auto)?);
         let entered = gate.clone();
         spawn_local(async move {

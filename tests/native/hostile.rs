@@ -11,7 +11,7 @@ use socket2::Socket;
 use swapmeet_lab::local::{Daemon, LocalPool, Nbd};
 use swapmeet_lab::{MIB, State, wait_until};
 use swapmeet_protocol::limits::{MAX_STRANGERS, STRANGER_DEADLINE};
-use swapmeet_protocol::{Channel, ChannelError, Pass, Reply, Token, VolumeId};
+use swapmeet_protocol::{Channel, ChannelError, Pass, Reply, Token, Version, VolumeId};
 
 use crate::{PAGES, pool};
 
@@ -29,7 +29,8 @@ struct Setting {
 #[test]
 fn the_donors_tcp_port_refuses_garbage_and_messages_that_are_cut_off_or_oversized() -> Result<()> {
     let (setting, mut rng) = (Setting::new()?, Rng::with_seed(1));
-    let pass = Pass { volume: VolumeId::random(), token: Token::random() }.to_bytes();
+    let pass = Pass { version: Version::FIRST, volume: VolumeId::random(), token: Token::random() }
+        .to_bytes();
     let opening = [&b"swapmeet\0\x01\0\x30"[..], &noise(&mut rng, 48)].concat();
     for bad in [
         &noise(&mut rng, 1 << 20)[..],

@@ -84,7 +84,7 @@ impl Dialer {
         let Ticket { token, has_tcp: true, .. } = ticket().await? else {
             return Err(DialError::DonorLacksTcp(why_not_rdma));
         };
-        let pass = Pass { volume: self.volume, token };
+        let pass = Pass { version: route.version, volume: self.volume, token };
         let connection = TcpConnection::dial(route, pass, &self.memory).await;
         let connection = Box::new(connection.map_err(DialError::Tcp)?);
         let fallback = (self.transport == Transport::Auto).then(|| connection.canceller());

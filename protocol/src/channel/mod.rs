@@ -57,6 +57,8 @@ pub enum Caller<S> {
 /// What a TCP data connection shows to be let in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pass {
+    /// The version that the connection is in: the one that the ticket's channel has agreed on.
+    pub version: Version,
     /// The volume whose slabs it wants.
     pub volume: VolumeId,
     /// From a ticket for that volume.
@@ -98,7 +100,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Caller<S> {
                 }
                 let volume = VolumeId(read_array(&mut stream).await?);
                 let token = Token(read_array(&mut stream).await?);
-                Ok(Self::Data(stream, Pass { volume, token }))
+                Ok(Self::Data(stream, Pass { version, volume, token }))
             }
             _ => Err(ChannelError::NotSwapmeet),
         }
@@ -108,7 +110,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Caller<S> {
 impl Pass {
     /// The first bytes of a data connection.
     pub fn to_bytes(self) -> Vec<u8> {
-        [&DATA_MAGIC[..], &Version::FIRST.0.to_be_bytes(), &self.volume.0, &self.token.0].concat()
+        [&DATA_MAGIC[..], &self.version.0.to_be_bytes(), &self.volume.0, &self.token.0].concat()
     }
 }
 

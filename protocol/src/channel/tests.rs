@@ -82,12 +82,19 @@ async fn the_first_message_settles_on_the_newest_version_that_both_speak() {
 }
 
 #[tokio::test]
-async fn a_data_connection_shows_its_pass() {
-    let pass = Pass { volume: VolumeId::random(), token: Token::random() };
-    let (mut near, far) = duplex(PIPE_BYTES);
-    near.write_all(&pass.to_bytes()).await.unwrap();
-    let caller = Caller::accept(far, &Key::NONE).await;
-    assert!(matches!(caller, Ok(Caller::Data(_, shown)) if shown == pass));
+async fn a_data_connection_shows_its_pass_in_any_version_that_the_donor_speaks() {
+    for version in [1, 2, 3].map(Version) {
+        let pass = Pass { version, volume: VolumeId([1; 16]), token: Token([2; 16]) };
+        let bytes = [&b"swapdata"[..], &version.0.to_be_bytes(), &[1; 16], &[2; 16]].concat();
+        assert_eq!(pass.to_bytes(), bytes);
+        let (mut near, far) = duplex(PIPE_BYTES);
+        near.write_all(&bytes).await.unwrap();
+        let caller = Caller::accept(far, &Key::NONE).await;
+        assert_eq!(
+            matches!(caller, Ok(Caller::Data(_, shown)) if shown == pass),
+            version <= Version::NEWEST
+        );
+    }
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use swapmeet_host::Transport;
-use swapmeet_protocol::{Caller, Key, Region, Route, Ticket, VolumeId};
+use swapmeet_protocol::{Caller, Key, Region, Route, Ticket, Version, VolumeId};
 use swapmeet_transport::{Connection, Dialer, Gate, Memory};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
@@ -43,7 +43,7 @@ impl Real {
         let gate = Rc::new(Gate::open(remote, transport).expect("the transport works here"));
         let mut doorman = JoinSet::new();
         doorman.spawn_local(let_in(listener, gate.clone()));
-        let route = Route { local: SocketAddr::new(address, 0), remote };
+        let route = Route { local: SocketAddr::new(address, 0), remote, version: Version::NEWEST };
         Self {
             gate,
             route,

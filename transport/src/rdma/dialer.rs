@@ -41,7 +41,7 @@ impl Dialer {
 
     pub(crate) async fn dial(
         &self,
-        Route { mut local, remote: mut donor }: Route,
+        Route { mut local, remote: mut donor, .. }: Route,
         token: Token,
         RdmaPort { port, read_depth, scratch }: RdmaPort,
     ) -> Result<(Box<dyn Connection>, Hangup), RdmaError> {

@@ -21,9 +21,10 @@ pub(super) fn run(
     mut stop: oneshot::Receiver<()>,
 ) {
     let mut repairer = Repairer::new(map, TAGS, scrub_period, Instant::now());
-    allocations::watch(|| {
-        let mut is_readable = true;
-        while stop.try_recv() == Err(oneshot::error::TryRecvError::Empty) {
+    let mut is_readable = true;
+    // Finding the sender gone frees the channel, so that is not watched.
+    while stop.try_recv() == Err(oneshot::error::TryRecvError::Empty) {
+        allocations::watch(|| {
             let mut sleep =
                 repairer.poll(Instant::now(), |tag, command| queue.submit(tag, command));
             let until_turn = queue.turn(is_readable, |tag, result| {
@@ -34,6 +35,6 @@ pub(super) fn run(
             is_readable =
                 rustix::event::poll(&mut [PollFd::new(&queue, PollFlags::IN)], Some(&timeout))
                     != Ok(0);
-        }
-    });
+        });
+    }
 }

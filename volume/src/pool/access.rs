@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use swapmeet_host::Resolver;
-use swapmeet_protocol::{ChannelError, DonorError, Identity, Key, Line, Refusal, Route, Session};
+use swapmeet_protocol::{ChannelError, DonorError, Identity, Key, Line, Refusal, Session};
 
 /// The way to a pool.
 #[derive(Clone)]
@@ -66,7 +66,7 @@ impl Access {
         let local = self.local.filter(|local| local.is_ipv4() == donor.is_ipv4());
         match &self.simulated {
             None => Session::open(local, donor, &self.key).await,
-            Some(dial) => Session::over(dial(donor), Route { local: donor, remote: donor }).await,
+            Some(dial) => Session::over(dial(donor), donor, donor).await,
         }
     }
 

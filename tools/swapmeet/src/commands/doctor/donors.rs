@@ -96,7 +96,7 @@ async fn visit(access: &Access, address: SocketAddr, key: &str) -> Finding {
     let mtu = link.as_ref().map(|(_, [ours, _])| format!(", at an MTU of {ours},"));
     let text = format!(
         "{name} has this key and protocol version {}. It answers{} in {time}",
-        session.version,
+        session.route.version,
         mtu.unwrap_or_default()
     );
     match link {
@@ -110,7 +110,7 @@ async fn visit(access: &Access, address: SocketAddr, key: &str) -> Finding {
             format!("{text}, which is slower than a disk"),
             format!("sudo swapmeet drain {address}  # if the others are nearer"),
         ),
-        _ if session.version < Version::NEWEST => Finding::warning(
+        _ if session.route.version < Version::NEWEST => Finding::warning(
             subject,
             format!("{text}. It works, but runs an older release than this host"),
             format!("ssh {host} sudo apt install ./swapmeet_*.deb  # and restart its memserver"),
