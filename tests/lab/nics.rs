@@ -27,7 +27,7 @@ fn rdma_is_used_again_once_it_works() -> Result<()> {
     in_lab(Plan::with_donors(2), |lab| {
         check!(lab =>
             connections_return_from_tcp_under_load_and_the_log_says_so,
-            a_nic_that_cannot_be_opened_does_not_hide_the_others,
+            a_donor_opens_only_the_nic_that_it_uses,
             a_donor_offers_rdma_again_when_its_keys_allow,
         );
         Ok(())
@@ -86,18 +86,21 @@ fn wait_until_all_use(volume: &Served, transport: &str) -> Result<()> {
     })
 }
 
-fn a_nic_that_cannot_be_opened_does_not_hide_the_others(lab: &Lab) -> Result<()> {
+/// A NIC that is never opened cannot hold up or hide the others, however broken it is.
+fn a_donor_opens_only_the_nic_that_it_uses(lab: &Lab) -> Result<()> {
     let guest = &lab.donors()[0];
     guest.run(
-        "ip link add broken type dummy; rdma link add rxe1 type rxe netdev broken
-         chmod 0 /dev/infiniband/uverbs1; swapmeet keygen /run/key",
+        "ip link add other type dummy; rdma link add rxe1 type rxe netdev other
+         swapmeet keygen /run/key",
     )?;
     let address = format!("{}:7470", guest.ipv4());
     let mut memserver = guest.spawn(&format!(
-        "setpriv --bounding-set=-dac_override --inh-caps=-dac_override \
-         memserver --lend 16M --listen {address} --key-file /run/key --transport rdma"
+        "memserver --lend 16M --listen {address} --key-file /run/key --transport rdma"
     ))?;
-    memserver.line_with(&address).map(drop)
+    memserver.line_with(&address)?;
+    let files = guest.run(&format!("ls -l /proc/{}/fd", memserver.pid()))?;
+    ensure!(files.contains("uverbs0") && !files.contains("uverbs1"), "{files}");
+    Ok(())
 }
 
 fn a_donor_offers_rdma_again_when_its_keys_allow(lab: &Lab) -> Result<()> {
