@@ -21,7 +21,7 @@ pub fn warn_of_a_tiny_limit(what: &str, bytes: u64) {
     if (1..*SLAB_BYTES.start()).contains(&bytes) {
         log::warn!(
             "{what} was read as {}, which is less than a slab, so nothing can be lent. A number \
-             without a unit is bytes: write {bytes}M for mebibytes",
+             without a unit is bytes: write 512M or 16G",
             Bytes(bytes)
         );
     }

@@ -1,7 +1,7 @@
 //! Keeps this donor in its pool: carries gossip, and calls on the members that gossip has lost.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
@@ -115,21 +115,29 @@ impl Gossip {
         }
     }
 
-    /// For ever, takes each new deletion round the members, one at a time. Whoever made it may not
-    /// have reached them all.
+    /// For ever, takes each new deletion or departure round the members, one at a time. Whoever
+    /// made it may not have reached them all. A member that does not answer is tried again.
     pub(crate) async fn spread(&self, tombstones: &dyn Tombstones) {
-        let (mut latest, mut untold) = (None, Vec::new());
+        let (mut latest, mut untold) = ((None, Vec::new()), VecDeque::new());
         loop {
             sleep(CALL_INTERVAL).await;
-            let deleted = tombstones.learn_deleted(Vec::new());
-            if std::mem::replace(&mut latest, deleted.first().copied()) != latest {
-                untold = self.membership.borrow().members().split_off(1);
+            let members = self.membership.borrow().members().split_off(1);
+            let news = (
+                tombstones.learn_deleted(Vec::new()).first().copied(),
+                tombstones.learn_forgotten(&[]),
+            );
+            if news != latest {
+                (latest, untold) = (news, members.iter().map(|it| it.identity.clone()).collect());
             }
-            if let Some(member) = untold.pop()
-                && let Ok(mut session) =
-                    Session::open(None, member.identity.address, &self.key).await
-            {
-                let _: Result<Vec<VolumeId>, _> = session.ask(Request::Deleted(deleted)).await;
+            let is_member = |donor: &Identity| members.iter().any(|it| it.identity == *donor);
+            untold.retain(|donor| is_member(donor) && !latest.1.contains(&donor.incarnation));
+            let Some(donor) = untold.pop_front() else { continue };
+            let told = async {
+                let mut session = Session::open(None, donor.address, &self.key).await?;
+                exchange_tombstones(&mut session, &members, tombstones).await
+            };
+            if told.await.is_err() {
+                untold.push_back(donor);
             }
         }
     }
@@ -172,19 +180,7 @@ impl Gossip {
         for _ in 0..2 {
             members = self.meet(session.ask(Request::Meet(members)).await?);
         }
-        tombstones.learn_deleted(
-            session.ask(Request::Deleted(tombstones.learn_deleted(Vec::new()))).await?,
-        );
-        // One that lists a member as down must also know if that member is never coming back.
-        let theirs = session.donor.forgotten.clone();
-        let is_listed =
-            |donor: &Incarnation| members.iter().any(|it| it.identity.incarnation == *donor);
-        for donor in tombstones.learn_forgotten(&theirs) {
-            if is_listed(&donor) && !theirs.contains(&donor) {
-                session.tell(Request::Forget(donor)).await?;
-            }
-        }
-        Ok(())
+        exchange_tombstones(&mut session, &members, tombstones).await
     }
 
     fn flush(&self) {
@@ -199,4 +195,23 @@ impl Gossip {
             }
         }
     }
+}
+
+async fn exchange_tombstones(
+    session: &mut Session,
+    members: &[Member],
+    tombstones: &dyn Tombstones,
+) -> Result<(), DonorError> {
+    let deleted = tombstones.learn_deleted(Vec::new());
+    tombstones.learn_deleted(session.ask(Request::Deleted(deleted)).await?);
+    // One that lists a member as down must also know if that member is never coming back.
+    let theirs = session.donor.forgotten.clone();
+    let is_listed =
+        |donor: &Incarnation| members.iter().any(|it| it.identity.incarnation == *donor);
+    for donor in tombstones.learn_forgotten(&theirs) {
+        if is_listed(&donor) && !theirs.contains(&donor) {
+            session.tell(Request::Forget(donor)).await?;
+        }
+    }
+    Ok(())
 }

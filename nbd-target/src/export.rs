@@ -12,7 +12,7 @@ use swapmeet_volume::{Queue, Shape};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::client::Client;
 use crate::fence::{Fence, Registration};
@@ -20,6 +20,8 @@ use crate::handshake::{Description, negotiate};
 use crate::serve::{Door, Server, Tally, start_closer};
 use crate::{MAX_CLIENTS, NbdError, Socket};
 
+/// How long without a client before the socket's file is looked for.
+const SOCKET_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
 /// An export that is being served. It needs a `LocalSet`.
@@ -125,10 +127,14 @@ impl Hall {
     }
 }
 
-async fn accept(socket: Socket, hall: Rc<Hall>) {
+async fn accept(mut socket: Socket, hall: Rc<Hall>) {
     let mut strangers = Strangers::default();
     loop {
-        match socket.listener.accept().await {
+        let Ok(accepted) = timeout(SOCKET_CHECK_INTERVAL, socket.listener.accept()).await else {
+            socket.restore();
+            continue;
+        };
+        match accepted {
             Ok((stream, _)) => strangers.hear(hall.clone().greet(stream)).await,
             // Out of descriptors or memory, most likely.
             Err(_) => sleep(PAUSE_AFTER_ERROR).await,

@@ -40,6 +40,16 @@ impl Socket {
         Ok(Self { listener: listen(&path).map_err(failed)?, path })
     }
 
+    /// Listens at its path again if its file has been removed, and its directory is there.
+    pub(crate) fn restore(&mut self) {
+        if !self.path.exists()
+            && let Ok(listener) = listen(&self.path)
+        {
+            log::warn!("{:?} had been removed, and has been made again", self.path);
+            self.listener = listener;
+        }
+    }
+
     pub(crate) fn uri(&self, export: &Name) -> String {
         let path = percent_encode(self.path.as_os_str().as_bytes(), ESCAPED);
         format!("nbd+unix:///{export}?socket={path}")

@@ -36,8 +36,9 @@ pub const MAX_COPIES_IN_A_MOVE: usize = MAX_COPIES as usize + 1;
 /// The most queues of one device.
 pub const MAX_QUEUES: u16 = 64;
 
-/// The most data connections that a volume has to one donor: one for each queue, and one for repair.
-pub const MAX_CONNECTIONS: u16 = MAX_QUEUES + 1;
+/// The most data connections that a volume has to one donor: one for each queue, one for repair,
+/// and one with which RDMA is tried while TCP goes on.
+pub const MAX_CONNECTIONS: u16 = MAX_QUEUES + 2;
 
 /// The most volumes on one donor.
 pub const MAX_VOLUMES: usize = 1024;

@@ -86,6 +86,25 @@ fn a_worker_outlives_its_parent() -> Result<()> {
 }
 
 #[test]
+fn a_cache_outlasts_the_removal_of_its_state_file_and_its_socket() -> Result<()> {
+    let pool = crate::pool(&[16])?;
+    pool.make_origin("slow", 16 << 20)?;
+    let mut daemon = pool.cache("slow", "")?;
+    pool.connect("slow")?.write(0..8, 1)?;
+    std::fs::remove_file(pool.path("slow.nbd"))?;
+    wait_until("its socket is back", || Ok(pool.connect("slow").is_ok()))?;
+
+    daemon.signal_worker(Signal::STOP)?;
+    std::fs::remove_file(pool.path("run/slow.state"))?;
+    daemon.kill_worker()?;
+    wait_until("another serves", || Ok(pool.connect("slow").is_ok() || !daemon.is_running()))?;
+    pool.connect("slow")?.verify(0..8, 1)?;
+    pool.run("detach slow")?;
+    assert!(daemon.wait()?.success());
+    Ok(())
+}
+
+#[test]
 fn a_worker_is_replaced_after_the_run_directory_has_been_removed() -> Result<()> {
     let (pool, mut daemon) = served_volume(&[16; 2], "", "")?;
     daemon.signal_worker(Signal::STOP)?;

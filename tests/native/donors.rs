@@ -32,7 +32,7 @@ fn nothing_moves_while_a_donor_has_no_descriptor_to_spare() -> Result<()> {
 fn a_size_that_cannot_be_meant_gets_a_warning_that_says_how_it_was_read() -> Result<()> {
     let mut pool = pool(&[16])?;
     for (name, options, words) in [
-        ("b", "--lend 6144", ["--lend was read as 6 KiB", "6144M"]),
+        ("b", "--lend 6144", ["--lend was read as 6 KiB", "without a unit"]),
         ("c", "--lend 16M --keep-free 200%", ["--keep-free was read as ", "nothing can be lent"]),
         ("d", "--lend 16M --keep-free 2048", ["--keep-free was read as 2 KiB", "without a unit"]),
     ] {

@@ -112,14 +112,19 @@ fn a_drains_check_fails_for_a_detached_volume_that_cannot_be_attached() -> Resul
 
 #[test]
 fn the_log_says_that_a_donor_wants_its_memory_back_only_if_one_does() -> Result<()> {
-    let (pool, daemon) = served_volume(&[16; 2], "", "")?;
+    // The moment in which a volume is whole again and has yet to plan anew is short, so many try.
+    let pool = crate::pool(&[384; 2])?;
+    let attach = |number| pool.attach(&format!("db{number}"), "--size 16M --queues 1");
+    let daemons = (0..24).map(attach).collect::<Result<Vec<_>>>()?;
+    let count_logs =
+        |words: &str| daemons.iter().filter(|it| it.log().unwrap().contains(words)).count();
     pool.donors[1].signal(Signal::STOP)?;
-    wait_until("it lacks room", || Ok(daemon.log()?.contains("for repair")))?;
+    wait_until("they lack room", || Ok(count_logs("for repair") == daemons.len()))?;
     pool.donors[1].signal(Signal::CONT)?;
-    wait_until("it is whole", || Ok(daemon.log()?.contains("the volume is healthy")))?;
-    assert!(!daemon.log()?.contains("memory back"));
-    pool.run("lend b 8M")?;
-    wait_until("it is asked", || Ok(daemon.log()?.contains("memory back")))?;
-    assert!(daemon.log()?.contains("donor b wants its memory back"));
+    wait_until("they are whole", || Ok(count_logs("the volume is healthy") == daemons.len()))?;
+    assert_eq!(count_logs("memory back"), 0);
+
+    pool.run("lend b 380M")?;
+    wait_until("one is asked", || Ok(count_logs("donor b wants its memory back") > 0))?;
     Ok(())
 }

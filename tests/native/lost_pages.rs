@@ -1,11 +1,13 @@
 //! A slab that has lost every copy can be written again, and its other pages go on failing.
 
 use std::collections::BTreeSet;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::Result;
 use swapmeet_lab::local::{Daemon, LocalPool, Nbd};
 use swapmeet_lab::stamp::held_by;
-use swapmeet_lab::{MIB, PAGE, Signal, State, wait_until};
+use swapmeet_lab::{PAGE, Signal, State, wait_until};
 use swapmeet_tests::{programs, released_programs};
 
 use crate::{PAGES, refuses, served_volume};
@@ -32,10 +34,7 @@ fn lost_pages_fail_until_they_are_written_through_crashes_and_moves() -> Result<
     for (page, version) in [(written, 2), (discarded, 0)] {
         expected[usize::try_from(page)?] = Some(version);
     }
-    wait_until("every slab has its copies", || {
-        let status = pool.status("db")?;
-        Ok(status.held_bytes == 32 * MIB && status.repair_bytes == 0)
-    })?;
+    wait_until_copied(&pool)?;
     check(&pool, &expected)?;
 
     daemon.kill_worker()?;
@@ -55,6 +54,9 @@ fn lost_pages_fail_until_they_are_written_through_crashes_and_moves() -> Result<
     check(&pool, &expected)?;
 
     daemon.kill();
+    pool.programs = released_programs().into();
+    refuses(&pool, "attach db --nbd db.nbd", &["state file", "Use the release that made it"]);
+    pool.programs = programs().into();
     pool.run_dir = "elsewhere";
     let _daemon = pool.attach("db", "")?;
     check(&pool, &expected)?;
@@ -66,6 +68,84 @@ fn lost_pages_fail_until_they_are_written_through_crashes_and_moves() -> Result<
     pool.programs = released_programs().into();
     let _daemon = pool.attach("db", "")?;
     pool.connect("db")?.verify(PAGES, 3)
+}
+
+#[test]
+fn a_volume_that_loses_all_its_donors_starts_again_once_the_whole_pool_answers() -> Result<()> {
+    let (mut pool, _daemon) = served_volume(&[16; 2], "", "")?;
+    for name in ["c", "d", "e"] {
+        pool.add_donor(name, "--lend 0 --listen 127.0.0.1:0")?;
+    }
+    pool.run("detach db")?;
+    pool.join = pool.donors[2].line.clone();
+    let _daemon = pool.attach("db", "")?;
+    pool.donors[..2].iter_mut().for_each(Daemon::kill);
+    assert!(pool.run("forget a --yes")?.contains("db, which is served here"));
+    pool.run("forget b --yes")?;
+
+    // For all that anybody knows, `e` has the volume of another writer.
+    pool.donors[4].kill();
+    pool.run("lend c 16M")?;
+    pool.run("lend d 16M")?;
+    wait_until("it has failed", || Ok(pool.status("db")?.state == State::Failed))?;
+    thread::sleep(Duration::from_secs(5));
+    let mut export = pool.connect("db")?;
+    assert!(export.write(0..1, 2).is_err());
+    assert!(pool.status("db")?.reason.unwrap().contains("every donor of the pool answers"));
+
+    pool.run("forget e --yes")?;
+    wait_until("it can be written", || Ok(export.write(0..1, 2).is_ok()))?;
+    wait_until_copied(&pool)?;
+    drop(export);
+    pool.run("detach db")?;
+    let _daemon = pool.attach("db", "")?;
+    check(&pool, &PAGES.map(|page| (page == 0).then_some(2)).collect())
+}
+
+#[test]
+fn a_writer_that_was_taken_over_does_not_start_again() -> Result<()> {
+    let (mut pool, old) = served_volume(&[16], "--copies 1", "")?;
+    pool.add_donor("b", "--lend 16M --listen 127.0.0.1:0")?;
+    old.signal_worker(Signal::STOP)?;
+    pool.run_dir = "elsewhere";
+    let _new = Daemon::start(pool.swapmeet("attach db --nbd new.nbd --force"))?;
+    pool.run("drain a")?;
+    pool.restart_donor(0, "a", "--lend 16M")?;
+    wait_until("it has rejoined", || Ok(pool.survey()?.up() == "ab"))?;
+
+    old.signal_worker(Signal::CONT)?;
+    pool.run_dir = "run";
+    wait_until("it has failed", || Ok(pool.status("db")?.state == State::Failed))?;
+    thread::sleep(Duration::from_secs(5));
+    assert!(pool.connect("db")?.write(0..1, 2).is_err());
+    assert_eq!(pool.survey()?.donors[0].held_bytes, 0);
+    pool.connect("new")?.verify(PAGES, 1)
+}
+
+#[test]
+fn a_write_that_fails_leaves_its_pages_lost_and_a_detach_is_refused_while_io_waits() -> Result<()> {
+    let (mut pool, _daemon) = served_volume(&[16], "--copies 1", "--io-timeout 1s")?;
+    pool.restart_donor(0, "a", "--lend 16M")?;
+    let mut export = pool.connect("db")?;
+    wait_until("it can be written", || Ok(export.write(0..1, 2).is_ok()))?;
+    wait_until_copied(&pool)?;
+    pool.donors[0].signal(Signal::STOP)?;
+    assert!(export.write(1..2, 2).is_err());
+    drop(export);
+    assert!(pool.status("db")?.reason.unwrap().contains("I/O waits: cannot reach a"));
+    refuses(&pool, "detach db", &["while it waits"]);
+    pool.donors[0].signal(Signal::CONT)?;
+    wait_until("it is back", || Ok(pool.status("db")?.donors[0].reachable))?;
+    check(&pool, &PAGES.map(|page| (page == 0).then_some(2)).collect())
+}
+
+fn wait_until_copied(pool: &LocalPool) -> Result<()> {
+    wait_until("every slab has its copies", || {
+        let status = pool.status("db")?;
+        let is_whole =
+            status.held_bytes == status.copies * status.size_bytes && status.repair_bytes == 0;
+        Ok(is_whole && status.reason.is_some_and(|it| !it.contains("copy left")))
+    })
 }
 
 /// Kills and forgets `b` and `c`, and returns the pages that only they had.

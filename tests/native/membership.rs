@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use swapmeet_lab::local::Daemon;
+use swapmeet_lab::local::{Daemon, LocalPool};
 use swapmeet_lab::{MIB, Signal, wait_until};
 
 use crate::{PAGES, access, block_on, pool, refuses, served_volume};
@@ -128,11 +128,15 @@ fn a_donor_that_is_drained_and_stopped_has_left_the_pool() -> Result<()> {
     let (mut pool, _daemon) = served_volume(&[16; 3], "", "")?;
     pool.join = Vec::from_iter(pool.donors.iter().map(|it| it.line.as_str())).join(",");
     pool.run("drain c")?;
+    // `b` is not told by the donor that leaves.
+    pool.donors[1].signal(Signal::STOP)?;
     pool.donors[2].signal(Signal::TERM)?;
     assert!(pool.donors[2].wait()?.success());
+    pool.donors[1].signal(Signal::CONT)?;
+    wait_until("it has heard", || knows_of_a_departure(&pool, 1))?;
+    wait_until("all is well", || Ok(pool.run("pool --check").is_ok()))?;
     assert_eq!(pool.survey()?.donors.len(), 2);
     assert!(pool.run("doctor")?.contains("it has left the pool"));
-    pool.run("pool --check")?;
     pool.run("detach db")?;
     pool.run("delete db")?;
     pool.run("create other --size 16M --if-missing")?;
@@ -141,11 +145,7 @@ fn a_donor_that_is_drained_and_stopped_has_left_the_pool() -> Result<()> {
     // The donors that were told pass it on, so it outlasts a restart of each.
     for (donor, name) in ["a", "b"].into_iter().enumerate() {
         pool.restart_donor(donor, name, "--lend 16M")?;
-        wait_until("it knows", || {
-            let session =
-                block_on(access(&pool, &[donor])?.open(pool.donors[donor].line.parse()?))?;
-            Ok(!session.donor.forgotten.is_empty())
-        })?;
+        wait_until("it knows", || knows_of_a_departure(&pool, donor))?;
     }
     pool.run("pool --check")?;
 
@@ -155,6 +155,11 @@ fn a_donor_that_is_drained_and_stopped_has_left_the_pool() -> Result<()> {
     assert_eq!(pool.survey()?.donors[1].state, "down");
     pool.restart_donor(2, "c", "--lend 16M")?;
     wait_until("the one that left is back", || Ok(pool.survey()?.up() == "ac"))
+}
+
+fn knows_of_a_departure(pool: &LocalPool, donor: usize) -> Result<bool> {
+    let session = block_on(access(pool, &[donor])?.open(pool.donors[donor].line.parse()?))?;
+    Ok(!session.donor.forgotten.is_empty())
 }
 
 fn wait_for_log(daemon: &Daemon, words: &str) -> Result<()> {

@@ -62,11 +62,11 @@ fn a_forced_detach_ends_though_parent_and_worker_are_both_stopped() -> Result<()
 }
 
 #[test]
-fn a_dead_daemon_is_listed_and_the_status_succeeds_as_released() -> Result<()> {
+fn a_dead_daemon_is_in_the_table_and_scripts_see_what_they_always_have() -> Result<()> {
     let (pool, mut daemon) = served_volume(&[16; 2], "", "")?;
     daemon.kill();
-    let all: Value = serde_json::from_str(&pool.run("status --json")?)?;
-    assert!(all[0]["name"] == "db" && all[0]["state"] == "dead", "{all}");
+    assert!(pool.run("status")?.contains("dead"));
+    assert_eq!(pool.run("status --json")?.trim(), "[]");
     Ok(())
 }
 

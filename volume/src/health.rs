@@ -19,6 +19,8 @@ use crate::steward::{Obstacle, Steward};
 pub struct Health {
     /// That of its worst slab.
     pub state: State,
+    /// Whether some I/O waits for donors, which a worse state may hide.
+    pub(crate) is_waiting: bool,
     pub(crate) reason: Option<String>,
     pub(crate) size_bytes: u64,
     pub(crate) written_bytes: u64,
@@ -46,6 +48,7 @@ impl Health {
         let wanted = map.geometry.copies();
         let mut health = Self {
             state: if steward.has_lost_pages() { State::Failed } else { State::Healthy },
+            is_waiting: false,
             reason: None,
             size_bytes: 0,
             written_bytes: 0,
@@ -62,6 +65,7 @@ impl Health {
             let state =
                 State::of_slab([copies.current, usable, confirmed].map(CopySet::len), wanted);
             health.state = health.state.max(state);
+            health.is_waiting |= state == State::Waiting;
             health.size_bytes += map.geometry.bytes_of(number);
             health.written_bytes += written_bytes;
             if copies.current.is_empty() {
@@ -79,17 +83,30 @@ impl Health {
             causes.lacks_a_copy |= missing > 0;
             causes.awaits_record |= map.awaits_record(slab, &copies);
         }
-        (health.state, health.reason) = match steward.obstacle(now) {
+        let obstacle = steward
+            .obstacle(now)
+            .filter(|it| causes.awaits_record || matches!(it, Obstacle::Deposed(_)));
+        (health.state, health.reason) = match &obstacle {
             Some(it @ Obstacle::Deposed(_)) => (State::Failed, Some(it.to_string())),
-            Some(it) if causes.awaits_record && health.state < State::Waiting => {
-                (State::Waiting, Some(it.to_string()))
-            }
-            _ => (health.state, health.explain(&causes, steward)),
+            Some(it) if health.state < State::Waiting => (State::Waiting, Some(it.to_string())),
+            Some(it) if health.state == State::Failed && !health.is_waiting => (
+                State::Failed,
+                health
+                    .explain(&causes, steward, now)
+                    .map(|loss| format!("{loss}. Writes wait too: {it}")),
+            ),
+            _ => (health.state, health.explain(&causes, steward, now)),
+        };
+        health.is_waiting = match obstacle {
+            // All I/O fails at once.
+            Some(Obstacle::Deposed(_)) => false,
+            Some(Obstacle::Silent(_)) => true,
+            Some(Obstacle::Orphaned) | None => health.is_waiting || health.state == State::Waiting,
         };
         health
     }
 
-    fn explain(&self, causes: &Causes, steward: &Steward) -> Option<String> {
+    fn explain(&self, causes: &Causes, steward: &Steward, now: Instant) -> Option<String> {
         let names = |donors: &BTreeSet<DonorIndex>| {
             let seats = steward.donors().filter(|(seat, ..)| donors.contains(seat));
             Vec::from_iter(seats.map(|(_, donor, _)| donor.name.as_str())).join(", ")
@@ -99,13 +116,21 @@ impl Health {
             false => format!("cannot reach {}", names(&causes.unreachable)),
         };
         let (lost, shortfall) = (Bytes(self.lost_bytes), Bytes(steward.shortfall_bytes()));
+        let waiting =
+            if self.is_waiting { format!(". Other I/O waits: {cause}") } else { String::new() };
         Some(match self.state {
             State::Healthy => return None,
+            State::Failed if steward.must_start_again(now) => format!(
+                "no slab has a copy left, and {lost} is lost. It gets new ones once a donor has room, \
+                 and every donor of the pool answers or is forgotten"
+            ),
             State::Failed if causes.has_a_slab_without_copies => {
-                format!("some slabs have no copy left, and {lost} is lost")
+                format!("some slabs have no copy left, and {lost} is lost{waiting}")
             }
             State::Failed => {
-                format!("{lost} is lost, and reading it fails until it is written or discarded")
+                format!(
+                    "{lost} is lost, and reading it fails until it is written or discarded{waiting}"
+                )
             }
             State::Waiting => cause,
             State::Degraded if !causes.lacks_a_copy => format!(

@@ -82,9 +82,9 @@ pub enum State {
 pub struct DonorStatus {
     /// Its name.
     pub name: Name,
-    /// How it is reached: `tcp` if any queue uses that, and else `rdma`.
+    /// How it is reached: `tcp` if any queue uses that, `none` until one has connected, and else `rdma`.
     pub transport: String,
-    /// Why that is `tcp`.
+    /// Why that is not `rdma`.
     pub why_not_rdma: Option<String>,
     /// What it holds for this volume.
     pub held_bytes: u64,
@@ -106,7 +106,7 @@ impl Status {
         };
         let donors =
             Vec::from_iter(steward.donors().filter(|&(_, _, is_listed)| is_listed).map(describe));
-        let Health { state, reason, size_bytes, written_bytes, repair_bytes, lost_bytes } =
+        let Health { state, reason, size_bytes, written_bytes, repair_bytes, lost_bytes, .. } =
             Health::of(&steward, Instant::now());
         let [reads, writes] = shared.traffic();
         Self {

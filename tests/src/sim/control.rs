@@ -121,6 +121,10 @@ impl Control {
                         .range_mut((donor, 0)..=(donor, u16::MAX))
                         .for_each(|it| it.1.is_stopping = true);
                 }
+                // With no other host, no other writer can have the name.
+                Task::ReserveName(_) => {
+                    steward.name_reserved(world.donors[0].paths.len() == 1, world.now)
+                }
                 Task::Wake => {}
             }
         }

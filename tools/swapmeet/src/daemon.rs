@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use swapmeet_host::{allocations, heap};
 use swapmeet_protocol::Kind;
-use swapmeet_volume::{Queue, State, Volume, VolumeError};
+use swapmeet_volume::{Queue, Volume, VolumeError};
 use tokio::time::sleep;
 
 use crate::front::{Front, Site};
@@ -173,7 +173,7 @@ impl Daemon {
                 heard = self.hear() => stop = Some(heard),
                 // The helper waits for ever if the donors have vanished.
                 () = sleep(SETTLE_POLL), if stop.is_some() => {
-                    if self.volume.status().state == State::Waiting && !swap_area::may_be_on(&device) {
+                    if self.is_waiting() && !swap_area::may_be_on(&device) {
                         self.volume.abandon();
                     }
                 }
@@ -215,9 +215,8 @@ impl Daemon {
 
     fn vacate(&self, front: &Front, stop: &Stop) -> LocalBoxFuture<'static, anyhow::Result<()>> {
         log::info!("detaching {}", self.device);
-        let status = self.volume.status();
-        let verdict = if self.volume.kind() == Kind::Named && status.state == State::Waiting {
-            let reason = status.reason.unwrap_or_default();
+        let verdict = if self.volume.kind() == Kind::Named && self.is_waiting() {
+            let reason = self.volume.status().reason.unwrap_or_default();
             Err(anyhow!("its checksums cannot be saved while it waits: {reason}"))
         } else if matches!(front, Front::Nbd(_)) && (self.is_forced || *stop == Stop::Signal) {
             Ok(())
@@ -225,6 +224,10 @@ impl Daemon {
             return front.vacate();
         };
         async { verdict }.boxed_local()
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.volume.firm().is_some_and(Volume::is_waiting)
     }
 
     fn refuse(&mut self, error: &anyhow::Error) {

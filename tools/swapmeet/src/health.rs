@@ -38,6 +38,9 @@ pub(crate) fn served_here(run_dir: &RunDir) -> Vec<Ailment> {
 pub(crate) fn in_pool(pool: &PoolStatus) -> Vec<Ailment> {
     let describe = |&PoolVolume { ref name, state, served, ref host, .. }| {
         let advice = match host {
+            None if state == State::Failed => {
+                "Attach it, and write or discard the pages that are lost, or delete it".to_owned()
+            }
             None => "It is repaired when it is next attached".to_owned(),
             Some(host) if served => format!("`swapmeet status` on {host} says why"),
             Some(host) => format!(

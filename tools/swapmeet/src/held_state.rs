@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use swapmeet_host::memory;
-use swapmeet_protocol::{Kind, Name};
+use swapmeet_protocol::Name;
 use swapmeet_volume::StateFile;
 use swapmeet_volume::machines::Notes;
 
@@ -41,17 +41,12 @@ impl HeldState {
         volume(self) == volume(other)
     }
 
-    /// Whether the file was removed because the volume has ended, which leaves the lock file. A
-    /// cache does not note that it is ending, but has no device left by then.
+    /// Whether the file was removed because the volume has ended, which leaves the lock file.
     pub(crate) fn has_ended(&self, run_dir: &RunDir, name: &Name) -> bool {
-        let is_ending = |notes: Notes| match notes.record.kind {
-            Kind::Cache => !swapmeet_ublk_target::is_waiting(notes.record.volume),
-            Kind::Swap | Kind::Named => notes.is_ending(),
-        };
         !self.is_at(&run_dir.state_file(name))
             && !run_dir.has_placeholder(name)
             && run_dir.lock_file(name).exists()
-            && Notes::read(&self.state).is_none_or(is_ending)
+            && Notes::read(&self.state).is_none_or(|notes| notes.is_ending())
     }
 
     /// Puts a copy of the file in the run directory, and holds that instead. No worker may be running.

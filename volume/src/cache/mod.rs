@@ -99,6 +99,9 @@ impl Cache {
             CacheSteward::new(record.clone(), appetite, desk, spec, Instant::now())?;
         let queues = vec![Queue::new(lines, bell, helpers.clone())?];
         if let Some(path) = &serving.state_file {
+            if origin.is_none() {
+                Notes::end_cache(path);
+            }
             Notes::leave(path, record.clone())
                 .map_err(|it| VolumeError::NoStateFile(path.clone(), it))?;
         }
@@ -175,6 +178,7 @@ impl Cache {
                 log::warn!("the origin could not be flushed: {error}");
             }
         }
+        self.serving.state_file.iter().for_each(|path| Notes::end_cache(path));
         self.serving.remove_state();
     }
 }

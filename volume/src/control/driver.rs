@@ -14,7 +14,8 @@ use swapmeet_protocol::{DonorError, DonorInfo, Identity, Refusal, Reply, Request
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
-use tokio::time::sleep_until;
+use tokio::task::spawn_local;
+use tokio::time::{sleep, sleep_until};
 
 use super::keeper::{Installed, Keeper};
 use super::shared::Shared;
@@ -26,6 +27,9 @@ use crate::{Access, Pool};
 const SEEDS: usize = 64;
 /// A decision looks at every slab, so the answer to one renewal waits this long for the others.
 const GATHERING: Duration = Duration::from_millis(2);
+
+/// How long a reserved name is kept: for a donor to be greeted, and to take a record or time out.
+const RESERVATION: Duration = Duration::from_secs(20);
 
 /// By donor and queue.
 pub(crate) type Connections = BTreeMap<(DonorIndex, u16), Installed>;
@@ -48,6 +52,8 @@ enum Outcome {
     Surveyed(Vec<DonorInfo>),
     Answered(DonorIndex, Option<Box<Session>>, Box<Result<Reply, Option<Refusal>>>),
     Disconnected(DonorIndex),
+    /// The name stays reserved for as long as the pool is kept.
+    Reserved(Option<Box<Pool>>),
 }
 
 impl<S: Stewardship + 'static> Driver<S> {
@@ -87,10 +93,13 @@ impl<S: Stewardship + 'static> Driver<S> {
     fn start(&mut self, task: Task) {
         match task {
             Task::Survey => {
-                let mut access = self.shared.access.clone();
-                let own = self.shared.steward.borrow().addresses();
-                access.join.extend(own.iter().chain(&self.seeds).map(|&it| it.into()));
-                self.work.push(Pool::survey(access).map(Outcome::Surveyed).boxed_local());
+                self.work
+                    .push(Pool::survey(self.widest_access()).map(Outcome::Surveyed).boxed_local());
+            }
+            Task::ReserveName(name) => {
+                let pool = Pool::reserve_for_writer(self.widest_access(), name, self.shared.writer);
+                self.work
+                    .push(pool.map(|pool| Outcome::Reserved(pool.map(Box::new))).boxed_local());
             }
             Task::Ask(donor, identity, request) => {
                 let session =
@@ -139,10 +148,22 @@ impl<S: Stewardship + 'static> Driver<S> {
                 }
                 steward.answered(donor, *answer, now);
             }
+            Outcome::Reserved(pool) => {
+                steward.name_reserved(pool.is_some(), now);
+                spawn_local(sleep(RESERVATION).map(|()| drop(pool)));
+            }
             // Keepers also end with their queues, and must not be started again then.
             Outcome::Disconnected(donor) if self.stops.contains_key(&donor) => {}
             Outcome::Disconnected(donor) => steward.disconnected(donor),
         }
+    }
+
+    /// By every member that this volume has heard of, since those in `--join` may have died.
+    fn widest_access(&self) -> Access {
+        let mut access = self.shared.access.clone();
+        let own = self.shared.steward.borrow().addresses();
+        access.join.extend(own.iter().chain(&self.seeds).map(|&it| it.into()));
+        access
     }
 
     fn hear_of(&mut self, donor: &Identity) {

@@ -56,7 +56,14 @@ impl Volume {
             sleep(POLL_INTERVAL).await;
         }
         if self.shared.steward.borrow().obstacle(Instant::now()) == Some(Obstacle::Orphaned) {
-            log::warn!("no witness is left, so the next `swapmeet attach` needs --accept-loss");
+            match self.map.slabs().all(|slab| slab.copies().current.is_empty()) {
+                true => log::warn!(
+                    "no donor has any of the volume. Use `swapmeet create` to make it again"
+                ),
+                false => log::warn!(
+                    "no witness is left, so the next `swapmeet attach` needs --accept-loss"
+                ),
+            }
         }
         Ok(())
     }

@@ -28,6 +28,7 @@ use self::keeper::Keeper;
 pub use self::serving::Serving;
 pub(crate) use self::shared::Shared;
 use crate::geometry::to_bytes;
+use crate::health::Health;
 use crate::map::{DonorIndex, Map};
 use crate::steward::{Ending, Notes, Steward};
 use crate::{Access, Grants, Locked, Pool, Queue, Status, Terms, VolumeError, status};
@@ -156,6 +157,11 @@ impl Volume {
     /// How it is doing.
     pub fn status(&self) -> Status {
         Status::of(&self.shared)
+    }
+
+    /// Whether some of its I/O waits for donors, even if it has failed in other parts.
+    pub fn is_waiting(&self) -> bool {
+        Health::of(&self.shared.steward.borrow(), Instant::now()).is_waiting
     }
 
     /// Whether it has moved and rebuilt all that it can for now.

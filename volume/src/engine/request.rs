@@ -182,6 +182,7 @@ impl Request {
                 if is_gathering && cx.slab_of(written.start).copies().current.is_empty() =>
             {
                 cx.map.checksums.lose(written.start, &mut cx.buffer[self.flights.local(&written)]);
+                cx.map.file.set_has_lost_pages(true);
                 Flow::Continue(Stage::Filling)
             }
             Some(written) if arrived.is_empty() => self.fetch(written, NONE, cx),
@@ -254,7 +255,7 @@ impl Request {
             return Flow::Continue(Stage::Settling { page, holders: arrived });
         } else if self.verify(page..page + 1, cx) {
             return Flow::Continue(Stage::Mending { page, bad, holders: arrived });
-        } else if self.confirm_lost(page, cx) {
+        } else if self.confirm_lost(page, !arrived.is_empty(), cx) {
             // Repair copies and mends a marker as it would any page.
             return match self.command.op.is_upkeep() {
                 true => Flow::Continue(Stage::Mending { page, bad, holders: arrived }),
@@ -290,7 +291,7 @@ impl Request {
         self.flights.replicate(pages.clone(), CopySet::ALL, holders, cx)?;
         let change = cx.map.checksums.settle(page, &cx.buffer[self.flights.local(&pages)]);
         cx.slab_of(page).add_written_pages(change);
-        let is_lost = |&page: &u64| self.confirm_lost(page, cx);
+        let is_lost = |&page: &u64| self.confirm_lost(page, false, cx);
         checking(pages.clone().find(is_lost).unwrap_or(pages.end))
     }
 
@@ -308,8 +309,9 @@ impl Request {
         Flow::Break(self.flights.fetch(pages, preferred, bad, cx))
     }
 
-    fn confirm_lost(&self, page: u64, cx: &Context<'_>) -> bool {
-        cx.map.checksums.confirm_lost(page, &cx.buffer[self.flights.local(&(page..page + 1))])
+    fn confirm_lost(&self, page: u64, is_mismatch: bool, cx: &Context<'_>) -> bool {
+        let bytes = &cx.buffer[self.flights.local(&(page..page + 1))];
+        cx.map.checksums.confirm_lost(page, bytes, is_mismatch)
     }
 
     fn verify(&self, pages: Range<u64>, cx: &mut Context<'_>) -> bool {

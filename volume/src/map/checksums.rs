@@ -88,16 +88,17 @@ impl Checksums {
             } else {
                 lost::write_marker(page, bytes);
                 self.set(page, LOST);
-                self.lost_count(page).note_marker();
+                self.lost_count(page).confirm();
             }
         }
     }
 
-    /// Whether `page` is lost, given the `bytes` of one of its copies. If so, it is counted.
-    pub(crate) fn confirm_lost(&self, page: u64, bytes: &[u8]) -> bool {
-        let is_lost = self.get(page) == LOST && lost::is_marker(page, bytes);
+    /// Whether `page` is lost, given the `bytes` of one of its copies. If so, it is counted. A copy
+    /// that `is_mismatch` counts too: a write that was not acknowledged may have replaced its marker.
+    pub(crate) fn confirm_lost(&self, page: u64, bytes: &[u8], is_mismatch: bool) -> bool {
+        let is_lost = self.get(page) == LOST && (is_mismatch || lost::is_marker(page, bytes));
         if is_lost {
-            self.lost_count(page).note_marker();
+            self.lost_count(page).confirm();
         }
         is_lost
     }
@@ -113,9 +114,13 @@ impl Checksums {
     }
 
     /// Notes that marked `pages` are about to change. Returns how many were unwritten, unless those
-    /// are to `stay` so for now, and go on reading as zeros whatever lands on them.
+    /// are to `stay` so for now, and go on reading as zeros whatever lands on them. Lost pages
+    /// stay lost until the write is acknowledged.
     pub(crate) fn unsettle(&self, pages: Range<u64>, stay: bool) -> i64 {
-        let pages = pages.filter(|&page| !stay || self.get(page) != UNWRITTEN);
+        let pages = pages.filter(|&page| match self.get(page) {
+            UNWRITTEN => !stay,
+            checksum => checksum != LOST,
+        });
         pages.map(|page| self.set(page, UNSETTLED)).sum()
     }
 

@@ -1,7 +1,7 @@
 //! The state file: the part of the map that outlasts its worker. It never outlasts a boot.
 //!
 //! ```text
-//! 8-byte words  "swapstat", version, size, slab size, copies, seats    never change
+//! 8-byte words  "swapstat", version, size, slab size, copies, seats    only the version changes
 //!               notes in force (0 for none, 1 or 2), checksum errors, whether the front end opened
 //!               notes 1, notes 2          each a length and bytes; one is written while one holds
 //!               each slab                 see `slab.rs`
@@ -26,6 +26,10 @@ use crate::steward::{Ending, Notes};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"swapstat");
 const VERSION: u64 = 1;
+/// The same layout, while some pages are lost. Their copies hold markers, which a program that knows
+/// only version 1 could take for data, so it must not take the volume over.
+const VERSION_WITH_LOST_PAGES: u64 = 2;
+const VERSION_WORD: usize = 1;
 
 const FIXED_WORDS: usize = 6;
 const NOTES_IN_FORCE: usize = 6;
@@ -96,13 +100,13 @@ impl StateFile {
         let header = header.map(u64::from_ne_bytes);
         let shape = match header[..FIXED_WORDS] {
             [0 | MAGIC, 0 | VERSION, ..] if header[NOTES_IN_FORCE] == 0 => return Ok(None),
-            [MAGIC, VERSION, bytes, slab_bytes, copies, seats] => {
+            [MAGIC, VERSION | VERSION_WITH_LOST_PAGES, bytes, slab_bytes, copies, seats] => {
                 let geometry =
                     Geometry::new(bytes, Some(slab_bytes), copies.try_into().unwrap_or(0));
                 geometry.ok().map(|geometry| Shape { geometry, seats: index(seats) })
             }
             [MAGIC, version, ..] => {
-                return Err(io::Error::other(format!("it has version {version}, not {VERSION}")));
+                return Err(io::Error::other(format!("it has version {version}, not 1 or 2")));
             }
             _ => None,
         };
@@ -129,6 +133,11 @@ impl StateFile {
             self.notes_area(if self.word(NOTES_IN_FORCE).load(SeqCst) == 1 { 1 } else { 2 });
         let bytes = words.iter().flat_map(|word| word.load(SeqCst).to_le_bytes());
         bytes.take(index(length.load(SeqCst))).collect()
+    }
+
+    pub(crate) fn set_has_lost_pages(&self, has_any: bool) {
+        self.word(VERSION_WORD)
+            .store(if has_any { VERSION_WITH_LOST_PAGES } else { VERSION }, SeqCst);
     }
 
     pub(crate) fn checksum_errors(&self) -> &AtomicU64 {

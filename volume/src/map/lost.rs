@@ -6,8 +6,8 @@
 //! - Its checksum is [`LOST`], which its copies do not match. Every release fails such a read.
 //! - Its copies hold a *marker*. That outlasts a crash of the host, which forfeits the checksums.
 //!
-//! One real page in four billion has the checksum [`LOST`] too. So a page is lost only if it holds
-//! its marker, and a slab's pages are counted as lost only once a marker has been found in it.
+//! One real page in four billion has the checksum [`LOST`] too. So a page is lost only if a copy
+//! fails that checksum, and a slab's pages are counted as lost only once one has been found in it.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -23,7 +23,7 @@ const MARKER_UNIT_BYTES: usize = 32;
 pub(super) struct LostCount {
     /// The pages whose checksum is [`LOST`].
     candidates: AtomicU32,
-    has_marker: AtomicBool,
+    is_confirmed: AtomicBool,
 }
 
 impl LostCount {
@@ -36,12 +36,12 @@ impl LostCount {
         }
     }
 
-    pub(super) fn note_marker(&self) {
-        self.has_marker.store(true, SeqCst);
+    pub(super) fn confirm(&self) {
+        self.is_confirmed.store(true, SeqCst);
     }
 
     pub(super) fn pages(&self) -> u64 {
-        if self.has_marker.load(SeqCst) { self.candidates.load(SeqCst).into() } else { 0 }
+        if self.is_confirmed.load(SeqCst) { self.candidates.load(SeqCst).into() } else { 0 }
     }
 }
 
@@ -80,7 +80,7 @@ mod tests {
         let count = LostCount::default();
         count.update(0, LOST);
         assert_eq!(count.pages(), 0);
-        count.note_marker();
+        count.confirm();
         assert_eq!(count.pages(), 1);
     }
 }

@@ -81,6 +81,32 @@ impl Pool {
         created
     }
 
+    /// Reserves `name` for as long as the result lasts, for the writer of a volume that has lost all
+    /// its donors. It is `None` unless every donor answers that no other writer has the name.
+    pub(crate) async fn reserve_for_writer(
+        access: Access,
+        name: Name,
+        (volume, generation): (VolumeId, Serial),
+    ) -> Option<Self> {
+        let mut pool = Self::gather(access, false).await.ok()?;
+        pool.find_all().await.ok()?;
+        if pool.absences().is_some() || pool.has_superseded(&name, volume, generation) {
+            return None;
+        }
+        // One that has this writer's own record keeps the name for it already.
+        let has_own_record = |donor: &Present| {
+            donor
+                .volumes
+                .iter()
+                .any(|it| (it.volume, it.sequence.claim) == (volume, generation.claim))
+        };
+        pool.present.retain(|donor| !has_own_record(donor));
+        if !pool.present.is_empty() {
+            pool.reserve(&name).await.ok()?;
+        }
+        Some(pool)
+    }
+
     /// Gets the slabs of a swap volume.
     pub async fn grant_swap(mut self, spec: &Spec) -> Result<Grants, VolumeError> {
         self.find_all().await?;

@@ -47,7 +47,15 @@ impl Present {
             Err(DonorError::TooOld { .. }) => {
                 let mut inspections = Vec::new();
                 for listing in &self.volumes {
-                    inspections.extend(self.inspect_in_version_1(access, listing).await);
+                    let (donor, volume) = (&self.identity().name, &listing.name);
+                    let complain = |error: &_| {
+                        log::warn!(
+                            "donor {donor} cannot say whether the borrower of {volume} is alive, so that may be wrongly shown as silent: {error}"
+                        )
+                    };
+                    inspections.extend(
+                        self.inspect_in_version_1(access, listing).await.inspect_err(complain),
+                    );
                 }
                 inspections
             }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use swapmeet_protocol::{Duty, Identity, Incarnation, Kind, Layout, Name, Record, SlabCopy};
+use swapmeet_protocol::{
+    Duty, Identity, Incarnation, Kind, Layout, Name, Record, SlabCopy, Version,
+};
 
 use super::Pool;
 
@@ -43,6 +45,8 @@ pub enum Blocker {
     SilentWitness(Name),
     /// It is detached, and this release cannot attach it.
     NewerLayout,
+    /// It is detached and has lost pages, so the first release, which this donor runs, cannot attach it.
+    OlderDonor(Name),
     /// The donors that would be left have its pages, but have yet to confirm its record.
     Unconfirmed,
 }
@@ -81,6 +85,12 @@ impl Pool {
     fn blocker(&self, record: &Record, leaving: &[Identity]) -> Option<Blocker> {
         let Some(host) = &record.host else {
             let is_silent = |it: &&Identity| self.place_of(it).is_none() && !self.is_gone(it);
+            let mut donors = self.present.iter().filter(|it| leaving.contains(it.identity()));
+            if record.has_lost_pages()
+                && let Some(donor) = donors.find(|it| it.session.route.version == Version::FIRST)
+            {
+                return Some(Blocker::OlderDonor(donor.identity().name.clone()));
+            }
             return match record.layout {
                 Layout::Extended { .. } => Some(Blocker::NewerLayout),
                 Layout::Mirrored { .. } => record
@@ -116,6 +126,9 @@ impl Stake {
             ),
             Blocker::SilentWitness(donor) => format!(
                 "{name} cannot be moved without donor {donor}, which does not answer. Bring that back, or use `swapmeet forget {donor}`"
+            ),
+            Blocker::OlderDonor(donor) => format!(
+                "{name} has lost pages, and the release on donor {donor} cannot move those. Use `swapmeet drain {donor}` from here"
             ),
             Blocker::NewerLayout => {
                 format!("{name} was made by a newer release. Use that one to move it")

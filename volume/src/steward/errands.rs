@@ -87,7 +87,7 @@ impl Steward {
         if !seat.can_be_asked(now) {
             None
         } else if seat.is_due_for_renewal(now)
-            || seat.is_core && seat.heard_as_of < self.doubt_since
+            || seat.is_core && seat.phase == Phase::Serving && seat.heard_as_of < self.doubt_since
         {
             Some((
                 Errand::Renew,

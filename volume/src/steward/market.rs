@@ -109,10 +109,13 @@ impl Market {
         self.donors.iter().any(|it| it.identity == *donor)
     }
 
+    pub(super) fn is_forgotten(&self, donor: Incarnation) -> bool {
+        self.forgotten.contains(&donor)
+    }
+
     /// Whether `donor` is neither forgotten nor being passed over.
     pub(super) fn admits(&self, donor: Incarnation, now: Instant) -> bool {
-        !self.forgotten.contains(&donor)
-            && self.shunned.get(&donor).is_none_or(|&until| now >= until)
+        !self.is_forgotten(donor) && self.shunned.get(&donor).is_none_or(|&until| now >= until)
     }
 
     pub(super) fn shun(&mut self, donor: Incarnation, now: Instant) {

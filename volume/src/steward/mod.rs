@@ -9,6 +9,7 @@ mod growth;
 mod market;
 mod moves;
 mod notes;
+mod orphaned;
 mod plan;
 mod record;
 mod seat;
@@ -52,6 +53,8 @@ pub struct Steward {
     /// Since when some of the core has been unfit to be a witness.
     doubt_since: Option<Instant>,
     deposed: Option<Refusal>,
+    /// Whether a [`Task::ReserveName`] is under way.
+    is_reserving: bool,
     host: Option<Host>,
     queues: u16,
     ending: Ending,
@@ -75,6 +78,9 @@ pub enum Task {
     Connect(DonorIndex, Identity),
     /// Stop that, and call [`Stewardship::disconnected`] when its connections have been halted.
     Disconnect(DonorIndex),
+    /// Reserve the volume's name for long enough to store a record, if every donor of the pool
+    /// answers that no other writer has it. Then call [`Stewardship::name_reserved`].
+    ReserveName(Name),
     /// Have every queue take a turn.
     Wake,
 }
@@ -90,6 +96,9 @@ pub trait Stewardship {
     fn answered(&mut self, donor: DonorIndex, answer: Result<Reply, Option<Refusal>>, now: Instant);
     /// The outcome of a [`Task::Disconnect`].
     fn disconnected(&mut self, donor: DonorIndex);
+    /// The outcome of a [`Task::ReserveName`], which only a named volume asks for.
+    fn name_reserved(&mut self, _is_reserved: bool, _now: Instant) {}
+
     /// Whether its control channel is still wanted.
     fn is_seated(&self, donor: DonorIndex) -> bool;
     /// Those of its donors, by which the rest of the pool can be found.
@@ -124,6 +133,11 @@ impl Stewardship for Steward {
     fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant) {
         donors.iter().for_each(|donor| self.forget(&donor.forgotten));
         self.market.surveyed(donors, self.map.geometry.slab_bytes(), now);
+        self.seek_to_start_again(now);
+    }
+
+    fn name_reserved(&mut self, is_reserved: bool, now: Instant) {
+        self.start_again(is_reserved, now);
     }
 
     fn disconnected(&mut self, donor: DonorIndex) {
@@ -201,6 +215,7 @@ impl Steward {
             in_force: None,
             doubt_since: None,
             deposed: None,
+            is_reserving: false,
             queues,
             ending,
             seats,

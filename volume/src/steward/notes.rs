@@ -60,6 +60,14 @@ impl Notes {
         Ok(())
     }
 
+    /// Notes in a cache's state file, if there is one, that the cache is ending. Its parent then
+    /// does not take the file's removal for an accident.
+    pub(crate) fn end_cache(path: &Path) {
+        if let Ok(Some((file, notes))) = Self::of_this_boot(path) {
+            Self { ending: Ending::Begun, ..notes }.write(&file);
+        }
+    }
+
     fn write(&self, file: &StateFile) {
         file.write_notes(&postcard::to_stdvec(self).expect("notes are plain data"));
     }
@@ -80,6 +88,7 @@ impl Steward {
             ending: self.ending,
         };
         notes.write(&self.map.file);
+        self.map.file.set_has_lost_pages(self.has_lost_pages());
     }
 }
 

@@ -11,7 +11,7 @@ use swapmeet_protocol::{DonorInfo, Duty, Kind, Price};
 
 use super::market::Urgency;
 use super::seat::{Errand, Phase, Seat};
-use super::{Steward, Task};
+use super::{Obstacle, Steward, Task};
 use crate::map::{Copies, CopySet, DonorIndex, Tenure};
 
 /// Each donor is asked for one slab at a time, so there is no need to look further ahead.
@@ -66,7 +66,10 @@ impl Steward {
         let gets_news = self.seated().any(|(donor, _)| self.answers(donor, now));
         let urgency = if gets_news && self.demand.is_none() { Urgency::Low } else { Urgency::High };
         self.tasks.extend(self.market.wants_survey(is_needy, urgency, now).then_some(Task::Survey));
-        let (offers, mut wishes, mut homeless) = (self.offers(now), Vec::new(), Vec::new());
+        // With no witness there can be no record, and so no donor could be taken on.
+        let is_orphaned = self.obstacle(now) == Some(Obstacle::Orphaned);
+        let offers = if is_orphaned { Vec::new() } else { self.offers(now) };
+        let (mut wishes, mut homeless) = (Vec::new(), Vec::new());
         let is_informed = self.market.is_informed();
         if self.demand.is_none()
             || !self.can_grow(&offers, is_informed && self.market_is_whole(now))
@@ -231,7 +234,7 @@ impl Steward {
     }
 
     /// If no seat is free, it takes that of the donor that has been dismissed longest.
-    fn seat_for(&mut self, place: usize, now: Instant) -> Option<DonorIndex> {
+    pub(super) fn seat_for(&mut self, place: usize, now: Instant) -> Option<DonorIndex> {
         let identity = self.market.donors[place].identity.clone();
         if let Some((donor, _)) = self.seated().find(|(_, seat)| seat.identity == identity) {
             return Some(donor);

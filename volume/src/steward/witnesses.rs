@@ -7,6 +7,8 @@
 //! Now let somebody fence all the witnesses of some record, and find no later one on them. The next
 //! record to come into force would have to be on one of those very donors. So none has, and none
 //! ever will. That takes no majority, and the volume goes on with a single donor (G3, G10).
+//!
+//! `orphaned.rs` has the one exception, for a volume that has nothing left to lose.
 
 use std::fmt;
 use std::time::{Duration, Instant};

@@ -149,7 +149,8 @@ impl Simulation {
         for _ in 0..HEALING_STEPS {
             self.world.heal();
             self.step();
-            if self.worker.steward.obstacle(self.world.now) == Some(Obstacle::Orphaned) {
+            let (steward, now) = (&self.worker.steward, self.world.now);
+            if steward.obstacle(now) == Some(Obstacle::Orphaned) && !steward.must_start_again(now) {
                 assert!(self.world.deaths > 0, "G3: no witness is left, though no donor has died");
                 return;
             } else if is_done(self) {

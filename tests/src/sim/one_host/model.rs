@@ -160,10 +160,7 @@ impl Page {
         };
         let is_right = match &self.content {
             Some(content) => content == found,
-            // A write that was cut short may have left part of a lost page's marker.
-            None => {
-                self.is_tainted || self.may_be_lost || found.as_chunks().0.iter().all(is_old_or_new)
-            }
+            None => self.is_tainted || found.as_chunks().0.iter().all(is_old_or_new),
         };
         assert!(is_right, "G1: page {number} was read wrong");
         self.content.get_or_insert_with(|| found.to_vec());

@@ -4,9 +4,11 @@ use std::slice;
 
 use anyhow::{bail, ensure};
 use swapmeet_host::PoolFlags;
-use swapmeet_protocol::Bytes;
+use swapmeet_protocol::{Bytes, Name};
 use swapmeet_volume::{Blocker, Pool, Stake};
 
+use super::status;
+use crate::run_dir::RunDir;
 use crate::{access, output};
 
 #[derive(clap::Args)]
@@ -20,6 +22,8 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     pool: PoolFlags,
+    #[command(flatten)]
+    run_dir: RunDir,
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
@@ -31,14 +35,25 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         ensure!(!answers, "donor {name} answers, so it is not dead. Use `swapmeet drain {name}`");
         let volumes = pool.without(slice::from_ref(&donor)).await.volumes;
         volumes.iter().try_for_each(|volume| output::print(&describe(volume)))?;
+        for volume in served_here_from(name, &args.run_dir, &volumes) {
+            output::print(&format!("{volume}, which is served here, loses its copies there."))?;
+        }
         output::print(
-            "Any volume that only donors which are down know of loses its copies there too.",
+            "A volume is not listed here if all its donors are down. It loses its copies too.",
         )?;
         if !args.yes {
             bail!("nothing has changed. Add --yes if {name} is dead for good");
         }
         Ok(pool.forget(&donor).await?)
     })
+}
+
+/// The volumes of this host that have copies on `donor`, and are not among those `listed`.
+fn served_here_from(donor: &Name, run_dir: &RunDir, listed: &[Stake]) -> Vec<Name> {
+    let reports = status::ask_all(run_dir, drop).unwrap_or_default().into_iter();
+    let users = reports
+        .filter(|it| it.status.donors.iter().any(|it| it.name == *donor && it.held_bytes > 0));
+    users.map(|it| it.name).filter(|name| listed.iter().all(|it| it.name != *name)).collect()
 }
 
 fn describe(Stake { name, at_risk_bytes, blocker, .. }: &Stake) -> String {

@@ -50,17 +50,17 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
             let _ = writeln!(io::stderr(), "warning: {warning}");
         }
     })?;
+    let (dead, silent): (Vec<_>, Vec<_>) =
+        unanswered.iter().partition(|it| matches!(it.state, DaemonState::Dead));
     if args.json {
         let entries = reports.iter().map(Entry::Answered);
-        let entries = Vec::from_iter(entries.chain(unanswered.iter().map(Entry::Unanswered)));
+        let entries = Vec::from_iter(entries.chain(silent.iter().copied().map(Entry::Unanswered)));
         output::print(&serde_json::to_string_pretty(&entries)?)?;
     } else if !reports.is_empty() || !unanswered.is_empty() {
         output::print(&table(&reports, &unanswered))?;
     } else if !has_warned {
         output::print(&none_served(&args.run_dir))?;
     }
-    let (dead, silent): (Vec<_>, Vec<_>) =
-        unanswered.iter().partition(|it| matches!(it.state, DaemonState::Dead));
     dead.iter().for_each(|daemon| drop(writeln!(io::stderr(), "warning: {daemon}")));
     if !silent.is_empty() {
         bail!(Vec::from_iter(silent.iter().map(ToString::to_string)).join("; "));
