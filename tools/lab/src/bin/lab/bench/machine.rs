@@ -74,7 +74,7 @@ impl<'lab> Machine<'lab> {
     /// Starts a daemon, and returns its process id and its first line that has `words`.
     pub(super) fn start(&self, name: &str, command: &str, words: &str) -> Result<(u32, String)> {
         // By the time that it is to be stopped, its number may be another's.
-        let is_alive = format!("[ /proc/$(cat {name}.pid)/fd/2 -ef {name}.log ]");
+        let is_alive = format!("[ /proc/$(cat {name}.pid)/fd/1 -ef {name}.out ]");
         let pid = self.change(
             &format!("{{ setsid {command} & }} >{name}.out 2>{name}.log; echo $! | tee {name}.pid"),
             &format!("{is_alive} && kill $(cat {name}.pid); while {is_alive}; do sleep 0.2; done"),
