@@ -78,7 +78,7 @@ pub enum ChannelError {
     #[error("it does not speak swapmeet's protocol")]
     NotSwapmeet,
     /// The other end insists on a version that this release does not know.
-    #[error("it speaks only protocol version {0}, and this program speaks versions 1 to {newest}", newest = Version::NEWEST)]
+    #[error("it speaks protocol version {0}, and this program speaks from version 1 to {newest}", newest = Version::NEWEST)]
     Version(u16),
     /// The other end belongs to another pool.
     #[error("it has a different key")]

@@ -109,7 +109,7 @@ async fn another_version_is_refused_and_both_are_named() {
     let error = accept_from(b"swapmeet\x00\x63", &Key::NONE).await.err().unwrap();
     assert_eq!(
         error.to_string(),
-        "it speaks only protocol version 99, and this program speaks versions 1 to 2"
+        "it speaks protocol version 99, and this program speaks from version 1 to 2"
     );
 }
 
