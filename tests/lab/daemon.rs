@@ -31,8 +31,11 @@ fn recovery_does_not_wait_for_a_log_that_is_swapped_out() -> Result<()> {
         wait_for_lines(borrower, "serving swap", 2)?;
 
         println!("checking that the same command recovers while the dead parent is still writing");
+        // A line that was logged before the cut would bring the page back, so the parent is held.
+        freeze(borrower, swap.daemon.pid())?;
         swap_out_the_log(borrower)?;
         borrower.cut_link();
+        borrower.run(&format!("kill -CONT {}", swap.daemon.pid()))?;
         replace_worker(&swap)?;
         let is_writing = |it: &Thread| it.name == "log" && it.state == "D";
         wait_until("the parent waits for its log", || {
@@ -50,6 +53,11 @@ fn recovery_does_not_wait_for_a_log_that_is_swapped_out() -> Result<()> {
 }
 
 fn swap_out_the_log(borrower: &Guest) -> Result<()> {
+    // The kernel updates these figures only every few seconds, so zeros may be from the last time.
+    wait_until("the figures show the log in RAM", || {
+        let figures = borrower.run("cat /sys/fs/cgroup/log/memory.stat")?;
+        Ok(figures.lines().all(|line| line != "shmem 0"))
+    })?;
     wait_until("the log is only in swap", || {
         let figures = borrower.run(
             "cd /sys/fs/cgroup/log; echo 1M >memory.reclaim || true
