@@ -12,7 +12,7 @@ use prometheus::{TEXT_FORMAT, TextEncoder};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
-use crate::{Address, Strangers};
+use crate::{Address, PendingHandshakes};
 
 const MAX_REQUEST_BYTES: u64 = 8192;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
@@ -45,12 +45,14 @@ impl MetricsFlag {
         let Some(address) = &self.metrics else { return Ok(()) };
         let (listener, bound) = listen(address).map_err(|it| MetricsError(address.clone(), it))?;
         log::info!("metrics are at http://{bound}/metrics");
-        let (page, mut strangers) = (Rc::new(page), Strangers::default());
+        let (page, mut pending_handshakes) = (Rc::new(page), PendingHandshakes::default());
         tokio::task::spawn_local(async move {
             loop {
                 match (listener.accept().await, page.clone()) {
                     (Ok((stream, _)), page) => {
-                        strangers.hear(async move { drop(answer(stream, &*page).await) }).await;
+                        pending_handshakes
+                            .hear(async move { drop(answer(stream, &*page).await) })
+                            .await;
                     }
                     (Err(_), _) => tokio::time::sleep(PAUSE_AFTER_ERROR).await,
                 }

@@ -7,11 +7,11 @@ use std::net::{SocketAddr, TcpStream};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use memserver::{Ledger, Premises, SessionId, Step};
+use memserver::{DonorHost, Ledger, SessionId, Step};
 use swapmeet_allocator::Strain;
 use swapmeet_host::{Transport, harden, heap, memory};
 use swapmeet_protocol::{
-    Bytes, Incarnation, Pass, Refusal, Region, Remark, Reply, Request, Ticket, VolumeId,
+    Bytes, Incarnation, Pass, PeerText, Refusal, RemoteAddr, Reply, Request, Ticket, VolumeId,
 };
 use swapmeet_transport::{Gate, Registrar, Slab};
 use tokio::task::spawn_blocking;
@@ -194,7 +194,7 @@ fn choose_floor(keep_free_bytes: Option<u64>, total_bytes: u64) -> u64 {
     keep_free_bytes.unwrap_or(total_bytes / 10).max(LEAST_FLOOR_BYTES)
 }
 
-impl Premises for ThisHost {
+impl DonorHost for ThisHost {
     type Gate = Gate;
     type Slab = Slab;
 
@@ -231,7 +231,7 @@ impl Premises for ThisHost {
     }
 }
 
-async fn lend(registrar: Registrar, bytes: u64) -> Result<(Slab, Region), Refusal> {
+async fn lend(registrar: Registrar, bytes: u64) -> Result<(Slab, RemoteAddr), Refusal> {
     let bytes = usize::try_from(bytes).map_err(failed)?;
     let slab =
         spawn_blocking(move || registrar.lend(bytes)).await.map_err(failed)?.map_err(failed)?;
@@ -241,5 +241,5 @@ async fn lend(registrar: Registrar, bytes: u64) -> Result<(Slab, Region), Refusa
 
 fn failed(error: impl Display) -> Refusal {
     log::warn!("{error}");
-    Refusal::Failed(Remark(error.to_string()))
+    Refusal::Failed(PeerText(error.to_string()))
 }

@@ -4,4 +4,4 @@
 
 mod ledger;
 
-pub use ledger::{Ledger, Premises, SessionId, Step};
+pub use ledger::{DonorHost, Ledger, SessionId, Step};

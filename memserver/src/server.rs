@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use memserver::SessionId;
 use socket2::{SockRef, TcpKeepalive};
-use swapmeet_host::Strangers;
+use swapmeet_host::PendingHandshakes;
 use swapmeet_protocol::limits::DEAD_HOST_SILENCE;
 use swapmeet_protocol::{Caller, Channel, ChannelError, Key, Reply};
 use tokio::net::{TcpListener, TcpStream};
@@ -26,11 +26,13 @@ const CONTROL_KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(4)).with_interval(Duration::from_secs(1));
 
 pub(crate) async fn accept(listener: TcpListener, key: Key, donor: Rc<Donor>) {
-    let mut strangers = Strangers::default();
+    let mut pending_handshakes = PendingHandshakes::default();
     for session in (0..).map(SessionId) {
         match listener.accept().await {
             Ok((stream, peer)) => {
-                strangers.hear(admit(stream, peer, key.clone(), donor.clone(), session)).await;
+                pending_handshakes
+                    .hear(admit(stream, peer, key.clone(), donor.clone(), session))
+                    .await;
             }
             // Out of descriptors or memory, most likely.
             Err(_) => sleep(PAUSE_AFTER_ERROR).await,

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use swapmeet_host::{Strangers, allocations, harden, heap};
+use swapmeet_host::{PendingHandshakes, allocations, harden, heap};
 use swapmeet_protocol::Name;
 use swapmeet_volume::{Queue, Shape};
 use tokio::net::UnixStream;
@@ -28,7 +28,7 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 pub struct Export {
     uri: String,
     hall: Rc<Hall>,
-    doorman: JoinSet<()>,
+    accept_task: JoinSet<()>,
     /// Each queue thread sends how it ended.
     endings: mpsc::Receiver<io::Result<()>>,
     failure: Option<io::Error>,
@@ -68,9 +68,9 @@ impl Export {
             fence,
             queues: doors.into(),
         });
-        let mut doorman = JoinSet::new();
-        doorman.spawn_local(accept(socket, hall.clone()));
-        Ok(Self { uri, hall, doorman, endings, failure: None })
+        let mut accept_task = JoinSet::new();
+        accept_task.spawn_local(accept(socket, hall.clone()));
+        Ok(Self { uri, hall, accept_task, endings, failure: None })
     }
 
     /// What clients connect to.
@@ -86,7 +86,7 @@ impl Export {
 
     /// Starts to disconnect the clients, which takes until their I/O has ended.
     pub fn stop(&mut self) {
-        self.doorman.abort_all();
+        self.accept_task.abort_all();
         self.hall.queues.borrow_mut().clear();
     }
 
@@ -96,7 +96,7 @@ impl Export {
             self.failure = self.failure.take().or(ending.err());
             self.stop();
         }
-        self.doorman.shutdown().await;
+        self.accept_task.shutdown().await;
         self.failure.take().map_or(Ok(()), |error| Err(error.into()))
     }
 }
@@ -128,14 +128,14 @@ impl Hall {
 }
 
 async fn accept(mut socket: Socket, hall: Rc<Hall>) {
-    let mut strangers = Strangers::default();
+    let mut pending_handshakes = PendingHandshakes::default();
     loop {
         let Ok(accepted) = timeout(SOCKET_CHECK_INTERVAL, socket.listener.accept()).await else {
             socket.restore();
             continue;
         };
         match accepted {
-            Ok((stream, _)) => strangers.hear(hall.clone().greet(stream)).await,
+            Ok((stream, _)) => pending_handshakes.hear(hall.clone().greet(stream)).await,
             // Out of descriptors or memory, most likely.
             Err(_) => sleep(PAUSE_AFTER_ERROR).await,
         }

@@ -99,7 +99,7 @@ impl Tags for Disk {
         match (op, pages) {
             (Op::Flush, _) => {}
             (_, None)
-            | (Op::WriteSectors { .. } | Op::Rebuild | Op::Settle | Op::Scrub { .. }, _) => {
+            | (Op::WriteSectors { .. } | Op::Rebuild | Op::Resync | Op::Scrub { .. }, _) => {
                 panic!("a command is out of bounds")
             }
             (Op::Read, Some(pages)) => buffer[..pages.len()].copy_from_slice(pages),

@@ -12,7 +12,7 @@ use crossbeam_channel::{Receiver, Sender, TryRecvError};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
-use swapmeet_host::{Bell, harden};
+use swapmeet_host::{EventFd, harden};
 use swapmeet_volume::{Command, IoError, Op, Queue, Tag};
 
 use crate::MAX_CLIENTS;
@@ -44,7 +44,7 @@ pub(crate) struct Server {
     /// They take turns at being first to the tags.
     first: usize,
     epoll: OwnedFd,
-    bell: Bell,
+    event_fd: EventFd,
     arrivals: Receiver<Guest>,
     closer: Sender<Guest>,
     is_stopping: bool,
@@ -53,11 +53,11 @@ pub(crate) struct Server {
 /// The way to give a [`Server`] a client. Dropping it stops the server.
 pub(crate) struct Door {
     arrivals: Sender<Guest>,
-    bell: Doorbell,
+    event_fd: Doorbell,
 }
 
 /// Rings once more as it is dropped.
-struct Doorbell(Bell);
+struct Doorbell(EventFd);
 
 struct Slots {
     queue: Queue,
@@ -87,12 +87,12 @@ impl Server {
         fence: Arc<Fence>,
         closer: Sender<Guest>,
     ) -> io::Result<(Self, Door)> {
-        let bell = Bell::new()?;
+        let event_fd = EventFd::new()?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, &queue, EventData::new_u64(QUEUE), EventFlags::IN)?;
-        epoll::add(&epoll, &bell, EventData::new_u64(BELL), EventFlags::IN)?;
+        epoll::add(&epoll, &event_fd, EventData::new_u64(BELL), EventFlags::IN)?;
         let (sender, arrivals) = crossbeam_channel::bounded(MAX_CLIENTS);
-        let door = Door { arrivals: sender, bell: Doorbell(bell.clone()) };
+        let door = Door { arrivals: sender, event_fd: Doorbell(event_fd.clone()) };
         let slots = Slots {
             queue,
             free: (0..Queue::DEPTH).collect(),
@@ -104,7 +104,16 @@ impl Server {
         };
         let clients = (0..MAX_CLIENTS).map(|_| None).collect();
         Ok((
-            Self { slots, clients, first: 0, epoll, bell, arrivals, closer, is_stopping: false },
+            Self {
+                slots,
+                clients,
+                first: 0,
+                epoll,
+                event_fd,
+                arrivals,
+                closer,
+                is_stopping: false,
+            },
             door,
         ))
     }
@@ -176,7 +185,7 @@ impl Server {
     }
 
     fn answer_bell(&mut self) {
-        self.bell.silence();
+        self.event_fd.clear();
         loop {
             match self.arrivals.try_recv() {
                 Ok(guest) => self.seat(guest),
@@ -232,13 +241,13 @@ impl Door {
             _tally: tally,
             _registration: registration,
         });
-        self.bell.0.ring();
+        self.event_fd.0.notify();
     }
 }
 
 impl Drop for Doorbell {
     fn drop(&mut self) {
-        self.0.ring();
+        self.0.notify();
     }
 }
 

@@ -20,8 +20,8 @@ pub use datagram::Seal;
 pub use ids::{Incarnation, Token, VolumeId};
 pub use key::{BadKey, Key};
 pub use message::{
-    Account, DonorInfo, Duty, Identity, Inspection, Listing, Member, RdmaPort, Refusal, Region,
-    Remark, Reply, Request, Ticket,
+    Account, DonorInfo, Duty, Identity, Inspection, Listing, Member, PeerText, RdmaPort, Refusal,
+    RemoteAddr, Reply, Request, Ticket,
 };
 pub use name::{BadName, Name};
 pub use price::{Advert, Demand, Price};

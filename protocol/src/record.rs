@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{MAX_COPIES_IN_A_MOVE, MAX_MEMBERS, MAX_SLABS};
-use crate::{Identity, Incarnation, Name, Region, Version, VolumeId};
+use crate::{Identity, Incarnation, Name, RemoteAddr, Version, VolumeId};
 
 /// In [`Record::vacant`], this names no slab, and says that some pages are lost. Their copies hold
 /// a marker, which a program of version 1 could take for data. Such a program refuses to attach a
@@ -41,7 +41,7 @@ pub struct Record {
     pub zone: Name,
     /// The donors that the next writer must hear from. No later record of a named volume comes into
     /// force without one of them.
-    pub witnesses: Vec<u16>,
+    pub acting_set: Vec<u16>,
     /// The donors that it uses. The rest of the record names them by their places here.
     pub donors: Vec<Identity>,
     /// The copies of each slab.
@@ -114,7 +114,7 @@ pub struct SlabCopy {
     /// Who has it.
     pub donor: u16,
     /// Where.
-    pub region: Region,
+    pub region: RemoteAddr,
     /// Whether it holds every acknowledged write. If not, it is being rebuilt.
     pub is_current: bool,
 }
@@ -195,7 +195,7 @@ impl Record {
                     is_listed(copy.donor) && copies[..place].iter().all(|it| it.donor != copy.donor)
                 })
         };
-        self.witnesses.iter().copied().all(is_listed)
+        self.acting_set.iter().copied().all(is_listed)
             && self.sequence.is_sound()
             && self.generation.is_sound()
             && self.donors.len() <= MAX_MEMBERS
@@ -213,8 +213,8 @@ impl Record {
     }
 
     /// Who its witnesses are.
-    pub fn witnesses(&self) -> impl Iterator<Item = &Identity> {
-        self.witnesses.iter().filter_map(|&donor| self.donors.get(usize::from(donor)))
+    pub fn acting_set(&self) -> impl Iterator<Item = &Identity> {
+        self.acting_set.iter().filter_map(|&donor| self.donors.get(usize::from(donor)))
     }
 }
 

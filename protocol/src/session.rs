@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     Account, Channel, ChannelError, DonorInfo, Inspection, Key, Listing, Member, Name, Record,
-    Refusal, Region, Reply, Request, Serial, Ticket, Version, VolumeId,
+    Refusal, RemoteAddr, Reply, Request, Serial, Ticket, Version, VolumeId,
 };
 
 /// For a donor to show that it is there.
@@ -224,7 +224,7 @@ answers! {
     Record: Reply::Record(record) if record.is_sound() => record,
     Account: Reply::Account(it) if it.record.is_sound() && Serial::first(it.claim).is_sound() => it,
     Vec<VolumeId>: Reply::Deleted(volumes) => volumes,
-    Region: Reply::Granted(region) => region,
+    RemoteAddr: Reply::Granted(region) => region,
     Ticket: Reply::Ticket(ticket) => ticket,
     Vec<u8>: Reply::Checksums(table) => table,
 }

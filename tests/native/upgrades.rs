@@ -6,7 +6,7 @@ use anyhow::Result;
 use swapmeet_lab::local::LocalPool;
 use swapmeet_lab::{MIB, Signal, State, wait_until};
 use swapmeet_protocol::{
-    DonorError, DonorInfo, Kind, Layout, Name, Price, Record, Region, Request, Serial, Session,
+    DonorError, DonorInfo, Kind, Layout, Name, Price, Record, RemoteAddr, Request, Serial, Session,
     SlabCopy, Version, VolumeId,
 };
 use swapmeet_tests::{programs, released_programs};
@@ -193,7 +193,7 @@ async fn make_a_later_volume(session: &mut Session) -> Result<Record> {
     let (volume, sequence, bytes) = (VolumeId::random(), Serial::first(1), 2 * MIB);
     session.tell(Request::Open(volume)).await?;
     let grant = Request::Grant { volume, slab: 0, bytes, sequence, bid: Price::FIRM };
-    let region: Region = session.ask(grant).await?;
+    let region: RemoteAddr = session.ask(grant).await?;
     let record = Record {
         volume,
         name: Name::lossy("later"),
@@ -206,7 +206,7 @@ async fn make_a_later_volume(session: &mut Session) -> Result<Record> {
         generation: sequence,
         host: None,
         zone: Name::lossy("elsewhere"),
-        witnesses: vec![0],
+        acting_set: vec![0],
         donors: vec![session.donor.identity.clone()],
         slabs: vec![vec![SlabCopy { donor: 0, region, is_current: true }]],
         vacant: Vec::new(),

@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use swapmeet_protocol::Region;
+use swapmeet_protocol::RemoteAddr;
 
 use crate::Loan;
 
@@ -28,7 +28,7 @@ pub struct Transfer {
     /// The bytes here: whole pages, up to the protocol's limit.
     pub local: Loan,
     /// Where they start on the donor.
-    pub remote: Region,
+    pub remote: RemoteAddr,
 }
 
 /// Why a connection is of no further use.
@@ -82,11 +82,11 @@ pub trait Connection: Send {
     }
 
     /// Abandons unfinished transfers, and returns their loans once nothing can touch the bytes.
-    fn halt(self: Box<Self>) -> Remains;
+    fn halt(self: Box<Self>) -> DeferredDrop;
 }
 
 /// What is left of a halted connection. Dropping it may take seconds, so that is a separate step.
-pub type Remains = Option<Box<dyn Send>>;
+pub type DeferredDrop = Option<Box<dyn Send>>;
 
 /// Gives each transfer a deadline, and notices a donor that dies while there are none.
 pub struct Watchdog {

@@ -7,7 +7,7 @@ use std::io;
 use std::net::SocketAddr;
 
 use swapmeet_host::Transport;
-use swapmeet_protocol::{DonorError, Pass, Remark, Route, Ticket, VolumeId};
+use swapmeet_protocol::{DonorError, Pass, PeerText, Route, Ticket, VolumeId};
 
 use crate::rdma::{self, RdmaError};
 use crate::tcp::{Cancel, TcpConnection};
@@ -47,7 +47,7 @@ pub enum DialError {
     Rdma(#[from] RdmaError),
     /// The donor offers no RDMA.
     #[error("the donor has no RDMA ({0}). Use --transport auto")]
-    DonorLacksRdma(Remark),
+    DonorLacksRdma(PeerText),
     /// The donor offers no TCP.
     #[error("the donor takes only RDMA, and {0}. Start its memserver with --transport auto")]
     DonorLacksTcp(String),

@@ -13,10 +13,10 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use swapmeet_host::Transport;
-use swapmeet_protocol::{RdmaPort, Remark, Ticket, Token};
+use swapmeet_protocol::{PeerText, RdmaPort, Ticket, Token};
 
 use crate::Registrar;
-use crate::entrances::{Entrance, Entrances};
+use crate::inbound::{InboundConn, InboundConns};
 use crate::rdma::{self, Listener, RdmaError};
 use crate::slabs::Slabs;
 use crate::tcp::Responder;
@@ -26,7 +26,7 @@ const OLD_SLABS: &str = "it lent memory before its RDMA device was added or rese
 
 /// Admits one volume's data connections. Dropping it fences them all.
 pub struct Gate {
-    entrances: Arc<Entrances>,
+    inbound: Arc<InboundConns>,
     /// Where to listen for RDMA, unless that is ruled out.
     local: Option<SocketAddr>,
     rdma: Mutex<Rdma>,
@@ -35,7 +35,7 @@ pub struct Gate {
 }
 
 struct Rdma {
-    listener: Result<Listener, Remark>,
+    listener: Result<Listener, PeerText>,
     /// For the listener's device.
     registrar: Registrar,
     /// One for each earlier device, or lack of one, that is alive while it has or may get a slab.
@@ -48,49 +48,49 @@ impl Gate {
         if transport == Transport::Tcp {
             return Ok(Self::without_rdma("it was started with --transport tcp"));
         }
-        let entrances = Arc::default();
-        let listener = match Listener::open(local, Arc::downgrade(&entrances)) {
+        let inbound = Arc::default();
+        let listener = match Listener::open(local, Arc::downgrade(&inbound)) {
             Err(error) if transport == Transport::Rdma => return Err(error),
-            opened => opened.map_err(|error| Remark(error.cause())),
+            opened => opened.map_err(|error| PeerText(error.cause())),
         };
-        Ok(Self::new(entrances, Some(local), listener, transport == Transport::Auto))
+        Ok(Self::new(inbound, Some(local), listener, transport == Transport::Auto))
     }
 
     /// Opens to TCP alone, and tells borrowers the `reason`.
     pub fn without_rdma(reason: &str) -> Self {
-        Self::new(Arc::default(), None, Err(Remark(reason.to_owned())), true)
+        Self::new(Arc::default(), None, Err(PeerText(reason.to_owned())), true)
     }
 
     fn new(
-        entrances: Arc<Entrances>,
+        inbound: Arc<InboundConns>,
         local: Option<SocketAddr>,
-        listener: Result<Listener, Remark>,
+        listener: Result<Listener, PeerText>,
         has_tcp: bool,
     ) -> Self {
         let slabs = Arc::<Slabs>::default();
         let registrar = Registrar::new(listener.as_ref().ok().map(Listener::domain), slabs.clone());
         let rdma = Mutex::new(Rdma { listener, registrar, earlier: Vec::new() });
-        Self { entrances, local, rdma, has_tcp, slabs }
+        Self { inbound, local, rdma, has_tcp, slabs }
     }
 
     /// Fences `queue`'s connection, voids its last ticket, and issues a new one.
     pub fn admit(&self, queue: u16) -> Ticket {
         let mut rdma = self.rdma.lock();
         self.follow_device(&mut rdma);
-        Ticket { token: self.entrances.expect(queue), rdma: rdma.port(), has_tcp: self.has_tcp }
+        Ticket { token: self.inbound.expect(queue), rdma: rdma.port(), has_tcp: self.has_tcp }
     }
 
     /// Serves `stream` if `token` is that of an unused ticket, and closes it otherwise.
     pub fn enter(&self, token: Token, stream: TcpStream) -> io::Result<()> {
         let accept = |stream| {
-            Ok(Entrance::Tcp { _responder: Responder::start(stream, self.slabs.clone())? })
+            Ok(InboundConn::Tcp { _responder: Responder::start(stream, self.slabs.clone())? })
         };
-        self.entrances.redeem(self.has_tcp.then_some(token), stream, accept).map(drop)
+        self.inbound.redeem(self.has_tcp.then_some(token), stream, accept).map(drop)
     }
 
     /// Fences every connection, and voids every ticket.
     pub fn fence(&self) {
-        self.entrances.fence(|_| true);
+        self.inbound.fence(|_| true);
     }
 
     /// The way to add slabs.
@@ -104,29 +104,29 @@ impl Gate {
     /// its keys are good again if the address comes back.
     fn follow_device(&self, rdma: &mut Rdma) {
         let Some(local) = self.local.filter(|_| rdma::kernel_has_devices()) else { return };
-        let entrances = Arc::downgrade(&self.entrances);
+        let inbound = Arc::downgrade(&self.inbound);
         if let Ok(listener) = &mut rdma.listener
             && !listener.has_lost_to_another_device(local)
         {
-            return listener.resume(local, entrances);
+            return listener.resume(local, inbound);
         }
-        match Listener::open(local, entrances) {
+        match Listener::open(local, inbound) {
             Ok(listener) => {
-                self.entrances.fence(|it| matches!(it, Entrance::Rdma(_)));
+                self.inbound.fence(|it| matches!(it, InboundConn::Rdma(_)));
                 rdma.earlier.push(rdma.registrar.users());
                 rdma.registrar = Registrar::new(Some(listener.domain()), self.slabs.clone());
                 rdma.listener = Ok(listener);
             }
-            Err(error) if rdma.listener.is_err() => rdma.listener = Err(Remark(error.cause())),
+            Err(error) if rdma.listener.is_err() => rdma.listener = Err(PeerText(error.cause())),
             Err(error) => log::warn!("a volume cannot use the new RDMA device: {error}"),
         }
     }
 }
 
 impl Rdma {
-    fn port(&mut self) -> Result<RdmaPort, Remark> {
+    fn port(&mut self) -> Result<RdmaPort, PeerText> {
         self.earlier.retain(|users| users.strong_count() > 0);
-        let port = self.listener.as_ref().map_err(Remark::clone)?.port()?;
-        if self.earlier.is_empty() { Ok(port) } else { Err(Remark(OLD_SLABS.to_owned())) }
+        let port = self.listener.as_ref().map_err(PeerText::clone)?.port()?;
+        if self.earlier.is_empty() { Ok(port) } else { Err(PeerText(OLD_SLABS.to_owned())) }
     }
 }

@@ -6,8 +6,8 @@
 mod buffers;
 mod connection;
 mod dialer;
-mod entrances;
 mod gate;
+mod inbound;
 mod mapping;
 pub mod rdma;
 mod slabs;
@@ -15,7 +15,7 @@ mod task;
 mod tcp;
 
 pub use buffers::{Buffers, Loan, Memory};
-pub use connection::{Connection, Direction, Fault, Remains, Tag, Transfer, Watchdog};
+pub use connection::{Connection, DeferredDrop, Direction, Fault, Tag, Transfer, Watchdog};
 pub use dialer::{DialError, Dialed, Dialer, Hangup};
 pub use gate::Gate;
 use mapping::Mapping;

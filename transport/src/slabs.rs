@@ -1,4 +1,4 @@
-//! The memory that one volume holds on a donor. Both transports name it by the same [`Region`]s.
+//! The memory that one volume holds on a donor. Both transports name it by the same [`RemoteAddr`]s.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::{io, ptr};
 
 use parking_lot::{Mutex, RwLock};
-use swapmeet_protocol::Region;
+use swapmeet_protocol::RemoteAddr;
 
 use crate::Mapping;
 use crate::rdma::{Domain, Registration};
@@ -26,7 +26,7 @@ pub struct Registrar {
 
 /// Memory that its volume can reach until this is dropped.
 pub struct Slab {
-    region: Region,
+    region: RemoteAddr,
     slabs: Arc<Slabs>,
     _registration: Option<Registration>,
     _user: Arc<()>,
@@ -54,7 +54,7 @@ impl Registrar {
         let registration = registration.transpose().map_err(io::Error::other)?;
         let region = match &registration {
             Some(registration) => registration.region(),
-            None => Region { address: 0, key: KEYS_MADE.fetch_add(1, Relaxed) },
+            None => RemoteAddr { address: 0, key: KEYS_MADE.fetch_add(1, Relaxed) },
         };
         self.slabs.by_key.write().insert((region.key, region.address), Mutex::new(mapping));
         let (slabs, _user) = (self.slabs.clone(), self.users.clone());
@@ -69,7 +69,7 @@ impl Registrar {
 
 impl Slab {
     /// How its holder names it.
-    pub fn region(&self) -> Region {
+    pub fn region(&self) -> RemoteAddr {
         self.region
     }
 }
@@ -90,7 +90,7 @@ impl Slabs {
     }
 
     /// Fills `to`, unless it would take bytes from outside the slab.
-    pub(crate) fn read(&self, from: Region, to: &mut [u8]) -> Option<()> {
+    pub(crate) fn read(&self, from: RemoteAddr, to: &mut [u8]) -> Option<()> {
         // SAFETY: `with` vouches for the slab's bytes, and no slice is ever made of them.
         self.with(from, to.len(), |from| unsafe {
             ptr::copy_nonoverlapping(from, to.as_mut_ptr(), to.len());
@@ -98,7 +98,7 @@ impl Slabs {
     }
 
     /// Stores all of `from`, or none if it would reach outside the slab.
-    pub(crate) fn write(&self, to: Region, from: &[u8]) -> Option<()> {
+    pub(crate) fn write(&self, to: RemoteAddr, from: &[u8]) -> Option<()> {
         // SAFETY: as above.
         self.with(to, from.len(), |to| unsafe {
             ptr::copy_nonoverlapping(from.as_ptr(), to, from.len());
@@ -106,7 +106,7 @@ impl Slabs {
     }
 
     /// Gives `copy` the start of `bytes` that are mapped, and that no other thread is using.
-    fn with(&self, region: Region, bytes: usize, copy: impl FnOnce(*mut u8)) -> Option<()> {
+    fn with(&self, region: RemoteAddr, bytes: usize, copy: impl FnOnce(*mut u8)) -> Option<()> {
         let by_key = self.by_key.read();
         let ((_, address), mapping) =
             by_key.range((region.key, 0)..=(region.key, region.address)).next_back()?;

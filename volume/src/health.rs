@@ -10,9 +10,9 @@ use std::time::Instant;
 use swapmeet_protocol::Bytes;
 
 use crate::State;
+use crate::controller::{MirrorController, RecordBlocker};
 use crate::geometry::to_bytes;
-use crate::map::{CopySet, DonorIndex, Tenure};
-use crate::steward::{Obstacle, Steward};
+use crate::map::{CopySet, DonorIndex, Provisioning};
 
 /// How a mirrored volume's slabs are, taken together.
 #[derive(Debug)]
@@ -43,11 +43,11 @@ struct Causes {
 
 impl Health {
     /// Looks at every slab that the volume offers.
-    pub fn of(steward: &Steward, now: Instant) -> Self {
-        let (map, mut causes) = (&*steward.map, Causes::default());
+    pub fn of(controller: &MirrorController, now: Instant) -> Self {
+        let (map, mut causes) = (&*controller.map, Causes::default());
         let wanted = map.geometry.copies();
         let mut health = Self {
-            state: if steward.has_lost_pages() { State::Failed } else { State::Healthy },
+            state: if controller.has_lost_pages() { State::Failed } else { State::Healthy },
             is_waiting: false,
             reason: None,
             size_bytes: 0,
@@ -57,11 +57,11 @@ impl Health {
         };
         for (number, slab) in map.slabs().enumerate() {
             let copies = slab.copies();
-            if copies.tenure != Tenure::Offered {
+            if copies.provisioning != Provisioning::Offered {
                 continue;
             }
             let (usable, written_bytes) = (map.usable(&copies), to_bytes(slab.written_pages()));
-            let confirmed = usable & steward.confirmed(&copies, now);
+            let confirmed = usable & controller.confirmed(&copies, now);
             let state =
                 State::of_slab([copies.current, usable, confirmed].map(CopySet::len), wanted);
             health.state = health.state.max(state);
@@ -78,49 +78,56 @@ impl Health {
             health.repair_bytes += written_bytes * missing.max(copies.rebuilding.len());
 
             let donors = |set| copies.each(set).map(|(_, copy)| copy.donor);
-            causes.unreachable.extend(donors(copies.on(|it| !map.reach(it).is_whole())));
+            causes.unreachable.extend(donors(copies.on(|it| !map.reachability(it).is_whole())));
             causes.unconfirmed.extend(donors(usable - confirmed));
             causes.lacks_a_copy |= missing > 0;
             causes.awaits_record |= map.awaits_record(slab, &copies);
         }
-        let obstacle = steward
-            .obstacle(now)
-            .filter(|it| causes.awaits_record || matches!(it, Obstacle::Deposed(_)));
-        (health.state, health.reason) = match &obstacle {
-            Some(it @ Obstacle::Deposed(_)) => (State::Failed, Some(it.to_string())),
+        let record_blocker = controller
+            .record_blocker(now)
+            .filter(|it| causes.awaits_record || matches!(it, RecordBlocker::Superseded(_)));
+        (health.state, health.reason) = match &record_blocker {
+            Some(it @ RecordBlocker::Superseded(_)) => (State::Failed, Some(it.to_string())),
             Some(it) if health.state < State::Waiting => (State::Waiting, Some(it.to_string())),
             Some(it) if health.state == State::Failed && !health.is_waiting => (
                 State::Failed,
                 health
-                    .explain(&causes, steward, now)
+                    .explain(&causes, controller, now)
                     .map(|loss| format!("{loss}. Writes wait too: {it}")),
             ),
-            _ => (health.state, health.explain(&causes, steward, now)),
+            _ => (health.state, health.explain(&causes, controller, now)),
         };
-        health.is_waiting = match obstacle {
+        health.is_waiting = match record_blocker {
             // All I/O fails at once.
-            Some(Obstacle::Deposed(_)) => false,
-            Some(Obstacle::Silent(_)) => true,
-            Some(Obstacle::Orphaned) | None => health.is_waiting || health.state == State::Waiting,
+            Some(RecordBlocker::Superseded(_)) => false,
+            Some(RecordBlocker::Silent(_)) => true,
+            Some(RecordBlocker::Orphaned) | None => {
+                health.is_waiting || health.state == State::Waiting
+            }
         };
         health
     }
 
-    fn explain(&self, causes: &Causes, steward: &Steward, now: Instant) -> Option<String> {
+    fn explain(
+        &self,
+        causes: &Causes,
+        controller: &MirrorController,
+        now: Instant,
+    ) -> Option<String> {
         let names = |donors: &BTreeSet<DonorIndex>| {
-            let seats = steward.donors().filter(|(seat, ..)| donors.contains(seat));
+            let seats = controller.donors().filter(|(seat, ..)| donors.contains(seat));
             Vec::from_iter(seats.map(|(_, donor, _)| donor.name.as_str())).join(", ")
         };
         let cause = match causes.unreachable.is_empty() {
             true => "some slabs lack a copy".to_owned(),
             false => format!("cannot reach {}", names(&causes.unreachable)),
         };
-        let (lost, shortfall) = (Bytes(self.lost_bytes), Bytes(steward.shortfall_bytes()));
+        let (lost, shortfall) = (Bytes(self.lost_bytes), Bytes(controller.shortfall_bytes()));
         let waiting =
             if self.is_waiting { format!(". Other I/O waits: {cause}") } else { String::new() };
         Some(match self.state {
             State::Healthy => return None,
-            State::Failed if steward.must_start_again(now) => format!(
+            State::Failed if controller.must_start_again(now) => format!(
                 "no slab has a copy left, and {lost} is lost. It gets new ones once a donor has room, \
                  and every donor of the pool answers or is forgotten"
             ),

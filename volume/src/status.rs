@@ -10,9 +10,9 @@ use tokio::time::sleep;
 
 use crate::Traffic;
 use crate::control::Shared;
+use crate::controller::MirrorController;
 use crate::health::Health;
 use crate::map::{CopySet, DonorIndex};
-use crate::steward::Steward;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -93,21 +93,22 @@ pub struct DonorStatus {
 }
 
 impl Status {
-    pub(crate) fn of(shared: &Shared<Steward>) -> Self {
-        let steward = shared.steward.borrow();
-        let (map, mut held_bytes) = (&*steward.map, vec![0; steward.map.seats()]);
+    pub(crate) fn of(shared: &Shared<MirrorController>) -> Self {
+        let controller = shared.controller.borrow();
+        let (map, mut held_bytes) = (&*controller.map, vec![0; controller.map.seats()]);
         for (number, slab) in map.slabs().enumerate() {
             for (_, copy) in slab.copies().each(CopySet::ALL) {
                 held_bytes[copy.donor.0] += map.geometry.bytes_of(number);
             }
         }
         let describe = |(seat, donor, _): (DonorIndex, _, _)| {
-            shared.describe(seat, donor, held_bytes[seat.0], map.reach(seat).is_whole())
+            shared.describe(seat, donor, held_bytes[seat.0], map.reachability(seat).is_whole())
         };
-        let donors =
-            Vec::from_iter(steward.donors().filter(|&(_, _, is_listed)| is_listed).map(describe));
+        let donors = Vec::from_iter(
+            controller.donors().filter(|&(_, _, is_listed)| is_listed).map(describe),
+        );
         let Health { state, reason, size_bytes, written_bytes, repair_bytes, lost_bytes, .. } =
-            Health::of(&steward, Instant::now());
+            Health::of(&controller, Instant::now());
         let [reads, writes] = shared.traffic();
         Self {
             state,
@@ -129,23 +130,23 @@ impl Status {
 }
 
 /// Queues cannot log, so this says what has happened to them.
-pub(crate) async fn log_changes(shared: Rc<Shared<Steward>>) {
+pub(crate) async fn log_changes(shared: Rc<Shared<MirrorController>>) {
     let (mut last, mut last_waiting, mut last_errors) = ((State::Healthy, false), String::new(), 0);
     loop {
         sleep(LOG_INTERVAL).await;
-        let steward = shared.steward.borrow();
-        let Health { state, reason, .. } = Health::of(&steward, Instant::now());
-        let lacks_room = state == State::Degraded && steward.shortfall_bytes() > 0;
+        let controller = shared.controller.borrow();
+        let Health { state, reason, .. } = Health::of(&controller, Instant::now());
+        let lacks_room = state == State::Degraded && controller.shortfall_bytes() > 0;
         match reason {
             _ if (state, lacks_room) == last => {}
             Some(reason) => log::warn!("the volume is {state}: {reason}"),
             None => log::info!("the volume is {state}"),
         }
-        let waiting = Vec::from_iter(steward.waiting_donors().map(Name::as_str)).join(", ");
+        let waiting = Vec::from_iter(controller.waiting_donors().map(Name::as_str)).join(", ");
         if waiting != last_waiting && !waiting.is_empty() {
             log::warn!("donor {waiting} wants its memory back, but no other has room");
         }
-        let errors = steward.map.checksum_errors();
+        let errors = controller.map.checksum_errors();
         if errors > last_errors {
             log::warn!("{errors} copies of pages have failed their checksums so far");
         }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use swapmeet_protocol::limits::{CACHE_SLAB_BYTES, MAX_RESERVES};
 use swapmeet_protocol::{
-    Advert, DonorInfo, Identity, Price, Record, Refusal, Region, Reply, Request,
+    Advert, DonorInfo, Identity, Price, Record, Refusal, RemoteAddr, Reply, Request,
 };
 use twox_hash::XxHash64;
 
@@ -56,7 +56,7 @@ pub enum Move {
     /// Stop that, and call [`Tenant::disconnected`] when it has been halted.
     Disconnect(usize),
     /// The cache has this slab now.
-    Gain(u32, usize, Region),
+    Gain(u32, usize, RemoteAddr),
     /// It has it no more.
     Lose(u32),
 }

@@ -12,10 +12,10 @@ use swapmeet_protocol::limits::{
 };
 use swapmeet_protocol::{
     Account, Bytes, Demand, Incarnation, Inspection, Kind, Listing, Name, Price, Record, Refusal,
-    Region, Serial,
+    RemoteAddr, Serial,
 };
 
-use super::{Premises, SessionId};
+use super::{DonorHost, SessionId};
 
 /// A table of checksums has four bytes for each page, and this much more at most.
 const TABLE_SLACK_BYTES: u64 = 64;
@@ -23,7 +23,7 @@ const TABLE_SLACK_BYTES: u64 = 64;
 const ABANDON_AFTER: Duration = Duration::from_secs(60);
 const DEMAND_LIFETIME: Duration = Duration::from_secs(3);
 
-pub(super) struct Holding<P: Premises> {
+pub(super) struct Holding<P: DonorHost> {
     pub(super) gate: P::Gate,
     /// By number.
     slabs: BTreeMap<u32, Place<P::Slab>>,
@@ -50,11 +50,11 @@ struct Place<S> {
     /// That of the latest grant.
     sequence: Serial,
     /// Or the session that it is being taken for.
-    memory: Result<(S, Region), SessionId>,
+    memory: Result<(S, RemoteAddr), SessionId>,
     checksums: Vec<u8>,
 }
 
-impl<P: Premises> Holding<P> {
+impl<P: DonorHost> Holding<P> {
     pub(super) fn new(session: SessionId, gate: P::Gate) -> Self {
         Self {
             gate,
@@ -100,7 +100,7 @@ impl<P: Premises> Holding<P> {
         slab: u32,
         bytes: u64,
         sequence: Serial,
-    ) -> Result<Option<Region>, Refusal> {
+    ) -> Result<Option<RemoteAddr>, Refusal> {
         let (sizes, slabs) = match self.is_cache() {
             true => (CACHE_SLAB_BYTES..=CACHE_SLAB_BYTES, MAX_CACHE_SLABS),
             false => (1..=*SLAB_BYTES.end(), MAX_SLABS),
@@ -139,8 +139,8 @@ impl<P: Premises> Holding<P> {
         &mut self,
         session: SessionId,
         slab: u32,
-        lent: Result<(P::Slab, Region), Refusal>,
-    ) -> Result<Region, Refusal> {
+        lent: Result<(P::Slab, RemoteAddr), Refusal>,
+    ) -> Result<RemoteAddr, Refusal> {
         let place =
             self.slabs.get_mut(&slab).filter(|it| it.memory.as_ref().err() == Some(&session));
         let place = place.ok_or(Refusal::Outdated)?;
@@ -329,11 +329,11 @@ impl<P: Premises> Holding<P> {
 
     /// Whether `donor`, which this is, has nothing of the volume that anybody could want.
     pub(super) fn is_abandoned(&self, donor: Incarnation) -> bool {
-        let mut witnesses = self.record.iter().flat_map(Record::witnesses);
+        let mut acting_set = self.record.iter().flat_map(Record::acting_set);
         self.slabs.is_empty()
             && self.opened_by.is_none()
             && self.silence >= ABANDON_AFTER
-            && !witnesses.any(|it| it.incarnation == donor)
+            && !acting_set.any(|it| it.incarnation == donor)
     }
 
     /// Returns its memory, once its holder is cut off (G7).

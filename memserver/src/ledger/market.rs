@@ -10,15 +10,15 @@ use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
 use swapmeet_protocol::{Advert, DonorInfo, Duty, Price, Refusal, VolumeId};
 
 use super::holding::Holding;
-use super::{Ledger, Premises};
+use super::{DonorHost, Ledger};
 
 /// Caches leave the host this much above its floor, so that noise does not take their slabs.
 const CUSHION_BYTES: i64 = 16 << 20;
 
-impl<P: Premises> Ledger<P> {
+impl<P: DonorHost> Ledger<P> {
     /// Its account of itself.
     pub fn describe(&self) -> DonorInfo {
-        let (spare_bytes, held_bytes) = (self.premises.spare_bytes(), self.held_bytes());
+        let (spare_bytes, held_bytes) = (self.donor_host.spare_bytes(), self.held_bytes());
         DonorInfo {
             identity: self.identity.clone(),
             duty: self.duty,
@@ -57,7 +57,7 @@ impl<P: Premises> Ledger<P> {
         let donor = self.identity.incarnation;
         self.release_if(|holding| holding.is_abandoned(donor));
         self.take_back(match self.duty {
-            Duty::Lending => self.idle_bytes(self.premises.spare_bytes()).saturating_neg(),
+            Duty::Lending => self.idle_bytes(self.donor_host.spare_bytes()).saturating_neg(),
             Duty::Draining | Duty::Stopping => i64::MAX,
         });
     }
@@ -114,7 +114,7 @@ impl<P: Premises> Ledger<P> {
     /// What the host can spare once the grants that are under way have taken their memory.
     fn unpromised_bytes(&self) -> i64 {
         let promised_bytes = self.lending.values().map(|&(_, _, bytes)| bytes).sum();
-        self.premises.spare_bytes().saturating_sub_unsigned(promised_bytes)
+        self.donor_host.spare_bytes().saturating_sub_unsigned(promised_bytes)
     }
 
     fn free_bytes(&self, spare_bytes: i64) -> u64 {

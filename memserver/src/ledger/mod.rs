@@ -1,6 +1,6 @@
 //! The donor's accounts: which volumes hold what, and whether there is room for more.
 //!
-//! It does no I/O and reads no clock. Gates and memory are made by its [`Premises`] and its caller.
+//! It does no I/O and reads no clock. Gates and memory are made by its [`DonorHost`] and its caller.
 
 mod holding;
 mod market;
@@ -14,7 +14,7 @@ use swapmeet_allocator::Ask;
 use swapmeet_protocol::limits::{MAX_CONNECTIONS, MAX_DELETED, MAX_VOLUMES};
 use swapmeet_protocol::{
     Advert, Bytes, DonorInfo, Duty, Identity, Incarnation, Inspection, Kind, Listing, Name, Price,
-    Record, Refusal, Region, Reply, Request, Serial, Ticket, VolumeId,
+    Record, Refusal, RemoteAddr, Reply, Request, Serial, Ticket, VolumeId,
 };
 
 use self::holding::Holding;
@@ -26,7 +26,7 @@ const MAX_FORGOTTEN: usize = 256;
 pub struct SessionId(pub u64);
 
 /// The host that a [`Ledger`] keeps the accounts of.
-pub trait Premises {
+pub trait DonorHost {
     /// Admits one volume's data connections.
     type Gate;
     /// Memory that can be reached through a gate until it is dropped.
@@ -45,7 +45,7 @@ pub trait Premises {
 }
 
 /// What a request comes to. Drop [`Ledger::take_freed`] first.
-pub enum Step<'a, P: Premises> {
+pub enum Step<'a, P: DonorHost> {
     /// Send this.
     Reply(Box<Reply>),
     /// Open so many bytes to the gate, and pass the outcome to [`Ledger::settle`].
@@ -53,8 +53,8 @@ pub enum Step<'a, P: Premises> {
 }
 
 /// A donor's accounts.
-pub struct Ledger<P: Premises> {
-    premises: P,
+pub struct Ledger<P: DonorHost> {
+    donor_host: P,
     identity: Identity,
     lend_bytes: u64,
     duty: Duty,
@@ -74,11 +74,11 @@ pub struct Ledger<P: Premises> {
     freed: Vec<P::Slab>,
 }
 
-impl<P: Premises> Ledger<P> {
+impl<P: DonorHost> Ledger<P> {
     /// A donor that holds nothing.
-    pub fn new(premises: P, identity: Identity, lend_bytes: u64) -> Self {
+    pub fn new(donor_host: P, identity: Identity, lend_bytes: u64) -> Self {
         Self {
-            premises,
+            donor_host,
             identity,
             lend_bytes,
             duty: Duty::Lending,
@@ -147,7 +147,7 @@ impl<P: Premises> Ledger<P> {
     pub fn settle(
         &mut self,
         session: SessionId,
-        lent: Result<(P::Slab, Region), Refusal>,
+        lent: Result<(P::Slab, RemoteAddr), Refusal>,
     ) -> Result<Reply, Refusal> {
         let (volume, slab, _) = self.lending.remove(&session).ok_or(Refusal::Invalid)?;
         self.get(volume)?.settle(session, slab, lent).map(Reply::Granted)
@@ -238,7 +238,7 @@ impl<P: Premises> Ledger<P> {
         } else if self.volumes.len() >= MAX_VOLUMES || self.volumes.contains_key(&volume) {
             return Err(Refusal::Invalid);
         }
-        self.volumes.insert(volume, Holding::new(session, self.premises.open_gate()?));
+        self.volumes.insert(volume, Holding::new(session, self.donor_host.open_gate()?));
         Ok(())
     }
 
@@ -275,7 +275,7 @@ impl<P: Premises> Ledger<P> {
         }
         let (lost, freed) = self.get(volume)?.trade(session, cache, kept, reserves)?;
         self.freed.extend(freed);
-        let (price, _) = self.offer(self.premises.spare_bytes(), Some(volume));
+        let (price, _) = self.offer(self.donor_host.spare_bytes(), Some(volume));
         Ok(Reply::Traded { donor: DonorInfo { price, ..self.describe() }, lost })
     }
 
@@ -340,7 +340,7 @@ impl<P: Premises> Ledger<P> {
         if self.duty == Duty::Stopping {
             return Err(Refusal::Stopping);
         }
-        self.premises.check_limit(lend_bytes)?;
+        self.donor_host.check_limit(lend_bytes)?;
         (self.lend_bytes, self.duty) = (lend_bytes, Duty::Lending);
         log::info!("lending up to {}", Bytes(lend_bytes));
         Ok(())

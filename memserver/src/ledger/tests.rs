@@ -18,7 +18,7 @@ const DONE: Result<Reply, Refusal> = Ok(Reply::Done);
 /// Its gates count how often they are fenced.
 struct Spare(i64);
 
-impl Premises for Spare {
+impl DonorHost for Spare {
     type Gate = Cell<u32>;
     type Slab = ();
 
@@ -29,7 +29,7 @@ impl Premises for Spare {
     fn admit(_: &Cell<u32>, _: u16) -> Ticket {
         Ticket {
             token: Token::random(),
-            rdma: Err(swapmeet_protocol::Remark(String::new())),
+            rdma: Err(swapmeet_protocol::PeerText(String::new())),
             has_tcp: true,
         }
     }
@@ -59,7 +59,7 @@ impl Ledger<Spare> {
     fn ask(&mut self, session: SessionId, request: Request) -> Result<Reply, Refusal> {
         match self.handle(session, request)? {
             Step::Reply(reply) => Ok(*reply),
-            Step::Lend(..) => self.settle(session, Ok(((), Region::default()))),
+            Step::Lend(..) => self.settle(session, Ok(((), RemoteAddr::default()))),
         }
     }
 
@@ -114,10 +114,10 @@ fn record(sequence: u64, generation: u64, slabs: usize) -> Record {
         generation: step(generation),
         zone: host.name.clone(),
         host: Some(host),
-        witnesses: vec![0],
+        acting_set: vec![0],
         donors: vec![identity()],
         slabs: vec![
-            vec![SlabCopy { donor: 0, region: Region::default(), is_current: true }];
+            vec![SlabCopy { donor: 0, region: RemoteAddr::default(), is_current: true }];
             slabs
         ],
     }
@@ -141,11 +141,11 @@ fn slabs_that_are_still_being_made_count_against_the_limit_and_the_floor() {
             .is_ok()
     );
     assert_eq!(ledger.lend(B, 0, 4, 0), Err(Refusal::Full { free_bytes: 2 * MIB }));
-    ledger.premises.0 = (5 * MIB).cast_signed();
+    ledger.donor_host.0 = (5 * MIB).cast_signed();
     assert_eq!(ledger.lend(B, 0, 2, 0), Err(Refusal::Full { free_bytes: MIB }));
     assert_eq!(ledger.settle(FIRST, Err(Refusal::Busy)), Err(Refusal::Busy));
     assert_eq!(ledger.lend(B, 0, 4, 0), Ok(()));
-    ledger.premises.0 = MIB.cast_signed();
+    ledger.donor_host.0 = MIB.cast_signed();
     assert_eq!(ledger.lend(B, 1, 2, 0), Err(Refusal::Full { free_bytes: MIB }));
 }
 
@@ -248,8 +248,8 @@ fn a_deleted_volume_stays_so_for_whoever_has_heard() {
 
 #[test]
 fn a_witness_keeps_the_record_even_with_no_slab() {
-    for (witnesses, listings) in [(vec![0], 1), (Vec::new(), 0)] {
-        let mut ledger = Ledger::with(Record { witnesses, ..record(0, 0, 0) });
+    for (acting_set, listings) in [(vec![0], 1), (Vec::new(), 0)] {
+        let mut ledger = Ledger::with(Record { acting_set, ..record(0, 0, 0) });
         ledger.pass(HOUR);
         assert_eq!(ledger.listings().len(), listings);
     }
@@ -267,7 +267,11 @@ fn a_record_frees_only_what_was_granted_before_it_however_late_either_comes() {
     assert_eq!(
         ledger.ask(
             FIRST,
-            Request::Store(Record { donors: Vec::new(), witnesses: Vec::new(), ..record(2, 0, 0) })
+            Request::Store(Record {
+                donors: Vec::new(),
+                acting_set: Vec::new(),
+                ..record(2, 0, 0)
+            })
         ),
         DONE
     );
@@ -328,9 +332,9 @@ mod market {
 
         /// Claims a slab for each of `reserves`, and returns those that it has lost.
         fn trade_as(&mut self, volume: VolumeId, reserves: &[f64]) -> Vec<u32> {
-            let (witnesses, donors, lease) = Default::default();
+            let (acting_set, donors, lease) = Default::default();
             let like = record(0, 0, 0);
-            let cache = Record { volume, kind: Kind::Cache, witnesses, donors, lease, ..like };
+            let cache = Record { volume, kind: Kind::Cache, acting_set, donors, lease, ..like };
             let (kept, reserves) = (0..).zip(reserves.iter().map(|&it| Price::new(it))).unzip();
             match self.ask(THIRD, Request::Trade { cache, kept, reserves }) {
                 Ok(Reply::Traded { lost, .. }) => lost,
@@ -368,7 +372,7 @@ mod market {
     fn below_its_floor_a_donor_takes_caches_slabs_and_only_asks_for_firm_ones() {
         let mut ledger = Ledger::with_caches();
         ledger.lend(A, 0, 2, 0).unwrap();
-        ledger.premises.0 = -1;
+        ledger.donor_host.0 = -1;
         ledger.pass(Duration::ZERO);
         assert_eq!(ledger.cache_slabs(), [0, 1]);
         ledger.pass(Duration::ZERO);

@@ -145,7 +145,7 @@ pub enum Reply {
     /// The newest record that it has been given.
     Record(Record),
     /// Where the slab is.
-    Granted(Region),
+    Granted(RemoteAddr),
     /// The old connection is fenced, and this admits the next.
     Ticket(Ticket),
     /// The table that was saved last, or nothing.
@@ -270,7 +270,7 @@ pub enum Duty {
 
 /// Memory on a donor, as a data connection names it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Region {
+pub struct RemoteAddr {
     /// Its first byte.
     pub address: u64,
     /// Opens it, on the connections of the volume that holds it and on no others.
@@ -283,7 +283,7 @@ pub struct Ticket {
     /// Shown on connecting.
     pub token: Token,
     /// The way in by RDMA, or why there is none.
-    pub rdma: Result<RdmaPort, Remark>,
+    pub rdma: Result<RdmaPort, PeerText>,
     /// Whether there is one by TCP, at the control channel's own port.
     pub has_tcp: bool,
 }
@@ -296,7 +296,7 @@ pub struct RdmaPort {
     /// How many READs the donor's device serves at once.
     pub read_depth: u8,
     /// A page of no meaning, for probes.
-    pub scratch: Region,
+    pub scratch: RemoteAddr,
 }
 
 /// Why a donor will not do as asked.
@@ -328,7 +328,7 @@ pub enum Refusal {
     Outdated,
     /// Its host or its device failed it.
     #[error("{0}")]
-    Failed(Remark),
+    Failed(PeerText),
     /// It has seen a later claim, by this host.
     #[error("the volume has been taken over by {0}")]
     TakenOver(Name),
@@ -342,7 +342,7 @@ pub enum Refusal {
 
 /// Words from another machine, which must not be able to drive a terminal or forge a log line.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Remark(pub String);
+pub struct PeerText(pub String);
 
 impl Inspection {
     /// Whether the volume's writer is alive and running, as far as this donor can tell.
@@ -376,7 +376,7 @@ impl Reply {
     }
 }
 
-impl fmt::Display for Remark {
+impl fmt::Display for PeerText {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.replace(char::is_control, " "))
     }
@@ -404,7 +404,7 @@ impl fmt::Display for Identity {
     }
 }
 
-impl Region {
+impl RemoteAddr {
     /// The same memory, from `bytes` further in.
     pub fn offset(self, bytes: u64) -> Self {
         Self { address: self.address.wrapping_add(bytes), ..self }

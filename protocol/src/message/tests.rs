@@ -16,7 +16,7 @@ const VERSION_2: &str = include_str!("version-2.hex");
 const VOLUME: VolumeId = VolumeId([1; 16]);
 const SEQUENCE: Serial = Serial { claim: 3, step: 5 };
 const GENERATION: Serial = Serial { claim: 3, step: 4 };
-const REGION: Region = Region { address: 1 << 40, key: 77 };
+const REGION: RemoteAddr = RemoteAddr { address: 1 << 40, key: 77 };
 
 fn identity() -> Identity {
     let (name, zone) = (Name::lossy("node1"), Name::lossy("rack2"));
@@ -46,7 +46,7 @@ fn record(kind: Kind, host: Option<Host>) -> Record {
         generation: GENERATION,
         host,
         zone: Name::lossy("rack1"),
-        witnesses: vec![0],
+        acting_set: vec![0],
         donors: vec![identity()],
         slabs: vec![vec![SlabCopy { donor: 0, region: REGION, is_current: true }]],
     }
@@ -108,7 +108,7 @@ fn requests() -> Vec<Request> {
 }
 
 fn replies() -> Vec<Reply> {
-    let remark = || Remark("why".to_owned());
+    let remark = || PeerText("why".to_owned());
     let ticket = |rdma| Reply::Ticket(Ticket { token: Token([6; 16]), rdma, has_tcp: true });
     let name = Name::lossy("db");
     let mut replies = vec![
@@ -216,5 +216,5 @@ fn a_record_that_names_a_donor_twice_or_an_unlisted_one_is_unsound() {
     for slab in [vec![copy; 2], vec![SlabCopy { donor: 1, ..copy }]] {
         assert!(!Record { slabs: vec![slab], ..sound.clone() }.is_sound());
     }
-    assert!(!Record { witnesses: vec![1], ..sound }.is_sound());
+    assert!(!Record { acting_set: vec![1], ..sound }.is_sound());
 }

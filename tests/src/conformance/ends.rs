@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use swapmeet_host::Transport;
-use swapmeet_protocol::{Caller, Key, Region, Route, Ticket, Version, VolumeId};
+use swapmeet_protocol::{Caller, Key, RemoteAddr, Route, Ticket, Version, VolumeId};
 use swapmeet_transport::{Connection, Dialer, Gate, Memory};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
@@ -17,7 +17,7 @@ use crate::sim::wire;
 /// One volume's gate on a donor, and a borrower's way to it.
 pub(super) trait Ends {
     /// Dropping the first frees the slab.
-    fn lend(&self, bytes: usize) -> (Box<dyn Any>, Region);
+    fn lend(&self, bytes: usize) -> (Box<dyn Any>, RemoteAddr);
     fn admit(&self, queue: u16) -> Ticket;
     fn fence(&self);
     async fn redeem(&self, ticket: &Ticket) -> Option<Box<dyn Connection>>;
@@ -41,14 +41,14 @@ impl Real {
         let listener = TcpListener::bind((address, 0)).await.expect("the address is this host's");
         let remote = listener.local_addr().expect("it is bound");
         let gate = Rc::new(Gate::open(remote, transport).expect("the transport works here"));
-        let mut doorman = JoinSet::new();
-        doorman.spawn_local(let_in(listener, gate.clone()));
+        let mut accept_task = JoinSet::new();
+        accept_task.spawn_local(let_in(listener, gate.clone()));
         let route = Route { local: SocketAddr::new(address, 0), remote, version: Version::NEWEST };
         Self {
             gate,
             route,
             dialer: Dialer::new(VolumeId::random(), memory, transport, None),
-            _doorman: doorman,
+            _doorman: accept_task,
         }
     }
 }
@@ -63,7 +63,7 @@ async fn let_in(listener: TcpListener, gate: Rc<Gate>) {
 }
 
 impl Ends for Real {
-    fn lend(&self, bytes: usize) -> (Box<dyn Any>, Region) {
+    fn lend(&self, bytes: usize) -> (Box<dyn Any>, RemoteAddr) {
         let slab = self.gate.registrar().lend(bytes).expect("there is memory");
         let region = slab.region();
         (Box::new(slab), region)
@@ -83,7 +83,7 @@ impl Ends for Real {
 }
 
 impl Ends for Simulated {
-    fn lend(&self, bytes: usize) -> (Box<dyn Any>, Region) {
+    fn lend(&self, bytes: usize) -> (Box<dyn Any>, RemoteAddr) {
         let (slab, region) = self.gate.lend(bytes as u64);
         (Box::new(slab), region)
     }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use swapmeet_host::Transport;
 use swapmeet_lab::{PAGE, PATIENCE};
-use swapmeet_protocol::Region;
+use swapmeet_protocol::RemoteAddr;
 use swapmeet_protocol::limits::MAX_TRANSFER_BYTES;
 use swapmeet_transport::Direction::{Read, Write};
 use swapmeet_transport::{Buffers, Connection, Direction, Fault, Memory, Tag, Transfer};
@@ -26,7 +26,7 @@ const SLAB_BYTES: usize = TAGS as usize * MAX_TRANSFER_BYTES;
 /// One volume with one slab, and a borrower's queue.
 struct Rig<E> {
     ends: E,
-    slab: Region,
+    slab: RemoteAddr,
     buffers: Buffers,
     _memory: Box<dyn Any>,
 }
@@ -148,13 +148,13 @@ impl<E: Ends> Rig<E> {
         tag: Tag,
         direction: Direction,
         local: Range<usize>,
-        remote: Region,
+        remote: RemoteAddr,
     ) {
         connection.start(Transfer { tag, direction, local: self.buffers.lend(tag, local), remote });
     }
 
     /// What a new connection reads at `place`.
-    async fn page(&mut self, place: Region) -> [u8; PAGE] {
+    async fn page(&mut self, place: RemoteAddr) -> [u8; PAGE] {
         let mut connection = self.connect(1).await;
         self.start(&mut *connection, 0, Read, 0..PAGE, place);
         assert_eq!(finish(&mut *connection, 1).await, Ok(vec![0]));

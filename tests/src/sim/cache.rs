@@ -7,8 +7,8 @@ use fastrand::Rng;
 use rustix::io::Errno;
 use swapmeet_lab::PAGE;
 use swapmeet_protocol::{Name, Request, VolumeId};
-use swapmeet_volume::machines::{CacheSteward, Desk, Job, Lines, QueueSpec, Work};
-use swapmeet_volume::{Appetite, Cache, Command, Op, Tag};
+use swapmeet_volume::machines::{CacheController, Job, OriginHandle, QueueCore, QueueSpec, Work};
+use swapmeet_volume::{Cache, CacheOptions, Command, Op, Tag};
 
 use super::control::Control;
 use super::pages::{self, RUNS, stamp};
@@ -22,8 +22,8 @@ const TAGS: Tag = 6;
 const LONGEST_REQUEST: Duration = Duration::from_secs(12);
 
 struct Worker {
-    steward: CacheSteward,
-    queue: [Lines; 1],
+    controller: CacheController,
+    queue: [QueueCore; 1],
     control: Control,
     jobs: crossbeam_channel::Receiver<Job>,
     outcomes: crossbeam_channel::Sender<(Tag, Result<Duration, Errno>)>,
@@ -67,14 +67,17 @@ impl Worker {
         let record = Cache::record(VolumeId([1; 16]), Name::lossy("slow"), VOLUME_BYTES);
         let ((to_origin, jobs), (outcomes, from_origin)) =
             (crossbeam_channel::unbounded(), crossbeam_channel::unbounded());
-        let (desk, control) =
-            (Desk { jobs: to_origin, outcomes: from_origin }, Control::new(0, &record, 1, world));
+        let (origin_handle, control) = (
+            OriginHandle { jobs: to_origin, outcomes: from_origin },
+            Control::new(0, &record, 1, world),
+        );
         let spec = QueueSpec { number: 0, tags: TAGS, buffer_bytes: 4 * PAGE, timeout: None };
-        let appetite = Appetite { max_bytes: None, miss_cost: None };
-        let (steward, queue) =
-            CacheSteward::new(record, appetite, desk, spec, world.now).expect("there is memory");
+        let cache_options = CacheOptions { max_bytes: None, miss_cost: None };
+        let (controller, queue) =
+            CacheController::new(record, cache_options, origin_handle, spec, world.now)
+                .expect("there is memory");
         Self {
-            steward,
+            controller,
             queue: [queue],
             control,
             jobs,
@@ -140,6 +143,6 @@ impl Worker {
         }
         let oldest = self.pending.values().map(|it| world.now - it.0).max();
         assert!(oldest < Some(LONGEST_REQUEST), "G4: a cache has waited for {oldest:?}");
-        self.control.run(&mut self.steward, &mut self.queue, world);
+        self.control.run(&mut self.controller, &mut self.queue, world);
     }
 }

@@ -1,4 +1,4 @@
-//! What a worker's control thread does for its steward: keeps connections, and carries requests.
+//! What a worker's control thread does for its controller: keeps connections, and carries requests.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use memserver::SessionId;
 use swapmeet_protocol::{Identity, Record, Refusal, Reply, Request, Serial, VolumeId};
 use swapmeet_transport::Fault;
-use swapmeet_volume::machines::{Broken, DonorIndex, Lines, Stewardship, Task};
+use swapmeet_volume::machines::{Broken, Controller, DonorIndex, QueueCore, Task};
 use swapmeet_volume::{IoError, Tag};
 
 use super::Bug;
@@ -21,11 +21,11 @@ pub(super) struct Control {
     pub(super) session: SessionId,
     writer: (VolumeId, Serial),
     queues: u16,
-    keepers: BTreeMap<(DonorIndex, u16), Keeper>,
+    reconnectors: BTreeMap<(DonorIndex, u16), Reconnector>,
     is_surveying: bool,
 }
 
-struct Keeper {
+struct Reconnector {
     identity: Identity,
     link: Link,
     is_stopping: bool,
@@ -50,19 +50,21 @@ pub(super) struct Letter {
 impl Control {
     pub(super) fn new(host: usize, record: &Record, queues: u16, world: &mut World) -> Self {
         let (session, writer) = (world.new_session(), (record.volume, record.generation));
-        Self { host, session, writer, queues, keepers: BTreeMap::new(), is_surveying: false }
+        Self { host, session, writer, queues, reconnectors: BTreeMap::new(), is_surveying: false }
     }
 
     /// One turn of a queue's thread. Returns the donors that it has found silent.
     pub(super) fn turn(
         &mut self,
         number: u16,
-        queue: &mut Lines,
+        queue: &mut QueueCore,
         now: Instant,
         finish: impl FnMut(Tag, Result<(), IoError>),
     ) -> Vec<DonorIndex> {
-        for (&(donor, _), keeper) in self.keepers.iter().filter(|((_, it), _)| *it == number) {
-            if keeper.is_stopping {
+        for (&(donor, _), reconnector) in
+            self.reconnectors.iter().filter(|((_, it), _)| *it == number)
+        {
+            if reconnector.is_stopping {
                 queue.break_off(donor, Fault::HungUp, now);
             }
             queue.poll(donor, now);
@@ -71,9 +73,9 @@ impl Control {
         let mut silent = Vec::new();
         while let Some(broken) = queue.take_broken() {
             silent.extend((broken.fault == Fault::Silent).then_some(broken.donor));
-            let keeper =
-                self.keepers.get_mut(&(broken.donor, number)).expect("a link has a keeper");
-            keeper.link = Link::Halting(broken);
+            let reconnector =
+                self.reconnectors.get_mut(&(broken.donor, number)).expect("a link has a keeper");
+            reconnector.link = Link::Halting(broken);
         }
         silent
     }
@@ -81,18 +83,18 @@ impl Control {
     /// One turn of the control thread.
     pub(super) fn run(
         &mut self,
-        steward: &mut impl Stewardship,
-        queues: &mut [Lines],
+        controller: &mut impl Controller,
+        queues: &mut [QueueCore],
         world: &mut World,
     ) {
-        for task in steward.poll(world.now).0 {
+        for task in controller.poll(world.now).0 {
             match task {
                 Task::Survey => self.is_surveying = true,
                 Task::Ask(donor, _, request)
                     if world.bug == Some(Bug::UnstoredRecord)
                         && matches!(*request, Request::Store(_)) =>
                 {
-                    steward.answered(donor, Ok(Reply::Done), world.now);
+                    controller.answered(donor, Ok(Reply::Done), world.now);
                 }
                 Task::Ask(donor, to, request) => {
                     let asker = Some((donor, world.now + ANSWER_DEADLINE));
@@ -105,10 +107,10 @@ impl Control {
                     });
                 }
                 Task::Connect(donor, identity) => {
-                    self.keepers.extend((0..self.queues).map(|queue| {
+                    self.reconnectors.extend((0..self.queues).map(|queue| {
                         (
                             (donor, queue),
-                            Keeper {
+                            Reconnector {
                                 identity: identity.clone(),
                                 link: Link::Down,
                                 is_stopping: false,
@@ -117,13 +119,13 @@ impl Control {
                     }))
                 }
                 Task::Disconnect(donor) => {
-                    self.keepers
+                    self.reconnectors
                         .range_mut((donor, 0)..=(donor, u16::MAX))
                         .for_each(|it| it.1.is_stopping = true);
                 }
                 // With no other host, no other writer can have the name.
                 Task::ReserveName(_) => {
-                    steward.name_reserved(world.donors[0].paths.len() == 1, world.now)
+                    controller.name_reserved(world.donors[0].paths.len() == 1, world.now)
                 }
                 Task::Wake => {}
             }
@@ -132,12 +134,12 @@ impl Control {
             let prompt = world.donors.iter().filter(|donor| !donor.is_slow);
             let in_touch = prompt.filter(|donor| donor.paths[self.host] == Path::WHOLE);
             let donors = in_touch.filter_map(|donor| Some(donor.ledger.as_ref()?.describe()));
-            steward.surveyed(donors.collect(), world.now);
+            controller.surveyed(donors.collect(), world.now);
             self.is_surveying = false;
         }
-        for link in Vec::from_iter(self.keepers.keys().copied()) {
+        for link in Vec::from_iter(self.reconnectors.keys().copied()) {
             if world.is_prompt() {
-                self.keep(link, steward, &mut queues[usize::from(link.1)], world);
+                self.keep(link, controller, &mut queues[usize::from(link.1)], world);
             }
         }
         for mut letter in std::mem::take(&mut world.mail) {
@@ -147,7 +149,7 @@ impl Control {
             }
             letter.asker.take_if(|_| letter.session != self.session);
             if let Some((donor, answer)) = letter.carry(world) {
-                steward.answered(donor, answer, world.now);
+                controller.answered(donor, answer, world.now);
             }
         }
     }
@@ -155,28 +157,28 @@ impl Control {
     fn keep(
         &mut self,
         (donor, number): (DonorIndex, u16),
-        steward: &mut impl Stewardship,
-        queue: &mut Lines,
+        controller: &mut impl Controller,
+        queue: &mut QueueCore,
         world: &mut World,
     ) {
-        let Some(keeper) = self.keepers.get_mut(&(donor, number)) else { return };
-        match std::mem::replace(&mut keeper.link, Link::Down) {
-            Link::Up => keeper.link = Link::Up,
+        let Some(reconnector) = self.reconnectors.get_mut(&(donor, number)) else { return };
+        match std::mem::replace(&mut reconnector.link, Link::Down) {
+            Link::Up => reconnector.link = Link::Up,
             Link::Halting(broken) => {
                 broken.connection.halt();
                 queue.halted(donor);
             }
-            Link::Down if keeper.is_stopping => {
-                self.keepers.remove(&(donor, number));
-                if self.keepers.range((donor, 0)..=(donor, u16::MAX)).next().is_none() {
-                    steward.disconnected(donor);
+            Link::Down if reconnector.is_stopping => {
+                self.reconnectors.remove(&(donor, number));
+                if self.reconnectors.range((donor, 0)..=(donor, u16::MAX)).next().is_none() {
+                    controller.disconnected(donor);
                 }
             }
             Link::Down => {
                 if let Some(connection) =
-                    world.dial(&keeper.identity, self.writer, (self.host, number))
+                    world.dial(&reconnector.identity, self.writer, (self.host, number))
                 {
-                    keeper.link = Link::Up;
+                    reconnector.link = Link::Up;
                     queue.connected(donor, connection, world.now);
                 }
             }

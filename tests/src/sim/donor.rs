@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use memserver::{Ledger, Premises, SessionId, Step};
+use memserver::{DonorHost, Ledger, SessionId, Step};
 use swapmeet_protocol::{Identity, Incarnation, Name, Refusal, Reply, Request, Ticket, VolumeId};
 
 use super::wire::{Gate, Slab};
@@ -86,7 +86,7 @@ impl Donor {
     }
 }
 
-impl Premises for Simulated {
+impl DonorHost for Simulated {
     type Gate = Gate;
     type Slab = Slab;
 

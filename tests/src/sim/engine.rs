@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use swapmeet_lab::PAGE;
 use swapmeet_lab::stamp::Stamp;
-use swapmeet_protocol::{Kind, Name, Record, Region, SlabCopy, VolumeId};
-use swapmeet_transport::{Connection, Direction, Fault, Remains, Tag, Transfer};
-use swapmeet_volume::machines::{DonorIndex, Lines, Map, QueueSpec, Steward};
+use swapmeet_protocol::{Kind, Name, Record, RemoteAddr, SlabCopy, VolumeId};
+use swapmeet_transport::{Connection, DeferredDrop, Direction, Fault, Tag, Transfer};
+use swapmeet_volume::machines::{DonorIndex, Map, MirrorController, QueueCore, QueueSpec};
 use swapmeet_volume::{Cache, Command, Geometry, Op, Queue, StateFile};
 
 use super::donor::Donor;
@@ -33,7 +33,7 @@ pub fn time_reads(geometry: Geometry) -> Result<Vec<Duration>> {
     let (now, slab_bytes) = (Instant::now(), geometry.layout().slab_bytes());
     let (slabs, slab_pages) = (geometry.bytes().div_ceil(slab_bytes), slab_bytes / PAGE as u64);
     let copies =
-        [0, 1].map(|donor| SlabCopy { donor, region: Region::default(), is_current: true });
+        [0, 1].map(|donor| SlabCopy { donor, region: RemoteAddr::default(), is_current: true });
     let record = Record {
         kind: Kind::Swap,
         layout: geometry.layout(),
@@ -42,10 +42,10 @@ pub fn time_reads(geometry: Geometry) -> Result<Vec<Duration>> {
         ..Cache::record(VolumeId::random(), Name::lossy("bench"), geometry.bytes())
     };
     let map = Arc::new(Map::new(StateFile::create(None, geometry, 2)?, record.kind, 1));
-    let _steward = Steward::new(map.clone(), &record, Name::lossy("here"), 1, now);
+    let _controller = MirrorController::new(map.clone(), &record, Name::lossy("here"), 1, now);
     let (tags, buffer_bytes) = (Queue::DEPTH, Queue::BUFFER_BYTES);
     let mut lines =
-        Lines::new(map, QueueSpec { number: 0, tags, buffer_bytes, timeout: None }, now)?;
+        QueueCore::new(map, QueueSpec { number: 0, tags, buffer_bytes, timeout: None }, now)?;
     for donor in [0, 1].map(DonorIndex) {
         let pages = vec![[0; PAGE]; PAGES.into()];
         lines.connected(donor, Box::new(Memory { pages, work: Vec::new() }), now);
@@ -70,7 +70,7 @@ pub fn time_reads(geometry: Geometry) -> Result<Vec<Duration>> {
 }
 
 /// Takes the two turns that a queue's thread would.
-fn serve(lines: &mut Lines, op: Op, page: u64) -> Result<()> {
+fn serve(lines: &mut QueueCore, op: Op, page: u64) -> Result<()> {
     let mut outcome = None;
     lines.submit(0, Command { op, pages: page..page + 1 });
     lines.turn(Instant::now(), |_, result| outcome = Some(result));
@@ -108,7 +108,7 @@ impl Connection for Memory {
         Ok(())
     }
 
-    fn halt(self: Box<Self>) -> Remains {
+    fn halt(self: Box<Self>) -> DeferredDrop {
         None
     }
 }

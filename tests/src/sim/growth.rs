@@ -29,7 +29,7 @@ fn it_grows_although_a_donor_dies_with_the_only_copy_of_a_new_slab() {
         swap.run_until(|swap| swap.new_slabs().any(|it| it.current.len() == 1));
         let lone = swap.new_slabs().find(|it| it.current.len() == 1).unwrap();
         let (_, copy) = lone.each(lone.current).next().unwrap();
-        let (_, donor, _) = swap.worker.steward.donors().find(|it| it.0 == copy.donor).unwrap();
+        let (_, donor, _) = swap.worker.controller.donors().find(|it| it.0 == copy.donor).unwrap();
         swap.world.donor(donor).crash();
         // A large area takes so long that the donor counts as away before the rest is whole.
         for _ in 0..2 {
@@ -92,7 +92,7 @@ impl Swap {
         let geometry = Geometry::new(VOLUME_BYTES, None, 2).unwrap();
         let worker = Worker::found(0, geometry, Kind::Swap, donors, None, &mut world);
         let mut swap = Self { world, worker, is_bidding: false, has_grown: false };
-        swap.worker.steward.vacate(AREA);
+        swap.worker.controller.vacate(AREA);
         swap.run_until(Self::holds_only_its_base);
         Self { is_bidding: true, ..swap }
     }
@@ -108,7 +108,7 @@ impl Swap {
     }
 
     fn step(&mut self) {
-        self.has_grown = self.is_bidding && self.worker.steward.occupy(AREA, Price::LEAST);
+        self.has_grown = self.is_bidding && self.worker.controller.occupy(AREA, Price::LEAST);
         self.run_queues();
         self.worker.run_control(&mut self.world);
     }

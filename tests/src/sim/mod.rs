@@ -1,6 +1,6 @@
 //! A deterministic simulator that hunts for counterexamples to the guarantees.
 //!
-//! It runs the real engines, repairer, steward, ledgers and commands on a virtual clock. One seed
+//! It runs the real engines, repairer, controller, ledgers and commands on a virtual clock. One seed
 //! decides the volume, the rates of the faults, and every event. First it checks safety under the
 //! faults. Then it heals them, and demands full health. It panics where a check fails.
 

@@ -11,8 +11,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use swapmeet_lab::PAGE;
-use swapmeet_protocol::{Region, Remark, Ticket, Token};
-use swapmeet_transport::{Connection, Direction, Fault, Loan, Remains, Tag, Transfer, Watchdog};
+use swapmeet_protocol::{PeerText, RemoteAddr, Ticket, Token};
+use swapmeet_transport::{
+    Connection, DeferredDrop, Direction, Fault, Loan, Tag, Transfer, Watchdog,
+};
 
 use super::Bug;
 
@@ -25,7 +27,7 @@ struct Vault {
     /// By key: each slab's size, and the pages that have been written, by address.
     slabs: BTreeMap<u32, (u64, BTreeMap<u64, Vec<u8>>)>,
     /// By queue: its token, and whether that has been used.
-    entrances: BTreeMap<u16, (Token, bool)>,
+    inbound: BTreeMap<u16, (Token, bool)>,
 }
 
 pub(crate) struct Slab(Gate, u32);
@@ -38,7 +40,7 @@ struct Flow {
     gate: Gate,
     token: Token,
     bug: Option<Bug>,
-    requests: VecDeque<(Direction, Region, Vec<u8>)>,
+    requests: VecDeque<(Direction, RemoteAddr, Vec<u8>)>,
     answers: VecDeque<Result<Vec<u8>, Fault>>,
     /// How many of the answers have reached the borrower.
     arrived: usize,
@@ -53,17 +55,17 @@ struct Near {
 }
 
 impl Gate {
-    pub(crate) fn lend(&self, bytes: u64) -> (Slab, Region) {
+    pub(crate) fn lend(&self, bytes: u64) -> (Slab, RemoteAddr) {
         let slabs = &mut self.0.lock().slabs;
         let key = (0..).find(|key| !slabs.contains_key(key)).unwrap_or_default();
         slabs.insert(key, (bytes, BTreeMap::new()));
-        (Slab(self.clone(), key), Region { address: 0, key })
+        (Slab(self.clone(), key), RemoteAddr { address: 0, key })
     }
 
     pub(crate) fn admit(&self, queue: u16) -> Ticket {
         let token = Token::random();
-        self.0.lock().entrances.insert(queue, (token, false));
-        Ticket { token, rdma: Err(Remark(String::new())), has_tcp: true }
+        self.0.lock().inbound.insert(queue, (token, false));
+        Ticket { token, rdma: Err(PeerText(String::new())), has_tcp: true }
     }
 
     pub(crate) fn slabs(&self) -> usize {
@@ -71,7 +73,7 @@ impl Gate {
     }
 
     pub(crate) fn fence(&self) {
-        self.0.lock().entrances.clear();
+        self.0.lock().inbound.clear();
     }
 
     pub(crate) fn redeem(
@@ -80,7 +82,7 @@ impl Gate {
         bug: Option<Bug>,
         now: Instant,
     ) -> Option<(Box<dyn Connection>, Pipe)> {
-        self.0.lock().entrances.values_mut().find(|it| **it == (token, false))?.1 = true;
+        self.0.lock().inbound.values_mut().find(|it| **it == (token, false))?.1 = true;
         let (requests, answers, work) = Default::default();
         let pipe = Pipe(Arc::new(Mutex::new(Flow {
             gate: self.clone(),
@@ -97,7 +99,7 @@ impl Gate {
     /// Lets `look` at a page, and change it. `None` if it is in no slab.
     pub(crate) fn with_page<T>(
         &self,
-        place: Region,
+        place: RemoteAddr,
         look: impl FnOnce(&mut [u8]) -> T,
     ) -> Option<T> {
         let mut vault = self.0.lock();
@@ -172,8 +174,13 @@ impl Pipe {
 }
 
 impl Flow {
-    fn apply(&self, direction: Direction, remote: Region, bytes: &mut [u8]) -> Result<(), Fault> {
-        let is_admitted = self.gate.0.lock().entrances.values().any(|it| it.0 == self.token);
+    fn apply(
+        &self,
+        direction: Direction,
+        remote: RemoteAddr,
+        bytes: &mut [u8],
+    ) -> Result<(), Fault> {
+        let is_admitted = self.gate.0.lock().inbound.values().any(|it| it.0 == self.token);
         if !is_admitted && self.bug != Some(Bug::NoFencing) {
             return Err(Fault::HungUp);
         }
@@ -222,7 +229,7 @@ impl Connection for Near {
             self.watchdog.begin(now);
         }
         self.pipe.0.lock().requests.extend(self.work.range(self.sent..).map(|work| match work {
-            None => (Direction::Read, Region::default(), Vec::new()),
+            None => (Direction::Read, RemoteAddr::default(), Vec::new()),
             Some(Transfer { direction, remote, local, .. }) => {
                 // SAFETY: the loan gives these bytes to the device, which this is.
                 let bytes = unsafe { slice::from_raw_parts(local.start(), local.bytes()) };
@@ -259,7 +266,7 @@ impl Connection for Near {
         health
     }
 
-    fn halt(self: Box<Self>) -> Remains {
+    fn halt(self: Box<Self>) -> DeferredDrop {
         None
     }
 }

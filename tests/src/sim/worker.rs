@@ -1,11 +1,13 @@
-//! A simulated worker of a firm volume: the real queues, repairer and steward.
+//! A simulated worker of a firm volume: the real queues, repairer and controller.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use swapmeet_lab::PAGE;
 use swapmeet_protocol::{Kind, Name, Price, Record, Reply, Request, Serial, SlabCopy, VolumeId};
-use swapmeet_volume::machines::{Lines, Map, Notes, QueueSpec, Repairer, Steward};
+use swapmeet_volume::machines::{
+    Map, MirrorController, QueueCore, QueueSpec, Repairer, RestartState,
+};
 use swapmeet_volume::{Geometry, IoError, StateFile, Tag};
 
 use super::control::Control;
@@ -24,8 +26,8 @@ pub(super) struct Worker {
     file: StateFile,
     timeout: Option<Duration>,
     pub(super) map: Arc<Map>,
-    pub(super) steward: Steward,
-    pub(super) queues: Vec<Lines>,
+    pub(super) controller: MirrorController,
+    pub(super) queues: Vec<QueueCore>,
     repairer: Repairer,
 }
 
@@ -34,7 +36,7 @@ impl Worker {
         host: usize,
         file: StateFile,
         map: Arc<Map>,
-        steward: Steward,
+        controller: MirrorController,
         timeout: Option<Duration>,
         world: &mut World,
     ) -> Self {
@@ -45,14 +47,14 @@ impl Worker {
             timeout: timeout.filter(|_| number < QUEUES),
         };
         let queue =
-            |number| Lines::new(map.clone(), spec(number), world.now).expect("there is memory");
+            |number| QueueCore::new(map.clone(), spec(number), world.now).expect("there is memory");
         let (queues, repairer) = (
             (0..=QUEUES).map(queue).collect(),
             Repairer::new(map.clone(), TAGS, SCRUB_PERIOD, world.now),
         );
-        steward.take_notes();
-        let control = Control::new(host, steward.record(), QUEUES + 1, world);
-        Self { control, file, timeout, map, steward, queues, repairer }
+        controller.save_restart_state();
+        let control = Control::new(host, controller.record(), QUEUES + 1, world);
+        Self { control, file, timeout, map, controller, queues, repairer }
     }
 
     /// The first of a volume that is spread evenly over the first `donors`.
@@ -77,7 +79,7 @@ impl Worker {
             generation: serial,
             host: Some(world::host(host, 0)),
             zone: Name::lossy("here"),
-            witnesses: (0..donors).filter(|_| kind == Kind::Named).collect(),
+            acting_set: (0..donors).filter(|_| kind == Kind::Named).collect(),
             donors: world.donors[..donors.into()].iter().map(|it| it.identity.clone()).collect(),
             slabs: Vec::new(),
             vacant: Vec::new(),
@@ -106,17 +108,17 @@ impl Worker {
         let file =
             StateFile::create(None, geometry, world.donors.len().max(8)).expect("there is memory");
         let map = Arc::new(Map::new(file.clone(), kind, QUEUES + 1));
-        let steward =
-            Steward::new(map.clone(), &record, Name::lossy("borrower"), QUEUES, world.now);
-        Self::new(host, file, map, steward, timeout, world)
+        let controller =
+            MirrorController::new(map.clone(), &record, Name::lossy("borrower"), QUEUES, world.now);
+        Self::new(host, file, map, controller, timeout, world)
     }
 
     /// The one that its parent starts when it has died.
     pub(super) fn successor(&self, world: &mut World) -> Self {
-        let notes = Notes::read(&self.file).expect("there are notes");
+        let notes = RestartState::read(&self.file).expect("there are notes");
         let map = Arc::new(Map::new(self.file.clone(), notes.record.kind, QUEUES + 1));
-        let steward = Steward::succeed(map.clone(), notes, world.now);
-        Self::new(self.control.host, self.file.clone(), map, steward, self.timeout, world)
+        let controller = MirrorController::succeed(map.clone(), notes, world.now);
+        Self::new(self.control.host, self.file.clone(), map, controller, self.timeout, world)
     }
 
     /// One turn of a queue's thread. Returns the front end's commands that have ended.
@@ -142,6 +144,6 @@ impl Worker {
 
     /// One turn of the control thread.
     pub(super) fn run_control(&mut self, world: &mut World) {
-        self.control.run(&mut self.steward, &mut self.queues, world);
+        self.control.run(&mut self.controller, &mut self.queues, world);
     }
 }

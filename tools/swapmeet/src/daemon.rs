@@ -23,7 +23,7 @@ use crate::socket::{Answer, Caller, Question, Report};
 use crate::swap_area::{self, Partition};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
-const SETTLE_POLL: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const EXPLAIN_AFTER: Duration = Duration::from_millis(500);
 
 pub(crate) struct Daemon {
@@ -117,8 +117,8 @@ impl Daemon {
         let device = PathBuf::from(&self.device);
         let elastic =
             self.volume.firm().filter(|volume| volume.areas().ranges().len() > 1).zip(priority);
-        let mut growth =
-            elastic.map(|(it, priority)| Growth::new(&device, priority, it.areas(), it.extent()));
+        let mut growth = elastic
+            .map(|(it, priority)| Growth::new(&device, priority, it.areas(), it.swap_slabs()));
         let mut growing = growth.as_mut().map(|growth| growth.run().boxed_local());
         let mut vacating = stop.map(|stop| self.vacate(&front, &stop));
         let mut is_stopping = false;
@@ -149,7 +149,7 @@ impl Daemon {
         if let Some(priority) = priority {
             stop = self.turn_swap_on(priority).await?;
         } else if self.volume.firm().is_some_and(|volume| !volume.has_opened()) {
-            self.settle().await?;
+            self.wait_for_resync().await?;
         }
         self.volume.firm().into_iter().for_each(Volume::note_opened);
         heap::reserve();
@@ -172,7 +172,7 @@ impl Daemon {
                 turned_on = &mut turning_on => break turned_on,
                 heard = self.hear() => stop = Some(heard),
                 // The helper waits for ever if the donors have vanished.
-                () = sleep(SETTLE_POLL), if stop.is_some() => {
+                () = sleep(POLL_INTERVAL), if stop.is_some() => {
                     if self.is_waiting() && !swap_area::may_be_on(&device) {
                         self.volume.abandon();
                     }
@@ -188,21 +188,21 @@ impl Daemon {
     }
 
     /// After a crash of the last writer's host, waits until the copies agree on every page.
-    async fn settle(&mut self) -> anyhow::Result<()> {
+    async fn wait_for_resync(&mut self) -> anyhow::Result<()> {
         let size_bytes = self.volume.status().size_bytes;
         let (progress, start) = (output::progress("comparing copies", size_bytes), Instant::now());
         let mut has_explained = false;
         while let Some(volume) =
-            self.volume.firm().filter(|it| it.unswept_bytes() > 0 && !it.is_abandoned())
+            self.volume.firm().filter(|it| it.resync_bytes() > 0 && !it.is_abandoned())
         {
             if start.elapsed() > EXPLAIN_AFTER {
-                progress.set_position(size_bytes.saturating_sub(volume.unswept_bytes()));
+                progress.set_position(size_bytes.saturating_sub(volume.resync_bytes()));
                 if !mem::replace(&mut has_explained, true) {
                     log::info!("bringing the copies of {} into agreement", self.inbox.name);
                 }
             }
             tokio::select! {
-                () = sleep(SETTLE_POLL) => {}
+                () = sleep(POLL_INTERVAL) => {}
                 _ = self.hear() => bail!("interrupted before {} was served", self.inbox.name),
             }
         }

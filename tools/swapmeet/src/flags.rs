@@ -9,7 +9,7 @@ use swapmeet_host::{BadDuration, Transport, parse_duration, parse_size};
 use swapmeet_protocol::limits::{MAX_COPIES, MAX_QUEUES};
 use swapmeet_protocol::{Name, VolumeId};
 use swapmeet_transport::rdma;
-use swapmeet_volume::{Geometry, Serving, Spec};
+use swapmeet_volume::{Geometry, ServeOptions, Spec};
 
 use crate::run_dir::RunDir;
 
@@ -112,11 +112,11 @@ impl ZoneFlag {
 
 impl ServeFlags {
     /// For a front end that can have at most `max_queues`.
-    pub(crate) fn serving(&self, name: &Name, max_queues: u16) -> anyhow::Result<Serving> {
+    pub(crate) fn options(&self, name: &Name, max_queues: u16) -> anyhow::Result<ServeOptions> {
         if self.transport == Transport::Rdma {
             rdma::check_devices()?;
         }
-        Ok(Serving {
+        Ok(ServeOptions {
             queues: self
                 .queues
                 .unwrap_or((swapmeet_host::cpus() / 2).clamp(1, DEFAULT_MAX_QUEUES))
@@ -132,8 +132,8 @@ impl ServeFlags {
 }
 
 /// How to hold a volume that has no front end.
-pub(crate) fn unattended() -> Serving {
-    Serving {
+pub(crate) fn unattended() -> ServeOptions {
+    ServeOptions {
         queues: 0,
         transport: Transport::Auto,
         traffic_class: None,

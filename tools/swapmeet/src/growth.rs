@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use swapmeet_allocator::{Areas, Change};
 use swapmeet_protocol::Bytes;
-use swapmeet_volume::Extent;
+use swapmeet_volume::SwapSlabs;
 use tokio::time::sleep;
 
 use crate::swap_area::{self, Partition};
@@ -24,7 +24,7 @@ pub(crate) struct Growth<'a> {
     device: &'a Path,
     priority: u16,
     areas: Areas,
-    extent: Extent,
+    swap_slabs: SwapSlabs,
     /// By area: whether it is known to have neither a partition nor slabs.
     is_clear: Vec<bool>,
     /// Since when it has been bidding for an area.
@@ -33,13 +33,18 @@ pub(crate) struct Growth<'a> {
 }
 
 impl<'a> Growth<'a> {
-    pub(crate) fn new(device: &'a Path, priority: u16, areas: Areas, extent: Extent) -> Self {
+    pub(crate) fn new(
+        device: &'a Path,
+        priority: u16,
+        areas: Areas,
+        swap_slabs: SwapSlabs,
+    ) -> Self {
         let is_clear = vec![false; areas.ranges().len()];
         Self {
             device,
             priority,
             areas,
-            extent,
+            swap_slabs,
             is_clear,
             wanting_since: None,
             has_complained: false,
@@ -74,7 +79,7 @@ impl<'a> Growth<'a> {
         };
         let Partition { bytes, .. } = self.partition(area);
         self.is_clear[area] = false;
-        if self.extent.occupy(bytes.clone(), bid) {
+        if self.swap_slabs.occupy(bytes.clone(), bid) {
             // Later areas fill last, so they are the first to be empty again.
             let priority = self.priority.saturating_sub(area.try_into()?);
             swap_area::turn_on(self.device.into(), Some(self.partition(area)), priority).await?;
@@ -97,7 +102,7 @@ impl<'a> Growth<'a> {
                 Bytes(partition.bytes.end - partition.bytes.start)
             );
         }
-        self.extent.vacate(partition.bytes);
+        self.swap_slabs.vacate(partition.bytes);
         self.is_clear[area] = true;
         Ok(())
     }

@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use swapmeet_host::memory;
 use swapmeet_protocol::Name;
 use swapmeet_volume::StateFile;
-use swapmeet_volume::machines::Notes;
+use swapmeet_volume::machines::RestartState;
 
 use crate::run_dir::RunDir;
 
@@ -37,7 +37,7 @@ impl HeldState {
 
     /// Whether both are of one volume.
     pub(crate) fn is_same_volume(&self, other: &Self) -> bool {
-        let volume = |it: &Self| Notes::read(&it.state).map(|notes| notes.record.volume);
+        let volume = |it: &Self| RestartState::read(&it.state).map(|notes| notes.record.volume);
         volume(self) == volume(other)
     }
 
@@ -46,7 +46,7 @@ impl HeldState {
         !self.is_at(&run_dir.state_file(name))
             && !run_dir.has_placeholder(name)
             && run_dir.lock_file(name).exists()
-            && Notes::read(&self.state).is_none_or(|notes| notes.is_ending())
+            && RestartState::read(&self.state).is_none_or(|notes| notes.is_ending())
     }
 
     /// Puts a copy of the file in the run directory, and holds that instead. No worker may be running.

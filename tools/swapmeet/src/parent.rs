@@ -31,7 +31,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 /// What a parent hands its worker.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Briefing {
+pub(crate) struct WorkerConfig {
     join: Vec<Seed>,
     key: String,
     local: Option<IpAddr>,
@@ -59,11 +59,11 @@ struct Parent<'a> {
     has_passed_removed_state: bool,
 }
 
-impl Briefing {
+impl WorkerConfig {
     /// `None` unless this process is a worker.
     pub(crate) fn receive() -> anyhow::Result<Option<Self>> {
-        let briefing = is_worker().then(|| serde_json::from_reader(io::stdin().take(1 << 20)));
-        briefing.transpose().with_context(|| format!("unset {WORKER}, because this is no worker"))
+        let config = is_worker().then(|| serde_json::from_reader(io::stdin().take(1 << 20)));
+        config.transpose().with_context(|| format!("unset {WORKER}, because this is no worker"))
     }
 
     pub(crate) fn access(&self) -> anyhow::Result<Access> {
@@ -92,8 +92,13 @@ pub(crate) async fn supervise(
     run_dir: &RunDir,
     name: &Name,
 ) -> anyhow::Result<()> {
-    let mut briefing =
-        Briefing { join, key: key.to_text(), local, is_replacement: false, removed_state: None };
+    let mut config = WorkerConfig {
+        join,
+        key: key.to_text(),
+        local,
+        is_replacement: false,
+        removed_state: None,
+    };
     // This loads the RDMA libraries, so that they are in RAM for every worker.
     let _ = swapmeet_transport::rdma::check_devices();
     let signals = StopSignals::catch()?;
@@ -107,11 +112,11 @@ pub(crate) async fn supervise(
         has_passed_removed_state: false,
     };
     loop {
-        let outcome = parent.run_worker(&serde_json::to_vec(&briefing)?).await;
+        let outcome = parent.run_worker(&serde_json::to_vec(&config)?).await;
         let had_state = parent.state.is_some();
         parent.review_state();
         // Whatever stopped it from taking over may pass, and a device is waiting.
-        let is_needed = briefing.is_replacement && parent.state.is_some();
+        let is_needed = config.is_replacement && parent.state.is_some();
         match outcome.map(|(status, was_ready)| (status.code(), was_ready)) {
             Ok((Some(0), _)) => return Ok(()),
             Ok((_, false)) if is_needed => sleep(RETRY_INTERVAL).await,
@@ -131,19 +136,19 @@ pub(crate) async fn supervise(
             Ok((None, _)) => return Err(anyhow!("the worker was killed before it had a volume")),
             Err(error) => return Err(anyhow!("cannot start a worker: {error}")),
         }
-        briefing.is_replacement = true;
+        config.is_replacement = true;
         // `detach --force` may have ended the volume during the pause.
         parent.review_state();
         if parent.state.is_none() {
             return Ok(());
         }
-        briefing.removed_state = parent.restore_state();
+        config.removed_state = parent.restore_state();
     }
 }
 
 impl Parent<'_> {
     /// Returns how the worker ended, and whether it had become ready.
-    async fn run_worker(&mut self, briefing: &[u8]) -> io::Result<(ExitStatus, bool)> {
+    async fn run_worker(&mut self, config: &[u8]) -> io::Result<(ExitStatus, bool)> {
         let (mut command, mut arguments) =
             (std::process::Command::new("/proc/self/exe"), crate::ARGUMENTS.iter());
         command
@@ -155,7 +160,7 @@ impl Parent<'_> {
             Command::from(command).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let pipes = worker.stdin.take().zip(worker.stdout.take());
         let (mut stdin, stdout) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
-        let _if_it_has_died = stdin.write_all(briefing).await;
+        let _if_it_has_died = stdin.write_all(config).await;
         drop(stdin);
 
         let (mut lines, mut is_ready) = (BufReader::new(stdout).lines(), false);

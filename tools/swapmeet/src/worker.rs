@@ -8,7 +8,7 @@ use swapmeet_nbd_target as nbd;
 use swapmeet_protocol::limits::MAX_QUEUES;
 use swapmeet_protocol::{Kind, Name};
 use swapmeet_ublk_target::{self as ublk, Prepared};
-use swapmeet_volume::{Access, Cache, Pool, Queue, Serving, Volume, VolumeError, left_behind};
+use swapmeet_volume::{Access, Cache, Pool, Queue, ServeOptions, Volume, VolumeError, left_behind};
 
 use crate::access;
 use crate::commands::control;
@@ -17,7 +17,7 @@ use crate::flags::ServeFlags;
 use crate::front::Site;
 use crate::inbox::Inbox;
 use crate::metrics::Scraper;
-use crate::parent::{self, Briefing};
+use crate::parent::{self, WorkerConfig};
 use crate::served::Served;
 
 const TMPFS_MAGIC: u32 = 0x0102_1994;
@@ -45,22 +45,26 @@ impl Job<'_> {
     /// `start` makes the volume, where there is none to take over.
     pub(crate) fn run(
         &self,
-        start: impl AsyncFnOnce(&mut Inbox, Access, Serving) -> anyhow::Result<(Served, Vec<Queue>)>,
+        start: impl AsyncFnOnce(
+            &mut Inbox,
+            Access,
+            ServeOptions,
+        ) -> anyhow::Result<(Served, Vec<Queue>)>,
     ) -> anyhow::Result<()> {
         parent::capture_stderr()?;
-        let briefing = Briefing::receive()?;
+        let config = WorkerConfig::receive()?;
         let max_queues = if self.nbd_socket.is_some() { MAX_QUEUES } else { ublk::max_queues() };
-        let mut serving =
-            self.serve.serving(self.name, if self.kind == Kind::Cache { 1 } else { max_queues })?;
-        let hardened = self.harden(&serving)?;
+        let mut options =
+            self.serve.options(self.name, if self.kind == Kind::Cache { 1 } else { max_queues })?;
+        let hardened = self.harden(&options)?;
         control(async {
-            let Some(briefing) = briefing else { return self.supervise(&hardened).await };
+            let Some(config) = config else { return self.supervise(&hardened).await };
             // The kernel has named it after /proc/self/exe.
             let _ = rustix::thread::set_name(c"swapmeet");
-            let mut inbox = match &briefing.removed_state {
+            let mut inbox = match &config.removed_state {
                 None => Inbox::open(&self.serve.run_dir, self.name)?,
                 Some(path) => {
-                    serving.state_file = Some(path.clone());
+                    options.state_file = Some(path.clone());
                     Inbox::unclaimed(&self.serve.run_dir, self.name)?
                 }
             };
@@ -68,22 +72,22 @@ impl Job<'_> {
                 Hardened::ForUblk(prepared) => Site::Ublk(prepared),
                 Hardened::ForNbd(path, _) => Site::Nbd(nbd::Socket::bind(path)?),
             };
-            self.spare_a_waiting_device(&serving)?;
+            self.spare_a_waiting_device(&options)?;
             let recovered = match self.kind {
-                Kind::Swap | Kind::Named => self.recover(&briefing, &serving).await?,
+                Kind::Swap | Kind::Named => self.recover(&config, &options).await?,
                 Kind::Cache => None,
             };
             let volume = match recovered {
                 Some((volume, queues)) => (Served::Firm(volume), queues),
-                None => start(&mut inbox, briefing.access()?, serving).await?,
+                None => start(&mut inbox, config.access()?, options).await?,
             };
             Daemon::run(inbox, volume, site, self.priority).await
         })
     }
 
-    fn harden(&self, serving: &Serving) -> anyhow::Result<Hardened<'_>> {
+    fn harden(&self, options: &ServeOptions) -> anyhow::Result<Hardened<'_>> {
         let bytes =
-            serving.buffer_bytes() + if self.kind == Kind::Cache { Cache::BUFFER_BYTES } else { 0 };
+            options.buffer_bytes() + if self.kind == Kind::Cache { Cache::BUFFER_BYTES } else { 0 };
         let Some(path) = self.nbd_socket else {
             ublk::check_host()?;
             return Ok(Hardened::ForUblk(Prepared::new(bytes)?));
@@ -112,8 +116,8 @@ impl Job<'_> {
     }
 
     /// An export would take over the state of a dead daemon's block device, and leave that waiting.
-    fn spare_a_waiting_device(&self, serving: &Serving) -> anyhow::Result<()> {
-        let state_file = self.nbd_socket.and(serving.state_file.as_deref());
+    fn spare_a_waiting_device(&self, options: &ServeOptions) -> anyhow::Result<()> {
+        let state_file = self.nbd_socket.and(options.state_file.as_deref());
         let left = state_file.and_then(|path| left_behind(path).ok()?);
         let is_waiting = left.is_some_and(|record| ublk::is_waiting(record.volume));
         ensure!(!is_waiting, VolumeError::Uncleared(self.name.clone()));
@@ -122,17 +126,16 @@ impl Job<'_> {
 
     async fn recover(
         &self,
-        briefing: &Briefing,
-        serving: &Serving,
+        config: &WorkerConfig,
+        options: &ServeOptions,
     ) -> anyhow::Result<Option<(Volume, Vec<Queue>)>> {
-        let Some((mut volume, queues)) =
-            Volume::recover(briefing.access()?, serving.clone()).await?
+        let Some((mut volume, queues)) = Volume::recover(config.access()?, options.clone()).await?
         else {
             self.warn_of_a_disk();
             return Ok(None);
         };
         let (name, kind) = (self.name, volume.kind());
-        if !briefing.is_replacement {
+        if !config.is_replacement {
             if volume.is_ending() {
                 volume.end().await?;
                 return Ok(None);
@@ -140,7 +143,7 @@ impl Job<'_> {
             let is_another = match (kind, self.kind) {
                 (Kind::Swap, Kind::Swap) => false,
                 (Kind::Named, Kind::Named) => {
-                    let pool = Pool::find(briefing.access()?).await;
+                    let pool = Pool::find(config.access()?).await;
                     let is_superseded = pool.is_ok_and(|pool| volume.is_superseded_in(&pool));
                     if is_superseded && !ublk::is_waiting(volume.id()) {
                         log::info!("{name} has moved on since its daemon died here");

@@ -10,12 +10,12 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use swapmeet_protocol::Region;
+use swapmeet_protocol::RemoteAddr;
 use swapmeet_protocol::limits::PAGE_BYTES;
 
 use super::sys::{MemoryRegion, QueuePair, WorkRequest};
 use crate::connection::Watchdog;
-use crate::{Connection, Direction, Fault, Memory, Remains, Tag, Transfer};
+use crate::{Connection, DeferredDrop, Direction, Fault, Memory, Tag, Transfer};
 
 /// A READ of nothing need not wait for earlier WRITEs, so the shortest useful one has some bytes.
 const PROOF: Work = Work::Probe { direction: Direction::Read, bytes: 8 };
@@ -38,7 +38,7 @@ pub(super) struct RdmaConnection {
     released_until: u64,
     memory: Memory,
     registration: Arc<MemoryRegion>,
-    remote_scratch: Region,
+    remote_scratch: RemoteAddr,
     watchdog: Watchdog,
 }
 
@@ -62,7 +62,7 @@ impl RdmaConnection {
         depth: usize,
         memory: Memory,
         registration: Arc<MemoryRegion>,
-        remote_scratch: Region,
+        remote_scratch: RemoteAddr,
     ) -> Self {
         Self {
             queue_pair,
@@ -181,7 +181,7 @@ impl Connection for RdmaConnection {
         if self.posted > 0 { self.watchdog.check(now) } else { Ok(()) }
     }
 
-    fn halt(mut self: Box<Self>) -> Remains {
+    fn halt(mut self: Box<Self>) -> DeferredDrop {
         if self.drain() {
             self.work.clear();
             return Some(self);

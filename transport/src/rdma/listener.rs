@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use swapmeet_protocol::limits::{MAX_CONNECTIONS, PAGE_BYTES};
-use swapmeet_protocol::{RdmaPort, Region, Remark};
+use swapmeet_protocol::{PeerText, RdmaPort, RemoteAddr};
 
 use super::sys::{
     Access, CompletionQueue, Device, Event, Events, Id, IdKey, MemoryRegion, ProtectionDomain,
@@ -13,7 +13,7 @@ use super::sys::{
 };
 use super::{RdmaError, check_devices};
 use crate::Mapping;
-use crate::entrances::{Entrance, Entrances};
+use crate::inbound::{InboundConn, InboundConns};
 use crate::task::Task;
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
@@ -26,7 +26,7 @@ pub(crate) struct Listener {
 /// An id that listens, and the task that answers for it.
 struct Bound {
     _id: Id,
-    doorman: Task,
+    accept_task: Task,
     port: u16,
 }
 
@@ -42,12 +42,12 @@ pub(crate) struct Accepted(QueuePair);
 
 impl Listener {
     /// Listens on the RDMA device that has `local`, at a port of its own.
-    pub(crate) fn open(local: SocketAddr, entrances: Weak<Entrances>) -> Result<Self, RdmaError> {
+    pub(crate) fn open(local: SocketAddr, inbound: Weak<InboundConns>) -> Result<Self, RdmaError> {
         check_devices()?;
         let domain = Domain(ProtectionDomain::new(Device::at(local)?)?);
         let scratch = Mapping::new(PAGE_BYTES).map_err(|it| RdmaError::Call("lock memory", it))?;
         let scratch = domain.open(Arc::new(scratch))?;
-        Ok(Self { bound: domain.listen(local, entrances)?, scratch })
+        Ok(Self { bound: domain.listen(local, inbound)?, scratch })
     }
 
     /// Whether a device other than its own has `local` now.
@@ -57,9 +57,9 @@ impl Listener {
 
     /// Listens anew if the connection manager has ended the last id, as a bond's failover does. The
     /// domain stays, and so do the slabs' keys.
-    pub(crate) fn resume(&mut self, local: SocketAddr, entrances: Weak<Entrances>) {
-        if self.bound.doorman.has_ended()
-            && let Ok(bound) = self.domain().listen(local, entrances)
+    pub(crate) fn resume(&mut self, local: SocketAddr, inbound: Weak<InboundConns>) {
+        if self.bound.accept_task.has_ended()
+            && let Ok(bound) = self.domain().listen(local, inbound)
         {
             log::info!("a volume can be reached by RDMA again");
             self.bound = bound;
@@ -70,9 +70,9 @@ impl Listener {
         Domain(self.scratch.0.domain.clone())
     }
 
-    pub(crate) fn port(&self) -> Result<RdmaPort, Remark> {
-        if self.bound.doorman.has_ended() {
-            return Err(Remark("the RDMA device was reset or removed".to_owned()));
+    pub(crate) fn port(&self) -> Result<RdmaPort, PeerText> {
+        if self.bound.accept_task.has_ended() {
+            return Err(PeerText("the RDMA device was reset or removed".to_owned()));
         }
         let read_depth = self.scratch.0.domain.device.limits.reads_served;
         Ok(RdmaPort { port: self.bound.port, read_depth, scratch: self.scratch.region() })
@@ -84,7 +84,11 @@ impl Domain {
         self.0.register(mapping, Access::Remote).map(Registration)
     }
 
-    fn listen(self, mut local: SocketAddr, entrances: Weak<Entrances>) -> Result<Bound, RdmaError> {
+    fn listen(
+        self,
+        mut local: SocketAddr,
+        inbound: Weak<InboundConns>,
+    ) -> Result<Bound, RdmaError> {
         local.set_port(0);
         let events = Events::new()?;
         let mut id = events.create_id()?;
@@ -93,24 +97,24 @@ impl Domain {
             return Err(RdmaError::NoDeviceAt(local.ip()));
         }
         id.listen(MAX_CONNECTIONS)?;
-        let doorman = Task::spawn(self.answer(id.key(), events, entrances));
-        Ok(Bound { _id: id, doorman, port })
+        let accept_task = Task::spawn(self.answer(id.key(), events, inbound));
+        Ok(Bound { _id: id, accept_task, port })
     }
 
     /// Goes on until the `listener` itself has ended.
-    async fn answer(self, listener: IdKey, events: Events, entrances: Weak<Entrances>) {
+    async fn answer(self, listener: IdKey, events: Events, inbound: Weak<InboundConns>) {
         loop {
-            let (event, Some(entrances)) = (events.next().await, entrances.upgrade()) else {
+            let (event, Some(inbound)) = (events.next().await, inbound.upgrade()) else {
                 return;
             };
             let handled = match event {
                 Ok(Event::Ended { id, cause }) if id == listener => {
                     return log::warn!("a volume can no longer be reached by RDMA: {cause}");
                 }
-                event => event.and_then(|event| self.handle(event, &entrances)),
+                event => event.and_then(|event| self.handle(event, &inbound)),
             };
             // The gate's owner counts on dropping the last of these.
-            drop(entrances);
+            drop(inbound);
             if let Err(error) = handled {
                 log::warn!("a data connection could not be accepted: {error}");
                 tokio::time::sleep(PAUSE_AFTER_ERROR).await;
@@ -118,30 +122,30 @@ impl Domain {
         }
     }
 
-    fn handle(&self, event: Event, entrances: &Entrances) -> Result<(), RdmaError> {
+    fn handle(&self, event: Event, inbound: &InboundConns) -> Result<(), RdmaError> {
         match event {
             Event::Request { id, token, read_depth } => {
-                let stranger = entrances.redeem(token, id, |id| self.accept(id, read_depth))?;
+                let stranger = inbound.redeem(token, id, |id| self.accept(id, read_depth))?;
                 stranger.into_iter().for_each(Id::reject);
             }
             Event::Ended { id, .. } => {
-                entrances.fence(|it| matches!(it, Entrance::Rdma(it) if it.0.key() == id));
+                inbound.fence(|it| matches!(it, InboundConn::Rdma(it) if it.0.key() == id));
             }
             Event::Advanced => {}
         }
         Ok(())
     }
 
-    fn accept(&self, id: Id, read_depth: u8) -> Result<Entrance, RdmaError> {
+    fn accept(&self, id: Id, read_depth: u8) -> Result<InboundConn, RdmaError> {
         let mut queue_pair = QueuePair::new(id, CompletionQueue::new(self.0.clone(), 2)?, 1)?;
         queue_pair.accept(read_depth.min(self.0.device.limits.reads_served))?;
-        Ok(Entrance::Rdma(Accepted(queue_pair)))
+        Ok(InboundConn::Rdma(Accepted(queue_pair)))
     }
 }
 
 impl Registration {
     /// How the volume's holder names it.
-    pub(crate) fn region(&self) -> Region {
+    pub(crate) fn region(&self) -> RemoteAddr {
         self.0.remote()
     }
 }

@@ -19,7 +19,7 @@ use tokio::time::timeout;
 
 use super::{DONE, HEADER_BYTES, Header, HeaderBytes};
 use crate::connection::Watchdog;
-use crate::{Connection, Fault, Memory, Remains, Tag, Transfer};
+use crate::{Connection, DeferredDrop, Fault, Memory, Tag, Transfer};
 
 /// The most pieces of memory in one system call. A request or an answer has two.
 const MAX_PIECES: usize = 128;
@@ -182,7 +182,7 @@ impl Connection for TcpConnection {
     }
 
     /// The kernel touches a buffer only during a system call.
-    fn halt(self: Box<Self>) -> Remains {
+    fn halt(self: Box<Self>) -> DeferredDrop {
         None
     }
 }

@@ -14,7 +14,7 @@ pub(crate) use connection::TcpConnection;
 pub(crate) use responder::Responder;
 #[cfg(any(test, feature = "fuzz"))]
 pub use responder::fuzz;
-use swapmeet_protocol::Region;
+use swapmeet_protocol::RemoteAddr;
 use swapmeet_protocol::limits::{MAX_TRANSFER_BYTES, PAGE_BYTES};
 
 use crate::Direction;
@@ -27,7 +27,7 @@ const REFUSED: u8 = 1;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Header {
     direction: Direction,
-    remote: Region,
+    remote: RemoteAddr,
     bytes: usize,
 }
 
@@ -36,7 +36,7 @@ const HEADER_BYTES: usize = mem::size_of::<HeaderBytes>();
 
 impl Header {
     const PROBE: Self =
-        Self { direction: Direction::Read, remote: Region { address: 0, key: 0 }, bytes: 0 };
+        Self { direction: Direction::Read, remote: RemoteAddr { address: 0, key: 0 }, bytes: 0 };
 
     fn encode(self) -> HeaderBytes {
         let whole_pages = self.bytes.is_multiple_of(PAGE_BYTES).then_some(self.bytes / PAGE_BYTES);
@@ -56,7 +56,7 @@ impl Header {
         let (key, rest) = rest.split_first_chunk()?;
         let (pages, direction) = rest.split_first_chunk()?;
         let remote =
-            Region { address: u64::from_be_bytes(*address), key: u32::from_be_bytes(*key) };
+            RemoteAddr { address: u64::from_be_bytes(*address), key: u32::from_be_bytes(*key) };
         let bytes = usize::from(u16::from_be_bytes(*pages)) * PAGE_BYTES;
         let direction = match direction {
             [0, 0] => Direction::Read,

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
-use swapmeet_host::{Vigil, harden};
+use swapmeet_host::{AdaptivePoll, harden};
 use swapmeet_protocol::limits::{MAX_TRANSFER_BYTES, PAGE_BYTES};
 
 use super::{DONE, HEADER_BYTES, Header, REFUSED};
@@ -38,11 +38,12 @@ impl Responder {
         stream.set_nonblocking(false)?;
         stream.set_nodelay(true)?;
         let stream = Arc::new(stream);
-        let (theirs, mut vigil) = (stream.clone(), (!harden::is_real_time()).then(Vigil::default));
+        let (theirs, mut adaptive_poll) =
+            (stream.clone(), (!harden::is_real_time()).then(AdaptivePoll::default));
         let thread = harden::spawn("tcp", move || {
             // A borrower that sends batches is not waiting on one answer, so a sleep costs it little.
-            let receive = |buffer: &mut [u8], is_after_a_batch: bool| match &mut vigil {
-                Some(vigil) if !is_after_a_batch => watch(&theirs, vigil, buffer),
+            let receive = |buffer: &mut [u8], is_after_a_batch: bool| match &mut adaptive_poll {
+                Some(adaptive_poll) if !is_after_a_batch => watch(&theirs, adaptive_poll, buffer),
                 _ => (&*theirs).read(buffer),
             };
             let _ = serve(receive, &*theirs, &slabs);
@@ -61,14 +62,18 @@ impl Drop for Responder {
 }
 
 /// Reads from `stream`, and polls it for a while before it sleeps.
-fn watch(stream: &TcpStream, vigil: &mut Vigil, buffer: &mut [u8]) -> io::Result<usize> {
+fn watch(
+    stream: &TcpStream,
+    adaptive_poll: &mut AdaptivePoll,
+    buffer: &mut [u8],
+) -> io::Result<usize> {
     loop {
-        let is_polling = vigil.poll_again(false, Instant::now());
+        let is_polling = adaptive_poll.poll_again(false, Instant::now());
         let flags = if is_polling { RecvFlags::DONTWAIT } else { RecvFlags::empty() };
         match recv(stream, &mut *buffer, flags) {
             Err(Errno::AGAIN) => {}
             received => {
-                vigil.poll_again(true, Instant::now());
+                adaptive_poll.poll_again(true, Instant::now());
                 return Ok(received?.0);
             }
         }
@@ -151,19 +156,19 @@ pub fn fuzz(mut requests: impl Read) -> (Vec<u8>, Vec<u8>) {
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;
-    use swapmeet_protocol::Region;
+    use swapmeet_protocol::RemoteAddr;
 
     use super::*;
 
     fn request(direction: Direction, page: u64, pages: &[u8]) -> Vec<u8> {
-        let remote = Region { address: page * PAGE_BYTES as u64, key: 0 };
+        let remote = RemoteAddr { address: page * PAGE_BYTES as u64, key: 0 };
         let header = Header { direction, remote, bytes: pages.len() };
         [&header.encode()[..], &pages[..header.request_bytes()]].concat()
     }
 
     #[test]
     fn version_1_of_a_header_is_laid_out_as_documented() {
-        let remote = Region { address: 0x0102_0304_0506_7000, key: 0x090a_0b0c };
+        let remote = RemoteAddr { address: 0x0102_0304_0506_7000, key: 0x090a_0b0c };
         let header = Header { direction: Direction::Write, remote, bytes: 3 * PAGE_BYTES };
         assert_eq!(header.encode(), [1, 2, 3, 4, 5, 6, 0x70, 0, 9, 10, 11, 12, 0, 3, 0, 1]);
         assert_eq!(Header::decode(&header.encode()), Some(header));

@@ -1,6 +1,6 @@
-//! Carries the slabs that a cache gains and loses from its steward to its queue.
+//! Carries the slabs that a cache gains and loses from its controller to its queue.
 //!
-//! The queue thread may neither allocate nor free. So changes travel in batches that the steward
+//! The queue thread may neither allocate nor free. So changes travel in batches that the controller
 //! makes, and each batch goes back to it with the memory that the index has given up.
 
 use std::mem;
@@ -13,7 +13,7 @@ use crate::map::Location;
 /// Each batch wakes the queue, so few ever wait.
 const MAX_BATCHES: usize = 64;
 
-/// What the steward tells the queue.
+/// What the controller tells the queue.
 pub(super) enum Change {
     Gain(Parts<Location>),
     Lose(u32),
@@ -25,7 +25,7 @@ struct Batch {
     unused: Vec<Unused<Location>>,
 }
 
-/// The steward's end.
+/// The controller's end.
 pub(super) struct ChangeSender {
     unsent: Vec<Change>,
     batches: Sender<Batch>,
@@ -39,12 +39,12 @@ pub(super) struct ChangeReceiver {
 }
 
 pub(super) fn channel() -> (ChangeSender, ChangeReceiver) {
-    let (to_queue, from_steward) = crossbeam_channel::bounded(MAX_BATCHES);
+    let (to_queue, from_controller) = crossbeam_channel::bounded(MAX_BATCHES);
     // Between two flushes there come back at most those that waited, one in hand, and one new.
-    let (to_steward, from_queue) = crossbeam_channel::bounded(MAX_BATCHES + 2);
+    let (to_controller, from_queue) = crossbeam_channel::bounded(MAX_BATCHES + 2);
     (
         ChangeSender { unsent: Vec::new(), batches: to_queue, applied: from_queue },
-        ChangeReceiver { batches: from_steward, applied: to_steward },
+        ChangeReceiver { batches: from_controller, applied: to_controller },
     )
 }
 
@@ -76,7 +76,7 @@ impl ChangeReceiver {
                 Change::Gain(parts) => index.gain(parts),
                 Change::Lose(slab) => index.take_out(slab),
             }));
-            let _unless_the_steward_has_ended = self.applied.try_send(batch);
+            let _unless_the_controller_has_ended = self.applied.try_send(batch);
         }
     }
 }
@@ -84,7 +84,7 @@ impl ChangeReceiver {
 #[cfg(test)]
 mod tests {
     use swapmeet_host::allocations::{CountingAllocator, watch, watched_allocations};
-    use swapmeet_protocol::Region;
+    use swapmeet_protocol::RemoteAddr;
 
     use super::*;
     use crate::map::DonorIndex;
@@ -94,19 +94,19 @@ mod tests {
 
     #[test]
     fn a_queue_that_is_far_behind_gets_every_change_and_neither_allocates_nor_frees() {
-        let ((mut steward, queue), (mut index, mut supplier)) = (channel(), Index::new(1));
-        let place = Location { donor: DonorIndex(0), region: Region { address: 0, key: 0 } };
+        let ((mut controller, queue), (mut index, mut slab_allocator)) = (channel(), Index::new(1));
+        let place = Location { donor: DonorIndex(0), region: RemoteAddr { address: 0, key: 0 } };
         for slab in 0..300 {
-            steward.push(Change::Gain(supplier.parts(slab, place)));
+            controller.push(Change::Gain(slab_allocator.parts(slab, place)));
             if slab % 3 == 2 {
-                steward.push(Change::Lose(slab - 1));
+                controller.push(Change::Lose(slab - 1));
             }
-            assert!(steward.flush());
+            assert!(controller.flush());
         }
         watch(|| queue.apply_to(&mut index));
-        assert!(steward.flush());
+        assert!(controller.flush());
         watch(|| queue.apply_to(&mut index));
-        assert!(!steward.flush());
+        assert!(!controller.flush());
         (0..1000).for_each(|page| _ = index.insert(page, 1));
         assert_eq!((index.pages(), watched_allocations()), (200, 0));
     }

@@ -20,21 +20,21 @@ use swapmeet_transport::{Buffers, Fault, Memory, Tag};
 
 use super::changes::ChangeReceiver;
 use super::frames::Frames;
-use super::meters::Meters;
-use super::origin::{Desk, Job, Work};
+use super::origin::{Job, OriginHandle, Work};
+use super::stats::CacheStats;
 use crate::geometry::{index, to_bytes};
-use crate::lines::{Decider, Order};
 use crate::map::DonorIndex;
+use crate::queue_core::{Engine, Order};
 use crate::{Command, IoError, Op};
 
-pub(super) struct Engine {
+pub(super) struct CacheEngine {
     pub(super) size_bytes: u64,
     /// In the order in which they came.
     pub(super) requests: Vec<Request>,
     pub(super) frames: Frames,
-    pub(super) origin: Desk,
+    pub(super) origin: OriginHandle,
     pub(super) changes: ChangeReceiver,
-    pub(super) meters: Arc<Meters>,
+    pub(super) stats: Arc<CacheStats>,
     pub(super) has_news: bool,
 }
 
@@ -63,7 +63,7 @@ struct Context<'a> {
     act: &'a mut dyn FnMut(Order),
 }
 
-impl Engine {
+impl CacheEngine {
     fn take_news(&mut self, cx: &mut Context<'_>) {
         self.changes.apply_to(&mut self.frames.index);
         let requests = &mut self.requests;
@@ -84,7 +84,7 @@ impl Engine {
                 Err(errno) => Stage::Ended(Err(IoError::Origin(errno))),
             };
             let time = outcome.ok().filter(|_| request.command.op == Op::Read).unwrap_or_default();
-            self.meters.miss_nanos.fetch_add(time.as_nanos().try_into().unwrap_or(0), Relaxed);
+            self.stats.miss_nanos.fetch_add(time.as_nanos().try_into().unwrap_or(0), Relaxed);
         }
     }
 
@@ -93,15 +93,15 @@ impl Engine {
         let Request { tag, ref command, stage, missing } = self.requests[place];
         let Command { op, pages } = command.clone();
         Some(match stage {
-            Stage::New if self.meters.is_abandoned.load(Relaxed) => {
+            Stage::New if self.stats.is_abandoned.load(Relaxed) => {
                 Stage::Ended(Err(IoError::Abandoned))
             }
             Stage::New if self.must_wait(place, cx.now) => return None,
             Stage::New => self.begin(place, cx),
             Stage::Fetching(0) => {
                 let misses = missing.count_ones().into();
-                self.meters.hits.fetch_add(pages.end - pages.start - misses, Relaxed);
-                self.meters.misses.fetch_add(misses, Relaxed);
+                self.stats.hits.fetch_add(pages.end - pages.start - misses, Relaxed);
+                self.stats.misses.fetch_add(misses, Relaxed);
                 let span = missing.trailing_zeros().into()..(64 - missing.leading_zeros()).into();
                 if missing == 0 {
                     Stage::Ended(Ok(()))
@@ -163,7 +163,7 @@ impl Engine {
         let (offset, end) = (to_bytes(pages.start), to_bytes(pages.end).min(self.size_bytes));
         if matches!(op, Op::Read | Op::Write) {
             self.requests[place].missing = u64::MAX >> (64 - (pages.end - pages.start));
-            if let Some(mut sampler) = self.meters.sampler.try_lock() {
+            if let Some(mut sampler) = self.stats.sampler.try_lock() {
                 numbers(&pages).for_each(|page| sampler.record(page, op == Op::Read));
             }
         }
@@ -210,23 +210,23 @@ impl Engine {
     }
 }
 
-impl Decider for Engine {
+impl Engine for CacheEngine {
     fn submit(&mut self, tag: Tag, command: Command) {
         assert!(self.requests.iter().all(|it| it.tag != tag), "tag {tag} is in use");
         self.requests.push(Request { tag, command, stage: Stage::New, missing: 0 });
     }
 
-    fn transfer_done(&mut self, slip: Tag, _: DonorIndex) {
-        self.frames.end_transfer(slip, true);
+    fn transfer_done(&mut self, io_tag: Tag, _: DonorIndex) {
+        self.frames.end_transfer(io_tag, true);
     }
 
     fn link_up(&mut self, donor: DonorIndex, _: Instant) {
-        self.meters.links[donor.0].store(true, Relaxed);
+        self.stats.links[donor.0].store(true, Relaxed);
         self.has_news = true;
     }
 
     fn link_broke(&mut self, donor: DonorIndex, _: Fault, _: Instant) {
-        self.meters.links[donor.0].store(false, Relaxed);
+        self.stats.links[donor.0].store(false, Relaxed);
         self.has_news = true;
     }
 
@@ -255,11 +255,11 @@ impl Decider for Engine {
         }
         let pages = self.frames.index.pages();
         let slabs = |pages| to_bytes(pages) / CACHE_SLAB_BYTES;
-        self.has_news |= slabs(self.meters.cached_pages.swap(pages, Relaxed)) < slabs(pages);
+        self.has_news |= slabs(self.stats.cached_pages.swap(pages, Relaxed)) < slabs(pages);
         None
     }
 
-    fn take_news_for_steward(&mut self) -> bool {
+    fn take_news_for_controller(&mut self) -> bool {
         std::mem::take(&mut self.has_news)
     }
 

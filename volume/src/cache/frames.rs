@@ -14,12 +14,12 @@ use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_transport::{Buffers, Direction, Memory, Tag, Transfer};
 
 use super::index::{Entry, Index};
-use super::meters::Meters;
+use super::stats::CacheStats;
 use crate::geometry::to_bytes;
-use crate::lines::Order;
 use crate::map::{DonorIndex, Location, checksum};
+use crate::queue_core::Order;
 
-pub(super) const SLIPS: Tag = 1024;
+pub(super) const FRAME_IOS: Tag = 1024;
 /// A donor that has finished nothing for this long is passed over until it does.
 const PATIENCE: Duration = Duration::from_millis(250);
 /// So is one that finishes things, but has had one of them for this long.
@@ -28,18 +28,18 @@ const MAX_LAG: Duration = Duration::from_secs(1);
 pub(super) struct Frames {
     pub(super) index: Index<Location>,
     buffers: Buffers,
-    slips: Box<[Option<Slip>]>,
+    frame_ios: Box<[Option<FrameIo>]>,
     free: Vec<Tag>,
     /// Those whose transfers have ended, and whether well.
     ended: VecDeque<(Tag, bool)>,
     /// By donor.
     links: Box<[Link]>,
-    meters: Arc<Meters>,
+    stats: Arc<CacheStats>,
     next_review: Option<Instant>,
 }
 
 #[derive(Clone, Copy)]
-struct Slip {
+struct FrameIo {
     donor: DonorIndex,
     page: u32,
     entry: Entry,
@@ -49,7 +49,7 @@ struct Slip {
 }
 
 /// What to do with a frame.
-enum Errand<'a> {
+enum FrameOp<'a> {
     ReadFor(Tag),
     Write(&'a [u8]),
 }
@@ -63,15 +63,15 @@ struct Link {
 }
 
 impl Frames {
-    pub(super) fn new(index: Index<Location>, meters: Arc<Meters>) -> io::Result<Self> {
+    pub(super) fn new(index: Index<Location>, stats: Arc<CacheStats>) -> io::Result<Self> {
         Ok(Self {
             index,
-            buffers: Buffers::new(SLIPS, PAGE_BYTES)?,
-            slips: vec![None; SLIPS.into()].into(),
-            free: (0..SLIPS).collect(),
-            ended: VecDeque::with_capacity(SLIPS.into()),
-            links: vec![Link::default(); meters.links.len()].into(),
-            meters,
+            buffers: Buffers::new(FRAME_IOS, PAGE_BYTES)?,
+            frame_ios: vec![None; FRAME_IOS.into()].into(),
+            free: (0..FRAME_IOS).collect(),
+            ended: VecDeque::with_capacity(FRAME_IOS.into()),
+            links: vec![Link::default(); stats.links.len()].into(),
+            stats,
             next_review: None,
         })
     }
@@ -94,7 +94,7 @@ impl Frames {
         act: &mut dyn FnMut(Order),
     ) -> bool {
         let entry = self.index.touch(page);
-        entry.is_some_and(|entry| self.start(page, entry, Errand::ReadFor(reader), now, act))
+        entry.is_some_and(|entry| self.start(page, entry, FrameOp::ReadFor(reader), now, act))
     }
 
     /// Makes `bytes` the content of `page`, or else leaves that out of the cache.
@@ -106,26 +106,26 @@ impl Frames {
         act: &mut dyn FnMut(Order),
     ) {
         if let Some(entry) = self.index.insert(page, checksum(bytes))
-            && !self.start(page, entry, Errand::Write(bytes), now, act)
+            && !self.start(page, entry, FrameOp::Write(bytes), now, act)
         {
             self.index.remove(page);
         }
     }
 
-    pub(super) fn end_transfer(&mut self, slip: Tag, is_done: bool) {
-        let Some(it) = &mut self.slips[usize::from(slip)] else { return };
+    pub(super) fn end_transfer(&mut self, io_tag: Tag, is_done: bool) {
+        let Some(it) = &mut self.frame_ios[usize::from(io_tag)] else { return };
         let Some(_) = it.in_flight_since.take() else { return };
         let link = &mut self.links[it.donor.0];
         link.waiting_since = None;
         link.transfers -= 1;
         link.is_lagging &= link.transfers > 0;
-        self.ended.push_back((slip, is_done));
+        self.ended.push_back((io_tag, is_done));
     }
 
     pub(super) fn fail_transfers(&mut self, donor: DonorIndex) {
-        for slip in 0..SLIPS {
-            if self.slips[usize::from(slip)].is_some_and(|it| it.donor == donor) {
-                self.end_transfer(slip, false);
+        for io_tag in 0..FRAME_IOS {
+            if self.frame_ios[usize::from(io_tag)].is_some_and(|it| it.donor == donor) {
+                self.end_transfer(io_tag, false);
             }
         }
     }
@@ -136,44 +136,46 @@ impl Frames {
         now: Instant,
         mut deliver: impl FnMut(Tag, u32, Option<&[u8]>),
     ) {
-        while let Some((slip, is_done)) = self.ended.pop_front() {
-            let Some(Slip { page, entry, reader, .. }) = self.slips[usize::from(slip)].take()
+        while let Some((io_tag, is_done)) = self.ended.pop_front() {
+            let Some(FrameIo { page, entry, reader, .. }) =
+                self.frame_ios[usize::from(io_tag)].take()
             else {
                 continue;
             };
-            let bytes = &*self.buffers.get_mut(slip);
+            let bytes = &*self.buffers.get_mut(io_tag);
             let is_right = is_done && (reader.is_none() || checksum(bytes) == entry.checksum);
             // The frame may have been given to another page while it was being read.
             if !is_right && self.index.get(page) == Some(entry) {
                 self.index.remove(page);
-                self.meters.checksum_errors.fetch_add(is_done.into(), Relaxed);
+                self.stats.checksum_errors.fetch_add(is_done.into(), Relaxed);
             }
             reader.into_iter().for_each(|reader| deliver(reader, page, is_right.then_some(bytes)));
-            self.free.push(slip);
+            self.free.push(io_tag);
         }
-        self.find_laggards(now);
+        self.find_lagging_donors(now);
         let mut is_any_stalled = false;
         for link in self.links.iter_mut().filter(|link| link.transfers > 0) {
             link.waiting_since.get_or_insert(now);
             is_any_stalled |= link.is_stalled(now);
         }
-        for slip in self.slips.iter_mut().take_while(|_| is_any_stalled).flatten() {
-            if let Some(reader) = slip.reader.take_if(|_| self.links[slip.donor.0].is_stalled(now))
+        for io_tag in self.frame_ios.iter_mut().take_while(|_| is_any_stalled).flatten() {
+            if let Some(reader) =
+                io_tag.reader.take_if(|_| self.links[io_tag.donor.0].is_stalled(now))
             {
-                deliver(reader, slip.page, None);
+                deliver(reader, io_tag.page, None);
             }
         }
     }
 
     /// They count as stalled until they have finished all that they have.
-    fn find_laggards(&mut self, now: Instant) {
+    fn find_lagging_donors(&mut self, now: Instant) {
         if self.next_review.is_some_and(|due| now < due) {
             return;
         }
         self.next_review = Some(now + PATIENCE);
-        for slip in self.slips.iter().flatten() {
-            self.links[slip.donor.0].is_lagging |=
-                slip.in_flight_since.is_some_and(|since| now >= since + MAX_LAG);
+        for io_tag in self.frame_ios.iter().flatten() {
+            self.links[io_tag.donor.0].is_lagging |=
+                io_tag.in_flight_since.is_some_and(|since| now >= since + MAX_LAG);
         }
     }
 
@@ -181,25 +183,25 @@ impl Frames {
         &mut self,
         page: u32,
         entry: Entry,
-        errand: Errand<'_>,
+        frame_op: FrameOp<'_>,
         now: Instant,
         act: &mut dyn FnMut(Order),
     ) -> bool {
         let (Location { donor, region }, offset) = self.index.locate(entry);
         let link = &mut self.links[donor.0];
-        let is_usable = self.meters.links[donor.0].load(Relaxed) && !link.is_stalled(now);
+        let is_usable = self.stats.links[donor.0].load(Relaxed) && !link.is_stalled(now);
         let Some(tag) = self.free.pop_if(|_| is_usable) else { return false };
         link.transfers += 1;
         link.waiting_since.get_or_insert(now);
-        let (direction, reader) = match errand {
-            Errand::ReadFor(reader) => (Direction::Read, Some(reader)),
-            Errand::Write(bytes) => {
+        let (direction, reader) = match frame_op {
+            FrameOp::ReadFor(reader) => (Direction::Read, Some(reader)),
+            FrameOp::Write(bytes) => {
                 self.buffers.get_mut(tag).copy_from_slice(bytes);
                 (Direction::Write, None)
             }
         };
-        self.slips[usize::from(tag)] =
-            Some(Slip { donor, page, entry, reader, in_flight_since: Some(now) });
+        self.frame_ios[usize::from(tag)] =
+            Some(FrameIo { donor, page, entry, reader, in_flight_since: Some(now) });
         let (local, remote) =
             (self.buffers.lend(tag, 0..PAGE_BYTES), region.offset(to_bytes(offset.into())));
         act(Order::Start(donor, Transfer { tag, direction, local, remote }));
@@ -217,14 +219,14 @@ impl Link {
 #[test]
 fn a_donor_that_trickles_is_passed_over_until_it_has_caught_up() {
     let (donor, start) = (DonorIndex(0), Instant::now());
-    let (mut index, mut supplier) = Index::new(64);
-    index.gain(
-        supplier
-            .parts(0, Location { donor, region: swapmeet_protocol::Region { address: 0, key: 0 } }),
-    );
-    let meters = Arc::new(Meters::new(64));
-    meters.links[donor.0].store(true, Relaxed);
-    let (mut frames, mut tags) = (Frames::new(index, meters).unwrap(), Vec::new());
+    let (mut index, mut slab_allocator) = Index::new(64);
+    index.gain(slab_allocator.parts(
+        0,
+        Location { donor, region: swapmeet_protocol::RemoteAddr { address: 0, key: 0 } },
+    ));
+    let stats = Arc::new(CacheStats::new(64));
+    stats.links[donor.0].store(true, Relaxed);
+    let (mut frames, mut tags) = (Frames::new(index, stats).unwrap(), Vec::new());
     for page in 0..10 {
         frames.fill(page, &[0; PAGE_BYTES], start, &mut |order| {
             let Order::Start(_, transfer) = order else { panic!() };

@@ -11,7 +11,7 @@ const EMPTY: u32 = 0;
 /// The pages of a cache. Each slab has a `T` that says where it is.
 pub struct Index<T> {
     slab_pages: u32,
-    shelves: Shelves<T>,
+    tables: Tables<T>,
     newest: u32,
     /// Frames that are empty are the oldest.
     oldest: u32,
@@ -19,7 +19,7 @@ pub struct Index<T> {
 }
 
 /// Makes, on another thread, the memory that an [`Index`] needs.
-pub struct Supplier {
+pub struct SlabAllocator {
     slab_pages: u32,
     capacity: usize,
 }
@@ -29,14 +29,14 @@ pub struct Parts<T> {
     number: u32,
     slab: Box<Slab<T>>,
     buckets: Box<[u32]>,
-    larger_shelves: Option<Shelves<T>>,
+    larger_tables: Option<Tables<T>>,
 }
 
 /// Memory that an [`Index`] has given up, for another thread to free.
 pub struct Unused<T> {
     _slab: Option<Box<Slab<T>>>,
     _buckets: Option<Box<[u32]>>,
-    _shelves: Option<Shelves<T>>,
+    _tables: Option<Tables<T>>,
 }
 
 /// A page that is in the cache.
@@ -47,7 +47,7 @@ pub struct Entry {
     pub checksum: u32,
 }
 
-struct Shelves<T> {
+struct Tables<T> {
     /// By number.
     slabs: Vec<Option<Box<Slab<T>>>>,
     /// One segment for each slab that there is.
@@ -69,29 +69,29 @@ struct Frame {
     next: u32,
 }
 
-impl Supplier {
+impl SlabAllocator {
     /// The parts for slab `number`, which is at `place`.
     pub fn parts<T>(&mut self, number: u32, place: T) -> Parts<T> {
         let frame = Frame { page: 0, checksum: EMPTY, newer: NONE, older: NONE, next: NONE };
         let pages = self.slab_pages as usize;
-        let larger_shelves = (number as usize >= self.capacity).then(|| {
+        let larger_tables = (number as usize >= self.capacity).then(|| {
             self.capacity = (number as usize + 1).next_power_of_two();
-            Shelves {
+            Tables {
                 slabs: Vec::with_capacity(self.capacity),
                 buckets: Vec::with_capacity(self.capacity),
             }
         });
         let slab = Box::new(Slab { place, frames: vec![frame; pages].into() });
-        Parts { number, slab, buckets: vec![NONE; pages].into(), larger_shelves }
+        Parts { number, slab, buckets: vec![NONE; pages].into(), larger_tables }
     }
 }
 
 impl<T: Copy> Index<T> {
     /// It has no slabs. `slab_pages` is a power of two.
-    pub fn new(slab_pages: u32) -> (Self, Supplier) {
-        let shelves = Shelves { slabs: Vec::new(), buckets: Vec::new() };
-        let index = Self { slab_pages, shelves, newest: NONE, oldest: NONE, pages: 0 };
-        (index, Supplier { slab_pages, capacity: 0 })
+    pub fn new(slab_pages: u32) -> (Self, SlabAllocator) {
+        let tables = Tables { slabs: Vec::new(), buckets: Vec::new() };
+        let index = Self { slab_pages, tables, newest: NONE, oldest: NONE, pages: 0 };
+        (index, SlabAllocator { slab_pages, capacity: 0 })
     }
 
     /// How many pages it has.
@@ -100,25 +100,25 @@ impl<T: Copy> Index<T> {
     }
 
     /// Adds a slab of empty frames.
-    pub fn gain(&mut self, Parts { number, slab, buckets, larger_shelves }: Parts<T>) -> Unused<T> {
-        let smaller_shelves = larger_shelves.map(|mut larger| {
-            larger.slabs.append(&mut self.shelves.slabs);
-            larger.buckets.append(&mut self.shelves.buckets);
-            std::mem::replace(&mut self.shelves, larger)
+    pub fn gain(&mut self, Parts { number, slab, buckets, larger_tables }: Parts<T>) -> Unused<T> {
+        let smaller_tables = larger_tables.map(|mut larger| {
+            larger.slabs.append(&mut self.tables.slabs);
+            larger.buckets.append(&mut self.tables.buckets);
+            std::mem::replace(&mut self.tables, larger)
         });
-        let (slabs, first_new) = (&mut self.shelves.slabs, self.shelves.buckets.len());
+        let (slabs, first_new) = (&mut self.tables.slabs, self.tables.buckets.len());
         slabs.resize_with(slabs.len().max(number as usize + 1), || None);
         slabs[number as usize] = Some(slab);
-        self.shelves.buckets.push(buckets);
+        self.tables.buckets.push(buckets);
         if let Some(bit) = first_new.checked_ilog2() {
             for bucket in 0..self.slab_pages as usize {
-                let chain = &mut self.shelves.buckets[first_new - (1 << bit)][bucket];
+                let chain = &mut self.tables.buckets[first_new - (1 << bit)][bucket];
                 let chain = std::mem::replace(chain, NONE);
                 self.rehash(chain);
             }
         }
         self.frames_of(number).for_each(|frame| self.link(frame, self.oldest, NONE));
-        Unused { _slab: None, _buckets: None, _shelves: smaller_shelves }
+        Unused { _slab: None, _buckets: None, _tables: smaller_tables }
     }
 
     /// Takes a slab away, and the pages that are in it.
@@ -133,9 +133,9 @@ impl<T: Copy> Index<T> {
             self.unlink(frame);
         }
         let (slab, buckets) =
-            (self.shelves.slabs[number as usize].take(), self.shelves.buckets.pop());
+            (self.tables.slabs[number as usize].take(), self.tables.buckets.pop());
         buckets.iter().flatten().for_each(|&chain| self.rehash(chain));
-        Unused { _slab: slab, _buckets: buckets, _shelves: None }
+        Unused { _slab: slab, _buckets: buckets, _tables: None }
     }
 
     /// Looks `page` up, and does not count that as a use.
@@ -192,7 +192,7 @@ impl<T: Copy> Index<T> {
 
     fn slab(&mut self, frame: u32) -> &mut Slab<T> {
         let number = (frame >> self.slab_pages.trailing_zeros()) as usize;
-        self.shelves.slabs[number].as_mut().expect("a frame in use has a slab")
+        self.tables.slabs[number].as_mut().expect("a frame in use has a slab")
     }
 
     fn frame(&mut self, frame: u32) -> &mut Frame {
@@ -202,11 +202,11 @@ impl<T: Copy> Index<T> {
 
     fn bucket(&mut self, page: u32) -> Option<&mut u32> {
         let hash = (u64::from(page).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize;
-        let (segments, shift) = (self.shelves.buckets.len(), self.slab_pages.trailing_zeros());
+        let (segments, shift) = (self.tables.buckets.len(), self.slab_pages.trailing_zeros());
         let whole = segments.next_power_of_two();
         let segment = hash >> shift & (whole - 1);
         let segment = if segment < segments { segment } else { segment - whole / 2 };
-        Some(&mut self.shelves.buckets.get_mut(segment)?[hash & ((1 << shift) - 1)])
+        Some(&mut self.tables.buckets.get_mut(segment)?[hash & ((1 << shift) - 1)])
     }
 
     /// Puts each frame of a chain into its bucket.
@@ -262,14 +262,14 @@ mod tests {
 
     #[test]
     fn it_is_an_exact_lru_that_loses_only_the_pages_of_a_slab_that_goes() {
-        let ((mut index, mut supplier), mut rng) = (Index::new(4), Rng::with_seed(3));
+        let ((mut index, mut slab_allocator), mut rng) = (Index::new(4), Rng::with_seed(3));
         // The most recent last, each with its slab.
         let (mut model, mut slabs) = (Vec::<(u32, u32)>::new(), BTreeSet::new());
         for _ in 0..50_000 {
             let (page, slab, dice) = (rng.u32(..80), rng.u32(..12), rng.u8(..40));
             let known = model.iter().position(|it| it.0 == page);
             if dice == 0 && slabs.insert(slab) {
-                index.gain(supplier.parts(slab, slab));
+                index.gain(slab_allocator.parts(slab, slab));
             } else if dice == 1 && slabs.remove(&slab) {
                 index.lose(slab);
                 model.retain(|it| it.1 != slab);

@@ -4,12 +4,12 @@
 //! index lives and dies with the worker, so a restart begins empty.
 
 mod changes;
+mod controller;
 mod engine;
 mod frames;
 mod index;
-mod meters;
 mod origin;
-mod steward;
+mod stats;
 
 use std::io;
 use std::rc::Rc;
@@ -18,34 +18,34 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use swapmeet_allocator::Tenant;
-use swapmeet_host::Bell;
+use swapmeet_host::EventFd;
 use swapmeet_protocol::limits::{CACHE_SLAB_BYTES, PAGE_BYTES};
 use swapmeet_protocol::{Kind, Layout, Name, Record, Serial, VolumeId};
 use tokio::task::{JoinSet, spawn_blocking};
 
-pub use self::index::{Entry, Index, Parts, Supplier};
-pub use self::origin::{Desk, Job, Origin, OriginError, Work};
-pub use self::steward::{Appetite, CacheSteward};
+pub use self::controller::{CacheController, CacheOptions};
+pub use self::index::{Entry, Index, Parts, SlabAllocator};
+pub use self::origin::{Job, Origin, OriginError, OriginHandle, Work};
 use crate::control::{Connections, Driver, Shared};
+use crate::controller::RestartState;
 use crate::geometry::to_bytes;
-use crate::lines::QueueSpec;
 use crate::map::DonorIndex;
 use crate::queue::Helpers;
-use crate::steward::Notes;
-use crate::{Access, CacheStatus, Queue, Serving, State, Status, VolumeError};
+use crate::queue_core::QueueSpec;
+use crate::{Access, CacheStatus, Queue, ServeOptions, State, Status, VolumeError};
 
 /// A cache that is being served. It needs a `LocalSet`.
 pub struct Cache {
-    shared: Rc<Shared<CacheSteward>>,
+    shared: Rc<Shared<CacheController>>,
     record: Record,
     origin: Option<Arc<Origin>>,
-    serving: Serving,
+    options: ServeOptions,
     tasks: JoinSet<()>,
 }
 
 impl Cache {
     /// The RAM that its buffers take, beside those of its queue.
-    pub const BUFFER_BYTES: u64 = frames::SLIPS as u64 * PAGE_BYTES as u64;
+    pub const BUFFER_BYTES: u64 = frames::FRAME_IOS as u64 * PAGE_BYTES as u64;
 
     /// The size of each of its queue's buffers. A request may start within a page, and then covers
     /// one page more than its length.
@@ -53,7 +53,7 @@ impl Cache {
 
     /// The record of a cache, which lists no donors. Its size is its origin's.
     pub fn record(volume: VolumeId, name: Name, size_bytes: u64) -> Record {
-        let (witnesses, donors, slabs, vacant) = Default::default();
+        let (acting_set, donors, slabs, vacant) = Default::default();
         Record {
             volume,
             name,
@@ -66,7 +66,7 @@ impl Cache {
             generation: Serial::first(1),
             host: Some(swapmeet_host::identity()),
             zone: swapmeet_host::name(),
-            witnesses,
+            acting_set,
             donors,
             slabs,
             vacant,
@@ -78,16 +78,17 @@ impl Cache {
         access: Access,
         record: Record,
         origin: Option<Origin>,
-        appetite: Appetite,
-        serving: Serving,
+        cache_options: CacheOptions,
+        options: ServeOptions,
     ) -> Result<(Self, Vec<Queue>), VolumeError> {
-        let (origin, bell, helpers) =
-            (origin.map(Arc::new), Bell::new()?, Helpers::start(Tenant::SEATS)?);
-        let desk = match &origin {
-            Some(origin) => origin.serve(Queue::DEPTH, &bell)?,
-            None => {
-                Desk { jobs: crossbeam_channel::bounded(0).0, outcomes: crossbeam_channel::never() }
-            }
+        let (origin, event_fd, helpers) =
+            (origin.map(Arc::new), EventFd::new()?, Helpers::start(Tenant::SEATS)?);
+        let origin_handle = match &origin {
+            Some(origin) => origin.serve(Queue::DEPTH, &event_fd)?,
+            None => OriginHandle {
+                jobs: crossbeam_channel::bounded(0).0,
+                outcomes: crossbeam_channel::never(),
+            },
         };
         let spec = QueueSpec {
             number: 0,
@@ -95,20 +96,26 @@ impl Cache {
             buffer_bytes: Self::TAG_BUFFER_BYTES,
             timeout: None,
         };
-        let (steward, lines) =
-            CacheSteward::new(record.clone(), appetite, desk, spec, Instant::now())?;
-        let queues = vec![Queue::new(lines, bell, helpers.clone())?];
-        if let Some(path) = &serving.state_file {
+        let (controller, core) = CacheController::new(
+            record.clone(),
+            cache_options,
+            origin_handle,
+            spec,
+            Instant::now(),
+        )?;
+        let queues = vec![Queue::new(core, event_fd, helpers.clone())?];
+        if let Some(path) = &options.state_file {
             if origin.is_none() {
-                Notes::end_cache(path);
+                RestartState::end_cache(path);
             }
-            Notes::leave(path, record.clone())
+            RestartState::leave(path, record.clone())
                 .map_err(|it| VolumeError::NoStateFile(path.clone(), it))?;
         }
-        let shared = Shared::new(access, steward, &record, helpers.steward, &queues, &serving);
+        let shared =
+            Shared::new(access, controller, &record, helpers.controller, &queues, &options);
         let mut tasks = JoinSet::new();
         tasks.spawn_local(Driver::new(shared.clone(), Connections::new())?.run());
-        Ok((Self { shared, record, origin, serving, tasks }, queues))
+        Ok((Self { shared, record, origin, options, tasks }, queues))
     }
 
     /// Its id.
@@ -123,10 +130,10 @@ impl Cache {
 
     /// How it is doing. It can lose nothing, so it is always healthy.
     pub fn status(&self) -> Status {
-        let steward = self.shared.steward.borrow();
-        let (meters, tenant) = (&steward.meters, &steward.tenant);
+        let controller = self.shared.controller.borrow();
+        let (stats, tenant) = (&controller.stats, &controller.tenant);
         let donors = Vec::from_iter(tenant.donors().map(|(seat, donor, slabs)| {
-            let is_reachable = meters.links[seat].load(Relaxed);
+            let is_reachable = stats.links[seat].load(Relaxed);
             self.shared.describe(
                 DonorIndex(seat),
                 donor,
@@ -142,31 +149,31 @@ impl Cache {
             max_bytes: self.record.size_bytes,
             copies: 1,
             held_bytes: donors.iter().map(|donor| donor.held_bytes).sum(),
-            written_bytes: to_bytes(meters.cached_pages.load(Relaxed)),
+            written_bytes: to_bytes(stats.cached_pages.load(Relaxed)),
             repair_bytes: 0,
             lost_bytes: 0,
-            checksum_errors: meters.checksum_errors.load(Relaxed),
+            checksum_errors: stats.checksum_errors.load(Relaxed),
             reads,
             writes,
             donors,
             cache: Some(CacheStatus {
-                hits: meters.hits.load(Relaxed),
-                misses: meters.misses.load(Relaxed),
+                hits: stats.hits.load(Relaxed),
+                misses: stats.misses.load(Relaxed),
                 bid: tenant.bid().seconds(),
-                miss_cost_seconds: steward.miss_cost.as_secs_f64(),
+                miss_cost_seconds: controller.miss_cost.as_secs_f64(),
             }),
         }
     }
 
     /// Whether it has all the slabs that it wants for now.
-    pub fn is_sated(&self) -> bool {
-        let steward = self.shared.steward.borrow();
-        steward.tenant.donors().any(|it| it.2 > 0) && steward.tenant.bid().seconds() == 0.0
+    pub fn has_enough_slabs(&self) -> bool {
+        let controller = self.shared.controller.borrow();
+        controller.tenant.donors().any(|it| it.2 > 0) && controller.tenant.bid().seconds() == 0.0
     }
 
     /// Fails all I/O from now on.
     pub fn abandon(&self) {
-        self.shared.steward.borrow().meters.is_abandoned.store(true, Relaxed);
+        self.shared.controller.borrow().stats.is_abandoned.store(true, Relaxed);
     }
 
     /// Ends a cache whose queue has ended: flushes its origin, and gives its slabs back.
@@ -178,7 +185,7 @@ impl Cache {
                 log::warn!("the origin could not be flushed: {error}");
             }
         }
-        self.serving.state_file.iter().for_each(|path| Notes::end_cache(path));
-        self.serving.remove_state();
+        self.options.state_file.iter().for_each(|path| RestartState::end_cache(path));
+        self.options.remove_state();
     }
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
-use swapmeet_host::Bell;
+use swapmeet_host::EventFd;
 use swapmeet_host::harden;
 use swapmeet_protocol::VolumeId;
 use swapmeet_protocol::limits::{PAGE_BYTES, VOLUME_BYTES};
@@ -80,7 +80,7 @@ pub enum Work {
 }
 
 /// The queue's end of the way to the origin.
-pub struct Desk {
+pub struct OriginHandle {
     /// It must have room for every tag.
     pub jobs: Sender<Job>,
     /// A job's loan has been returned by the time that its outcome comes.
@@ -120,8 +120,8 @@ impl Origin {
             return Err(OriginError::Unfit(path.into()));
         }
         let node = file.metadata().map_err(failed)?;
-        let marks = [node.dev(), node.ino(), node.rdev(), size_bytes].map(u64::to_le_bytes);
-        let fingerprint = XxHash64::oneshot(0, marks.as_flattened()).to_le_bytes();
+        let page_locks = [node.dev(), node.ino(), node.rdev(), size_bytes].map(u64::to_le_bytes);
+        let fingerprint = XxHash64::oneshot(0, page_locks.as_flattened()).to_le_bytes();
         Ok(Self { file, direct, size_bytes, block_bytes, fingerprint })
     }
 
@@ -138,7 +138,7 @@ impl Origin {
     }
 
     /// Starts its threads, which ring `queue` for each outcome and end with the desk.
-    pub(super) fn serve(self: &Arc<Self>, tags: Tag, queue: &Bell) -> io::Result<Desk> {
+    pub(super) fn serve(self: &Arc<Self>, tags: Tag, queue: &EventFd) -> io::Result<OriginHandle> {
         let ((jobs, inbox), (outbox, outcomes)) = (
             crossbeam_channel::bounded::<Job>(tags.into()),
             crossbeam_channel::bounded(tags.into()),
@@ -154,11 +154,11 @@ impl Origin {
                         Errno::from_io_error(&error).unwrap_or(Errno::IO)
                     });
                     let _ = outbox.send((tag, done.map(|()| start.elapsed())));
-                    queue.ring();
+                    queue.notify();
                 }
             })?;
         }
-        Ok(Desk { jobs, outcomes })
+        Ok(OriginHandle { jobs, outcomes })
     }
 
     pub(super) fn carry_out(&self, offset: u64, work: Work) -> io::Result<()> {

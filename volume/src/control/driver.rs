@@ -1,4 +1,4 @@
-//! Carries out a steward's tasks on the control thread.
+//! Carries out a controller's tasks on the control thread.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -17,10 +17,10 @@ use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio::time::{sleep, sleep_until};
 
-use super::keeper::{Installed, Keeper};
+use super::reconnector::{Installed, Reconnector};
 use super::shared::Shared;
+use crate::controller::{Controller, Task};
 use crate::map::DonorIndex;
-use crate::steward::{Stewardship, Task};
 use crate::{Access, Pool};
 
 /// How many of the pool's addresses to remember, for when all others have died.
@@ -37,7 +37,7 @@ pub(crate) type Connections = BTreeMap<(DonorIndex, u16), Installed>;
 pub(crate) struct Driver<S> {
     shared: Rc<Shared<S>>,
     /// An eventfd reads like a pipe.
-    bell: pipe::Receiver,
+    event_fd: pipe::Receiver,
     /// The connections that were made before the volume was served.
     first_connections: Connections,
     sessions: BTreeMap<DonorIndex, Box<Session>>,
@@ -56,19 +56,19 @@ enum Outcome {
     Reserved(Option<Box<Pool>>),
 }
 
-impl<S: Stewardship + 'static> Driver<S> {
+impl<S: Controller + 'static> Driver<S> {
     pub(crate) fn new(shared: Rc<Shared<S>>, first_connections: Connections) -> io::Result<Self> {
-        let bell =
-            pipe::Receiver::from_owned_fd_unchecked(shared.bell.as_fd().try_clone_to_owned()?)?;
+        let event_fd =
+            pipe::Receiver::from_owned_fd_unchecked(shared.event_fd.as_fd().try_clone_to_owned()?)?;
         let (sessions, stops, seeds, work) = Default::default();
-        Ok(Self { shared, bell, first_connections, sessions, stops, seeds, work })
+        Ok(Self { shared, event_fd, first_connections, sessions, stops, seeds, work })
     }
 
     pub(crate) async fn run(mut self) {
         loop {
-            let (tasks, pause) = self.shared.steward.borrow_mut().poll(Instant::now());
+            let (tasks, pause) = self.shared.controller.borrow_mut().poll(Instant::now());
             tasks.into_iter().for_each(|task| self.start(task));
-            self.sessions.retain(|&donor, _| self.shared.steward.borrow().is_seated(donor));
+            self.sessions.retain(|&donor, _| self.shared.controller.borrow().is_seated(donor));
             self.await_news(pause).await;
         }
     }
@@ -78,7 +78,7 @@ impl<S: Stewardship + 'static> Driver<S> {
         loop {
             let outcome = tokio::select! {
                 Some(outcome) = self.work.next() => outcome,
-                _ = self.bell.read(&mut rings) => return,
+                _ = self.event_fd.read(&mut rings) => return,
                 () = sleep_until(deadline.into()) => return,
             };
             let is_renewal = matches!(&outcome, Outcome::Answered(.., it) if matches!(**it, Ok(Reply::Donor(_))));
@@ -116,17 +116,18 @@ impl<S: Stewardship + 'static> Driver<S> {
             Task::Connect(donor, identity) => {
                 let (stop, stopped) = watch::channel(());
                 self.stops.insert(donor, stop);
-                let keepers = (0..).take(self.shared.ports.len()).map(|queue| {
-                    let keeper = Keeper {
+                let reconnectors = (0..).take(self.shared.ports.len()).map(|queue| {
+                    let reconnector = Reconnector {
                         shared: self.shared.clone(),
                         donor,
                         identity: identity.clone(),
                         queue,
                     };
-                    keeper.run(self.first_connections.remove(&(donor, queue)), stopped.clone())
+                    reconnector.run(self.first_connections.remove(&(donor, queue)), stopped.clone())
                 });
-                let keepers = join_all(keepers.collect::<Vec<_>>());
-                self.work.push(keepers.map(move |_| Outcome::Disconnected(donor)).boxed_local());
+                let reconnectors = join_all(reconnectors.collect::<Vec<_>>());
+                self.work
+                    .push(reconnectors.map(move |_| Outcome::Disconnected(donor)).boxed_local());
             }
             Task::Disconnect(donor) => drop(self.stops.remove(&donor)),
             Task::Wake => self.shared.wake_queues(),
@@ -135,33 +136,33 @@ impl<S: Stewardship + 'static> Driver<S> {
 
     fn report(&mut self, outcome: Outcome) {
         let (shared, now) = (self.shared.clone(), Instant::now());
-        let mut steward = shared.steward.borrow_mut();
+        let mut controller = shared.controller.borrow_mut();
         match outcome {
             Outcome::Surveyed(donors) => {
                 donors.iter().take(SEEDS).for_each(|donor| self.hear_of(&donor.identity));
-                steward.surveyed(donors, now);
+                controller.surveyed(donors, now);
             }
             Outcome::Answered(donor, session, answer) => {
                 self.sessions.extend(session.map(|it| (donor, it)));
                 if let Ok(Reply::Donor(info)) = &*answer {
                     info.leads.iter().for_each(|lead| self.hear_of(&lead.donor));
                 }
-                steward.answered(donor, *answer, now);
+                controller.answered(donor, *answer, now);
             }
             Outcome::Reserved(pool) => {
-                steward.name_reserved(pool.is_some(), now);
+                controller.name_reserved(pool.is_some(), now);
                 spawn_local(sleep(RESERVATION).map(|()| drop(pool)));
             }
             // Keepers also end with their queues, and must not be started again then.
             Outcome::Disconnected(donor) if self.stops.contains_key(&donor) => {}
-            Outcome::Disconnected(donor) => steward.disconnected(donor),
+            Outcome::Disconnected(donor) => controller.disconnected(donor),
         }
     }
 
     /// By every member that this volume has heard of, since those in `--join` may have died.
     fn widest_access(&self) -> Access {
         let mut access = self.shared.access.clone();
-        let own = self.shared.steward.borrow().addresses();
+        let own = self.shared.controller.borrow().addresses();
         access.join.extend(own.iter().chain(&self.seeds).map(|&it| it.into()));
         access
     }

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::Volume;
 use crate::VolumeError;
-use crate::steward::{Ending, Obstacle};
+use crate::controller::{DetachPhase, RecordBlocker};
 
 /// Long enough to learn that a silent donor has been forgotten.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -17,7 +17,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(5);
 impl Volume {
     /// Whether this worker or an earlier one has called [`Self::end`]. If so, only that is left.
     pub fn is_ending(&self) -> bool {
-        self.shared.steward.borrow().ending() != Ending::NotBegun
+        self.shared.controller.borrow().ending() != DetachPhase::NotBegun
     }
 
     /// Ends a volume whose queues have ended: gives swap's slabs back, or leaves a named volume for
@@ -28,8 +28,8 @@ impl Volume {
             self.shared.wake_queues();
             let _ = stopped.await;
         }
-        self.shared.steward.borrow_mut().begin_ending();
-        self.shared.bell.ring();
+        self.shared.controller.borrow_mut().begin_ending();
+        self.shared.event_fd.notify();
         if self.kind() == Kind::Named {
             self.hand_back().await?;
         }
@@ -37,25 +37,27 @@ impl Volume {
         if self.kind() == Kind::Swap {
             self.release().await;
         }
-        self.serving.remove_state();
+        self.options.remove_state();
         Ok(())
     }
 
-    /// Waits while the steward does it.
+    /// Waits while the controller does it.
     async fn hand_back(&self) -> Result<(), VolumeError> {
         let mut deadline = Instant::now() + PATIENCE;
-        while !self.shared.steward.borrow().has_ended(Instant::now()) {
-            let awaited = self.shared.steward.borrow().awaited(Instant::now());
+        while !self.shared.controller.borrow().has_ended(Instant::now()) {
+            let awaited = self.shared.controller.borrow().awaited(Instant::now());
             if awaited.is_empty() {
                 deadline = Instant::now() + PATIENCE;
             } else if Instant::now() >= deadline {
                 let awaited = Vec::from_iter(awaited.iter().map(Identity::to_string)).join(", ");
-                let name = self.shared.steward.borrow().record().name.clone();
+                let name = self.shared.controller.borrow().record().name.clone();
                 return Err(VolumeError::NeedsDonors(name, awaited));
             }
             sleep(POLL_INTERVAL).await;
         }
-        if self.shared.steward.borrow().obstacle(Instant::now()) == Some(Obstacle::Orphaned) {
+        if self.shared.controller.borrow().record_blocker(Instant::now())
+            == Some(RecordBlocker::Orphaned)
+        {
             match self.map.slabs().all(|slab| slab.copies().current.is_empty()) {
                 true => log::warn!(
                     "no donor has any of the volume. Use `swapmeet create` to make it again"
@@ -82,7 +84,11 @@ impl Volume {
             }
         };
         let donors = Vec::from_iter(
-            self.shared.steward.borrow().donors().map(|(_, it, is_listed)| (it.clone(), is_listed)),
+            self.shared
+                .controller
+                .borrow()
+                .donors()
+                .map(|(_, it, is_listed)| (it.clone(), is_listed)),
         );
         join_all(donors.into_iter().map(release)).await;
     }

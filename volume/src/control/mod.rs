@@ -3,9 +3,9 @@
 mod driver;
 mod ending;
 mod fallback;
-mod keeper;
+mod options;
+mod reconnector;
 mod repair;
-mod serving;
 mod shared;
 
 use std::io;
@@ -17,45 +17,45 @@ use std::time::Instant;
 
 use futures_util::future::join_all;
 use swapmeet_allocator::Areas;
-use swapmeet_host::Bell;
+use swapmeet_host::EventFd;
 use swapmeet_host::harden;
 use swapmeet_protocol::{Kind, Price, Record, Session, VolumeId};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 pub(crate) use self::driver::{Connections, Driver};
-use self::keeper::Keeper;
-pub use self::serving::Serving;
+pub use self::options::ServeOptions;
+use self::reconnector::Reconnector;
 pub(crate) use self::shared::Shared;
+use crate::controller::{DetachPhase, MirrorController, RestartState};
 use crate::geometry::to_bytes;
 use crate::health::Health;
 use crate::map::{DonorIndex, Map};
-use crate::steward::{Ending, Notes, Steward};
-use crate::{Access, Grants, Locked, Pool, Queue, Status, Terms, VolumeError, status};
+use crate::{Access, ClaimOptions, Grants, Locked, Pool, Queue, Status, VolumeError, status};
 
 /// Slabs on donors, and the tasks that keep them whole. It needs a `LocalSet`.
 pub struct Volume {
-    shared: Rc<Shared<Steward>>,
+    shared: Rc<Shared<MirrorController>>,
     map: Arc<Map>,
-    serving: Serving,
+    options: ServeOptions,
     tasks: JoinSet<()>,
     /// Dropping the first stops the repair thread, which then drops the sender of the second.
     repair: Option<(oneshot::Sender<()>, oneshot::Receiver<()>)>,
 }
 
 /// Which parts of a swap volume have slabs.
-pub struct Extent(Rc<Shared<Steward>>);
+pub struct SwapSlabs(Rc<Shared<MirrorController>>);
 
-impl Extent {
+impl SwapSlabs {
     /// Bids for the slabs in `bytes`. Returns whether donors hold them all, so they may be written.
     pub fn occupy(&self, bytes: Range<u64>, bid: Price) -> bool {
-        self.0.bell.ring();
-        self.0.steward.borrow_mut().occupy(bytes, bid)
+        self.0.event_fd.notify();
+        self.0.controller.borrow_mut().occupy(bytes, bid)
     }
 
     /// Gives them up, and whatever they hold.
     pub fn vacate(&self, bytes: Range<u64>) {
-        self.0.steward.borrow_mut().vacate(bytes);
+        self.0.controller.borrow_mut().vacate(bytes);
     }
 }
 
@@ -63,13 +63,14 @@ impl Volume {
     /// Starts a swap volume, with every queue connected. If one cannot be, no donor keeps any of it.
     pub async fn start(
         mut grants: Grants,
-        serving: Serving,
+        options: ServeOptions,
     ) -> Result<(Self, Vec<Queue>), VolumeError> {
-        let map = serving.new_map(&grants.record)?;
+        let map = options.new_map(&grants.record)?;
         let started = async {
-            let (mut queues, bell) = serving.new_queues(&map)?;
-            let steward = serving.new_steward(map, &grants.record);
-            let mut volume = Self::new(grants.access.clone(), steward, &serving, &queues, bell);
+            let (mut queues, event_fd) = options.new_queues(&map)?;
+            let controller = options.new_controller(map, &grants.record);
+            let mut volume =
+                Self::new(grants.access.clone(), controller, &options, &queues, event_fd);
             let sessions = grants.sessions.iter_mut().map(Some).collect();
             let (connections, failure) = volume.connect(sessions, &mut queues).await;
             failure.map_or(Ok(()), Err)?;
@@ -77,31 +78,31 @@ impl Volume {
             volume.drive(connections, &mut queues)?;
             Ok((volume, queues))
         };
-        started.await.inspect_err(|_| serving.remove_state())
+        started.await.inspect_err(|_| options.remove_state())
     }
 
     /// Becomes the writer of a named volume. If this fails, a detached one stays so.
     pub async fn attach(
         mut locked: Locked,
-        terms: Terms,
-        serving: Serving,
+        claim: ClaimOptions,
+        options: ServeOptions,
     ) -> Result<(Self, Vec<Queue>), VolumeError> {
-        let map = serving.new_map(locked.record())?;
+        let map = options.new_map(locked.record())?;
         let claimed = async {
-            let queues = serving.new_queues(&map)?;
-            locked.claim(swapmeet_host::identity(), terms, &map).await.map(|()| queues)
+            let queues = options.new_queues(&map)?;
+            locked.claim(swapmeet_host::identity(), claim, &map).await.map(|()| queues)
         };
-        let (mut queues, bell) = claimed.await.inspect_err(|_| serving.remove_state())?;
-        let steward = serving.new_steward(map.clone(), locked.record());
-        steward.take_notes();
-        let mut volume = Self::new(locked.access(), steward, &serving, &queues, bell);
+        let (mut queues, event_fd) = claimed.await.inspect_err(|_| options.remove_state())?;
+        let controller = options.new_controller(map.clone(), locked.record());
+        controller.save_restart_state();
+        let mut volume = Self::new(locked.access(), controller, &options, &queues, event_fd);
         let (connections, failure) = volume.connect(locked.sessions(), &mut queues).await;
         let mut slabs = map.slabs().map(|slab| slab.copies());
         match failure {
             Some(error) if slabs.any(|it| map.is_stranded(&it)) => {
                 drop(connections);
                 queues.drain(..queues.len() - 1);
-                volume.shared.steward.borrow_mut().begin_ending();
+                volume.shared.controller.borrow_mut().begin_ending();
                 volume.drive(Connections::new(), &mut queues)?;
                 // If this fails too, the state file stays, and the next `attach` here finishes it.
                 let _ = volume.end().await;
@@ -117,22 +118,22 @@ impl Volume {
     /// Takes over from a worker that has died in this boot, if one has. It waits for no donor.
     pub async fn recover(
         access: Access,
-        mut serving: Serving,
+        mut options: ServeOptions,
     ) -> Result<Option<(Self, Vec<Queue>)>, VolumeError> {
-        let left = serving.state_file.as_deref().map(Notes::of_this_boot).transpose()?;
+        let left = options.state_file.as_deref().map(RestartState::of_this_boot).transpose()?;
         let Some((file, mut notes)) = left.flatten() else { return Ok(None) };
         if notes.record.kind == Kind::Cache {
             return Err(VolumeError::Uncleared(notes.record.name));
         }
-        serving.queues = notes.queues;
+        options.queues = notes.queues;
         // A volume that had no front end was attached only to be moved.
-        if notes.queues == 0 && notes.ending == Ending::NotBegun {
-            notes.ending = Ending::Begun;
+        if notes.queues == 0 && notes.ending == DetachPhase::NotBegun {
+            notes.ending = DetachPhase::Begun;
         }
-        let map = Arc::new(Map::new(file, notes.record.kind, serving.queues + 1));
-        let (mut queues, bell) = serving.new_queues(&map)?;
-        let steward = Steward::succeed(map, notes, Instant::now());
-        let mut volume = Self::new(access, steward, &serving, &queues, bell);
+        let map = Arc::new(Map::new(file, notes.record.kind, options.queues + 1));
+        let (mut queues, event_fd) = options.new_queues(&map)?;
+        let controller = MirrorController::succeed(map, notes, Instant::now());
+        let mut volume = Self::new(access, controller, &options, &queues, event_fd);
         volume.drive(Connections::new(), &mut queues)?;
         Ok(Some((volume, queues)))
     }
@@ -144,14 +145,14 @@ impl Volume {
 
     /// What it is for.
     pub fn kind(&self) -> Kind {
-        self.shared.steward.borrow().record().kind
+        self.shared.controller.borrow().record().kind
     }
 
     /// The RAM that the kernel must keep free, of which half can be had when memory runs out.
     pub fn reserve_bytes(&self) -> u64 {
         // A new worker needs its buffers, and later what was sent to silent donors takes as much.
         let silent_donors = u64::from(self.map.geometry.copies() - 1).max(1);
-        (22 << 20) + 2 * silent_donors * self.serving.buffer_bytes()
+        (22 << 20) + 2 * silent_donors * self.options.buffer_bytes()
     }
 
     /// How it is doing.
@@ -161,35 +162,35 @@ impl Volume {
 
     /// Whether some of its I/O waits for donors, even if it has failed in other parts.
     pub fn is_waiting(&self) -> bool {
-        Health::of(&self.shared.steward.borrow(), Instant::now()).is_waiting
+        Health::of(&self.shared.controller.borrow(), Instant::now()).is_waiting
     }
 
     /// Whether it has moved and rebuilt all that it can for now.
     pub fn is_at_rest(&self) -> bool {
-        self.shared.steward.borrow().is_at_rest(Instant::now())
+        self.shared.controller.borrow().is_at_rest(Instant::now())
     }
 
     /// How it is cut into swap areas.
     pub fn areas(&self) -> Areas {
         let (base_bytes, geometry) =
-            (self.shared.steward.borrow().record().base_bytes, self.map.geometry);
+            (self.shared.controller.borrow().record().base_bytes, self.map.geometry);
         Areas::new(base_bytes, geometry.bytes(), geometry.slab_bytes())
     }
 
     /// The way to add and remove them.
-    pub fn extent(&self) -> Extent {
-        Extent(self.shared.clone())
+    pub fn swap_slabs(&self) -> SwapSlabs {
+        SwapSlabs(self.shared.clone())
     }
 
     /// How much of it has yet to be searched for pages whose copies may differ.
-    pub fn unswept_bytes(&self) -> u64 {
-        to_bytes(self.map.unswept_pages.load(Relaxed))
+    pub fn resync_bytes(&self) -> u64 {
+        to_bytes(self.map.resync_pages.load(Relaxed))
     }
 
     /// Whether `pool` shows that this host has lost it, or that its name is now another's.
     pub fn is_superseded_in(&self, pool: &Pool) -> bool {
-        let steward = self.shared.steward.borrow();
-        let Record { name, volume, generation, .. } = steward.record();
+        let controller = self.shared.controller.borrow();
+        let Record { name, volume, generation, .. } = controller.record();
         pool.has_superseded(name, *volume, *generation)
     }
 
@@ -216,14 +217,14 @@ impl Volume {
     /// Nothing runs yet.
     fn new(
         access: Access,
-        steward: Steward,
-        serving: &Serving,
+        controller: MirrorController,
+        options: &ServeOptions,
         queues: &[Queue],
-        bell: Bell,
+        event_fd: EventFd,
     ) -> Self {
-        let (map, record) = (steward.map.clone(), steward.record().clone());
-        let shared = Shared::new(access, steward, &record, bell, queues, serving);
-        Self { shared, map, serving: serving.clone(), tasks: JoinSet::new(), repair: None }
+        let (map, record) = (controller.map.clone(), controller.record().clone());
+        let shared = Shared::new(access, controller, &record, event_fd, queues, options);
+        Self { shared, map, options: options.clone(), tasks: JoinSet::new(), repair: None }
     }
 
     /// Connects every queue to each donor that has a session. Returns the first failure too.
@@ -237,10 +238,14 @@ impl Volume {
             let connect = async |(donor, place): (usize, &mut Option<&mut Session>)| {
                 let session = place.take()?;
                 let (donor, identity) = (DonorIndex(donor), session.donor.identity.clone());
-                let keeper = Keeper { shared: self.shared.clone(), donor, identity, queue: number };
-                let made = keeper.connect(session).await;
+                let reconnector =
+                    Reconnector { shared: self.shared.clone(), donor, identity, queue: number };
+                let made = reconnector.connect(session).await;
                 *place = made.is_ok().then_some(session);
-                Some((donor, made.map_err(|error| VolumeError::Dial(keeper.identity.name, error))))
+                Some((
+                    donor,
+                    made.map_err(|error| VolumeError::Dial(reconnector.identity.name, error)),
+                ))
             };
             for (donor, made) in
                 join_all(sessions.iter_mut().enumerate().map(connect)).await.into_iter().flatten()
@@ -255,19 +260,19 @@ impl Volume {
         (connections, failure)
     }
 
-    /// Starts the steward, and repair on the last of `queues`.
+    /// Starts the controller, and repair on the last of `queues`.
     fn drive(&mut self, connections: Connections, queues: &mut Vec<Queue>) -> io::Result<()> {
         let queue = queues.pop().expect("repair has a queue");
         if !self.is_ending() {
             let ((stop, stopping), (ended, stopped)) = (oneshot::channel(), oneshot::channel());
-            let (map, period) = (self.map.clone(), self.serving.scrub_period);
+            let (map, period) = (self.map.clone(), self.options.scrub_period);
             harden::spawn("repair", move || {
                 repair::run(queue, map, period, stopping);
                 drop::<oneshot::Sender<()>>(ended);
             })?;
             self.repair = Some((stop, stopped));
         }
-        self.shared.steward.borrow().take_notes();
+        self.shared.controller.borrow().save_restart_state();
         self.tasks.spawn_local(Driver::new(self.shared.clone(), connections)?.run());
         self.tasks.spawn_local(status::log_changes(self.shared.clone()));
         Ok(())

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use swapmeet_host::Bell;
+use swapmeet_host::EventFd;
 use swapmeet_protocol::{Identity, Record, Serial, VolumeId};
 use swapmeet_transport::Dialer;
 use tokio::sync::Mutex;
@@ -13,15 +13,15 @@ use tokio::sync::Mutex;
 use super::fallback::{Backoff, Numbers};
 use crate::map::DonorIndex;
 use crate::queue::{Counters, Mailbox};
-use crate::{Access, DonorStatus, Queue, Serving, Traffic};
+use crate::{Access, DonorStatus, Queue, ServeOptions, Traffic};
 
 pub(crate) struct Shared<S> {
     pub(super) access: Access,
-    pub(crate) steward: RefCell<S>,
+    pub(crate) controller: RefCell<S>,
     /// The volume, and this worker's generation.
     pub(super) writer: (VolumeId, Serial),
-    /// Has the steward polled at once.
-    pub(super) bell: Bell,
+    /// Has the controller polled at once.
+    pub(super) event_fd: EventFd,
     /// By queue.
     pub(super) ports: Vec<Port>,
     /// For each donor and queue, as of their last connection.
@@ -45,11 +45,11 @@ pub(super) struct Port {
 impl<S> Shared<S> {
     pub(crate) fn new(
         access: Access,
-        steward: S,
+        controller: S,
         record: &Record,
-        bell: Bell,
+        event_fd: EventFd,
         queues: &[Queue],
-        &Serving { transport, traffic_class, .. }: &Serving,
+        &ServeOptions { transport, traffic_class, .. }: &ServeOptions,
     ) -> Rc<Self> {
         let port = |queue: &Queue| Port {
             dialer: Dialer::new(record.volume, queue.memory(), transport, traffic_class),
@@ -60,9 +60,9 @@ impl<S> Shared<S> {
             ((record.volume, record.generation), queues.iter().map(port).collect());
         Rc::new(Self {
             access,
-            steward: steward.into(),
+            controller: controller.into(),
             writer,
-            bell,
+            event_fd,
             ports,
             why_not_rdma: RefCell::default(),
             backoffs: RefCell::default(),
@@ -73,7 +73,7 @@ impl<S> Shared<S> {
     }
 
     pub(super) fn wake_queues(&self) {
-        self.ports.iter().for_each(|port| port.mailbox.bell.ring());
+        self.ports.iter().for_each(|port| port.mailbox.event_fd.notify());
     }
 
     /// The reads, and the writes.

@@ -24,12 +24,12 @@ pub(super) struct Links {
 #[derive(Clone, Copy)]
 enum Link {
     Up { since: Instant, has_worked: bool },
-    Down { awaited_until: Option<Instant>, has_strays: bool },
+    Down { awaited_until: Option<Instant>, has_unfenced_writes: bool },
 }
 
 impl Links {
     pub(super) fn new(map: Arc<Map>) -> Self {
-        let down = Link::Down { awaited_until: None, has_strays: false };
+        let down = Link::Down { awaited_until: None, has_unfenced_writes: false };
         Self { links: vec![down; map.seats()].into(), map, source: DonorIndex(0) }
     }
 
@@ -38,7 +38,7 @@ impl Links {
     }
 
     pub(super) fn takes_writes(&self, donor: DonorIndex) -> bool {
-        self.is_up(donor) && !self.map.reach(donor).has_strays()
+        self.is_up(donor) && !self.map.reachability(donor).has_unfenced_writes()
     }
 
     pub(super) fn is_awaited(&self, donor: DonorIndex, now: Instant) -> bool {
@@ -54,9 +54,9 @@ impl Links {
                 }
             }
         }
-        if let Link::Down { has_strays, .. } = self.links[donor.0] {
+        if let Link::Down { has_unfenced_writes, .. } = self.links[donor.0] {
             self.links[donor.0] = Link::Up { since: now, has_worked: false };
-            self.map.reach(donor).came_up(has_strays);
+            self.map.reachability(donor).came_up(has_unfenced_writes);
         }
     }
 
@@ -72,15 +72,17 @@ impl Links {
         let was_sound = has_worked || now >= since + PATIENCE;
         let is_worth_waiting = was_sound && matches!(fault, Fault::Local(_));
         let awaited_until = is_worth_waiting.then(|| now + PATIENCE);
-        self.links[donor.0] = Link::Down { awaited_until, has_strays: false };
-        self.map.reach(donor).broke();
+        self.links[donor.0] = Link::Down { awaited_until, has_unfenced_writes: false };
+        self.map.reachability(donor).broke();
     }
 
     /// A write that may have gone to `donor` is being given up, though its copy there still counts.
-    pub(super) fn leave_strays(&mut self, donor: DonorIndex) {
-        if let Link::Down { has_strays: has_strays @ false, .. } = &mut self.links[donor.0] {
-            *has_strays = true;
-            self.map.reach(donor).add_strays();
+    pub(super) fn note_unfenced_writes(&mut self, donor: DonorIndex) {
+        if let Link::Down { has_unfenced_writes: has_unfenced_writes @ false, .. } =
+            &mut self.links[donor.0]
+        {
+            *has_unfenced_writes = true;
+            self.map.reachability(donor).add_unfenced_writes();
         }
     }
 }

@@ -1,13 +1,13 @@
 //! One queue's decisions: which copies to read and write, when to wait, and when to go on without.
 //!
 //! The engine does no I/O and reads no clock. It is told of requests, transfers and links, and
-//! [`Engine::advance`] turns that into [`Action`]s. It allocates only when it is made.
+//! [`MirrorEngine::advance`] turns that into [`Action`]s. It allocates only when it is made.
 
-mod flights;
 mod links;
 mod request;
 #[cfg(test)]
 mod tests;
+mod transfers;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -15,15 +15,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
-use swapmeet_protocol::Region;
+use swapmeet_protocol::RemoteAddr;
 use swapmeet_protocol::limits::MAX_COPIES_IN_A_MOVE;
 use swapmeet_transport::{self as transport, Direction, Fault, Tag, Transfer};
 
-use self::flights::{Context, Step, Wait};
 use self::links::Links;
 use self::request::Request;
-use crate::lines::{Decider, Order, QueueSpec};
+use self::transfers::{Context, Step, Wait};
 use crate::map::{CopySet, DonorIndex, Map};
+use crate::queue_core::{Engine, Order, QueueSpec};
 
 /// What a front end asks for.
 #[derive(Clone, Debug)]
@@ -64,7 +64,7 @@ pub enum Op {
     /// Copy the written pages to the copy that is being rebuilt. Only repair asks for this.
     Rebuild,
     /// Make the copies agree on the unsettled pages. Only repair asks for this.
-    Settle,
+    Resync,
     /// Read the pages from one copy, and mend it. Only repair asks for this.
     Scrub {
         /// Which.
@@ -73,8 +73,8 @@ pub enum Op {
 }
 
 impl Op {
-    fn is_upkeep(self) -> bool {
-        matches!(self, Self::Rebuild | Self::Settle | Self::Scrub { .. })
+    fn is_repair(self) -> bool {
+        matches!(self, Self::Rebuild | Self::Resync | Self::Scrub { .. })
     }
 }
 
@@ -110,7 +110,7 @@ pub(crate) enum Action {
         donor: DonorIndex,
         direction: Direction,
         local: Range<usize>,
-        remote: Region,
+        remote: RemoteAddr,
     },
     /// Acknowledge the command.
     Finish { tag: Tag, result: Result<(), IoError> },
@@ -121,7 +121,7 @@ pub(crate) trait Buffers {
     fn get(&mut self, tag: Tag) -> &mut [u8];
 }
 
-pub(crate) struct Engine {
+pub(crate) struct MirrorEngine {
     map: Arc<Map>,
     links: Links,
     /// By tag.
@@ -136,7 +136,7 @@ pub(crate) struct Engine {
     lagging: Option<u64>,
 }
 
-impl Engine {
+impl MirrorEngine {
     /// An engine with all its links down.
     pub(crate) fn new(map: Arc<Map>, spec: QueueSpec) -> Self {
         let tags = usize::from(spec.tags);
@@ -176,7 +176,7 @@ impl Engine {
             }
         });
         // Marks and copies change on other threads, which send no word of it.
-        soonest.map(|wait| Duration::from_millis(if wait == Wait::Marks { 1 } else { 50 }))
+        soonest.map(|wait| Duration::from_millis(if wait == Wait::Locks { 1 } else { 50 }))
     }
 
     pub(crate) fn next_action(&mut self) -> Option<Action> {
@@ -191,19 +191,19 @@ impl Engine {
             if self.lagging.is_some() || self.epoch == self.map.epoch() {
                 return;
             }
-            let is_flying = |request: &Option<Request>| {
-                request.as_ref().is_some_and(|it| !it.flights.is_idle())
+            let is_in_flight = |request: &Option<Request>| {
+                request.as_ref().is_some_and(|it| !it.transfers.is_idle())
             };
             self.epoch = self.map.epoch();
             self.lagging = Some(
-                self.requests.iter().rfold(0, |bits, it| bits << 1 | u64::from(is_flying(it))),
+                self.requests.iter().rfold(0, |bits, it| bits << 1 | u64::from(is_in_flight(it))),
             );
         }
     }
 
     fn end_transfer(&mut self, tag: Tag, donor: DonorIndex, is_done: bool) {
         let request = self.requests[usize::from(tag)].as_mut();
-        if request.is_some_and(|request| request.flights.end(donor, is_done)) {
+        if request.is_some_and(|request| request.transfers.end(donor, is_done)) {
             self.lagging = self.lagging.map(|tags| tags & !(1 << tag));
             // In front, because others may be waiting for the marks that it is about to release.
             self.idle.push_front(tag);
@@ -211,9 +211,9 @@ impl Engine {
     }
 }
 
-impl Decider for Engine {
+impl Engine for MirrorEngine {
     fn submit(&mut self, tag: Tag, command: Command) {
-        if !command.op.is_upkeep() && !self.map.is_in_use.load(Relaxed) {
+        if !command.op.is_repair() && !self.map.is_in_use.load(Relaxed) {
             self.map.is_in_use.store(true, Relaxed);
         }
         let old = self.requests[usize::from(tag)].replace(Request::new(tag, command));
@@ -259,7 +259,7 @@ impl Decider for Engine {
         retry
     }
 
-    fn take_news_for_steward(&mut self) -> bool {
+    fn take_news_for_controller(&mut self) -> bool {
         self.map.has_dropped.load(Relaxed) && self.map.has_dropped.swap(false, Acquire)
     }
 }

@@ -27,10 +27,10 @@ use std::time::{Duration, Instant};
 use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_transport::Tag;
 
-use super::flights::{Context, Flights, Step, Wait};
+use super::transfers::{Context, Step, Transfers, Wait};
 use super::{Command, IoError, Op};
 use crate::geometry::{index, to_bytes};
-use crate::map::{CopySet, RUN_PAGES, Turn};
+use crate::map::{CopySet, RUN_PAGES, WaitTicket};
 
 const NONE: CopySet = CopySet::NONE;
 
@@ -38,7 +38,7 @@ pub(super) struct Request {
     command: Command,
     piece: Range<u64>,
     stage: Stage,
-    pub(super) flights: Flights,
+    pub(super) transfers: Transfers,
     /// When its piece was begun.
     since: Option<Instant>,
 }
@@ -47,7 +47,7 @@ pub(super) struct Request {
 enum Stage {
     New,
     Reading,
-    Claiming(Option<Turn>),
+    Locking(Option<WaitTicket>),
     /// `holders` have the piece.
     Writing {
         holders: CopySet,
@@ -58,13 +58,13 @@ enum Stage {
         bad: CopySet,
     },
     /// The buffer and `holders` have the right page, and the `bad` copies need it.
-    Mending {
+    Correcting {
         page: u64,
         bad: CopySet,
         holders: CopySet,
     },
     /// The run of pages from `page` is unsettled. What the buffer and `holders` have is its content.
-    Settling {
+    Resyncing {
         page: u64,
         holders: CopySet,
     },
@@ -82,19 +82,19 @@ impl Request {
             command,
             piece: start..start,
             stage: Stage::New,
-            flights: Flights::new(tag, start),
+            transfers: Transfers::new(tag, start),
             since: None,
         }
     }
 
     /// Once one piece has taken `timeout`, it fails rather than wait.
     pub(super) fn advance(&mut self, timeout: Option<Duration>, cx: &mut Context<'_>) -> Step {
-        let is_upkeep = self.command.op.is_upkeep();
+        let is_repair = self.command.op.is_repair();
         let result = loop {
             match self.take_a_step(cx) {
                 Flow::Continue(stage) => self.stage = stage,
-                Flow::Break(Step::Wait(Wait::Donors)) if is_upkeep => break Err(IoError::TimedOut),
-                Flow::Break(Step::Wait(Wait::Donors | Wait::Marks | Wait::Record))
+                Flow::Break(Step::Wait(Wait::Donors)) if is_repair => break Err(IoError::TimedOut),
+                Flow::Break(Step::Wait(Wait::Donors | Wait::Locks | Wait::Record))
                     if timeout
                         .is_some_and(|it| cx.now >= *self.since.get_or_insert(cx.now) + it) =>
                 {
@@ -104,23 +104,27 @@ impl Request {
                 Flow::Break(wait) => return wait,
             }
         };
-        self.let_go(cx);
+        self.unlock(cx);
         Step::Finish(result)
     }
 
     fn take_a_step(&mut self, cx: &mut Context<'_>) -> Flow {
-        let arrived = self.flights.take_arrived();
+        let arrived = self.transfers.take_arrived();
         match self.stage {
             _ if cx.map.is_abandoned() => fail(IoError::Abandoned),
             Stage::New => self.begin(cx),
             Stage::Reading | Stage::Gathering => self.read(arrived, cx),
-            Stage::Claiming(turn) => self.claim(turn, cx),
+            Stage::Locking(turn) => self.lock(turn, cx),
             Stage::Writing { holders } => self.write(holders | arrived, cx),
             Stage::Checking { page, bad } => self.check(page, bad, arrived, cx),
-            Stage::Mending { page, bad, holders } => self.mend(page, bad, holders | arrived, cx),
-            Stage::Settling { page, holders } => self.settle(page, holders | arrived, cx),
+            Stage::Correcting { page, bad, holders } => {
+                self.correct(page, bad, holders | arrived, cx)
+            }
+            Stage::Resyncing { page, holders } => self.resync(page, holders | arrived, cx),
             Stage::Filling => match cx.map.checksums.written_span(self.piece.clone()) {
-                Some(written) if arrived.is_empty() => Flow::Break(self.flights.fill(written, cx)),
+                Some(written) if arrived.is_empty() => {
+                    Flow::Break(self.transfers.fill(written, cx))
+                }
                 _ => self.next_piece(cx),
             },
         }
@@ -133,7 +137,7 @@ impl Request {
             // An earlier worker's copies may have gone stale under another host since.
             _ if cx.map.awaits_first_record() => return Flow::Break(Step::Wait(Wait::Record)),
             _ if start > end || end > cx.map.geometry.pages() => false,
-            Op::Zero | Op::Rebuild | Op::Settle => true,
+            Op::Zero | Op::Rebuild | Op::Resync => true,
             Op::WriteSectors { .. } => false,
             Op::Patch { start: from, end: to } => {
                 end - start == 1 && from <= to && usize::from(to) <= PAGE_BYTES
@@ -146,30 +150,30 @@ impl Request {
     }
 
     fn next_piece(&mut self, cx: &mut Context<'_>) -> Flow {
-        self.let_go(cx);
+        self.unlock(cx);
         self.since = Some(cx.now);
         let start = self.piece.end;
         self.piece = start..self.command.pages.end.min((start + 1).next_multiple_of(RUN_PAGES));
         // These may be longer than the buffer that they pass through.
-        if matches!(self.command.op, Op::Rebuild | Op::Settle) || self.writes_zeros(cx) {
+        if matches!(self.command.op, Op::Rebuild | Op::Resync) || self.writes_zeros(cx) {
             self.piece.end = self.piece.end.min(start + (cx.buffer.len() / PAGE_BYTES) as u64);
-            self.flights.first_page = start;
+            self.transfers.first_page = start;
         }
         match self.command.op {
             _ if self.piece.is_empty() => Flow::Break(Step::Finish(Ok(()))),
             Op::Read | Op::Scrub { .. } => Flow::Continue(Stage::Reading),
-            _ => Flow::Continue(Stage::Claiming(None)),
+            _ => Flow::Continue(Stage::Locking(None)),
         }
     }
 
     /// Gives up the piece's marks, or its place in line for them.
-    fn let_go(&mut self, cx: &mut Context<'_>) {
+    fn unlock(&mut self, cx: &mut Context<'_>) {
         match mem::replace(&mut self.stage, Stage::New) {
-            Stage::New | Stage::Reading | Stage::Claiming(None) => {}
-            Stage::Claiming(Some(turn)) => cx.map.marks.leave(turn),
+            Stage::New | Stage::Reading | Stage::Locking(None) => {}
+            Stage::Locking(Some(turn)) => cx.map.page_locks.leave(turn),
             _ => {
-                self.flights.disown(self.piece.start, cx);
-                cx.map.marks.release(&self.piece);
+                self.transfers.note_abandoned_writes(self.piece.start, cx);
+                cx.map.page_locks.release(&self.piece);
             }
         }
     }
@@ -181,7 +185,9 @@ impl Request {
             Some(written)
                 if is_gathering && cx.slab_of(written.start).copies().current.is_empty() =>
             {
-                cx.map.checksums.lose(written.start, &mut cx.buffer[self.flights.local(&written)]);
+                cx.map
+                    .checksums
+                    .lose(written.start, &mut cx.buffer[self.transfers.local(&written)]);
                 cx.map.file.set_has_lost_pages(true);
                 Flow::Continue(Stage::Filling)
             }
@@ -190,19 +196,19 @@ impl Request {
             _ => match (self.verify(self.piece.clone(), cx), is_gathering) {
                 (true, false) => self.next_piece(cx),
                 (true, true) => Flow::Continue(Stage::Filling),
-                (false, false) => Flow::Continue(Stage::Claiming(None)),
+                (false, false) => Flow::Continue(Stage::Locking(None)),
                 (false, true) => checking(self.piece.start),
             },
         }
     }
 
-    fn claim(&mut self, turn: Option<Turn>, cx: &Context<'_>) -> Flow {
-        if let Err(turn) = cx.map.marks.take(&self.piece, turn) {
-            self.stage = Stage::Claiming(Some(turn));
-            return Flow::Break(Step::Wait(Wait::Marks));
+    fn lock(&mut self, turn: Option<WaitTicket>, cx: &Context<'_>) -> Flow {
+        if let Err(turn) = cx.map.page_locks.take(&self.piece, turn) {
+            self.stage = Stage::Locking(Some(turn));
+            return Flow::Break(Step::Wait(Wait::Locks));
         }
         match self.command.op {
-            Op::Read | Op::Scrub { .. } | Op::Patch { .. } | Op::Settle => {
+            Op::Read | Op::Scrub { .. } | Op::Patch { .. } | Op::Resync => {
                 checking(self.piece.start)
             }
             Op::Rebuild => Flow::Continue(Stage::Gathering),
@@ -215,19 +221,19 @@ impl Request {
         let (piece, map, slab) = (self.piece.clone(), cx.map, cx.slab_of(self.piece.start));
         if let Some(pages) = self.pages_to_write(cx) {
             if self.writes_zeros(cx) {
-                cx.buffer[self.flights.local(&pages)].fill(0);
+                cx.buffer[self.transfers.local(&pages)].fill(0);
             }
             // The write cannot land, so its pages must stay as they are: unwritten, or lost.
             if slab.copies().current.is_empty() {
                 return fail(IoError::Lost);
             }
             let stay = !map.is_durable || self.writes_zeros(cx);
-            slab.add_written_pages(map.checksums.unsettle(pages.clone(), stay));
-            self.flights.replicate(pages, CopySet::ALL, holders, cx)?;
+            slab.add_written_pages(map.checksums.set_write_intent(pages.clone(), stay));
+            self.transfers.replicate(pages, CopySet::ALL, holders, cx)?;
         }
         slab.add_written_pages(match self.command.op {
             Op::Zero => map.checksums.clear(piece),
-            _ => map.checksums.record(piece.start, &cx.buffer[self.flights.local(&piece)]),
+            _ => map.checksums.record(piece.start, &cx.buffer[self.transfers.local(&piece)]),
         });
         self.next_piece(cx)
     }
@@ -251,22 +257,23 @@ impl Request {
     fn check(&mut self, page: u64, bad: CopySet, arrived: CopySet, cx: &mut Context<'_>) -> Flow {
         if page == self.piece.end {
             return self.use_checked(cx);
-        } else if cx.map.checksums.is_unsettled(page) && !arrived.is_empty() {
-            return Flow::Continue(Stage::Settling { page, holders: arrived });
+        } else if cx.map.checksums.has_write_intent(page) && !arrived.is_empty() {
+            return Flow::Continue(Stage::Resyncing { page, holders: arrived });
         } else if self.verify(page..page + 1, cx) {
-            return Flow::Continue(Stage::Mending { page, bad, holders: arrived });
+            return Flow::Continue(Stage::Correcting { page, bad, holders: arrived });
         } else if self.confirm_lost(page, !arrived.is_empty(), cx) {
             // Repair copies and mends a marker as it would any page.
-            return match self.command.op.is_upkeep() {
-                true => Flow::Continue(Stage::Mending { page, bad, holders: arrived }),
+            return match self.command.op.is_repair() {
+                true => Flow::Continue(Stage::Correcting { page, bad, holders: arrived }),
                 false => fail(IoError::Lost),
             };
         }
         cx.map.file.checksum_errors().fetch_add(arrived.len(), Relaxed);
         self.stage = Stage::Checking { page, bad: bad | arrived };
-        match self.fetch(cx.map.checksums.unsettled_run(page..self.piece.end), bad | arrived, cx) {
+        match self.fetch(cx.map.checksums.write_intent_run(page..self.piece.end), bad | arrived, cx)
+        {
             // Its neighbours still need their new copy, or their scrubbing.
-            Flow::Break(Step::Finish(Err(IoError::Corrupt))) if self.command.op.is_upkeep() => {
+            Flow::Break(Step::Finish(Err(IoError::Corrupt))) if self.command.op.is_repair() => {
                 checking(page + 1)
             }
             flow => flow,
@@ -285,19 +292,19 @@ impl Request {
         }
     }
 
-    fn settle(&mut self, page: u64, holders: CopySet, cx: &mut Context<'_>) -> Flow {
-        self.stage = Stage::Settling { page, holders };
-        let pages = cx.map.checksums.unsettled_run(page..self.piece.end);
-        self.flights.replicate(pages.clone(), CopySet::ALL, holders, cx)?;
-        let change = cx.map.checksums.settle(page, &cx.buffer[self.flights.local(&pages)]);
+    fn resync(&mut self, page: u64, holders: CopySet, cx: &mut Context<'_>) -> Flow {
+        self.stage = Stage::Resyncing { page, holders };
+        let pages = cx.map.checksums.write_intent_run(page..self.piece.end);
+        self.transfers.replicate(pages.clone(), CopySet::ALL, holders, cx)?;
+        let change = cx.map.checksums.resync(page, &cx.buffer[self.transfers.local(&pages)]);
         cx.slab_of(page).add_written_pages(change);
         let is_lost = |&page: &u64| self.confirm_lost(page, false, cx);
         checking(pages.clone().find(is_lost).unwrap_or(pages.end))
     }
 
-    fn mend(&mut self, page: u64, bad: CopySet, holders: CopySet, cx: &mut Context<'_>) -> Flow {
-        self.stage = Stage::Mending { page, bad, holders };
-        match self.flights.replicate(page..page + 1, bad, holders, cx) {
+    fn correct(&mut self, page: u64, bad: CopySet, holders: CopySet, cx: &mut Context<'_>) -> Flow {
+        self.stage = Stage::Correcting { page, bad, holders };
+        match self.transfers.replicate(page..page + 1, bad, holders, cx) {
             ControlFlow::Break(wait @ Step::Wait(Wait::Transfers)) => Flow::Break(wait),
             // The reader has the right page, and need not wait for a donor that has a wrong one.
             _ => checking(page + 1),
@@ -306,16 +313,16 @@ impl Request {
 
     fn fetch(&mut self, pages: Range<u64>, bad: CopySet, cx: &mut Context<'_>) -> Flow {
         let preferred = if let Op::Scrub { copy } = self.command.op { copy } else { NONE };
-        Flow::Break(self.flights.fetch(pages, preferred, bad, cx))
+        Flow::Break(self.transfers.fetch(pages, preferred, bad, cx))
     }
 
     fn confirm_lost(&self, page: u64, is_mismatch: bool, cx: &Context<'_>) -> bool {
-        let bytes = &cx.buffer[self.flights.local(&(page..page + 1))];
+        let bytes = &cx.buffer[self.transfers.local(&(page..page + 1))];
         cx.map.checksums.confirm_lost(page, bytes, is_mismatch)
     }
 
     fn verify(&self, pages: Range<u64>, cx: &mut Context<'_>) -> bool {
-        cx.map.checksums.verify(pages.start, &mut cx.buffer[self.flights.local(&pages)])
+        cx.map.checksums.verify(pages.start, &mut cx.buffer[self.transfers.local(&pages)])
     }
 }
 

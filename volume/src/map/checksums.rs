@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use swapmeet_host::Words;
+use swapmeet_host::MappedAtomics;
 use swapmeet_protocol::limits::PAGE_BYTES;
 use twox_hash::XxHash3_64;
 
@@ -19,17 +19,17 @@ use crate::geometry::index;
 pub(super) const UNWRITTEN: u32 = 0;
 
 /// Stands for a page whose last write was begun and not acknowledged. Its copies may differ.
-pub(super) const UNSETTLED: u32 = 1;
+pub(super) const WRITE_INTENT: u32 = 1;
 
 pub(crate) struct Checksums {
-    words: Arc<Words>,
+    words: Arc<MappedAtomics>,
     geometry: Geometry,
     /// By slab.
     lost: Box<[LostCount]>,
 }
 
 impl Checksums {
-    pub(super) fn new(words: Arc<Words>, geometry: Geometry) -> Self {
+    pub(super) fn new(words: Arc<MappedAtomics>, geometry: Geometry) -> Self {
         let lost = (0..geometry.slabs()).map(|_| LostCount::default()).collect();
         let checksums = Self { words, geometry, lost };
         for page in (0..geometry.pages()).filter(|&page| checksums.get(page) == LOST) {
@@ -69,7 +69,7 @@ impl Checksums {
 
     /// As [`Self::record`], for what every copy holds. Pages of zeros become unwritten, and markers
     /// become lost pages.
-    pub(crate) fn settle(&self, first_page: u64, data: &[u8]) -> i64 {
+    pub(crate) fn resync(&self, first_page: u64, data: &[u8]) -> i64 {
         let judge = |bytes: &[u8], page| match bytes {
             _ if bytes == [0; PAGE_BYTES] => UNWRITTEN,
             _ if lost::is_marker(page, bytes) => LOST,
@@ -116,21 +116,21 @@ impl Checksums {
     /// Notes that marked `pages` are about to change. Returns how many were unwritten, unless those
     /// are to `stay` so for now, and go on reading as zeros whatever lands on them. Lost pages
     /// stay lost until the write is acknowledged.
-    pub(crate) fn unsettle(&self, pages: Range<u64>, stay: bool) -> i64 {
+    pub(crate) fn set_write_intent(&self, pages: Range<u64>, stay: bool) -> i64 {
         let pages = pages.filter(|&page| match self.get(page) {
             UNWRITTEN => !stay,
             checksum => checksum != LOST,
         });
-        pages.map(|page| self.set(page, UNSETTLED)).sum()
+        pages.map(|page| self.set(page, WRITE_INTENT)).sum()
     }
 
-    pub(crate) fn is_unsettled(&self, page: u64) -> bool {
-        self.get(page) == UNSETTLED
+    pub(crate) fn has_write_intent(&self, page: u64) -> bool {
+        self.get(page) == WRITE_INTENT
     }
 
     /// The first of `pages`, and those that are unsettled like it in a row.
-    pub(crate) fn unsettled_run(&self, pages: Range<u64>) -> Range<u64> {
-        let run = pages.clone().take_while(|&page| self.is_unsettled(page));
+    pub(crate) fn write_intent_run(&self, pages: Range<u64>) -> Range<u64> {
+        let run = pages.clone().take_while(|&page| self.has_write_intent(page));
         pages.start..run.last().unwrap_or(pages.start) + 1
     }
 
@@ -140,11 +140,11 @@ impl Checksums {
     }
 
     pub(super) fn get(&self, page: u64) -> u32 {
-        self.words.narrow()[index(page)].load(Acquire)
+        self.words.u32s()[index(page)].load(Acquire)
     }
 
     pub(super) fn set(&self, page: u64, new: u32) -> i64 {
-        let slot = &self.words.narrow()[index(page)];
+        let slot = &self.words.u32s()[index(page)];
         let old = slot.load(Acquire);
         slot.store(new, Release);
         if old == LOST || new == LOST {
@@ -160,5 +160,5 @@ impl Checksums {
 
 /// The upper half of XXH3. It is part of the stored formats.
 pub(crate) fn checksum(page: &[u8]) -> u32 {
-    ((XxHash3_64::oneshot(page) >> 32) as u32).max(UNSETTLED + 1)
+    ((XxHash3_64::oneshot(page) >> 32) as u32).max(WRITE_INTENT + 1)
 }

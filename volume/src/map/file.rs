@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! 8-byte words  "swapstat", version, size, slab size, copies, seats    only the version changes
-//!               notes in force (0 for none, 1 or 2), checksum errors, whether the front end opened
+//!               notes active (0 for none, 1 or 2), checksum errors, whether the front end opened
 //!               notes 1, notes 2          each a length and bytes; one is written while one holds
 //!               each slab                 see `slab.rs`
 //! 4-byte words  each page's checksum
@@ -17,12 +17,12 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::FallocateFlags;
-use swapmeet_host::Words;
+use swapmeet_host::MappedAtomics;
 
 use super::slab::SLAB_WORDS;
 use crate::Geometry;
+use crate::controller::{DetachPhase, RestartState};
 use crate::geometry::index;
-use crate::steward::{Ending, Notes};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"swapstat");
 const VERSION: u64 = 1;
@@ -42,7 +42,7 @@ const MAX_SEATS: usize = 1 << 14;
 /// A volume's lasting state. Clones share it.
 #[derive(Clone)]
 pub struct StateFile {
-    words: Arc<Words>,
+    words: Arc<MappedAtomics>,
     shape: Shape,
 }
 
@@ -57,7 +57,7 @@ impl StateFile {
     pub fn create(path: Option<&Path>, geometry: Geometry, seats: usize) -> io::Result<Self> {
         let shape = Shape { geometry, seats };
         let words = match path {
-            None => Words::anonymous(shape.wide_words(), index(geometry.pages()))?,
+            None => MappedAtomics::anonymous(shape.u64_count(), index(geometry.pages()))?,
             Some(path) => {
                 // A parent may still have an older file of this name mapped.
                 let _ = std::fs::remove_file(path);
@@ -76,12 +76,12 @@ impl StateFile {
                         }
                     },
                 )?;
-                Words::map(&file, shape.wide_words())?
+                MappedAtomics::map(&file, shape.u64_count())?
             }
         };
         let (bytes, slab_bytes) = (geometry.bytes(), geometry.slab_bytes());
         let fixed = [MAGIC, VERSION, bytes, slab_bytes, geometry.copies().into(), seats as u64];
-        words.wide().iter().zip(fixed).for_each(|(word, value)| word.store(value, SeqCst));
+        words.u64s().iter().zip(fixed).for_each(|(word, value)| word.store(value, SeqCst));
         Ok(Self { words: Arc::new(words), shape })
     }
 
@@ -113,7 +113,7 @@ impl StateFile {
         let bytes = file.metadata()?.len();
         let shape = shape.filter(|shape| shape.seats <= MAX_SEATS && shape.bytes() == bytes);
         let shape = shape.ok_or_else(|| io::Error::other("it is damaged, or not a state file"))?;
-        Ok(Some(Self { words: Arc::new(Words::map(file, shape.wide_words())?), shape }))
+        Ok(Some(Self { words: Arc::new(MappedAtomics::map(file, shape.u64_count())?), shape }))
     }
 
     /// Replaces the notes, so that a crash at any point leaves either the old or the new.
@@ -157,28 +157,28 @@ impl StateFile {
     }
 
     pub(super) fn slab(&self, number: usize) -> &[AtomicU64] {
-        &self.words.wide()[self.shape.first_slab_word() + number * SLAB_WORDS..][..SLAB_WORDS]
+        &self.words.u64s()[self.shape.first_slab_word() + number * SLAB_WORDS..][..SLAB_WORDS]
     }
 
-    pub(super) fn words(&self) -> Arc<Words> {
+    pub(super) fn words(&self) -> Arc<MappedAtomics> {
         self.words.clone()
     }
 
     fn word(&self, place: usize) -> &AtomicU64 {
-        &self.words.wide()[place]
+        &self.words.u64s()[place]
     }
 
     fn notes_area(&self, number: usize) -> (&AtomicU64, &[AtomicU64]) {
         let words = self.shape.notes_words();
-        let area = &self.words.wide()[HEADER_WORDS + (number - 1) * words..][..words];
+        let area = &self.words.u64s()[HEADER_WORDS + (number - 1) * words..][..words];
         (&area[0], &area[1..])
     }
 }
 
-impl Notes {
+impl RestartState {
     /// Whether the volume has begun to end.
     pub fn is_ending(&self) -> bool {
-        self.ending != Ending::NotBegun
+        self.ending != DetachPhase::NotBegun
     }
 }
 
@@ -191,11 +191,11 @@ impl Shape {
         HEADER_WORDS + 2 * self.notes_words()
     }
 
-    fn wide_words(self) -> usize {
+    fn u64_count(self) -> usize {
         self.first_slab_word() + self.geometry.slabs() * SLAB_WORDS
     }
 
     fn bytes(self) -> u64 {
-        Words::bytes_for(self.wide_words(), index(self.geometry.pages())) as u64
+        MappedAtomics::bytes_for(self.u64_count(), index(self.geometry.pages())) as u64
     }
 }

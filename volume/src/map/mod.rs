@@ -6,8 +6,8 @@
 mod checksums;
 mod file;
 mod lost;
-mod marks;
-mod reach;
+mod page_locks;
+mod reachability;
 mod slab;
 mod table;
 
@@ -16,11 +16,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(crate) use checksums::{Checksums, checksum};
 pub use file::StateFile;
-pub(crate) use marks::{Marks, RUN_PAGES, Turn};
-pub(crate) use reach::Reach;
-pub use slab::{Copies, CopySet, DonorIndex, Location, Slab, Tenure};
+pub(crate) use page_locks::{PageLocks, RUN_PAGES, WaitTicket};
+pub(crate) use reachability::Reachability;
+pub use slab::{Copies, CopySet, DonorIndex, Location, Provisioning, Slab};
 use swapmeet_protocol::Kind;
-pub(crate) use table::Provenance;
+pub(crate) use table::ChecksumTableId;
 
 use self::slab::Counts;
 use crate::Geometry;
@@ -29,15 +29,15 @@ use crate::Geometry;
 pub struct Map {
     pub(crate) geometry: Geometry,
     /// Whether the volume must outlast this host, and so its donors must have all that is known of
-    /// it: the record in force has every break, and an unwritten page is zeros in every copy.
+    /// it: the record active has every break, and an unwritten page is zeros in every copy.
     pub(crate) is_durable: bool,
     pub(crate) file: StateFile,
     pub(crate) checksums: Checksums,
-    pub(crate) marks: Marks,
+    pub(crate) page_locks: PageLocks,
     /// By slab.
     counts: Box<[Counts]>,
     /// By donor.
-    reach: Box<[Reach]>,
+    reachability: Box<[Reachability]>,
     /// Counts the changes of slabs that queues have been asked to catch up with.
     epoch: AtomicU64,
     /// By queue: the latest epoch that all its transfers in flight began in.
@@ -47,10 +47,10 @@ pub struct Map {
     /// Whether a donor is below its floor, so that repair must not hold back.
     pub(crate) is_urgent: AtomicBool,
     pub(crate) has_been_recorded: AtomicBool,
-    /// Whether a queue has dropped a copy since the steward was last woken.
+    /// Whether a queue has dropped a copy since the controller was last woken.
     pub(crate) has_dropped: AtomicBool,
     /// How many pages repair has yet to pass in its search for unsettled ones.
-    pub(crate) unswept_pages: AtomicU64,
+    pub(crate) resync_pages: AtomicU64,
     is_abandoned: AtomicBool,
 }
 
@@ -65,15 +65,15 @@ impl Map {
             is_durable: kind == Kind::Named,
             counts: (0..geometry.slabs()).map(count).collect(),
             checksums,
-            marks: Marks::new(geometry.pages()),
-            reach: (0..file.seats()).map(|_| Reach::new(queues)).collect(),
+            page_locks: PageLocks::new(geometry.pages()),
+            reachability: (0..file.seats()).map(|_| Reachability::new(queues)).collect(),
             epoch: AtomicU64::new(0),
             caught_up: (0..queues).map(|_| AtomicU64::new(0)).collect(),
             is_in_use: AtomicBool::new(false),
             is_urgent: AtomicBool::new(false),
             has_been_recorded: AtomicBool::new(false),
             has_dropped: AtomicBool::new(false),
-            unswept_pages: AtomicU64::new(geometry.pages()),
+            resync_pages: AtomicU64::new(geometry.pages()),
             is_abandoned: AtomicBool::new(false),
             file,
         }
@@ -101,16 +101,16 @@ impl Map {
 
     /// The most donors that the volume can use at once.
     pub(crate) fn seats(&self) -> usize {
-        self.reach.len()
+        self.reachability.len()
     }
 
-    pub(crate) fn reach(&self, donor: DonorIndex) -> &Reach {
-        &self.reach[donor.0]
+    pub(crate) fn reachability(&self, donor: DonorIndex) -> &Reachability {
+        &self.reachability[donor.0]
     }
 
     /// The current copies whose donors every queue is connected to.
     pub fn usable(&self, copies: &Copies) -> CopySet {
-        copies.current & copies.on(|donor| self.reach(donor).is_whole())
+        copies.current & copies.on(|donor| self.reachability(donor).is_whole())
     }
 
     /// Whether some are current, and none of those is in reach.

@@ -12,7 +12,7 @@ use std::ops::{BitAnd, BitOr, Sub};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64};
 
-use swapmeet_protocol::Region;
+use swapmeet_protocol::RemoteAddr;
 use swapmeet_protocol::limits::MAX_COPIES_IN_A_MOVE as SLOTS;
 
 /// The state, and for each slot an address, and a donor above a key.
@@ -28,7 +28,7 @@ pub struct Location {
     /// Who has it.
     pub donor: DonorIndex,
     /// Where.
-    pub region: Region,
+    pub region: RemoteAddr,
 }
 
 /// A slab's part of the map.
@@ -41,7 +41,7 @@ pub struct Slab<'a> {
 /// What a new worker finds out anew about a slab.
 pub(super) struct Counts {
     written_pages: AtomicI64,
-    /// Its breaks as of the latest record in force, or more than there can be.
+    /// Its breaks as of the latest record active, or more than there can be.
     recorded_breaks: AtomicU32,
 }
 
@@ -55,14 +55,14 @@ pub struct Copies {
     /// How many have ever been added, which tells one rebuild from the next.
     pub(crate) added: u32,
     /// Whether the volume offers the slab.
-    pub tenure: Tenure,
+    pub provisioning: Provisioning,
     breaks: u16,
     slots: [Location; SLOTS],
 }
 
 /// Only swap that grows by bidding has slabs that it does not offer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tenure {
+pub enum Provisioning {
     /// It may be written.
     Offered = 0,
     /// It is getting its copies.
@@ -98,7 +98,7 @@ impl<'a> Slab<'a> {
             for slot in copies.live().slots() {
                 let [address, rest] = [1, 2].map(|word| self.words[2 * slot + word].load(SeqCst));
                 let (donor, key) = halves(rest);
-                let (donor, region) = (DonorIndex(donor as usize), Region { address, key });
+                let (donor, region) = (DonorIndex(donor as usize), RemoteAddr { address, key });
                 copies.slots[slot] = Location { donor, region };
             }
             if self.state() == state {
@@ -153,11 +153,11 @@ impl<'a> Slab<'a> {
         })
     }
 
-    pub(crate) fn set_tenure(self, tenure: Tenure) {
-        self.change(|copies| Some(Copies { tenure, ..copies }));
+    pub(crate) fn set_provisioning(self, provisioning: Provisioning) {
+        self.change(|copies| Some(Copies { provisioning, ..copies }));
     }
 
-    /// Whether the record in force knows of every break up to `copies`.
+    /// Whether the record active knows of every break up to `copies`.
     pub(crate) fn is_recorded(self, copies: &Copies) -> bool {
         self.counts.recorded_breaks.load(SeqCst) == copies.breaks.into()
     }
@@ -214,17 +214,17 @@ impl Copies {
     fn of(state: u64) -> Self {
         let ([current, rebuilding, low, high, ..], (added, _)) =
             (state.to_le_bytes(), halves(state));
-        let tenure =
-            [Tenure::Offered, Tenure::Wanted, Tenure::Vacant][usize::from(rebuilding >> 6).min(2)];
+        let provisioning = [Provisioning::Offered, Provisioning::Wanted, Provisioning::Vacant]
+            [usize::from(rebuilding >> 6).min(2)];
         let [current, rebuilding] = [current, rebuilding].map(|bits| CopySet(bits) & CopySet::ALL);
         let breaks = u16::from_le_bytes([low, high]);
-        Self { current, rebuilding, added, tenure, breaks, slots: Default::default() }
+        Self { current, rebuilding, added, provisioning, breaks, slots: Default::default() }
     }
 
     /// That of the slab at that moment.
     pub(crate) fn state(&self) -> u64 {
         let ([low, high], added) = (self.breaks.to_le_bytes(), u64::from(self.added));
-        let rebuilding = (self.tenure as u8) << 6 | self.rebuilding.0;
+        let rebuilding = (self.provisioning as u8) << 6 | self.rebuilding.0;
         added << 32 | u64::from(u32::from_le_bytes([self.current.0, rebuilding, low, high]))
     }
 }

@@ -10,36 +10,34 @@ use swapmeet_protocol::{Serial, VolumeId};
 use twox_hash::XxHash64;
 
 use super::Map;
-use super::checksums::UNSETTLED;
+use super::checksums::WRITE_INTENT;
 
 const FORMAT: u8 = 1;
 
 /// What a table is for.
 #[derive(Clone, Copy)]
-pub(crate) struct Provenance {
+pub(crate) struct ChecksumTableId {
     pub(crate) volume: VolumeId,
     pub(crate) generation: Serial,
     pub(crate) slab: u32,
 }
 
 impl Map {
-    pub(crate) fn save_checksums(&self, provenance: Provenance) -> Vec<u8> {
-        let pages = self.geometry.pages_of(provenance.slab as usize);
+    pub(crate) fn save_checksums(&self, table_id: ChecksumTableId) -> Vec<u8> {
+        let pages = self.geometry.pages_of(table_id.slab as usize);
         let end = self.checksums.written_span(pages.clone()).map_or(pages.start, |span| span.end);
         let mut table = vec![FORMAT];
         table.extend((pages.start..end).flat_map(|page| self.checksums.get(page).to_le_bytes()));
-        table.extend(provenance.digest(&table));
+        table.extend(table_id.digest(&table));
         table
     }
 
     /// Returns whether `table` is sound. If it is not, nothing has changed.
-    pub(crate) fn load_checksums(&self, provenance: Provenance, table: &[u8]) -> bool {
+    pub(crate) fn load_checksums(&self, table_id: ChecksumTableId, table: &[u8]) -> bool {
         match table.split_last_chunk() {
-            Some((body @ [FORMAT, checksums @ ..], digest))
-                if *digest == provenance.digest(body) =>
-            {
+            Some((body @ [FORMAT, checksums @ ..], digest)) if *digest == table_id.digest(body) => {
                 let checksums = checksums.as_chunks().0.iter().copied().map(u32::from_le_bytes);
-                self.restore(provenance.slab as usize, checksums);
+                self.restore(table_id.slab as usize, checksums);
                 true
             }
             _ => false,
@@ -48,7 +46,7 @@ impl Map {
 
     /// For a slab with no table. Its pages are whatever one of its copies holds, if it has any left.
     pub(crate) fn lose_checksums(&self, slab: usize) {
-        self.restore(slab, std::iter::repeat(UNSETTLED));
+        self.restore(slab, std::iter::repeat(WRITE_INTENT));
     }
 
     fn restore(&self, slab: usize, checksums: impl Iterator<Item = u32>) {
@@ -58,7 +56,7 @@ impl Map {
     }
 }
 
-impl Provenance {
+impl ChecksumTableId {
     fn digest(self, body: &[u8]) -> [u8; 8] {
         let mut digest = XxHash64::with_seed(self.generation.claim);
         let (step, slab) = (self.generation.step.to_le_bytes(), self.slab.to_le_bytes());
@@ -72,8 +70,11 @@ mod tests {
     use super::*;
     use crate::{Geometry, StateFile};
 
-    const SAVED: Provenance =
-        Provenance { volume: VolumeId([7; 16]), generation: Serial { claim: 3, step: 1 }, slab: 1 };
+    const SAVED: ChecksumTableId = ChecksumTableId {
+        volume: VolumeId([7; 16]),
+        generation: Serial { claim: 3, step: 1 },
+        slab: 1,
+    };
     /// Page 513 holds sevens.
     const VERSION_1: [u8; 17] =
         [1, 0, 0, 0, 0, 135, 191, 166, 99, 56, 245, 229, 119, 235, 89, 11, 185];
@@ -106,10 +107,10 @@ mod tests {
             assert!(!map.load_checksums(SAVED, &VERSION_1[..byte]));
         }
         for other in [
-            Provenance { generation: SAVED.generation.next(), ..SAVED },
-            Provenance { generation: Serial { claim: 4, step: 1 }, ..SAVED },
-            Provenance { slab: 2, ..SAVED },
-            Provenance { volume: VolumeId([8; 16]), ..SAVED },
+            ChecksumTableId { generation: SAVED.generation.next(), ..SAVED },
+            ChecksumTableId { generation: Serial { claim: 4, step: 1 }, ..SAVED },
+            ChecksumTableId { slab: 2, ..SAVED },
+            ChecksumTableId { volume: VolumeId([8; 16]), ..SAVED },
         ] {
             assert!(!map.load_checksums(other, &VERSION_1));
         }

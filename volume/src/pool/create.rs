@@ -7,11 +7,11 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use swapmeet_allocator::{Offer, Placement, PlacementError, place};
 use swapmeet_protocol::{
-    DonorError, Host, Kind, Name, Price, Record, Refusal, Region, Request, Serial, Session,
+    DonorError, Host, Kind, Name, Price, Record, Refusal, RemoteAddr, Request, Serial, Session,
     SlabCopy, VolumeId,
 };
 
-use super::{Access, Pool, Present, blame};
+use super::{Access, ConnectedDonor, Pool, donor_error};
 use crate::{Geometry, VolumeError};
 
 /// What to make.
@@ -94,7 +94,7 @@ impl Pool {
             return None;
         }
         // One that has this writer's own record keeps the name for it already.
-        let has_own_record = |donor: &Present| {
+        let has_own_record = |donor: &ConnectedDonor| {
             donor
                 .volumes
                 .iter()
@@ -110,18 +110,18 @@ impl Pool {
     /// Gets the slabs of a swap volume.
     pub async fn grant_swap(mut self, spec: &Spec) -> Result<Grants, VolumeError> {
         self.find_all().await?;
-        join_all(self.present.iter_mut().map(Present::free_swap_of_earlier_boots)).await;
+        join_all(self.present.iter_mut().map(ConnectedDonor::free_swap_of_earlier_boots)).await;
         self.grant(spec, Kind::Swap).await
     }
 
     /// Takes `name` on every donor in reach, so that any two creators that share one will meet.
     async fn reserve(&mut self, name: &Name) -> Result<(), VolumeError> {
-        let reserve = async |donor: &mut Present| {
+        let reserve = async |donor: &mut ConnectedDonor| {
             donor.session.ask_in_turn(Request::Reserve(name.clone())).await.map_err(|error| {
                 match error {
                     DonorError::Refused(Refusal::NameTaken) => VolumeError::Exists(name.clone()),
                     DonorError::Refused(Refusal::Busy) => VolumeError::Busy(name.clone()),
-                    error => blame(&donor.session)(error),
+                    error => donor_error(&donor.session)(error),
                 }
             })
         };
@@ -146,7 +146,7 @@ impl Pool {
         let requests = sessions.iter_mut().zip(0..).map(async |(session, donor)| {
             let wanted = (0..).zip(&slabs).filter(|(_, holders)| holders.contains(&donor));
             let granted = request(session, &record, spec, wanted.map(|it| it.0));
-            granted.await.map(Vec::into_iter).map_err(blame(session))
+            granted.await.map(Vec::into_iter).map_err(donor_error(session))
         });
         let mut regions = try_join_all(requests).await?;
         let mut locate = |&donor: &u16| {
@@ -157,7 +157,7 @@ impl Pool {
         record.slabs.resize(spec.geometry.slabs(), Vec::new());
         record.vacant = (0..).take(record.slabs.len()).skip(slabs.len()).collect();
         let store = async |session: &mut Session| {
-            session.tell(Request::Store(record.clone())).await.map_err(blame(session))
+            session.tell(Request::Store(record.clone())).await.map_err(donor_error(session))
         };
         try_join_all(sessions.iter_mut().map(store)).await?;
         Ok(Grants { access: self.access.clone(), record, sessions })
@@ -165,7 +165,8 @@ impl Pool {
 
     fn choose(&self, spec: &Spec, kind: Kind) -> Result<Choice, VolumeError> {
         let (geometry, copies) = (spec.geometry, spec.geometry.copies());
-        let offer = |it: &Present| Offer::of(&it.session.donor, geometry.slab_bytes(), &spec.zone);
+        let offer =
+            |it: &ConnectedDonor| Offer::of(&it.session.donor, geometry.slab_bytes(), &spec.zone);
         let (places, offers): (Vec<_>, Vec<_>) = (self.present.iter().map(offer).enumerate())
             .filter(|&(place, _)| !self.is_gone(self.present[place].identity()))
             .filter(|(_, offer)| kind == Kind::Named || !offer.is_last_resort)
@@ -196,7 +197,7 @@ impl Pool {
     }
 }
 
-impl Present {
+impl ConnectedDonor {
     async fn free_swap_of_earlier_boots(&mut self) -> Result<(), DonorError> {
         let here = swapmeet_host::identity();
         let is_earlier = |it: &Host| here.succeeds(it);
@@ -221,8 +222,9 @@ impl Grants {
     /// Has the donors keep the volume, or else give it all up.
     pub(crate) async fn commit(&mut self) -> Result<(), VolumeError> {
         let volume = self.record.volume;
-        let commit =
-            async |it: &mut Session| it.tell(Request::Commit(volume)).await.map_err(blame(it));
+        let commit = async |it: &mut Session| {
+            it.tell(Request::Commit(volume)).await.map_err(donor_error(it))
+        };
         let committed: Result<(), _> =
             join_all(self.sessions.iter_mut().map(commit)).await.into_iter().collect();
         if committed.is_err() {
@@ -235,7 +237,7 @@ impl Grants {
 /// It has no slabs yet.
 fn first_record(spec: &Spec, kind: Kind, sessions: &[Session]) -> Record {
     // The first generation of a named volume is nobody's, and says that it was never written.
-    let (serial, host, witnesses) = if kind == Kind::Named {
+    let (serial, host, acting_set) = if kind == Kind::Named {
         (Serial::default(), None, (0..).take(sessions.len()).collect())
     } else {
         (Serial::first(1), Some(swapmeet_host::identity()), Vec::new())
@@ -252,7 +254,7 @@ fn first_record(spec: &Spec, kind: Kind, sessions: &[Session]) -> Record {
         generation: serial,
         host,
         zone: spec.zone.clone(),
-        witnesses,
+        acting_set,
         donors: sessions.iter().map(|session| session.donor.identity.clone()).collect(),
         slabs: Vec::new(),
         vacant: Vec::new(),
@@ -264,7 +266,7 @@ async fn request(
     &Record { volume, sequence, .. }: &Record,
     spec: &Spec,
     slabs: impl Iterator<Item = u32>,
-) -> Result<Vec<Region>, DonorError> {
+) -> Result<Vec<RemoteAddr>, DonorError> {
     session.tell(Request::Open(volume)).await?;
     let mut regions = Vec::new();
     for slab in slabs {

@@ -6,8 +6,8 @@
 use futures_util::future::join_all;
 use swapmeet_protocol::{DonorError, Kind, Request, VolumeId};
 
-use super::lock::Standing;
-use super::{Locked, Pool, Present, blame};
+use super::lock::Presence;
+use super::{ConnectedDonor, Locked, Pool, donor_error};
 use crate::VolumeError;
 
 impl Locked {
@@ -16,15 +16,16 @@ impl Locked {
         if !force {
             self.check_that_nobody_serves().await?;
         }
-        let away = self.record.donors.iter().filter(|it| self.standing(it) == Standing::Away);
+        let away = self.record.donors.iter().filter(|it| self.presence(it) == Presence::Away);
         away.for_each(|donor| log::warn!("donor {donor} will free its part when it is back"));
 
         let request = Request::Delete(self.record.volume);
-        let delete = async |it: &mut Present| {
-            it.session.tell(request.clone()).await.map_err(blame(&it.session))
+        let delete = async |it: &mut ConnectedDonor| {
+            it.session.tell(request.clone()).await.map_err(donor_error(&it.session))
         };
         // Had a rival's lock come first anywhere, no other donor may think the volume deleted.
-        let is_holder = |it: &&mut Present| self.accounts.contains_key(&it.identity().incarnation);
+        let is_holder =
+            |it: &&mut ConnectedDonor| self.accounts.contains_key(&it.identity().incarnation);
         let (holders, others): (Vec<_>, Vec<_>) = self.pool.present.iter_mut().partition(is_holder);
         let deleted = join_all(holders.into_iter().map(delete)).await;
         deleted.into_iter().reduce(Result::or).unwrap_or(Ok(()))?;
@@ -33,11 +34,11 @@ impl Locked {
     }
 
     async fn check_that_nobody_serves(&mut self) -> Result<(), VolumeError> {
-        let is_here = |donor| self.standing(donor) == Standing::Here;
+        let is_here = |donor| self.presence(donor) == Presence::Here;
         let is_certain = match self.record.host {
             // Any later writer would have replaced the record on every witness.
-            None => self.record.witnesses().any(is_here),
-            Some(_) => self.record.kind == Kind::Named && self.record.witnesses().all(is_here),
+            None => self.record.acting_set().any(is_here),
+            Some(_) => self.record.kind == Kind::Named && self.record.acting_set().all(is_here),
         };
         if is_certain && self.is_unserved(None).await? {
             return Ok(());
@@ -53,7 +54,7 @@ impl Locked {
 impl Pool {
     /// Takes deleted volumes out of sight, and off the donors that still have them.
     pub(super) async fn purge(&mut self) {
-        let purge = async |donor: &mut Present| {
+        let purge = async |donor: &mut ConnectedDonor| {
             let doomed = donor.volumes.extract_if(.., |it| self.deleted.contains(&it.volume));
             let doomed = Vec::from_iter(doomed.map(|it| it.volume));
             if !doomed.is_empty() {

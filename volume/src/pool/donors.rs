@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use futures_util::future::join_all;
 use swapmeet_protocol::{DonorError, Identity, Request};
 
-use super::{Pool, Present, blame};
+use super::{ConnectedDonor, Pool, donor_error};
 use crate::VolumeError;
 
 impl Pool {
@@ -13,7 +13,7 @@ impl Pool {
     pub async fn donor(&mut self, wanted: &str) -> Result<(Identity, bool), VolumeError> {
         let is_wanted =
             |it: &&Identity| it.name.as_str() == wanted || it.address.to_string() == wanted;
-        if self.present.iter().map(Present::identity).find(is_wanted).is_none() {
+        if self.present.iter().map(ConnectedDonor::identity).find(is_wanted).is_none() {
             self.find_all().await?;
         }
         let records = self.records().await;
@@ -51,8 +51,11 @@ impl Pool {
 
     /// Tells every donor, and through them every borrower, that `dead` will never be back.
     pub async fn forget(&mut self, dead: &Identity) -> Result<(), VolumeError> {
-        let tell = async |it: &mut Present| {
-            it.session.tell(Request::Forget(dead.incarnation)).await.map_err(blame(&it.session))
+        let tell = async |it: &mut ConnectedDonor| {
+            it.session
+                .tell(Request::Forget(dead.incarnation))
+                .await
+                .map_err(donor_error(&it.session))
         };
         join_all(self.present.iter_mut().map(tell)).await.into_iter().collect()
     }
@@ -61,6 +64,6 @@ impl Pool {
         let place =
             self.place_of(donor).ok_or_else(|| VolumeError::DonorDown(donor.name.clone()))?;
         let session = &mut self.present[place].session;
-        session.tell(request).await.map_err(blame(session))
+        session.tell(request).await.map_err(donor_error(session))
     }
 }

@@ -5,7 +5,7 @@ use swapmeet_protocol::{
     Account, DonorError, Identity, Inspection, Kind, Listing, Record, Request,
 };
 
-use super::{Access, Pool, Present};
+use super::{Access, ConnectedDonor, Pool};
 
 impl Pool {
     /// The newest record of every volume. Until the next call, the methods below can judge them.
@@ -31,12 +31,12 @@ impl Pool {
     pub(super) fn is_confirmed(&self, record: &Record, donor: &Identity) -> bool {
         let inspection = self.place_of(donor).and_then(|it| self.present[it].inspection(record));
         record.kind != Kind::Named
-            || record.witnesses().any(|it| it == donor)
+            || record.acting_set().any(|it| it == donor)
                 && inspection.is_some_and(|it| it.sequence >= record.sequence)
     }
 }
 
-impl Present {
+impl ConnectedDonor {
     fn inspection(&self, record: &Record) -> Option<&Inspection> {
         self.inspections.iter().find(|it| it.volume == record.volume)
     }

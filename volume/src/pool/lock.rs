@@ -10,7 +10,7 @@ use swapmeet_protocol::{
 };
 use tokio::time::{Instant, sleep};
 
-use super::{Access, Pool, blame};
+use super::{Access, Pool, donor_error};
 use crate::VolumeError;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
@@ -30,7 +30,7 @@ pub struct Locked {
 
 /// What has become of one of a volume's donors.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(super) enum Presence {
     /// It holds the volume, and has given the lock.
     Here,
     /// It does not answer.
@@ -110,13 +110,13 @@ impl Locked {
         sessions
     }
 
-    pub(super) fn standing(&self, donor: &Identity) -> Standing {
+    pub(super) fn presence(&self, donor: &Identity) -> Presence {
         if self.pool.is_gone(donor) || self.empty.contains(&donor.incarnation) {
-            Standing::Gone
+            Presence::Gone
         } else if self.accounts.contains_key(&donor.incarnation) {
-            Standing::Here
+            Presence::Here
         } else {
-            Standing::Away
+            Presence::Away
         }
     }
 
@@ -139,7 +139,7 @@ impl Locked {
                 {
                     let (donor, volume) = (&mut self.pool.present[place], self.record.volume);
                     let answer = donor.session.ask_in_turn(Request::Lock(volume)).await;
-                    self.heed(place, answer)?;
+                    self.take_answer(place, answer)?;
                 }
             }
             if self.accounts.is_empty() || self.pool.deleted.contains(&self.record.volume) {
@@ -151,7 +151,7 @@ impl Locked {
     }
 
     /// Takes in what the donor at `place` in the pool says of the volume.
-    pub(super) fn heed(
+    pub(super) fn take_answer(
         &mut self,
         place: usize,
         answer: Result<Account, DonorError>,
@@ -172,7 +172,7 @@ impl Locked {
             }
             Err(DonorError::Refused(Refusal::Busy)) => return Err(VolumeError::Busy(name.clone())),
             Err(error @ DonorError::Refused(_)) => {
-                return Err(blame(&self.pool.present[place].session)(error));
+                return Err(donor_error(&self.pool.present[place].session)(error));
             }
             // Its session is of no further use, so it stays away.
             Err(_) => {}

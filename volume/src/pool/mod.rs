@@ -8,9 +8,9 @@ mod claim;
 mod create;
 mod delete;
 mod donors;
+mod impact;
 mod inspect;
 mod lock;
-mod outlook;
 mod records;
 mod report;
 
@@ -19,10 +19,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use access::{Access, Seed};
-pub use claim::{Takeover, Terms};
+pub use claim::{ClaimOptions, Takeover};
 pub use create::{Grants, Spec};
+pub use impact::{Blocker, RemovalImpact, VolumeImpact};
 pub use lock::Locked;
-pub use outlook::{Blocker, Outlook, Stake};
 pub use report::{DonorState, PoolDonor, PoolStatus, PoolVolume};
 use swapmeet_protocol::limits::MAX_MEMBERS;
 use swapmeet_protocol::{
@@ -42,7 +42,7 @@ pub struct Pool {
     access: Access,
     /// Whether a mismatch with a member that the user has named is an error.
     is_strict: bool,
-    present: Vec<Present>,
+    present: Vec<ConnectedDonor>,
     /// All that anybody has heard of.
     members: BTreeMap<SocketAddr, Member>,
     called: BTreeSet<SocketAddr>,
@@ -53,14 +53,14 @@ pub struct Pool {
     deleted: BTreeSet<VolumeId>,
 }
 
-struct Present {
+struct ConnectedDonor {
     session: Session,
     volumes: Vec<Listing>,
     /// Empty until it has been inspected.
     inspections: Vec<Inspection>,
 }
 
-type Greeting = (Present, Vec<Member>, Vec<VolumeId>);
+type Greeting = (ConnectedDonor, Vec<Member>, Vec<VolumeId>);
 
 impl Pool {
     /// Finds the donors that answer promptly. One that has just gone silent holds up nothing.
@@ -127,7 +127,7 @@ impl Pool {
         let Some(Ok((address, outcome))) = self.calls.join_next().await else { return Ok(false) };
         let is_named = self.is_strict && self.access.addresses().any(|it| it == address);
         match outcome {
-            Ok(greeting) => self.welcome(greeting),
+            Ok(greeting) => self.add_donor(greeting),
             Err(DonorError::Channel(ChannelError::WrongKey)) if is_named => {
                 return Err(VolumeError::WrongKey(address));
             }
@@ -139,7 +139,7 @@ impl Pool {
         Ok(true)
     }
 
-    fn welcome(&mut self, (donor, members, deleted): Greeting) {
+    fn add_donor(&mut self, (donor, members, deleted): Greeting) {
         self.deleted.extend(deleted);
         if self.place_of(donor.identity()).is_some() {
             return;
@@ -175,8 +175,9 @@ impl Pool {
     /// The donors that have not answered and may yet live, in words, if there are any.
     fn absences(&self) -> Option<String> {
         let has_answered = |address: &SocketAddr| {
-            let is_at =
-                |it: &Present| [it.session.route.remote, it.identity().address].contains(address);
+            let is_at = |it: &ConnectedDonor| {
+                [it.session.route.remote, it.identity().address].contains(address)
+            };
             self.present.iter().any(is_at)
                 || self.members.get(address).is_some_and(|it| self.is_gone(&it.identity))
         };
@@ -197,7 +198,7 @@ impl Pool {
     }
 }
 
-impl Present {
+impl ConnectedDonor {
     fn identity(&self) -> &Identity {
         &self.session.donor.identity
     }
@@ -208,11 +209,11 @@ async fn greet(access: &Access, donor: SocketAddr) -> Result<Greeting, DonorErro
     let members = session.ask(Request::Meet(Vec::new())).await?;
     let volumes = session.ask(Request::List).await?;
     let deleted = session.ask(Request::Deleted(Vec::new())).await?;
-    Ok((Present { session, volumes, inspections: Vec::new() }, members, deleted))
+    Ok((ConnectedDonor { session, volumes, inspections: Vec::new() }, members, deleted))
 }
 
 /// Blames the donor at the other end of `session`.
-pub(crate) fn blame(session: &Session) -> impl Fn(DonorError) -> VolumeError + use<> {
+pub(crate) fn donor_error(session: &Session) -> impl Fn(DonorError) -> VolumeError + use<> {
     let name = session.donor.identity.name.clone();
     move |error| VolumeError::Donor(name.clone(), error)
 }

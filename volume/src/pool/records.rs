@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use futures_util::future::join_all;
 use swapmeet_protocol::{Listing, Record, Request, VolumeId};
 
-use super::{Pool, Present};
+use super::{ConnectedDonor, Pool};
 
 impl Pool {
     /// The newest record of every volume.
@@ -26,15 +26,15 @@ impl Pool {
                     self.place_of(donor).into_iter().flat_map(|it| &self.present[it].volumes);
                 listings.any(|it| (it.volume, it.sequence) == (record.volume, record.sequence))
             };
-            if record.host.is_none() || record.witnesses().all(has_it) {
+            if record.host.is_none() || record.acting_set().all(has_it) {
                 self.tidy(&record).await;
             }
         }
     }
 
-    /// The record must be in force, or the next writer could be left with one that needs them.
+    /// The record must be active, or the next writer could be left with one that needs them.
     pub(super) async fn tidy(&mut self, record: &Record) {
-        let is_left_over = |donor: &&mut Present| {
+        let is_left_over = |donor: &&mut ConnectedDonor| {
             !record.donors.contains(donor.identity()) && donor.holds(record.volume)
         };
         let left_over = self.present.iter_mut().filter(is_left_over);
@@ -60,7 +60,7 @@ impl Pool {
     }
 }
 
-impl Present {
+impl ConnectedDonor {
     pub(super) fn holds(&self, volume: VolumeId) -> bool {
         self.volumes.iter().any(|it| it.volume == volume)
     }

@@ -115,18 +115,18 @@ impl Pool {
     fn describe(&self, record: &Record) -> PoolVolume {
         let (copies, slab_bytes) = (record.layout.copies(), record.layout.slab_bytes());
         // For each donor: whether its copies may still exist, can be reached, and are confirmed.
-        let standing = |donor| match self.place_of(donor).map(|place| &self.present[place]) {
+        let presence = |donor| match self.place_of(donor).map(|place| &self.present[place]) {
             Some(present) => {
                 let holds = present.holds(record.volume) && !self.is_gone(donor);
                 [holds, holds, holds && self.is_confirmed(record, donor)]
             }
             None => [!self.is_gone(donor), false, false],
         };
-        let standings: Vec<_> = record.donors.iter().map(standing).collect();
+        let presences: Vec<_> = record.donors.iter().map(presence).collect();
         let state_of = |slab: &Vec<SlabCopy>| {
             let current = || slab.iter().filter(|copy| copy.is_current);
             let counts = [0, 1, 2].map(|which| {
-                current().filter(|copy| standings[usize::from(copy.donor)][which]).count() as u64
+                current().filter(|copy| presences[usize::from(copy.donor)][which]).count() as u64
             });
             State::of_slab(counts, copies)
         };

@@ -3,22 +3,22 @@
 use std::io;
 
 use crossbeam_channel::{Receiver, Sender};
-use swapmeet_host::{Bell, harden};
+use swapmeet_host::{EventFd, harden};
 
-use super::{Mailbox, Notice, WayBack};
-use crate::lines::Broken;
+use super::{Mailbox, Notice, ReturnChannel};
+use crate::queue_core::Broken;
 
 /// The threads that do what a queue may not wait for.
 #[derive(Clone)]
 pub(crate) struct Helpers {
     halter: Sender<Halting>,
-    pub(crate) steward: Bell,
+    pub(crate) controller: EventFd,
 }
 
 /// A connection on its way to be halted.
 struct Halting {
     broken: Broken,
-    keeper: Option<WayBack>,
+    reconnector: Option<ReturnChannel>,
     mailbox: Mailbox,
 }
 
@@ -27,12 +27,17 @@ impl Helpers {
     pub(crate) fn start(connections: usize) -> io::Result<Self> {
         let (halter, broken) = crossbeam_channel::bounded(connections);
         harden::spawn("halter", || halt_all(broken))?;
-        Ok(Self { halter, steward: Bell::new()? })
+        Ok(Self { halter, controller: EventFd::new()? })
     }
 
     /// Never blocks.
-    pub(super) fn halt(&self, broken: Broken, keeper: Option<WayBack>, mailbox: Mailbox) {
-        let _ = self.halter.try_send(Halting { broken, keeper, mailbox });
+    pub(super) fn halt(
+        &self,
+        broken: Broken,
+        reconnector: Option<ReturnChannel>,
+        mailbox: Mailbox,
+    ) {
+        let _ = self.halter.try_send(Halting { broken, reconnector, mailbox });
     }
 }
 
@@ -41,9 +46,10 @@ impl Helpers {
 /// It has a thread of its own and needs no new memory. Connecting does, and may have to wait for
 /// the very swap-out that a broken connection is holding up.
 fn halt_all(connections: Receiver<Halting>) {
-    for Halting { broken: Broken { donor, connection, fault }, keeper, mailbox } in connections {
+    for Halting { broken: Broken { donor, connection, fault }, reconnector, mailbox } in connections
+    {
         let remains = connection.halt();
         mailbox.send(Notice::Halted(donor));
-        let _ = keeper.map(|keeper| keeper.send((fault, remains)));
+        let _ = reconnector.map(|reconnector| reconnector.send((fault, remains)));
     }
 }

@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 use rustix::event::{Timespec, epoll};
-use swapmeet_host::{Bell, Vigil, harden};
-use swapmeet_transport::{Connection, Fault, Memory, Remains, Tag};
+use swapmeet_host::{AdaptivePoll, EventFd, harden};
+use swapmeet_transport::{Connection, DeferredDrop, Fault, Memory, Tag};
 use tokio::sync::oneshot;
 
 pub(crate) use self::helpers::Helpers;
@@ -24,8 +24,8 @@ use self::traffic::Stopwatch;
 pub use self::traffic::Traffic;
 use crate::engine::{Command, IoError};
 use crate::geometry::index;
-use crate::lines::Lines;
 use crate::map::DonorIndex;
+use crate::queue_core::QueueCore;
 
 /// In `epoll`, connections go by their donor's index, and the mailbox by this.
 const MAILBOX: u64 = u64::MAX;
@@ -35,9 +35,9 @@ const MAILBOX: u64 = u64::MAX;
 /// Call [`turn`](Self::turn) after submitting, when the descriptor is readable, and when the time
 /// that the last turn returned is up.
 pub struct Queue {
-    lines: Lines,
+    core: QueueCore,
     /// By donor.
-    keepers: Box<[Option<WayBack>]>,
+    reconnectors: Box<[Option<ReturnChannel>]>,
     epoll: OwnedFd,
     mailbox: Mailbox,
     notices: Receiver<Notice>,
@@ -47,7 +47,7 @@ pub struct Queue {
     /// Whether its thread starts out with that.
     is_real_time: bool,
     stopwatch: Stopwatch,
-    vigil: Vigil,
+    adaptive_poll: AdaptivePoll,
     is_polling: bool,
 }
 
@@ -63,11 +63,11 @@ pub struct Shape {
 }
 
 /// To the task that made a connection.
-pub(crate) type WayBack = oneshot::Sender<(Fault, Remains)>;
+pub(crate) type ReturnChannel = oneshot::Sender<(Fault, DeferredDrop)>;
 
 /// What the control side tells a queue. For each donor they come in this order, over and over.
 pub(crate) enum Notice {
-    Connected(DonorIndex, Box<dyn Connection>, WayBack),
+    Connected(DonorIndex, Box<dyn Connection>, ReturnChannel),
     HungUp(DonorIndex),
     Halted(DonorIndex),
 }
@@ -76,7 +76,7 @@ pub(crate) enum Notice {
 #[derive(Clone)]
 pub(crate) struct Mailbox {
     notices: Sender<Notice>,
-    pub(crate) bell: Bell,
+    pub(crate) event_fd: EventFd,
 }
 
 impl Queue {
@@ -85,23 +85,23 @@ impl Queue {
     /// The most that one request may read or write.
     pub const BUFFER_BYTES: usize = 64 << 10;
 
-    /// `bell` wakes it.
-    pub(crate) fn new(lines: Lines, bell: Bell, helpers: Helpers) -> io::Result<Self> {
+    /// `event_fd` wakes it.
+    pub(crate) fn new(core: QueueCore, event_fd: EventFd, helpers: Helpers) -> io::Result<Self> {
         // A donor's notices cannot start a new round until the queue has read `Connected`.
-        let (sender, notices) = crossbeam_channel::bounded(4 * lines.seats);
+        let (sender, notices) = crossbeam_channel::bounded(4 * core.seats);
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(&epoll, &bell, epoll::EventData::new_u64(MAILBOX), epoll::EventFlags::IN)?;
+        epoll::add(&epoll, &event_fd, epoll::EventData::new_u64(MAILBOX), epoll::EventFlags::IN)?;
         Ok(Self {
-            keepers: (0..lines.seats).map(|_| None).collect(),
-            lines,
+            reconnectors: (0..core.seats).map(|_| None).collect(),
+            core,
             epoll,
-            mailbox: Mailbox { notices: sender, bell },
+            mailbox: Mailbox { notices: sender, event_fd },
             notices,
             helpers,
             is_relaxed: false,
             is_real_time: harden::is_real_time(),
             stopwatch: Stopwatch::new(),
-            vigil: Vigil::default(),
+            adaptive_poll: AdaptivePoll::default(),
             is_polling: false,
         })
     }
@@ -115,13 +115,13 @@ impl Queue {
     }
 
     pub(crate) fn memory(&self) -> Memory {
-        self.lines.memory()
+        self.core.memory()
     }
 
     /// Where a tag's buffer is. It is the queue's from the command's submission to its end, and
     /// the front end's at all other times.
     pub fn buffer_address(&self, tag: Tag) -> *const u8 {
-        self.lines.buffers.address(tag)
+        self.core.buffers.address(tag)
     }
 
     /// A tag's buffer, while it is the front end's.
@@ -129,7 +129,7 @@ impl Queue {
     /// # Panics
     /// If a transfer is using it.
     pub fn buffer(&mut self, tag: Tag) -> &mut [u8] {
-        self.lines.buffers.get_mut(tag)
+        self.core.buffers.get_mut(tag)
     }
 
     /// Accepts a command.
@@ -138,7 +138,7 @@ impl Queue {
     /// If the tag is in use.
     pub fn submit(&mut self, tag: Tag, command: Command) {
         self.stopwatch.submit(tag, &command);
-        self.lines.submit(tag, command);
+        self.core.submit(tag, command);
     }
 
     /// Does all that can be done now, reports the commands that have ended to `finish`, and returns
@@ -152,22 +152,22 @@ impl Queue {
         if is_readable {
             self.poll_ready(now);
         } else if self.is_polling {
-            self.lines.glance(now);
+            self.core.glance(now);
         }
         let mut has_worked = self.stopwatch.start(now);
-        let sleep = self.lines.turn(now, |tag, result| {
+        let sleep = self.core.turn(now, |tag, result| {
             has_worked |= self.stopwatch.stop(tag, result.is_err(), now);
             finish(tag, result);
         });
-        self.is_polling =
-            (self.is_relaxed || !self.is_real_time) && self.vigil.poll_again(has_worked, now);
-        while let Some(broken) = self.lines.take_broken() {
+        self.is_polling = (self.is_relaxed || !self.is_real_time)
+            && self.adaptive_poll.poll_again(has_worked, now);
+        while let Some(broken) = self.core.take_broken() {
             let _ = broken.connection.fd().map(|fd| epoll::delete(&self.epoll, fd));
-            let keeper = self.keepers[broken.donor.0].take();
-            self.helpers.halt(broken, keeper, self.mailbox());
+            let reconnector = self.reconnectors[broken.donor.0].take();
+            self.helpers.halt(broken, reconnector, self.mailbox());
         }
-        if self.lines.take_news_for_steward() {
-            self.helpers.steward.ring();
+        if self.core.take_news_for_controller() {
+            self.helpers.controller.notify();
         }
         if self.is_polling { Duration::ZERO } else { sleep }
     }
@@ -175,7 +175,7 @@ impl Queue {
     /// Gives up this thread's reach into the kernel's reserve, for as long as no connection needs it.
     /// A real-time thread preempts whoever submits a request, and so never gets a batch of them.
     pub fn relax(&mut self) {
-        if !self.is_relaxed && self.lines.sends_for_free() {
+        if !self.is_relaxed && self.core.sends_for_free() {
             harden::set_reach_into_reserve(false);
             self.is_relaxed = true;
         }
@@ -190,21 +190,21 @@ impl Queue {
         for event in events {
             match { event.data }.u64() {
                 MAILBOX => self.read_notices(now),
-                donor => self.lines.poll(DonorIndex(index(donor)), now),
+                donor => self.core.poll(DonorIndex(index(donor)), now),
             }
         }
     }
 
     fn read_notices(&mut self, now: Instant) {
-        self.mailbox.bell.silence();
+        self.mailbox.event_fd.clear();
         while let Ok(notice) = self.notices.try_recv() {
             match notice {
-                Notice::Connected(donor, connection, keeper) => {
-                    self.keepers[donor.0] = Some(keeper);
+                Notice::Connected(donor, connection, reconnector) => {
+                    self.reconnectors[donor.0] = Some(reconnector);
                     self.install(donor, connection, now);
                 }
-                Notice::HungUp(donor) => self.lines.break_off(donor, Fault::HungUp, now),
-                Notice::Halted(donor) => self.lines.halted(donor),
+                Notice::HungUp(donor) => self.core.break_off(donor, Fault::HungUp, now),
+                Notice::Halted(donor) => self.core.halted(donor),
             }
         }
     }
@@ -216,9 +216,9 @@ impl Queue {
         let data = epoll::EventData::new_u64(donor.0 as u64);
         let events = epoll::EventFlags::IN | epoll::EventFlags::OUT | epoll::EventFlags::ET;
         let added = connection.fd().map(|fd| epoll::add(&self.epoll, fd, data, events));
-        self.lines.connected(donor, connection, now);
+        self.core.connected(donor, connection, now);
         if let Some(Err(errno)) = added {
-            self.lines.break_off(donor, Fault::Local(errno.raw_os_error().unsigned_abs()), now);
+            self.core.break_off(donor, Fault::Local(errno.raw_os_error().unsigned_abs()), now);
         }
     }
 }
@@ -233,6 +233,6 @@ impl Mailbox {
     /// Never blocks. A queue that has ended needs no notice.
     pub(crate) fn send(&self, notice: Notice) {
         let _ = self.notices.try_send(notice);
-        self.bell.ring();
+        self.event_fd.notify();
     }
 }

@@ -7,7 +7,7 @@
 //! That leaves writes which a queue lost on a broken link, and which may land at any time until the
 //! link is made again. So a pass counts only if every link to the donor was up from start to end.
 
-mod sweep;
+mod resync;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use swapmeet_transport::Tag;
 
-use self::sweep::Sweep;
+use self::resync::Resync;
 use crate::engine::{Command, IoError, Op};
 use crate::geometry::to_bytes;
 use crate::map::{CopySet, DonorIndex, Map};
@@ -44,7 +44,7 @@ pub struct Repairer {
     next_scan: (Instant, u64),
     busy_until: Instant,
     next_stride: Instant,
-    sweep: Sweep,
+    resync: Resync,
     scrub: Scrub,
 }
 
@@ -73,7 +73,7 @@ impl Repairer {
         let reads = map.geometry.pages() / SCRUB_PAGES * u64::from(map.geometry.copies());
         let pause = period.div_f64(reads as f64).min(LONGEST_SCRUB_PAUSE);
         Self {
-            sweep: Sweep::new(&map, tags, now),
+            resync: Resync::new(&map, tags, now),
             map,
             passes: (0..tags).map(|_| None).collect(),
             next_scan: (now, 0),
@@ -104,10 +104,10 @@ impl Repairer {
             submit(tag, Command { op: Op::Rebuild, pages });
         }
         for (tag, pass) in (0..).zip(&self.passes).skip(1) {
-            if pass.is_none() && !self.sweep.uses(tag) {
-                match self.sweep.next(tag, &self.map, now) {
+            if pass.is_none() && !self.resync.uses(tag) {
+                match self.resync.next(tag, &self.map, now) {
                     Some(command) => submit(tag, command),
-                    None => wake = self.sweep.due().map_or(wake, |due| due.min(wake)),
+                    None => wake = self.resync.due().map_or(wake, |due| due.min(wake)),
                 }
             }
         }
@@ -121,8 +121,8 @@ impl Repairer {
 
     /// A command has ended. Poll again at once.
     pub fn handle(&mut self, tag: Tag, result: Result<(), IoError>, now: Instant) {
-        if self.sweep.uses(tag) {
-            return self.sweep.handle(tag, result, &self.map, now);
+        if self.resync.uses(tag) {
+            return self.resync.handle(tag, result, &self.map, now);
         }
         let place = &mut self.passes[usize::from(tag)];
         let Some(pass) = place else {
@@ -133,7 +133,7 @@ impl Repairer {
         let slab = self.map.slab(pass.slab);
         let counts = result.is_ok()
             && slab.copies().added == pass.rebuild
-            && self.map.reach(pass.donor).unbroken_since() == Some(pass.unbroken_since);
+            && self.map.reachability(pass.donor).unbroken_since() == Some(pass.unbroken_since);
         if !counts {
             *place = None;
         } else if pass.left.is_empty() {
@@ -149,7 +149,7 @@ impl Repairer {
         }
         self.next_scan = (now + SCAN_INTERVAL, self.map.epoch());
         for (number, tag) in (1..).zip(1..self.passes.len()).take(most) {
-            if self.passes[tag].is_none() && !self.sweep.uses(number) {
+            if self.passes[tag].is_none() && !self.resync.uses(number) {
                 let passes = (0..self.map.geometry.slabs()).filter_map(|slab| self.pass_for(slab));
                 let Some((_, pass)) = passes.min_by_key(|&(copies, _)| copies) else { return };
                 self.passes[tag] = Some(pass);
@@ -162,7 +162,7 @@ impl Repairer {
         let copies = self.map.slab(slab).copies();
         let (_, target) = copies.each(copies.rebuilding).next()?;
         let (donor, usable) = (target.donor, self.map.usable(&copies));
-        let unbroken_since = self.map.reach(donor).unbroken_since()?;
+        let unbroken_since = self.map.reachability(donor).unbroken_since()?;
         let is_taken = self.passes.iter().flatten().any(|pass| pass.slab == slab);
         let (rebuild, left) = (copies.added, self.map.geometry.pages_of(slab));
         let pass = Pass { slab, rebuild, donor, unbroken_since, left, is_in_flight: false };

@@ -8,7 +8,7 @@ use memserver::SessionId;
 use swapmeet_allocator::{Move, Sampler, Tenant, Valuation};
 use swapmeet_protocol::{Identity, Name, VolumeId};
 use swapmeet_volume::Cache;
-use swapmeet_volume::machines::{Index, Supplier};
+use swapmeet_volume::machines::{Index, SlabAllocator};
 
 use super::gossip::Gossip;
 use crate::sim::SLAB_BYTES;
@@ -47,7 +47,7 @@ struct Simulated {
     tenant: Tenant,
     sampler: Sampler,
     index: Index<()>,
-    supplier: Supplier,
+    slab_allocator: SlabAllocator,
     /// By seat.
     connected: BTreeMap<usize, Identity>,
 }
@@ -58,7 +58,7 @@ impl Market {
         let mut world = World::new(Rng::with_seed(1), None, donors, 0);
         (0..donors).for_each(|donor| world.start_donor(donor.into(), lend_bytes));
         let cache = |_| {
-            let (volume, (index, supplier)) =
+            let (volume, (index, slab_allocator)) =
                 (VolumeId(world.rng.u128(..).to_le_bytes()), Index::new(slab_pages));
             let record = Cache::record(volume, Name::lossy("cache"), MAX_SLABS * SLAB_BYTES);
             let (tenant, sampler) = (
@@ -66,7 +66,7 @@ impl Market {
                 Sampler::new(MAX_SLABS * u64::from(slab_pages)),
             );
             let (session, connected) = (world.new_session(), BTreeMap::new());
-            Simulated { volume, session, tenant, sampler, index, supplier, connected }
+            Simulated { volume, session, tenant, sampler, index, slab_allocator, connected }
         };
         let caches = (0..caches).map(cache).collect();
         Self { gossip: Gossip::new(&world.donors, world.now), world, caches, slab_pages }
@@ -145,7 +145,7 @@ impl Simulated {
                 self.tenant.disconnected(seat);
             }
             Move::Gain(slab, ..) => {
-                self.index.gain(self.supplier.parts(slab, ()));
+                self.index.gain(self.slab_allocator.parts(slab, ()));
                 counts.slabs_won += 1;
             }
             Move::Lose(slab) => self.index.lose(slab),

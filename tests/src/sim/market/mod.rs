@@ -1,4 +1,4 @@
-//! A simulator of the market, on the real samplers, tenants, indexes, stewards, ledgers and gossip.
+//! A simulator of the market, on the real samplers, tenants, indexes, controllers, ledgers and gossip.
 
 mod caches;
 mod curves;

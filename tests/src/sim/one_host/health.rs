@@ -18,7 +18,7 @@ impl Simulation {
     /// healthy volume must itself have a record that names it as one, and none a later record that
     /// does not.
     pub(super) fn check_that_every_holder_is_a_witness(&mut self) {
-        let &Record { volume, kind, .. } = self.worker.steward.record();
+        let &Record { volume, kind, .. } = self.worker.controller.record();
         if kind != Kind::Named || self.copies == 1 || !self.says_healthy() {
             return;
         }
@@ -33,7 +33,7 @@ impl Simulation {
             // The volume cannot know of a death at once.
             let own = records.iter().find(|(donor, _)| donor == *holder).map(|(_, record)| record);
             own.is_none_or(|own| {
-                [own].into_iter().chain(newest).all(|it| it.witnesses().any(|it| it == *holder))
+                [own].into_iter().chain(newest).all(|it| it.acting_set().any(|it| it == *holder))
             })
         };
         for (slab, holders) in self.holders.iter().enumerate() {
@@ -94,8 +94,8 @@ impl Simulation {
             }
             self.step_by(Duration::from_millis(50));
         }
-        let obstacle = self.worker.steward.obstacle(self.world.now);
-        panic!("G3: writes do not go on: {obstacle:?}");
+        let record_blocker = self.worker.controller.record_blocker(self.world.now);
+        panic!("G3: writes do not go on: {record_blocker:?}");
     }
 
     fn says_healthy(&self) -> bool {
@@ -104,7 +104,7 @@ impl Simulation {
                 |slab| self.worker.map.usable(&self.copies_of(slab)).len() >= self.copies;
             return (0..SLABS).all(is_linked);
         }
-        Health::of(&self.worker.steward, self.world.now).state == State::Healthy
+        Health::of(&self.worker.controller, self.world.now).state == State::Healthy
     }
 
     /// A fault that the volume has had no time to notice would be one loss more than G3 allows.

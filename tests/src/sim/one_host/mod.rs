@@ -8,7 +8,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use swapmeet_lab::PAGE;
 use swapmeet_protocol::{Duty, Identity, Kind};
-use swapmeet_volume::machines::{Copies, Location, Obstacle};
+use swapmeet_volume::machines::{Copies, Location, RecordBlocker};
 use swapmeet_volume::{Command, Geometry, Op};
 
 use self::model::Model;
@@ -51,7 +51,7 @@ pub(super) fn run(rng: Rng, bug: Option<Bug>) -> Tally {
         simulation.heal_until(Simulation::is_idle);
     }
     simulation.heal_until(Simulation::is_whole);
-    if simulation.worker.steward.obstacle(simulation.world.now).is_none() {
+    if simulation.worker.controller.record_blocker(simulation.world.now).is_none() {
         // Even the pages that were lost can be written again.
         simulation.write_every_page();
         simulation.interrupt_a_donor();
@@ -149,8 +149,10 @@ impl Simulation {
         for _ in 0..HEALING_STEPS {
             self.world.heal();
             self.step();
-            let (steward, now) = (&self.worker.steward, self.world.now);
-            if steward.obstacle(now) == Some(Obstacle::Orphaned) && !steward.must_start_again(now) {
+            let (controller, now) = (&self.worker.controller, self.world.now);
+            if controller.record_blocker(now) == Some(RecordBlocker::Orphaned)
+                && !controller.must_start_again(now)
+            {
                 assert!(self.world.deaths > 0, "G3: no witness is left, though no donor has died");
                 return;
             } else if is_done(self) {
@@ -176,7 +178,7 @@ impl Simulation {
             self.world.donors.iter().flat_map(|it| &it.ledger).map(memserver::Ledger::held_bytes);
         self.holders.iter().all(is_whole)
             && held.sum::<u64>() == self.holders.iter().flatten().count() as u64 * SLAB_BYTES
-            && self.worker.steward.is_at_rest(self.world.now)
+            && self.worker.controller.is_at_rest(self.world.now)
             && self.find_a_differing_copy(true).is_none()
     }
 
@@ -239,7 +241,7 @@ impl Simulation {
     }
 
     fn identity_of(&self, copy: Location) -> &Identity {
-        let mut seats = self.worker.steward.donors();
+        let mut seats = self.worker.controller.donors();
         seats.find(|seat| seat.0 == copy.donor).expect("a copy's donor has a seat").1
     }
 
@@ -273,7 +275,7 @@ impl Simulation {
         let place = copy.region.offset(page % SLAB_PAGES * PAGE as u64);
         Some(
             donor
-                .gate(self.worker.steward.record().volume)
+                .gate(self.worker.controller.record().volume)
                 .and_then(|gate| gate.with_page(place, look))
                 .expect("G5: a copy has been freed"),
         )

@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use swapmeet_protocol::{Host, Kind, Name, Record, VolumeId};
 use swapmeet_volume::machines::Map;
-use swapmeet_volume::{Access, Geometry, Pool, Spec, StateFile, Takeover, Terms, VolumeError};
+use swapmeet_volume::{
+    Access, ClaimOptions, Geometry, Pool, Spec, StateFile, Takeover, VolumeError,
+};
 
 use super::history::History;
 use crate::sim::worker::QUEUES;
@@ -50,7 +52,7 @@ impl User {
         let is_takeover = locked.record().host.is_some();
         let file = StateFile::create(None, self.geometry, 12)?;
         let map = Arc::new(Map::new(file.clone(), Kind::Named, QUEUES + 1));
-        locked.claim(self.host, Terms { takeover, accepts_loss: false }, &map).await?;
+        locked.claim(self.host, ClaimOptions { takeover, accepts_loss: false }, &map).await?;
         let record = locked.record().clone();
         let mut histories = self.histories.borrow_mut();
         let history = histories.entry(record.volume).or_default();

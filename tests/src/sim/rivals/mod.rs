@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use swapmeet_protocol::{Name, VolumeId};
-use swapmeet_volume::machines::{Ending, Steward};
+use swapmeet_volume::machines::{DetachPhase, MirrorController};
 use swapmeet_volume::{Command, Geometry, IoError, Op, Tag, Takeover, VolumeError};
 use tokio::runtime::Builder;
 use tokio::task::{JoinHandle, LocalSet, spawn_local};
@@ -123,9 +123,9 @@ impl Simulation {
         let (dice, volume) = (rng.u16(..400), VolumeId(rng.u128(..).to_le_bytes()));
         let is_free = self.world.donors.iter().all(|donor| donor.volumes().next().is_none());
         match &mut host.worker {
-            Some(worker) if worker.steward.ending() != Ending::NotBegun => {}
+            Some(worker) if worker.controller.ending() != DetachPhase::NotBegun => {}
             Some(worker) if dice < 4 || dice < 40 && worker.map.is_abandoned() => {
-                worker.steward.begin_ending();
+                worker.controller.begin_ending();
                 host.pending.clear();
             }
             Some(_) => {
@@ -160,7 +160,8 @@ impl Simulation {
         let Host { worker: Some(worker), pending, .. } = &mut self.hosts[number] else { return };
         let overlaps = |(_, it): &(_, Range<u64>)| it.clone().any(|it| command.pages.contains(&it));
         if !pending.contains_key(&slot) && !pending.values().any(overlaps) {
-            let (queue, record) = (&mut worker.queues[usize::from(queue)], worker.steward.record());
+            let (queue, record) =
+                (&mut worker.queues[usize::from(queue)], worker.controller.record());
             let mut histories = self.histories.borrow_mut();
             let history = histories.entry(record.volume).or_default();
             let ticket =
@@ -193,7 +194,7 @@ impl Simulation {
         match outcome {
             Ok(Some(Attached { record, file, map, is_takeover })) => {
                 self.tally.takeovers += u64::from(is_takeover);
-                let steward = Steward::new(
+                let controller = MirrorController::new(
                     map.clone(),
                     &record,
                     Name::lossy("hosts"),
@@ -201,7 +202,7 @@ impl Simulation {
                     self.world.now,
                 );
                 self.hosts[number].worker =
-                    Some(Worker::new(number, file, map, steward, None, &mut self.world));
+                    Some(Worker::new(number, file, map, controller, None, &mut self.world));
             }
             Ok(None) => {}
             Err(refusal) => self.refusal = Some(refusal),
@@ -213,9 +214,9 @@ impl Simulation {
             return Letter::carry_all_of(number, &mut self.world);
         };
         let mut histories = self.histories.borrow_mut();
-        let history = histories.entry(worker.steward.record().volume).or_default();
+        let history = histories.entry(worker.controller.record().volume).or_default();
         for queue in 0..=QUEUES {
-            if worker.steward.ending() != Ending::NotBegun || !self.world.is_prompt() {
+            if worker.controller.ending() != DetachPhase::NotBegun || !self.world.is_prompt() {
                 continue;
             }
             for (tag, result) in worker.run_queue(queue, &self.world) {
@@ -238,7 +239,9 @@ impl Simulation {
         }
         drop(histories);
         worker.run_control(&mut self.world);
-        if worker.steward.ending() != Ending::NotBegun && worker.steward.has_ended(self.world.now) {
+        if worker.controller.ending() != DetachPhase::NotBegun
+            && worker.controller.has_ended(self.world.now)
+        {
             self.end_worker(number);
         }
     }
@@ -286,8 +289,10 @@ impl Simulation {
                 return;
             }
         }
-        let obstacle =
-            self.hosts[0].worker.as_ref().and_then(|it| it.steward.obstacle(self.world.now));
-        panic!("G10: after healing, a command or a read waits: {obstacle:?}");
+        let record_blocker = self.hosts[0]
+            .worker
+            .as_ref()
+            .and_then(|it| it.controller.record_blocker(self.world.now));
+        panic!("G10: after healing, a command or a read waits: {record_blocker:?}");
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use swapmeet_host::{PoolFlags, parse_size};
 use swapmeet_protocol::{Kind, Name};
-use swapmeet_volume::{Pool, Takeover, Terms, Volume};
+use swapmeet_volume::{ClaimOptions, Pool, Takeover, Volume};
 
 use crate::flags::{ServeFlags, ShapeFlags};
 use crate::output;
@@ -46,17 +46,17 @@ pub(crate) fn run(
     Args { name, nbd, force, accept_loss, size, shape, pool, serve }: &Args,
 ) -> anyhow::Result<()> {
     let takeover = if *force { Takeover::Anybody } else { Takeover::TheDead };
-    let terms = Terms { takeover, accepts_loss: *accept_loss };
+    let claim = ClaimOptions { takeover, accepts_loss: *accept_loss };
     let spec = size.map(|size| shape.spec(name.clone(), serve.zone.name(), size, None));
     let job =
         Job { name, kind: Kind::Named, priority: None, nbd_socket: nbd.as_deref(), pool, serve };
-    job.run(async |inbox, access, serving| {
+    job.run(async |inbox, access, options| {
         if let Some(spec) = &spec {
             let made = async { Pool::find(access.clone()).await?.create_if_missing(spec).await };
             output::while_granting(spec, inbox.unless_stopped(made)).await?;
         }
         let locked = inbox.unless_stopped(async { Pool::find(access).await?.lock(name).await });
-        let (volume, queues) = Volume::attach(locked.await?, terms, serving).await?;
+        let (volume, queues) = Volume::attach(locked.await?, claim, options).await?;
         Ok((Served::Firm(volume), queues))
     })
 }

@@ -9,7 +9,7 @@ use swapmeet_host::{PoolFlags, parse_size};
 use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
 use swapmeet_protocol::{Bytes, Kind, Name};
 use swapmeet_ublk_target as ublk;
-use swapmeet_volume::{Appetite, Cache, Origin, VolumeError, left_behind};
+use swapmeet_volume::{Cache, CacheOptions, Origin, VolumeError, left_behind};
 use tokio::time::{Instant, sleep};
 
 use crate::flags::{self, ServeFlags};
@@ -53,16 +53,16 @@ pub(crate) fn run(
 ) -> anyhow::Result<()> {
     let job =
         Job { name, kind: Kind::Cache, priority: None, nbd_socket: nbd.as_deref(), pool, serve };
-    job.run(async |_, mut access, mut serving| {
+    job.run(async |_, mut access, mut options| {
         let origin = Origin::open(path)?;
         let size_bytes = origin.size_bytes;
         ensure!(
             nbd.is_some() || size_bytes.is_multiple_of(origin.block_bytes.into()),
             "{path:?} ends in the middle of a sector, so it cannot be a block device. Use --nbd"
         );
-        let left = serving.state_file.as_deref().map(left_behind).transpose()?.flatten();
+        let left = options.state_file.as_deref().map(left_behind).transpose()?.flatten();
         // A file that only the parent has cannot be made anew, and need not be.
-        serving.state_file.take_if(|path| *path != serve.run_dir.state_file(name));
+        options.state_file.take_if(|path| *path != serve.run_dir.state_file(name));
         let id = match left {
             Some(left) if left.kind == Kind::Cache && origin.is_behind(left.volume) => left.volume,
             Some(left) if left.kind != Kind::Cache || ublk::is_waiting(left.volume) => {
@@ -73,12 +73,13 @@ pub(crate) fn run(
         let has_pool = access.addresses().next().is_some();
         let deadline = Instant::now() + if has_pool { WARM_UP } else { Duration::ZERO };
         access.keep_looking_up()?;
-        let (record, appetite) = (
+        let (record, cache_options) = (
             Cache::record(id, name.clone(), size_bytes),
-            Appetite { max_bytes: *max, miss_cost: *miss_cost },
+            CacheOptions { max_bytes: *max, miss_cost: *miss_cost },
         );
-        let (cache, mut queues) = Cache::start(access, record, Some(origin), appetite, serving)?;
-        while !cache.is_sated() && Instant::now() < deadline {
+        let (cache, mut queues) =
+            Cache::start(access, record, Some(origin), cache_options, options)?;
+        while !cache.has_enough_slabs() && Instant::now() < deadline {
             sleep(WARM_UP_POLL).await;
             queues[0].turn(true, |_, _| {});
         }

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use swapmeet_host::key_file::KeyFile;
 use swapmeet_protocol::{Kind, Name};
 use swapmeet_ublk_target::{self as ublk, Prepared};
-use swapmeet_volume::{Access, Appetite, Cache, Serving, Volume, left_behind};
+use swapmeet_volume::{Access, Cache, CacheOptions, ServeOptions, Volume, left_behind};
 
 use crate::daemon::Daemon;
 use crate::front::Site;
@@ -88,15 +88,15 @@ async fn end_by_force(Args { name, key_file, run_dir, .. }: &Args) -> anyhow::Re
         bail!("the state of {name} was removed from the run directory, so it cannot be detached");
     }
     let access = Access::new(Vec::new(), key_file.load()?, None);
-    let serving =
-        Serving { state_file: Some(run_dir.state_file(name)), ..crate::flags::unattended() };
+    let options =
+        ServeOptions { state_file: Some(run_dir.state_file(name)), ..crate::flags::unattended() };
     let (volume, queues) = match left_behind(&run_dir.state_file(name))? {
         Some(record) if record.kind == Kind::Cache => {
-            let appetite = Appetite { max_bytes: Some(0), miss_cost: None };
-            let (cache, queues) = Cache::start(access, record, None, appetite, serving)?;
+            let cache_options = CacheOptions { max_bytes: Some(0), miss_cost: None };
+            let (cache, queues) = Cache::start(access, record, None, cache_options, options)?;
             (Served::Cache(cache.into()), queues)
         }
-        _ => match Volume::recover(access, serving).await? {
+        _ => match Volume::recover(access, options).await? {
             Some((volume, queues)) => (Served::Firm(volume), queues),
             None => bail!(
                 "{name} has not been served since this host booted, so there is nothing to detach"

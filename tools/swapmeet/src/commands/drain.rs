@@ -11,7 +11,8 @@ use indicatif::ProgressBar;
 use swapmeet_host::{PoolFlags, StopSignals, parse_duration};
 use swapmeet_protocol::{Bytes, Identity, Name};
 use swapmeet_volume::{
-    Access, Blocker, Outlook, Pool, Serving, Stake, Takeover, Terms, Volume, VolumeError,
+    Access, Blocker, ClaimOptions, Pool, RemovalImpact, ServeOptions, Takeover, Volume,
+    VolumeError, VolumeImpact,
 };
 use tokio::time::sleep;
 
@@ -70,30 +71,30 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
                 (donor, _) => donors.push(donor),
             }
         }
-        let outlook = pool.without(&donors).await;
+        let impact = pool.without(&donors).await;
         if args.check {
-            return check(&outlook);
+            return check(&impact);
         }
         let patience = patience(StopSignals::catch()?, args.timeout).boxed_local().shared();
-        let progress = output::progress("moving", outlook.held_bytes);
+        let progress = output::progress("moving", impact.held_bytes);
         let drain = Drain { run_dir: &args.run_dir, access, donors, patience, progress };
         if args.only_detached {
-            drain.move_detached(&outlook).await
+            drain.move_detached(&impact).await
         } else {
-            drain.run(pool, &outlook).await
+            drain.run(pool, &impact).await
         }
     })
 }
 
-fn check(outlook: &Outlook) -> anyhow::Result<()> {
-    if let Some(donor) = outlook.silent.first() {
+fn check(impact: &RemovalImpact) -> anyhow::Result<()> {
+    if let Some(donor) = impact.silent.first() {
         bail!("there is no telling, because donor {donor} does not answer. Try again when it does");
     }
-    let at_risk = outlook.volumes.iter().filter(|volume| volume.at_risk_bytes > 0);
+    let at_risk = impact.volumes.iter().filter(|volume| volume.at_risk_bytes > 0);
     let at_risk: Vec<_> =
         at_risk.map(|it| format!("{} of {}", Bytes(it.at_risk_bytes), it.name)).collect();
     ensure!(at_risk.is_empty(), "stopping now would lose {}. Drain first", at_risk.join(", "));
-    if let Some(blocker) = outlook.volumes.iter().find_map(Stake::explain_blocker) {
+    if let Some(blocker) = impact.volumes.iter().find_map(VolumeImpact::explain_blocker) {
         bail!("a donor that was told to stop now would stay, because {blocker}");
     }
     output::print(
@@ -115,7 +116,7 @@ async fn patience(mut signals: StopSignals, timeout: Limit) -> &'static str {
 }
 
 impl Drain<'_> {
-    async fn run(self, mut pool: Pool, first: &Outlook) -> anyhow::Result<()> {
+    async fn run(self, mut pool: Pool, first: &RemovalImpact) -> anyhow::Result<()> {
         ensure!(first.shortfall_bytes == 0, shortfall(first));
         for donor in &self.donors {
             pool.drain(donor).await?;
@@ -124,51 +125,51 @@ impl Drain<'_> {
         log::info!("moving {}", Bytes(first.held_bytes));
         let (mut short_polls, mut explained) = (0, BTreeSet::new());
         loop {
-            let outlook = self.look().await?;
-            if outlook.held_bytes == 0 && outlook.volumes.is_empty() && outlook.silent.is_empty() {
+            let impact = self.look().await?;
+            if impact.held_bytes == 0 && impact.volumes.is_empty() && impact.silent.is_empty() {
                 self.progress.finish_and_clear();
                 log::info!("drained. `swapmeet lend` brings a donor back into use");
                 return Ok(());
             }
-            if let Some(donor) = outlook.lending.first() {
+            if let Some(donor) = impact.lending.first() {
                 bail!(
                     "donor {donor} has been told to lend again. Drain it anew if that was a mistake"
                 );
             }
-            let unserved = outlook
+            let unserved = impact
                 .volumes
                 .iter()
                 .filter(|it| matches!(it.blocker, Some(Blocker::SilentBorrower(_))));
-            for blocker in unserved.filter_map(Stake::explain_blocker) {
+            for blocker in unserved.filter_map(VolumeImpact::explain_blocker) {
                 if explained.insert(blocker.clone()) {
                     log::warn!("waiting, because {blocker}");
                 }
             }
-            short_polls = if outlook.shortfall_bytes > 0 { short_polls + 1 } else { 0 };
-            ensure!(short_polls < SHORT_POLLS, shortfall(&outlook));
-            self.move_detached(&outlook).await?;
+            short_polls = if impact.shortfall_bytes > 0 { short_polls + 1 } else { 0 };
+            ensure!(short_polls < SHORT_POLLS, shortfall(&impact));
+            self.move_detached(&impact).await?;
             tokio::select! {
                 biased;
                 reason = self.patience.clone() => {
-                    bail!("{reason}, and {}. The donors go on draining", what_is_left(&outlook));
+                    bail!("{reason}, and {}. The donors go on draining", what_is_left(&impact));
                 }
                 () = sleep(POLL_INTERVAL) => {}
             }
         }
     }
 
-    async fn look(&self) -> anyhow::Result<Outlook> {
+    async fn look(&self) -> anyhow::Result<RemovalImpact> {
         let mut pool = Pool::find(self.access.clone()).await?;
         pool.tidy_all().await;
-        let outlook = pool.without(&self.donors).await;
+        let impact = pool.without(&self.donors).await;
         self.progress
-            .set_position(self.progress.length().unwrap_or(0).saturating_sub(outlook.held_bytes));
-        Ok(outlook)
+            .set_position(self.progress.length().unwrap_or(0).saturating_sub(impact.held_bytes));
+        Ok(impact)
     }
 
     /// One that cannot be moved does not hold up the rest.
-    async fn move_detached(&self, outlook: &Outlook) -> anyhow::Result<()> {
-        let (mut outcome, detached) = (Ok(()), outlook.volumes.iter().filter(|it| it.is_detached));
+    async fn move_detached(&self, impact: &RemovalImpact) -> anyhow::Result<()> {
+        let (mut outcome, detached) = (Ok(()), impact.volumes.iter().filter(|it| it.is_detached));
         for volume in detached.take_while(|_| self.is_patient()) {
             match self.stand_in(&volume.name).await {
                 // Somebody else has it now, and moves it.
@@ -188,7 +189,7 @@ impl Drain<'_> {
         self.patience.clone().now_or_never().is_none()
     }
 
-    /// Attaches a volume with no front end, for as long as its steward has work.
+    /// Attaches a volume with no front end, for as long as its controller has work.
     async fn stand_in(&self, name: &Name) -> Result<(), VolumeError> {
         let locked = Pool::find(self.access.clone()).await?.lock(name).await?;
         // If this process is killed, `attach` or `detach --force` on this host finds the state.
@@ -198,9 +199,10 @@ impl Drain<'_> {
         });
         let state_file =
             Some(self.run_dir.state_file(name)).filter(|it| claim.is_ok() && !it.exists());
-        let terms = Terms { takeover: Takeover::Nobody, accepts_loss: false };
+        let options = ClaimOptions { takeover: Takeover::Nobody, accepts_loss: false };
         let (mut volume, _) =
-            Volume::attach(locked, terms, Serving { state_file, ..flags::unattended() }).await?;
+            Volume::attach(locked, options, ServeOptions { state_file, ..flags::unattended() })
+                .await?;
         while !volume.is_at_rest() && !volume.is_abandoned() && self.is_patient() {
             sleep(POLL_INTERVAL).await;
             let _only_for_the_progress_bar = self.look().await;
@@ -214,18 +216,18 @@ impl Drain<'_> {
     }
 }
 
-fn shortfall(outlook: &Outlook) -> String {
-    let bytes = Bytes(outlook.shortfall_bytes);
+fn shortfall(impact: &RemovalImpact) -> String {
+    let bytes = Bytes(impact.shortfall_bytes);
     format!("the other donors are {bytes} short of room. Add a donor, or use `swapmeet lend`")
 }
 
-fn what_is_left(outlook: &Outlook) -> String {
-    let volumes = Vec::from_iter(outlook.volumes.iter().map(|it| it.name.as_str())).join(", ");
-    match outlook.silent.first() {
+fn what_is_left(impact: &RemovalImpact) -> String {
+    let volumes = Vec::from_iter(impact.volumes.iter().map(|it| it.name.as_str())).join(", ");
+    match impact.silent.first() {
         Some(donor) => format!("donor {donor} does not answer"),
         None => format!(
             "{} of {volumes} is still there, for their borrowers to move",
-            Bytes(outlook.held_bytes)
+            Bytes(impact.held_bytes)
         ),
     }
 }

@@ -5,7 +5,7 @@ use std::slice;
 use anyhow::{bail, ensure};
 use swapmeet_host::PoolFlags;
 use swapmeet_protocol::{Bytes, Name};
-use swapmeet_volume::{Blocker, Pool, Stake};
+use swapmeet_volume::{Blocker, Pool, VolumeImpact};
 
 use super::status;
 use crate::run_dir::RunDir;
@@ -49,14 +49,14 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 /// The volumes of this host that have copies on `donor`, and are not among those `listed`.
-fn served_here_from(donor: &Name, run_dir: &RunDir, listed: &[Stake]) -> Vec<Name> {
+fn served_here_from(donor: &Name, run_dir: &RunDir, listed: &[VolumeImpact]) -> Vec<Name> {
     let reports = status::ask_all(run_dir, drop).unwrap_or_default().into_iter();
     let users = reports
         .filter(|it| it.status.donors.iter().any(|it| it.name == *donor && it.held_bytes > 0));
     users.map(|it| it.name).filter(|name| listed.iter().all(|it| it.name != *name)).collect()
 }
 
-fn describe(Stake { name, at_risk_bytes, blocker, .. }: &Stake) -> String {
+fn describe(VolumeImpact { name, at_risk_bytes, blocker, .. }: &VolumeImpact) -> String {
     match at_risk_bytes {
         0 if matches!(blocker, Some(Blocker::SilentBorrower(_))) => format!(
             "{name} loses nothing, but its borrower is not heard from. If that is dead, the next \

@@ -49,11 +49,11 @@ pub(crate) fn run(
     let spec = Spec { lease: *lease, ..shape.spec(pool_name, serve.zone.name(), *size, *max) };
     let job =
         Job { name, kind: Kind::Swap, priority: Some(*priority), nbd_socket: None, pool, serve };
-    job.run(async |inbox, access, serving| {
+    job.run(async |inbox, access, options| {
         let grants =
             inbox.unless_stopped(async { Pool::find(access).await?.grant_swap(&spec).await });
         let (volume, queues) =
-            Volume::start(output::while_granting(&spec, grants).await?, serving).await?;
+            Volume::start(output::while_granting(&spec, grants).await?, options).await?;
         Ok((Served::Firm(volume), queues))
     })
 }

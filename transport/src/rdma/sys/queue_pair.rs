@@ -2,7 +2,7 @@
 
 use std::{mem, ptr};
 
-use swapmeet_protocol::{Region, Token};
+use swapmeet_protocol::{RemoteAddr, Token};
 
 use super::ffi::{self, ibv_wr_opcode as opcode};
 use super::{CompletionQueue, Id, IdKey, RdmaError, succeeded};
@@ -23,7 +23,7 @@ pub(in crate::rdma) struct WorkRequest {
     pub(in crate::rdma) local: *mut u8,
     pub(in crate::rdma) local_key: u32,
     pub(in crate::rdma) bytes: usize,
-    pub(in crate::rdma) remote: Region,
+    pub(in crate::rdma) remote: RemoteAddr,
     pub(in crate::rdma) is_signalled: bool,
 }
 

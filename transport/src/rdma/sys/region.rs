@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use swapmeet_protocol::Region;
+use swapmeet_protocol::RemoteAddr;
 
 use super::ffi::{self, ibv_access_flags as flags};
 use super::{Device, RdmaError, created};
@@ -77,10 +77,10 @@ impl Drop for ProtectionDomain {
 
 impl MemoryRegion {
     /// How the far end names it.
-    pub(in crate::rdma) fn remote(&self) -> Region {
+    pub(in crate::rdma) fn remote(&self) -> RemoteAddr {
         // SAFETY: the region is alive.
         let key = unsafe { self.raw.as_ref().rkey };
-        Region { address: self.mapping.start().addr() as u64, key }
+        RemoteAddr { address: self.mapping.start().addr() as u64, key }
     }
 
     pub(in crate::rdma) fn local_key(&self) -> u32 {

@@ -56,8 +56,8 @@ impl Chaos {
                 world.break_link(queue, donor, [Fault::Silent, Fault::Local(5)][rng.usize(..2)]);
             }
             3..12 if !world.is_up(queue, donor) => world.connect(queue, donor),
-            12..16 if !world.strays.is_empty() => {
-                world.land(rng.usize(..world.strays.len()), rng.usize(..40_000));
+            12..16 if !world.unfenced_writes.is_empty() => {
+                world.land(rng.usize(..world.unfenced_writes.len()), rng.usize(..40_000));
             }
             16..18 => world.wait(Duration::from_secs(2)),
             18..45 => self.submit(queue),
@@ -114,7 +114,7 @@ impl Chaos {
         }
         // A request that waits for marks may need several rounds, as each before it gets its turn.
         for _ in 0..QUEUES * usize::from(TAGS) {
-            self.world.settle();
+            self.world.deliver_all();
         }
         self.collect();
         assert!(self.pending.is_empty(), "some request never ended");

@@ -55,7 +55,7 @@ fn a_write_is_acknowledged_only_when_every_current_copy_holds_it() {
     world.deliver(0);
     world.advance(0);
     assert_eq!(world.queues[0].results[0], WAITING);
-    assert_eq!(world.settle(), DONE);
+    assert_eq!(world.deliver_all(), DONE);
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn a_copy_goes_stale_only_by_missing_a_write_that_another_holds() {
     assert_eq!(world.read(0..1), [1]);
     world.submit(0, 0, Op::Write, 0..1, 2);
     assert_eq!(world.current(0), [0, 1]);
-    assert_eq!(world.settle(), DONE);
+    assert_eq!(world.deliver_all(), DONE);
     assert_eq!((world.current(0), world.current(512)), (vec![1], vec![1, 0]));
 
     world.connect(0, 0);
@@ -80,9 +80,9 @@ fn two_queues_cannot_drop_each_others_copy() {
         world.break_link(queue, queue, Fault::Silent);
         world.submit(queue, 0, Op::Write, queue as u64..queue as u64 + 1, 1);
     }
-    assert_eq!((world.settle(), world.queues[1].results[0]), (DONE, WAITING));
+    assert_eq!((world.deliver_all(), world.queues[1].results[0]), (DONE, WAITING));
     world.connect(1, 1);
-    world.settle();
+    world.deliver_all();
     assert_eq!((world.read(0..2), world.current(0)), (vec![1, 1], vec![1]));
 }
 
@@ -93,9 +93,9 @@ fn after_a_cut_of_every_link_a_write_waits_for_all_of_them() {
     assert_eq!(world.run(Op::Write, 0..1, 2), WAITING);
     world.wait(100 * PATIENCE);
     world.connect(0, 0);
-    assert_eq!(world.settle(), WAITING);
+    assert_eq!(world.deliver_all(), WAITING);
     world.connect(0, 1);
-    assert_eq!((world.settle(), world.current(0)), (DONE, vec![0, 1]));
+    assert_eq!((world.deliver_all(), world.current(0)), (DONE, vec![0, 1]));
 }
 
 #[test]
@@ -104,7 +104,7 @@ fn a_local_fault_is_waited_out_but_not_for_ever() {
     world.break_link(0, 0, OUT_OF_MEMORY);
     assert_eq!(world.run(Op::Write, 0..1, 2), WAITING);
     world.wait(PATIENCE);
-    assert_eq!((world.settle(), world.current(0)), (DONE, vec![1]));
+    assert_eq!((world.deliver_all(), world.current(0)), (DONE, vec![1]));
     assert_eq!(world.run(Op::Write, 512..513, 2), DONE, "it delays only once");
 }
 
@@ -114,7 +114,7 @@ fn a_local_fault_in_the_first_write_is_waited_out_too() {
     world.wait(PATIENCE);
     world.submit(0, 0, Op::Write, 0..1, 1);
     world.break_link(0, 0, OUT_OF_MEMORY);
-    assert_eq!(world.settle(), WAITING);
+    assert_eq!(world.deliver_all(), WAITING);
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn a_read_that_has_its_page_does_not_wait_to_mend_it() {
     world.deliver(0);
     world.break_link(0, 0, Fault::Silent);
     world.map.lose_donor(DonorIndex(1));
-    assert_eq!((world.settle(), world.versions(0, 0, 0..1)), (DONE, vec![1]));
+    assert_eq!((world.deliver_all(), world.versions(0, 0, 0..1)), (DONE, vec![1]));
 }
 
 #[test]
@@ -140,7 +140,7 @@ fn a_link_that_never_works_holds_up_no_write() {
     world.connect(0, 0);
     world.submit(0, 0, Op::Write, 0..1, 2);
     world.break_link(0, 0, OUT_OF_MEMORY);
-    assert_eq!(world.settle(), DONE);
+    assert_eq!(world.deliver_all(), DONE);
 }
 
 #[test]
@@ -162,7 +162,7 @@ fn a_page_fails_only_when_no_copy_of_it_can_be_right() {
     world.break_link(0, 1, Fault::Silent);
     assert_eq!(world.run(Op::Read, 0..8, 0), WAITING);
     world.connect(0, 1);
-    assert_eq!(world.settle(), Some(Err(IoError::Corrupt)));
+    assert_eq!(world.deliver_all(), Some(Err(IoError::Corrupt)));
     assert_eq!(world.run(Op::Write, 3..4, 2), DONE);
     assert_eq!(world.read(2..5), [1, 2, 1]);
 }
@@ -176,7 +176,7 @@ fn a_write_in_flight_is_not_taken_for_corruption() {
     world.deliver(1);
     world.advance(0);
     assert_eq!(world.queues[0].results[0], WAITING);
-    assert_eq!((world.settle(), world.versions(0, 0, 0..1)), (DONE, vec![2]));
+    assert_eq!((world.deliver_all(), world.versions(0, 0, 0..1)), (DONE, vec![2]));
     assert_eq!(world.map.checksum_errors(), 0);
 }
 
@@ -191,8 +191,8 @@ fn patches_of_one_page_from_two_queues_both_last() {
         expected[start.into()..end.into()].fill(0xab);
         world.submit(queue, 0, Op::Patch { start, end }, 0..1, 0);
     }
-    world.settle();
-    assert_eq!((world.settle(), world.queues[1].results[0]), (DONE, DONE));
+    world.deliver_all();
+    assert_eq!((world.deliver_all(), world.queues[1].results[0]), (DONE, DONE));
     assert!(world.donors.iter().all(|donor| donor[..4096] == expected));
     assert!(world.map.checksums.verify(0, &mut expected));
 }
@@ -200,7 +200,7 @@ fn patches_of_one_page_from_two_queues_both_last() {
 #[test]
 fn a_page_whose_write_was_cut_short_takes_one_copys_bytes_for_good() {
     let mut world = mirror();
-    world.map.checksums.unsettle(2..3, true);
+    world.map.checksums.set_write_intent(2..3, true);
     world.corrupt(0, 2);
     let torn = world.donors[0][2 * 4096..][..4096].to_vec();
     for _ in 0..2 {
@@ -218,7 +218,7 @@ fn zeroing_that_was_cut_short_does_not_bring_out_the_damage_in_an_unwritten_page
     world.submit(0, 0, Op::Zero, 0..1, 0);
     world.break_link(0, 0, Fault::Silent);
     world.wait(TIMEOUT);
-    assert_eq!(world.settle(), Some(Err(IoError::TimedOut)));
+    assert_eq!(world.deliver_all(), Some(Err(IoError::TimedOut)));
     world.connect(0, 0);
     assert_eq!(world.read(0..1), [0]);
 }
@@ -231,7 +231,7 @@ fn a_long_request_that_makes_progress_does_not_time_out() {
     world.submit(0, 0, Op::Zero, 0..16, 0);
     world.wait(TIMEOUT);
     world.deliver(1);
-    assert_eq!(world.settle(), DONE);
+    assert_eq!(world.deliver_all(), DONE);
 }
 
 #[test]
@@ -254,7 +254,7 @@ fn a_write_that_timed_out_cannot_overtake_a_later_one() {
     assert_eq!(world.run(Op::Write, 0..1, 2), WAITING);
     world.land(0, 4096);
     world.connect(1, 0);
-    assert_eq!((world.settle(), world.read(0..1)), (DONE, vec![2]));
+    assert_eq!((world.deliver_all(), world.read(0..1)), (DONE, vec![2]));
 }
 
 #[test]
@@ -268,7 +268,7 @@ fn a_page_is_not_settled_from_a_copy_that_a_timed_out_write_may_yet_change() {
     assert_eq!(world.run(Op::Read, 0..1, 0), WAITING);
     world.land(0, 4096);
     world.connect(1, 0);
-    assert_eq!((world.settle(), world.read(0..1)), (DONE, vec![2]));
+    assert_eq!((world.deliver_all(), world.read(0..1)), (DONE, vec![2]));
 }
 
 #[test]
@@ -299,12 +299,12 @@ fn waiting_ends_in_an_error_when_the_loss_is_certain_or_the_user_says_so() {
     world.map.lose_donor(DonorIndex(0));
     assert_eq!(world.run(Op::Read, 0..1, 0), WAITING);
     world.map.lose_donor(DonorIndex(1));
-    assert_eq!(world.settle(), Some(Err(IoError::Lost)));
+    assert_eq!(world.deliver_all(), Some(Err(IoError::Lost)));
     assert_eq!(world.run(Op::Write, 0..1, 2), Some(Err(IoError::Lost)));
 
     let mut world = mirror();
     (0..2).for_each(|donor| world.break_link(0, donor, Fault::Silent));
     assert_eq!(world.run(Op::Write, 0..1, 2), WAITING);
     world.map.abandon();
-    assert_eq!(world.settle(), Some(Err(IoError::Abandoned)));
+    assert_eq!(world.deliver_all(), Some(Err(IoError::Abandoned)));
 }

@@ -6,14 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::limits::PAGE_BYTES;
-use swapmeet_protocol::{Kind, Region};
+use swapmeet_protocol::{Kind, RemoteAddr};
 use swapmeet_transport::{Direction, Fault, Tag};
 
 use crate::Geometry;
-use crate::engine::{Action, Buffers, Command, Engine, IoError, Op};
+use crate::engine::{Action, Buffers, Command, IoError, MirrorEngine, Op};
 use crate::geometry::{index, to_bytes};
-use crate::lines::{Decider, QueueSpec};
 use crate::map::{DonorIndex, Location, Map, StateFile};
+use crate::queue_core::{Engine, QueueSpec};
 
 pub(super) const TAGS: Tag = 4;
 pub(super) const BUFFER_PAGES: u64 = 8;
@@ -26,19 +26,19 @@ pub(super) struct World {
     pub(super) now: Instant,
     pub(super) queues: Vec<Queue>,
     pub(super) donors: Vec<Vec<u8>>,
-    pub(super) in_flight: Vec<Flight>,
+    pub(super) in_flight: Vec<InFlight>,
     /// Writes whose links broke. They may land until the donor is asked for a new link.
-    pub(super) strays: Vec<(Flight, Vec<u8>)>,
+    pub(super) unfenced_writes: Vec<(InFlight, Vec<u8>)>,
 }
 
 pub(super) struct Queue {
-    pub(super) engine: Engine,
+    pub(super) engine: MirrorEngine,
     pub(super) buffers: Vec<Vec<u8>>,
     pub(super) results: Vec<Option<Result<(), IoError>>>,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Flight {
+pub(super) struct InFlight {
     pub(super) queue: usize,
     pub(super) donor: usize,
     tag: Tag,
@@ -57,7 +57,7 @@ impl World {
         let file = StateFile::create(None, geometry, donors).unwrap();
         let map = Arc::new(Map::new(file, kind, queues.try_into().unwrap()));
         for (number, slab) in map.slabs().enumerate() {
-            let region = Region { address: to_bytes(geometry.pages_of(number).start), key: 0 };
+            let region = RemoteAddr { address: to_bytes(geometry.pages_of(number).start), key: 0 };
             for donor in (number..).take(copies.into()).map(|donor| DonorIndex(donor % donors)) {
                 slab.complete(slab.add(Location { donor, region }).unwrap());
             }
@@ -67,7 +67,7 @@ impl World {
         let spec =
             |number| QueueSpec { number, tags: TAGS, buffer_bytes: 0, timeout: Some(TIMEOUT) };
         let queue = |number| Queue {
-            engine: Engine::new(map.clone(), spec(number)),
+            engine: MirrorEngine::new(map.clone(), spec(number)),
             buffers: vec![vec![0xee; index(to_bytes(BUFFER_PAGES))]; TAGS.into()],
             results: vec![None; TAGS.into()],
         };
@@ -77,7 +77,7 @@ impl World {
             now: Instant::now(),
             donors: (0..donors).map(|_| vec![0; index(VOLUME_BYTES)]).collect(),
             in_flight: Vec::new(),
-            strays: Vec::new(),
+            unfenced_writes: Vec::new(),
         };
         (0..queues).for_each(|queue| (0..donors).for_each(|donor| world.connect(queue, donor)));
         world
@@ -111,11 +111,11 @@ impl World {
         version: u32,
     ) -> Option<Result<(), IoError>> {
         self.submit(0, 0, op, pages, version);
-        self.settle()
+        self.deliver_all()
     }
 
     /// Delivers all transfers, and returns the result of the first queue's first tag.
-    pub(super) fn settle(&mut self) -> Option<Result<(), IoError>> {
+    pub(super) fn deliver_all(&mut self) -> Option<Result<(), IoError>> {
         loop {
             (0..self.queues.len()).for_each(|queue| self.advance(queue));
             if self.in_flight.is_empty() {
@@ -156,14 +156,15 @@ impl World {
                     assert!(engine.links.is_up(donor));
                     let remote = index(remote.address)..index(remote.address) + local.len();
                     let donor = donor.0;
-                    self.in_flight.push(Flight { queue, donor, tag, direction, local, remote });
+                    self.in_flight.push(InFlight { queue, donor, tag, direction, local, remote });
                 }
             }
         }
     }
 
     pub(super) fn deliver(&mut self, flight: usize) {
-        let Flight { queue, donor, tag, direction, local, remote } = self.in_flight.remove(flight);
+        let InFlight { queue, donor, tag, direction, local, remote } =
+            self.in_flight.remove(flight);
         let Queue { engine, buffers, .. } = &mut self.queues[queue];
         let (local, remote) = (&mut buffers.get(tag)[local], &mut self.donors[donor][remote]);
         match direction {
@@ -184,15 +185,15 @@ impl World {
             let bytes = &mut buffers.get(flight.tag)[flight.local.clone()];
             match flight.direction {
                 Direction::Read => bytes.fill(0xdd),
-                Direction::Write => self.strays.push((flight, bytes.to_vec())),
+                Direction::Write => self.unfenced_writes.push((flight, bytes.to_vec())),
             }
         }
         engine.link_halted(DonorIndex(donor));
     }
 
     /// Lands the first `bytes` of a stray write.
-    pub(super) fn land(&mut self, stray: usize, bytes: usize) {
-        let (Flight { donor, remote, .. }, data) = self.strays.remove(stray);
+    pub(super) fn land(&mut self, unfenced_write: usize, bytes: usize) {
+        let (InFlight { donor, remote, .. }, data) = self.unfenced_writes.remove(unfenced_write);
         self.donors[donor][remote]
             .iter_mut()
             .zip(data)
@@ -201,7 +202,7 @@ impl World {
     }
 
     pub(super) fn connect(&mut self, queue: usize, donor: usize) {
-        self.strays.retain(|(it, _)| (it.queue, it.donor) != (queue, donor));
+        self.unfenced_writes.retain(|(it, _)| (it.queue, it.donor) != (queue, donor));
         self.queues[queue].engine.link_up(DonorIndex(donor), self.now);
     }
 

@@ -20,7 +20,7 @@ const SEARCH_PAGES: u64 = 1 << 16;
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 
 /// One pass over the volume, and then again over whatever could not be reached.
-pub(super) struct Sweep {
+pub(super) struct Resync {
     /// What this pass has yet to look at.
     left: Range<u64>,
     /// Where the next must start.
@@ -30,7 +30,7 @@ pub(super) struct Sweep {
     due: Instant,
 }
 
-impl Sweep {
+impl Resync {
     pub(super) fn new(map: &Map, tags: Tag, now: Instant) -> Self {
         let (left, in_flight) = (0..map.geometry.pages(), vec![None; tags.into()].into());
         Self { left, first_failure: None, in_flight, due: now }
@@ -50,16 +50,16 @@ impl Sweep {
         self.due().filter(|&due| due <= now)?;
         let searched = self.left.start..self.left.end.min(self.left.start + SEARCH_PAGES);
         let found = searched.clone().find(|&page| {
-            map.checksums.is_unsettled(page) || map.checksums.may_be_uncounted_loss(page)
+            map.checksums.has_write_intent(page) || map.checksums.may_be_uncounted_loss(page)
         });
         let pages = found.map(|page| {
             let end = self.left.end.min((page + 1).next_multiple_of(STRIDE_PAGES));
-            map.checksums.unsettled_run(page..end)
+            map.checksums.write_intent_run(page..end)
         });
         self.left.start = pages.as_ref().map_or(searched.end, |pages| pages.end);
         self.in_flight[usize::from(tag)] = found;
-        self.take_stock(map, now);
-        pages.map(|pages| Command { op: Op::Settle, pages })
+        self.update_progress(map, now);
+        pages.map(|pages| Command { op: Op::Resync, pages })
     }
 
     pub(super) fn handle(
@@ -73,10 +73,10 @@ impl Sweep {
         if result == Err(IoError::TimedOut) {
             self.first_failure = self.first_failure.into_iter().chain(page).min();
         }
-        self.take_stock(map, now);
+        self.update_progress(map, now);
     }
 
-    fn take_stock(&mut self, map: &Map, now: Instant) {
+    fn update_progress(&mut self, map: &Map, now: Instant) {
         if self.left.is_empty()
             && let Some(page) = self.first_failure.take()
         {
@@ -84,6 +84,6 @@ impl Sweep {
         }
         let unfinished = self.in_flight.iter().flatten().chain(&self.first_failure);
         let first = unfinished.copied().fold(self.left.start, u64::min);
-        map.unswept_pages.store(self.left.end - first, Release);
+        map.resync_pages.store(self.left.end - first, Release);
     }
 }

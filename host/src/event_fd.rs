@@ -8,26 +8,26 @@ use rustix::event::{EventfdFlags, eventfd};
 
 /// It is readable from when it is rung until it is silenced. Its clones are the same bell.
 #[derive(Clone)]
-pub struct Bell(Arc<OwnedFd>);
+pub struct EventFd(Arc<OwnedFd>);
 
-impl Bell {
+impl EventFd {
     /// A silent one.
     pub fn new() -> io::Result<Self> {
         Ok(Self(Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)))
     }
 
     /// Never blocks.
-    pub fn ring(&self) {
+    pub fn notify(&self) {
         let _ = rustix::io::write(self, &1u64.to_ne_bytes());
     }
 
     /// Never blocks.
-    pub fn silence(&self) {
+    pub fn clear(&self) {
         let _ = rustix::io::read(self, &mut [0; 8]);
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -5,11 +5,11 @@ use std::time::Instant;
 use swapmeet_protocol::{Duty, Record, Refusal, Reply, Request, Serial};
 
 use super::record::number;
-use super::seat::{Errand, Phase, Seat};
-use super::{Ending, Steward, Task};
-use crate::map::{DonorIndex, Location, Provenance, Tenure};
+use super::seat::{DonorEntry, PendingRpc, Phase};
+use super::{DetachPhase, MirrorController, Task};
+use crate::map::{ChecksumTableId, DonorIndex, Location, Provisioning};
 
-impl Steward {
+impl MirrorController {
     pub(super) fn end_errand(
         &mut self,
         donor: DonorIndex,
@@ -22,10 +22,10 @@ impl Steward {
         let Some(errand) = seat.end_errand(answer.as_ref().map(drop), now) else { return };
         match (errand, answer) {
             (_, Err(Some(refusal @ (Refusal::TakenOver(_) | Refusal::Deleted)))) => {
-                self.depose(refusal)
+                self.supersede(refusal)
             }
             (_, Err(Some(Refusal::NoSuchVolume))) => self.lose(donor),
-            (Errand::Renew, Ok(Reply::Donor(info))) => {
+            (PendingRpc::Renew, Ok(Reply::Donor(info))) => {
                 if seat.duty.map_or(Duty::Lending, |(duty, _)| duty) != info.duty {
                     self.market.expect_change();
                 }
@@ -33,9 +33,9 @@ impl Steward {
                 seat.renewed(&info, slab_bytes, is_recorded && seat.stored == Some(sequence), now);
                 self.forget(&info.forgotten);
             }
-            (Errand::Store { sequence }, Ok(_)) => self.stored(donor, sequence, now),
-            (Errand::Save { slab }, Ok(_)) => seat.saved_slabs = slab + 1,
-            (Errand::Grant { slab }, Ok(Reply::Granted(region)))
+            (PendingRpc::Store { sequence }, Ok(_)) => self.stored(donor, sequence, now),
+            (PendingRpc::Save { slab }, Ok(_)) => seat.saved_slabs = slab + 1,
+            (PendingRpc::Grant { slab }, Ok(Reply::Granted(region)))
                 if seat.phase == Phase::Serving =>
             {
                 (seat.outdated, seat.last_used) = (sequence, now);
@@ -44,16 +44,16 @@ impl Steward {
                 self.market.take(seat.identity.incarnation, slab_bytes);
                 let (slab, copy) = (self.map.slab(slab), Location { donor, region });
                 // One that is not offered has nothing to copy.
-                let is_empty = |_: &u32| slab.copies().tenure == Tenure::Wanted;
+                let is_empty = |_: &u32| slab.copies().provisioning == Provisioning::Wanted;
                 slab.add(copy).filter(is_empty).into_iter().for_each(|it| slab.complete(it));
                 self.is_outdated = true;
             }
-            (Errand::Grant { .. }, answer) => {
+            (PendingRpc::Grant { .. }, answer) => {
                 self.market.rebuff(seat.identity.incarnation, answer.err().flatten(), now);
                 // It may have granted the slab all the same.
                 self.is_outdated = true;
             }
-            (Errand::Store { .. }, Err(refusal)) if seat.phase == Phase::Enlisting => {
+            (PendingRpc::Store { .. }, Err(refusal)) if seat.phase == Phase::Enlisting => {
                 self.market.rebuff(seat.identity.incarnation, refusal, now);
                 self.dismiss(donor);
             }
@@ -66,7 +66,10 @@ impl Steward {
         let next =
             self.seats[donor.0].as_ref().and_then(|it| self.errand_for(donor, it, wish, now));
         let Some(seat) = &mut self.seats[donor.0] else { return };
-        if seat.phase == Phase::Serving && !seat.is_connected && self.ending == Ending::NotBegun {
+        if seat.phase == Phase::Serving
+            && !seat.is_connected
+            && self.ending == DetachPhase::NotBegun
+        {
             seat.is_connected = true;
             self.tasks.push(Task::Connect(donor, seat.identity.clone()));
         }
@@ -79,36 +82,38 @@ impl Steward {
     fn errand_for(
         &self,
         donor: DonorIndex,
-        seat: &Seat,
+        seat: &DonorEntry,
         wish: Option<usize>,
         now: Instant,
-    ) -> Option<(Errand, Request)> {
+    ) -> Option<(PendingRpc, Request)> {
         let Record { volume, generation, sequence, .. } = self.record;
         if !seat.can_be_asked(now) {
             None
         } else if seat.is_due_for_renewal(now)
-            || seat.is_core && seat.phase == Phase::Serving && seat.heard_as_of < self.doubt_since
+            || seat.is_in_overlap
+                && seat.phase == Phase::Serving
+                && seat.heard_as_of < self.doubt_since
         {
             Some((
-                Errand::Renew,
+                PendingRpc::Renew,
                 Request::Renew { volume, generation, demand: self.standing_demand() },
             ))
         } else if let Some(record) = self.news_for(seat) {
             let request =
                 if seat.phase == Phase::Enlisting { Request::Enlist } else { Request::Store };
-            Some((Errand::Store { sequence: record.sequence }, request(record.clone())))
+            Some((PendingRpc::Store { sequence: record.sequence }, request(record.clone())))
         } else if let Some(place) = self.unsaved_slab(donor) {
             let slab = number(place).into();
-            let table = self.map.save_checksums(Provenance { volume, generation, slab });
+            let table = self.map.save_checksums(ChecksumTableId { volume, generation, slab });
             Some((
-                Errand::Save { slab: place },
+                PendingRpc::Save { slab: place },
                 Request::SaveChecksums { volume, generation, slab, table },
             ))
         } else {
             let place = wish.filter(|&slab| self.can_grant(donor, slab))?;
             let (bytes, slab) = (self.map.geometry.bytes_of(place), number(place).into());
             Some((
-                Errand::Grant { slab: place },
+                PendingRpc::Grant { slab: place },
                 Request::Grant { volume, slab, bytes, sequence, bid: self.bid_for(place) },
             ))
         }
@@ -116,9 +121,9 @@ impl Steward {
 
     /// The memory must be fresh, and with every link up, no lost write is left to land in it.
     pub(super) fn can_grant(&self, donor: DonorIndex, slab: usize) -> bool {
-        let is_fit = |seat: &Seat| seat.phase == Phase::Serving && self.knows_of(seat, slab);
+        let is_fit = |seat: &DonorEntry| seat.phase == Phase::Serving && self.knows_of(seat, slab);
         !self.is_pending
-            && self.map.reach(donor).is_whole()
+            && self.map.reachability(donor).is_whole()
             && self.seats[donor.0].as_ref().is_some_and(is_fit)
     }
 
@@ -133,8 +138,8 @@ impl Steward {
         self.bring_into_force();
     }
 
-    fn depose(&mut self, refusal: Refusal) {
-        self.deposed.get_or_insert(refusal);
+    fn supersede(&mut self, refusal: Refusal) {
+        self.superseded.get_or_insert(refusal);
         self.map.abandon();
         self.disconnect_all();
         self.tasks.push(Task::Wake);

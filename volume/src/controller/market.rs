@@ -22,7 +22,7 @@ const MAX_FORGOTTEN: usize = 1024;
 
 /// What the pool has to offer, and how the search for room is going.
 #[derive(Default)]
-pub(super) struct Market {
+pub(super) struct PoolView {
     pub(super) donors: Vec<DonorInfo>,
     /// When the survey that found them began.
     pub(super) as_of: Option<Instant>,
@@ -58,7 +58,7 @@ pub(super) enum Urgency {
     High,
 }
 
-impl Market {
+impl PoolView {
     pub(super) fn surveyed(&mut self, donors: Vec<DonorInfo>, slab_bytes: u64, now: Instant) {
         for donor in &donors {
             match donor.free_bytes >= slab_bytes {

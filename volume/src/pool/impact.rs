@@ -10,22 +10,22 @@ use super::Pool;
 
 /// What it would mean to do without some donors.
 #[derive(Debug, Default)]
-pub struct Outlook {
+pub struct RemovalImpact {
     /// What they hold.
     pub held_bytes: u64,
     /// How much of that the other donors have no room for.
     pub shortfall_bytes: u64,
     /// The volumes that they have any of.
-    pub volumes: Vec<Stake>,
+    pub volumes: Vec<VolumeImpact>,
     /// Those of them that do not answer, and so may hold more than is known.
     pub silent: Vec<Name>,
     /// Those of them that have not been told to drain, or have since been told to lend.
     pub lending: Vec<Name>,
 }
 
-/// One volume's part in an [`Outlook`].
+/// One volume's part in an [`RemovalImpact`].
 #[derive(Debug)]
-pub struct Stake {
+pub struct VolumeImpact {
     /// Its name.
     pub name: Name,
     /// Whether nobody serves it, and so nobody moves it.
@@ -53,7 +53,7 @@ pub enum Blocker {
 
 impl Pool {
     /// What it would mean to do without `leaving`.
-    pub async fn without(&mut self, leaving: &[Identity]) -> Outlook {
+    pub async fn without(&mut self, leaving: &[Identity]) -> RemovalImpact {
         let donors = self
             .present
             .iter()
@@ -63,11 +63,11 @@ impl Pool {
             donors.partition(|it| leaving.contains(&it.identity));
         let silent = leaving.iter().filter(|it| self.place_of(it).is_none() && !self.is_gone(it));
         let lending = going.iter().filter(|it| it.duty == Duty::Lending);
-        let mut outlook = Outlook {
+        let mut impact = RemovalImpact {
             held_bytes: going.iter().map(|it| it.held_bytes).sum(),
             silent: silent.map(|it| it.name.clone()).collect(),
             lending: lending.map(|it| it.identity.name.clone()).collect(),
-            ..Outlook::default()
+            ..RemovalImpact::default()
         };
         let mut rooms = BTreeMap::from_iter(
             staying
@@ -75,11 +75,14 @@ impl Pool {
                 .map(|it| (it.identity.incarnation, (it.free_bytes, it.identity.zone.clone()))),
         );
         for record in self.inspected_records().await {
-            let stake = outlook.add(&record, leaving, &mut rooms);
-            let blocked = |stake| Stake { blocker: self.blocker(&record, leaving), ..stake };
-            outlook.volumes.extend(stake.map(blocked));
+            let volume_impact = impact.add(&record, leaving, &mut rooms);
+            let blocked = |volume_impact| VolumeImpact {
+                blocker: self.blocker(&record, leaving),
+                ..volume_impact
+            };
+            impact.volumes.extend(volume_impact.map(blocked));
         }
-        outlook
+        impact
     }
 
     fn blocker(&self, record: &Record, leaving: &[Identity]) -> Option<Blocker> {
@@ -94,7 +97,7 @@ impl Pool {
             return match record.layout {
                 Layout::Extended { .. } => Some(Blocker::NewerLayout),
                 Layout::Mirrored { .. } => record
-                    .witnesses()
+                    .acting_set()
                     .find(is_silent)
                     .map(|it| Blocker::SilentWitness(it.name.clone())),
             };
@@ -116,7 +119,7 @@ impl Pool {
     }
 }
 
-impl Stake {
+impl VolumeImpact {
     /// Why the volume cannot let a donor go now, and what to do about that, if it cannot.
     pub fn explain_blocker(&self) -> Option<String> {
         let name = &self.name;
@@ -140,7 +143,7 @@ impl Stake {
     }
 }
 
-impl Outlook {
+impl RemovalImpact {
     /// Gives each copy that must move to the roomiest donor that could take it, as a borrower would.
     /// Returns the volume's stake, if it has one.
     fn add(
@@ -148,10 +151,10 @@ impl Outlook {
         record: &Record,
         leaving: &[Identity],
         rooms: &mut BTreeMap<Incarnation, (u64, Name)>,
-    ) -> Option<Stake> {
+    ) -> Option<VolumeImpact> {
         let (slab_bytes, wanted) = (record.layout.slab_bytes(), record.layout.copies());
         let own_zone = (record.kind == Kind::Swap).then_some(&record.zone);
-        let mut stake = None;
+        let mut volume_impact = None;
         for copies in &record.slabs {
             let donor = |copy: &SlabCopy| &record.donors[usize::from(copy.donor)];
             let (going, staying): (Vec<&SlabCopy>, Vec<_>) =
@@ -160,12 +163,16 @@ impl Outlook {
                 continue;
             }
             let (name, is_detached) = (record.name.clone(), record.host.is_none());
-            let stake =
-                stake.get_or_insert(Stake { name, is_detached, at_risk_bytes: 0, blocker: None });
+            let volume_impact = volume_impact.get_or_insert(VolumeImpact {
+                name,
+                is_detached,
+                at_risk_bytes: 0,
+                blocker: None,
+            });
             let staying =
                 staying.into_iter().filter(|it| rooms.contains_key(&donor(it).incarnation));
             if !staying.clone().any(|copy| copy.is_current) {
-                stake.at_risk_bytes += slab_bytes;
+                volume_impact.at_risk_bytes += slab_bytes;
             }
             let mut holders: Vec<_> = staying.map(|copy| donor(copy).incarnation).collect();
             for _ in holders.len()..wanted.into() {
@@ -184,14 +191,14 @@ impl Outlook {
                 }
             }
         }
-        stake
+        volume_impact
     }
 }
 
 #[cfg(test)]
 mod tests {
     use swapmeet_protocol::limits::CACHE_SLAB_BYTES as SLAB_BYTES;
-    use swapmeet_protocol::{Region, VolumeId};
+    use swapmeet_protocol::{RemoteAddr, VolumeId};
 
     use super::*;
     use crate::Cache;
@@ -205,7 +212,7 @@ mod tests {
             incarnation: Incarnation([1; 16]),
         };
         let shortfall = |kind, zone_with_room| {
-            let copy = SlabCopy { donor: 0, region: Region::default(), is_current: true };
+            let copy = SlabCopy { donor: 0, region: RemoteAddr::default(), is_current: true };
             let record = Record {
                 kind,
                 zone: Name::lossy("rack2"),
@@ -214,9 +221,9 @@ mod tests {
                 ..Cache::record(VolumeId([1; 16]), Name::lossy("it"), SLAB_BYTES)
             };
             let room = (Incarnation([2; 16]), (SLAB_BYTES, Name::lossy(zone_with_room)));
-            let mut outlook = Outlook::default();
-            outlook.add(&record, &record.donors, &mut [room].into());
-            outlook.shortfall_bytes
+            let mut impact = RemovalImpact::default();
+            impact.add(&record, &record.donors, &mut [room].into());
+            impact.shortfall_bytes
         };
         assert_eq!(shortfall(Kind::Swap, "rack2"), SLAB_BYTES);
         assert_eq!([shortfall(Kind::Swap, "rack3"), shortfall(Kind::Named, "rack2")], [0, 0]);

@@ -1,11 +1,11 @@
-//! What a cache's queue measures, for its steward to read.
+//! What a cache's queue measures, for its controller to read.
 
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
 use swapmeet_allocator::{Sampler, Tenant};
 
-pub(super) struct Meters {
+pub(super) struct CacheStats {
     /// The queue only tries this lock, and else leaves its pages out of the sample.
     pub(super) sampler: Mutex<Sampler>,
     /// Pages that were read from a donor.
@@ -20,7 +20,7 @@ pub(super) struct Meters {
     pub(super) is_abandoned: AtomicBool,
 }
 
-impl Meters {
+impl CacheStats {
     pub(super) fn new(max_pages: u64) -> Self {
         let [hits, misses, miss_nanos, checksum_errors, cached_pages] = Default::default();
         Self {

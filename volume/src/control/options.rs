@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use swapmeet_host::Bell;
+use swapmeet_host::EventFd;
 use swapmeet_host::{Transport, harden, memory};
 use swapmeet_protocol::{Name, Record};
 
 use super::repair;
-use crate::lines::{Lines, QueueSpec};
+use crate::controller::MirrorController;
 use crate::map::{Map, StateFile};
 use crate::queue::Helpers;
-use crate::steward::Steward;
+use crate::queue_core::{QueueCore, QueueSpec};
 use crate::{Geometry, Queue, VolumeError};
 
 /// The seats that a volume has beyond twice its first donors.
@@ -21,7 +21,7 @@ const SPARE_SEATS: usize = 48;
 
 /// How to serve a volume.
 #[derive(Clone, Debug)]
-pub struct Serving {
+pub struct ServeOptions {
     /// How many threads will.
     pub queues: u16,
     /// How they reach the donors.
@@ -38,7 +38,7 @@ pub struct Serving {
     pub state_file: Option<PathBuf>,
 }
 
-impl Serving {
+impl ServeOptions {
     /// The RAM that the queues' buffers take.
     pub fn buffer_bytes(&self) -> u64 {
         (u64::from(self.queues) * u64::from(Queue::DEPTH) + u64::from(repair::TAGS))
@@ -61,8 +61,8 @@ impl Serving {
         Ok(Arc::new(Map::new(file, record.kind, self.queues + 1)))
     }
 
-    /// Those of the front end, and then that of repair, with the bell that they ring for a steward.
-    pub(super) fn new_queues(&self, map: &Arc<Map>) -> io::Result<(Vec<Queue>, Bell)> {
+    /// Those of the front end, and then that of repair, with the bell that they ring for a controller.
+    pub(super) fn new_queues(&self, map: &Arc<Map>) -> io::Result<(Vec<Queue>, EventFd)> {
         let helpers = Helpers::start(map.seats() * usize::from(self.queues + 1))?;
         let queue = |number| {
             let (tags, timeout) = if number < self.queues {
@@ -72,16 +72,16 @@ impl Serving {
             };
             let spec = QueueSpec { number, tags, buffer_bytes: Queue::BUFFER_BYTES, timeout };
             Queue::new(
-                Lines::new(map.clone(), spec, Instant::now())?,
-                Bell::new()?,
+                QueueCore::new(map.clone(), spec, Instant::now())?,
+                EventFd::new()?,
                 helpers.clone(),
             )
         };
-        Ok(((0..=self.queues).map(queue).collect::<io::Result<_>>()?, helpers.steward))
+        Ok(((0..=self.queues).map(queue).collect::<io::Result<_>>()?, helpers.controller))
     }
 
-    pub(super) fn new_steward(&self, map: Arc<Map>, record: &Record) -> Steward {
-        Steward::new(map, record, self.zone.clone(), self.queues, Instant::now())
+    pub(super) fn new_controller(&self, map: Arc<Map>, record: &Record) -> MirrorController {
+        MirrorController::new(map, record, self.zone.clone(), self.queues, Instant::now())
     }
 
     pub(crate) fn remove_state(&self) {

@@ -1,4 +1,4 @@
-//! What the steward knows of one donor, and what it should ask of it next.
+//! What the controller knows of one donor, and what it should ask of it next.
 
 use std::time::{Duration, Instant};
 
@@ -15,20 +15,20 @@ const LAST_RETRY: Duration = Duration::from_secs(1);
 /// Nothing waits for a dismissed donor, and most of those that do not answer are dead.
 const LAST_DISMISSAL_RETRY: Duration = Duration::from_secs(4);
 
-pub(super) struct Seat {
+pub(super) struct DonorEntry {
     pub(super) identity: Identity,
     pub(super) phase: Phase,
     /// Whether the queues are being kept connected to it.
     pub(super) is_connected: bool,
     /// A donor is asked one thing at a time.
-    pub(super) errand: Option<Errand>,
+    pub(super) errand: Option<PendingRpc>,
     /// When the last one began.
     asked_at: Instant,
     /// When the last one began that it has answered.
     pub(super) heard_as_of: Option<Instant>,
     has_failed: bool,
-    /// Whether every record since the last one in force has named it as a witness.
-    pub(super) is_core: bool,
+    /// Whether every record since the last one active has named it as a witness.
+    pub(super) is_in_overlap: bool,
     /// The sequence number of the last record that it took.
     pub(super) stored: Option<Serial>,
     /// Records up to this one must not go to it, since they do not know all that it has done.
@@ -65,14 +65,14 @@ pub(super) enum Phase {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Errand {
+pub(super) enum PendingRpc {
     Store { sequence: Serial },
     Save { slab: usize },
     Grant { slab: usize },
     Renew,
 }
 
-impl Seat {
+impl DonorEntry {
     /// How long a donor may take to answer before the volume goes on without it.
     pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -85,7 +85,7 @@ impl Seat {
             asked_at: now,
             heard_as_of: None,
             has_failed: false,
-            is_core: false,
+            is_in_overlap: false,
             stored: None,
             outdated: sequence,
             lent_slabs: 0,
@@ -123,7 +123,7 @@ impl Seat {
     }
 
     pub(super) fn is_granting(&self, slab: usize) -> bool {
-        self.errand == Some(Errand::Grant { slab })
+        self.errand == Some(PendingRpc::Grant { slab })
     }
 
     /// For a seat that has no copy.
@@ -165,7 +165,7 @@ impl Seat {
         !self.has_failed && (self.errand.is_none() || now < self.asked_at + patience)
     }
 
-    pub(super) fn begin_errand(&mut self, errand: Errand, now: Instant) {
+    pub(super) fn begin_errand(&mut self, errand: PendingRpc, now: Instant) {
         (self.errand, self.asked_at) = (Some(errand), now);
     }
 
@@ -173,9 +173,9 @@ impl Seat {
         &mut self,
         outcome: Result<(), &Option<Refusal>>,
         now: Instant,
-    ) -> Option<Errand> {
+    ) -> Option<PendingRpc> {
         let errand = self.errand.take()?;
-        let is_mere_refusal = matches!((errand, outcome), (Errand::Grant { .. }, Err(Some(_))));
+        let is_mere_refusal = matches!((errand, outcome), (PendingRpc::Grant { .. }, Err(Some(_))));
         self.has_failed = outcome.is_err() && !is_mere_refusal;
         if outcome.is_ok() {
             (self.heard_as_of, self.retry.1) = (Some(self.asked_at), Duration::ZERO);

@@ -8,25 +8,29 @@ use std::time::Instant;
 
 use swapmeet_protocol::{Demand, Price};
 
-use super::Steward;
+use super::MirrorController;
 use super::plan::Candidate;
-use super::seat::{Errand, Seat};
-use crate::map::{Copies, CopySet, DonorIndex, Slab, Tenure};
+use super::seat::{DonorEntry, PendingRpc};
+use crate::map::{Copies, CopySet, DonorIndex, Provisioning, Slab};
 
-impl Steward {
+impl MirrorController {
     /// Bids for the slabs in `bytes`. Returns whether they all have their copies, and are offered.
     pub fn occupy(&mut self, bytes: Range<u64>, bid: Price) -> bool {
         let (slabs, copies) = (self.map.geometry.slabs_of(bytes), self.map.geometry.copies());
-        for slab in slabs.clone().filter(|&it| self.map.slab(it).copies().tenure == Tenure::Vacant)
+        for slab in slabs
+            .clone()
+            .filter(|&it| self.map.slab(it).copies().provisioning == Provisioning::Vacant)
         {
             self.map.erase(slab);
-            self.map.slab(slab).set_tenure(Tenure::Wanted);
+            self.map.slab(slab).set_provisioning(Provisioning::Wanted);
         }
         let is_whole = |slab| self.map.usable(&self.map.slab(slab).copies()).len() >= copies.into();
         let is_ready = slabs.clone().all(is_whole);
         let bytes = slabs.len() as u64 * self.map.geometry.slab_bytes();
         self.demand = (!is_ready).then_some(Demand { bid, bytes });
-        slabs.filter(|_| is_ready).for_each(|slab| self.map.slab(slab).set_tenure(Tenure::Offered));
+        slabs
+            .filter(|_| is_ready)
+            .for_each(|slab| self.map.slab(slab).set_provisioning(Provisioning::Offered));
         is_ready
     }
 
@@ -34,11 +38,11 @@ impl Steward {
     pub fn vacate(&mut self, bytes: Range<u64>) {
         for number in self.map.geometry.slabs_of(bytes) {
             let slab = self.map.slab(number);
-            if slab.copies().tenure == Tenure::Vacant {
+            if slab.copies().provisioning == Provisioning::Vacant {
                 continue;
             }
             self.demand = None;
-            slab.set_tenure(Tenure::Vacant);
+            slab.set_provisioning(Provisioning::Vacant);
             slab.drop_if(CopySet::ALL, |_| true);
             self.map.erase(number);
         }
@@ -46,10 +50,10 @@ impl Steward {
 
     /// Whether more grants for growth can be had before the next record, which would hold them up.
     pub(super) fn is_gathering(&self, wishes: &[(DonorIndex, usize)], now: Instant) -> bool {
-        let is_wanted = |slab| self.map.slab(slab).copies().tenure == Tenure::Wanted;
-        let is_granting = |(donor, seat): (DonorIndex, &Seat)| match seat.errand {
+        let is_wanted = |slab| self.map.slab(slab).copies().provisioning == Provisioning::Wanted;
+        let is_granting = |(donor, seat): (DonorIndex, &DonorEntry)| match seat.errand {
             _ if seat.is_unresponsive(now) => false,
-            Some(Errand::Grant { slab }) => is_wanted(slab),
+            Some(PendingRpc::Grant { slab }) => is_wanted(slab),
             _ => {
                 wishes.iter().find(|it| it.0 == donor).is_some_and(|it| self.can_grant(it.0, it.1))
             }
@@ -59,9 +63,9 @@ impl Steward {
 
     /// What a new copy of `slab` is worth.
     pub(super) fn bid_for(&self, slab: usize) -> Price {
-        match self.map.slab(slab).copies().tenure {
-            Tenure::Offered => Price::FIRM,
-            Tenure::Wanted | Tenure::Vacant => {
+        match self.map.slab(slab).copies().provisioning {
+            Provisioning::Offered => Price::FIRM,
+            Provisioning::Wanted | Provisioning::Vacant => {
                 self.demand.map_or(Price::LEAST, |demand| demand.bid)
             }
         }
@@ -75,7 +79,8 @@ impl Steward {
     /// Whether `offers` have room for all that is wanted. Part of it would be of no use, and two
     /// volumes that each held a part could wait for each other, so then it gives up what it has.
     pub(super) fn can_grow(&mut self, offers: &[Candidate], is_informed: bool) -> bool {
-        let wanted = || self.map.slabs().filter(|slab| slab.copies().tenure == Tenure::Wanted);
+        let wanted =
+            || self.map.slabs().filter(|slab| slab.copies().provisioning == Provisioning::Wanted);
         let lack =
             |it: &Copies| u64::from(self.map.geometry.copies()).saturating_sub(it.live().len());
         let short = Vec::from_iter(wanted().map(Slab::copies).filter(|it| lack(it) > 0));

@@ -1,10 +1,10 @@
-//! The steward's decisions are tested by the simulator. This is about what it leaves its successor.
+//! The controller's decisions are tested by the simulator. This is about what it leaves its successor.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::{fs, iter};
 
 use swapmeet_protocol::limits::MAX_NAME_CHARS;
-use swapmeet_protocol::{Kind, Region, Serial, SlabCopy, VolumeId};
+use swapmeet_protocol::{Kind, RemoteAddr, Serial, SlabCopy, VolumeId};
 
 use super::*;
 use crate::Geometry;
@@ -14,7 +14,7 @@ use crate::map::StateFile;
 const VERSION_1: &str = include_str!("state-version-1.txt");
 const FILE_BYTES: u64 = 18_952;
 
-fn sample(path: &std::path::Path, name: &str, seats: usize) -> (Steward, Record) {
+fn sample(path: &std::path::Path, name: &str, seats: usize) -> (MirrorController, Record) {
     let (name, geometry) = (Name::lossy(name), Geometry::new(16 << 20, None, 1).unwrap());
     let address = "[2001:db8:1:2:3:4:5:6]:65535".parse().unwrap();
     let donor = Identity {
@@ -24,8 +24,9 @@ fn sample(path: &std::path::Path, name: &str, seats: usize) -> (Steward, Record)
         incarnation: Incarnation([2; 16]),
     };
     let host = Host { name: name.clone(), machine_id: [4; 16], boot_id: [5; 16] };
-    let copy =
-        |key| vec![SlabCopy { donor: 1, region: Region { address: 4096, key }, is_current: true }];
+    let copy = |key| {
+        vec![SlabCopy { donor: 1, region: RemoteAddr { address: 4096, key }, is_current: true }]
+    };
     let record = Record {
         volume: VolumeId([1; 16]),
         name: name.clone(),
@@ -39,7 +40,7 @@ fn sample(path: &std::path::Path, name: &str, seats: usize) -> (Steward, Record)
         generation: Serial { claim: 3, step: 1 },
         host: Some(host),
         zone: name.clone(),
-        witnesses: vec![1],
+        acting_set: vec![1],
         donors: iter::repeat_n(donor, seats).collect(),
         slabs: (0..8).map(copy).collect(),
     };
@@ -47,16 +48,16 @@ fn sample(path: &std::path::Path, name: &str, seats: usize) -> (Steward, Record)
         Arc::new(Map::new(StateFile::create(Some(path), geometry, seats).unwrap(), Kind::Named, 3));
     map.checksums.record(513, &[7; 4096]);
     map.file.checksum_errors().store(9, SeqCst);
-    (Steward::new(map, &record, name, 2, Instant::now()), record)
+    (MirrorController::new(map, &record, name, 2, Instant::now()), record)
 }
 
 #[test]
 fn version_1_of_the_state_file_stays_readable() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("db.state");
-    let (steward, record) = sample(&path, "db", 2);
+    let (controller, record) = sample(&path, "db", 2);
     assert!(StateFile::open(&path).unwrap().is_none(), "it counts only once it has notes");
-    steward.take_notes();
+    controller.save_restart_state();
     let written = fs::read(&path).unwrap();
     let words = written.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).enumerate();
     let text: String =
@@ -68,12 +69,13 @@ fn version_1_of_the_state_file_stays_readable() {
     );
 
     let file = StateFile::open(&path).unwrap().unwrap();
-    let (notes, map) = (Notes::read(&file).unwrap(), Arc::new(Map::new(file, Kind::Named, 3)));
-    let mut successor = Steward::succeed(map.clone(), notes, Instant::now());
+    let (notes, map) =
+        (RestartState::read(&file).unwrap(), Arc::new(Map::new(file, Kind::Named, 3)));
+    let mut successor = MirrorController::succeed(map.clone(), notes, Instant::now());
     successor.make_record(&[DonorIndex(1)]);
     let [sequence, generation] = [6, 2].map(|step| Serial { claim: 3, step });
     assert_eq!(successor.record, Record { sequence, generation, ..record });
-    assert_eq!(successor.seats_where(|_, seat| seat.is_core), [DonorIndex(1)]);
+    assert_eq!(successor.seats_where(|_, seat| seat.is_in_overlap), [DonorIndex(1)]);
     assert!(map.checksums.verify(513, &mut [7; 4096]));
     assert_eq!((map.slab(1).written_pages(), map.checksum_errors()), (1, 9));
 }
@@ -81,16 +83,16 @@ fn version_1_of_the_state_file_stays_readable() {
 #[test]
 fn the_longest_notes_fit() {
     let dir = tempfile::tempdir().unwrap();
-    let (steward, _) = sample(&dir.path().join("state"), &"x".repeat(MAX_NAME_CHARS), 300);
-    steward.take_notes();
-    assert_eq!(Notes::read(&steward.map.file).unwrap().seats.len(), 300);
+    let (controller, _) = sample(&dir.path().join("state"), &"x".repeat(MAX_NAME_CHARS), 300);
+    controller.save_restart_state();
+    assert_eq!(RestartState::read(&controller.map.file).unwrap().seats.len(), 300);
 }
 
 #[test]
 fn a_state_file_that_is_damaged_or_from_a_later_release_is_refused() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("state");
-    sample(&path, "db", 2).0.take_notes();
+    sample(&path, "db", 2).0.save_restart_state();
     let whole = fs::read(&path).unwrap();
     for (byte, words) in
         [(0, "not a state file"), (8, "version 3"), (20, "damaged"), (41, "damaged")]

@@ -11,14 +11,14 @@ use swapmeet_protocol::limits::{CACHE_SLAB_BYTES, MAX_CACHE_SLABS, PAGE_BYTES};
 use swapmeet_protocol::{DonorInfo, Record, Refusal, Reply};
 
 use super::changes::{self, Change, ChangeSender};
-use super::engine::Engine;
+use super::engine::CacheEngine;
 use super::frames::Frames;
-use super::index::{Index, Supplier};
-use super::meters::Meters;
-use super::origin::Desk;
-use crate::lines::{Lines, QueueSpec};
+use super::index::{Index, SlabAllocator};
+use super::origin::OriginHandle;
+use super::stats::CacheStats;
+use crate::controller::{Controller, Task};
 use crate::map::{DonorIndex, Location};
-use crate::steward::{Stewardship, Task};
+use crate::queue_core::{QueueCore, QueueSpec};
 
 const SLAB_PAGES: u64 = CACHE_SLAB_BYTES / PAGE_BYTES as u64;
 const TICK: Duration = Duration::from_millis(250);
@@ -30,7 +30,7 @@ const COST_GAIN: f64 = 0.2;
 
 /// How much a cache wants.
 #[derive(Clone, Copy, Debug)]
-pub struct Appetite {
+pub struct CacheOptions {
     /// The most that it holds, if not all its origin.
     pub max_bytes: Option<u64>,
     /// The stall that a missed page causes, unless that is to be measured.
@@ -38,64 +38,64 @@ pub struct Appetite {
 }
 
 /// A cache's decisions about its donors.
-pub struct CacheSteward {
+pub struct CacheController {
     pub(super) tenant: Tenant,
-    pub(super) meters: Arc<Meters>,
+    pub(super) stats: Arc<CacheStats>,
     pub(super) miss_cost: Duration,
     measures_cost: bool,
     max_slabs: u64,
-    supplier: Supplier,
+    slab_allocator: SlabAllocator,
     changes: ChangeSender,
     /// When the last appraisal was, and the misses and their nanoseconds by then.
     appraised: (Instant, [u64; 2]),
 }
 
-impl CacheSteward {
+impl CacheController {
     /// Makes the cache that `record` describes, and its one queue.
     pub fn new(
         record: Record,
-        appetite: Appetite,
-        origin: Desk,
+        cache_options: CacheOptions,
+        origin: OriginHandle,
         spec: QueueSpec,
         now: Instant,
-    ) -> io::Result<(Self, Lines)> {
+    ) -> io::Result<(Self, QueueCore)> {
         let size_bytes = record.size_bytes;
-        let max_slabs = appetite.max_bytes.map_or(u64::MAX, |bytes| bytes / CACHE_SLAB_BYTES);
+        let max_slabs = cache_options.max_bytes.map_or(u64::MAX, |bytes| bytes / CACHE_SLAB_BYTES);
         let max_slabs =
             max_slabs.min(size_bytes.div_ceil(CACHE_SLAB_BYTES)).min(MAX_CACHE_SLABS.into());
-        let meters = Arc::new(Meters::new(max_slabs * SLAB_PAGES));
-        let (index, supplier) = Index::new(SLAB_PAGES.try_into().unwrap_or(1));
+        let stats = Arc::new(CacheStats::new(max_slabs * SLAB_PAGES));
+        let (index, slab_allocator) = Index::new(SLAB_PAGES.try_into().unwrap_or(1));
         let (sender, changes) = changes::channel();
-        let engine = Engine {
+        let engine = CacheEngine {
             size_bytes,
             requests: Vec::with_capacity(spec.tags.into()),
-            frames: Frames::new(index, meters.clone())?,
+            frames: Frames::new(index, stats.clone())?,
             origin,
             changes,
-            meters: meters.clone(),
+            stats: stats.clone(),
             has_news: false,
         };
-        let steward = Self {
+        let controller = Self {
             tenant: Tenant::new(record, max_slabs, now),
-            meters,
-            miss_cost: appetite.miss_cost.unwrap_or(FIRST_MISS_COST),
-            measures_cost: appetite.miss_cost.is_none(),
+            stats,
+            miss_cost: cache_options.miss_cost.unwrap_or(FIRST_MISS_COST),
+            measures_cost: cache_options.miss_cost.is_none(),
             max_slabs,
-            supplier,
+            slab_allocator,
             changes: sender,
             appraised: (now, [0; 2]),
         };
-        Ok((steward, Lines::with(Box::new(engine), Tenant::SEATS, spec, now)?))
+        Ok((controller, QueueCore::with(Box::new(engine), Tenant::SEATS, spec, now)?))
     }
 
     fn appraise(&mut self, now: Instant) {
-        let counts = [&self.meters.misses, &self.meters.miss_nanos].map(|it| it.load(Relaxed));
+        let counts = [&self.stats.misses, &self.stats.miss_nanos].map(|it| it.load(Relaxed));
         let (since, earlier) = std::mem::replace(&mut self.appraised, (now, counts));
         let cost = (counts[1] - earlier[1]).checked_div(counts[0] - earlier[0]);
         if let Some(cost) = cost.filter(|_| self.measures_cost).map(Duration::from_nanos) {
             self.miss_cost = self.miss_cost.mul_f64(1.0 - COST_GAIN) + cost.mul_f64(COST_GAIN);
         }
-        let curve = self.meters.sampler.lock().pass(now - since);
+        let curve = self.stats.sampler.lock().pass(now - since);
         self.tenant.appraise(Valuation::new(&curve, self.miss_cost, SLAB_PAGES, self.max_slabs));
     }
 
@@ -108,7 +108,7 @@ impl CacheSteward {
             Move::Connect(seat, donor) => return Some(Task::Connect(DonorIndex(seat), donor)),
             Move::Disconnect(seat) => return Some(Task::Disconnect(DonorIndex(seat))),
             Move::Gain(slab, seat, region) => Change::Gain(
-                self.supplier.parts(slab, Location { donor: DonorIndex(seat), region }),
+                self.slab_allocator.parts(slab, Location { donor: DonorIndex(seat), region }),
             ),
             Move::Lose(slab) => Change::Lose(slab),
         };
@@ -117,13 +117,13 @@ impl CacheSteward {
     }
 }
 
-impl Stewardship for CacheSteward {
+impl Controller for CacheController {
     fn poll(&mut self, now: Instant) -> (Vec<Task>, Duration) {
         if now >= self.appraised.0 + APPRAISAL_INTERVAL {
             self.appraise(now);
         }
-        self.tenant.filled(self.meters.cached_pages.load(Relaxed) / SLAB_PAGES);
-        for (seat, link) in self.meters.links.iter().enumerate() {
+        self.tenant.filled(self.stats.cached_pages.load(Relaxed) / SLAB_PAGES);
+        for (seat, link) in self.stats.links.iter().enumerate() {
             self.tenant.linked(seat, link.load(Relaxed), now);
         }
         let moves = self.tenant.poll(now);

@@ -11,13 +11,13 @@ use swapmeet_allocator::Offer;
 use swapmeet_protocol::DonorInfo;
 
 use super::seat::Phase;
-use super::{Ending, Obstacle, Steward, Task};
+use super::{DetachPhase, MirrorController, RecordBlocker, Task};
 
-impl Steward {
+impl MirrorController {
     /// Whether it has neither a witness nor any data left.
     pub fn must_start_again(&self, now: Instant) -> bool {
-        self.ending == Ending::NotBegun
-            && self.obstacle(now) == Some(Obstacle::Orphaned)
+        self.ending == DetachPhase::NotBegun
+            && self.record_blocker(now) == Some(RecordBlocker::Orphaned)
             && self.map.slabs().all(|slab| slab.copies().current.is_empty())
     }
 
@@ -41,7 +41,7 @@ impl Steward {
         }
         let Some(donor) = self.seat_for(place, now) else { return };
         log::warn!("every donor of the volume is gone, so it starts again on donor {identity}");
-        self.seats[donor.0].iter_mut().for_each(|seat| seat.is_core = true);
+        self.seats[donor.0].iter_mut().for_each(|seat| seat.is_in_overlap = true);
         self.make_record(&[donor]);
     }
 

@@ -14,7 +14,7 @@ use super::{Action, IoError};
 use crate::geometry::{index, to_bytes};
 use crate::map::{Copies, CopySet, DonorIndex, Map, Slab};
 
-pub(super) struct Flights {
+pub(super) struct Transfers {
     tag: Tag,
     /// The page that the tag's buffer starts with.
     pub(super) first_page: u64,
@@ -44,7 +44,7 @@ pub(super) enum Step {
 /// What it waits for, the shortest wait first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Wait {
-    Marks,
+    Locks,
     Record,
     Donors,
     Transfers,
@@ -56,7 +56,7 @@ impl<'a> Context<'a> {
     }
 }
 
-impl Flights {
+impl Transfers {
     pub(super) fn new(tag: Tag, first_page: u64) -> Self {
         let (donors, arrived, direction) = (Default::default(), CopySet::NONE, Direction::Read);
         Self { tag, first_page, donors, arrived, direction, has_lost_a_write: false }
@@ -83,10 +83,12 @@ impl Flights {
 
     /// Comes before the marks of `page` are released. A lost write is harmless once its link is
     /// fenced or its copy dropped, and until then no other write may go to that donor.
-    pub(super) fn disown(&mut self, page: u64, cx: &mut Context<'_>) {
+    pub(super) fn note_abandoned_writes(&mut self, page: u64, cx: &mut Context<'_>) {
         if mem::take(&mut self.has_lost_a_write) {
             let copies = cx.slab_of(page).copies();
-            copies.each(CopySet::ALL).for_each(|(_, copy)| cx.links.leave_strays(copy.donor));
+            copies
+                .each(CopySet::ALL)
+                .for_each(|(_, copy)| cx.links.note_unfenced_writes(copy.donor));
         }
     }
 
@@ -108,8 +110,9 @@ impl Flights {
             }));
         }
         // What is read of an unsettled page becomes its content, so no stray write may follow.
-        let is_unsettled = cx.map.checksums.is_unsettled(pages.start);
-        let is_fit = |it| if is_unsettled { cx.links.takes_writes(it) } else { cx.links.is_up(it) };
+        let has_write_intent = cx.map.checksums.has_write_intent(pages.start);
+        let is_fit =
+            |it| if has_write_intent { cx.links.takes_writes(it) } else { cx.links.is_up(it) };
         let reachable = sources & copies.on(is_fit);
         let customary = reachable & copies.on(|it| it == cx.links.source);
         let chosen = (reachable & preferred).or(customary).or(reachable).first();

@@ -16,10 +16,10 @@ pub(crate) const RUN_PAGES: u64 = *SLAB_BYTES.start() / PAGE_BYTES as u64;
 
 const NOBODY: u64 = u64::MAX;
 
-pub(crate) struct Marks {
+pub(crate) struct PageLocks {
     /// One bit a page.
     words: Box<[AtomicU64]>,
-    /// The [`Turn`] of whoever has waited longest. Nobody else may mark pages in its run, or else a
+    /// The [`WaitTicket`] of whoever has waited longest. Nobody else may mark pages in its run, or else a
     /// busy queue could pass a page from one of its requests to the next for ever.
     longest_waiting: AtomicU64,
     turns: AtomicU32,
@@ -27,9 +27,9 @@ pub(crate) struct Marks {
 
 /// A place in line: a serial number above the number of the run that is wanted.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Turn(u64);
+pub(crate) struct WaitTicket(u64);
 
-impl Marks {
+impl PageLocks {
     pub(super) fn new(pages: u64) -> Self {
         Self {
             words: (0..pages.div_ceil(64)).map(|_| AtomicU64::new(0)).collect(),
@@ -40,7 +40,11 @@ impl Marks {
 
     /// Marks all of `pages` or none. A caller that is refused tries again with the turn it was
     /// given, or [leaves](Self::leave).
-    pub(crate) fn take(&self, pages: &Range<u64>, turn: Option<Turn>) -> Result<(), Turn> {
+    pub(crate) fn take(
+        &self,
+        pages: &Range<u64>,
+        turn: Option<WaitTicket>,
+    ) -> Result<(), WaitTicket> {
         let run = pages.start / RUN_PAGES;
         let first = self.longest_waiting.load(Relaxed);
         let must_yield = first & u64::from(u32::MAX) == run && turn.is_none_or(|it| it.0 > first);
@@ -48,13 +52,13 @@ impl Marks {
             turn.into_iter().for_each(|turn| self.leave(turn));
             return Ok(());
         }
-        let turn =
-            turn.unwrap_or_else(|| Turn(u64::from(self.turns.fetch_add(1, Relaxed)) << 32 | run));
+        let turn = turn
+            .unwrap_or_else(|| WaitTicket(u64::from(self.turns.fetch_add(1, Relaxed)) << 32 | run));
         self.longest_waiting.fetch_min(turn.0, Relaxed);
         Err(turn)
     }
 
-    pub(crate) fn leave(&self, turn: Turn) {
+    pub(crate) fn leave(&self, turn: WaitTicket) {
         let _ = self.longest_waiting.compare_exchange(turn.0, NOBODY, Relaxed, Relaxed);
     }
 
@@ -97,30 +101,30 @@ mod tests {
 
     #[test]
     fn a_refused_claim_leaves_no_mark() {
-        let marks = Marks::new(1024);
-        marks.take(&(130..131), None).unwrap();
-        marks.leave(marks.take(&(60..140), None).unwrap_err());
-        marks.take(&(0..130), None).unwrap();
-        marks.take(&(131..512), None).unwrap();
+        let page_locks = PageLocks::new(1024);
+        page_locks.take(&(130..131), None).unwrap();
+        page_locks.leave(page_locks.take(&(60..140), None).unwrap_err());
+        page_locks.take(&(0..130), None).unwrap();
+        page_locks.take(&(131..512), None).unwrap();
     }
 
     #[test]
     fn a_newcomer_cannot_pass_the_longest_waiting() {
-        let marks = Marks::new(1024);
-        marks.take(&(5..6), None).unwrap();
-        let first = marks.take(&(5..6), None).unwrap_err();
-        marks.release(&(5..6));
-        let second = marks.take(&(5..6), None).unwrap_err();
-        marks.take(&(600..601), None).unwrap();
-        assert!(marks.take(&(5..6), Some(second)).is_err());
-        marks.take(&(5..6), Some(first)).unwrap();
-        marks.release(&(5..6));
-        marks.take(&(5..6), Some(second)).unwrap();
+        let page_locks = PageLocks::new(1024);
+        page_locks.take(&(5..6), None).unwrap();
+        let first = page_locks.take(&(5..6), None).unwrap_err();
+        page_locks.release(&(5..6));
+        let second = page_locks.take(&(5..6), None).unwrap_err();
+        page_locks.take(&(600..601), None).unwrap();
+        assert!(page_locks.take(&(5..6), Some(second)).is_err());
+        page_locks.take(&(5..6), Some(first)).unwrap();
+        page_locks.release(&(5..6));
+        page_locks.take(&(5..6), Some(second)).unwrap();
     }
 
     #[test]
     fn no_two_threads_hold_one_page() {
-        let marks = Marks::new(200);
+        let page_locks = PageLocks::new(200);
         let held: Vec<_> = (0..200).map(|_| AtomicBool::new(false)).collect();
         let contend = |seed| {
             let mut rng = fastrand::Rng::with_seed(seed);
@@ -128,13 +132,13 @@ mod tests {
                 let start = rng.u64(..199);
                 let pages = start..rng.u64(start + 1..200);
                 let mut turn = None;
-                while let Err(given) = marks.take(&pages, turn) {
+                while let Err(given) = page_locks.take(&pages, turn) {
                     turn = Some(given);
                     thread::yield_now();
                 }
                 assert!(pages.clone().all(|page| !held[index(page)].swap(true, Relaxed)));
                 pages.clone().for_each(|page| held[index(page)].store(false, Relaxed));
-                marks.release(&pages);
+                page_locks.release(&pages);
             }
         };
         thread::scope(|scope| {

@@ -13,7 +13,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::{DonorError, Identity, Request, Route, Session, Ticket};
-use swapmeet_transport::{Cancel, DialError, Dialed, Dialer, Fault, Hangup, Remains};
+use swapmeet_transport::{Cancel, DeferredDrop, DialError, Dialed, Dialer, Fault, Hangup};
 use tokio::sync::{MutexGuard, oneshot, watch};
 use tokio::time::{sleep, sleep_until};
 
@@ -25,7 +25,7 @@ use crate::queue::{Mailbox, Notice};
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const LAST_BACKOFF: Duration = Duration::from_secs(1);
 
-pub(super) struct Keeper<S> {
+pub(super) struct Reconnector<S> {
     pub(super) shared: Rc<Shared<S>>,
     pub(super) donor: DonorIndex,
     pub(super) identity: Identity,
@@ -35,7 +35,7 @@ pub(super) struct Keeper<S> {
 /// A connection that is out with its queue.
 pub(crate) struct Installed {
     hangup: Hangup,
-    halted: oneshot::Receiver<(Fault, Remains)>,
+    halted: oneshot::Receiver<(Fault, DeferredDrop)>,
     route: Route,
     fallback: Option<Cancel>,
 }
@@ -50,7 +50,7 @@ struct Standby<'a> {
 /// Adds one to a count until it is dropped.
 struct Counted<'a>(&'a Cell<usize>);
 
-impl<S> Keeper<S> {
+impl<S> Reconnector<S> {
     /// Makes a connection and gives it to the queue.
     pub(super) async fn connect(&self, session: &mut Session) -> Result<Installed, DialError> {
         let (route, number) = (session.route, self.number());
@@ -90,9 +90,9 @@ impl<S> Keeper<S> {
 
     /// Gives the queue a connection, and logs it if that changes the donor's transport.
     fn install(&self, dialed: Dialed, route: Route) -> Installed {
-        let (Dialed { connection, hangup, why_not_rdma, fallback }, (keeper, halted)) =
+        let (Dialed { connection, hangup, why_not_rdma, fallback }, (reconnector, halted)) =
             (dialed, oneshot::channel());
-        self.mailbox().send(Notice::Connected(self.donor, connection, keeper));
+        self.mailbox().send(Notice::Connected(self.donor, connection, reconnector));
         let (shared, name) = (&self.shared, &self.identity.name);
         let before = shared.why_not_rdma(self.donor);
         shared.why_not_rdma.borrow_mut().insert((self.donor, self.queue), why_not_rdma);

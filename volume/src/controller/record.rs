@@ -8,9 +8,9 @@ use std::time::Instant;
 
 use swapmeet_protocol::{Record, Serial, SlabCopy};
 
-use super::seat::Seat;
-use super::{Ending, Steward, Task};
-use crate::map::{Copies, CopySet, DonorIndex, Location, Tenure};
+use super::seat::DonorEntry;
+use super::{DetachPhase, MirrorController, Task};
+use crate::map::{Copies, CopySet, DonorIndex, Location, Provisioning};
 
 /// How the latest record has one slab.
 #[derive(Clone, Copy, Default)]
@@ -20,7 +20,7 @@ pub(super) struct Entry {
     since: Serial,
 }
 
-impl Steward {
+impl MirrorController {
     pub(super) fn is_recorded(&self) -> bool {
         let states = self.map.slabs().map(|slab| slab.state());
         !self.is_outdated
@@ -30,12 +30,12 @@ impl Steward {
 
     /// Whether some pages are lost. An earlier writer's word counts until the sweep has checked it.
     pub(crate) fn has_lost_pages(&self) -> bool {
-        self.record.has_lost_pages() && self.map.unswept_pages.load(Acquire) > 0
+        self.record.has_lost_pages() && self.map.resync_pages.load(Acquire) > 0
             || (0..self.map.geometry.slabs()).any(|slab| self.map.checksums.lost_pages(slab) > 0)
     }
 
     /// Whether the donor has freed any copy of `slab` that it used to have.
-    pub(super) fn knows_of(&self, seat: &Seat, slab: usize) -> bool {
+    pub(super) fn knows_of(&self, seat: &DonorEntry, slab: usize) -> bool {
         let is_known =
             |it: &Entry| it.state == self.map.slab(slab).state() && seat.stored >= Some(it.since);
         self.entries.get(slab).is_some_and(is_known)
@@ -43,28 +43,28 @@ impl Steward {
 
     /// Makes a record if one is due. Changes wait for the one that is on its way.
     pub(super) fn record_changes(&mut self, now: Instant) {
-        let Some(witnesses) = self.choose_witnesses(now) else { return };
-        let seats = witnesses.iter().filter_map(|donor| self.seats[donor.0].as_ref());
+        let Some(acting_set) = self.choose_witnesses(now) else { return };
+        let seats = acting_set.iter().filter_map(|donor| self.seats[donor.0].as_ref());
         // It was made while that witness was granting a slab, which it would free.
-        let is_stuck = |seat: &Seat| {
+        let is_stuck = |seat: &DonorEntry| {
             seat.outdated >= self.record.sequence && seat.stored < Some(seat.outdated)
         };
         let may_follow = !self.is_pending || seats.clone().any(is_stuck);
-        if !seats.map(|seat| &seat.identity).eq(self.record.witnesses())
+        if !seats.map(|seat| &seat.identity).eq(self.record.acting_set())
             || may_follow && !self.is_recorded()
         {
-            self.make_record(&witnesses);
+            self.make_record(&acting_set);
         }
     }
 
-    pub(super) fn make_record(&mut self, witnesses: &[DonorIndex]) {
+    pub(super) fn make_record(&mut self, acting_set: &[DonorIndex]) {
         let slabs: Vec<_> = self.map.slabs().map(|slab| slab.copies()).collect();
         let (sequence, epoch) = (self.record.sequence.next(), self.map.next_epoch());
         let mut held = vec![0; self.seats.len()];
         slabs.iter().flat_map(|it| it.each(CopySet::ALL)).for_each(|(_, it)| held[it.donor.0] += 1);
         for (donor, seat) in self.seats.iter_mut().enumerate() {
             let Some(seat) = seat else { continue };
-            seat.is_core &= witnesses.contains(&DonorIndex(donor));
+            seat.is_in_overlap &= acting_set.contains(&DonorIndex(donor));
             if std::mem::replace(&mut seat.lent_slabs, held[donor]) > held[donor] {
                 seat.frees_in_epoch = epoch;
             }
@@ -85,57 +85,61 @@ impl Steward {
             };
             copies.each(CopySet::ALL).map(describe).collect()
         };
-        let vacant = (0..).zip(&slabs).filter(|it| it.1.tenure != Tenure::Offered).map(|it| it.0);
+        let vacant = (0..)
+            .zip(&slabs)
+            .filter(|it| it.1.provisioning != Provisioning::Offered)
+            .map(|it| it.0);
         self.record = Record {
             layout: self.record.layout.clone(),
             zone: self.record.zone.clone(),
             name: self.record.name.clone(),
             sequence,
-            host: self.host.clone().filter(|_| self.ending != Ending::Witnessed),
-            witnesses: witnesses.iter().map(|donor| places[donor.0]).collect(),
+            host: self.host.clone().filter(|_| self.ending != DetachPhase::Sealed),
+            acting_set: acting_set.iter().map(|donor| places[donor.0]).collect(),
             donors: self.donors().filter(|it| it.2).map(|it| it.1.clone()).collect(),
             slabs: slabs.iter().map(describe).collect(),
             vacant: Record::vacant_list(vacant, self.has_lost_pages()),
             ..self.record
         };
         (self.is_pending, self.is_outdated) = (true, false);
-        self.take_notes();
+        self.save_restart_state();
         self.tasks.push(Task::Wake);
         self.bring_into_force();
     }
 
     /// Does so if every witness has the latest record.
     pub(super) fn bring_into_force(&mut self) {
-        let has_it = |_, it: &Seat| self.is_witness(it) && it.stored == Some(self.record.sequence);
-        let witnesses = self.seats_where(has_it);
-        if !self.is_pending || witnesses.len() < self.record.witnesses.len() {
+        let has_it =
+            |_, it: &DonorEntry| self.is_witness(it) && it.stored == Some(self.record.sequence);
+        let acting_set = self.seats_where(has_it);
+        if !self.is_pending || acting_set.len() < self.record.acting_set.len() {
             return;
         }
-        for donor in witnesses {
-            self.seats[donor.0].iter_mut().for_each(|seat| seat.is_core = seat.is_listed());
+        for donor in acting_set {
+            self.seats[donor.0].iter_mut().for_each(|seat| seat.is_in_overlap = seat.is_listed());
         }
         self.map
             .slabs()
             .zip(&self.entries)
             .for_each(|(slab, entry)| slab.set_recorded(entry.state));
         self.map.has_been_recorded.store(true, Release);
-        (self.in_force, self.is_pending) = (Some(self.record.clone()), false);
-        self.take_notes();
+        (self.active, self.is_pending) = (Some(self.record.clone()), false);
+        self.save_restart_state();
         self.tasks.push(Task::Wake);
     }
 
     /// The record that the donor is to be given now, if any.
     ///
-    /// One that is no witness gets only records in force. It may free all that it has on seeing
+    /// One that is no witness gets only records active. It may free all that it has on seeing
     /// one, and the next writer must not be left with a record that still needs it.
-    pub(super) fn news_for(&self, seat: &Seat) -> Option<&Record> {
-        let record = match &self.in_force {
+    pub(super) fn news_for(&self, seat: &DonorEntry) -> Option<&Record> {
+        let record = match &self.active {
             _ if self.is_witness(seat) => &self.record,
             Some(record) if record.host.is_some() || !seat.is_listed() => record,
             _ => return None,
         };
-        let is_safe =
-            self.ending != Ending::NotBegun || self.map.has_caught_up_with(seat.frees_in_epoch);
+        let is_safe = self.ending != DetachPhase::NotBegun
+            || self.map.has_caught_up_with(seat.frees_in_epoch);
         let is_new = record.sequence > seat.outdated && Some(record.sequence) > seat.stored;
         (is_new && is_safe).then_some(record)
     }

@@ -8,9 +8,9 @@ use tokio::time::timeout;
 
 /// The greetings that are under way on one listener.
 #[derive(Default)]
-pub struct Strangers(VecDeque<JoinHandle<()>>);
+pub struct PendingHandshakes(VecDeque<JoinHandle<()>>);
 
-impl Strangers {
+impl PendingHandshakes {
     /// Runs `greeting` in the background. The oldest makes way if need be, so that idle connections
     /// cannot keep a real one out.
     pub async fn hear(&mut self, greeting: impl Future<Output = ()> + 'static) {
@@ -26,7 +26,7 @@ impl Strangers {
     }
 }
 
-impl Drop for Strangers {
+impl Drop for PendingHandshakes {
     fn drop(&mut self) {
         self.0.iter().for_each(JoinHandle::abort);
     }

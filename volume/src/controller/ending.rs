@@ -1,6 +1,6 @@
 //! Leaves a named volume for its next writer.
 //!
-//! The witnesses of a record in force are given the checksums, and then a last record that names the
+//! The witnesses of a record active are given the checksums, and then a last record that names the
 //! very same witnesses and no host. A claim replaces it on all of them that live before a byte is
 //! written. So whoever finds it on even one has found the newest record, and checksums that hold.
 
@@ -10,55 +10,57 @@ use serde::{Deserialize, Serialize};
 use swapmeet_protocol::Identity;
 
 use super::market::Urgency;
-use super::seat::{Phase, Seat};
-use super::{Obstacle, Steward, Task};
+use super::seat::{DonorEntry, Phase};
+use super::{MirrorController, RecordBlocker, Task};
 use crate::map::{DonorIndex, Slab};
 
 /// How far a volume has come in ending. Once it has begun, it is never served again.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ending {
+pub enum DetachPhase {
     /// It is being served.
     NotBegun,
     /// Its queues are gone.
     Begun,
     /// Its witnesses have its checksums, and may have been told that it is detached.
-    Witnessed,
+    Sealed,
 }
 
-impl Steward {
+impl MirrorController {
     /// How far it has come.
-    pub fn ending(&self) -> Ending {
+    pub fn ending(&self) -> DetachPhase {
         self.ending
     }
 
     /// The queues have ended, that of repair too.
     pub fn begin_ending(&mut self) {
-        if self.ending == Ending::NotBegun {
-            self.ending = Ending::Begun;
+        if self.ending == DetachPhase::NotBegun {
+            self.ending = DetachPhase::Begun;
             self.market.expect_change();
             self.disconnect_all();
-            self.take_notes();
+            self.save_restart_state();
         }
     }
 
     /// Whether there is nothing more that it can do.
     pub fn has_ended(&self, now: Instant) -> bool {
-        let has_it = |seat: &Seat| seat.stored == Some(self.record.sequence);
-        let is_done = |(donor, seat): (_, &Seat)| match seat.phase {
+        let has_it = |seat: &DonorEntry| seat.stored == Some(self.record.sequence);
+        let is_done = |(donor, seat): (_, &DonorEntry)| match seat.phase {
             Phase::Dismissed => {
-                self.news_for(seat).is_none() || !seat.is_prompt(Seat::PATIENCE, now)
+                self.news_for(seat).is_none() || !seat.is_prompt(DonorEntry::PATIENCE, now)
             }
-            _ => !seat.is_core || has_it(seat) || !self.answers(donor, now),
+            _ => !seat.is_in_overlap || has_it(seat) || !self.answers(donor, now),
         };
-        matches!(self.obstacle(now), Some(Obstacle::Orphaned | Obstacle::Deposed(_)))
-            || self.record.host.is_none()
-                && self.seated().any(|(_, seat)| seat.is_core && has_it(seat))
-                && self.seated().all(is_done)
+        matches!(
+            self.record_blocker(now),
+            Some(RecordBlocker::Orphaned | RecordBlocker::Superseded(_))
+        ) || self.record.host.is_none()
+            && self.seated().any(|(_, seat)| seat.is_in_overlap && has_it(seat))
+            && self.seated().all(is_done)
     }
 
     /// The donors that do not answer, and that it cannot end without.
     pub(crate) fn awaited(&self, now: Instant) -> Vec<Identity> {
-        if let Some(Obstacle::Silent(core)) = self.obstacle(now) {
+        if let Some(RecordBlocker::Silent(core)) = self.record_blocker(now) {
             return core;
         }
         let slabs = self.map.slabs().map(Slab::copies);
@@ -72,7 +74,7 @@ impl Steward {
     pub(super) fn wind_up(&mut self, now: Instant) {
         self.map.slabs().for_each(Slab::cancel_rebuild);
         let held = self.copies_held();
-        for donor in self.seats_where(|donor, seat| held[donor.0] == 0 && !seat.is_core) {
+        for donor in self.seats_where(|donor, seat| held[donor.0] == 0 && !seat.is_in_overlap) {
             self.dismiss(donor);
         }
         // A donor that it needs may have been forgotten, and then others know.
@@ -80,19 +82,19 @@ impl Steward {
         self.tasks
             .extend(self.market.wants_survey(is_needy, Urgency::High, now).then_some(Task::Survey));
 
-        let core = self.seats_where(|_, seat| seat.is_core);
+        let core = self.seats_where(|_, seat| seat.is_in_overlap);
         let is_saved = |slab: Slab<'_>| {
             let copies = slab.copies();
             copies.current.is_empty() || !self.witnessed(&copies).is_empty()
         };
-        if self.ending == Ending::Begun
+        if self.ending == DetachPhase::Begun
             && !self.is_pending
             && self.is_recorded()
             && !core.is_empty()
             && core.iter().all(|&donor| self.unsaved_slab(donor).is_none())
             && self.map.slabs().all(is_saved)
         {
-            self.ending = Ending::Witnessed;
+            self.ending = DetachPhase::Sealed;
             self.make_record(&core);
         }
     }
@@ -100,7 +102,7 @@ impl Steward {
     /// The next slab whose checksums the donor should be given.
     pub(super) fn unsaved_slab(&self, donor: DonorIndex) -> Option<usize> {
         let seat = self.seats[donor.0].as_ref();
-        let seat = seat.filter(|seat| seat.is_core && self.ending == Ending::Begun)?;
+        let seat = seat.filter(|seat| seat.is_in_overlap && self.ending == DetachPhase::Begun)?;
         let is_held = |&slab: &usize| !self.map.slab(slab).copies().on(|it| it == donor).is_empty();
         (seat.saved_slabs..self.map.geometry.slabs()).find(is_held)
     }

@@ -1,8 +1,9 @@
 //! Keeps a volume's copies whole: chooses donors for new ones, and drops those that are not needed.
 //!
-//! The steward does no I/O and reads no clock. It watches the map, is told what donors answer, and
+//! The controller does no I/O and reads no clock. It watches the map, is told what donors answer, and
 //! returns [`Task`]s. The copying itself is the repairer's, which it meets only in the map.
 
+mod acting_set;
 mod ending;
 mod errands;
 mod growth;
@@ -15,7 +16,6 @@ mod record;
 mod seat;
 #[cfg(test)]
 mod tests;
-mod witnesses;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -26,20 +26,20 @@ use swapmeet_protocol::{
     Demand, DonorInfo, Host, Identity, Incarnation, Name, Record, Refusal, Reply, Request,
 };
 
-pub use self::ending::Ending;
-use self::market::Market;
-pub use self::notes::{Notes, left_behind};
+pub use self::acting_set::RecordBlocker;
+pub use self::ending::DetachPhase;
+use self::market::PoolView;
+pub use self::notes::{RestartState, left_behind};
 use self::notes::{SeatNote, outline};
 use self::record::Entry;
-use self::seat::{Phase, Seat};
-pub use self::witnesses::Obstacle;
-use crate::map::{CopySet, DonorIndex, Location, Map, Tenure};
+use self::seat::{DonorEntry, Phase};
+use crate::map::{CopySet, DonorIndex, Location, Map, Provisioning};
 
 const BUSY_TICK: Duration = Duration::from_millis(10);
 const IDLE_TICK: Duration = Duration::from_millis(250);
 
 /// A volume's decisions about its donors.
-pub struct Steward {
+pub struct MirrorController {
     pub(crate) map: Arc<Map>,
     /// The latest. A record is in the notes before anybody sees it.
     record: Record,
@@ -49,44 +49,44 @@ pub struct Steward {
     is_outdated: bool,
     /// Whether it has yet to come into force.
     is_pending: bool,
-    in_force: Option<Record>,
+    active: Option<Record>,
     /// Since when some of the core has been unfit to be a witness.
     doubt_since: Option<Instant>,
-    deposed: Option<Refusal>,
+    superseded: Option<Refusal>,
     /// Whether a [`Task::ReserveName`] is under way.
     is_reserving: bool,
     host: Option<Host>,
     queues: u16,
-    ending: Ending,
+    ending: DetachPhase,
     /// By [`DonorIndex`].
-    seats: Vec<Option<Seat>>,
-    market: Market,
+    seats: Vec<Option<DonorEntry>>,
+    market: PoolView,
     /// For each slab that is being moved for its price, the donor that it is leaving.
     moves: BTreeMap<usize, DonorIndex>,
     demand: Option<Demand>,
     tasks: Vec<Task>,
 }
 
-/// What the steward wants done.
+/// What the controller wants done.
 #[derive(Debug)]
 pub enum Task {
-    /// Find out what the pool's donors have, and call [`Stewardship::surveyed`].
+    /// Find out what the pool's donors have, and call [`Controller::surveyed`].
     Survey,
-    /// Make a request of the donor in a seat, and call [`Stewardship::answered`].
+    /// Make a request of the donor in a seat, and call [`Controller::answered`].
     Ask(DonorIndex, Identity, Box<Request>),
     /// Keep every queue connected to it from now on.
     Connect(DonorIndex, Identity),
-    /// Stop that, and call [`Stewardship::disconnected`] when its connections have been halted.
+    /// Stop that, and call [`Controller::disconnected`] when its connections have been halted.
     Disconnect(DonorIndex),
     /// Reserve the volume's name for long enough to store a record, if every donor of the pool
-    /// answers that no other writer has it. Then call [`Stewardship::name_reserved`].
+    /// answers that no other writer has it. Then call [`Controller::name_reserved`].
     ReserveName(Name),
     /// Have every queue take a turn.
     Wake,
 }
 
-/// A machine that decides about a volume's donors: a [`Steward`], or that of a cache.
-pub trait Stewardship {
+/// A machine that decides about a volume's donors: a [`MirrorController`], or that of a cache.
+pub trait Controller {
     /// Decides what is to be done now, and says how soon to call again even without news.
     fn poll(&mut self, now: Instant) -> (Vec<Task>, Duration);
     /// The outcome of a [`Task::Survey`].
@@ -105,16 +105,16 @@ pub trait Stewardship {
     fn addresses(&self) -> Vec<SocketAddr>;
 }
 
-impl Stewardship for Steward {
+impl Controller for MirrorController {
     fn poll(&mut self, now: Instant) -> (Vec<Task>, Duration) {
-        if self.deposed.is_some() {
+        if self.superseded.is_some() {
             return (std::mem::take(&mut self.tasks), IDLE_TICK);
         }
         self.observe(now);
         let mut wishes = Vec::new();
         match self.ending {
-            Ending::NotBegun => wishes = self.plan(now),
-            Ending::Begun | Ending::Witnessed => self.wind_up(now),
+            DetachPhase::NotBegun => wishes = self.plan(now),
+            DetachPhase::Begun | DetachPhase::Sealed => self.wind_up(now),
         }
         if !self.is_gathering(&wishes, now) {
             self.record_changes(now);
@@ -124,9 +124,9 @@ impl Stewardship for Steward {
         }
         let is_moving = !wishes.is_empty() || self.market.busy_slabs > 0;
         let is_recording = self.is_pending || !self.map.has_caught_up_with(self.map.epoch());
-        let is_busy = self.ending == Ending::NotBegun
+        let is_busy = self.ending == DetachPhase::NotBegun
             && (is_moving || is_recording)
-            && self.obstacle(now).is_none();
+            && self.record_blocker(now).is_none();
         (std::mem::take(&mut self.tasks), if is_busy { BUSY_TICK } else { IDLE_TICK })
     }
 
@@ -162,7 +162,7 @@ impl Stewardship for Steward {
     }
 }
 
-impl Steward {
+impl MirrorController {
     /// Takes charge of a volume whose donors have `record`, and whose map has no copies yet.
     pub fn new(map: Arc<Map>, record: &Record, zone: Name, queues: u16, now: Instant) -> Self {
         for (slab, copies) in map.slabs().zip(&record.slabs) {
@@ -172,32 +172,42 @@ impl Steward {
                 rebuild.into_iter().for_each(|rebuild| slab.complete(rebuild));
             }
         }
-        record.vacant_slabs().for_each(|slab| map.slab(slab.into()).set_tenure(Tenure::Vacant));
+        record
+            .vacant_slabs()
+            .for_each(|slab| map.slab(slab.into()).set_provisioning(Provisioning::Vacant));
         let seat = |(place, identity): (u16, &Identity)| {
-            let is_core = record.witnesses.contains(&place);
-            Some(SeatNote { identity: identity.clone(), is_listed: true, is_core })
+            let is_in_overlap = record.acting_set.contains(&place);
+            Some(SeatNote { identity: identity.clone(), is_listed: true, is_in_overlap })
         };
         let seats = (0..).zip(&record.donors).map(seat).collect();
         let record = Record { zone, ..outline(record, record.host.clone()) };
-        Self::resume(map, Notes { record, queues, seats, ending: Ending::NotBegun }, now)
+        Self::resume(
+            map,
+            RestartState { record, queues, seats, ending: DetachPhase::NotBegun },
+            now,
+        )
     }
 
-    /// Takes the place of a steward that has died. As a new writer, it fences all that one's writes.
-    pub fn succeed(map: Arc<Map>, mut notes: Notes, now: Instant) -> Self {
+    /// Takes the place of a controller that has died. As a new writer, it fences all that one's writes.
+    pub fn succeed(map: Arc<Map>, mut notes: RestartState, now: Instant) -> Self {
         // The checksums that a detach has saved belong to its generation.
-        if notes.ending != Ending::Witnessed {
+        if notes.ending != DetachPhase::Sealed {
             notes.record.generation = notes.record.generation.next();
         }
-        let steward = Self::resume(map, notes, now);
-        steward.take_notes();
-        steward
+        let controller = Self::resume(map, notes, now);
+        controller.save_restart_state();
+        controller
     }
 
-    fn resume(map: Arc<Map>, Notes { record, queues, seats, ending }: Notes, now: Instant) -> Self {
-        let seat = |SeatNote { identity, is_listed, is_core }| {
+    fn resume(
+        map: Arc<Map>,
+        RestartState { record, queues, seats, ending }: RestartState,
+        now: Instant,
+    ) -> Self {
+        let seat = |SeatNote { identity, is_listed, is_in_overlap }| {
             let phase = if is_listed { Phase::Serving } else { Phase::Dismissed };
-            let mut seat = Seat::new(identity, phase, record.sequence, now);
-            seat.is_core = is_core;
+            let mut seat = DonorEntry::new(identity, phase, record.sequence, now);
+            seat.is_in_overlap = is_in_overlap;
             seat
         };
         let mut seats: Vec<_> = seats.into_iter().map(|it| it.map(seat)).collect();
@@ -212,14 +222,14 @@ impl Steward {
             entries: Vec::new(),
             is_outdated: true,
             is_pending: false,
-            in_force: None,
+            active: None,
             doubt_since: None,
-            deposed: None,
+            superseded: None,
             is_reserving: false,
             queues,
             ending,
             seats,
-            market: Market::default(),
+            market: PoolView::default(),
             moves: BTreeMap::new(),
             demand: None,
             tasks: Vec::new(),
@@ -251,7 +261,7 @@ impl Steward {
     /// Whether it has heard from every donor in reach, and has done all that it can for now.
     pub fn is_at_rest(&self, now: Instant) -> bool {
         let is_done =
-            |seat: &Seat| seat.duty.is_some() && seat.stored == Some(self.record.sequence);
+            |seat: &DonorEntry| seat.duty.is_some() && seat.stored == Some(self.record.sequence);
         self.market.is_at_rest
             && self.is_recorded()
             && self
@@ -274,14 +284,14 @@ impl Steward {
         self.seats[donor.0].iter_mut().for_each(|seat| seat.phase = Phase::Gone);
     }
 
-    fn seated(&self) -> impl Iterator<Item = (DonorIndex, &Seat)> {
+    fn seated(&self) -> impl Iterator<Item = (DonorIndex, &DonorEntry)> {
         self.seats
             .iter()
             .enumerate()
             .filter_map(|(donor, seat)| Some((DonorIndex(donor), seat.as_ref()?)))
     }
 
-    fn seats_where(&self, is_wanted: impl Fn(DonorIndex, &Seat) -> bool) -> Vec<DonorIndex> {
+    fn seats_where(&self, is_wanted: impl Fn(DonorIndex, &DonorEntry) -> bool) -> Vec<DonorIndex> {
         self.seated().filter(|&(donor, seat)| is_wanted(donor, seat)).map(|it| it.0).collect()
     }
 
@@ -296,7 +306,7 @@ impl Steward {
     fn observe(&mut self, now: Instant) {
         for (donor, place) in self.seats.iter_mut().enumerate() {
             let Some(seat) = place else { continue };
-            let is_in_reach = self.map.reach(DonorIndex(donor)).is_whole();
+            let is_in_reach = self.map.reachability(DonorIndex(donor)).is_whole();
             seat.out_of_reach_since =
                 (!is_in_reach).then(|| seat.out_of_reach_since.unwrap_or(now));
             place.take_if(|seat| {
@@ -312,8 +322,9 @@ impl Steward {
 
     fn forget(&mut self, dead: &[Incarnation]) {
         self.market.forget(dead);
-        let is_dead =
-            |(_, seat): &(_, &Seat)| seat.is_listed() && dead.contains(&seat.identity.incarnation);
+        let is_dead = |(_, seat): &(_, &DonorEntry)| {
+            seat.is_listed() && dead.contains(&seat.identity.incarnation)
+        };
         for (donor, name) in Vec::from_iter(
             self.seated().filter(is_dead).map(|(it, seat)| (it, seat.identity.name.clone())),
         ) {
@@ -328,9 +339,10 @@ impl Steward {
             return;
         };
         self.map.lose_donor(donor);
-        (seat.phase, seat.outdated, seat.is_core) = (Phase::Dismissed, self.record.sequence, false);
+        (seat.phase, seat.outdated, seat.is_in_overlap) =
+            (Phase::Dismissed, self.record.sequence, false);
         self.tasks.extend(seat.is_connected.then_some(Task::Disconnect(donor)));
         self.is_outdated = true;
-        self.take_notes();
+        self.save_restart_state();
     }
 }

@@ -1,4 +1,4 @@
-//! What the steward keeps in the state file, so that the next worker can take its place.
+//! What the controller keeps in the state file, so that the next worker can take its place.
 
 use std::io;
 use std::path::Path;
@@ -7,36 +7,36 @@ use serde::{Deserialize, Serialize};
 use swapmeet_protocol::limits::VOLUME_BYTES;
 use swapmeet_protocol::{Host, Identity, Record};
 
-use super::seat::Seat;
-use super::{Ending, Steward};
+use super::seat::DonorEntry;
+use super::{DetachPhase, MirrorController};
 use crate::map::StateFile;
 use crate::{Geometry, VolumeError};
 
 /// Encoded by `postcard`, under the state file's version.
 #[derive(Serialize, Deserialize)]
-pub struct Notes {
+pub struct RestartState {
     /// The latest record, with this host and without its donors and slabs.
     pub record: Record,
     /// How many queues the front end has.
     pub(crate) queues: u16,
     pub(super) seats: Vec<Option<SeatNote>>,
     /// How far the volume has come in ending.
-    pub(crate) ending: Ending,
+    pub(crate) ending: DetachPhase,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct SeatNote {
     pub(super) identity: Identity,
     pub(super) is_listed: bool,
-    pub(super) is_core: bool,
+    pub(super) is_in_overlap: bool,
 }
 
 /// The record that a worker has left in `state_file` in this boot, of any kind of volume.
 pub fn left_behind(state_file: &Path) -> Result<Option<Record>, VolumeError> {
-    Ok(Notes::of_this_boot(state_file)?.map(|(_, notes)| notes.record))
+    Ok(RestartState::of_this_boot(state_file)?.map(|(_, notes)| notes.record))
 }
 
-impl Notes {
+impl RestartState {
     /// `None` if they are damaged.
     pub fn read(file: &StateFile) -> Option<Self> {
         postcard::from_bytes(&file.read_notes()).ok()
@@ -55,7 +55,7 @@ impl Notes {
     /// Makes the state file of a cache, whose next worker needs only to know which device is its own.
     pub(crate) fn leave(path: &Path, record: Record) -> io::Result<()> {
         let least = Geometry::new(*VOLUME_BYTES.start(), None, 1).map_err(io::Error::other)?;
-        Self { record, queues: 1, seats: Vec::new(), ending: Ending::NotBegun }
+        Self { record, queues: 1, seats: Vec::new(), ending: DetachPhase::NotBegun }
             .write(&StateFile::create(Some(path), least, 0)?);
         Ok(())
     }
@@ -64,7 +64,7 @@ impl Notes {
     /// does not take the file's removal for an accident.
     pub(crate) fn end_cache(path: &Path) {
         if let Ok(Some((file, notes))) = Self::of_this_boot(path) {
-            Self { ending: Ending::Begun, ..notes }.write(&file);
+            Self { ending: DetachPhase::Begun, ..notes }.write(&file);
         }
     }
 
@@ -73,15 +73,15 @@ impl Notes {
     }
 }
 
-impl Steward {
-    /// Writes down all that the next steward needs.
-    pub fn take_notes(&self) {
-        let note = |seat: &Seat| SeatNote {
+impl MirrorController {
+    /// Writes down all that the next controller needs.
+    pub fn save_restart_state(&self) {
+        let note = |seat: &DonorEntry| SeatNote {
             identity: seat.identity.clone(),
             is_listed: seat.is_listed(),
-            is_core: seat.is_core,
+            is_in_overlap: seat.is_in_overlap,
         };
-        let notes = Notes {
+        let notes = RestartState {
             record: outline(&self.record, self.host.clone()),
             queues: self.queues,
             seats: self.seats.iter().map(|seat| seat.as_ref().map(note)).collect(),
@@ -93,8 +93,8 @@ impl Steward {
 }
 
 pub(super) fn outline(record: &Record, host: Option<Host>) -> Record {
-    let (witnesses, donors, slabs) = Default::default();
+    let (acting_set, donors, slabs) = Default::default();
     let (name, zone, layout) = (record.name.clone(), record.zone.clone(), record.layout.clone());
     let vacant = Record::vacant_list([], record.has_lost_pages());
-    Record { name, host, zone, layout, witnesses, donors, slabs, vacant, ..*record }
+    Record { name, host, zone, layout, acting_set, donors, slabs, vacant, ..*record }
 }

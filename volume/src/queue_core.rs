@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use swapmeet_transport::{Buffers, Connection, Fault, Memory, Tag, Transfer};
 
-use crate::engine::{Command, Engine, IoError};
+use crate::engine::{Command, IoError, MirrorEngine};
 use crate::map::{DonorIndex, Map};
 
 /// How often every connection is polled, in case a wake-up was lost or a deadline has passed.
@@ -15,8 +15,8 @@ const BUSY_TICK: Duration = Duration::from_millis(25);
 const IDLE_TICK: Duration = Duration::from_millis(500);
 
 /// Carries out what a queue's engine decides.
-pub struct Lines {
-    engine: Box<dyn Decider>,
+pub struct QueueCore {
+    engine: Box<dyn Engine>,
     /// The donors that have one, in no order.
     connections: Vec<(DonorIndex, Box<dyn Connection>)>,
     broken: VecDeque<Broken>,
@@ -30,7 +30,7 @@ pub struct Lines {
 }
 
 /// An engine: that of a firm volume, or that of a cache.
-pub(crate) trait Decider: Send {
+pub(crate) trait Engine: Send {
     /// # Panics
     /// If the tag is in use.
     fn submit(&mut self, tag: Tag, command: Command);
@@ -48,7 +48,7 @@ pub(crate) trait Decider: Send {
         act: &mut dyn FnMut(Order),
     ) -> Option<Duration>;
     /// Whether anything has happened since the last call that should not wait for its next poll.
-    fn take_news_for_steward(&mut self) -> bool;
+    fn take_news_for_controller(&mut self) -> bool;
     /// What its transfers use.
     fn memory(&self, buffers: &Buffers) -> Memory {
         buffers.memory()
@@ -62,7 +62,7 @@ pub(crate) enum Order {
     Finish(Tag, Result<(), IoError>),
 }
 
-/// A connection that must be halted. Call [`Lines::halted`] afterwards.
+/// A connection that must be halted. Call [`QueueCore::halted`] afterwards.
 pub struct Broken {
     /// Where it went.
     pub donor: DonorIndex,
@@ -85,14 +85,14 @@ pub struct QueueSpec {
     pub timeout: Option<Duration>,
 }
 
-impl Lines {
+impl QueueCore {
     /// It has no connections yet.
     pub fn new(map: Arc<Map>, spec: QueueSpec, now: Instant) -> io::Result<Self> {
-        Self::with(Box::new(Engine::new(map.clone(), spec)), map.seats(), spec, now)
+        Self::with(Box::new(MirrorEngine::new(map.clone(), spec)), map.seats(), spec, now)
     }
 
     pub(crate) fn with(
-        engine: Box<dyn Decider>,
+        engine: Box<dyn Engine>,
         seats: usize,
         spec: QueueSpec,
         now: Instant,
@@ -200,8 +200,8 @@ impl Lines {
         self.engine.memory(&self.buffers)
     }
 
-    pub(crate) fn take_news_for_steward(&mut self) -> bool {
-        self.engine.take_news_for_steward()
+    pub(crate) fn take_news_for_controller(&mut self) -> bool {
+        self.engine.take_news_for_controller()
     }
 
     /// Whether it has connections, and can send on all of them with no new kernel memory.

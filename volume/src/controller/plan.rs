@@ -10,9 +10,9 @@ use swapmeet_allocator::{Offer, place_copy};
 use swapmeet_protocol::{DonorInfo, Duty, Kind, Price};
 
 use super::market::Urgency;
-use super::seat::{Errand, Phase, Seat};
-use super::{Obstacle, Steward, Task};
-use crate::map::{Copies, CopySet, DonorIndex, Tenure};
+use super::seat::{DonorEntry, PendingRpc, Phase};
+use super::{MirrorController, RecordBlocker, Task};
+use crate::map::{Copies, CopySet, DonorIndex, Provisioning};
 
 /// Each donor is asked for one slab at a time, so there is no need to look further ahead.
 const MAX_WISHES: usize = 16;
@@ -36,7 +36,7 @@ struct Need {
     dear: Option<DonorIndex>,
 }
 
-impl Steward {
+impl MirrorController {
     /// Returns the slab that each of some donors should be asked for.
     pub(super) fn plan(&mut self, now: Instant) -> Vec<(DonorIndex, usize)> {
         let mut excess: Vec<_> =
@@ -51,7 +51,7 @@ impl Steward {
         // Room goes first to the data that is most at risk, and then to slabs that have none to lose.
         needs.sort_by_key(|Need { copies, .. }| {
             (
-                copies.tenure == Tenure::Wanted,
+                copies.provisioning == Provisioning::Wanted,
                 copies.current.is_empty(),
                 self.map.usable(copies).len(),
             )
@@ -67,20 +67,21 @@ impl Steward {
         let urgency = if gets_news && self.demand.is_none() { Urgency::Low } else { Urgency::High };
         self.tasks.extend(self.market.wants_survey(is_needy, urgency, now).then_some(Task::Survey));
         // With no witness there can be no record, and so no donor could be taken on.
-        let is_orphaned = self.obstacle(now) == Some(Obstacle::Orphaned);
+        let is_orphaned = self.record_blocker(now) == Some(RecordBlocker::Orphaned);
         let offers = if is_orphaned { Vec::new() } else { self.offers(now) };
         let (mut wishes, mut homeless) = (Vec::new(), Vec::new());
         let is_informed = self.market.is_informed();
         if self.demand.is_none()
             || !self.can_grow(&offers, is_informed && self.market_is_whole(now))
         {
-            needs.retain(|need| need.copies.tenure == Tenure::Offered);
+            needs.retain(|need| need.copies.provisioning == Provisioning::Offered);
         }
         for need in needs {
             match self.choose(&need, &offers).and_then(|donor| self.seat_for(donor, now)) {
                 Some(donor) => wishes.push((donor, need.slab)),
                 None if need.dear.is_some() => _ = self.moves.remove(&need.slab),
-                None => homeless.extend((need.copies.tenure == Tenure::Offered).then_some(need)),
+                None => homeless
+                    .extend((need.copies.provisioning == Provisioning::Offered).then_some(need)),
             }
             if wishes.len() == MAX_WISHES {
                 break;
@@ -105,10 +106,10 @@ impl Steward {
     fn review(&mut self, number: usize, excess: &mut [u64], now: Instant) -> Option<Need> {
         let (map, wanted) = (self.map.clone(), u64::from(self.map.geometry.copies()));
         let (slab, copies) = (map.slab(number), map.slab(number).copies());
-        let with = |is_so: &dyn Fn(&Seat) -> bool| {
+        let with = |is_so: &dyn Fn(&DonorEntry) -> bool| {
             copies.on(|it| self.seats[it.0].as_ref().is_some_and(is_so))
         };
-        let (away, mut leaving) = (with(&|seat| seat.is_away(now)), with(&Seat::is_leaving));
+        let (away, mut leaving) = (with(&|seat| seat.is_away(now)), with(&DonorEntry::is_leaving));
         for (copy, location) in copies.each(copies.current) {
             if let Some(left) = excess[location.donor.0].checked_sub(1) {
                 (excess[location.donor.0], leaving) = (left, leaving | copy);
@@ -118,9 +119,9 @@ impl Steward {
         let dear = self.moves.get(&number).copied().filter(|_| is_enough);
         leaving = leaving | copies.on(|it| Some(it) == dear);
         let (usable, sound) = (map.usable(&copies), copies.current - away - leaving);
-        if copies.tenure == Tenure::Vacant {
+        if copies.provisioning == Provisioning::Vacant {
             slab.drop_if(CopySet::ALL, |_| true);
-        } else if copies.tenure == Tenure::Wanted && !away.is_empty() {
+        } else if copies.provisioning == Provisioning::Wanted && !away.is_empty() {
             // It has no data, and could get no other copy while its only one is out of reach.
             slab.drop_if(away, |_| true);
             self.market.busy_slabs += 1;
@@ -164,7 +165,7 @@ impl Steward {
         None
     }
 
-    /// A stopping donor's copy that cannot move is dropped, if another is in reach. One steward
+    /// A stopping donor's copy that cannot move is dropped, if another is in reach. One controller
     /// decides for all of a slab's donors, so they cannot each count on the other.
     fn let_a_donor_stop(&self, Need { slab, copies, .. }: &Need) {
         let is_stopping =
@@ -188,9 +189,9 @@ impl Steward {
             let Some(seat) = self.seats[donor].as_mut().filter(|it| it.is_listed()) else {
                 continue;
             };
-            if held > 0 || matches!(seat.errand, Some(Errand::Grant { .. })) {
+            if held > 0 || matches!(seat.errand, Some(PendingRpc::Grant { .. })) {
                 seat.last_used = now;
-            } else if seat.is_needless(now) && !seat.is_core {
+            } else if seat.is_needless(now) && !seat.is_in_overlap {
                 if seat.is_away(now) && seat.duty.is_some() {
                     self.market.shun(seat.identity.incarnation, now);
                 }
@@ -239,14 +240,15 @@ impl Steward {
         if let Some((donor, _)) = self.seated().find(|(_, seat)| seat.identity == identity) {
             return Some(donor);
         }
-        let rank = |(donor, seat): (usize, &Option<Seat>)| match seat {
+        let rank = |(donor, seat): (usize, &Option<DonorEntry>)| match seat {
             None => Some((None, donor)),
             Some(it) => (!it.is_listed() && !it.is_connected && it.errand.is_none())
                 .then_some((Some(it.last_used), donor)),
         };
         let (_, donor) = self.seats.iter().enumerate().filter_map(rank).min()?;
         log::info!("taking on donor {}", identity.name);
-        self.seats[donor] = Some(Seat::new(identity, Phase::Enlisting, self.record.sequence, now));
+        self.seats[donor] =
+            Some(DonorEntry::new(identity, Phase::Enlisting, self.record.sequence, now));
         self.is_outdated = true;
         Some(DonorIndex(donor))
     }

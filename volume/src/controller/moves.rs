@@ -6,14 +6,14 @@
 use swapmeet_allocator::{Offer, is_worth_moving};
 use swapmeet_protocol::Name;
 
-use super::Steward;
+use super::MirrorController;
 use super::plan::Candidate;
-use crate::map::{Copies, DonorIndex, Tenure};
+use crate::map::{Copies, DonorIndex, Provisioning};
 
 /// How many may be under way at once.
 const MAX_MOVES: usize = 16;
 
-impl Steward {
+impl MirrorController {
     /// Forgets the moves that are over. Returns whether any donor has credit for another.
     pub(super) fn review_moves(&mut self) -> bool {
         let is_there = |slab, from| {
@@ -29,7 +29,7 @@ impl Steward {
         for from in self.seats_where(|_, seat| seat.credit >= 1.0) {
             for slab in 0..self.map.geometry.slabs() {
                 let copies = self.map.slab(slab).copies();
-                let is_settled = copies.tenure == Tenure::Offered
+                let is_settled = copies.provisioning == Provisioning::Offered
                     && copies.live() == self.map.usable(&copies)
                     && copies.current.len() == self.map.geometry.copies().into();
                 let is_better =

@@ -11,12 +11,12 @@ const MAX_CREDIT: u8 = 16;
 
 /// One thread's recent waits.
 #[derive(Default)]
-pub struct Vigil {
+pub struct AdaptivePoll {
     last_work: Option<Instant>,
     credit: u8,
 }
 
-impl Vigil {
+impl AdaptivePoll {
     /// Call it after each look for work. Returns whether to look again at once, and if so lets
     /// others run first.
     pub fn poll_again(&mut self, has_found_work: bool, now: Instant) -> bool {
@@ -40,14 +40,14 @@ mod tests {
 
     #[test]
     fn it_polls_only_briefly_and_only_after_short_waits() {
-        let (mut vigil, mut now) = (Vigil::default(), Instant::now());
+        let (mut adaptive_poll, mut now) = (AdaptivePoll::default(), Instant::now());
         // For how many microseconds it polls in the last of some waits that take so many each.
         let mut polls = |waits, micros| {
             let mut wait = || {
                 let looks = (0..micros).map(|it| now + Duration::from_micros(it));
-                let polls = looks.take_while(|&now| vigil.poll_again(false, now)).count();
+                let polls = looks.take_while(|&now| adaptive_poll.poll_again(false, now)).count();
                 now += Duration::from_micros(micros);
-                vigil.poll_again(true, now);
+                adaptive_poll.poll_again(true, now);
                 polls
             };
             (0..waits).fold(0, |_, _| wait())

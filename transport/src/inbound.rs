@@ -13,20 +13,20 @@ use crate::tcp::Responder;
 
 /// By the borrower's queue.
 #[derive(Default)]
-pub(crate) struct Entrances(Mutex<HashMap<u16, Entrance>>);
+pub(crate) struct InboundConns(Mutex<HashMap<u16, InboundConn>>);
 
 /// Dropping it fences its connection.
-pub(crate) enum Entrance {
+pub(crate) enum InboundConn {
     Expected(Token),
     Rdma(Accepted),
     Tcp { _responder: Responder },
 }
 
-impl Entrances {
+impl InboundConns {
     /// Fences `queue`'s connection, voids its last token, and issues a new one.
     pub(crate) fn expect(&self, queue: u16) -> Token {
         let token = Token::random();
-        self.0.lock().insert(queue, Entrance::Expected(token));
+        self.0.lock().insert(queue, InboundConn::Expected(token));
         token
     }
 
@@ -35,16 +35,18 @@ impl Entrances {
         &self,
         shown: Option<Token>,
         caller: C,
-        accept: impl FnOnce(C) -> Result<Entrance, E>,
+        accept: impl FnOnce(C) -> Result<InboundConn, E>,
     ) -> Result<Option<C>, E> {
-        let mut entrances = self.0.lock();
-        let is_shown = |it: &&mut _| matches!(it, Entrance::Expected(it) if Some(*it) == shown);
-        let Some(entrance) = entrances.values_mut().find(is_shown) else { return Ok(Some(caller)) };
-        *entrance = accept(caller)?;
+        let mut inbound = self.0.lock();
+        let is_shown = |it: &&mut _| matches!(it, InboundConn::Expected(it) if Some(*it) == shown);
+        let Some(inbound_conn) = inbound.values_mut().find(is_shown) else {
+            return Ok(Some(caller));
+        };
+        *inbound_conn = accept(caller)?;
         Ok(None)
     }
 
-    pub(crate) fn fence(&self, is_doomed: impl Fn(&Entrance) -> bool) {
-        self.0.lock().retain(|_, entrance| !is_doomed(entrance));
+    pub(crate) fn fence(&self, is_doomed: impl Fn(&InboundConn) -> bool) {
+        self.0.lock().retain(|_, inbound_conn| !is_doomed(inbound_conn));
     }
 }
