@@ -7,18 +7,6 @@ use std::str::FromStr;
 
 use ipnet::IpNet;
 
-/// The values of `--transport`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum Transport {
-    /// RDMA wherever it works, and TCP elsewhere
-    #[default]
-    Auto,
-    /// Only RDMA
-    Rdma,
-    /// Only TCP
-    Tcp,
-}
-
 /// The value of `--network`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Network {

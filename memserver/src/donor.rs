@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use memserver::{DonorHost, Ledger, SessionId, Step};
 use swapmeet_allocator::Strain;
-use swapmeet_host::{Transport, harden, heap, memory};
+use swapmeet_host::{harden, heap, memory};
 use swapmeet_protocol::{
     Bytes, Incarnation, Pass, PeerText, Refusal, RemoteAddr, Reply, Request, Ticket, VolumeId,
 };
-use swapmeet_transport::{Gate, Registrar, Slab};
+use swapmeet_transport::{Gate, Registrar, Slab, Transport};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 

@@ -18,13 +18,11 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Parser;
-use swapmeet_host::metrics::MetricsFlag;
-use swapmeet_host::{
-    Address, PoolFlags, Resolver, StopSignals, Transport, config, harden, logging, manual, memory,
-    notify_ready, parse_size, warn_of_a_tiny_limit,
-};
+use swapmeet_cli::metrics::MetricsFlag;
+use swapmeet_cli::{PoolFlags, TransportFlag, config, manual, parse_size, warn_of_a_tiny_limit};
+use swapmeet_host::{Address, Resolver, StopSignals, harden, logging, memory, notify_ready};
 use swapmeet_protocol::{Bytes, Identity, Incarnation, Key, Name};
-use swapmeet_transport::rdma;
+use swapmeet_transport::{Transport, rdma};
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::timeout;
 
@@ -65,7 +63,7 @@ struct Args {
 
     /// How borrowers may reach the memory
     #[arg(long, value_enum, default_value_t)]
-    transport: Transport,
+    transport: TransportFlag,
 
     #[command(flatten)]
     pool: PoolFlags,
@@ -98,7 +96,7 @@ fn run(args: &Args) -> anyhow::Result<()> {
     let flusher = harden::become_io_flusher();
     // The rest is for the checksums of detached volumes.
     let locked = match harden::lock_in_ram(args.lend + args.lend / 512) {
-        Err(error) if args.transport == Transport::Rdma => return Err(error.into()),
+        Err(error) if args.transport == TransportFlag::Rdma => return Err(error.into()),
         locked => locked,
     };
     harden::abort_on_panic();
@@ -110,7 +108,7 @@ fn run(args: &Args) -> anyhow::Result<()> {
         Err(error) => log::warn!("two hosts that swap to each other could deadlock: {error}"),
     }
     let transport = match locked {
-        Ok(()) => Ok(args.transport),
+        Ok(()) => Ok(args.transport.into()),
         Err(error) => {
             log::warn!("serving only TCP, from memory that this host could swap out: {error}");
             Err("the memlock limit is too low".to_owned())
@@ -131,7 +129,7 @@ async fn serve(
     transport: Result<Transport, String>,
 ) -> anyhow::Result<()> {
     let address = listen::choose(args.listen.as_ref(), args.pool.network.as_ref(), seeds, &key)?;
-    match (args.transport, rdma::check_address(address)) {
+    match (args.transport.into(), rdma::check_address(address)) {
         (Transport::Rdma, Err(error)) => return Err(error.into()),
         (Transport::Auto, Err(error)) => log::info!("serving TCP, because {}", error.cause()),
         _ => {}

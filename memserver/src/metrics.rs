@@ -1,6 +1,6 @@
 //! What a donor tells Prometheus.
 
-use swapmeet_host::metrics::Page;
+use swapmeet_cli::metrics::Page;
 use swapmeet_protocol::{DonorInfo, Duty, Price};
 
 use crate::donor::Donor;

@@ -7,11 +7,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use swapmeet_host::{Transport, harden};
+use swapmeet_host::harden;
 use swapmeet_lab::{Lab, PAGE, PATIENCE, Plan, Pool, Served, Signal, State, text_of, wait_until};
 use swapmeet_protocol::{Caller, Key, Route, Version, VolumeId};
 use swapmeet_tests::{check, in_lab};
-use swapmeet_transport::{Buffers, Dialer, Direction, Gate, Slab, Transfer};
+use swapmeet_transport::{Buffers, Dialer, Direction, Gate, Slab, Transfer, Transport};
 use tokio::net::TcpListener;
 use tokio::task::{LocalSet, spawn_local};
 
@@ -198,7 +198,7 @@ impl Ends {
         buffers.get_mut(0).fill(byte);
         let dialer = Dialer::new(VolumeId::random(), buffers.memory(), Transport::Auto, None);
         let mut dialed = dialer.dial(self.route, async || Ok(self.gate.admit(0))).await?;
-        println!("{direction:?}, by TCP because: {:?}", dialed.why_not_rdma);
+        println!("{direction:?}, by TCP because: {:?}", dialed.fallback_reason);
         let (local, remote, mut is_done) = (buffers.lend(0, 0..PAGE), slab.region(), false);
         dialed.connection.start(Transfer { tag: 0, direction, local, remote });
         while !is_done {
@@ -206,7 +206,7 @@ impl Ends {
             tokio::time::sleep(Duration::from_millis(1)).await;
             dialed.connection.poll(Instant::now(), &mut |_| is_done = true)?;
         }
-        Ok((if dialed.why_not_rdma.is_some() { "tcp" } else { "rdma" }, buffers.get_mut(0)[0]))
+        Ok((if dialed.fallback_reason.is_some() { "tcp" } else { "rdma" }, buffers.get_mut(0)[0]))
     }
 }
 

@@ -4,9 +4,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use swapmeet_host::Transport;
 use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, Served};
 use swapmeet_tests::{check, conformance, in_lab};
+use swapmeet_transport::Transport;
 
 use crate::observe::{Pages, expect_no_failed_request, major_faults, mib_swapped_in};
 

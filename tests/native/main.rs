@@ -84,7 +84,7 @@ fn refuses(pool: &LocalPool, command: &str, words: &[&str]) {
 
 #[test]
 fn the_transport_contract_holds_over_tcp() {
-    swapmeet_tests::conformance::run([127, 0, 0, 1].into(), swapmeet_host::Transport::Tcp);
+    swapmeet_tests::conformance::run([127, 0, 0, 1].into(), swapmeet_transport::Transport::Tcp);
 }
 
 #[test]

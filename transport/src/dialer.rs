@@ -6,12 +6,13 @@ use std::future::pending;
 use std::io;
 use std::net::SocketAddr;
 
-use swapmeet_host::Transport;
 use swapmeet_protocol::{DonorError, Pass, PeerText, Route, Ticket, VolumeId};
 
+use crate::buffers::Memory;
+use crate::choice::{FallbackReason, Transport};
+use crate::connection::Connection;
 use crate::rdma::{self, RdmaError};
 use crate::tcp::{Cancel, TcpConnection};
-use crate::{Connection, Memory};
 
 /// Connects one queue's buffers to donors.
 pub struct Dialer {
@@ -28,12 +29,13 @@ pub struct Dialed {
     /// For whoever will replace it.
     pub hangup: Hangup,
     /// Why it is TCP, if it is.
-    pub why_not_rdma: Option<String>,
+    pub fallback_reason: Option<FallbackReason>,
     /// The way to end it, if it is TCP where RDMA is allowed.
     pub fallback: Option<Cancel>,
 }
 
 /// Hears when the donor or the device ends a connection, if its transfers might not.
+#[derive(Default)]
 pub struct Hangup(Option<rdma::Hangup>);
 
 /// Why there is no connection.
@@ -50,7 +52,7 @@ pub enum DialError {
     DonorLacksRdma(PeerText),
     /// The donor offers no TCP.
     #[error("the donor takes only RDMA, and {0}. Start its memserver with --transport auto")]
-    DonorLacksTcp(String),
+    DonorLacksTcp(FallbackReason),
     /// TCP failed.
     #[error("the TCP connection failed: {0}")]
     Tcp(io::Error),
@@ -73,22 +75,27 @@ impl Dialer {
         route: Route,
         mut ticket: impl AsyncFnMut() -> Result<Ticket, DonorError>,
     ) -> Result<Dialed, DialError> {
-        let why_not_rdma = match self.transport {
-            Transport::Tcp => "--transport tcp was given".to_owned(),
+        let fallback_reason = match self.transport {
+            Transport::Tcp => FallbackReason::Requested,
             Transport::Rdma => return self.dial_rdma(route, ticket().await?).await,
             Transport::Auto => match self.dial_rdma(route, ticket().await?).await {
                 Ok(dialed) => return Ok(dialed),
-                Err(error) => error.why_not_rdma().ok_or(error)?,
+                Err(error) => error.fallback_reason().ok_or(error)?,
             },
         };
         let Ticket { token, has_tcp: true, .. } = ticket().await? else {
-            return Err(DialError::DonorLacksTcp(why_not_rdma));
+            return Err(DialError::DonorLacksTcp(fallback_reason));
         };
         let pass = Pass { version: route.version, volume: self.volume, token };
         let connection = TcpConnection::dial(route, pass, &self.memory).await;
         let connection = Box::new(connection.map_err(DialError::Tcp)?);
         let fallback = (self.transport == Transport::Auto).then(|| connection.canceller());
-        Ok(Dialed { connection, hangup: Hangup(None), why_not_rdma: Some(why_not_rdma), fallback })
+        Ok(Dialed {
+            connection,
+            hangup: Hangup(None),
+            fallback_reason: Some(fallback_reason),
+            fallback,
+        })
     }
 
     /// Whether this host has an RDMA device at `local`. It is cheap enough to be asked for ever.
@@ -101,16 +108,21 @@ impl Dialer {
         self.rdma.check(route.local)?;
         let port = ticket.rdma.map_err(DialError::DonorLacksRdma)?;
         let (connection, hangup) = self.rdma.dial(route, ticket.token, port).await?;
-        Ok(Dialed { connection, hangup: Hangup(Some(hangup)), why_not_rdma: None, fallback: None })
+        Ok(Dialed {
+            connection,
+            hangup: Hangup(Some(hangup)),
+            fallback_reason: None,
+            fallback: None,
+        })
     }
 }
 
 impl DialError {
     /// Its cause without a remedy, if it is a failure of RDMA that TCP need not share.
-    pub fn why_not_rdma(&self) -> Option<String> {
+    pub fn fallback_reason(&self) -> Option<FallbackReason> {
         match self {
-            Self::Rdma(error) => Some(error.cause()),
-            Self::DonorLacksRdma(reason) => Some(format!("on the donor, {reason}")),
+            Self::Rdma(error) => Some(FallbackReason::RdmaFailed(error.cause())),
+            Self::DonorLacksRdma(reason) => Some(FallbackReason::DonorLacksRdma(reason.clone())),
             Self::Ticket(_) | Self::DonorLacksTcp(_) | Self::Tcp(_) => None,
         }
     }

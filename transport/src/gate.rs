@@ -12,13 +12,12 @@ use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use swapmeet_host::Transport;
 use swapmeet_protocol::{PeerText, RdmaPort, Ticket, Token};
 
-use crate::Registrar;
+use crate::choice::Transport;
 use crate::inbound::{InboundConn, InboundConns};
 use crate::rdma::{self, Listener, RdmaError};
-use crate::slabs::Slabs;
+use crate::slabs::{Registrar, Slabs};
 use crate::tcp::Responder;
 
 const OLD_SLABS: &str = "it lent memory before its RDMA device was added or reset, which only TCP \

@@ -4,6 +4,7 @@
 //! length of a [`Transfer`]. A donor opens each [`Slab`] to its holder through a [`Gate`].
 
 mod buffers;
+mod choice;
 mod connection;
 mod dialer;
 mod gate;
@@ -15,6 +16,7 @@ mod task;
 mod tcp;
 
 pub use buffers::{Buffers, Loan, Memory};
+pub use choice::{FallbackReason, Transport};
 pub use connection::{Connection, DeferredDrop, Direction, Fault, Tag, Transfer, Watchdog};
 pub use dialer::{DialError, Dialed, Dialer, Hangup};
 pub use gate::Gate;

@@ -7,7 +7,7 @@ use swapmeet_volume::Geometry;
 #[derive(Parser)]
 struct Args {
     /// The volume's size
-    #[arg(value_parser = swapmeet_host::parse_size)]
+    #[arg(value_parser = swapmeet_cli::parse_size)]
     size: u64,
 }
 

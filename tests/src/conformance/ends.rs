@@ -6,9 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use swapmeet_host::Transport;
 use swapmeet_protocol::{Caller, Key, RemoteAddr, Route, Ticket, Version, VolumeId};
-use swapmeet_transport::{Connection, Dialer, Gate, Memory};
+use swapmeet_transport::{Connection, Dialer, Gate, Memory, Transport};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 

@@ -9,12 +9,11 @@ use std::net::IpAddr;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use swapmeet_host::Transport;
 use swapmeet_lab::{PAGE, PATIENCE};
 use swapmeet_protocol::RemoteAddr;
 use swapmeet_protocol::limits::MAX_TRANSFER_BYTES;
-use swapmeet_transport::Direction::{Read, Write};
-use swapmeet_transport::{Buffers, Connection, Direction, Fault, Memory, Tag, Transfer};
+use swapmeet_transport::Direction::{self, Read, Write};
+use swapmeet_transport::{Buffers, Connection, Fault, Memory, Tag, Transfer, Transport};
 use tokio::task::LocalSet;
 use tokio::time::sleep;
 

@@ -3,7 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::ensure;
-use swapmeet_host::{Address, PoolFlags, own_addresses};
+use swapmeet_cli::PoolFlags;
+use swapmeet_host::{Address, own_addresses};
 use swapmeet_protocol::Key;
 use swapmeet_volume::{Access, Seed};
 

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::value_parser;
-use swapmeet_host::metrics::MetricsFlag;
-use swapmeet_host::{BadDuration, Transport, parse_duration, parse_size};
+use swapmeet_cli::metrics::MetricsFlag;
+use swapmeet_cli::{BadDuration, TransportFlag, parse_duration, parse_size};
 use swapmeet_protocol::limits::{MAX_COPIES, MAX_QUEUES};
 use swapmeet_protocol::{Name, VolumeId};
-use swapmeet_transport::rdma;
+use swapmeet_transport::{Transport, rdma};
 use swapmeet_volume::{Geometry, ServeOptions, Spec};
 
 use crate::run_dir::RunDir;
@@ -46,7 +46,7 @@ pub(crate) struct ZoneFlag {
 pub(crate) struct ServeFlags {
     /// How to reach the donors' memory
     #[arg(long, value_enum, default_value_t)]
-    transport: Transport,
+    transport: TransportFlag,
 
     /// The traffic class of RoCE packets: four times the DSCP, as in 104 for 26 [default: the NIC's]
     #[arg(long, value_name = "N", hide_short_help = true)]
@@ -113,7 +113,7 @@ impl ZoneFlag {
 impl ServeFlags {
     /// For a front end that can have at most `max_queues`.
     pub(crate) fn options(&self, name: &Name, max_queues: u16) -> anyhow::Result<ServeOptions> {
-        if self.transport == Transport::Rdma {
+        if self.transport == TransportFlag::Rdma {
             rdma::check_devices()?;
         }
         Ok(ServeOptions {
@@ -121,7 +121,7 @@ impl ServeFlags {
                 .queues
                 .unwrap_or((swapmeet_host::cpus() / 2).clamp(1, DEFAULT_MAX_QUEUES))
                 .min(max_queues),
-            transport: self.transport,
+            transport: self.transport.into(),
             traffic_class: self.traffic_class,
             zone: self.zone.name(),
             io_timeout: self.io_timeout,

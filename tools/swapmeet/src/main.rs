@@ -29,8 +29,9 @@ use std::process::ExitCode;
 use std::sync::LazyLock;
 
 use clap::{Parser, Subcommand};
+use swapmeet_cli::{config, key_file, manual};
 use swapmeet_host::allocations::CountingAllocator;
-use swapmeet_host::{config, key_file, logging, manual};
+use swapmeet_host::logging;
 
 use crate::commands::{
     attach, cache, create, delete, detach, doctor, drain, forget, lend, pool, status, swap, top,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use swapmeet_host::metrics::Page;
+use swapmeet_cli::metrics::Page;
 use swapmeet_protocol::Name;
 use swapmeet_volume::{CacheStatus, State, Status, Traffic};
 use tokio::sync::Mutex;

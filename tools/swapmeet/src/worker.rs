@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::ensure;
-use swapmeet_host::{PoolFlags, harden, numa, route_to};
-use swapmeet_nbd_target as nbd;
+use swapmeet_cli::PoolFlags;
+use swapmeet_host::{harden, numa, route_to};
 use swapmeet_protocol::limits::MAX_QUEUES;
 use swapmeet_protocol::{Kind, Name};
 use swapmeet_ublk_target::{self as ublk, Prepared};
@@ -19,6 +19,7 @@ use crate::inbox::Inbox;
 use crate::metrics::Scraper;
 use crate::parent::{self, WorkerConfig};
 use crate::served::Served;
+use swapmeet_nbd_target as nbd;
 
 const TMPFS_MAGIC: u32 = 0x0102_1994;
 const RAMFS_MAGIC: u32 = 0x8584_58f6;

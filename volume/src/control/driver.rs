@@ -21,7 +21,7 @@ use super::reconnector::{Installed, Reconnector};
 use super::shared::Shared;
 use crate::controller::{Controller, Task};
 use crate::map::DonorIndex;
-use crate::{Access, Pool};
+use crate::pool::{Access, Pool};
 
 /// How many of the pool's addresses to remember, for when all others have died.
 const SEEDS: usize = 64;

@@ -7,8 +7,8 @@ use swapmeet_protocol::{DonorError, Identity, Kind, Refusal, Request};
 use tokio::time::sleep;
 
 use super::Volume;
-use crate::VolumeError;
 use crate::controller::{DetachPhase, RecordBlocker};
+use crate::error::VolumeError;
 
 /// Long enough to learn that a silent donor has been forgotten.
 const PATIENCE: Duration = Duration::from_secs(3);

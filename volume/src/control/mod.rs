@@ -17,8 +17,7 @@ use std::time::Instant;
 
 use futures_util::future::join_all;
 use swapmeet_allocator::Areas;
-use swapmeet_host::EventFd;
-use swapmeet_host::harden;
+use swapmeet_host::{EventFd, harden};
 use swapmeet_protocol::{Kind, Price, Record, Session, VolumeId};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -28,10 +27,13 @@ pub use self::options::ServeOptions;
 use self::reconnector::Reconnector;
 pub(crate) use self::shared::Shared;
 use crate::controller::{DetachPhase, MirrorController, RestartState};
+use crate::error::VolumeError;
 use crate::geometry::to_bytes;
 use crate::health::Health;
 use crate::map::{DonorIndex, Map};
-use crate::{Access, ClaimOptions, Grants, Locked, Pool, Queue, Status, VolumeError, status};
+use crate::pool::{Access, ClaimOptions, Grants, Locked, Pool};
+use crate::queue::Queue;
+use crate::status::{self, Status};
 
 /// Slabs on donors, and the tasks that keep them whole. It needs a `LocalSet`.
 pub struct Volume {

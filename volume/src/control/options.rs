@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use swapmeet_host::EventFd;
-use swapmeet_host::{Transport, harden, memory};
+use swapmeet_host::{EventFd, harden, memory};
 use swapmeet_protocol::{Name, Record};
+use swapmeet_transport::Transport;
 
 use super::repair;
 use crate::controller::MirrorController;
+use crate::error::VolumeError;
+use crate::geometry::Geometry;
 use crate::map::{Map, StateFile};
-use crate::queue::Helpers;
+use crate::queue::{Helpers, Queue};
 use crate::queue_core::{QueueCore, QueueSpec};
-use crate::{Geometry, Queue, VolumeError};
 
 /// The seats that a volume has beyond twice its first donors.
 const SPARE_SEATS: usize = 48;

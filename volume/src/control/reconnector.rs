@@ -13,7 +13,9 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::{DonorError, Identity, Request, Route, Session, Ticket};
-use swapmeet_transport::{Cancel, DeferredDrop, DialError, Dialed, Dialer, Fault, Hangup};
+use swapmeet_transport::{
+    Cancel, DeferredDrop, DialError, Dialed, Dialer, FallbackReason, Fault, Hangup,
+};
 use tokio::sync::{MutexGuard, oneshot, watch};
 use tokio::time::{sleep, sleep_until};
 
@@ -90,12 +92,12 @@ impl<S> Reconnector<S> {
 
     /// Gives the queue a connection, and logs it if that changes the donor's transport.
     fn install(&self, dialed: Dialed, route: Route) -> Installed {
-        let (Dialed { connection, hangup, why_not_rdma, fallback }, (reconnector, halted)) =
+        let (Dialed { connection, hangup, fallback_reason, fallback }, (reconnector, halted)) =
             (dialed, oneshot::channel());
         self.mailbox().send(Notice::Connected(self.donor, connection, reconnector));
         let (shared, name) = (&self.shared, &self.identity.name);
         let before = shared.why_not_rdma(self.donor);
-        shared.why_not_rdma.borrow_mut().insert((self.donor, self.queue), why_not_rdma);
+        shared.why_not_rdma.borrow_mut().insert((self.donor, self.queue), fallback_reason);
         match (before, shared.why_not_rdma(self.donor).flatten()) {
             (Some(Some(_)), None) => log::info!("donor {name} is reached by RDMA now"),
             (Some(None), Some(why)) => log::warn!("fell back to TCP for donor {name}: {why}"),
@@ -152,7 +154,9 @@ impl<S> Reconnector<S> {
             if self.dialer().has_device_at(route.local) {
                 match self.try_rdma().await {
                     Ok((dialed, session)) => return Standby { dialed, session, _turn: turn },
-                    Err(error) => error.why_not_rdma().iter().for_each(|why| self.explain_tcp(why)),
+                    Err(error) => {
+                        error.fallback_reason().iter().for_each(|why| self.explain_tcp(why))
+                    }
                 }
             }
             self.backoff().failed(Instant::now());
@@ -175,10 +179,10 @@ impl<S> Reconnector<S> {
     }
 
     /// Makes `why` the reason of each queue that reaches this donor by TCP.
-    fn explain_tcp(&self, why: &str) {
+    fn explain_tcp(&self, why: &FallbackReason) {
         let mut all = self.shared.why_not_rdma.borrow_mut();
         let reasons = all.range_mut((self.donor, 0)..=(self.donor, u16::MAX));
-        reasons.filter_map(|(_, reason)| reason.as_mut()).for_each(|it| why.clone_into(it));
+        reasons.filter_map(|(_, reason)| reason.as_mut()).for_each(|it| it.clone_from(why));
     }
 
     async fn reconnect(&self) -> Installed {

@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use swapmeet_host::allocations;
+use swapmeet_transport::Tag;
 use tokio::sync::oneshot;
 
 use crate::map::Map;
+use crate::queue::Queue;
 use crate::repair::Repairer;
-use crate::{Queue, Tag};
 
 pub(super) const TAGS: Tag = 9;
 

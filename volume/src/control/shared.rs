@@ -7,13 +7,15 @@ use std::sync::Arc;
 
 use swapmeet_host::EventFd;
 use swapmeet_protocol::{Identity, Record, Serial, VolumeId};
-use swapmeet_transport::Dialer;
+use swapmeet_transport::{Dialer, FallbackReason};
 use tokio::sync::Mutex;
 
 use super::fallback::{Backoff, Numbers};
+use super::options::ServeOptions;
 use crate::map::DonorIndex;
-use crate::queue::{Counters, Mailbox};
-use crate::{Access, DonorStatus, Queue, ServeOptions, Traffic};
+use crate::pool::Access;
+use crate::queue::{Counters, Mailbox, Queue, Traffic};
+use crate::status::DonorStatus;
 
 pub(crate) struct Shared<S> {
     pub(super) access: Access,
@@ -25,7 +27,7 @@ pub(crate) struct Shared<S> {
     /// By queue.
     pub(super) ports: Vec<Port>,
     /// For each donor and queue, as of their last connection.
-    pub(super) why_not_rdma: RefCell<BTreeMap<(DonorIndex, u16), Option<String>>>,
+    pub(super) why_not_rdma: RefCell<BTreeMap<(DonorIndex, u16), Option<FallbackReason>>>,
     /// For each donor that a queue has fallen back to TCP for.
     pub(super) backoffs: RefCell<BTreeMap<DonorIndex, Backoff>>,
     pub(super) numbers: RefCell<Numbers>,
@@ -82,7 +84,7 @@ impl<S> Shared<S> {
     }
 
     /// `None` if no queue has reached `donor`. Otherwise why one uses TCP, if any does.
-    pub(super) fn why_not_rdma(&self, donor: DonorIndex) -> Option<Option<String>> {
+    pub(super) fn why_not_rdma(&self, donor: DonorIndex) -> Option<Option<FallbackReason>> {
         let all = self.why_not_rdma.borrow();
         let mut reasons = all.range((donor, 0)..=(donor, u16::MAX)).map(|it| it.1).peekable();
         reasons.peek()?;
@@ -99,7 +101,7 @@ impl<S> Shared<S> {
         let (transport, why_not_rdma) = match self.why_not_rdma(seat) {
             None => ("none", Some("it has not been reached yet".to_owned())),
             Some(None) => ("rdma", None),
-            Some(reason) => ("tcp", reason),
+            Some(Some(reason)) => ("tcp", Some(reason.to_string())),
         };
         let transport = transport.to_owned();
         DonorStatus { name: donor.name.clone(), transport, why_not_rdma, held_bytes, reachable }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use swapmeet_host::{PoolFlags, parse_size};
+use swapmeet_cli::{PoolFlags, parse_size};
 use swapmeet_protocol::{Kind, Name};
 use swapmeet_volume::{ClaimOptions, Pool, Takeover, Volume};
 

@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use swapmeet_host::{PoolFlags, parse_size};
+use swapmeet_cli::{PoolFlags, parse_size};
 use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
 use swapmeet_protocol::{Bytes, Kind, Name};
-use swapmeet_ublk_target as ublk;
 use swapmeet_volume::{Cache, CacheOptions, Origin, VolumeError, left_behind};
 use tokio::time::{Instant, sleep};
 
 use crate::flags::{self, ServeFlags};
 use crate::served::Served;
 use crate::worker::Job;
+use swapmeet_ublk_target as ublk;
 
 /// How long its first slabs may take before it is served without them.
 const WARM_UP: Duration = Duration::from_secs(1);

@@ -1,6 +1,6 @@
 //! `swapmeet create`.
 
-use swapmeet_host::{PoolFlags, parse_size};
+use swapmeet_cli::{PoolFlags, parse_size};
 use swapmeet_protocol::Name;
 use swapmeet_volume::Pool;
 

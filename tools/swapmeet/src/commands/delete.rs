@@ -1,6 +1,6 @@
 //! `swapmeet delete`.
 
-use swapmeet_host::PoolFlags;
+use swapmeet_cli::PoolFlags;
 use swapmeet_protocol::Name;
 use swapmeet_volume::Pool;
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use rustix::process::Signal;
-use swapmeet_host::key_file::KeyFile;
+use swapmeet_cli::key_file::KeyFile;
 use swapmeet_protocol::{Kind, Name};
 use swapmeet_ublk_target::{self as ublk, Prepared};
 use swapmeet_volume::{Access, Cache, CacheOptions, ServeOptions, Volume, left_behind};

@@ -8,7 +8,8 @@ use anyhow::{anyhow, bail, ensure};
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, Shared};
 use indicatif::ProgressBar;
-use swapmeet_host::{PoolFlags, StopSignals, parse_duration};
+use swapmeet_cli::{PoolFlags, parse_duration};
+use swapmeet_host::StopSignals;
 use swapmeet_protocol::{Bytes, Identity, Name};
 use swapmeet_volume::{
     Access, Blocker, ClaimOptions, Pool, RemovalImpact, ServeOptions, Takeover, Volume,

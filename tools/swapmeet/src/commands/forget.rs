@@ -3,7 +3,7 @@
 use std::slice;
 
 use anyhow::{bail, ensure};
-use swapmeet_host::PoolFlags;
+use swapmeet_cli::PoolFlags;
 use swapmeet_protocol::{Bytes, Name};
 use swapmeet_volume::{Blocker, Pool, VolumeImpact};
 

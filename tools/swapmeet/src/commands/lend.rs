@@ -1,6 +1,6 @@
 //! `swapmeet lend`.
 
-use swapmeet_host::{PoolFlags, parse_size, warn_of_a_tiny_limit};
+use swapmeet_cli::{PoolFlags, parse_size, warn_of_a_tiny_limit};
 use swapmeet_volume::Pool;
 
 use crate::access;

@@ -1,11 +1,12 @@
 //! `swapmeet pool`.
 
 use anyhow::ensure;
-use swapmeet_host::PoolFlags;
+use swapmeet_cli::PoolFlags;
 use swapmeet_protocol::{Bytes, Name};
 use swapmeet_volume::{DonorState, Pool, PoolDonor, PoolStatus, PoolVolume};
 
-use crate::health::{self, Ailment};
+use crate::health;
+use crate::health::Ailment;
 use crate::run_dir::RunDir;
 use crate::{access, output};
 

@@ -1,7 +1,7 @@
 //! `swapmeet swap`: makes a volume, and swaps to it.
 
 use clap::value_parser;
-use swapmeet_host::{PoolFlags, parse_duration, parse_size};
+use swapmeet_cli::{PoolFlags, parse_duration, parse_size};
 use swapmeet_protocol::{Kind, Name};
 use swapmeet_volume::{Pool, Spec, Volume};
 

@@ -5,16 +5,16 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use swapmeet_host::{PoolFlags, harden};
+use swapmeet_cli::PoolFlags;
+use swapmeet_host::harden;
 use swapmeet_protocol::Bytes;
 use swapmeet_volume::{Pool, Traffic};
 
 use super::{pool, status};
-use crate::access;
 use crate::run_dir::RunDir;
 use crate::screen::Screen;
 use crate::socket::Report;
-use crate::{flags, output};
+use crate::{access, flags, output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -7,15 +7,16 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 use socket2::SockRef;
-use swapmeet_host::key_file::KeyFileError;
-use swapmeet_host::{PoolFlags, interface_with};
-
+use swapmeet_cli::PoolFlags;
+use swapmeet_cli::key_file::KeyFileError;
+use swapmeet_host::interface_with;
 use swapmeet_protocol::{ChannelError, DonorError, DonorInfo, Request, Route, Session, Version};
 use swapmeet_volume::{Access, Pool, PoolStatus, Seed};
 use tokio::time::timeout;
 
 use super::{Finding, quoted};
-use crate::{access, health, output};
+use crate::health;
+use crate::{access, output};
 
 const AT_ONCE: usize = 8;
 const TRIPS: usize = 9;

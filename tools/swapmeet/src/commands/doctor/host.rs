@@ -4,14 +4,14 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use swapmeet_host::key_file::KeyFile;
+use swapmeet_cli::key_file::KeyFile;
 use swapmeet_host::{harden, memory};
 use swapmeet_protocol::Key;
 use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
 use swapmeet_transport::rdma::{self, RdmaError};
-use swapmeet_ublk_target as ublk;
 
 use super::{Finding, quoted};
+use swapmeet_ublk_target as ublk;
 
 const NEEDED_KERNEL: [u32; 2] = [6, 4];
 const NEWER_KERNEL: &str = "sudo apt install linux-image-6.12-amd64  # on Debian 12; then reboot";

@@ -6,10 +6,11 @@ mod host;
 use std::fmt::{self, Display};
 
 use anyhow::ensure;
-use swapmeet_host::PoolFlags;
+use swapmeet_cli::PoolFlags;
 use swapmeet_volume::State;
 
-use crate::health::{self, Ailment};
+use crate::health;
+use crate::health::Ailment;
 use crate::output;
 use crate::run_dir::RunDir;
 

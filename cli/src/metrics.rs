@@ -9,10 +9,9 @@ use prometheus::proto::{
     Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
 };
 use prometheus::{TEXT_FORMAT, TextEncoder};
+use swapmeet_host::{Address, PendingHandshakes};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
-
-use crate::{Address, PendingHandshakes};
 
 const MAX_REQUEST_BYTES: u64 = 8192;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);

@@ -1,5 +1,7 @@
 use super::*;
-use crate::{PoolFlags, Transport, parse_size};
+use crate::pool_flags::PoolFlags;
+use crate::size::parse_size;
+use crate::transport_flag::TransportFlag;
 
 #[derive(Parser)]
 enum Cli {
@@ -10,7 +12,7 @@ enum Cli {
         #[arg(long, default_value_t = 2)]
         copies: u8,
         #[arg(long, value_enum, default_value_t)]
-        transport: Transport,
+        transport: TransportFlag,
         #[command(flatten)]
         pool: PoolFlags,
     },

@@ -1,9 +1,8 @@
 //! Sizes as people type them.
 
+use swapmeet_host::memory;
 use swapmeet_protocol::Bytes;
 use swapmeet_protocol::limits::SLAB_BYTES;
-
-use crate::memory;
 
 /// Text that is not a size.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

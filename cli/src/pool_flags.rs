@@ -2,8 +2,9 @@
 
 use std::net::SocketAddr;
 
+use swapmeet_host::{Address, Network};
+
 use crate::key_file::KeyFile;
-use crate::{Address, Network};
 
 /// `--join`, `--network` and `--key-file`.
 #[derive(Clone, Debug, clap::Args)]
