@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use swapmeet_host::{PendingHandshakes, allocations, harden, heap};
 use swapmeet_protocol::Name;
-use swapmeet_volume::{Queue, Shape};
+use swapmeet_queue::{Queue, Shape};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use swapmeet_volume::{Queue, Tag};
+use swapmeet_queue::{DEPTH, Tag};
 
 /// An orphan is stored as its first page above this many bits for its number of pages.
 const LENGTH_BITS: u32 = 24;
@@ -30,7 +30,7 @@ pub(crate) struct Fence {
     closes: OwnedFd,
     connections: AtomicUsize,
     /// By queue and tag.
-    orphans: Box<[[AtomicU64; Queue::DEPTH as usize]]>,
+    orphans: Box<[[AtomicU64; DEPTH as usize]]>,
     orphan_count: AtomicUsize,
 }
 

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 
 use swapmeet_protocol::Name;
 use swapmeet_protocol::limits::PAGE_BYTES;
-use swapmeet_volume::{Command, IoError, Op, Queue, Tag};
+use swapmeet_queue::{BUFFER_BYTES, Command, IoError, Op, Tag};
 
 use crate::client::{Client, Tags};
 use crate::handshake::{Description, negotiate};
@@ -91,15 +91,14 @@ impl Tags for Disk {
     }
 
     fn submit(&mut self, Command { op, pages }: Command, fill: impl FnOnce(&mut [u8])) -> Tag {
-        let mut buffer = vec![0xee; Queue::BUFFER_BYTES];
+        let mut buffer = vec![0xee; BUFFER_BYTES];
         fill(&mut buffer);
         let [first, last] =
             [pages.start, pages.end].map(|it| usize::try_from(it).unwrap_or(0) * PAGE_BYTES);
         let pages = self.bytes.get_mut(first..last);
         match (op, pages) {
             (Op::Flush, _) => {}
-            (_, None)
-            | (Op::WriteSectors { .. } | Op::Rebuild | Op::Resync | Op::Scrub { .. }, _) => {
+            (_, None) | (Op::WriteSectors { .. }, _) => {
                 panic!("a command is out of bounds")
             }
             (Op::Read, Some(pages)) => buffer[..pages.len()].copy_from_slice(pages),

@@ -13,7 +13,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use swapmeet_host::{EventFd, harden};
-use swapmeet_volume::{Command, IoError, Op, Queue, Tag};
+use swapmeet_queue::{Command, DEPTH, IoError, Op, Queue, Tag};
 
 use crate::MAX_CLIENTS;
 use crate::client::{Client, Tags};
@@ -62,9 +62,9 @@ struct Doorbell(EventFd);
 struct Slots {
     queue: Queue,
     free: Vec<Tag>,
-    results: [Option<Result<(), IoError>>; Queue::DEPTH as usize],
+    results: [Option<Result<(), IoError>>; DEPTH as usize],
     /// The pages that each tag is changing, until its command ends.
-    writes: [Option<Range<u64>>; Queue::DEPTH as usize],
+    writes: [Option<Range<u64>>; DEPTH as usize],
     fence: Arc<Fence>,
     /// The queue's, among those of the export.
     number: usize,
@@ -95,7 +95,7 @@ impl Server {
         let door = Door { arrivals: sender, event_fd: Doorbell(event_fd.clone()) };
         let slots = Slots {
             queue,
-            free: (0..Queue::DEPTH).collect(),
+            free: (0..DEPTH).collect(),
             results: [None; _],
             writes: [const { None }; _],
             fence,

@@ -15,7 +15,7 @@ use libublk::io::UblkDev;
 use libublk::{UblkFlags, sys};
 use swapmeet_host::{harden, numa};
 use swapmeet_protocol::VolumeId;
-use swapmeet_volume::{Queue, Shape};
+use swapmeet_queue::{BUFFER_BYTES, DEPTH, Queue, Shape};
 use tokio::sync::oneshot;
 
 use crate::parameters::parameters;
@@ -123,8 +123,8 @@ impl Owner {
         let control = UblkCtrlBuilder::default()
             .name("swapmeet")
             .nr_queues(queues.try_into().unwrap_or(u16::MAX))
-            .depth(Queue::DEPTH)
-            .io_buf_bytes(Queue::BUFFER_BYTES.try_into().unwrap_or(u32::MAX))
+            .depth(DEPTH)
+            .io_buf_bytes(BUFFER_BYTES.try_into().unwrap_or(u32::MAX))
             .ctrl_flags(recovery)
             .ctrl_target_flags(recovery::label(volume))
             .dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV)
@@ -170,7 +170,7 @@ impl Owner {
         // A scheduler only adds latency to RAM, and allocates on the way to swap. And with one tag
         // always free, the kernel notices at once if this process dies.
         for (setting, value) in
-            [("scheduler", "none".to_owned()), ("nr_requests", (Queue::DEPTH - 1).to_string())]
+            [("scheduler", "none".to_owned()), ("nr_requests", (DEPTH - 1).to_string())]
         {
             let path = format!("/sys/block/ublkb{}/queue/{setting}", device.dev_info.dev_id);
             let is_set =

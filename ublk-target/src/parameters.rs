@@ -2,7 +2,7 @@
 
 use libublk::sys;
 use swapmeet_protocol::limits::PAGE_BYTES;
-use swapmeet_volume::Shape;
+use swapmeet_queue::Shape;
 
 use crate::serve::SECTOR_BYTES;
 
@@ -56,19 +56,19 @@ fn max_request_bytes(block_bytes: u32, buffer_bytes: u32, kernel_page_bytes: usi
 
 #[cfg(test)]
 mod tests {
-    use swapmeet_volume::{Cache, Queue};
+    use swapmeet_queue::BUFFER_BYTES;
 
     use super::*;
 
     #[test]
     fn the_longest_request_holds_a_kernel_page_and_fits_its_buffer_wherever_it_starts() {
-        let buffer_bytes = Queue::BUFFER_BYTES.try_into().unwrap();
+        let buffer_bytes = BUFFER_BYTES.try_into().unwrap();
         for kernel_page_bytes in [4 << 10, 16 << 10, 64 << 10] {
-            for (block_bytes, room) in [(512, Cache::TAG_BUFFER_BYTES), (4096, Queue::BUFFER_BYTES)]
+            for (block_bytes, room) in [(512, Shape::UNALIGNED_BUFFER_BYTES), (4096, BUFFER_BYTES)]
             {
                 let bytes =
                     max_request_bytes(block_bytes, buffer_bytes, kernel_page_bytes) as usize;
-                assert!((kernel_page_bytes..=Queue::BUFFER_BYTES).contains(&bytes), "{bytes}");
+                assert!((kernel_page_bytes..=BUFFER_BYTES).contains(&bytes), "{bytes}");
                 let latest_start = PAGE_BYTES - block_bytes as usize;
                 assert!((latest_start + bytes).next_multiple_of(PAGE_BYTES) <= room, "{bytes}");
             }

@@ -9,7 +9,7 @@ use io_uring::types::{Fd, Fixed, SubmitArgs, Timespec};
 use io_uring::{IoUring, cqueue, opcode, squeue};
 use libublk::io::{UblkDev, UblkQueue};
 use libublk::{UblkUringData, sys, with_task_io_ring_mut};
-use swapmeet_volume::{Queue, Tag};
+use swapmeet_queue::{DEPTH, Tag};
 
 /// The driver's commands go by their tags, and the wait by this.
 const WATCH: u64 = UblkUringData::Target as u64;
@@ -32,7 +32,7 @@ impl<'a> Ring<'a> {
         let ring = IoUring::builder()
             .setup_single_issuer()
             .setup_defer_taskrun()
-            .build(2 * u32::from(Queue::DEPTH))?;
+            .build(2 * u32::from(DEPTH))?;
         libublk::ublk_init_task_ring(|cell| {
             cell.set(RefCell::new(ring)).map_err(|_| libublk::UblkError::InvalidVal)
         })?;

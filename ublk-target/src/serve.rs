@@ -9,7 +9,7 @@ use libublk::sys;
 use rustix::io::Errno;
 use swapmeet_host::allocations;
 use swapmeet_protocol::limits::PAGE_BYTES;
-use swapmeet_volume::{Command, IoError, Op, Queue, Tag};
+use swapmeet_queue::{Command, DEPTH, IoError, Op, Queue, Tag};
 
 use crate::ring::{Event, Ring};
 use crate::{UblkError, failed_to};
@@ -20,7 +20,7 @@ pub(crate) const SECTOR_BYTES: u32 = 512;
 pub(crate) struct Server<'a> {
     ring: Ring<'a>,
     queue: Queue,
-    slots: [Slot; Queue::DEPTH as usize],
+    slots: [Slot; DEPTH as usize],
     live_tags: Tag,
 }
 
@@ -45,7 +45,7 @@ impl<'a> Server<'a> {
         }
         ring.watch(queue.as_fd());
         device.notify_buffer_registration_complete(false);
-        Ok(Self { ring, queue, slots, live_tags: Queue::DEPTH })
+        Ok(Self { ring, queue, slots, live_tags: DEPTH })
     }
 
     /// Serves requests until the device stops.
@@ -60,7 +60,7 @@ impl<'a> Server<'a> {
             self.queue.relax();
             self.ring.wait(sleep)?;
             let is_readable = self.take_events()?;
-            let (mut ended, mut count) = ([(0, Ok(())); Queue::DEPTH as usize], 0);
+            let (mut ended, mut count) = ([(0, Ok(())); DEPTH as usize], 0);
             sleep = self.queue.turn(is_readable, |tag, result| {
                 ended[count] = (tag, result);
                 count += 1;

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use swapmeet_protocol::limits::{MAX_COPIES, MAX_SLABS, PAGE_BYTES, SLAB_BYTES, VOLUME_BYTES};
 use swapmeet_protocol::{Bytes, Layout, Record};
+use swapmeet_queue::{to_bytes, to_usize};
 
 /// Enough slabs to spread evenly, and few enough to grant quickly.
 const PREFERRED_SLABS: u64 = 256;
@@ -87,7 +88,7 @@ impl Geometry {
     }
 
     pub(crate) fn slabs(&self) -> usize {
-        index(self.pages.div_ceil(self.slab_pages))
+        to_usize(self.pages.div_ceil(self.slab_pages))
     }
 
     /// The size of every slab but perhaps the last.
@@ -96,7 +97,7 @@ impl Geometry {
     }
 
     pub(crate) fn slab_of(&self, page: u64) -> usize {
-        index(page >> self.slab_pages.trailing_zeros())
+        to_usize(page >> self.slab_pages.trailing_zeros())
     }
 
     /// How many bytes into its slab `page` is.
@@ -106,8 +107,8 @@ impl Geometry {
 
     /// Those that have any of `bytes`.
     pub(crate) fn slabs_of(&self, bytes: Range<u64>) -> Range<usize> {
-        index(bytes.start / self.slab_bytes())
-            ..index(bytes.end.div_ceil(self.slab_bytes())).min(self.slabs())
+        to_usize(bytes.start / self.slab_bytes())
+            ..to_usize(bytes.end.div_ceil(self.slab_bytes())).min(self.slabs())
     }
 
     pub(crate) fn pages_of(&self, slab: usize) -> Range<u64> {
@@ -119,17 +120,6 @@ impl Geometry {
         let pages = self.pages_of(slab);
         to_bytes(pages.end - pages.start)
     }
-}
-
-pub(crate) fn to_bytes(pages: u64) -> u64 {
-    pages * PAGE_BYTES as u64
-}
-
-/// Page numbers, and all that is counted in pages, fit in a `usize`.
-#[expect(clippy::cast_possible_truncation)]
-pub(crate) fn index(number: u64) -> usize {
-    const { assert!(usize::BITS >= u64::BITS, "swapmeet needs a 64-bit host") };
-    number as usize
 }
 
 #[cfg(test)]

@@ -8,11 +8,11 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use swapmeet_protocol::Bytes;
+use swapmeet_queue::{DonorIndex, to_bytes};
 
-use crate::State;
 use crate::controller::{MirrorController, RecordBlocker};
-use crate::geometry::to_bytes;
-use crate::map::{CopySet, DonorIndex, Provisioning};
+use crate::map::{CopySet, Provisioning};
+use crate::status::State;
 
 /// How a mirrored volume's slabs are, taken together.
 #[derive(Debug)]

@@ -18,15 +18,12 @@ mod geometry;
 mod health;
 mod map;
 mod pool;
-mod queue;
-mod queue_core;
 mod repair;
 mod status;
 
 pub use cache::{Cache, CacheOptions, Origin, OriginError};
 pub use control::{ServeOptions, SwapSlabs, Volume};
 pub use controller::left_behind;
-pub use engine::{Command, IoError, Op};
 pub use error::VolumeError;
 pub use geometry::{Geometry, GeometryError};
 pub use map::StateFile;
@@ -34,20 +31,18 @@ pub use pool::{
     Access, Blocker, ClaimOptions, DonorState, Grants, Locked, Pool, PoolDonor, PoolStatus,
     PoolVolume, RemovalImpact, Seed, Spec, Takeover, VolumeImpact,
 };
-pub use queue::{Queue, Shape, Traffic};
 pub use status::{CacheStatus, DonorStatus, State, Status};
-pub use swapmeet_transport::Tag;
 
 /// The state machines that a [`Volume`] drives, for a simulator to drive instead. Not stable.
 pub mod machines {
     pub use crate::cache::{
-        CacheController, Entry, Index, Job, OriginHandle, Parts, SlabAllocator, Work,
+        CacheController, Entry, Index, Job, JobQueue, OriginHandle, Parts, SlabAllocator, Work,
     };
     pub use crate::controller::{
         Controller, DetachPhase, MirrorController, RecordBlocker, RestartState, Task,
     };
+    pub use crate::engine::{MirrorEngine, QueueSpec};
     pub use crate::health::Health;
-    pub use crate::map::{Copies, CopySet, DonorIndex, Location, Map, Provisioning, Slab};
-    pub use crate::queue_core::{Broken, QueueCore, QueueSpec};
-    pub use crate::repair::Repairer;
+    pub use crate::map::{Copies, CopySet, Location, Map, Provisioning, Slab};
+    pub use crate::repair::RepairEngine;
 }

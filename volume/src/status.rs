@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use swapmeet_protocol::Name;
+use swapmeet_queue::{DonorIndex, Traffic};
 use tokio::time::sleep;
 
-use crate::Traffic;
 use crate::control::Shared;
 use crate::controller::MirrorController;
 use crate::health::Health;
-use crate::map::{CopySet, DonorIndex};
+use crate::map::CopySet;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 

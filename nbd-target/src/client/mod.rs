@@ -12,14 +12,14 @@ use std::collections::VecDeque;
 use std::io::{ErrorKind, Read, Write};
 use std::ops::Range;
 
-use swapmeet_volume::{Command, IoError, Queue, Tag};
+use swapmeet_queue::{BUFFER_BYTES, Command, DEPTH, IoError, Tag};
 
 use self::outbox::Outbox;
 use self::request::{Cookie, Request};
 
-const INBOX_BYTES: usize = 2 * Queue::BUFFER_BYTES + 4096;
+const INBOX_BYTES: usize = 2 * BUFFER_BYTES + 4096;
 /// The rest are for other clients, should all of this one's be waiting for a donor.
-const MAX_TAGS: usize = Queue::DEPTH as usize - 2;
+const MAX_TAGS: usize = DEPTH as usize - 2;
 
 /// About how much RAM a client takes.
 pub(crate) const MEMORY_BYTES: usize = INBOX_BYTES + outbox::CAPACITY;

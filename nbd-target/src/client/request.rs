@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rustix::io::Errno;
 use swapmeet_protocol::limits::PAGE_BYTES;
-use swapmeet_volume::{Command, IoError, Op, Queue};
+use swapmeet_queue::{BUFFER_BYTES, Command, IoError, Op};
 
 use crate::MAX_REQUEST_BYTES;
 
@@ -117,9 +117,9 @@ impl Request {
         let is_partial = self.op != Op::Read && (skip > 0 || end - start < PAGE);
         let end = match self.op {
             _ if is_partial => end.min((page + 1) * PAGE),
-            Op::Read => end.min(page * PAGE + Queue::BUFFER_BYTES as u64),
+            Op::Read => end.min(page * PAGE + BUFFER_BYTES as u64),
             Op::Zero => (end - end % PAGE).min(start + MAX_ZERO_BYTES),
-            _ => (end - end % PAGE).min(start + Queue::BUFFER_BYTES as u64),
+            _ => (end - end % PAGE).min(start + BUFFER_BYTES as u64),
         };
         // A patch's new bytes go in the buffer's second page.
         let offset = if is_partial { PAGE + skip } else { skip };

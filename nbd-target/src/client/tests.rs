@@ -3,7 +3,7 @@ use std::os::unix::net::UnixStream;
 
 use fastrand::Rng;
 use rustix::io::Errno;
-use swapmeet_volume::{Command, IoError, Tag};
+use swapmeet_queue::{Command, IoError, Tag};
 
 use super::{Client, MAX_TAGS, Tags};
 use crate::fuzz::{SIZE_BYTES, requests};

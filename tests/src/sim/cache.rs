@@ -7,8 +7,10 @@ use fastrand::Rng;
 use rustix::io::Errno;
 use swapmeet_lab::PAGE;
 use swapmeet_protocol::{Name, Request, VolumeId};
-use swapmeet_volume::machines::{CacheController, Job, OriginHandle, QueueCore, QueueSpec, Work};
-use swapmeet_volume::{Cache, CacheOptions, Command, Op, Tag};
+use swapmeet_queue::{Command, Op, QueueCore};
+use swapmeet_transport::Tag;
+use swapmeet_volume::machines::{CacheController, Job, OriginHandle, Work};
+use swapmeet_volume::{Cache, CacheOptions};
 
 use super::control::Control;
 use super::pages::{self, RUNS, stamp};
@@ -71,10 +73,9 @@ impl Worker {
             OriginHandle { jobs: to_origin, outcomes: from_origin },
             Control::new(0, &record, 1, world),
         );
-        let spec = QueueSpec { number: 0, tags: TAGS, buffer_bytes: 4 * PAGE, timeout: None };
         let cache_options = CacheOptions { max_bytes: None, miss_cost: None };
         let (controller, queue) =
-            CacheController::new(record, cache_options, origin_handle, spec, world.now)
+            CacheController::new(record, cache_options, origin_handle, (TAGS, 4 * PAGE), world.now)
                 .expect("there is memory");
         Self {
             controller,

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use memserver::SessionId;
 use swapmeet_protocol::{Identity, Record, Refusal, Reply, Request, Serial, VolumeId};
-use swapmeet_transport::Fault;
-use swapmeet_volume::machines::{Broken, Controller, DonorIndex, QueueCore, Task};
-use swapmeet_volume::{IoError, Tag};
+use swapmeet_queue::{Broken, DonorIndex, IoError, QueueCore};
+use swapmeet_transport::{Fault, Tag};
+use swapmeet_volume::machines::{Controller, Task};
 
 use super::Bug;
 use super::donor::Path;

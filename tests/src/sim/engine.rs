@@ -11,9 +11,10 @@ use anyhow::{Result, ensure};
 use swapmeet_lab::PAGE;
 use swapmeet_lab::stamp::Stamp;
 use swapmeet_protocol::{Kind, Name, Record, RemoteAddr, SlabCopy, VolumeId};
+use swapmeet_queue::{Command, DonorIndex, Op, QueueCore};
 use swapmeet_transport::{Connection, DeferredDrop, Direction, Fault, Tag, Transfer};
-use swapmeet_volume::machines::{DonorIndex, Map, MirrorController, QueueCore, QueueSpec};
-use swapmeet_volume::{Cache, Command, Geometry, Op, Queue, StateFile};
+use swapmeet_volume::machines::{Map, MirrorController, MirrorEngine, QueueSpec};
+use swapmeet_volume::{Cache, Geometry, StateFile};
 
 use super::donor::Donor;
 use super::wire::bytes_of;
@@ -43,40 +44,47 @@ pub fn time_reads(geometry: Geometry) -> Result<Vec<Duration>> {
     };
     let map = Arc::new(Map::new(StateFile::create(None, geometry, 2)?, record.kind, 1));
     let _controller = MirrorController::new(map.clone(), &record, Name::lossy("here"), 1, now);
-    let (tags, buffer_bytes) = (Queue::DEPTH, Queue::BUFFER_BYTES);
-    let mut lines =
-        QueueCore::new(map, QueueSpec { number: 0, tags, buffer_bytes, timeout: None }, now)?;
+    let (tags, buffer_bytes) = (swapmeet_queue::DEPTH, swapmeet_queue::BUFFER_BYTES);
+    let mut queue = QueueCore::new(
+        Box::new(MirrorEngine::new(
+            map,
+            QueueSpec { number: 0, tags, buffer_bytes, timeout: None },
+        )),
+        2,
+        (tags, buffer_bytes),
+        now,
+    )?;
     for donor in [0, 1].map(DonorIndex) {
         let pages = vec![[0; PAGE]; PAGES.into()];
-        lines.connected(donor, Box::new(Memory { pages, work: Vec::new() }), now);
+        queue.connected(donor, Box::new(Memory { pages, work: Vec::new() }), now);
     }
 
     let pages = (0..PAGES).map(u64::from).map(|it| it * slabs / u64::from(PAGES) * slab_pages + it);
     let stamps = Vec::from_iter(pages.map(|page| Stamp { page, version: 1 }));
     for stamp in &stamps {
-        stamp.write(&mut lines.buffers.get_mut(0)[..PAGE]);
-        serve(&mut lines, Op::Write, stamp.page)?;
+        stamp.write(&mut queue.buffers.get_mut(0)[..PAGE]);
+        serve(&mut queue, Op::Write, stamp.page)?;
     }
     let time_a_batch = |_| {
         let (start, mut last) = (Instant::now(), stamps[0]);
         for (_, &stamp) in (0..READS_IN_A_BATCH).zip(stamps.iter().cycle()) {
-            serve(&mut lines, Op::Read, stamp.page)?;
+            serve(&mut queue, Op::Read, stamp.page)?;
             last = stamp;
         }
         let time = start.elapsed() / READS_IN_A_BATCH;
-        last.verify(&lines.buffers.get_mut(0)[..PAGE]).map(|()| time)
+        last.verify(&queue.buffers.get_mut(0)[..PAGE]).map(|()| time)
     };
     (0..BATCHES).map(time_a_batch).collect()
 }
 
 /// Takes the two turns that a queue's thread would.
-fn serve(lines: &mut QueueCore, op: Op, page: u64) -> Result<()> {
+fn serve(queue: &mut QueueCore, op: Op, page: u64) -> Result<()> {
     let mut outcome = None;
-    lines.submit(0, Command { op, pages: page..page + 1 });
-    lines.turn(Instant::now(), |_, result| outcome = Some(result));
+    queue.submit(0, Command { op, pages: page..page + 1 });
+    queue.turn(Instant::now(), |_, result| outcome = Some(result));
     let now = Instant::now();
-    (0..2).for_each(|donor| lines.poll(DonorIndex(donor), now));
-    lines.turn(now, |_, result| outcome = Some(result));
+    (0..2).for_each(|donor| queue.poll(DonorIndex(donor), now));
+    queue.turn(now, |_, result| outcome = Some(result));
     ensure!(outcome == Some(Ok(())), "page {page} came to {outcome:?}");
     Ok(())
 }

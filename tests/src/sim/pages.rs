@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use swapmeet_lab::PAGE;
-use swapmeet_volume::{Command, Op};
+use swapmeet_queue::{Command, Op};
 
 pub(super) const SLAB_PAGES: u64 = super::SLAB_BYTES / PAGE as u64;
 

@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use swapmeet_lab::PAGE;
 use swapmeet_protocol::{Kind, Name, Price, Record, Reply, Request, Serial, SlabCopy, VolumeId};
+use swapmeet_queue::{IoError, QueueCore};
+use swapmeet_transport::Tag;
 use swapmeet_volume::machines::{
-    Map, MirrorController, QueueCore, QueueSpec, Repairer, RestartState,
+    Map, MirrorController, MirrorEngine, QueueSpec, RepairEngine, RestartState,
 };
-use swapmeet_volume::{Geometry, IoError, StateFile, Tag};
+use swapmeet_volume::{Geometry, StateFile};
 
 use super::control::Control;
 use super::world::{self, World};
@@ -28,7 +30,6 @@ pub(super) struct Worker {
     pub(super) map: Arc<Map>,
     pub(super) controller: MirrorController,
     pub(super) queues: Vec<QueueCore>,
-    repairer: Repairer,
 }
 
 impl Worker {
@@ -46,15 +47,20 @@ impl Worker {
             buffer_bytes: BUFFER_BYTES,
             timeout: timeout.filter(|_| number < QUEUES),
         };
-        let queue =
-            |number| QueueCore::new(map.clone(), spec(number), world.now).expect("there is memory");
-        let (queues, repairer) = (
-            (0..=QUEUES).map(queue).collect(),
-            Repairer::new(map.clone(), TAGS, SCRUB_PERIOD, world.now),
-        );
+        let queue = |number| {
+            let engine: Box<dyn swapmeet_queue::Engine> = match number {
+                QUEUES => {
+                    Box::new(RepairEngine::new(map.clone(), spec(number), SCRUB_PERIOD, world.now))
+                }
+                _ => Box::new(MirrorEngine::new(map.clone(), spec(number))),
+            };
+            QueueCore::new(engine, world.donors.len().max(12), (TAGS, BUFFER_BYTES), world.now)
+                .expect("there is memory")
+        };
+        let queues = (0..=QUEUES).map(queue).collect();
         controller.save_restart_state();
         let control = Control::new(host, controller.record(), QUEUES + 1, world);
-        Self { control, file, timeout, map, controller, queues, repairer }
+        Self { control, file, timeout, map, controller, queues }
     }
 
     /// The first of a volume that is spread evenly over the first `donors`.
@@ -129,15 +135,10 @@ impl Worker {
     ) -> Vec<(Tag, Result<(), IoError>)> {
         let (queue, now, mut ended) =
             (&mut self.queues[usize::from(number)], world.now, Vec::new());
-        let silent = if number == QUEUES {
-            self.repairer.poll(now, |tag, command| queue.submit(tag, command));
-            self.control
-                .turn(number, queue, now, |tag, result| self.repairer.handle(tag, result, now))
-        } else {
-            self.control.turn(number, queue, now, |tag, result| ended.push((tag, result)))
-        };
+        let silent = self.control.turn(number, queue, now, |tag, result| ended.push((tag, result)));
         for slab in self.map.slabs().take_while(|_| world.bug == Some(Bug::StaleOnTimeout)) {
-            slab.drop_if(slab.copies().on(|it| silent.contains(&it)), |left| !left.is_empty());
+            let copies = slab.copies();
+            slab.drop_stale(copies.on(|it| silent.contains(&it)), copies.live());
         }
         ended
     }

@@ -11,7 +11,8 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use swapmeet_host::{allocations, heap};
 use swapmeet_protocol::Kind;
-use swapmeet_volume::{Queue, Volume, VolumeError};
+use swapmeet_queue::Queue;
+use swapmeet_volume::{Volume, VolumeError};
 use tokio::time::sleep;
 
 use crate::front::{Front, Site};

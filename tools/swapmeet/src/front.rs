@@ -8,8 +8,8 @@ use futures_util::future::LocalBoxFuture;
 use swapmeet_host::memory;
 use swapmeet_nbd_target::{Export, Socket};
 use swapmeet_protocol::Name;
+use swapmeet_queue::Queue;
 use swapmeet_ublk_target::{Device, Prepared};
-use swapmeet_volume::Queue;
 use tokio::time::{sleep, timeout};
 
 use crate::served::Served;

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use swapmeet_cli::metrics::Page;
 use swapmeet_protocol::Name;
-use swapmeet_volume::{CacheStatus, State, Status, Traffic};
+use swapmeet_queue::Traffic;
+use swapmeet_volume::{CacheStatus, State, Status};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 

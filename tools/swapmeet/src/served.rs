@@ -2,7 +2,8 @@
 
 use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_protocol::{Kind, VolumeId};
-use swapmeet_volume::{Cache, Shape, Status, Volume, VolumeError};
+use swapmeet_queue::Shape;
+use swapmeet_volume::{Cache, Status, Volume, VolumeError};
 
 pub(crate) enum Served {
     Firm(Volume),

@@ -7,8 +7,9 @@ use swapmeet_cli::PoolFlags;
 use swapmeet_host::{harden, numa, route_to};
 use swapmeet_protocol::limits::MAX_QUEUES;
 use swapmeet_protocol::{Kind, Name};
+use swapmeet_queue::Queue;
 use swapmeet_ublk_target::{self as ublk, Prepared};
-use swapmeet_volume::{Access, Cache, Pool, Queue, ServeOptions, Volume, VolumeError, left_behind};
+use swapmeet_volume::{Access, Cache, Pool, ServeOptions, Volume, VolumeError, left_behind};
 
 use crate::access;
 use crate::commands::control;

@@ -87,7 +87,7 @@ mod tests {
     use swapmeet_protocol::RemoteAddr;
 
     use super::*;
-    use crate::map::DonorIndex;
+    use swapmeet_queue::DonorIndex;
 
     #[global_allocator]
     static ALLOCATOR: CountingAllocator = CountingAllocator;

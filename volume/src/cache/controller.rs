@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use swapmeet_allocator::{Move, Tenant, Valuation};
 use swapmeet_protocol::limits::{CACHE_SLAB_BYTES, MAX_CACHE_SLABS, PAGE_BYTES};
 use swapmeet_protocol::{DonorInfo, Record, Refusal, Reply};
+use swapmeet_queue::{DonorIndex, QueueCore};
+use swapmeet_transport::Tag;
 
 use super::changes::{self, Change, ChangeSender};
 use super::engine::CacheEngine;
@@ -17,8 +19,7 @@ use super::index::{Index, SlabAllocator};
 use super::origin::OriginHandle;
 use super::stats::CacheStats;
 use crate::controller::{Controller, Task};
-use crate::map::{DonorIndex, Location};
-use crate::queue_core::{QueueCore, QueueSpec};
+use crate::map::Location;
 
 const SLAB_PAGES: u64 = CACHE_SLAB_BYTES / PAGE_BYTES as u64;
 const TICK: Duration = Duration::from_millis(250);
@@ -56,7 +57,7 @@ impl CacheController {
         record: Record,
         cache_options: CacheOptions,
         origin: OriginHandle,
-        spec: QueueSpec,
+        (tags, buffer_bytes): (Tag, usize),
         now: Instant,
     ) -> io::Result<(Self, QueueCore)> {
         let size_bytes = record.size_bytes;
@@ -68,7 +69,7 @@ impl CacheController {
         let (sender, changes) = changes::channel();
         let engine = CacheEngine {
             size_bytes,
-            requests: Vec::with_capacity(spec.tags.into()),
+            requests: Vec::with_capacity(tags.into()),
             frames: Frames::new(index, stats.clone())?,
             origin,
             changes,
@@ -85,7 +86,10 @@ impl CacheController {
             changes: sender,
             appraised: (now, [0; 2]),
         };
-        Ok((controller, QueueCore::with(Box::new(engine), Tenant::SEATS, spec, now)?))
+        Ok((
+            controller,
+            QueueCore::new(Box::new(engine), Tenant::SEATS, (tags, buffer_bytes), now)?,
+        ))
     }
 
     fn appraise(&mut self, now: Instant) {

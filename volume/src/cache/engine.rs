@@ -16,16 +16,13 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use swapmeet_protocol::limits::{CACHE_SLAB_BYTES, PAGE_BYTES};
+use swapmeet_queue::{Action, Command, DonorIndex, Engine, IoError, Op, to_bytes, to_usize};
 use swapmeet_transport::{Buffers, Fault, Memory, Tag};
 
 use super::changes::ChangeReceiver;
 use super::frames::Frames;
 use super::origin::{Job, OriginHandle, Work};
 use super::stats::CacheStats;
-use crate::geometry::{index, to_bytes};
-use crate::map::DonorIndex;
-use crate::queue_core::{Engine, Order};
-use crate::{Command, IoError, Op};
 
 pub(super) struct CacheEngine {
     pub(super) size_bytes: u64,
@@ -60,7 +57,7 @@ enum Stage {
 struct Context<'a> {
     now: Instant,
     buffers: &'a mut Buffers,
-    act: &'a mut dyn FnMut(Order),
+    act: &'a mut dyn FnMut(Action),
 }
 
 impl CacheEngine {
@@ -70,7 +67,7 @@ impl CacheEngine {
         self.frames.collect(cx.now, |tag, page, bytes| {
             let Some(request) = requests.iter_mut().find(|it| it.tag == tag) else { return };
             let Stage::Fetching(left) = &mut request.stage else { return };
-            let place = index(u64::from(page) - request.command.pages.start);
+            let place = to_usize(u64::from(page) - request.command.pages.start);
             *left -= 1;
             if let Some(bytes) = bytes {
                 cx.buffers.get_mut(tag)[place * PAGE_BYTES..][..PAGE_BYTES].copy_from_slice(bytes);
@@ -179,7 +176,7 @@ impl CacheEngine {
                 self.read(tag, pages.start, 0..1, cx)
             }
             Op::Write => {
-                self.send(tag, offset, Work::Write(cx.buffers.lend(tag, 0..index(end - offset))))
+                self.send(tag, offset, Work::Write(cx.buffers.lend(tag, 0..to_usize(end - offset))))
             }
             Op::WriteSectors { skip, bytes }
                 if u64::from(skip) + u64::from(bytes) <= end - offset =>
@@ -194,8 +191,8 @@ impl CacheEngine {
 
     /// Has the origin fill a `span` of the pages of a buffer that starts with `first_page`.
     fn read(&self, tag: Tag, first_page: u64, span: Range<u64>, cx: &mut Context<'_>) -> Stage {
-        let [start, end] = [span.start, span.end].map(|page| index(to_bytes(page)));
-        let stored = end.min(index(self.size_bytes - to_bytes(first_page)));
+        let [start, end] = [span.start, span.end].map(|page| to_usize(to_bytes(page)));
+        let stored = end.min(to_usize(self.size_bytes - to_bytes(first_page)));
         cx.buffers.get_mut(tag)[stored..end].fill(0);
         self.send(
             tag,
@@ -238,7 +235,7 @@ impl Engine for CacheEngine {
         &mut self,
         now: Instant,
         buffers: &mut Buffers,
-        act: &mut dyn FnMut(Order),
+        act: &mut dyn FnMut(Action),
     ) -> Option<Duration> {
         let (cx, mut place) = (&mut Context { now, buffers, act }, 0);
         self.take_news(cx);
@@ -248,7 +245,7 @@ impl Engine for CacheEngine {
             }
             match self.requests[place].stage {
                 Stage::Ended(result) => {
-                    (cx.act)(Order::Finish(self.requests.remove(place).tag, result))
+                    (cx.act)(Action::Finish(self.requests.remove(place).tag, result))
                 }
                 _ => place += 1,
             }
@@ -257,6 +254,10 @@ impl Engine for CacheEngine {
         let slabs = |pages| to_bytes(pages) / CACHE_SLAB_BYTES;
         self.has_news |= slabs(self.stats.cached_pages.swap(pages, Relaxed)) < slabs(pages);
         None
+    }
+
+    fn is_busy(&self) -> bool {
+        !self.requests.is_empty()
     }
 
     fn take_news_for_controller(&mut self) -> bool {

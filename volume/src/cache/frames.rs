@@ -11,13 +11,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::limits::PAGE_BYTES;
+use swapmeet_queue::{Action, DonorIndex, to_bytes};
 use swapmeet_transport::{Buffers, Direction, Memory, Tag, Transfer};
 
 use super::index::{Entry, Index};
 use super::stats::CacheStats;
-use crate::geometry::to_bytes;
-use crate::map::{DonorIndex, Location, checksum};
-use crate::queue_core::Order;
+use crate::map::{Location, checksum};
 
 pub(super) const FRAME_IOS: Tag = 1024;
 /// A donor that has finished nothing for this long is passed over until it does.
@@ -91,7 +90,7 @@ impl Frames {
         page: u32,
         reader: Tag,
         now: Instant,
-        act: &mut dyn FnMut(Order),
+        act: &mut dyn FnMut(Action),
     ) -> bool {
         let entry = self.index.touch(page);
         entry.is_some_and(|entry| self.start(page, entry, FrameOp::ReadFor(reader), now, act))
@@ -103,7 +102,7 @@ impl Frames {
         page: u32,
         bytes: &[u8],
         now: Instant,
-        act: &mut dyn FnMut(Order),
+        act: &mut dyn FnMut(Action),
     ) {
         if let Some(entry) = self.index.insert(page, checksum(bytes))
             && !self.start(page, entry, FrameOp::Write(bytes), now, act)
@@ -185,7 +184,7 @@ impl Frames {
         entry: Entry,
         frame_op: FrameOp<'_>,
         now: Instant,
-        act: &mut dyn FnMut(Order),
+        act: &mut dyn FnMut(Action),
     ) -> bool {
         let (Location { donor, region }, offset) = self.index.locate(entry);
         let link = &mut self.links[donor.0];
@@ -204,7 +203,7 @@ impl Frames {
             Some(FrameIo { donor, page, entry, reader, in_flight_since: Some(now) });
         let (local, remote) =
             (self.buffers.lend(tag, 0..PAGE_BYTES), region.offset(to_bytes(offset.into())));
-        act(Order::Start(donor, Transfer { tag, direction, local, remote }));
+        act(Action::Start(donor, Transfer { tag, direction, local, remote }));
         true
     }
 }
@@ -228,8 +227,8 @@ fn a_donor_that_trickles_is_passed_over_until_it_has_caught_up() {
     stats.links[donor.0].store(true, Relaxed);
     let (mut frames, mut tags) = (Frames::new(index, stats).unwrap(), Vec::new());
     for page in 0..10 {
-        frames.fill(page, &[0; PAGE_BYTES], start, &mut |order| {
-            let Order::Start(_, transfer) = order else { panic!() };
+        frames.fill(page, &[0; PAGE_BYTES], start, &mut |action| {
+            let Action::Start(_, transfer) = action else { panic!() };
             tags.push(transfer.tag);
         });
     }

@@ -21,18 +21,17 @@ use swapmeet_allocator::Tenant;
 use swapmeet_host::EventFd;
 use swapmeet_protocol::limits::{CACHE_SLAB_BYTES, PAGE_BYTES};
 use swapmeet_protocol::{Kind, Layout, Name, Record, Serial, VolumeId};
+use swapmeet_queue::{DEPTH, DonorIndex, Halter, Queue, Shape, to_bytes};
 use tokio::task::{JoinSet, spawn_blocking};
 
 pub use self::controller::{CacheController, CacheOptions};
 pub use self::index::{Entry, Index, Parts, SlabAllocator};
-pub use self::origin::{Job, Origin, OriginError, OriginHandle, Work};
-use crate::control::{Connections, Driver, Shared};
+pub use self::origin::{Job, JobQueue, Origin, OriginError, OriginHandle, Work};
+use crate::control::{Connections, Driver, ServeOptions, Shared};
 use crate::controller::RestartState;
-use crate::geometry::to_bytes;
-use crate::map::DonorIndex;
-use crate::queue::Helpers;
-use crate::queue_core::QueueSpec;
-use crate::{Access, CacheStatus, Queue, ServeOptions, State, Status, VolumeError};
+use crate::error::VolumeError;
+use crate::pool::Access;
+use crate::status::{CacheStatus, State, Status};
 
 /// A cache that is being served. It needs a `LocalSet`.
 pub struct Cache {
@@ -46,10 +45,6 @@ pub struct Cache {
 impl Cache {
     /// The RAM that its buffers take, beside those of its queue.
     pub const BUFFER_BYTES: u64 = frames::FRAME_IOS as u64 * PAGE_BYTES as u64;
-
-    /// The size of each of its queue's buffers. A request may start within a page, and then covers
-    /// one page more than its length.
-    pub const TAG_BUFFER_BYTES: usize = Queue::BUFFER_BYTES + PAGE_BYTES;
 
     /// The record of a cache, which lists no donors. Its size is its origin's.
     pub fn record(volume: VolumeId, name: Name, size_bytes: u64) -> Record {
@@ -81,29 +76,20 @@ impl Cache {
         cache_options: CacheOptions,
         options: ServeOptions,
     ) -> Result<(Self, Vec<Queue>), VolumeError> {
-        let (origin, event_fd, helpers) =
-            (origin.map(Arc::new), EventFd::new()?, Helpers::start(Tenant::SEATS)?);
-        let origin_handle = match &origin {
-            Some(origin) => origin.serve(Queue::DEPTH, &event_fd)?,
-            None => OriginHandle {
-                jobs: crossbeam_channel::bounded(0).0,
-                outcomes: crossbeam_channel::never(),
-            },
-        };
-        let spec = QueueSpec {
-            number: 0,
-            tags: Queue::DEPTH,
-            buffer_bytes: Self::TAG_BUFFER_BYTES,
-            timeout: None,
-        };
+        let (origin, wakeup) = (origin.map(Arc::new), EventFd::new()?);
+        let (origin_handle, jobs) = OriginHandle::channel(DEPTH);
+        let buffers = (DEPTH, Shape::UNALIGNED_BUFFER_BYTES);
         let (controller, core) = CacheController::new(
             record.clone(),
             cache_options,
             origin_handle,
-            spec,
+            buffers,
             Instant::now(),
         )?;
-        let queues = vec![Queue::new(core, event_fd, helpers.clone())?];
+        let queues = vec![Queue::new(core, Halter::start(Tenant::SEATS)?, wakeup.clone())?];
+        if let Some(origin) = &origin {
+            origin.serve(jobs, &queues[0].mailbox())?;
+        }
         if let Some(path) = &options.state_file {
             if origin.is_none() {
                 RestartState::end_cache(path);
@@ -111,8 +97,7 @@ impl Cache {
             RestartState::leave(path, record.clone())
                 .map_err(|it| VolumeError::NoStateFile(path.clone(), it))?;
         }
-        let shared =
-            Shared::new(access, controller, &record, helpers.controller, &queues, &options);
+        let shared = Shared::new(access, controller, &record, wakeup, &queues, &options);
         let mut tasks = JoinSet::new();
         tasks.spawn_local(Driver::new(shared.clone(), Connections::new())?.run());
         Ok((Self { shared, record, origin, options, tasks }, queues))

@@ -11,14 +11,12 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
-use swapmeet_host::EventFd;
 use swapmeet_host::harden;
 use swapmeet_protocol::VolumeId;
 use swapmeet_protocol::limits::{PAGE_BYTES, VOLUME_BYTES};
+use swapmeet_queue::{Mailbox, to_usize};
 use swapmeet_transport::{Loan, Tag};
 use twox_hash::XxHash64;
-
-use crate::geometry::index;
 
 /// How many requests the origin gets at once.
 const THREADS: usize = 16;
@@ -87,6 +85,23 @@ pub struct OriginHandle {
     pub outcomes: Receiver<(Tag, Outcome)>,
 }
 
+/// The origin's end of an [`OriginHandle`]. If it is dropped, every job fails.
+pub struct JobQueue {
+    /// The jobs to carry out, in any order.
+    pub jobs: Receiver<Job>,
+    /// Where to report each one's outcome, after its loan has been dropped.
+    pub outcomes: Sender<(Tag, Outcome)>,
+}
+
+impl OriginHandle {
+    /// Both ends of the way to an origin, for a queue with so many `tags`.
+    pub fn channel(tags: Tag) -> (Self, JobQueue) {
+        let (jobs, job_receiver) = crossbeam_channel::bounded(tags.into());
+        let (outcome_sender, outcomes) = crossbeam_channel::bounded(tags.into());
+        (Self { jobs, outcomes }, JobQueue { jobs: job_receiver, outcomes: outcome_sender })
+    }
+}
+
 /// How long a [`Job`] took, or why it failed.
 type Outcome = Result<Duration, Errno>;
 
@@ -138,11 +153,11 @@ impl Origin {
     }
 
     /// Starts its threads, which ring `queue` for each outcome and end with the desk.
-    pub(super) fn serve(self: &Arc<Self>, tags: Tag, queue: &EventFd) -> io::Result<OriginHandle> {
-        let ((jobs, inbox), (outbox, outcomes)) = (
-            crossbeam_channel::bounded::<Job>(tags.into()),
-            crossbeam_channel::bounded(tags.into()),
-        );
+    pub(super) fn serve(
+        self: &Arc<Self>,
+        JobQueue { jobs: inbox, outcomes: outbox }: JobQueue,
+        queue: &Mailbox,
+    ) -> io::Result<()> {
         for _ in 0..THREADS {
             let (origin, inbox, outbox, queue) =
                 (self.clone(), inbox.clone(), outbox.clone(), queue.clone());
@@ -154,11 +169,11 @@ impl Origin {
                         Errno::from_io_error(&error).unwrap_or(Errno::IO)
                     });
                     let _ = outbox.send((tag, done.map(|()| start.elapsed())));
-                    queue.notify();
+                    queue.wake();
                 }
             })?;
         }
-        Ok(OriginHandle { jobs, outcomes })
+        Ok(())
     }
 
     pub(super) fn carry_out(&self, offset: u64, work: Work) -> io::Result<()> {
@@ -186,7 +201,7 @@ impl Origin {
             return Ok(());
         }
         (0..bytes).step_by(ZEROS.0.len()).try_for_each(|done| {
-            let zeros = &ZEROS.0[..ZEROS.0.len().min(index(bytes - done))];
+            let zeros = &ZEROS.0[..ZEROS.0.len().min(to_usize(bytes - done))];
             self.transfer(|file| file.write_all_at(zeros, offset + done))
         })
     }

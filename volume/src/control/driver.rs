@@ -11,6 +11,7 @@ use futures_util::StreamExt;
 use futures_util::future::{FutureExt, LocalBoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
 use swapmeet_protocol::{DonorError, DonorInfo, Identity, Refusal, Reply, Request, Session};
+use swapmeet_queue::DonorIndex;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
@@ -20,7 +21,6 @@ use tokio::time::{sleep, sleep_until};
 use super::reconnector::{Installed, Reconnector};
 use super::shared::Shared;
 use crate::controller::{Controller, Task};
-use crate::map::DonorIndex;
 use crate::pool::{Access, Pool};
 
 /// How many of the pool's addresses to remember, for when all others have died.

@@ -19,6 +19,7 @@ use futures_util::future::join_all;
 use swapmeet_allocator::Areas;
 use swapmeet_host::{EventFd, harden};
 use swapmeet_protocol::{Kind, Price, Record, Session, VolumeId};
+use swapmeet_queue::{DonorIndex, Queue, to_bytes};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
@@ -28,11 +29,9 @@ use self::reconnector::Reconnector;
 pub(crate) use self::shared::Shared;
 use crate::controller::{DetachPhase, MirrorController, RestartState};
 use crate::error::VolumeError;
-use crate::geometry::to_bytes;
 use crate::health::Health;
-use crate::map::{DonorIndex, Map};
+use crate::map::Map;
 use crate::pool::{Access, ClaimOptions, Grants, Locked, Pool};
-use crate::queue::Queue;
 use crate::status::{self, Status};
 
 /// Slabs on donors, and the tasks that keep them whole. It needs a `LocalSet`.
@@ -208,12 +207,12 @@ impl Volume {
 
     /// Fails all I/O from now on, that which waits too.
     pub fn abandon(&self) {
-        self.map.abandon();
+        self.map.flags.abandon();
     }
 
     /// Whether all I/O fails, because of that or because the volume is another's now.
     pub fn is_abandoned(&self) -> bool {
-        self.map.is_abandoned()
+        self.map.flags.is_abandoned()
     }
 
     /// Nothing runs yet.
@@ -267,9 +266,9 @@ impl Volume {
         let queue = queues.pop().expect("repair has a queue");
         if !self.is_ending() {
             let ((stop, stopping), (ended, stopped)) = (oneshot::channel(), oneshot::channel());
-            let (map, period) = (self.map.clone(), self.options.scrub_period);
+
             harden::spawn("repair", move || {
-                repair::run(queue, map, period, stopping);
+                repair::run(queue, stopping);
                 drop::<oneshot::Sender<()>>(ended);
             })?;
             self.repair = Some((stop, stopped));

@@ -7,15 +7,16 @@ use std::{fs, io};
 
 use swapmeet_host::{EventFd, harden, memory};
 use swapmeet_protocol::{Name, Record};
+use swapmeet_queue::{BUFFER_BYTES, DEPTH, Engine, Halter, Queue, QueueCore};
 use swapmeet_transport::Transport;
 
 use super::repair;
 use crate::controller::MirrorController;
+use crate::engine::{MirrorEngine, QueueSpec};
 use crate::error::VolumeError;
 use crate::geometry::Geometry;
 use crate::map::{Map, StateFile};
-use crate::queue::{Helpers, Queue};
-use crate::queue_core::{QueueCore, QueueSpec};
+use crate::repair::RepairEngine;
 
 /// The seats that a volume has beyond twice its first donors.
 const SPARE_SEATS: usize = 48;
@@ -42,8 +43,7 @@ pub struct ServeOptions {
 impl ServeOptions {
     /// The RAM that the queues' buffers take.
     pub fn buffer_bytes(&self) -> u64 {
-        (u64::from(self.queues) * u64::from(Queue::DEPTH) + u64::from(repair::TAGS))
-            * Queue::BUFFER_BYTES as u64
+        (u64::from(self.queues) * u64::from(DEPTH) + u64::from(repair::TAGS)) * BUFFER_BYTES as u64
     }
 
     /// A map for `record`'s volume, with no copies and nothing written.
@@ -64,21 +64,28 @@ impl ServeOptions {
 
     /// Those of the front end, and then that of repair, with the bell that they ring for a controller.
     pub(super) fn new_queues(&self, map: &Arc<Map>) -> io::Result<(Vec<Queue>, EventFd)> {
-        let helpers = Helpers::start(map.seats() * usize::from(self.queues + 1))?;
+        let halter = Halter::start(map.seats() * usize::from(self.queues + 1))?;
+        let (wakeup, now) = (EventFd::new()?, Instant::now());
         let queue = |number| {
-            let (tags, timeout) = if number < self.queues {
-                (Queue::DEPTH, self.io_timeout)
-            } else {
-                (repair::TAGS, None)
+            let spec = QueueSpec {
+                number,
+                tags: DEPTH,
+                buffer_bytes: BUFFER_BYTES,
+                timeout: self.io_timeout,
             };
-            let spec = QueueSpec { number, tags, buffer_bytes: Queue::BUFFER_BYTES, timeout };
+            let (tags, engine): (_, Box<dyn Engine>) = if number < self.queues {
+                (DEPTH, Box::new(MirrorEngine::new(map.clone(), spec)))
+            } else {
+                let spec = QueueSpec { tags: repair::TAGS, timeout: None, ..spec };
+                (spec.tags, Box::new(RepairEngine::new(map.clone(), spec, self.scrub_period, now)))
+            };
             Queue::new(
-                QueueCore::new(map.clone(), spec, Instant::now())?,
-                EventFd::new()?,
-                helpers.clone(),
+                QueueCore::new(engine, map.seats(), (tags, BUFFER_BYTES), now)?,
+                halter.clone(),
+                wakeup.clone(),
             )
         };
-        Ok(((0..=self.queues).map(queue).collect::<io::Result<_>>()?, helpers.controller))
+        Ok(((0..=self.queues).map(queue).collect::<io::Result<_>>()?, wakeup))
     }
 
     pub(super) fn new_controller(&self, map: Arc<Map>, record: &Record) -> MirrorController {

@@ -13,6 +13,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::{DonorError, Identity, Request, Route, Session, Ticket};
+use swapmeet_queue::{DonorIndex, Mailbox, Notice};
 use swapmeet_transport::{
     Cancel, DeferredDrop, DialError, Dialed, Dialer, FallbackReason, Fault, Hangup,
 };
@@ -21,8 +22,6 @@ use tokio::time::{sleep, sleep_until};
 
 use super::fallback::{Backoff, FIRST_PAUSE};
 use super::shared::Shared;
-use crate::map::DonorIndex;
-use crate::queue::{Mailbox, Notice};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const LAST_BACKOFF: Duration = Duration::from_secs(1);

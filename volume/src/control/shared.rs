@@ -7,14 +7,13 @@ use std::sync::Arc;
 
 use swapmeet_host::EventFd;
 use swapmeet_protocol::{Identity, Record, Serial, VolumeId};
+use swapmeet_queue::{Counters, DonorIndex, Mailbox, Queue, Traffic};
 use swapmeet_transport::{Dialer, FallbackReason};
 use tokio::sync::Mutex;
 
 use super::fallback::{Backoff, Numbers};
 use super::options::ServeOptions;
-use crate::map::DonorIndex;
 use crate::pool::Access;
-use crate::queue::{Counters, Mailbox, Queue, Traffic};
 use crate::status::DonorStatus;
 
 pub(crate) struct Shared<S> {
@@ -75,7 +74,7 @@ impl<S> Shared<S> {
     }
 
     pub(super) fn wake_queues(&self) {
-        self.ports.iter().for_each(|port| port.mailbox.event_fd.notify());
+        self.ports.iter().for_each(|port| port.mailbox.wake());
     }
 
     /// The reads, and the writes.

@@ -14,10 +14,12 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::{Identity, Refusal};
+use swapmeet_queue::DonorIndex;
 
+use super::MirrorController;
+use super::ending::DetachPhase;
 use super::seat::{DonorEntry, Phase};
-use super::{DetachPhase, MirrorController};
-use crate::map::{Copies, CopySet, DonorIndex};
+use crate::map::{Copies, CopySet};
 
 /// How long a witness may take to answer if the queues have lost it.
 const SHORT_PATIENCE: Duration = Duration::from_millis(200);

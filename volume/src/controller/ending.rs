@@ -8,11 +8,13 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use swapmeet_protocol::Identity;
+use swapmeet_queue::DonorIndex;
 
+use super::acting_set::RecordBlocker;
 use super::market::Urgency;
 use super::seat::{DonorEntry, Phase};
-use super::{MirrorController, RecordBlocker, Task};
-use crate::map::{DonorIndex, Slab};
+use super::{MirrorController, Task};
+use crate::map::Slab;
 
 /// How far a volume has come in ending. Once it has begun, it is never served again.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

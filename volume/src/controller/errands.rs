@@ -3,11 +3,13 @@
 use std::time::Instant;
 
 use swapmeet_protocol::{Duty, Record, Refusal, Reply, Request, Serial};
+use swapmeet_queue::DonorIndex;
 
+use super::ending::DetachPhase;
 use super::record::number;
 use super::seat::{DonorEntry, PendingRpc, Phase};
-use super::{DetachPhase, MirrorController, Task};
-use crate::map::{ChecksumTableId, DonorIndex, Location, Provisioning};
+use super::{MirrorController, Task};
+use crate::map::{ChecksumTableId, Location, Provisioning};
 
 impl MirrorController {
     pub(super) fn end_errand(
@@ -140,7 +142,7 @@ impl MirrorController {
 
     fn supersede(&mut self, refusal: Refusal) {
         self.superseded.get_or_insert(refusal);
-        self.map.abandon();
+        self.map.flags.abandon();
         self.disconnect_all();
         self.tasks.push(Task::Wake);
     }

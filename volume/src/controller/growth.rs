@@ -7,11 +7,12 @@ use std::ops::Range;
 use std::time::Instant;
 
 use swapmeet_protocol::{Demand, Price};
+use swapmeet_queue::DonorIndex;
 
 use super::MirrorController;
 use super::plan::Candidate;
 use super::seat::{DonorEntry, PendingRpc};
-use crate::map::{Copies, CopySet, DonorIndex, Provisioning, Slab};
+use crate::map::{Copies, CopySet, Provisioning, Slab};
 
 impl MirrorController {
     /// Bids for the slabs in `bytes`. Returns whether they all have their copies, and are offered.
@@ -43,7 +44,7 @@ impl MirrorController {
             }
             self.demand = None;
             slab.set_provisioning(Provisioning::Vacant);
-            slab.drop_if(CopySet::ALL, |_| true);
+            slab.drop_unoffered(CopySet::ALL);
             self.map.erase(number);
         }
     }
@@ -91,7 +92,7 @@ impl MirrorController {
         let has_room = room >= short.iter().map(lack).sum();
         self.market.is_too_small = is_informed && room > 0 && !has_room;
         if !has_room && is_informed && self.market.busy_slabs == 0 {
-            wanted().for_each(|slab| _ = slab.drop_if(CopySet::ALL, |_| true));
+            wanted().for_each(|slab| slab.drop_unoffered(CopySet::ALL));
         }
         has_room
     }

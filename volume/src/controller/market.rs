@@ -9,8 +9,7 @@ use std::time::{Duration, Instant};
 
 use swapmeet_protocol::limits::MAX_MEMBERS;
 use swapmeet_protocol::{DonorInfo, Identity, Incarnation, Refusal};
-
-use crate::map::DonorIndex;
+use swapmeet_queue::DonorIndex;
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);

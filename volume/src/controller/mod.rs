@@ -25,6 +25,7 @@ use std::time::{Duration, Instant};
 use swapmeet_protocol::{
     Demand, DonorInfo, Host, Identity, Incarnation, Name, Record, Refusal, Reply, Request,
 };
+use swapmeet_queue::DonorIndex;
 
 pub use self::acting_set::RecordBlocker;
 pub use self::ending::DetachPhase;
@@ -33,7 +34,7 @@ pub use self::notes::{RestartState, left_behind};
 use self::notes::{SeatNote, outline};
 use self::record::Entry;
 use self::seat::{DonorEntry, Phase};
-use crate::map::{CopySet, DonorIndex, Location, Map, Provisioning};
+use crate::map::{CopySet, Location, Map, Provisioning};
 
 const BUSY_TICK: Duration = Duration::from_millis(10);
 const IDLE_TICK: Duration = Duration::from_millis(250);

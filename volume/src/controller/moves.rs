@@ -5,10 +5,11 @@
 
 use swapmeet_allocator::{Offer, is_worth_moving};
 use swapmeet_protocol::Name;
+use swapmeet_queue::DonorIndex;
 
 use super::MirrorController;
 use super::plan::Candidate;
-use crate::map::{Copies, DonorIndex, Provisioning};
+use crate::map::{Copies, Provisioning};
 
 /// How many may be under way at once.
 const MAX_MOVES: usize = 16;

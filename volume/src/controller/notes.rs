@@ -7,10 +7,12 @@ use serde::{Deserialize, Serialize};
 use swapmeet_protocol::limits::VOLUME_BYTES;
 use swapmeet_protocol::{Host, Identity, Record};
 
+use super::MirrorController;
+use super::ending::DetachPhase;
 use super::seat::DonorEntry;
-use super::{DetachPhase, MirrorController};
+use crate::error::VolumeError;
+use crate::geometry::Geometry;
 use crate::map::StateFile;
-use crate::{Geometry, VolumeError};
 
 /// Encoded by `postcard`, under the state file's version.
 #[derive(Serialize, Deserialize)]

@@ -10,8 +10,10 @@ use std::time::Instant;
 use swapmeet_allocator::Offer;
 use swapmeet_protocol::DonorInfo;
 
+use super::acting_set::RecordBlocker;
+use super::ending::DetachPhase;
 use super::seat::Phase;
-use super::{DetachPhase, MirrorController, RecordBlocker, Task};
+use super::{MirrorController, Task};
 
 impl MirrorController {
     /// Whether it has neither a witness nor any data left.

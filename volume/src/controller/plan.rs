@@ -3,16 +3,17 @@
 //! Repair and moving are one thing. A copy is *sound* unless its donor is away or wants it back, and
 //! a slab with too few sound copies gets another. An unsound one is dropped only after that.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use swapmeet_allocator::{Offer, place_copy};
 use swapmeet_protocol::{DonorInfo, Duty, Kind, Price};
+use swapmeet_queue::DonorIndex;
 
+use super::acting_set::RecordBlocker;
 use super::market::Urgency;
 use super::seat::{DonorEntry, PendingRpc, Phase};
-use super::{MirrorController, RecordBlocker, Task};
-use crate::map::{Copies, CopySet, DonorIndex, Provisioning};
+use super::{MirrorController, Task};
+use crate::map::{Copies, CopySet, Provisioning};
 
 /// Each donor is asked for one slab at a time, so there is no need to look further ahead.
 const MAX_WISHES: usize = 16;
@@ -42,7 +43,7 @@ impl MirrorController {
         let mut excess: Vec<_> =
             self.seats.iter().map(|it| it.as_ref().map_or(0, |it| it.excess_slabs)).collect();
         let is_urgent = self.seated().any(|(_, it)| it.excess_slabs > 0 && it.ask == Price::FIRM);
-        self.map.is_urgent.store(is_urgent, Relaxed);
+        self.map.flags.set_repair_urgent(is_urgent);
         let has_credit = self.review_moves();
         self.market.busy_slabs = 0;
         let slabs = 0..self.map.geometry.slabs();
@@ -120,10 +121,10 @@ impl MirrorController {
         leaving = leaving | copies.on(|it| Some(it) == dear);
         let (usable, sound) = (map.usable(&copies), copies.current - away - leaving);
         if copies.provisioning == Provisioning::Vacant {
-            slab.drop_if(CopySet::ALL, |_| true);
+            slab.drop_unoffered(CopySet::ALL);
         } else if copies.provisioning == Provisioning::Wanted && !away.is_empty() {
             // It has no data, and could get no other copy while its only one is out of reach.
-            slab.drop_if(away, |_| true);
+            slab.drop_unoffered(away);
             self.market.busy_slabs += 1;
         } else if !copies.rebuilding.is_empty() {
             let is_in_vain =
@@ -142,10 +143,7 @@ impl MirrorController {
             // A new copy's donor is about to be a witness. Waiting for that keeps the volume healthy.
             let is_early =
                 !((usable - worst - witnessed) & copies.on(|it| self.answers(it, now))).is_empty();
-            if !is_early
-                && slab
-                    .drop_if(worst, |left| left.len() >= wanted && !(left & witnessed).is_empty())
-            {
+            if !is_early && slab.drop_surplus(worst, wanted, witnessed) {
                 let seats = copies.each(worst).map(|(_, copy)| copy.donor.0);
                 seats.for_each(|it| {
                     self.seats[it]
@@ -180,7 +178,7 @@ impl MirrorController {
                 self.seats[donor.0].as_ref().is_some_and(|seat| self.market.has(&seat.identity))
             };
             let others = self.map.usable(copies) & copies.on(has_answered) & self.witnessed(copies);
-            self.map.slab(*slab).drop_if(copy, |left| !(left & others).is_empty());
+            self.map.slab(*slab).drop_for_stopping_donor(copy, others);
         }
     }
 

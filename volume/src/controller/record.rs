@@ -3,14 +3,16 @@
 //! Memory is freed by records alone. So a record goes to a donor that it frees anything on only
 //! after every queue has finished the transfers that it began before the record was made (G7).
 
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::Acquire;
 use std::time::Instant;
 
 use swapmeet_protocol::{Record, Serial, SlabCopy};
+use swapmeet_queue::DonorIndex;
 
+use super::ending::DetachPhase;
 use super::seat::DonorEntry;
-use super::{DetachPhase, MirrorController, Task};
-use crate::map::{Copies, CopySet, DonorIndex, Location, Provisioning};
+use super::{MirrorController, Task};
+use crate::map::{Copies, CopySet, Location, Provisioning};
 
 /// How the latest record has one slab.
 #[derive(Clone, Copy, Default)]
@@ -122,7 +124,7 @@ impl MirrorController {
             .slabs()
             .zip(&self.entries)
             .for_each(|(slab, entry)| slab.set_recorded(entry.state));
-        self.map.has_been_recorded.store(true, Release);
+        self.map.flags.note_active_record();
         (self.active, self.is_pending) = (Some(self.record.clone()), false);
         self.save_restart_state();
         self.tasks.push(Task::Wake);

@@ -7,7 +7,7 @@ use swapmeet_protocol::limits::MAX_NAME_CHARS;
 use swapmeet_protocol::{Kind, RemoteAddr, Serial, SlabCopy, VolumeId};
 
 use super::*;
-use crate::Geometry;
+use crate::geometry::Geometry;
 use crate::map::StateFile;
 
 /// The words of `sample`'s file that are not zero, each as its number and its value.

@@ -6,9 +6,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use swapmeet_queue::DonorIndex;
 use swapmeet_transport::Fault;
 
-use crate::map::{DonorIndex, Map};
+use crate::map::Map;
 
 /// Long enough for a donor that is there to be dialled again.
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);

@@ -3,6 +3,7 @@
 //! The engine does no I/O and reads no clock. It is told of requests, transfers and links, and
 //! [`MirrorEngine::advance`] turns that into [`Action`]s. It allocates only when it is made.
 
+mod command;
 mod links;
 mod request;
 #[cfg(test)]
@@ -10,125 +11,41 @@ mod tests;
 mod transfers;
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
-use swapmeet_protocol::RemoteAddr;
-use swapmeet_protocol::limits::MAX_COPIES_IN_A_MOVE;
-use swapmeet_transport::{self as transport, Direction, Fault, Tag, Transfer};
+use swapmeet_queue::{Action, Command, DonorIndex, Engine};
+use swapmeet_transport::{Buffers, Fault, Tag};
 
+pub(crate) use self::command::{MirrorCommand, MirrorOp};
 use self::links::Links;
 use self::request::Request;
 use self::transfers::{Context, Step, Wait};
-use crate::map::{CopySet, DonorIndex, Map};
-use crate::queue_core::{Engine, Order, QueueSpec};
+use crate::map::Map;
 
-/// What a front end asks for.
-#[derive(Clone, Debug)]
-pub struct Command {
-    /// What to do.
-    pub op: Op,
-    /// Which pages to do it to.
-    pub pages: Range<u64>,
+/// Which queue it is, and how it works.
+#[derive(Clone, Copy)]
+pub struct QueueSpec {
+    /// Its number among the map's.
+    pub number: u16,
+    /// How many commands it takes at once.
+    pub tags: Tag,
+    /// The size of each tag's buffer.
+    pub buffer_bytes: usize,
+    /// How long a command may wait for donors, if not for ever.
+    pub timeout: Option<Duration>,
 }
 
-/// The kinds of [`Command`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Op {
-    /// Fill the start of the tag's buffer with the pages.
-    Read,
-    /// Store the pages from the start of the tag's buffer.
-    Write,
-    /// Change part of one page, with no other write in between. The new bytes are at the same
-    /// offsets in the second page of the tag's buffer.
-    Patch {
-        /// The offset of the first.
-        start: u16,
-        /// The offset after the last.
-        end: u16,
-    },
-    /// Store bytes from the start of the tag's buffer that are whole blocks of a cache's origin,
-    /// but not whole pages.
-    WriteSectors {
-        /// How far into the first page they go.
-        skip: u16,
-        /// How many there are.
-        bytes: u32,
-    },
-    /// Make the pages read as zeros: both discard and write-zeroes.
-    Zero,
-    /// Make the earlier writes durable. Only a cache has anything to do for that.
-    Flush,
-    /// Copy the written pages to the copy that is being rebuilt. Only repair asks for this.
-    Rebuild,
-    /// Make the copies agree on the unsettled pages. Only repair asks for this.
-    Resync,
-    /// Read the pages from one copy, and mend it. Only repair asks for this.
-    Scrub {
-        /// Which.
-        copy: CopySet,
-    },
-}
-
-impl Op {
-    fn is_repair(self) -> bool {
-        matches!(self, Self::Rebuild | Self::Resync | Self::Scrub { .. })
-    }
-}
-
-/// Why a command failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum IoError {
-    /// It reaches past the volume or past its buffer.
-    #[error("the request is out of range")]
-    OutOfRange,
-    /// No donor has a current copy any more.
-    #[error("every copy is lost")]
-    Lost,
-    /// Every current copy of a page fails its checksum.
-    #[error("every copy is corrupt")]
-    Corrupt,
-    /// The user said to stop waiting, or gave the volume to another writer.
-    #[error("the volume is no longer served here")]
-    Abandoned,
-    /// It has waited for donors for as long as it may.
-    #[error("no copy could be reached in time")]
-    TimedOut,
-    /// A cache's origin has failed it, with this error.
-    #[error("the origin failed: {0}")]
-    Origin(rustix::io::Errno),
-}
-
-/// What the engine wants done.
-#[derive(Debug)]
-pub(crate) enum Action {
-    /// Move `local`, a range of the tag's buffer, to or from a donor whose link is up.
-    Transfer {
-        tag: Tag,
-        donor: DonorIndex,
-        direction: Direction,
-        local: Range<usize>,
-        remote: RemoteAddr,
-    },
-    /// Acknowledge the command.
-    Finish { tag: Tag, result: Result<(), IoError> },
-}
-
-/// The buffer of each tag. The engine asks only for those that no transfer is using.
-pub(crate) trait Buffers {
-    fn get(&mut self, tag: Tag) -> &mut [u8];
-}
-
-pub(crate) struct MirrorEngine {
+/// The engine of one queue of a mirrored volume.
+pub struct MirrorEngine {
     map: Arc<Map>,
     links: Links,
     /// By tag.
     requests: Box<[Option<Request>]>,
     /// The requests that have no transfer in flight.
     idle: VecDeque<Tag>,
-    actions: VecDeque<Action>,
+    /// How many requests are unfinished.
+    unfinished: usize,
     spec: QueueSpec,
     /// The latest epoch that it has seen.
     epoch: u64,
@@ -138,7 +55,7 @@ pub(crate) struct MirrorEngine {
 
 impl MirrorEngine {
     /// An engine with all its links down.
-    pub(crate) fn new(map: Arc<Map>, spec: QueueSpec) -> Self {
+    pub fn new(map: Arc<Map>, spec: QueueSpec) -> Self {
         let tags = usize::from(spec.tags);
         assert!(tags <= 64, "each tag has a bit");
         Self {
@@ -146,41 +63,22 @@ impl MirrorEngine {
             map,
             requests: (0..tags).map(|_| None).collect(),
             idle: VecDeque::with_capacity(tags),
-            actions: VecDeque::with_capacity(tags * MAX_COPIES_IN_A_MOVE),
+            unfinished: 0,
             spec,
             epoch: 0,
             lagging: None,
         }
     }
 
-    /// Takes every request as far as it can go. Returns how soon to call again even without news.
-    pub(crate) fn advance(&mut self, now: Instant, buffers: &mut impl Buffers) -> Option<Duration> {
-        self.catch_up();
-        let Self { map, links, requests, idle, actions, spec, .. } = self;
-        let mut soonest = None;
-        idle.retain(|&tag| {
-            let slot = &mut requests[usize::from(tag)];
-            let Some(request) = slot else { return false };
-            let mut context = Context { map, links, now, buffer: buffers.get(tag), actions };
-            match request.advance(spec.timeout, &mut context) {
-                Step::Wait(Wait::Transfers) => false,
-                Step::Wait(reason) => {
-                    soonest = Some(soonest.map_or(reason, |other: Wait| other.min(reason)));
-                    true
-                }
-                Step::Finish(result) => {
-                    *slot = None;
-                    actions.push_back(Action::Finish { tag, result });
-                    false
-                }
-            }
-        });
-        // Marks and copies change on other threads, which send no word of it.
-        soonest.map(|wait| Duration::from_millis(if wait == Wait::Locks { 1 } else { 50 }))
-    }
-
-    pub(crate) fn next_action(&mut self) -> Option<Action> {
-        self.actions.pop_front()
+    /// Accepts a command of a front end or of repair.
+    ///
+    /// # Panics
+    /// If the tag is in use.
+    pub(crate) fn begin(&mut self, tag: Tag, command: MirrorCommand) {
+        let old = self.requests[usize::from(tag)].replace(Request::new(command));
+        assert!(old.is_none(), "tag {tag} is in use");
+        self.unfinished += 1;
+        self.idle.push_back(tag);
     }
 
     fn catch_up(&mut self) {
@@ -213,12 +111,8 @@ impl MirrorEngine {
 
 impl Engine for MirrorEngine {
     fn submit(&mut self, tag: Tag, command: Command) {
-        if !command.op.is_repair() && !self.map.is_in_use.load(Relaxed) {
-            self.map.is_in_use.store(true, Relaxed);
-        }
-        let old = self.requests[usize::from(tag)].replace(Request::new(tag, command));
-        assert!(old.is_none(), "tag {tag} is in use");
-        self.idle.push_back(tag);
+        self.map.flags.note_user_io();
+        self.begin(tag, command.into());
     }
 
     fn transfer_done(&mut self, tag: Tag, donor: DonorIndex) {
@@ -243,29 +137,40 @@ impl Engine for MirrorEngine {
     fn turn(
         &mut self,
         now: Instant,
-        buffers: &mut transport::Buffers,
-        act: &mut dyn FnMut(Order),
+        buffers: &mut Buffers,
+        act: &mut dyn FnMut(Action),
     ) -> Option<Duration> {
-        let retry = self.advance(now, buffers);
-        while let Some(action) = self.next_action() {
-            act(match action {
-                Action::Finish { tag, result } => Order::Finish(tag, result),
-                Action::Transfer { tag, donor, direction, local, remote } => Order::Start(
-                    donor,
-                    Transfer { tag, direction, local: buffers.lend(tag, local), remote },
-                ),
-            });
-        }
-        retry
+        self.catch_up();
+        let Self { map, links, requests, idle, unfinished, spec, .. } = self;
+        let mut soonest = None;
+        idle.retain(|&tag| {
+            let slot = &mut requests[usize::from(tag)];
+            let Some(request) = slot else { return false };
+            let buffer_bytes = spec.buffer_bytes;
+            let mut context = Context { map, links, now, tag, buffers, buffer_bytes, act };
+            match request.advance(spec.timeout, &mut context) {
+                Step::Wait(Wait::Transfers) => false,
+                Step::Wait(reason) => {
+                    soonest = Some(soonest.map_or(reason, |other: Wait| other.min(reason)));
+                    true
+                }
+                Step::Finish(result) => {
+                    *slot = None;
+                    *unfinished -= 1;
+                    act(Action::Finish(tag, result));
+                    false
+                }
+            }
+        });
+        // Page locks and copies change on other threads, which send no wake-up, so retry on a timer.
+        soonest.map(|wait| Duration::from_millis(if wait == Wait::Locks { 1 } else { 50 }))
+    }
+
+    fn is_busy(&self) -> bool {
+        self.unfinished > 0
     }
 
     fn take_news_for_controller(&mut self) -> bool {
-        self.map.has_dropped.load(Relaxed) && self.map.has_dropped.swap(false, Acquire)
-    }
-}
-
-impl Buffers for transport::Buffers {
-    fn get(&mut self, tag: Tag) -> &mut [u8] {
-        self.get_mut(tag)
+        self.map.flags.take_dropped_copy()
     }
 }

@@ -25,17 +25,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::limits::PAGE_BYTES;
-use swapmeet_transport::Tag;
+use swapmeet_queue::{IoError, to_bytes, to_usize};
 
+use super::command::{MirrorCommand, MirrorOp};
 use super::transfers::{Context, Step, Transfers, Wait};
-use super::{Command, IoError, Op};
-use crate::geometry::{index, to_bytes};
 use crate::map::{CopySet, RUN_PAGES, WaitTicket};
 
 const NONE: CopySet = CopySet::NONE;
 
 pub(super) struct Request {
-    command: Command,
+    command: MirrorCommand,
     piece: Range<u64>,
     stage: Stage,
     pub(super) transfers: Transfers,
@@ -76,13 +75,13 @@ enum Stage {
 type Flow = ControlFlow<Step, Stage>;
 
 impl Request {
-    pub(super) fn new(tag: Tag, command: Command) -> Self {
+    pub(super) fn new(command: MirrorCommand) -> Self {
         let start = command.pages.start;
         Self {
             command,
             piece: start..start,
             stage: Stage::New,
-            transfers: Transfers::new(tag, start),
+            transfers: Transfers::new(start),
             since: None,
         }
     }
@@ -111,7 +110,7 @@ impl Request {
     fn take_a_step(&mut self, cx: &mut Context<'_>) -> Flow {
         let arrived = self.transfers.take_arrived();
         match self.stage {
-            _ if cx.map.is_abandoned() => fail(IoError::Abandoned),
+            _ if cx.map.flags.is_abandoned() => fail(IoError::Abandoned),
             Stage::New => self.begin(cx),
             Stage::Reading | Stage::Gathering => self.read(arrived, cx),
             Stage::Locking(turn) => self.lock(turn, cx),
@@ -133,17 +132,17 @@ impl Request {
     fn begin(&mut self, cx: &mut Context<'_>) -> Flow {
         let Range { start, end } = self.command.pages;
         let is_sound = match self.command.op {
-            Op::Flush => return Flow::Break(Step::Finish(Ok(()))),
+            MirrorOp::Flush => return Flow::Break(Step::Finish(Ok(()))),
             // An earlier worker's copies may have gone stale under another host since.
             _ if cx.map.awaits_first_record() => return Flow::Break(Step::Wait(Wait::Record)),
             _ if start > end || end > cx.map.geometry.pages() => false,
-            Op::Zero | Op::Rebuild | Op::Resync => true,
-            Op::WriteSectors { .. } => false,
-            Op::Patch { start: from, end: to } => {
+            MirrorOp::Zero | MirrorOp::Rebuild | MirrorOp::Resync => true,
+            MirrorOp::WriteSectors => false,
+            MirrorOp::Patch { start: from, end: to } => {
                 end - start == 1 && from <= to && usize::from(to) <= PAGE_BYTES
             }
-            Op::Read | Op::Write | Op::Scrub { .. } => {
-                index(to_bytes(end - start)) <= cx.buffer.len()
+            MirrorOp::Read | MirrorOp::Write | MirrorOp::Scrub { .. } => {
+                to_usize(to_bytes(end - start)) <= cx.buffer_bytes
             }
         };
         if is_sound { self.next_piece(cx) } else { fail(IoError::OutOfRange) }
@@ -155,13 +154,14 @@ impl Request {
         let start = self.piece.end;
         self.piece = start..self.command.pages.end.min((start + 1).next_multiple_of(RUN_PAGES));
         // These may be longer than the buffer that they pass through.
-        if matches!(self.command.op, Op::Rebuild | Op::Resync) || self.writes_zeros(cx) {
-            self.piece.end = self.piece.end.min(start + (cx.buffer.len() / PAGE_BYTES) as u64);
+        if matches!(self.command.op, MirrorOp::Rebuild | MirrorOp::Resync) || self.writes_zeros(cx)
+        {
+            self.piece.end = self.piece.end.min(start + (cx.buffer_bytes / PAGE_BYTES) as u64);
             self.transfers.first_page = start;
         }
         match self.command.op {
             _ if self.piece.is_empty() => Flow::Break(Step::Finish(Ok(()))),
-            Op::Read | Op::Scrub { .. } => Flow::Continue(Stage::Reading),
+            MirrorOp::Read | MirrorOp::Scrub { .. } => Flow::Continue(Stage::Reading),
             _ => Flow::Continue(Stage::Locking(None)),
         }
     }
@@ -187,7 +187,7 @@ impl Request {
             {
                 cx.map
                     .checksums
-                    .lose(written.start, &mut cx.buffer[self.transfers.local(&written)]);
+                    .lose(written.start, &mut cx.buffer()[self.transfers.local(&written)]);
                 cx.map.file.set_has_lost_pages(true);
                 Flow::Continue(Stage::Filling)
             }
@@ -208,10 +208,10 @@ impl Request {
             return Flow::Break(Step::Wait(Wait::Locks));
         }
         match self.command.op {
-            Op::Read | Op::Scrub { .. } | Op::Patch { .. } | Op::Resync => {
+            MirrorOp::Read | MirrorOp::Scrub { .. } | MirrorOp::Patch { .. } | MirrorOp::Resync => {
                 checking(self.piece.start)
             }
-            Op::Rebuild => Flow::Continue(Stage::Gathering),
+            MirrorOp::Rebuild => Flow::Continue(Stage::Gathering),
             _ => Flow::Continue(Stage::Writing { holders: NONE }),
         }
     }
@@ -221,7 +221,7 @@ impl Request {
         let (piece, map, slab) = (self.piece.clone(), cx.map, cx.slab_of(self.piece.start));
         if let Some(pages) = self.pages_to_write(cx) {
             if self.writes_zeros(cx) {
-                cx.buffer[self.transfers.local(&pages)].fill(0);
+                cx.buffer()[self.transfers.local(&pages)].fill(0);
             }
             // The write cannot land, so its pages must stay as they are: unwritten, or lost.
             if slab.copies().current.is_empty() {
@@ -232,22 +232,22 @@ impl Request {
             self.transfers.replicate(pages, CopySet::ALL, holders, cx)?;
         }
         slab.add_written_pages(match self.command.op {
-            Op::Zero => map.checksums.clear(piece),
-            _ => map.checksums.record(piece.start, &cx.buffer[self.transfers.local(&piece)]),
+            MirrorOp::Zero => map.checksums.clear(piece),
+            _ => map.checksums.record(piece.start, &cx.buffer()[self.transfers.local(&piece)]),
         });
         self.next_piece(cx)
     }
 
     fn writes_zeros(&self, cx: &Context<'_>) -> bool {
-        self.command.op == Op::Zero && cx.map.is_durable
+        self.command.op == MirrorOp::Zero && cx.map.is_durable
     }
 
     fn pages_to_write(&self, cx: &Context<'_>) -> Option<Range<u64>> {
         let Range { start, end } = self.piece;
         match self.command.op {
-            Op::Zero if !cx.map.is_durable => None,
+            MirrorOp::Zero if !cx.map.is_durable => None,
             // Only a donor can tell that the volume has not been taken over, so one page always goes.
-            Op::Zero => (cx.map.checksums.written_span(start..end))
+            MirrorOp::Zero => (cx.map.checksums.written_span(start..end))
                 .or((start == self.command.pages.start).then_some(start..start + 1)),
             _ => Some(start..end),
         }
@@ -282,10 +282,10 @@ impl Request {
 
     fn use_checked(&mut self, cx: &mut Context<'_>) -> Flow {
         match self.command.op {
-            Op::Rebuild => Flow::Continue(Stage::Filling),
-            Op::Patch { start, end } => {
+            MirrorOp::Rebuild => Flow::Continue(Stage::Filling),
+            MirrorOp::Patch { start, end } => {
                 let [start, end] = [start, end].map(usize::from);
-                cx.buffer.copy_within(PAGE_BYTES + start..PAGE_BYTES + end, start);
+                cx.buffer().copy_within(PAGE_BYTES + start..PAGE_BYTES + end, start);
                 Flow::Continue(Stage::Writing { holders: NONE })
             }
             _ => self.next_piece(cx),
@@ -296,7 +296,7 @@ impl Request {
         self.stage = Stage::Resyncing { page, holders };
         let pages = cx.map.checksums.write_intent_run(page..self.piece.end);
         self.transfers.replicate(pages.clone(), CopySet::ALL, holders, cx)?;
-        let change = cx.map.checksums.resync(page, &cx.buffer[self.transfers.local(&pages)]);
+        let change = cx.map.checksums.resync(page, &cx.buffer()[self.transfers.local(&pages)]);
         cx.slab_of(page).add_written_pages(change);
         let is_lost = |&page: &u64| self.confirm_lost(page, false, cx);
         checking(pages.clone().find(is_lost).unwrap_or(pages.end))
@@ -312,17 +312,18 @@ impl Request {
     }
 
     fn fetch(&mut self, pages: Range<u64>, bad: CopySet, cx: &mut Context<'_>) -> Flow {
-        let preferred = if let Op::Scrub { copy } = self.command.op { copy } else { NONE };
+        let preferred = if let MirrorOp::Scrub { copy } = self.command.op { copy } else { NONE };
         Flow::Break(self.transfers.fetch(pages, preferred, bad, cx))
     }
 
-    fn confirm_lost(&self, page: u64, is_mismatch: bool, cx: &Context<'_>) -> bool {
-        let bytes = &cx.buffer[self.transfers.local(&(page..page + 1))];
-        cx.map.checksums.confirm_lost(page, bytes, is_mismatch)
+    fn confirm_lost(&self, page: u64, is_mismatch: bool, cx: &mut Context<'_>) -> bool {
+        let map = cx.map;
+        let bytes = &cx.buffer()[self.transfers.local(&(page..page + 1))];
+        map.checksums.confirm_lost(page, bytes, is_mismatch)
     }
 
     fn verify(&self, pages: Range<u64>, cx: &mut Context<'_>) -> bool {
-        cx.map.checksums.verify(pages.start, &mut cx.buffer[self.transfers.local(&pages)])
+        cx.map.checksums.verify(pages.start, &mut cx.buffer()[self.transfers.local(&pages)])
     }
 }
 

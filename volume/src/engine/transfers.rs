@@ -1,21 +1,17 @@
 //! One request's transfers: which copies to send them to, and what has become of them.
 
-use std::collections::VecDeque;
 use std::mem;
 use std::ops::{ControlFlow, Range};
-use std::sync::atomic::Ordering::Release;
 use std::time::Instant;
 
 use swapmeet_protocol::limits::MAX_COPIES_IN_A_MOVE;
-use swapmeet_transport::{Direction, Tag};
+use swapmeet_queue::{Action, DonorIndex, IoError, to_bytes, to_usize};
+use swapmeet_transport::{Buffers, Direction, Tag, Transfer};
 
 use super::links::Links;
-use super::{Action, IoError};
-use crate::geometry::{index, to_bytes};
-use crate::map::{Copies, CopySet, DonorIndex, Map, Slab};
+use crate::map::{Copies, CopySet, Map, Slab};
 
 pub(super) struct Transfers {
-    tag: Tag,
     /// The page that the tag's buffer starts with.
     pub(super) first_page: u64,
     /// By slot. A slot may have another donor by the time that its transfer ends.
@@ -31,8 +27,11 @@ pub(super) struct Context<'a> {
     pub(super) map: &'a Map,
     pub(super) links: &'a mut Links,
     pub(super) now: Instant,
-    pub(super) buffer: &'a mut [u8],
-    pub(super) actions: &'a mut VecDeque<Action>,
+    pub(super) tag: Tag,
+    pub(super) buffers: &'a mut Buffers,
+    /// The size of the tag's buffer.
+    pub(super) buffer_bytes: usize,
+    pub(super) act: &'a mut dyn FnMut(Action),
 }
 
 /// Where a request has to stop.
@@ -51,15 +50,20 @@ pub(super) enum Wait {
 }
 
 impl<'a> Context<'a> {
+    /// The request's buffer. Call this only while the request has no transfer in flight.
+    pub(super) fn buffer(&mut self) -> &mut [u8] {
+        self.buffers.get_mut(self.tag)
+    }
+
     pub(super) fn slab_of(&self, page: u64) -> Slab<'a> {
         self.map.slab(self.map.geometry.slab_of(page))
     }
 }
 
 impl Transfers {
-    pub(super) fn new(tag: Tag, first_page: u64) -> Self {
+    pub(super) fn new(first_page: u64) -> Self {
         let (donors, arrived, direction) = (Default::default(), CopySet::NONE, Direction::Read);
-        Self { tag, first_page, donors, arrived, direction, has_lost_a_write: false }
+        Self { first_page, donors, arrived, direction, has_lost_a_write: false }
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -142,10 +146,8 @@ impl Transfers {
         }
         let reachable = missing & copies.on(|donor| cx.links.takes_writes(donor));
         let awaited = missing & copies.on(|donor| cx.links.is_awaited(donor, cx.now));
-        if (reachable | awaited).is_empty()
-            && slab.drop_if(missing, |left| !(left & holders).is_empty())
-        {
-            cx.map.has_dropped.store(true, Release);
+        if (reachable | awaited).is_empty() && slab.drop_stale(missing, holders) {
+            cx.map.flags.note_dropped_copy();
             return self.replicate(pages, targets, holders, cx);
         }
         ControlFlow::Break(self.start(Direction::Write, pages, &copies, reachable, cx))
@@ -160,7 +162,7 @@ impl Transfers {
 
     /// Where `pages` are in the buffer.
     pub(super) fn local(&self, pages: &Range<u64>) -> Range<usize> {
-        let offset = |page| index(to_bytes(page - self.first_page));
+        let offset = |page| to_usize(to_bytes(page - self.first_page));
         offset(pages.start)..offset(pages.end)
     }
 
@@ -178,9 +180,9 @@ impl Transfers {
         for slot in chosen.slots() {
             let copy = copies.at(slot);
             self.donors[slot] = Some(copy.donor);
-            let (tag, donor, local) = (self.tag, copy.donor, self.local(&pages));
-            let remote = copy.region.offset(offset);
-            cx.actions.push_back(Action::Transfer { tag, donor, direction, local, remote });
+            let (tag, remote) = (cx.tag, copy.region.offset(offset));
+            let local = cx.buffers.lend(tag, self.local(&pages));
+            (cx.act)(Action::Start(copy.donor, Transfer { tag, direction, local, remote }));
         }
         Step::Wait(if chosen.is_empty() { Wait::Donors } else { Wait::Transfers })
     }

@@ -9,11 +9,11 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use swapmeet_host::MappedAtomics;
 use swapmeet_protocol::limits::PAGE_BYTES;
+use swapmeet_queue::to_usize;
 use twox_hash::XxHash3_64;
 
 use super::lost::{self, LOST, LostCount};
-use crate::Geometry;
-use crate::geometry::index;
+use crate::geometry::Geometry;
 
 /// Stands for a page that reads as zeros, whatever the donors have there.
 pub(super) const UNWRITTEN: u32 = 0;
@@ -140,11 +140,11 @@ impl Checksums {
     }
 
     pub(super) fn get(&self, page: u64) -> u32 {
-        self.words.u32s()[index(page)].load(Acquire)
+        self.words.u32s()[to_usize(page)].load(Acquire)
     }
 
     pub(super) fn set(&self, page: u64, new: u32) -> i64 {
-        let slot = &self.words.u32s()[index(page)];
+        let slot = &self.words.u32s()[to_usize(page)];
         let old = slot.load(Acquire);
         slot.store(new, Release);
         if old == LOST || new == LOST {

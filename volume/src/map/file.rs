@@ -18,11 +18,11 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::FallocateFlags;
 use swapmeet_host::MappedAtomics;
+use swapmeet_queue::to_usize;
 
 use super::slab::SLAB_WORDS;
-use crate::Geometry;
 use crate::controller::{DetachPhase, RestartState};
-use crate::geometry::index;
+use crate::geometry::Geometry;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"swapstat");
 const VERSION: u64 = 1;
@@ -57,7 +57,7 @@ impl StateFile {
     pub fn create(path: Option<&Path>, geometry: Geometry, seats: usize) -> io::Result<Self> {
         let shape = Shape { geometry, seats };
         let words = match path {
-            None => MappedAtomics::anonymous(shape.u64_count(), index(geometry.pages()))?,
+            None => MappedAtomics::anonymous(shape.u64_count(), to_usize(geometry.pages()))?,
             Some(path) => {
                 // A parent may still have an older file of this name mapped.
                 let _ = std::fs::remove_file(path);
@@ -103,7 +103,7 @@ impl StateFile {
             [MAGIC, VERSION | VERSION_WITH_LOST_PAGES, bytes, slab_bytes, copies, seats] => {
                 let geometry =
                     Geometry::new(bytes, Some(slab_bytes), copies.try_into().unwrap_or(0));
-                geometry.ok().map(|geometry| Shape { geometry, seats: index(seats) })
+                geometry.ok().map(|geometry| Shape { geometry, seats: to_usize(seats) })
             }
             [MAGIC, version, ..] => {
                 return Err(io::Error::other(format!("it has version {version}, not 1 or 2")));
@@ -132,7 +132,7 @@ impl StateFile {
         let (length, words) =
             self.notes_area(if self.word(NOTES_IN_FORCE).load(SeqCst) == 1 { 1 } else { 2 });
         let bytes = words.iter().flat_map(|word| word.load(SeqCst).to_le_bytes());
-        bytes.take(index(length.load(SeqCst))).collect()
+        bytes.take(to_usize(length.load(SeqCst))).collect()
     }
 
     pub(crate) fn set_has_lost_pages(&self, has_any: bool) {
@@ -196,6 +196,6 @@ impl Shape {
     }
 
     fn bytes(self) -> u64 {
-        MappedAtomics::bytes_for(self.u64_count(), index(self.geometry.pages())) as u64
+        MappedAtomics::bytes_for(self.u64_count(), to_usize(self.geometry.pages())) as u64
     }
 }

@@ -5,25 +5,28 @@
 
 mod checksums;
 mod file;
+mod flags;
 mod lost;
 mod page_locks;
 mod reachability;
 mod slab;
 mod table;
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use swapmeet_protocol::Kind;
+use swapmeet_queue::DonorIndex;
+
+use self::flags::SharedFlags;
+use self::slab::Counts;
+use crate::geometry::Geometry;
 pub(crate) use checksums::{Checksums, checksum};
 pub use file::StateFile;
 pub(crate) use page_locks::{PageLocks, RUN_PAGES, WaitTicket};
 pub(crate) use reachability::Reachability;
-pub use slab::{Copies, CopySet, DonorIndex, Location, Provisioning, Slab};
-use swapmeet_protocol::Kind;
+pub use slab::{Copies, CopySet, Location, Provisioning, Slab};
 pub(crate) use table::ChecksumTableId;
-
-use self::slab::Counts;
-use crate::Geometry;
 
 /// A volume's shared state, for one run of its worker.
 pub struct Map {
@@ -42,16 +45,9 @@ pub struct Map {
     epoch: AtomicU64,
     /// By queue: the latest epoch that all its transfers in flight began in.
     caught_up: Box<[AtomicU64]>,
-    /// Whether any front end has made a request since repair last looked.
-    pub(crate) is_in_use: AtomicBool,
-    /// Whether a donor is below its floor, so that repair must not hold back.
-    pub(crate) is_urgent: AtomicBool,
-    pub(crate) has_been_recorded: AtomicBool,
-    /// Whether a queue has dropped a copy since the controller was last woken.
-    pub(crate) has_dropped: AtomicBool,
+    pub(crate) flags: SharedFlags,
     /// How many pages repair has yet to pass in its search for unsettled ones.
     pub(crate) resync_pages: AtomicU64,
-    is_abandoned: AtomicBool,
 }
 
 impl Map {
@@ -69,12 +65,9 @@ impl Map {
             reachability: (0..file.seats()).map(|_| Reachability::new(queues)).collect(),
             epoch: AtomicU64::new(0),
             caught_up: (0..queues).map(|_| AtomicU64::new(0)).collect(),
-            is_in_use: AtomicBool::new(false),
-            is_urgent: AtomicBool::new(false),
-            has_been_recorded: AtomicBool::new(false),
-            has_dropped: AtomicBool::new(false),
+            flags: SharedFlags::default(),
             resync_pages: AtomicU64::new(geometry.pages()),
-            is_abandoned: AtomicBool::new(false),
+
             file,
         }
     }
@@ -120,9 +113,7 @@ impl Map {
 
     /// The donor is known to hold nothing of this volume.
     pub(crate) fn lose_donor(&self, donor: DonorIndex) {
-        for slab in self.slabs() {
-            slab.drop_if(slab.copies().on(|holder| holder == donor), |_| true);
-        }
+        self.slabs().for_each(|slab| slab.drop_lost(donor));
     }
 
     /// Forgets what a slab holds, which nobody may be writing to.
@@ -148,6 +139,11 @@ impl Map {
         self.caught_up.iter().all(|it| it.load(Acquire) >= epoch)
     }
 
+    /// True if all I/O fails.
+    pub fn is_abandoned(&self) -> bool {
+        self.flags.is_abandoned()
+    }
+
     /// Whether a write to a slab that has these `copies` must wait for a record.
     pub(crate) fn awaits_record(&self, slab: Slab<'_>, copies: &Copies) -> bool {
         self.is_durable && !slab.is_recorded(copies)
@@ -155,16 +151,6 @@ impl Map {
 
     /// Whether the witnesses have yet to show that this is still the volume's writer.
     pub(crate) fn awaits_first_record(&self) -> bool {
-        self.is_durable && !self.has_been_recorded.load(Acquire)
-    }
-
-    /// Fails all I/O from now on, that which waits too.
-    pub(crate) fn abandon(&self) {
-        self.is_abandoned.store(true, Relaxed);
-    }
-
-    /// Whether all I/O fails.
-    pub fn is_abandoned(&self) -> bool {
-        self.is_abandoned.load(Relaxed)
+        self.is_durable && !self.flags.has_active_record()
     }
 }

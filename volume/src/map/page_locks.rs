@@ -8,8 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use swapmeet_protocol::limits::{PAGE_BYTES, SLAB_BYTES};
-
-use crate::geometry::index;
+use swapmeet_queue::to_usize;
 
 /// Pages that are marked together lie within one aligned run of this many, and so in one slab.
 pub(crate) const RUN_PAGES: u64 = *SLAB_BYTES.start() / PAGE_BYTES as u64;
@@ -80,7 +79,7 @@ impl PageLocks {
     }
 
     fn word(&self, page: u64) -> &AtomicU64 {
-        &self.words[index(page / 64)]
+        &self.words[to_usize(page / 64)]
     }
 }
 
@@ -136,8 +135,8 @@ mod tests {
                     turn = Some(given);
                     thread::yield_now();
                 }
-                assert!(pages.clone().all(|page| !held[index(page)].swap(true, Relaxed)));
-                pages.clone().for_each(|page| held[index(page)].store(false, Relaxed));
+                assert!(pages.clone().all(|page| !held[to_usize(page)].swap(true, Relaxed)));
+                pages.clone().for_each(|page| held[to_usize(page)].store(false, Relaxed));
                 page_locks.release(&pages);
             }
         };

@@ -14,13 +14,10 @@ use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64};
 
 use swapmeet_protocol::RemoteAddr;
 use swapmeet_protocol::limits::MAX_COPIES_IN_A_MOVE as SLOTS;
+use swapmeet_queue::DonorIndex;
 
 /// The state, and for each slot an address, and a donor above a key.
 pub(super) const SLAB_WORDS: usize = 1 + 2 * SLOTS;
-
-/// A donor's seat among those that this volume uses.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct DonorIndex(pub usize);
 
 /// Where one copy is.
 #[derive(Clone, Copy, Debug, Default)]
@@ -144,12 +141,41 @@ impl<'a> Slab<'a> {
         self.change(|copies| Some(Copies { rebuilding: CopySet::NONE, ..copies }));
     }
 
-    /// Drops `copies`, if the current ones that would be left are `enough`. That is one atomic step,
+    /// Drops the copy on a donor that is known to have lost it. This may be the last copy.
+    pub(crate) fn drop_lost(self, donor: DonorIndex) {
+        self.drop_if(self.copies().on(|holder| holder == donor), |_| true);
+    }
+
+    /// Drops `copies` of a slab that the volume does not offer, and which therefore holds no data.
+    pub(crate) fn drop_unoffered(self, copies: CopySet) {
+        self.drop_if(copies, |left| left.provisioning != Provisioning::Offered);
+    }
+
+    /// Drops the `stale` copies, which have missed a write, if one of the `holders` of that write stays
+    /// current (G2). This is the only drop that a queue thread makes. Returns whether it was made.
+    pub fn drop_stale(self, stale: CopySet, holders: CopySet) -> bool {
+        self.drop_if(stale, |left| !(left.current & holders).is_empty())
+    }
+
+    /// Drops a `copy` that has been replaced, if `wanted` copies stay current and one of them is among
+    /// those `findable` by the next writer. Returns whether it was dropped.
+    pub(crate) fn drop_surplus(self, copy: CopySet, wanted: u64, findable: CopySet) -> bool {
+        self.drop_if(copy, |left| {
+            left.current.len() >= wanted && !(left.current & findable).is_empty()
+        })
+    }
+
+    /// Drops the `copy` of a stopping donor without a replacement, if one of `others` stays current.
+    pub(crate) fn drop_for_stopping_donor(self, copy: CopySet, others: CopySet) {
+        self.drop_if(copy, |left| !(left.current & others).is_empty());
+    }
+
+    /// Drops `copies` if `guard` accepts what would be left. The guard runs inside the compare-and-swap,
     /// so two threads cannot each drop the copy that the other counts on.
-    pub fn drop_if(self, copies: CopySet, enough: impl Fn(CopySet) -> bool) -> bool {
+    fn drop_if(self, copies: CopySet, guard: impl Fn(&Copies) -> bool) -> bool {
         self.change(|old| {
             let (current, rebuilding) = (old.current - copies, old.rebuilding - copies);
-            enough(current).then_some(Copies { current, rebuilding, ..old })
+            Some(Copies { current, rebuilding, ..old }).filter(&guard)
         })
     }
 

@@ -10,9 +10,10 @@ use std::collections::BTreeSet;
 use futures_util::future::join_all;
 use swapmeet_protocol::{Bytes, Host, Identity, Kind, Record, Request, Serial, Session, SlabCopy};
 
+use super::lock::Locked;
 use super::lock::Presence::{self, Away, Gone, Here};
-use super::{ConnectedDonor, Locked, donor_error};
-use crate::VolumeError;
+use super::{ConnectedDonor, donor_error};
+use crate::error::VolumeError;
 use crate::map::{ChecksumTableId, Map};
 
 /// Puts a claim above any that donors out of reach may have seen.

@@ -11,8 +11,10 @@ use swapmeet_protocol::{
     SlabCopy, VolumeId,
 };
 
-use super::{Access, ConnectedDonor, Pool, donor_error};
-use crate::{Geometry, VolumeError};
+use super::access::Access;
+use super::{ConnectedDonor, Pool, donor_error};
+use crate::error::VolumeError;
+use crate::geometry::Geometry;
 
 /// What to make.
 pub struct Spec {

@@ -6,9 +6,9 @@
 use futures_util::future::join_all;
 use swapmeet_protocol::{DonorError, Kind, Request, VolumeId};
 
-use super::lock::Presence;
-use super::{ConnectedDonor, Locked, Pool, donor_error};
-use crate::VolumeError;
+use super::lock::{Locked, Presence};
+use super::{ConnectedDonor, Pool, donor_error};
+use crate::error::VolumeError;
 
 impl Locked {
     /// Frees the volume. With `force`, it does so even if somebody may be serving it.

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use swapmeet_protocol::{DonorError, Identity, Request};
 
 use super::{ConnectedDonor, Pool, donor_error};
-use crate::VolumeError;
+use crate::error::VolumeError;
 
 impl Pool {
     /// The donor that has this name or address, and whether it answers.

@@ -5,7 +5,8 @@ use swapmeet_protocol::{
     Account, DonorError, Identity, Inspection, Kind, Listing, Record, Request,
 };
 
-use super::{Access, ConnectedDonor, Pool};
+use super::access::Access;
+use super::{ConnectedDonor, Pool};
 
 impl Pool {
     /// The newest record of every volume. Until the next call, the methods below can judge them.

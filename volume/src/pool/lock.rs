@@ -10,8 +10,9 @@ use swapmeet_protocol::{
 };
 use tokio::time::{Instant, sleep};
 
-use super::{Access, Pool, donor_error};
-use crate::VolumeError;
+use super::access::Access;
+use super::{Pool, donor_error};
+use crate::error::VolumeError;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 /// How far a donor's count of a silence may lag behind this host's clock.

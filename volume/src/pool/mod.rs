@@ -18,12 +18,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-pub use access::{Access, Seed};
-pub use claim::{ClaimOptions, Takeover};
-pub use create::{Grants, Spec};
-pub use impact::{Blocker, RemovalImpact, VolumeImpact};
-pub use lock::Locked;
-pub use report::{DonorState, PoolDonor, PoolStatus, PoolVolume};
 use swapmeet_protocol::limits::MAX_MEMBERS;
 use swapmeet_protocol::{
     ChannelError, DonorError, DonorInfo, Identity, Inspection, Listing, Member, Request, Session,
@@ -32,7 +26,13 @@ use swapmeet_protocol::{
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
-use crate::VolumeError;
+use crate::error::VolumeError;
+pub use access::{Access, Seed};
+pub use claim::{ClaimOptions, Takeover};
+pub use create::{Grants, Spec};
+pub use impact::{Blocker, RemovalImpact, VolumeImpact};
+pub use lock::Locked;
+pub use report::{DonorState, PoolDonor, PoolStatus, PoolVolume};
 
 /// Once one donor has answered, the others get at least this long, and more on a slow network.
 const MIN_GRACE: Duration = Duration::from_millis(250);

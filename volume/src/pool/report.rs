@@ -8,7 +8,7 @@ use serde::Serialize;
 use swapmeet_protocol::{DonorInfo, Duty, Identity, Kind, Name, Price, Record, SlabCopy};
 
 use super::Pool;
-use crate::State;
+use crate::status::State;
 
 /// Every donor and volume, by name.
 #[derive(Debug, Default, Serialize)]

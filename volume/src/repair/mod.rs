@@ -7,19 +7,20 @@
 //! That leaves writes which a queue lost on a broken link, and which may land at any time until the
 //! link is made again. So a pass counts only if every link to the donor was up from start to end.
 
+mod engine;
 mod resync;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use swapmeet_queue::{DonorIndex, IoError, to_bytes};
 use swapmeet_transport::Tag;
 
+pub use self::engine::RepairEngine;
 use self::resync::Resync;
-use crate::engine::{Command, IoError, Op};
-use crate::geometry::to_bytes;
-use crate::map::{CopySet, DonorIndex, Map};
+use crate::engine::{MirrorCommand, MirrorOp};
+use crate::map::{CopySet, Map};
 
 /// How far a watermark moves at a time.
 const STRIDE_PAGES: u64 = 128;
@@ -36,7 +37,7 @@ const SCRUB_SKIPS: usize = 4096;
 const LONGEST_SCRUB_PAUSE: Duration = Duration::from_secs(1);
 
 /// Decides what the repair queue does next.
-pub struct Repairer {
+struct Repairer {
     map: Arc<Map>,
     /// By tag. The scrub's tag has none.
     passes: Box<[Option<Pass>]>,
@@ -69,7 +70,7 @@ struct Scrub {
 
 impl Repairer {
     /// It uses the first `tags`, whose buffers must have 32 KiB, and scrubs all once a `period`.
-    pub fn new(map: Arc<Map>, tags: Tag, period: Duration, now: Instant) -> Self {
+    fn new(map: Arc<Map>, tags: Tag, period: Duration, now: Instant) -> Self {
         let reads = map.geometry.pages() / SCRUB_PAGES * u64::from(map.geometry.copies());
         let pause = period.div_f64(reads as f64).min(LONGEST_SCRUB_PAUSE);
         Self {
@@ -84,11 +85,11 @@ impl Repairer {
     }
 
     /// Gives `submit` the commands that are due, and returns how soon to call again without news.
-    pub fn poll(&mut self, now: Instant, mut submit: impl FnMut(Tag, Command)) -> Duration {
-        if self.map.is_in_use.swap(false, Relaxed) {
+    fn poll(&mut self, now: Instant, mut submit: impl FnMut(Tag, MirrorCommand)) -> Duration {
+        if self.map.flags.take_user_io() {
             self.busy_until = now + BUSY_FOR;
         }
-        let is_busy = now < self.busy_until && !self.map.is_urgent.load(Relaxed);
+        let is_busy = now < self.busy_until && !self.map.flags.is_repair_urgent();
         self.start_passes(now, if is_busy { BUSY_TAGS } else { usize::MAX });
         let mut wake = self.next_scan.0;
         for (tag, pass) in (0..).zip(&mut self.passes) {
@@ -101,7 +102,7 @@ impl Repairer {
             let bytes = to_bytes(self.map.checksums.count_written(pages.clone()).unsigned_abs());
             self.next_stride = now + Duration::from_secs_f64(bytes as f64 / BUSY_BYTES_PER_SECOND);
             (pass.left.start, pass.is_in_flight) = (pages.end, true);
-            submit(tag, Command { op: Op::Rebuild, pages });
+            submit(tag, MirrorCommand { op: MirrorOp::Rebuild, pages });
         }
         for (tag, pass) in (0..).zip(&self.passes).skip(1) {
             if pass.is_none() && !self.resync.uses(tag) {
@@ -120,7 +121,7 @@ impl Repairer {
     }
 
     /// A command has ended. Poll again at once.
-    pub fn handle(&mut self, tag: Tag, result: Result<(), IoError>, now: Instant) {
+    fn handle(&mut self, tag: Tag, result: Result<(), IoError>, now: Instant) {
         if self.resync.uses(tag) {
             return self.resync.handle(tag, result, &self.map, now);
         }
@@ -171,15 +172,15 @@ impl Repairer {
 }
 
 impl Scrub {
-    fn next(&mut self, map: &Map) -> Option<Command> {
-        for _ in 0..SCRUB_SKIPS.min(crate::geometry::index(map.geometry.pages() / SCRUB_PAGES)) {
+    fn next(&mut self, map: &Map) -> Option<MirrorCommand> {
+        for _ in 0..SCRUB_SKIPS.min(swapmeet_queue::to_usize(map.geometry.pages() / SCRUB_PAGES)) {
             let pages = self.page..map.geometry.pages().min(self.page + SCRUB_PAGES);
             if map.checksums.written_span(pages.clone()).is_some() {
                 let copies = map.slab(map.geometry.slab_of(self.page)).copies();
                 let copy = (map.usable(&copies) - self.done).first();
                 if !copy.is_empty() {
                     self.done = self.done | copy;
-                    return Some(Command { op: Op::Scrub { copy }, pages });
+                    return Some(MirrorCommand { op: MirrorOp::Scrub { copy }, pages });
                 }
             }
             (self.page, self.done) = (pages.end % map.geometry.pages(), CopySet::NONE);

@@ -9,10 +9,11 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
 
+use swapmeet_queue::IoError;
 use swapmeet_transport::Tag;
 
 use super::STRIDE_PAGES;
-use crate::engine::{Command, IoError, Op};
+use crate::engine::{MirrorCommand, MirrorOp};
 use crate::map::Map;
 
 /// How many pages to look at in one turn.
@@ -46,7 +47,7 @@ impl Resync {
     }
 
     /// A command for `tag`, which is free.
-    pub(super) fn next(&mut self, tag: Tag, map: &Map, now: Instant) -> Option<Command> {
+    pub(super) fn next(&mut self, tag: Tag, map: &Map, now: Instant) -> Option<MirrorCommand> {
         self.due().filter(|&due| due <= now)?;
         let searched = self.left.start..self.left.end.min(self.left.start + SEARCH_PAGES);
         let found = searched.clone().find(|&page| {
@@ -59,7 +60,7 @@ impl Resync {
         self.left.start = pages.as_ref().map_or(searched.end, |pages| pages.end);
         self.in_flight[usize::from(tag)] = found;
         self.update_progress(map, now);
-        pages.map(|pages| Command { op: Op::Resync, pages })
+        pages.map(|pages| MirrorCommand { op: MirrorOp::Resync, pages })
     }
 
     pub(super) fn handle(

@@ -9,9 +9,10 @@ use anyhow::{Result, ensure};
 use swapmeet_lab::PAGE;
 use swapmeet_lab::local::{LocalPool, Nbd};
 
+use super::Outcome;
 use super::caches::Counts;
+use super::curves::Trace;
 use super::traces::{DONORS, judge};
-use super::{Outcome, Trace};
 
 /// How many reads each tenant has under way.
 const DEPTH: usize = 4;

@@ -1,7 +1,8 @@
 //! A few tenants that loop over traces, on one pool.
 
 use super::caches::{Counts, Market, Workload};
-use super::{MIB, Outcome, SLAB_PAGES, Trace, best_split};
+use super::curves::Trace;
+use super::{MIB, Outcome, SLAB_PAGES, best_split};
 
 pub(super) const DONORS: u16 = 4;
 const READS_PER_SECOND: u32 = 100_000;

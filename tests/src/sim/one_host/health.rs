@@ -6,8 +6,9 @@
 use std::time::Duration;
 
 use swapmeet_protocol::{Duty, Identity, Kind, Record, Reply, Request};
+use swapmeet_queue::{Command, Op};
+use swapmeet_volume::State;
 use swapmeet_volume::machines::Health;
-use swapmeet_volume::{Command, Op, State};
 
 use super::{SLABS, Simulation};
 use crate::sim::donor::Path;

@@ -8,8 +8,9 @@ use std::time::Duration;
 use fastrand::Rng;
 use swapmeet_lab::PAGE;
 use swapmeet_protocol::{Duty, Identity, Kind};
+use swapmeet_queue::{Command, Op};
+use swapmeet_volume::Geometry;
 use swapmeet_volume::machines::{Copies, Location, RecordBlocker};
-use swapmeet_volume::{Command, Geometry, Op};
 
 use self::model::Model;
 use super::pages::{self, SLAB_PAGES, slab_of};

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use swapmeet_lab::PAGE;
-use swapmeet_volume::{Command, Op};
+use swapmeet_queue::{Command, Op};
 
 use crate::sim::pages::{RUNS, stamp};
 

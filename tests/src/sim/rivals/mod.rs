@@ -10,8 +10,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use swapmeet_protocol::{Name, VolumeId};
+use swapmeet_queue::{Command, IoError, Op};
+use swapmeet_transport::Tag;
 use swapmeet_volume::machines::{DetachPhase, MirrorController};
-use swapmeet_volume::{Command, Geometry, IoError, Op, Tag, Takeover, VolumeError};
+use swapmeet_volume::{Geometry, Takeover, VolumeError};
 use tokio::runtime::Builder;
 use tokio::task::{JoinHandle, LocalSet, spawn_local};
 use tokio::time::sleep;

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use swapmeet_cli::PoolFlags;
 use swapmeet_host::harden;
 use swapmeet_protocol::Bytes;
-use swapmeet_volume::{Pool, Traffic};
+use swapmeet_queue::Traffic;
+use swapmeet_volume::Pool;
 
 use super::{pool, status};
 use crate::run_dir::RunDir;

@@ -7,8 +7,9 @@ use std::time::Duration;
 use fastrand::Rng;
 use swapmeet_transport::{Fault, Tag};
 
-use super::world::{BUFFER_PAGES, TAGS, World};
-use crate::Op;
+use super::world::TAGS;
+use super::world::{BUFFER_PAGES, World};
+use crate::engine::command::MirrorOp;
 
 const QUEUES: usize = 2;
 const DONORS: usize = 4;
@@ -17,7 +18,7 @@ const PAGES: Range<u64> = 504..520;
 
 /// A command, and the steps at which it began and ended.
 struct Record {
-    op: Op,
+    op: MirrorOp,
     pages: Range<u64>,
     version: u32,
     began: u32,
@@ -74,8 +75,9 @@ impl Chaos {
         };
         let start = self.rng.u64(PAGES);
         let pages = start..PAGES.end.min(start + self.rng.u64(1..=BUFFER_PAGES));
-        let op = [Op::Read, Op::Read, Op::Write, Op::Write, Op::Zero][self.rng.usize(..5)];
-        let version = if op == Op::Write { self.step + 1 } else { 0 };
+        let op = [MirrorOp::Read, MirrorOp::Read, MirrorOp::Write, MirrorOp::Write, MirrorOp::Zero]
+            [self.rng.usize(..5)];
+        let version = if op == MirrorOp::Write { self.step + 1 } else { 0 };
         self.pending.insert((queue, tag), self.history.len());
         self.world.submit(queue, tag, op, pages.clone(), version);
         self.history.push(Record { op, pages, version, began: self.step, ended: None });
@@ -87,7 +89,7 @@ impl Chaos {
             assert_eq!(result, Ok(()));
             self.pending.remove(&(queue, tag));
             self.history[place].ended = Some(self.step);
-            if let Record { op: Op::Read, pages, began, .. } = &self.history[place] {
+            if let Record { op: MirrorOp::Read, pages, began, .. } = &self.history[place] {
                 let found = self.world.versions(queue, tag, pages.clone());
                 pages.clone().zip(found).for_each(|(page, it)| self.check_read(page, it, *began));
             }
@@ -98,7 +100,7 @@ impl Chaos {
     /// G1: a read may find any write that no acknowledged one had replaced when the read began.
     fn check_read(&self, page: u64, found: u32, began: u32) {
         let writes =
-            || self.history.iter().filter(|it| it.op != Op::Read && it.pages.contains(&page));
+            || self.history.iter().filter(|it| it.op != MirrorOp::Read && it.pages.contains(&page));
         let acknowledged = writes().filter(|it| it.ended.is_some_and(|ended| ended < began));
         let newest = acknowledged.map(|it| it.began).max();
         let is_allowed = (found == 0 && newest.is_none())

@@ -2,18 +2,17 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_protocol::{Kind, RemoteAddr};
-use swapmeet_transport::{Direction, Fault, Tag};
+use swapmeet_queue::{Action, DonorIndex, Engine, IoError, to_bytes, to_usize};
+use swapmeet_transport::{Buffers, Direction, Fault, Tag, Transfer};
 
-use crate::Geometry;
-use crate::engine::{Action, Buffers, Command, IoError, MirrorEngine, Op};
-use crate::geometry::{index, to_bytes};
-use crate::map::{DonorIndex, Location, Map, StateFile};
-use crate::queue_core::{Engine, QueueSpec};
+use crate::engine::command::{MirrorCommand, MirrorOp};
+use crate::engine::{MirrorEngine, QueueSpec};
+use crate::geometry::Geometry;
+use crate::map::{Location, Map, StateFile};
 
 pub(super) const TAGS: Tag = 4;
 pub(super) const BUFFER_PAGES: u64 = 8;
@@ -33,7 +32,7 @@ pub(super) struct World {
 
 pub(super) struct Queue {
     pub(super) engine: MirrorEngine,
-    pub(super) buffers: Vec<Vec<u8>>,
+    pub(super) buffers: Buffers,
     pub(super) results: Vec<Option<Result<(), IoError>>>,
 }
 
@@ -63,19 +62,24 @@ impl World {
             }
         }
         map.slabs().for_each(|slab| slab.set_recorded(slab.state()));
-        map.has_been_recorded.store(true, Relaxed);
-        let spec =
-            |number| QueueSpec { number, tags: TAGS, buffer_bytes: 0, timeout: Some(TIMEOUT) };
+        map.flags.note_active_record();
+        let buffer_bytes = to_usize(to_bytes(BUFFER_PAGES));
+        let buffers = || {
+            let mut buffers = Buffers::new(TAGS, buffer_bytes).unwrap();
+            (0..TAGS).for_each(|tag| buffers.get_mut(tag).fill(0xee));
+            buffers
+        };
+        let spec = |number| QueueSpec { number, tags: TAGS, buffer_bytes, timeout: Some(TIMEOUT) };
         let queue = |number| Queue {
             engine: MirrorEngine::new(map.clone(), spec(number)),
-            buffers: vec![vec![0xee; index(to_bytes(BUFFER_PAGES))]; TAGS.into()],
+            buffers: buffers(),
             results: vec![None; TAGS.into()],
         };
         let mut world = Self {
             queues: (0..).take(queues).map(queue).collect(),
             map,
             now: Instant::now(),
-            donors: (0..donors).map(|_| vec![0; index(VOLUME_BYTES)]).collect(),
+            donors: (0..donors).map(|_| vec![0; to_usize(VOLUME_BYTES)]).collect(),
             in_flight: Vec::new(),
             unfenced_writes: Vec::new(),
         };
@@ -88,25 +92,25 @@ impl World {
         &mut self,
         queue: usize,
         tag: Tag,
-        op: Op,
+        op: MirrorOp,
         pages: Range<u64>,
         version: u32,
     ) {
         let Queue { engine, buffers, results } = &mut self.queues[queue];
-        if op == Op::Write {
-            for (bytes, page) in buffers.get(tag).chunks_mut(PAGE_BYTES).zip(pages.clone()) {
+        if op == MirrorOp::Write {
+            for (bytes, page) in buffers.get_mut(tag).chunks_mut(PAGE_BYTES).zip(pages.clone()) {
                 bytes.copy_from_slice(&stamp(page, version));
             }
         }
         results[usize::from(tag)] = None;
-        engine.submit(tag, Command { op, pages });
+        engine.begin(tag, MirrorCommand { op, pages });
         self.advance(queue);
     }
 
     /// Runs a command on the first queue until it ends or can only wait.
     pub(super) fn run(
         &mut self,
-        op: Op,
+        op: MirrorOp,
         pages: Range<u64>,
         version: u32,
     ) -> Option<Result<(), IoError>> {
@@ -127,34 +131,38 @@ impl World {
 
     /// The versions that a read of `pages` finds, with 0 for zeros.
     pub(super) fn read(&mut self, pages: Range<u64>) -> Vec<u32> {
-        assert_eq!(self.run(Op::Read, pages.clone(), 0), Some(Ok(())));
+        assert_eq!(self.run(MirrorOp::Read, pages.clone(), 0), Some(Ok(())));
         self.versions(0, 0, pages)
     }
 
-    pub(super) fn versions(&self, queue: usize, tag: Tag, pages: Range<u64>) -> Vec<u32> {
-        let buffer = &self.queues[queue].buffers[usize::from(tag)];
+    pub(super) fn versions(&mut self, queue: usize, tag: Tag, pages: Range<u64>) -> Vec<u32> {
+        let buffer = self.queues[queue].buffers.get_mut(tag);
         let version = |(bytes, page)| version_of(page, bytes).expect("a whole, right page");
         buffer.chunks(PAGE_BYTES).zip(pages).map(version).collect()
     }
 
     /// The version of a page in a donor's memory, unless it is damaged.
     pub(super) fn held(&self, donor: usize, page: u64) -> Option<u32> {
-        version_of(page, &self.donors[donor][index(to_bytes(page))..][..PAGE_BYTES])
+        version_of(page, &self.donors[donor][to_usize(to_bytes(page))..][..PAGE_BYTES])
     }
 
     pub(super) fn corrupt(&mut self, donor: usize, page: u64) {
-        self.donors[donor][index(to_bytes(page)) + 99] ^= 1;
+        self.donors[donor][to_usize(to_bytes(page)) + 99] ^= 1;
     }
 
     pub(super) fn advance(&mut self, queue: usize) {
         let Queue { engine, buffers, results } = &mut self.queues[queue];
-        engine.advance(self.now, buffers);
-        while let Some(action) = engine.next_action() {
+        let mut actions = Vec::new();
+        engine.turn(self.now, buffers, &mut |action| actions.push(action));
+        for action in actions {
             match action {
-                Action::Finish { tag, result } => results[usize::from(tag)] = Some(result),
-                Action::Transfer { tag, donor, direction, local, remote } => {
+                Action::Finish(tag, result) => results[usize::from(tag)] = Some(result),
+                // The loan ends here, and the test moves the same bytes through the buffer instead.
+                Action::Start(donor, Transfer { tag, direction, local, remote }) => {
                     assert!(engine.links.is_up(donor));
-                    let remote = index(remote.address)..index(remote.address) + local.len();
+                    let start = local.start().addr() - buffers.address(tag).addr();
+                    let local = start..start + local.bytes();
+                    let remote = to_usize(remote.address)..to_usize(remote.address) + local.len();
                     let donor = donor.0;
                     self.in_flight.push(InFlight { queue, donor, tag, direction, local, remote });
                 }
@@ -166,7 +174,7 @@ impl World {
         let InFlight { queue, donor, tag, direction, local, remote } =
             self.in_flight.remove(flight);
         let Queue { engine, buffers, .. } = &mut self.queues[queue];
-        let (local, remote) = (&mut buffers.get(tag)[local], &mut self.donors[donor][remote]);
+        let (local, remote) = (&mut buffers.get_mut(tag)[local], &mut self.donors[donor][remote]);
         match direction {
             Direction::Read => local.copy_from_slice(remote),
             Direction::Write => remote.copy_from_slice(local),
@@ -182,7 +190,7 @@ impl World {
         let Queue { engine, buffers, .. } = &mut self.queues[queue];
         engine.link_broke(DonorIndex(donor), fault, self.now);
         for flight in self.in_flight.extract_if(.., |it| (it.queue, it.donor) == (queue, donor)) {
-            let bytes = &mut buffers.get(flight.tag)[flight.local.clone()];
+            let bytes = &mut buffers.get_mut(flight.tag)[flight.local.clone()];
             match flight.direction {
                 Direction::Read => bytes.fill(0xdd),
                 Direction::Write => self.unfenced_writes.push((flight, bytes.to_vec())),
@@ -214,12 +222,6 @@ impl World {
     pub(super) fn current(&self, page: u64) -> Vec<usize> {
         let copies = self.map.slab(self.map.geometry.slab_of(page)).copies();
         copies.each(copies.current).map(|(_, copy)| copy.donor.0).collect()
-    }
-}
-
-impl Buffers for Vec<Vec<u8>> {
-    fn get(&mut self, tag: Tag) -> &mut [u8] {
-        &mut self[usize::from(tag)]
     }
 }
 

@@ -2,13 +2,11 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use swapmeet_transport::{Buffers, Connection, Fault, Memory, Tag, Transfer};
+use swapmeet_transport::{Buffers, Connection, Fault, Memory, Tag};
 
-use crate::engine::{Command, IoError, MirrorEngine};
-use crate::map::{DonorIndex, Map};
+use crate::api::{Action, Command, DonorIndex, Engine, IoError};
 
 /// How often every connection is polled, in case a wake-up was lost or a deadline has passed.
 const BUSY_TICK: Duration = Duration::from_millis(25);
@@ -23,43 +21,8 @@ pub struct QueueCore {
     /// The front end's while their tags are free.
     pub buffers: Buffers,
     /// The most donors that it can have.
-    pub(crate) seats: usize,
-    /// How many commands have yet to end.
-    in_flight: u16,
+    max_donors: usize,
     last_tick: Instant,
-}
-
-/// An engine: that of a firm volume, or that of a cache.
-pub(crate) trait Engine: Send {
-    /// # Panics
-    /// If the tag is in use.
-    fn submit(&mut self, tag: Tag, command: Command);
-    fn transfer_done(&mut self, tag: Tag, donor: DonorIndex);
-    fn link_up(&mut self, donor: DonorIndex, now: Instant);
-    /// Its transfers stay in flight until [`Self::link_halted`].
-    fn link_broke(&mut self, donor: DonorIndex, fault: Fault, now: Instant);
-    /// The broken link's transfers have failed, and their buffers are free.
-    fn link_halted(&mut self, donor: DonorIndex);
-    /// Takes every request as far as it can go. Returns how soon to call again even without news.
-    fn turn(
-        &mut self,
-        now: Instant,
-        buffers: &mut Buffers,
-        act: &mut dyn FnMut(Order),
-    ) -> Option<Duration>;
-    /// Whether anything has happened since the last call that should not wait for its next poll.
-    fn take_news_for_controller(&mut self) -> bool;
-    /// What its transfers use.
-    fn memory(&self, buffers: &Buffers) -> Memory {
-        buffers.memory()
-    }
-}
-
-/// What an engine wants done.
-pub(crate) enum Order {
-    /// With a donor whose link is up.
-    Start(DonorIndex, Transfer),
-    Finish(Tag, Result<(), IoError>),
 }
 
 /// A connection that must be halted. Call [`QueueCore::halted`] afterwards.
@@ -72,45 +35,27 @@ pub struct Broken {
     pub fault: Fault,
 }
 
-/// Which queue it is, and how it works.
-#[derive(Clone, Copy)]
-pub struct QueueSpec {
-    /// Its number among the map's.
-    pub number: u16,
-    /// How many commands it takes at once.
-    pub tags: Tag,
-    /// The size of each tag's buffer.
-    pub buffer_bytes: usize,
-    /// How long a command may wait for donors, if not for ever.
-    pub timeout: Option<Duration>,
-}
-
 impl QueueCore {
-    /// It has no connections yet.
-    pub fn new(map: Arc<Map>, spec: QueueSpec, now: Instant) -> io::Result<Self> {
-        Self::with(Box::new(MirrorEngine::new(map.clone(), spec)), map.seats(), spec, now)
-    }
-
-    pub(crate) fn with(
+    /// A queue with no connections yet, and `tags` buffers of `buffer_bytes` each.
+    pub fn new(
         engine: Box<dyn Engine>,
-        seats: usize,
-        spec: QueueSpec,
+        max_donors: usize,
+        (tags, buffer_bytes): (Tag, usize),
         now: Instant,
     ) -> io::Result<Self> {
         Ok(Self {
-            connections: Vec::with_capacity(seats),
-            broken: VecDeque::with_capacity(seats),
+            connections: Vec::with_capacity(max_donors),
+            broken: VecDeque::with_capacity(max_donors),
             engine,
-            seats,
-            buffers: Buffers::new(spec.tags, spec.buffer_bytes)?,
-            in_flight: 0,
+            max_donors,
+            buffers: Buffers::new(tags, buffer_bytes)?,
+
             last_tick: now,
         })
     }
 
     /// Accepts a command on a tag that is free.
     pub fn submit(&mut self, tag: Tag, command: Command) {
-        self.in_flight += 1;
         self.engine.submit(tag, command);
     }
 
@@ -177,12 +122,9 @@ impl QueueCore {
                 self.poll(self.connections[place].0, now);
             }
         }
-        let retry = self.engine.turn(now, &mut self.buffers, &mut |order| match order {
-            Order::Finish(tag, result) => {
-                self.in_flight -= 1;
-                finish(tag, result);
-            }
-            Order::Start(donor, transfer) => {
+        let retry = self.engine.turn(now, &mut self.buffers, &mut |action| match action {
+            Action::Finish(tag, result) => finish(tag, result),
+            Action::Start(donor, transfer) => {
                 let link = self.connections.iter_mut().find(|(connected, _)| *connected == donor);
                 link.expect("the link is up").1.start(transfer);
             }
@@ -196,11 +138,17 @@ impl QueueCore {
         retry.map_or(until_tick, |retry| retry.min(until_tick))
     }
 
+    /// The most donors that the queue can be connected to.
+    pub fn max_donors(&self) -> usize {
+        self.max_donors
+    }
+
     pub(crate) fn memory(&self) -> Memory {
         self.engine.memory(&self.buffers)
     }
 
-    pub(crate) fn take_news_for_controller(&mut self) -> bool {
+    /// True if the engine has news that the controller should see at once.
+    pub fn take_news_for_controller(&mut self) -> bool {
         self.engine.take_news_for_controller()
     }
 
@@ -211,7 +159,7 @@ impl QueueCore {
     }
 
     fn tick(&self) -> Duration {
-        if self.in_flight > 0 { BUSY_TICK } else { IDLE_TICK }
+        if self.engine.is_busy() { BUSY_TICK } else { IDLE_TICK }
     }
 
     fn place_of(&self, donor: DonorIndex) -> Option<usize> {

@@ -3,29 +3,23 @@
 //! Nothing here blocks or allocates. A connection that breaks is halted by a helper thread, and the
 //! control side sends a new one.
 
-mod helpers;
-mod traffic;
-
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::Receiver;
 use rustix::event::{Timespec, epoll};
 use swapmeet_host::{AdaptivePoll, EventFd, harden};
-use swapmeet_transport::{Connection, DeferredDrop, Fault, Memory, Tag};
-use tokio::sync::oneshot;
+use swapmeet_transport::{Connection, Fault, Memory, Tag};
 
-pub(crate) use self::helpers::Helpers;
-pub(crate) use self::traffic::Counters;
-use self::traffic::Stopwatch;
-pub use self::traffic::Traffic;
-use crate::engine::{Command, IoError};
-use crate::geometry::index;
-use crate::map::DonorIndex;
-use crate::queue_core::QueueCore;
+use crate::api::{Command, DonorIndex, IoError};
+use crate::core::QueueCore;
+use crate::halter::Halter;
+use crate::mailbox::{Mailbox, Notice, ReturnChannel};
+use crate::traffic::{Counters, Stopwatch};
+use crate::units::to_usize;
 
 /// In `epoll`, connections go by their donor's index, and the mailbox by this.
 const MAILBOX: u64 = u64::MAX;
@@ -41,7 +35,9 @@ pub struct Queue {
     epoll: OwnedFd,
     mailbox: Mailbox,
     notices: Receiver<Notice>,
-    helpers: Helpers,
+    halter: Halter,
+    /// Wakes the control thread.
+    controller: EventFd,
     /// Whether its thread has given up real-time scheduling.
     is_relaxed: bool,
     /// Whether its thread starts out with that.
@@ -51,53 +47,25 @@ pub struct Queue {
     is_polling: bool,
 }
 
-/// What a front end tells its users of a volume.
-#[derive(Clone, Copy, Debug)]
-pub struct Shape {
-    /// Its size.
-    pub size_bytes: u64,
-    /// The least that can be written on its own.
-    pub block_bytes: u32,
-    /// Whether it is a cache, so that flushing and zeroing take time.
-    pub has_origin: bool,
-}
-
-/// To the task that made a connection.
-pub(crate) type ReturnChannel = oneshot::Sender<(Fault, DeferredDrop)>;
-
-/// What the control side tells a queue. For each donor they come in this order, over and over.
-pub(crate) enum Notice {
-    Connected(DonorIndex, Box<dyn Connection>, ReturnChannel),
-    HungUp(DonorIndex),
-    Halted(DonorIndex),
-}
-
-/// The way to send a queue a [`Notice`].
-#[derive(Clone)]
-pub(crate) struct Mailbox {
-    notices: Sender<Notice>,
-    pub(crate) event_fd: EventFd,
-}
-
 impl Queue {
-    /// How many requests a queue takes at once: its tags are the numbers below this.
-    pub const DEPTH: Tag = 32;
-    /// The most that one request may read or write.
-    pub const BUFFER_BYTES: usize = 64 << 10;
-
-    /// `event_fd` wakes it.
-    pub(crate) fn new(core: QueueCore, event_fd: EventFd, helpers: Helpers) -> io::Result<Self> {
-        // A donor's notices cannot start a new round until the queue has read `Connected`.
-        let (sender, notices) = crossbeam_channel::bounded(4 * core.seats);
+    /// Wraps `core`. The queue notifies `controller` when its engine has news.
+    pub fn new(core: QueueCore, halter: Halter, controller: EventFd) -> io::Result<Self> {
+        let (mailbox, notices) = Mailbox::new(core.max_donors())?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(&epoll, &event_fd, epoll::EventData::new_u64(MAILBOX), epoll::EventFlags::IN)?;
+        epoll::add(
+            &epoll,
+            &mailbox.event_fd,
+            epoll::EventData::new_u64(MAILBOX),
+            epoll::EventFlags::IN,
+        )?;
         Ok(Self {
-            reconnectors: (0..core.seats).map(|_| None).collect(),
+            reconnectors: (0..core.max_donors()).map(|_| None).collect(),
             core,
             epoll,
-            mailbox: Mailbox { notices: sender, event_fd },
+            mailbox,
             notices,
-            helpers,
+            halter,
+            controller,
             is_relaxed: false,
             is_real_time: harden::is_real_time(),
             stopwatch: Stopwatch::new(),
@@ -106,15 +74,18 @@ impl Queue {
         })
     }
 
-    pub(crate) fn mailbox(&self) -> Mailbox {
+    /// The way to give the queue connections, and to wake it.
+    pub fn mailbox(&self) -> Mailbox {
         self.mailbox.clone()
     }
 
-    pub(crate) fn counters(&self) -> Arc<[Counters; 2]> {
+    /// The counters of its reads and of its writes.
+    pub fn counters(&self) -> Arc<[Counters; 2]> {
         self.stopwatch.counters.clone()
     }
 
-    pub(crate) fn memory(&self) -> Memory {
+    /// The memory that its connections must be able to reach.
+    pub fn memory(&self) -> Memory {
         self.core.memory()
     }
 
@@ -164,10 +135,10 @@ impl Queue {
         while let Some(broken) = self.core.take_broken() {
             let _ = broken.connection.fd().map(|fd| epoll::delete(&self.epoll, fd));
             let reconnector = self.reconnectors[broken.donor.0].take();
-            self.helpers.halt(broken, reconnector, self.mailbox());
+            self.halter.halt(broken, reconnector, self.mailbox());
         }
         if self.core.take_news_for_controller() {
-            self.helpers.controller.notify();
+            self.controller.notify();
         }
         if self.is_polling { Duration::ZERO } else { sleep }
     }
@@ -190,7 +161,7 @@ impl Queue {
         for event in events {
             match { event.data }.u64() {
                 MAILBOX => self.read_notices(now),
-                donor => self.core.poll(DonorIndex(index(donor)), now),
+                donor => self.core.poll(DonorIndex(to_usize(donor)), now),
             }
         }
     }
@@ -226,13 +197,5 @@ impl Queue {
 impl AsFd for Queue {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
-    }
-}
-
-impl Mailbox {
-    /// Never blocks. A queue that has ended needs no notice.
-    pub(crate) fn send(&self, notice: Notice) {
-        let _ = self.notices.try_send(notice);
-        self.event_fd.notify();
     }
 }

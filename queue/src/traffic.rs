@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use swapmeet_transport::Tag;
 
-use crate::geometry::to_bytes;
-use crate::{Command, Op, Queue};
+use crate::api::{Command, Op};
+use crate::units::to_bytes;
 
 const BUCKETS: usize = 21;
 
@@ -30,7 +30,7 @@ pub struct Traffic {
 
 /// Only the queue's thread changes them.
 #[derive(Default)]
-pub(crate) struct Counters {
+pub struct Counters {
     requests: AtomicU64,
     errors: AtomicU64,
     bytes: AtomicU64,
@@ -38,11 +38,11 @@ pub(crate) struct Counters {
     latencies: [AtomicU64; BUCKETS],
 }
 
-pub(super) struct Stopwatch {
+pub(crate) struct Stopwatch {
     /// Those of reads and of writes.
-    pub(super) counters: Arc<[Counters; 2]>,
+    pub(crate) counters: Arc<[Counters; 2]>,
     /// By tag.
-    requests: [Option<Request>; Queue::DEPTH as usize],
+    requests: [Option<Request>; crate::api::DEPTH as usize],
     /// A bit for each tag that has been submitted since the last turn.
     unstarted: u64,
 }
@@ -60,7 +60,8 @@ impl Traffic {
         (0..BUCKETS).map(|bucket| Duration::from_micros(4 << bucket))
     }
 
-    pub(crate) fn sum<'a>(queues: impl Iterator<Item = &'a Counters> + Clone) -> Self {
+    /// Adds up the counters of several queues.
+    pub fn sum<'a>(queues: impl Iterator<Item = &'a Counters> + Clone) -> Self {
         let sum = |counter: &dyn Fn(&Counters) -> &AtomicU64| {
             queues.clone().map(|it| counter(it).load(Relaxed)).sum::<u64>()
         };
@@ -76,11 +77,11 @@ impl Traffic {
 }
 
 impl Stopwatch {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { counters: Arc::default(), requests: [None; _], unstarted: 0 }
     }
 
-    pub(super) fn submit(&mut self, tag: Tag, Command { op, pages }: &Command) {
+    pub(crate) fn submit(&mut self, tag: Tag, Command { op, pages }: &Command) {
         let is_write = matches!(op, Op::Write | Op::Patch { .. } | Op::WriteSectors { .. });
         let bytes = to_bytes(pages.end.saturating_sub(pages.start));
         self.requests[usize::from(tag)] =
@@ -89,7 +90,7 @@ impl Stopwatch {
     }
 
     /// Returns whether any read or write has been submitted.
-    pub(super) fn start(&mut self, now: Instant) -> bool {
+    pub(crate) fn start(&mut self, now: Instant) -> bool {
         let has_any = self.unstarted != 0;
         while self.unstarted != 0 {
             let request = &mut self.requests[self.unstarted.trailing_zeros() as usize];
@@ -100,7 +101,7 @@ impl Stopwatch {
     }
 
     /// Returns whether it was a read or a write.
-    pub(super) fn stop(&mut self, tag: Tag, has_failed: bool, now: Instant) -> bool {
+    pub(crate) fn stop(&mut self, tag: Tag, has_failed: bool, now: Instant) -> bool {
         let Some(Request { is_write, bytes, start }) = self.requests[usize::from(tag)] else {
             return false;
         };

@@ -1,0 +1,154 @@
+//! The interface between front ends and layouts. Neither imports the other.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use swapmeet_transport::{Buffers, Fault, Memory, Tag, Transfer};
+
+/// How many commands a front end's queue takes at once. Its tags are the numbers below this.
+pub const DEPTH: Tag = 32;
+/// The most bytes that one command may read or write.
+pub const BUFFER_BYTES: usize = 64 << 10;
+
+/// What a front end tells its users about a volume.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    /// The size of the device.
+    pub size_bytes: u64,
+    /// The smallest unit that can be written on its own.
+    pub block_bytes: u32,
+    /// True for a cache. Flushing and zeroing then go to its origin, and take time.
+    pub has_origin: bool,
+}
+
+impl Shape {
+    /// The size of each tag's buffer in a queue that accepts [`Op::WriteSectors`]. Such a request
+    /// may start within a page, and then covers one page more than its length.
+    pub const UNALIGNED_BUFFER_BYTES: usize = BUFFER_BYTES + swapmeet_protocol::limits::PAGE_BYTES;
+}
+
+/// What a front end asks for.
+#[derive(Clone, Debug)]
+pub struct Command {
+    /// What to do.
+    pub op: Op,
+    /// Which pages to do it to.
+    pub pages: Range<u64>,
+}
+
+/// The kinds of [`Command`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    /// Fill the start of the tag's buffer with the pages.
+    Read,
+    /// Store the pages from the start of the tag's buffer.
+    Write,
+    /// Change part of one page, with no other write in between. The new bytes are at the same
+    /// offsets in the second page of the tag's buffer.
+    Patch {
+        /// The offset of the first.
+        start: u16,
+        /// The offset after the last.
+        end: u16,
+    },
+    /// Store bytes from the start of the tag's buffer that are whole blocks of a cache's origin,
+    /// but not whole pages.
+    WriteSectors {
+        /// How far into the first page they go.
+        skip: u16,
+        /// How many there are.
+        bytes: u32,
+    },
+    /// Make the pages read as zeros: both discard and write-zeroes.
+    Zero,
+    /// Make the earlier writes durable. Only a cache has anything to do for that.
+    Flush,
+}
+
+/// Why a command failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum IoError {
+    /// It reaches past the volume or past its buffer.
+    #[error("the request is out of range")]
+    OutOfRange,
+    /// No donor has a current copy any more.
+    #[error("every copy is lost")]
+    Lost,
+    /// Every current copy of a page fails its checksum.
+    #[error("every copy is corrupt")]
+    Corrupt,
+    /// The user said to stop waiting, or gave the volume to another writer.
+    #[error("the volume is no longer served here")]
+    Abandoned,
+    /// It has waited for donors for as long as it may.
+    #[error("no copy could be reached in time")]
+    TimedOut,
+    /// A cache's origin has failed it, with this error.
+    #[error("the origin failed: {0}")]
+    Origin(rustix::io::Errno),
+}
+
+/// A donor's number within one volume. A number is reused only after its last donor's connections
+/// have all been halted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DonorIndex(pub usize);
+
+/// What an engine tells its queue to do.
+pub enum Action {
+    /// Start a transfer with a donor whose link is up. The transfer has its buffer on loan, which
+    /// may be a tag's buffer or one of the engine's own.
+    Start(DonorIndex, Transfer),
+    /// Report the result of a command to the front end, which gets the tag's buffer back.
+    Finish(Tag, Result<(), IoError>),
+}
+
+/// A layout's decisions for one queue: which transfers serve each command.
+///
+/// An engine does no I/O, reads no clock, and allocates only when it is made. Every method but
+/// [`turn`](Self::turn) only records an event.
+///
+/// The queue's connection to a donor is its *link*, which goes through these states:
+///
+/// ```text
+/// down ──link_up──▶ up ──link_broke──▶ halting ──link_halted──▶ down
+/// ```
+pub trait Engine: Send {
+    /// Accepts a command.
+    ///
+    /// # Panics
+    /// If the tag is in use.
+    fn submit(&mut self, tag: Tag, command: Command);
+
+    /// The transfer with this tag and donor has succeeded, and has returned its loan.
+    fn transfer_done(&mut self, tag: Tag, donor: DonorIndex);
+
+    /// The queue has a new connection to `donor`, which has fenced the queue's earlier ones.
+    fn link_up(&mut self, donor: DonorIndex, now: Instant);
+
+    /// The connection to `donor` has failed. Its transfers keep their loans until it is halted.
+    fn link_broke(&mut self, donor: DonorIndex, fault: Fault, now: Instant);
+
+    /// The broken connection's transfers have failed, and have returned their loans. Its writes may
+    /// still land on the donor until the next [`link_up`](Self::link_up).
+    fn link_halted(&mut self, donor: DonorIndex);
+
+    /// Takes every command as far as it can go, and passes the resulting actions to `act`. Returns
+    /// how soon to call again even if no event comes.
+    fn turn(
+        &mut self,
+        now: Instant,
+        buffers: &mut Buffers,
+        act: &mut dyn FnMut(Action),
+    ) -> Option<Duration>;
+
+    /// True while any command is unfinished. The queue then checks its deadlines more often.
+    fn is_busy(&self) -> bool;
+
+    /// True if something has happened since the last call that the controller should see at once.
+    fn take_news_for_controller(&mut self) -> bool;
+
+    /// The memory that the engine's transfers borrow from, which connections must be able to reach.
+    fn memory(&self, buffers: &Buffers) -> Memory {
+        buffers.memory()
+    }
+}

@@ -1,0 +1,50 @@
+//! The thread that halts broken connections, so that their requests can go to other donors.
+//!
+//! Halting can block, so a queue thread must not do it. Nor may the control thread: connecting needs
+//! new memory, and so may wait for the very swap-out that a broken connection is holding up. This
+//! thread is started in advance and needs no new memory.
+
+use std::io;
+
+use crossbeam_channel::{Receiver, Sender};
+use swapmeet_host::harden;
+
+use crate::core::Broken;
+use crate::mailbox::{Mailbox, Notice, ReturnChannel};
+
+/// A handle to the halter thread, which ends when every handle has been dropped.
+#[derive(Clone)]
+pub struct Halter(Sender<Job>);
+
+struct Job {
+    broken: Broken,
+    reconnector: Option<ReturnChannel>,
+    mailbox: Mailbox,
+}
+
+impl Halter {
+    /// Starts the thread, for queues that have at most `connections` between them.
+    pub fn start(connections: usize) -> io::Result<Self> {
+        let (sender, jobs) = crossbeam_channel::bounded(connections);
+        harden::spawn("halter", || halt_all(jobs))?;
+        Ok(Self(sender))
+    }
+
+    /// Has `broken` halted, and then its queue and its reconnector told. It never blocks.
+    pub(crate) fn halt(
+        &self,
+        broken: Broken,
+        reconnector: Option<ReturnChannel>,
+        mailbox: Mailbox,
+    ) {
+        let _ = self.0.try_send(Job { broken, reconnector, mailbox });
+    }
+}
+
+fn halt_all(jobs: Receiver<Job>) {
+    for Job { broken: Broken { donor, connection, fault }, reconnector, mailbox } in jobs {
+        let halted = connection.halt();
+        mailbox.send(Notice::Halted(donor));
+        let _ = reconnector.map(|reconnector| reconnector.send((fault, halted)));
+    }
+}

@@ -1,0 +1,34 @@
+//! The data path that every layout shares: one queue for each thread of a front end.
+//!
+//! A front end submits a [`Command`] to its [`Queue`]. The layout's [`Engine`] turns that into
+//! [`Action`]s, and the queue carries them out on its connections to donors. Nothing on this path
+//! blocks, allocates or frees, because the kernel may be waiting for it in order to free memory.
+//!
+//! | Read in this order | For |
+//! |---|---|
+//! | `api.rs` | What front ends submit, and what a layout's engine implements |
+//! | `event_loop.rs` | [`Queue`]: waits on `epoll` for its connections and its mailbox |
+//! | `core.rs` | [`QueueCore`]: the engine, buffers and connections. The simulator runs this |
+//! | `mailbox.rs` | How the control thread gives a queue its connections |
+//! | `halter.rs` | The thread that halts the connections which break |
+//! | `traffic.rs` | The counters behind `status` and the metrics |
+
+#![forbid(unsafe_code)]
+
+mod api;
+mod core;
+mod event_loop;
+mod halter;
+mod mailbox;
+mod traffic;
+mod units;
+
+pub use swapmeet_transport::Tag;
+
+pub use self::api::{Action, BUFFER_BYTES, Command, DEPTH, DonorIndex, Engine, IoError, Op, Shape};
+pub use self::core::{Broken, QueueCore};
+pub use self::event_loop::Queue;
+pub use self::halter::Halter;
+pub use self::mailbox::{Mailbox, Notice, ReturnChannel};
+pub use self::traffic::{Counters, Traffic};
+pub use self::units::{to_bytes, to_usize};

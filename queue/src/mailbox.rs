@@ -1,0 +1,48 @@
+//! The messages by which the control thread gives a queue its connections.
+
+use crossbeam_channel::{Receiver, Sender};
+use swapmeet_host::EventFd;
+use swapmeet_transport::{Connection, DeferredDrop, Fault};
+use tokio::sync::oneshot;
+
+use crate::api::DonorIndex;
+
+/// Tells the task that made a connection that it has been halted, and why.
+pub type ReturnChannel = oneshot::Sender<(Fault, DeferredDrop)>;
+
+/// A message to a queue. For each donor they come in this order, over and over.
+pub enum Notice {
+    /// Use this new connection.
+    Connected(DonorIndex, Box<dyn Connection>, ReturnChannel),
+    /// Give the connection up. This one is left out if the queue finds the fault by itself.
+    HungUp(DonorIndex),
+    /// The connection that the queue gave up has returned its loans.
+    Halted(DonorIndex),
+}
+
+/// The sending end of a queue's notices.
+#[derive(Clone)]
+pub struct Mailbox {
+    notices: Sender<Notice>,
+    pub(crate) event_fd: EventFd,
+}
+
+impl Mailbox {
+    /// A mailbox for a queue with at most `max_donors`, and its receiving end.
+    pub(crate) fn new(max_donors: usize) -> std::io::Result<(Self, Receiver<Notice>)> {
+        // It cannot fill: a donor's notices start no new round until the queue has read `Connected`.
+        let (notices, receiver) = crossbeam_channel::bounded(4 * max_donors);
+        Ok((Self { notices, event_fd: EventFd::new()? }, receiver))
+    }
+
+    /// Sends `notice` without blocking. It is dropped if the queue has ended.
+    pub fn send(&self, notice: Notice) {
+        let _ = self.notices.try_send(notice);
+        self.wake();
+    }
+
+    /// Makes the queue take a turn soon. It never blocks.
+    pub fn wake(&self) {
+        self.event_fd.notify();
+    }
+}

@@ -1,0 +1,66 @@
+//! The flags by which a volume's queues, controller and repairer signal each other.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+/// Each flag starts out false.
+#[derive(Default)]
+pub(crate) struct SharedFlags {
+    has_user_io: AtomicBool,
+    is_repair_urgent: AtomicBool,
+    has_active_record: AtomicBool,
+    has_dropped_copy: AtomicBool,
+    is_abandoned: AtomicBool,
+}
+
+impl SharedFlags {
+    /// A front end has submitted a command, so repair should slow down.
+    pub(crate) fn note_user_io(&self) {
+        // Loading first keeps the cache line shared between the queues.
+        if !self.has_user_io.load(Relaxed) {
+            self.has_user_io.store(true, Relaxed);
+        }
+    }
+
+    /// True if a front end has submitted a command since the last call.
+    pub(crate) fn take_user_io(&self) -> bool {
+        self.has_user_io.swap(false, Relaxed)
+    }
+
+    pub(crate) fn set_repair_urgent(&self, is_urgent: bool) {
+        self.is_repair_urgent.store(is_urgent, Relaxed);
+    }
+
+    /// True if a donor is short of RAM itself. Repair then runs at full speed despite user I/O.
+    pub(crate) fn is_repair_urgent(&self) -> bool {
+        self.is_repair_urgent.load(Relaxed)
+    }
+
+    pub(crate) fn note_active_record(&self) {
+        self.has_active_record.store(true, Release);
+    }
+
+    /// True once a record of this worker has become active, which proves that it is the writer.
+    pub(crate) fn has_active_record(&self) -> bool {
+        self.has_active_record.load(Acquire)
+    }
+
+    /// A queue has dropped a stale copy. Writes to a named volume now wait for a new record.
+    pub(crate) fn note_dropped_copy(&self) {
+        self.has_dropped_copy.store(true, Release);
+    }
+
+    /// True if a queue has dropped a copy since the last call.
+    pub(crate) fn take_dropped_copy(&self) -> bool {
+        self.has_dropped_copy.load(Relaxed) && self.has_dropped_copy.swap(false, Acquire)
+    }
+
+    /// Makes all I/O fail from now on, including the I/O that is waiting.
+    pub(crate) fn abandon(&self) {
+        self.is_abandoned.store(true, Relaxed);
+    }
+
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.is_abandoned.load(Relaxed)
+    }
+}
