@@ -51,10 +51,18 @@ impl Split {
 
     /// Leaves a write in flight that waits for the frozen donor before it comes to `page`.
     fn leave_a_write(&self) -> Result<()> {
-        self.pool.connect("db")?.send_write(self.page - 1..self.page + 1, OLD)?;
+        let mut export = self.pool.connect("db")?;
+        export.send_write(self.page - 1..self.page + 1, OLD)?;
+        close(export)?;
         thread::sleep(PAUSE);
         Ok(())
     }
+}
+
+/// Closes a connection at once. Dropping it is not enough: a child that another test is starting
+/// holds a copy of every descriptor until it has called `exec`, and so keeps the connection open.
+fn close(export: Nbd) -> std::io::Result<()> {
+    export.0.shutdown(Shutdown::Both)
 }
 
 #[test]
@@ -74,7 +82,7 @@ fn a_write_that_waited_for_a_tag_does_not_land_after_the_next_connections() -> R
         old[idle].0.shutdown(Shutdown::Write)?;
         std::io::copy(&mut old[idle].0, &mut std::io::sink())?;
     }
-    drop(old);
+    old.into_iter().try_for_each(close)?;
     thread::sleep(PAUSE);
 
     let mut export = split.pool.connect("db")?;
@@ -131,7 +139,7 @@ fn a_close_counts_before_its_queue_has_seen_it_for_volumes_and_caches() -> Resul
             both.rotate_left(usize::from(page % 2 == 0));
             daemon.signal_worker(Signal::STOP)?;
             (0..3).try_for_each(|_| both[1].send_write(page..page + 1, OLD))?;
-            both.truncate(1);
+            close(both.remove(1))?;
             both[0].send_write(page..page + 1, NEW)?;
             daemon.signal_worker(Signal::CONT)?;
             both[0].await_reply()?;
