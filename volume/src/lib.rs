@@ -10,26 +10,34 @@
 #![forbid(unsafe_code)]
 
 mod cache;
-mod control;
+mod clock;
 mod controller;
+mod driver;
 mod engine;
 mod error;
 mod geometry;
 mod health;
 mod map;
+mod mirrored;
+mod options;
+mod platform;
 mod pool;
 mod repair;
 mod status;
 
 pub use cache::{Cache, CacheOptions, Origin, OriginError};
-pub use control::{ServeOptions, SwapSlabs, Volume};
+pub use clock::now;
 pub use controller::left_behind;
+pub use driver::{Controller, ControllerHandle, Driver, RpcResult, Task};
 pub use error::VolumeError;
 pub use geometry::{Geometry, GeometryError};
 pub use map::StateFile;
+pub use mirrored::{SwapSlabs, Volume, buffer_bytes};
+pub use options::ServeOptions;
+pub use platform::{ControlEnds, Dialing, Linux, Platform, QueueHandle};
 pub use pool::{
-    Access, Blocker, ClaimOptions, DonorState, Grants, Locked, Pool, PoolDonor, PoolStatus,
-    PoolVolume, RemovalImpact, Seed, Spec, Takeover, VolumeImpact,
+    Access, Blocker, ChecksumRestore, ChecksumTableId, ClaimOptions, DonorState, Grants, Locked,
+    Pool, PoolDonor, PoolStatus, PoolVolume, RemovalImpact, Seed, Spec, Takeover, VolumeImpact,
 };
 pub use status::{CacheStatus, DonorStatus, State, Status};
 
@@ -38,11 +46,8 @@ pub mod machines {
     pub use crate::cache::{
         CacheController, Entry, Index, Job, JobQueue, OriginHandle, Parts, SlabAllocator, Work,
     };
-    pub use crate::controller::{
-        Controller, DetachPhase, MirrorController, RecordBlocker, RestartState, Task,
-    };
+    pub use crate::controller::{DetachPhase, MirrorController, RecordBlocker, RestartState};
     pub use crate::engine::{MirrorEngine, QueueSpec};
     pub use crate::health::Health;
     pub use crate::map::{Copies, CopySet, Location, Map, Provisioning, Slab};
-    pub use crate::repair::RepairEngine;
 }

@@ -1,16 +1,16 @@
 //! What a volume reports of itself, and logs as it changes.
 
 use std::fmt;
-use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use swapmeet_protocol::Name;
+use swapmeet_protocol::{Identity, Name};
 use swapmeet_queue::{DonorIndex, Traffic};
 use tokio::time::sleep;
 
-use crate::control::Shared;
+use crate::clock::now;
 use crate::controller::MirrorController;
+use crate::driver::{ControllerHandle, Driver};
 use crate::health::Health;
 use crate::map::CopySet;
 
@@ -93,23 +93,28 @@ pub struct DonorStatus {
 }
 
 impl Status {
-    pub(crate) fn of(shared: &Shared<MirrorController>) -> Self {
-        let controller = shared.controller.borrow();
+    pub(crate) fn of(driver: &Driver<MirrorController>) -> Self {
+        let controller = driver.controller().borrow();
         let (map, mut held_bytes) = (&*controller.map, vec![0; controller.map.seats()]);
         for (number, slab) in map.slabs().enumerate() {
             for (_, copy) in slab.copies().each(CopySet::ALL) {
                 held_bytes[copy.donor.0] += map.geometry.bytes_of(number);
             }
         }
-        let describe = |(seat, donor, _): (DonorIndex, _, _)| {
-            shared.describe(seat, donor, held_bytes[seat.0], map.reachability(seat).is_whole())
+        let describe = |(seat, donor, _): (DonorIndex, &Identity, _)| {
+            driver.donor_status(
+                seat,
+                &donor.name,
+                held_bytes[seat.0],
+                map.reachability(seat).is_whole(),
+            )
         };
         let donors = Vec::from_iter(
             controller.donors().filter(|&(_, _, is_listed)| is_listed).map(describe),
         );
         let Health { state, reason, size_bytes, written_bytes, repair_bytes, lost_bytes, .. } =
-            Health::of(&controller, Instant::now());
-        let [reads, writes] = shared.traffic();
+            Health::of(&controller, now());
+        let [reads, writes] = driver.traffic();
         Self {
             state,
             reason,
@@ -130,12 +135,12 @@ impl Status {
 }
 
 /// Queues cannot log, so this says what has happened to them.
-pub(crate) async fn log_changes(shared: Rc<Shared<MirrorController>>) {
+pub(crate) async fn log_changes(handle: ControllerHandle<MirrorController>) {
     let (mut last, mut last_waiting, mut last_errors) = ((State::Healthy, false), String::new(), 0);
     loop {
         sleep(LOG_INTERVAL).await;
-        let controller = shared.controller.borrow();
-        let Health { state, reason, .. } = Health::of(&controller, Instant::now());
+        let controller = handle.borrow();
+        let Health { state, reason, .. } = Health::of(&controller, now());
         let lacks_room = state == State::Degraded && controller.shortfall_bytes() > 0;
         match reason {
             _ if (state, lacks_room) == last => {}

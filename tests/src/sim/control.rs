@@ -1,222 +1,202 @@
-//! What a worker's control thread does for its controller: keeps connections, and carries requests.
+//! The simulated control network. The real driver and the real commands open their sessions on it.
+//!
+//! Packets of one session stay in order, as on TCP, and wait while their path is cut. A request whose
+//! sender has given up or died is still delivered, usually very late.
 
-use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+use std::net::SocketAddr;
+use std::sync::Arc;
 
+use fastrand::Rng;
 use memserver::SessionId;
-use swapmeet_protocol::{Identity, Record, Refusal, Reply, Request, Serial, VolumeId};
-use swapmeet_queue::{Broken, DonorIndex, IoError, QueueCore};
-use swapmeet_transport::{Fault, Tag};
-use swapmeet_volume::machines::{Controller, Task};
+use parking_lot::Mutex;
+use swapmeet_protocol::{
+    ChannelError, Exchange, Host, Identity, Line, Member, Name, Refusal, Reply, Request,
+};
+use swapmeet_volume::Access;
+use tokio::sync::oneshot;
 
 use super::Bug;
-use super::donor::Path;
-use super::world::World;
+use super::donor::Donor;
 
-const ANSWER_DEADLINE: Duration = Duration::from_secs(4);
-
-pub(super) struct Control {
-    pub(super) host: usize,
-    /// It has the same one with every donor.
-    pub(super) session: SessionId,
-    writer: (VolumeId, Serial),
-    queues: u16,
-    reconnectors: BTreeMap<(DonorIndex, u16), Reconnector>,
-    is_surveying: bool,
-}
-
-struct Reconnector {
-    identity: Identity,
-    link: Link,
-    is_stopping: bool,
-}
-
-enum Link {
-    Down,
-    Up,
-    Halting(Broken),
-}
-
-/// A control request on its way. It may arrive long after its sender has given up, or died.
-pub(super) struct Letter {
-    host: usize,
+/// How a packet is addressed.
+#[derive(Clone, Copy)]
+struct Ends {
     session: SessionId,
-    to: Identity,
-    request: Request,
-    /// Who waits for the answer, and until when.
-    asker: Option<(DonorIndex, Instant)>,
+    host: usize,
+    donor: usize,
+    /// False if donors are to refuse this session the volume's name. See [`Network::access`].
+    may_reserve: bool,
 }
 
-impl Control {
-    pub(super) fn new(host: usize, record: &Record, queues: u16, world: &mut World) -> Self {
-        let (session, writer) = (world.new_session(), (record.volume, record.generation));
-        Self { host, session, writer, queues, reconnectors: BTreeMap::new(), is_surveying: false }
-    }
+/// All that has been sent and not delivered. Clones share it.
+#[derive(Clone, Default)]
+pub(super) struct Network(Arc<Mutex<InFlight>>);
 
-    /// One turn of a queue's thread. Returns the donors that it has found silent.
-    pub(super) fn turn(
-        &mut self,
-        number: u16,
-        queue: &mut QueueCore,
-        now: Instant,
-        finish: impl FnMut(Tag, Result<(), IoError>),
-    ) -> Vec<DonorIndex> {
-        for (&(donor, _), reconnector) in
-            self.reconnectors.iter().filter(|((_, it), _)| *it == number)
-        {
-            if reconnector.is_stopping {
-                queue.break_off(donor, Fault::HungUp, now);
-            }
-            queue.poll(donor, now);
-        }
-        queue.turn(now, finish);
-        let mut silent = Vec::new();
-        while let Some(broken) = queue.take_broken() {
-            silent.extend((broken.fault == Fault::Silent).then_some(broken.donor));
-            let reconnector =
-                self.reconnectors.get_mut(&(broken.donor, number)).expect("a link has a keeper");
-            reconnector.link = Link::Halting(broken);
-        }
-        silent
-    }
-
-    /// One turn of the control thread.
-    pub(super) fn run(
-        &mut self,
-        controller: &mut impl Controller,
-        queues: &mut [QueueCore],
-        world: &mut World,
-    ) {
-        for task in controller.poll(world.now).0 {
-            match task {
-                Task::Survey => self.is_surveying = true,
-                Task::Ask(donor, _, request)
-                    if world.bug == Some(Bug::UnstoredRecord)
-                        && matches!(*request, Request::Store(_)) =>
-                {
-                    controller.answered(donor, Ok(Reply::Done), world.now);
-                }
-                Task::Ask(donor, to, request) => {
-                    let asker = Some((donor, world.now + ANSWER_DEADLINE));
-                    world.mail.push(Letter {
-                        host: self.host,
-                        session: self.session,
-                        to,
-                        request: *request,
-                        asker,
-                    });
-                }
-                Task::Connect(donor, identity) => {
-                    self.reconnectors.extend((0..self.queues).map(|queue| {
-                        (
-                            (donor, queue),
-                            Reconnector {
-                                identity: identity.clone(),
-                                link: Link::Down,
-                                is_stopping: false,
-                            },
-                        )
-                    }))
-                }
-                Task::Disconnect(donor) => {
-                    self.reconnectors
-                        .range_mut((donor, 0)..=(donor, u16::MAX))
-                        .for_each(|it| it.1.is_stopping = true);
-                }
-                // With no other host, no other writer can have the name.
-                Task::ReserveName(_) => {
-                    controller.name_reserved(world.donors[0].paths.len() == 1, world.now)
-                }
-                Task::Wake => {}
-            }
-        }
-        if self.is_surveying && world.is_prompt() {
-            let prompt = world.donors.iter().filter(|donor| !donor.is_slow);
-            let in_touch = prompt.filter(|donor| donor.paths[self.host] == Path::WHOLE);
-            let donors = in_touch.filter_map(|donor| Some(donor.ledger.as_ref()?.describe()));
-            controller.surveyed(donors.collect(), world.now);
-            self.is_surveying = false;
-        }
-        for link in Vec::from_iter(self.reconnectors.keys().copied()) {
-            if world.is_prompt() {
-                self.keep(link, controller, &mut queues[usize::from(link.1)], world);
-            }
-        }
-        for mut letter in std::mem::take(&mut world.mail) {
-            if letter.host != self.host {
-                world.mail.push(letter);
-                continue;
-            }
-            letter.asker.take_if(|_| letter.session != self.session);
-            if let Some((donor, answer)) = letter.carry(world) {
-                controller.answered(donor, answer, world.now);
-            }
-        }
-    }
-
-    fn keep(
-        &mut self,
-        (donor, number): (DonorIndex, u16),
-        controller: &mut impl Controller,
-        queue: &mut QueueCore,
-        world: &mut World,
-    ) {
-        let Some(reconnector) = self.reconnectors.get_mut(&(donor, number)) else { return };
-        match std::mem::replace(&mut reconnector.link, Link::Down) {
-            Link::Up => reconnector.link = Link::Up,
-            Link::Halting(broken) => {
-                broken.connection.halt();
-                queue.halted(donor);
-            }
-            Link::Down if reconnector.is_stopping => {
-                self.reconnectors.remove(&(donor, number));
-                if self.reconnectors.range((donor, 0)..=(donor, u16::MAX)).next().is_none() {
-                    controller.disconnected(donor);
-                }
-            }
-            Link::Down => {
-                if let Some(connection) =
-                    world.dial(&reconnector.identity, self.writer, (self.host, number))
-                {
-                    reconnector.link = Link::Up;
-                    queue.connected(donor, connection, world.now);
-                }
-            }
-        }
-    }
+#[derive(Default)]
+struct InFlight {
+    last_session: u64,
+    packets: Vec<(Ends, Packet)>,
+    /// The run of a donor that each session has reached, or `None` once the session has broken.
+    sessions: BTreeMap<SessionId, Option<Identity>>,
 }
 
-impl Letter {
-    /// The donor that it asks for a slab, if it does.
+enum Packet {
+    Request(Box<Request>, oneshot::Sender<Reply>),
+    Reply(Box<Reply>, oneshot::Sender<Reply>),
+    Close,
+}
+
+/// The borrower's end of a session.
+struct Client(Ends, Network);
+
+impl Network {
+    /// The access of one boot of a host to `donors`.
+    ///
+    /// A writer that has lost every donor may reserve its name and start again. With rival hosts it
+    /// could then be a writer that had been taken over, which is the one exception that G7 states.
+    /// So the scenario with rivals sets `may_reserve` only for `create`.
+    pub(super) fn access(
+        &self,
+        (host, boot): (usize, u128),
+        donors: &[Donor],
+        may_reserve: bool,
+    ) -> Access {
+        let network = self.clone();
+        let open = move |address: SocketAddr| -> Box<dyn Line> {
+            let (session, donor) = (network.new_session(), address.port().into());
+            Box::new(Client(Ends { session, host, donor, may_reserve }, network.clone()))
+        };
+        let identity = Host {
+            name: Name::lossy(&format!("host{host}")),
+            machine_id: [0; 16],
+            boot_id: boot.to_le_bytes(),
+        };
+        let join = donors.iter().map(|it| it.identity.address.into()).collect();
+        Access::simulated(join, identity, Arc::new(open))
+    }
+
+    /// A session id that has not been used. The simulator's own requests use 0.
+    pub(super) fn new_session(&self) -> SessionId {
+        let mut in_flight = self.0.lock();
+        in_flight.last_session += 1;
+        SessionId(in_flight.last_session)
+    }
+
+    pub(super) fn is_quiet(&self) -> bool {
+        self.0.lock().packets.is_empty()
+    }
+
+    /// The number of a donor to which a request for a slab is on its way, if there is one.
     #[cfg(test)]
-    pub(super) fn grantor(&self) -> Option<&Identity> {
-        matches!(self.request, Request::Grant { .. }).then_some(&self.to)
+    pub(super) fn donor_awaiting_grant(&self) -> Option<usize> {
+        let is_grant = |packet: &Packet| matches!(packet, Packet::Request(it, _) if matches!(**it, Request::Grant { .. }));
+        self.0
+            .lock()
+            .packets
+            .iter()
+            .find(|(_, packet)| is_grant(packet))
+            .map(|(ends, _)| ends.donor)
     }
-    /// Moves on those of a host that has no worker.
-    pub(super) fn carry_all_of(host: usize, world: &mut World) {
-        for letter in Vec::from_iter(world.mail.extract_if(.., |letter| letter.host == host)) {
-            Self { asker: None, ..letter }.carry(world);
+
+    /// Has a donor give up on one session, and so on that session's locks.
+    pub(super) fn break_one(&self, donors: &mut [Donor], rng: &mut Rng) {
+        let sessions = &mut self.0.lock().sessions;
+        let place = rng.usize(..sessions.len().max(1));
+        if let Some((&session, donor)) = sessions.iter_mut().nth(place)
+            && let Some(donor) = donor.take()
+        {
+            let ledger = &mut donors[usize::from(donor.address.port())].ledger;
+            ledger.iter_mut().for_each(|it| it.end_session(session));
         }
     }
 
-    /// Delivers it or puts it back in the mail, and returns what its asker hears now.
-    fn carry(mut self, world: &mut World) -> Option<(DonorIndex, Result<Reply, Option<Refusal>>)> {
-        let is_due = if self.asker.is_some() { world.is_prompt() } else { world.is_late_due() };
-        let (now, donor) = (world.now, world.donor(&self.to));
-        let path = donor.paths[self.host];
-        if is_due && path.hears {
-            let answer = if donor.ledger.is_some() && !donor.is(&self.to) {
-                Err(Some(Refusal::NoSuchVolume))
-            } else {
-                donor.answer_in(self.session, self.request)
+    /// Delivers the packets that `is_due` chooses, if their paths are open. `is_due` is told whether
+    /// the packet is a request that its sender has given up on.
+    pub(super) fn deliver_some(
+        &self,
+        donors: &mut [Donor],
+        bug: Option<Bug>,
+        mut is_due: impl FnMut(bool) -> bool,
+    ) {
+        let (mut held_up, mut left) = (BTreeSet::new(), Vec::new());
+        let packets = mem::take(&mut self.0.lock().packets);
+        for (ends, packet) in packets {
+            let (donor, path) = (&donors[ends.donor], donors[ends.donor].paths[ends.host]);
+            let (is_open, is_abandoned) = match &packet {
+                Packet::Request(request, caller) => {
+                    (path.hears && !donor.delays(request), caller.is_closed())
+                }
+                Packet::Reply(..) => (path.is_heard, false),
+                Packet::Close => (path.hears, false),
             };
-            if self.asker.is_none() {
-                donor.ledger.iter_mut().for_each(|ledger| ledger.end_session(self.session));
+            if is_open && !held_up.contains(&ends.session) && is_due(is_abandoned) {
+                left.extend(self.deliver(ends, packet, donors, bug).map(|reply| (ends, reply)));
+            } else {
+                held_up.insert(ends.session);
+                left.push((ends, packet));
             }
-            return Some((self.asker?.0, if path.is_heard { answer } else { Err(None) }));
         }
-        let overdue = self.asker.take_if(|(_, deadline)| now >= *deadline);
-        world.mail.push(self);
-        Some((overdue?.0, Err(None)))
+        self.0.lock().packets.splice(..0, left);
     }
+
+    /// Returns the reply, if there is one. Without one, the caller sees its session close.
+    fn deliver(
+        &self,
+        ends: Ends,
+        packet: Packet,
+        donors: &mut [Donor],
+        bug: Option<Bug>,
+    ) -> Option<Packet> {
+        let sessions = &mut self.0.lock().sessions;
+        match packet {
+            Packet::Reply(reply, caller) => drop(caller.send(*reply)),
+            Packet::Close => {
+                sessions.remove(&ends.session);
+                donors[ends.donor].ledger.iter_mut().for_each(|it| it.end_session(ends.session));
+            }
+            Packet::Request(request, caller) => {
+                let donor = &mut donors[ends.donor];
+                let reached =
+                    sessions.entry(ends.session).or_insert_with(|| Some(donor.identity.clone()));
+                reached.as_ref().filter(|it| donor.is(it))?;
+                let answer = match *request {
+                    Request::Meet(_) => Ok(Reply::Members(donors.iter().map(member).collect())),
+                    Request::Reserve(_) if !ends.may_reserve => Err(Some(Refusal::NameTaken)),
+                    Request::Delete(volume) if bug == Some(Bug::ForgottenDeletion) => {
+                        donor.answer(Request::Release(volume))
+                    }
+                    // The first record of a claim is the command's, and the later ones are the writer's.
+                    Request::Store(record)
+                        if bug == Some(Bug::UnstoredRecord) && record.sequence.step > 0 =>
+                    {
+                        Ok(Reply::Done)
+                    }
+                    request => donor.answer_in(ends.session, request),
+                };
+                let reply = answer.or_else(|refusal| refusal.map(Reply::Refused).ok_or(())).ok()?;
+                return Some(Packet::Reply(reply.into(), caller));
+            }
+        }
+        None
+    }
+}
+
+impl Line for Client {
+    fn exchange(&mut self, request: Request) -> Exchange<'_> {
+        let (caller, reply) = oneshot::channel();
+        self.1.0.lock().packets.push((self.0, Packet::Request(request.into(), caller)));
+        Box::pin(async { reply.await.map_err(|_| ChannelError::Closed) })
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.1.0.lock().packets.push((self.0, Packet::Close));
+    }
+}
+
+fn member(donor: &Donor) -> Member {
+    Member { identity: donor.identity.clone(), epoch: 0, is_up: donor.ledger.is_some() }
 }

@@ -15,6 +15,8 @@ pub(super) struct Donor {
     pub(super) paths: Vec<Path>,
     /// Whether it answers surveys too late.
     pub(super) is_slow: bool,
+    /// True if requests for slabs never reach it, as if its memserver had frozen in the middle of one.
+    pub(super) ignores_grants: bool,
 }
 
 /// Whether what a host sends reaches a donor, and the other way round.
@@ -38,7 +40,13 @@ impl Donor {
             (Name::lossy(&number.to_string()), (Ipv4Addr::LOCALHOST, number).into());
         let zone = Name::lossy(&(number % 3).to_string());
         let identity = Identity { name, zone, address, incarnation: Incarnation([0; 16]) };
-        Self { identity, ledger: None, paths: vec![Path::WHOLE; hosts], is_slow: false }
+        Self {
+            identity,
+            ledger: None,
+            paths: vec![Path::WHOLE; hosts],
+            is_slow: false,
+            ignores_grants: false,
+        }
     }
 
     pub(super) fn start(&mut self, incarnation: Incarnation, lend_bytes: u64) {
@@ -59,6 +67,15 @@ impl Donor {
     /// Whether it is that very run of a donor.
     pub(super) fn is(&self, identity: &Identity) -> bool {
         self.ledger.is_some() && self.identity.incarnation == identity.incarnation
+    }
+
+    /// True if `request` must stay on the network for now.
+    pub(super) fn delays(&self, request: &Request) -> bool {
+        match request {
+            Request::Meet(_) => self.is_slow,
+            Request::Grant { .. } => self.ignores_grants,
+            _ => false,
+        }
     }
 
     pub(super) fn gate(&self, volume: VolumeId) -> Option<&Gate> {

@@ -4,16 +4,17 @@ use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
-use swapmeet_protocol::{Kind, Price, Request};
-use swapmeet_volume::Geometry;
+use swapmeet_protocol::{Price, Request, VolumeId};
 use swapmeet_volume::machines::Copies;
+use swapmeet_volume::{Geometry, Spec};
 
-use super::control::Letter;
-use super::worker::{QUEUES, Worker};
+use super::worker::{Machine, QUEUES, Worker};
 use super::world::World;
 use super::{HEALING_STEPS, SLAB_BYTES, VOLUME_BYTES};
 
 const AREA: Range<u64> = VOLUME_BYTES / 2..VOLUME_BYTES;
+
+const STEP: Duration = Duration::from_millis(50);
 
 struct Swap {
     world: World,
@@ -24,82 +25,91 @@ struct Swap {
 
 #[test]
 fn it_grows_although_a_donor_dies_with_the_only_copy_of_a_new_slab() {
-    for seed in 0..20 {
-        let mut swap = Swap::bidding(seed, 3);
-        swap.run_until(|swap| swap.new_slabs().any(|it| it.current.len() == 1));
+    for_each_seed(async |seed| {
+        let mut swap = Swap::bidding(seed, 3).await;
+        // Requests then take several steps, so a slab can be caught between its two grants.
+        swap.world.promptness = 0.1;
+        swap.run_until(|swap| swap.new_slabs().any(|it| it.current.len() == 1)).await;
+        swap.world.promptness = 1.0;
         let lone = swap.new_slabs().find(|it| it.current.len() == 1).unwrap();
         let (_, copy) = lone.each(lone.current).next().unwrap();
-        let (_, donor, _) = swap.worker.controller.donors().find(|it| it.0 == copy.donor).unwrap();
-        swap.world.donor(donor).crash();
+        let donor = swap.worker.controller().donor(copy.donor).unwrap().clone();
+        swap.world.donor(&donor).crash();
         // A large area takes so long that the donor counts as away before the rest is whole.
-        for _ in 0..2 {
-            (0..100).for_each(|_| swap.run_queues());
-            swap.worker.run_control(&mut swap.world);
+        swap.world.donors.iter_mut().for_each(|donor| donor.ignores_grants = true);
+        for _ in 0..200 {
+            swap.step().await;
         }
-        swap.run_until(|swap| swap.has_grown);
-    }
+        swap.world.donors.iter_mut().for_each(|donor| donor.ignores_grants = false);
+        swap.run_until(|swap| swap.has_grown).await;
+    });
 }
 
 #[test]
 fn it_gives_up_its_part_of_an_area_if_only_the_donor_that_has_that_part_has_room() {
-    for seed in 0..20 {
-        let mut swap = Swap::bidding(seed, 2);
-        swap.run_until(|swap| swap.new_slabs().any(|it| !it.current.is_empty()));
+    for_each_seed(async |seed| {
+        let mut swap = Swap::bidding(seed, 2).await;
+        swap.run_until(|swap| swap.new_slabs().any(|it| !it.current.is_empty())).await;
         swap.world.donors[1].answer(Request::Lend(VOLUME_BYTES - SLAB_BYTES)).unwrap();
-        swap.run_until(Swap::holds_only_its_base);
-    }
+        swap.run_until(Swap::holds_only_its_base).await;
+    });
 }
 
 #[test]
 fn it_keeps_its_part_of_an_area_while_surveys_miss_a_donor() {
-    for seed in 0..20 {
-        let mut swap = Swap::bidding(seed, 2);
-        swap.run_until(|swap| swap.new_slabs().any(|it| !it.current.is_empty()));
+    for_each_seed(async |seed| {
+        let mut swap = Swap::bidding(seed, 2).await;
+        swap.run_until(|swap| swap.new_slabs().any(|it| !it.current.is_empty())).await;
         swap.world.donors[1].is_slow = true;
         for _ in 0..200 {
-            swap.step();
+            swap.step().await;
             assert!(swap.new_slabs().any(|it| !it.current.is_empty()), "seed {seed}");
         }
         swap.world.donors[1].is_slow = false;
-        swap.run_until(|swap| swap.has_grown);
-    }
+        swap.run_until(|swap| swap.has_grown).await;
+    });
 }
 
 #[test]
 fn it_grows_without_waiting_for_the_end_of_a_grant_that_a_frozen_donor_has() {
-    for seed in 0..20 {
-        let mut swap = Swap::bidding(seed, 3);
+    for_each_seed(async |seed| {
+        let mut swap = Swap::bidding(seed, 3).await;
         // Requests then take several steps, so one can be caught on its way.
         swap.world.promptness = 0.3;
-        swap.run_until(|swap| swap.world.mail.iter().any(|letter| letter.grantor().is_some()));
-        let frozen = swap.world.mail.iter().find_map(Letter::grantor).unwrap().clone();
-        // Its request neither arrives nor times out. Over RDMA, its memory even stays in reach.
-        swap.world.donor(&frozen).is_slow = true;
+        swap.run_until(|swap| swap.world.control.donor_awaiting_grant().is_some()).await;
+        let frozen = swap.world.control.donor_awaiting_grant().unwrap();
+        // The request takes a minute to time out. Over RDMA, the donor's memory even stays in reach.
+        (swap.world.donors[frozen].is_slow, swap.world.donors[frozen].ignores_grants) =
+            (true, true);
         swap.world.promptness = 1.0;
         let start = swap.world.now;
         while !swap.has_grown {
-            swap.world.mail.retain(|letter| letter.grantor() != Some(&frozen));
-            swap.step();
+            swap.step().await;
             assert!(swap.world.now < start + Duration::from_secs(20), "seed {seed}");
         }
-    }
+    });
+}
+
+fn for_each_seed(scenario: impl AsyncFn(u64)) {
+    (0..20).for_each(|seed| super::runtime::in_virtual_time(scenario(seed)));
 }
 
 impl Swap {
-    fn bidding(seed: u64, donors: u16) -> Self {
+    async fn bidding(seed: u64, donors: u16) -> Self {
         let mut world = World::new(Rng::with_seed(seed), None, donors, 1);
         (0..donors).for_each(|donor| world.start_donor(donor.into(), 4 * VOLUME_BYTES));
         let geometry = Geometry::new(VOLUME_BYTES, None, 2).unwrap();
-        let worker = Worker::found(0, geometry, Kind::Swap, donors, None, &mut world);
+        let machine = Machine::new(0, 0, true, &world);
+        let spec = Spec { base_bytes: AREA.start, ..machine.spec(VolumeId([1; 16]), geometry) };
+        let worker = world.complete(machine.start_swap(&spec)).await.unwrap();
         let mut swap = Self { world, worker, is_bidding: false, has_grown: false };
-        swap.worker.controller.vacate(AREA);
-        swap.run_until(Self::holds_only_its_base);
+        swap.run_until(Self::holds_only_its_base).await;
         Self { is_bidding: true, ..swap }
     }
 
-    fn run_until(&mut self, is_done: fn(&Self) -> bool) {
+    async fn run_until(&mut self, is_done: fn(&Self) -> bool) {
         for _ in 0..HEALING_STEPS {
-            self.step();
+            self.step().await;
             if is_done(self) {
                 return;
             }
@@ -107,19 +117,16 @@ impl Swap {
         panic!("it is stuck with {:?}", Vec::from_iter(self.new_slabs().map(|it| it.current)));
     }
 
-    fn step(&mut self) {
-        self.has_grown = self.is_bidding && self.worker.controller.occupy(AREA, Price::LEAST);
-        self.run_queues();
-        self.worker.run_control(&mut self.world);
-    }
-
-    fn run_queues(&mut self) {
-        self.world.pass(Duration::from_millis(50));
-        (0..=QUEUES).for_each(|queue| drop(self.worker.run_queue(queue, &self.world)));
+    async fn step(&mut self) {
+        self.has_grown =
+            self.is_bidding && self.worker.volume.swap_slabs().occupy(AREA, Price::LEAST);
+        self.world.run_control(STEP).await;
+        self.world.catch_up();
+        (0..=QUEUES).for_each(|queue| drop(self.worker.queues.run(queue, &mut self.world)));
     }
 
     fn new_slabs(&self) -> impl Iterator<Item = Copies> {
-        let slabs = self.worker.map.slabs().map(|slab| slab.copies());
+        let slabs = self.worker.queues.map.slabs().map(|slab| slab.copies());
         slabs.skip((AREA.start / SLAB_BYTES).try_into().unwrap())
     }
 

@@ -1,8 +1,12 @@
 //! A deterministic simulator that hunts for counterexamples to the guarantees.
 //!
-//! It runs the real engines, repairer, controller, ledgers and commands on a virtual clock. One seed
-//! decides the volume, the rates of the faults, and every event. First it checks safety under the
-//! faults. Then it heals them, and demands full health. It panics where a check fails.
+//! It runs the real queue cores, engines, control driver, controllers, donor ledgers and commands on
+//! a virtual clock, from a volume's start or attach through recovery to its detach. Only the network
+//! (`control.rs`, `wire.rs`), the threads (`platform.rs`) and the donors' memory are simulated.
+//!
+//! One seed decides the volume, the rates of the faults, and every event. A scenario (`one_host`,
+//! `rivals` or `cache`) first checks safety under the faults. Then it heals them, and demands full
+//! health. It panics where a check fails.
 
 mod cache;
 mod control;
@@ -13,7 +17,9 @@ mod growth;
 pub mod market;
 mod one_host;
 mod pages;
+mod platform;
 mod rivals;
+mod runtime;
 pub(crate) mod wire;
 mod worker;
 mod world;
@@ -54,6 +60,8 @@ pub struct Tally {
     pub rebuilds: u64,
     /// Attaches that took a volume from another writer, dead or alive.
     pub takeovers: u64,
+    /// Detaches that were carried through.
+    pub detaches: u64,
     /// Times that a healthy volume lost one donor fewer than it has copies.
     pub healthy_losses: u64,
     /// Slabs that lost every copy, and got new ones.
@@ -64,12 +72,12 @@ pub struct Tally {
 
 /// Runs the world of one seed. Of every eight, two have rival hosts, and one has a cache.
 pub fn run(seed: u64, bug: Option<Bug>) -> Tally {
-    let run = match seed % 8 {
-        3 | 7 => rivals::run,
-        6 => cache::run,
-        _ => one_host::run,
-    };
-    run(Rng::with_seed(seed), bug)
+    let rng = Rng::with_seed(seed);
+    match seed % 8 {
+        3 | 7 => runtime::in_virtual_time(rivals::run(rng, bug)),
+        6 => runtime::in_virtual_time(cache::run(rng, bug)),
+        _ => runtime::in_virtual_time(one_host::run(rng, bug)),
+    }
 }
 
 #[cfg(test)]
@@ -82,17 +90,20 @@ mod tests {
 
     #[test]
     fn the_guarantees_hold_under_random_faults() {
-        let (mut rebuilds, mut takeovers, mut healthy_losses, mut revivals) = (0, 0, 0, 0);
+        let [mut rebuilds, mut takeovers, mut detaches, mut healthy_losses, mut revivals] = [0; 5];
         for seed in SEEDS {
             let Ok(tally) = catch_unwind(|| run(seed, None)) else { panic!("seed {seed} fails") };
             rebuilds += tally.rebuilds;
             takeovers += tally.takeovers;
+            detaches += tally.detaches;
             healthy_losses += tally.healthy_losses;
             revivals += tally.revivals;
         }
         assert!(
             rebuilds > SEEDS.end
-                && [takeovers, healthy_losses, revivals].iter().all(|&it| it > SEEDS.end / 4),
+                && [takeovers, detaches, healthy_losses, revivals]
+                    .iter()
+                    .all(|&it| it > SEEDS.end / 4),
             "the faults are too mild to show anything"
         );
     }

@@ -1,141 +1,168 @@
-//! A simulated worker of a firm volume: the real queues, repairer and controller.
+//! A simulated worker of a mirrored volume. It starts, attaches and recovers as a daemon's does.
 
+use std::cell::{Cell, Ref, RefCell};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use swapmeet_lab::PAGE;
-use swapmeet_protocol::{Kind, Name, Price, Record, Reply, Request, Serial, SlabCopy, VolumeId};
+use swapmeet_protocol::{Identity, Name, Serial, VolumeId};
 use swapmeet_queue::{IoError, QueueCore};
-use swapmeet_transport::Tag;
-use swapmeet_volume::machines::{
-    Map, MirrorController, MirrorEngine, QueueSpec, RepairEngine, RestartState,
+use swapmeet_transport::{Tag, Transport};
+use swapmeet_volume::machines::{Map, MirrorController};
+use swapmeet_volume::{
+    Access, ClaimOptions, Geometry, Locked, Pool, ServeOptions, Spec, Takeover, Volume, VolumeError,
 };
-use swapmeet_volume::{Geometry, StateFile};
+use tempfile::TempDir;
 
-use super::control::Control;
-use super::world::{self, World};
-use super::{Bug, SLAB_BYTES};
+use super::Bug;
+use super::platform::{Dials, SimPlatform, SimQueue};
+use super::world::World;
 
-/// The front end's. That of repair comes after them.
+/// How many queues the front end has. The repair queue has this number.
 pub(super) const QUEUES: u16 = 2;
+/// How many of each queue's tags the scenarios use.
 pub(super) const TAGS: Tag = 3;
-const BUFFER_BYTES: usize = 8 * PAGE;
 /// Few pages are written, so this comes to a read or two a second.
 const SCRUB_PERIOD: Duration = Duration::from_secs(600);
 
+/// One boot of a simulated host: what its workers and commands start from.
+#[derive(Clone)]
+pub(super) struct Machine {
+    pub(super) number: usize,
+    pub(super) access: Access,
+    pub(super) options: ServeOptions,
+    dials: Dials,
+    _run_dir: Rc<TempDir>,
+}
+
+/// A volume that is being served. Dropping it is the death of the worker.
 pub(super) struct Worker {
-    pub(super) control: Control,
-    file: StateFile,
-    timeout: Option<Duration>,
+    pub(super) volume: Volume,
+    pub(super) queues: Queues,
+    pub(super) decisions: Decisions,
+}
+
+/// A worker's threads, apart from its control thread.
+pub(super) struct Queues {
+    /// The front end's queues.
+    pub(super) front: Vec<SimQueue>,
     pub(super) map: Arc<Map>,
-    pub(super) controller: MirrorController,
-    pub(super) queues: Vec<QueueCore>,
+    platform: SimPlatform,
+}
+
+/// What was seen after the controller's polls. Clones share it.
+#[derive(Clone, Default)]
+pub(super) struct Decisions {
+    /// The holders after each poll that found them changed.
+    holders: Rc<RefCell<Vec<Holders>>>,
+}
+
+/// For each slab, the donors of its current copies.
+pub(super) type Holders = Vec<Vec<Identity>>;
+
+impl Machine {
+    pub(super) fn new(number: usize, boot: u128, may_reserve: bool, world: &World) -> Self {
+        let run_dir = Rc::new(TempDir::new().expect("there is a temporary directory"));
+        let options = ServeOptions {
+            queues: QUEUES,
+            transport: Transport::Auto,
+            traffic_class: None,
+            zone: Name::lossy("hosts"),
+            io_timeout: None,
+            scrub_period: SCRUB_PERIOD,
+            state_file: Some(run_dir.path().join("db.state")),
+        };
+        let access = world.control.access((number, boot), &world.donors, may_reserve);
+        Self { number, access, options, dials: world.dials.clone(), _run_dir: run_dir }
+    }
+
+    pub(super) fn platform(&self) -> SimPlatform {
+        SimPlatform::new(self.number, self.dials.clone(), |_, _| {})
+    }
+
+    pub(super) fn spec(&self, volume: VolumeId, geometry: Geometry) -> Spec {
+        let (name, zone, base_bytes) = (name(), self.options.zone.clone(), geometry.bytes());
+        Spec { volume, name, geometry, base_bytes, zone, lease: None, granted_bytes: 0.into() }
+    }
+
+    /// Does what `swapmeet swap` does.
+    pub(super) async fn start_swap(&self, spec: &Spec) -> Result<Worker, VolumeError> {
+        let grants = Pool::find(self.access.clone()).await?.grant_swap(spec).await?;
+        let platform = self.platform();
+        Ok(Worker::new(Volume::start(grants, self.options.clone(), &platform).await?, platform))
+    }
+
+    pub(super) async fn lock(&self) -> Result<Locked, VolumeError> {
+        Pool::find(self.access.clone()).await?.lock(&name()).await
+    }
+
+    /// Does what `swapmeet attach` does. `on_claim` is called as soon as the claim has been stored.
+    pub(super) async fn attach(
+        &self,
+        locked: Locked,
+        takeover: Takeover,
+        on_claim: impl FnOnce(VolumeId, Serial) + 'static,
+    ) -> Result<Worker, VolumeError> {
+        // The first thing that an attach does with its claim is to dial.
+        let on_claim = Cell::new(Some(on_claim));
+        let platform =
+            SimPlatform::new(self.number, self.dials.clone(), move |volume, generation| {
+                if let Some(on_claim) = on_claim.take() {
+                    on_claim(volume, generation);
+                }
+            });
+        let claim = ClaimOptions { takeover, accepts_loss: false };
+        Ok(Worker::new(
+            Volume::attach(locked, claim, self.options.clone(), &platform).await?,
+            platform,
+        ))
+    }
+
+    /// The worker that a parent would start once the last one has died, if that left a state file.
+    pub(super) fn recover(&self) -> Option<Worker> {
+        let platform = self.platform();
+        let recovered = Volume::recover(self.access.clone(), self.options.clone(), &platform);
+        recovered.expect("G6: the state file is readable").map(|it| Worker::new(it, platform))
+    }
 }
 
 impl Worker {
-    pub(super) fn new(
-        host: usize,
-        file: StateFile,
-        map: Arc<Map>,
-        controller: MirrorController,
-        timeout: Option<Duration>,
-        world: &mut World,
-    ) -> Self {
-        let spec = |number| QueueSpec {
-            number,
-            tags: TAGS,
-            buffer_bytes: BUFFER_BYTES,
-            timeout: timeout.filter(|_| number < QUEUES),
-        };
-        let queue = |number| {
-            let engine: Box<dyn swapmeet_queue::Engine> = match number {
-                QUEUES => {
-                    Box::new(RepairEngine::new(map.clone(), spec(number), SCRUB_PERIOD, world.now))
-                }
-                _ => Box::new(MirrorEngine::new(map.clone(), spec(number))),
-            };
-            QueueCore::new(engine, world.donors.len().max(12), (TAGS, BUFFER_BYTES), world.now)
-                .expect("there is memory")
-        };
-        let queues = (0..=QUEUES).map(queue).collect();
-        controller.save_restart_state();
-        let control = Control::new(host, controller.record(), QUEUES + 1, world);
-        Self { control, file, timeout, map, controller, queues }
+    fn new((volume, front): (Volume, Vec<SimQueue>), platform: SimPlatform) -> Self {
+        let (map, decisions) =
+            (volume.driver().controller().borrow().map().clone(), Decisions::default());
+        let (seen, mut last) = (decisions.clone(), Vec::new());
+        volume.driver().observe(move |controller| {
+            let versions = || controller.map().slabs().map(|slab| slab.state());
+            if !versions().eq(last.iter().copied()) {
+                last = versions().collect();
+                seen.holders.borrow_mut().push(holders(controller));
+            }
+        });
+        Self { volume, queues: Queues { front, map, platform }, decisions }
     }
 
-    /// The first of a volume that is spread evenly over the first `donors`.
-    pub(super) fn found(
-        host: usize,
-        geometry: Geometry,
-        kind: Kind,
-        donors: u16,
-        timeout: Option<Duration>,
-        world: &mut World,
-    ) -> Self {
-        let (volume, serial) = (VolumeId(world.rng.u128(..).to_le_bytes()), Serial::first(1));
-        let mut record = Record {
-            volume,
-            name: Name::lossy("db"),
-            kind,
-            size_bytes: geometry.bytes(),
-            base_bytes: geometry.bytes(),
-            layout: geometry.layout(),
-            lease: None,
-            sequence: serial,
-            generation: serial,
-            host: Some(world::host(host, 0)),
-            zone: Name::lossy("here"),
-            acting_set: (0..donors).filter(|_| kind == Kind::Named).collect(),
-            donors: world.donors[..donors.into()].iter().map(|it| it.identity.clone()).collect(),
-            slabs: Vec::new(),
-            vacant: Vec::new(),
-        };
-        for donor in &mut world.donors[..donors.into()] {
-            donor.answer(Request::Enlist(record.clone())).expect("a new donor is willing");
-        }
-        let copies = record.layout.copies();
-        for slab in (0u16..).take_while(|&slab| u64::from(slab) * SLAB_BYTES < geometry.bytes()) {
-            let request = Request::Grant {
-                volume,
-                slab: slab.into(),
-                bytes: SLAB_BYTES,
-                sequence: serial,
-                bid: Price::FIRM,
-            };
-            let grant = |donor: u16| match world.donors[usize::from(donor)].answer(request.clone())
-            {
-                Ok(Reply::Granted(region)) => SlabCopy { donor, region, is_current: true },
-                refusal => panic!("there is no room: {refusal:?}"),
-            };
-            record
-                .slabs
-                .push((slab..).take(copies.into()).map(|it| it % donors).map(grant).collect());
-        }
-        let file =
-            StateFile::create(None, geometry, world.donors.len().max(8)).expect("there is memory");
-        let map = Arc::new(Map::new(file.clone(), kind, QUEUES + 1));
-        let controller =
-            MirrorController::new(map.clone(), &record, Name::lossy("borrower"), QUEUES, world.now);
-        Self::new(host, file, map, controller, timeout, world)
+    pub(super) fn controller(&self) -> Ref<'_, MirrorController> {
+        self.volume.driver().controller().borrow()
     }
+}
 
-    /// The one that its parent starts when it has died.
-    pub(super) fn successor(&self, world: &mut World) -> Self {
-        let notes = RestartState::read(&self.file).expect("there are notes");
-        let map = Arc::new(Map::new(self.file.clone(), notes.record.kind, QUEUES + 1));
-        let controller = MirrorController::succeed(map.clone(), notes, world.now);
-        Self::new(self.control.host, self.file.clone(), map, controller, self.timeout, world)
-    }
-
-    /// One turn of a queue's thread. Returns the front end's commands that have ended.
-    pub(super) fn run_queue(
+impl Queues {
+    /// One turn of a queue's thread, and of the halter. Returns the commands that have ended.
+    pub(super) fn run(
         &mut self,
         number: u16,
-        world: &World,
+        world: &mut World,
     ) -> Vec<(Tag, Result<(), IoError>)> {
-        let (queue, now, mut ended) =
-            (&mut self.queues[usize::from(number)], world.now, Vec::new());
-        let silent = self.control.turn(number, queue, now, |tag, result| ended.push((tag, result)));
+        let (mut ended, mut silent) = (Vec::new(), Vec::new());
+        let mut turn = |queue: &mut SimQueue| {
+            queue.halt_some(|| world.is_prompt());
+            silent = queue.turn(world.now, |tag, result| ended.push((tag, result)));
+        };
+        match self.front.get_mut(usize::from(number)) {
+            Some(queue) => turn(queue),
+            None if number == QUEUES => self.platform.with_background(turn),
+            None => {}
+        }
         for slab in self.map.slabs().take_while(|_| world.bug == Some(Bug::StaleOnTimeout)) {
             let copies = slab.copies();
             slab.drop_stale(copies.on(|it| silent.contains(&it)), copies.live());
@@ -143,8 +170,31 @@ impl Worker {
         ended
     }
 
-    /// One turn of the control thread.
-    pub(super) fn run_control(&mut self, world: &mut World) {
-        self.control.run(&mut self.controller, &mut self.queues, world);
+    pub(super) fn core(&mut self, number: u16) -> &mut QueueCore {
+        &mut self.front[usize::from(number)].core
     }
+}
+
+impl Drop for Queues {
+    fn drop(&mut self) {
+        self.platform.kill_background();
+    }
+}
+
+impl Decisions {
+    /// The holders after each poll that has changed them since the last call, in order.
+    pub(super) fn take_holders(&self) -> Vec<Holders> {
+        self.holders.take()
+    }
+}
+
+pub(super) fn holders(controller: &MirrorController) -> Holders {
+    let identity = |donor| controller.donor(donor).expect("a copy's donor is in the table").clone();
+    let slabs = controller.map().slabs().map(|slab| slab.copies());
+    slabs.map(|it| it.each(it.current).map(|(_, copy)| identity(copy.donor)).collect()).collect()
+}
+
+/// The name of the volume in every scenario.
+fn name() -> Name {
+    Name::lossy("db")
 }

@@ -3,31 +3,35 @@
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use memserver::SessionId;
-use swapmeet_protocol::{
-    Duty, Host, Identity, Incarnation, Name, Reply, Request, Serial, VolumeId,
-};
-use swapmeet_transport::{Connection, Fault};
+use swapmeet_protocol::{Duty, Identity, Incarnation, Request};
+use swapmeet_transport::Fault;
+use swapmeet_volume::now;
+use tokio::time::sleep_until;
 
-use super::control::Letter;
+use super::control::Network;
 use super::donor::{Donor, Path};
+use super::platform::{Dial, Dials};
 use super::wire::Pipe;
 use super::worker::QUEUES;
 use super::{Bug, SLAB_BYTES, VOLUME_BYTES};
+
+/// An exchange takes two deliveries, and a command takes many exchanges.
+const DELIVERIES_PER_STEP: u32 = 6;
+/// The mean delay, in steps, of a request or a write that its sender has given up on.
+const LATE_STEPS: u32 = 25;
 
 pub(super) struct World {
     pub(super) now: Instant,
     pub(super) rng: Rng,
     pub(super) bug: Option<Bug>,
     pub(super) donors: Vec<Donor>,
-    pub(super) mail: Vec<Letter>,
+    pub(super) control: Network,
+    pub(super) dials: Dials,
     /// How many donors have lost what they held or knew.
     pub(super) deaths: u32,
-    sessions: u64,
+
     /// With the numbers of the host, the queue and the donor at their ends.
     pipes: Vec<((usize, u16, usize), Pipe)>,
-    /// A queue whose connections have all failed, and that cannot make new ones.
-    stranded_queue: Option<u16>,
     /// The chance that anything that could happen in a step does.
     pub(super) promptness: f32,
 }
@@ -38,22 +42,18 @@ impl World {
         let (donors, promptness) =
             ((0..donors).map(|it| Donor::new(it, hosts)).collect(), 0.4 + 0.6 * rng.f32());
         Self {
-            now: Instant::now(),
+            now: now(),
             rng,
             bug,
             donors,
-            mail: Vec::new(),
+            control: Network::default(),
+            dials: Dials::default(),
             deaths: 0,
-            sessions: 0,
+
             pipes: Vec::new(),
-            stranded_queue: None,
+
             promptness,
         }
-    }
-
-    pub(super) fn new_session(&mut self) -> SessionId {
-        self.sessions += 1;
-        SessionId(self.sessions)
     }
 
     pub(super) fn is_prompt(&mut self) -> bool {
@@ -62,7 +62,7 @@ impl World {
 
     /// For what has been given up on, which is at its most dangerous when it is very late.
     pub(super) fn is_late_due(&mut self) -> bool {
-        self.rng.u8(..25) == 0
+        self.rng.u32(..LATE_STEPS) == 0
     }
 
     /// Whichever donor is at that address now.
@@ -74,25 +74,63 @@ impl World {
         self.donors[number].start(Incarnation(self.rng.u128(..).to_le_bytes()), lend_bytes);
     }
 
-    pub(super) fn dial(
-        &mut self,
-        identity: &Identity,
-        (volume, generation): (VolumeId, Serial),
-        (host, queue): (usize, u16),
-    ) -> Option<Box<dyn Connection>> {
-        let (request, is_stranded) =
-            (Request::Connect { volume, generation, queue }, self.stranded_queue == Some(queue));
-        let (bug, now, donor) = (self.bug, self.now, self.donor(identity));
-        if is_stranded || !donor.is(identity) || !donor.paths[host].hears {
-            return None;
+    /// Lets the control threads and the commands run for `time`, with their packets moving. Call
+    /// [`Self::catch_up`] afterwards.
+    pub(super) async fn run_control(&mut self, time: Duration) {
+        let start = now();
+        for delivery in 1..=DELIVERIES_PER_STEP {
+            sleep_until((start + time * delivery / DELIVERIES_PER_STEP).into()).await;
+            self.deliver_control_packets();
         }
-        let Ok(Reply::Ticket(ticket)) = donor.answer(request) else { return None };
-        let (connection, pipe) = donor
-            .gate(volume)
-            .filter(|_| donor.paths[host].is_heard)?
-            .redeem(ticket.token, bug, now)?;
-        self.pipes.push(((host, queue, identity.address.port().into()), pipe));
-        Some(connection)
+        super::runtime::propagate_panic();
+    }
+
+    /// Moves the donors and the data connections on to the runtime's time.
+    pub(super) fn catch_up(&mut self) {
+        self.pass(now() - self.now);
+    }
+
+    /// Runs `work` to its end, on a network that delays nothing.
+    pub(super) async fn complete<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let (promptness, mut work) =
+            (std::mem::replace(&mut self.promptness, 1.0), std::pin::pin!(work));
+        loop {
+            if let Ok(outcome) = tokio::time::timeout(Duration::from_millis(1), &mut work).await {
+                self.catch_up();
+                self.promptness = promptness;
+                return outcome;
+            }
+            self.deliver_control_packets();
+        }
+    }
+
+    fn deliver_control_packets(&mut self) {
+        let Self { control, donors, bug, rng, promptness, .. } = self;
+        control.deliver_some(donors, *bug, |is_abandoned| match is_abandoned {
+            true => rng.u32(..LATE_STEPS * DELIVERIES_PER_STEP) == 0,
+            false => rng.f32() < *promptness,
+        });
+        for dial in self.dials.attempts.take() {
+            if self.is_prompt() {
+                self.connect(dial);
+            } else {
+                self.dials.attempts.borrow_mut().push(dial);
+            }
+        }
+    }
+
+    fn connect(&mut self, Dial { host, queue, donor: identity, volume, token, outcome }: Dial) {
+        let (bug, is_stranded) = (self.bug, self.dials.stranded_queue.get() == Some(queue));
+        let donor = self.donor(&identity);
+        if !is_stranded
+            && donor.is(&identity)
+            && donor.paths[host] == Path::WHOLE
+            && let Some((connection, pipe)) =
+                donor.gate(volume).and_then(|it| it.redeem(token, bug, now()))
+        {
+            self.pipes.push(((host, queue, identity.address.port().into()), pipe));
+            let _unless_the_worker_has_died = outcome.send(connection);
+        }
     }
 
     /// Moves the clock, and some of what is on the network.
@@ -151,8 +189,9 @@ impl World {
                 self.donors.iter_mut().for_each(|donor| drop(donor.answer(request.clone())));
             }
             18..20 => {
-                self.stranded_queue = Some(self.rng.u16(..=QUEUES));
-                let stranded = self.pipes.iter().filter(|it| Some(it.0.1) == self.stranded_queue);
+                let queue = self.rng.u16(..=QUEUES);
+                self.dials.stranded_queue.set(Some(queue));
+                let stranded = self.pipes.iter().filter(|it| it.0.1 == queue);
                 stranded.for_each(|(_, pipe)| pipe.fail(Fault::Silent));
             }
             _ if donor.ledger.is_none() => self.start_donor(number, VOLUME_BYTES),
@@ -173,22 +212,13 @@ impl World {
 
     /// Whether nothing is cut off, and no connection is about to fail.
     pub(super) fn is_network_sound(&self) -> bool {
-        self.stranded_queue.is_none()
+        self.dials.stranded_queue.get().is_none()
             && self.donors.iter().flat_map(|donor| &donor.paths).all(|&path| path == Path::WHOLE)
             && !self.pipes.iter().any(|(_, pipe)| pipe.is_failing())
     }
 
     pub(super) fn mend_network(&mut self) {
-        self.stranded_queue = None;
+        self.dials.stranded_queue.set(None);
         self.donors.iter_mut().for_each(|donor| donor.paths.fill(Path::WHOLE));
-    }
-}
-
-/// One boot of a host.
-pub(super) fn host(number: usize, boot: u128) -> Host {
-    Host {
-        name: Name::lossy(&format!("host{number}")),
-        machine_id: [0; 16],
-        boot_id: boot.to_le_bytes(),
     }
 }

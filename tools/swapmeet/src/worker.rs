@@ -9,7 +9,7 @@ use swapmeet_protocol::limits::MAX_QUEUES;
 use swapmeet_protocol::{Kind, Name};
 use swapmeet_queue::Queue;
 use swapmeet_ublk_target::{self as ublk, Prepared};
-use swapmeet_volume::{Access, Cache, Pool, ServeOptions, Volume, VolumeError, left_behind};
+use swapmeet_volume::{Access, Cache, Linux, Pool, ServeOptions, Volume, VolumeError, left_behind};
 
 use crate::access;
 use crate::commands::control;
@@ -88,8 +88,8 @@ impl Job<'_> {
     }
 
     fn harden(&self, options: &ServeOptions) -> anyhow::Result<Hardened<'_>> {
-        let bytes =
-            options.buffer_bytes() + if self.kind == Kind::Cache { Cache::BUFFER_BYTES } else { 0 };
+        let bytes = swapmeet_volume::buffer_bytes(options.queues)
+            + if self.kind == Kind::Cache { Cache::BUFFER_BYTES } else { 0 };
         let Some(path) = self.nbd_socket else {
             ublk::check_host()?;
             return Ok(Hardened::ForUblk(Prepared::new(bytes)?));
@@ -131,7 +131,8 @@ impl Job<'_> {
         config: &WorkerConfig,
         options: &ServeOptions,
     ) -> anyhow::Result<Option<(Volume, Vec<Queue>)>> {
-        let Some((mut volume, queues)) = Volume::recover(config.access()?, options.clone()).await?
+        let Some((mut volume, queues)) =
+            Volume::recover(config.access()?, options.clone(), &Linux)?
         else {
             self.warn_of_a_disk();
             return Ok(None);

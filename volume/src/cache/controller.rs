@@ -18,7 +18,7 @@ use super::frames::Frames;
 use super::index::{Index, SlabAllocator};
 use super::origin::OriginHandle;
 use super::stats::CacheStats;
-use crate::controller::{Controller, Task};
+use crate::driver::{Controller, Task};
 use crate::map::Location;
 
 const SLAB_PAGES: u64 = CACHE_SLAB_BYTES / PAGE_BYTES as u64;

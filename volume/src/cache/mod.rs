@@ -12,34 +12,32 @@ mod origin;
 mod stats;
 
 use std::io;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
-use swapmeet_allocator::Tenant;
-use swapmeet_host::EventFd;
 use swapmeet_protocol::limits::{CACHE_SLAB_BYTES, PAGE_BYTES};
 use swapmeet_protocol::{Kind, Layout, Name, Record, Serial, VolumeId};
-use swapmeet_queue::{DEPTH, DonorIndex, Halter, Queue, Shape, to_bytes};
-use tokio::task::{JoinSet, spawn_blocking};
+use swapmeet_queue::{DEPTH, DonorIndex, Queue, Shape, to_bytes};
+use tokio::task::spawn_blocking;
 
 pub use self::controller::{CacheController, CacheOptions};
 pub use self::index::{Entry, Index, Parts, SlabAllocator};
 pub use self::origin::{Job, JobQueue, Origin, OriginError, OriginHandle, Work};
-use crate::control::{Connections, Driver, ServeOptions, Shared};
+use crate::clock::now;
 use crate::controller::RestartState;
+use crate::driver::Driver;
 use crate::error::VolumeError;
+use crate::options::ServeOptions;
+use crate::platform::{Linux, Platform};
 use crate::pool::Access;
 use crate::status::{CacheStatus, State, Status};
 
 /// A cache that is being served. It needs a `LocalSet`.
 pub struct Cache {
-    shared: Rc<Shared<CacheController>>,
+    driver: Driver<CacheController>,
     record: Record,
     origin: Option<Arc<Origin>>,
     options: ServeOptions,
-    tasks: JoinSet<()>,
 }
 
 impl Cache {
@@ -76,31 +74,48 @@ impl Cache {
         cache_options: CacheOptions,
         options: ServeOptions,
     ) -> Result<(Self, Vec<Queue>), VolumeError> {
-        let (origin, wakeup) = (origin.map(Arc::new), EventFd::new()?);
-        let (origin_handle, jobs) = OriginHandle::channel(DEPTH);
-        let buffers = (DEPTH, Shape::UNALIGNED_BUFFER_BYTES);
-        let (controller, core) = CacheController::new(
-            record.clone(),
-            cache_options,
-            origin_handle,
-            buffers,
-            Instant::now(),
-        )?;
-        let queues = vec![Queue::new(core, Halter::start(Tenant::SEATS)?, wakeup.clone())?];
-        if let Some(origin) = &origin {
-            origin.serve(jobs, &queues[0].mailbox())?;
+        let (handle, jobs) = OriginHandle::channel(DEPTH);
+        let (mut cache, queues) =
+            Self::new(access, record, handle, cache_options, options, &Linux)?;
+        cache.origin = origin.map(Arc::new);
+        match &cache.origin {
+            Some(origin) => origin.serve(jobs, &queues[0].mailbox())?,
+            None => cache.options.state_file.iter().for_each(|path| RestartState::end_cache(path)),
         }
-        if let Some(path) = &options.state_file {
-            if origin.is_none() {
-                RestartState::end_cache(path);
-            }
-            RestartState::leave(path, record.clone())
+        cache.run()?;
+        Ok((cache, queues))
+    }
+
+    /// Makes a cache and its one queue, whose jobs go to `origin`. Nothing runs yet.
+    pub fn new<P: Platform>(
+        access: Access,
+        record: Record,
+        origin: OriginHandle,
+        cache_options: CacheOptions,
+        options: ServeOptions,
+        platform: &P,
+    ) -> io::Result<(Self, Vec<P::Queue>)> {
+        let buffers = (DEPTH, Shape::UNALIGNED_BUFFER_BYTES);
+        let (controller, core) =
+            CacheController::new(record.clone(), cache_options, origin, buffers, now())?;
+        let (queues, ends) = platform.make_queues(record.volume, vec![core], &options)?;
+        let driver = Driver::new(access, controller, &record, ends);
+        Ok((Self { driver, record, origin: None, options }, queues))
+    }
+
+    /// Writes the state file, and starts the controller.
+    pub fn run(&mut self) -> Result<(), VolumeError> {
+        if let Some(path) = &self.options.state_file {
+            RestartState::leave(path, self.record.clone())
                 .map_err(|it| VolumeError::NoStateFile(path.clone(), it))?;
         }
-        let shared = Shared::new(access, controller, &record, wakeup, &queues, &options);
-        let mut tasks = JoinSet::new();
-        tasks.spawn_local(Driver::new(shared.clone(), Connections::new())?.run());
-        Ok((Self { shared, record, origin, options, tasks }, queues))
+        self.driver.start();
+        Ok(())
+    }
+
+    /// The cache's driver, through which the simulator inspects the controller.
+    pub fn driver(&self) -> &Driver<CacheController> {
+        &self.driver
     }
 
     /// Its id.
@@ -115,18 +130,18 @@ impl Cache {
 
     /// How it is doing. It can lose nothing, so it is always healthy.
     pub fn status(&self) -> Status {
-        let controller = self.shared.controller.borrow();
+        let controller = self.driver.controller().borrow();
         let (stats, tenant) = (&controller.stats, &controller.tenant);
         let donors = Vec::from_iter(tenant.donors().map(|(seat, donor, slabs)| {
             let is_reachable = stats.links[seat].load(Relaxed);
-            self.shared.describe(
+            self.driver.donor_status(
                 DonorIndex(seat),
-                donor,
+                &donor.name,
                 slabs as u64 * CACHE_SLAB_BYTES,
                 is_reachable,
             )
         }));
-        let [reads, writes] = self.shared.traffic();
+        let [reads, writes] = self.driver.traffic();
         Status {
             state: State::Healthy,
             reason: None,
@@ -152,18 +167,18 @@ impl Cache {
 
     /// Whether it has all the slabs that it wants for now.
     pub fn has_enough_slabs(&self) -> bool {
-        let controller = self.shared.controller.borrow();
+        let controller = self.driver.controller().borrow();
         controller.tenant.donors().any(|it| it.2 > 0) && controller.tenant.bid().seconds() == 0.0
     }
 
     /// Fails all I/O from now on.
     pub fn abandon(&self) {
-        self.shared.controller.borrow().stats.is_abandoned.store(true, Relaxed);
+        self.driver.controller().borrow().stats.is_abandoned.store(true, Relaxed);
     }
 
     /// Ends a cache whose queue has ended: flushes its origin, and gives its slabs back.
     pub async fn end(&mut self) {
-        self.tasks.shutdown().await;
+        self.driver.shut_down().await;
         if let Some(origin) = self.origin.take() {
             let flushed = spawn_blocking(move || origin.carry_out(0, Work::Flush)).await;
             if let Err(error) = flushed.unwrap_or_else(|it| Err(io::Error::other(it))) {

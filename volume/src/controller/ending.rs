@@ -10,10 +10,11 @@ use serde::{Deserialize, Serialize};
 use swapmeet_protocol::Identity;
 use swapmeet_queue::DonorIndex;
 
+use super::MirrorController;
 use super::acting_set::RecordBlocker;
 use super::market::Urgency;
 use super::seat::{DonorEntry, Phase};
-use super::{MirrorController, Task};
+use crate::driver::Task;
 use crate::map::Slab;
 
 /// How far a volume has come in ending. Once it has begun, it is never served again.

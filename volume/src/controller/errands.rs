@@ -5,11 +5,13 @@ use std::time::Instant;
 use swapmeet_protocol::{Duty, Record, Refusal, Reply, Request, Serial};
 use swapmeet_queue::DonorIndex;
 
+use super::MirrorController;
 use super::ending::DetachPhase;
 use super::record::number;
 use super::seat::{DonorEntry, PendingRpc, Phase};
-use super::{MirrorController, Task};
-use crate::map::{ChecksumTableId, Location, Provisioning};
+use crate::driver::Task;
+use crate::map::{Location, Provisioning};
+use crate::pool::ChecksumTableId;
 
 impl MirrorController {
     pub(super) fn end_errand(

@@ -23,7 +23,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::{
-    Demand, DonorInfo, Host, Identity, Incarnation, Name, Record, Refusal, Reply, Request,
+    Demand, DonorInfo, Host, Identity, Incarnation, Name, Record, Refusal, Reply,
 };
 use swapmeet_queue::DonorIndex;
 
@@ -34,6 +34,7 @@ pub use self::notes::{RestartState, left_behind};
 use self::notes::{SeatNote, outline};
 use self::record::Entry;
 use self::seat::{DonorEntry, Phase};
+use crate::driver::{Controller, Task};
 use crate::map::{CopySet, Location, Map, Provisioning};
 
 const BUSY_TICK: Duration = Duration::from_millis(10);
@@ -66,44 +67,6 @@ pub struct MirrorController {
     moves: BTreeMap<usize, DonorIndex>,
     demand: Option<Demand>,
     tasks: Vec<Task>,
-}
-
-/// What the controller wants done.
-#[derive(Debug)]
-pub enum Task {
-    /// Find out what the pool's donors have, and call [`Controller::surveyed`].
-    Survey,
-    /// Make a request of the donor in a seat, and call [`Controller::answered`].
-    Ask(DonorIndex, Identity, Box<Request>),
-    /// Keep every queue connected to it from now on.
-    Connect(DonorIndex, Identity),
-    /// Stop that, and call [`Controller::disconnected`] when its connections have been halted.
-    Disconnect(DonorIndex),
-    /// Reserve the volume's name for long enough to store a record, if every donor of the pool
-    /// answers that no other writer has it. Then call [`Controller::name_reserved`].
-    ReserveName(Name),
-    /// Have every queue take a turn.
-    Wake,
-}
-
-/// A machine that decides about a volume's donors: a [`MirrorController`], or that of a cache.
-pub trait Controller {
-    /// Decides what is to be done now, and says how soon to call again even without news.
-    fn poll(&mut self, now: Instant) -> (Vec<Task>, Duration);
-    /// The outcome of a [`Task::Survey`].
-    fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant);
-    /// The outcome of a [`Task::Ask`]. A donor that has restarted does not hold the volume, and one
-    /// that did not answer has no refusal.
-    fn answered(&mut self, donor: DonorIndex, answer: Result<Reply, Option<Refusal>>, now: Instant);
-    /// The outcome of a [`Task::Disconnect`].
-    fn disconnected(&mut self, donor: DonorIndex);
-    /// The outcome of a [`Task::ReserveName`], which only a named volume asks for.
-    fn name_reserved(&mut self, _is_reserved: bool, _now: Instant) {}
-
-    /// Whether its control channel is still wanted.
-    fn is_seated(&self, donor: DonorIndex) -> bool;
-    /// Those of its donors, by which the rest of the pool can be found.
-    fn addresses(&self) -> Vec<SocketAddr>;
 }
 
 impl Controller for MirrorController {
@@ -235,6 +198,16 @@ impl MirrorController {
             demand: None,
             tasks: Vec::new(),
         }
+    }
+
+    /// The map that this controller looks after.
+    pub fn map(&self) -> &Arc<Map> {
+        &self.map
+    }
+
+    /// The donor that has this index, unless it is known to hold nothing.
+    pub fn donor(&self, index: DonorIndex) -> Option<&Identity> {
+        self.donors().find(|it| it.0 == index).map(|it| it.1)
     }
 
     /// The latest record.

@@ -35,7 +35,8 @@ pub(super) struct SeatNote {
 
 /// The record that a worker has left in `state_file` in this boot, of any kind of volume.
 pub fn left_behind(state_file: &Path) -> Result<Option<Record>, VolumeError> {
-    Ok(RestartState::of_this_boot(state_file)?.map(|(_, notes)| notes.record))
+    Ok(RestartState::of_boot(state_file, &swapmeet_host::identity())?
+        .map(|(_, notes)| notes.record))
 }
 
 impl RestartState {
@@ -45,13 +46,16 @@ impl RestartState {
     }
 
     /// On a disk, a state file outlasts the boot, but not all that was written to it does.
-    pub(crate) fn of_this_boot(path: &Path) -> Result<Option<(StateFile, Self)>, VolumeError> {
+    pub(crate) fn of_boot(
+        path: &Path,
+        host: &Host,
+    ) -> Result<Option<(StateFile, Self)>, VolumeError> {
         let unreadable = |error| VolumeError::BadStateFile(path.into(), error);
         let Some(file) = StateFile::open(path).map_err(unreadable)? else { return Ok(None) };
         let notes =
             Self::read(&file).ok_or_else(|| unreadable(io::Error::other("it is damaged")))?;
         let boot_id = notes.record.host.as_ref().map(|host| host.boot_id);
-        Ok((boot_id == Some(swapmeet_host::identity().boot_id)).then_some((file, notes)))
+        Ok((boot_id == Some(host.boot_id)).then_some((file, notes)))
     }
 
     /// Makes the state file of a cache, whose next worker needs only to know which device is its own.
@@ -65,7 +69,7 @@ impl RestartState {
     /// Notes in a cache's state file, if there is one, that the cache is ending. Its parent then
     /// does not take the file's removal for an accident.
     pub(crate) fn end_cache(path: &Path) {
-        if let Ok(Some((file, notes))) = Self::of_this_boot(path) {
+        if let Ok(Some((file, notes))) = Self::of_boot(path, &swapmeet_host::identity()) {
             Self { ending: DetachPhase::Begun, ..notes }.write(&file);
         }
     }

@@ -10,10 +10,11 @@ use std::time::Instant;
 use swapmeet_allocator::Offer;
 use swapmeet_protocol::DonorInfo;
 
+use super::MirrorController;
 use super::acting_set::RecordBlocker;
 use super::ending::DetachPhase;
 use super::seat::Phase;
-use super::{MirrorController, Task};
+use crate::driver::Task;
 
 impl MirrorController {
     /// Whether it has neither a witness nor any data left.

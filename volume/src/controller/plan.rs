@@ -9,10 +9,11 @@ use swapmeet_allocator::{Offer, place_copy};
 use swapmeet_protocol::{DonorInfo, Duty, Kind, Price};
 use swapmeet_queue::DonorIndex;
 
+use super::MirrorController;
 use super::acting_set::RecordBlocker;
 use super::market::Urgency;
 use super::seat::{DonorEntry, PendingRpc, Phase};
-use super::{MirrorController, Task};
+use crate::driver::Task;
 use crate::map::{Copies, CopySet, Provisioning};
 
 /// Each donor is asked for one slab at a time, so there is no need to look further ahead.

@@ -9,9 +9,10 @@ use std::time::Instant;
 use swapmeet_protocol::{Record, Serial, SlabCopy};
 use swapmeet_queue::DonorIndex;
 
+use super::MirrorController;
 use super::ending::DetachPhase;
 use super::seat::DonorEntry;
-use super::{MirrorController, Task};
+use crate::driver::Task;
 use crate::map::{Copies, CopySet, Location, Provisioning};
 
 /// How the latest record has one slab.

@@ -26,7 +26,6 @@ pub use file::StateFile;
 pub(crate) use page_locks::{PageLocks, RUN_PAGES, WaitTicket};
 pub(crate) use reachability::Reachability;
 pub use slab::{Copies, CopySet, Location, Provisioning, Slab};
-pub(crate) use table::ChecksumTableId;
 
 /// A volume's shared state, for one run of its worker.
 pub struct Map {

@@ -105,7 +105,7 @@ impl<'a> Slab<'a> {
     }
 
     /// Changes whenever its copies do.
-    pub(crate) fn state(self) -> u64 {
+    pub fn state(self) -> u64 {
         self.words[0].load(SeqCst)
     }
 

@@ -6,21 +6,13 @@
 
 use std::hash::Hasher;
 
-use swapmeet_protocol::{Serial, VolumeId};
 use twox_hash::XxHash64;
 
 use super::Map;
 use super::checksums::WRITE_INTENT;
+use crate::pool::{ChecksumRestore, ChecksumTableId};
 
 const FORMAT: u8 = 1;
-
-/// What a table is for.
-#[derive(Clone, Copy)]
-pub(crate) struct ChecksumTableId {
-    pub(crate) volume: VolumeId,
-    pub(crate) generation: Serial,
-    pub(crate) slab: u32,
-}
 
 impl Map {
     pub(crate) fn save_checksums(&self, table_id: ChecksumTableId) -> Vec<u8> {
@@ -28,25 +20,8 @@ impl Map {
         let end = self.checksums.written_span(pages.clone()).map_or(pages.start, |span| span.end);
         let mut table = vec![FORMAT];
         table.extend((pages.start..end).flat_map(|page| self.checksums.get(page).to_le_bytes()));
-        table.extend(table_id.digest(&table));
+        table.extend(digest_of(table_id, &table));
         table
-    }
-
-    /// Returns whether `table` is sound. If it is not, nothing has changed.
-    pub(crate) fn load_checksums(&self, table_id: ChecksumTableId, table: &[u8]) -> bool {
-        match table.split_last_chunk() {
-            Some((body @ [FORMAT, checksums @ ..], digest)) if *digest == table_id.digest(body) => {
-                let checksums = checksums.as_chunks().0.iter().copied().map(u32::from_le_bytes);
-                self.restore(table_id.slab as usize, checksums);
-                true
-            }
-            _ => false,
-        }
-    }
-
-    /// For a slab with no table. Its pages are whatever one of its copies holds, if it has any left.
-    pub(crate) fn lose_checksums(&self, slab: usize) {
-        self.restore(slab, std::iter::repeat(WRITE_INTENT));
     }
 
     fn restore(&self, slab: usize, checksums: impl Iterator<Item = u32>) {
@@ -56,19 +31,37 @@ impl Map {
     }
 }
 
-impl ChecksumTableId {
-    fn digest(self, body: &[u8]) -> [u8; 8] {
-        let mut digest = XxHash64::with_seed(self.generation.claim);
-        let (step, slab) = (self.generation.step.to_le_bytes(), self.slab.to_le_bytes());
-        [&self.volume.0[..], &step, &slab, body].iter().for_each(|it| digest.write(it));
-        digest.finish().to_le_bytes()
+impl ChecksumRestore for Map {
+    fn load_checksums(&self, table_id: ChecksumTableId, table: &[u8]) -> bool {
+        match table.split_last_chunk() {
+            Some((body @ [FORMAT, checksums @ ..], digest))
+                if *digest == digest_of(table_id, body) =>
+            {
+                let checksums = checksums.as_chunks().0.iter().copied().map(u32::from_le_bytes);
+                self.restore(table_id.slab as usize, checksums);
+                true
+            }
+            _ => false,
+        }
     }
+
+    fn lose_checksums(&self, slab: usize) {
+        self.restore(slab, std::iter::repeat(WRITE_INTENT));
+    }
+}
+
+fn digest_of(id: ChecksumTableId, body: &[u8]) -> [u8; 8] {
+    let mut digest = XxHash64::with_seed(id.generation.claim);
+    let (step, slab) = (id.generation.step.to_le_bytes(), id.slab.to_le_bytes());
+    [&id.volume.0[..], &step, &slab, body].iter().for_each(|it| digest.write(it));
+    digest.finish().to_le_bytes()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::{Geometry, StateFile};
+    use swapmeet_protocol::{Serial, VolumeId};
 
     const SAVED: ChecksumTableId = ChecksumTableId {
         volume: VolumeId([7; 16]),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use swapmeet_host::Resolver;
-use swapmeet_protocol::{ChannelError, DonorError, Identity, Key, Line, Refusal, Session};
+use swapmeet_protocol::{ChannelError, DonorError, Host, Identity, Key, Line, Refusal, Session};
 
 /// The way to a pool.
 #[derive(Clone)]
@@ -17,7 +17,7 @@ pub struct Access {
     pub key: Key,
     /// This host's address, if the route is not to choose it.
     pub local: Option<IpAddr>,
-    simulated: Option<Arc<Network>>,
+    simulated: Option<(Host, Arc<Network>)>,
     resolver: Option<Resolver>,
 }
 
@@ -38,9 +38,14 @@ impl Access {
         Self { join, key, local, simulated: None, resolver: None }
     }
 
-    /// By the lines of a simulator. Not stable.
-    pub fn simulated(join: Vec<Seed>, network: Arc<Network>) -> Self {
-        Self { join, key: Key::NONE, local: None, simulated: Some(network), resolver: None }
+    /// Access for a simulated `host`, which opens its sessions through `network`.
+    pub fn simulated(join: Vec<Seed>, host: Host, network: Arc<Network>) -> Self {
+        Self { join, key: Key::NONE, local: None, simulated: Some((host, network)), resolver: None }
+    }
+
+    /// This boot of this host, as records name it.
+    pub fn host(&self) -> Host {
+        self.simulated.as_ref().map_or_else(swapmeet_host::identity, |(host, _)| host.clone())
     }
 
     /// Goes on looking up the seeds that have no address yet. A worker on the path to swap must not,
@@ -66,7 +71,7 @@ impl Access {
         let local = self.local.filter(|local| local.is_ipv4() == donor.is_ipv4());
         match &self.simulated {
             None => Session::open(local, donor, &self.key).await,
-            Some(dial) => Session::over(dial(donor), donor, donor).await,
+            Some((_, dial)) => Session::over(dial(donor), donor, donor).await,
         }
     }
 

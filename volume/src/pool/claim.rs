@@ -8,13 +8,14 @@
 use std::collections::BTreeSet;
 
 use futures_util::future::join_all;
-use swapmeet_protocol::{Bytes, Host, Identity, Kind, Record, Request, Serial, Session, SlabCopy};
+use swapmeet_protocol::{
+    Bytes, Host, Identity, Kind, Record, Request, Serial, Session, SlabCopy, VolumeId,
+};
 
 use super::lock::Locked;
 use super::lock::Presence::{self, Away, Gone, Here};
 use super::{ConnectedDonor, donor_error};
 use crate::error::VolumeError;
-use crate::map::{ChecksumTableId, Map};
 
 /// Puts a claim above any that donors out of reach may have seen.
 const LEAP: u64 = 1 << 32;
@@ -39,6 +40,27 @@ pub enum Takeover {
     Anybody,
 }
 
+/// Takes in the checksums that a volume's last writer saved on its donors. A layout implements this.
+pub trait ChecksumRestore {
+    /// Loads one slab's `table`, if it is intact and is the one that `id` names. Returns whether it was
+    /// loaded. If not, nothing has changed.
+    fn load_checksums(&self, id: ChecksumTableId, table: &[u8]) -> bool;
+
+    /// Notes that `slab` has no usable table, so that its pages are whatever its donors hold.
+    fn lose_checksums(&self, slab: usize);
+}
+
+/// Says which slab of which volume a table of saved checksums belongs to.
+#[derive(Clone, Copy)]
+pub struct ChecksumTableId {
+    /// The volume.
+    pub volume: VolumeId,
+    /// The writer that saved the table.
+    pub generation: Serial,
+    /// The slab's number.
+    pub slab: u32,
+}
+
 /// The donors that a safe claim needs, and does not have.
 struct MissingDonors {
     /// They may have a later record.
@@ -49,13 +71,14 @@ struct MissingDonors {
 }
 
 impl Locked {
-    /// Takes the volume for `host`, and gives `map` its checksums. The record is then the new one.
+    /// Takes the volume for this host, and restores its saved checksums into `map`. Afterwards
+    /// [`Self::record`] is the first record of the new claim.
     pub async fn claim(
         &mut self,
-        host: Host,
         options: ClaimOptions,
-        map: &Map,
+        map: &impl ChecksumRestore,
     ) -> Result<(), VolumeError> {
+        let host = self.pool.access.host();
         self.check_options(&host, options).await?;
         let leap = if self.missing_donors().is_some() { LEAP } else { 1 };
         let claim = self.accounts.values().map(|it| it.claim).max().unwrap_or(0) + leap;
@@ -65,7 +88,7 @@ impl Locked {
             self.judge(options)?;
         }
         let missing_donors =
-            self.missing_donors().inspect(|missing_donors| missing_donors.warn(&self.record, map));
+            self.missing_donors().inspect(|missing_donors| missing_donors.warn(&self.record));
         let is_clean = self.record.host.is_none() && missing_donors.is_none();
         for slab in 0..self.record.slabs.len() {
             if !is_clean || !self.load_checksums(slab, map).await {
@@ -179,7 +202,7 @@ impl Locked {
     }
 
     /// Returns whether any copy of `slab` has a table that the last writer saved.
-    async fn load_checksums(&mut self, slab: usize, map: &Map) -> bool {
+    async fn load_checksums(&mut self, slab: usize, map: &impl ChecksumRestore) -> bool {
         let Record { volume, generation, .. } = self.record;
         if generation == Serial::default() {
             return true;
@@ -255,7 +278,7 @@ impl Locked {
 }
 
 impl MissingDonors {
-    fn warn(&self, record: &Record, map: &Map) {
+    fn warn(&self, record: &Record) {
         if !self.acting_set.is_empty() {
             let writer = record.host.as_ref().map_or("a later writer", |host| host.name.as_str());
             log::warn!(
@@ -267,7 +290,7 @@ impl MissingDonors {
         if self.stranded_slabs > 0 {
             log::warn!(
                 "{} is lost, and reading it fails: only {} had it",
-                Bytes(self.stranded_slabs * map.geometry.slab_bytes()),
+                Bytes(self.stranded_slabs * record.layout.slab_bytes()),
                 list(&self.holders)
             );
         }

@@ -36,10 +36,10 @@ pub struct Spec {
 
 /// A new volume, which its donors hold only for as long as this lasts.
 pub struct Grants {
-    pub(crate) access: Access,
-    pub(crate) record: Record,
+    access: Access,
+    record: Record,
     /// In the record's order.
-    pub(crate) sessions: Vec<Session>,
+    sessions: Vec<Session>,
 }
 
 struct Choice {
@@ -112,7 +112,9 @@ impl Pool {
     /// Gets the slabs of a swap volume.
     pub async fn grant_swap(mut self, spec: &Spec) -> Result<Grants, VolumeError> {
         self.find_all().await?;
-        join_all(self.present.iter_mut().map(ConnectedDonor::free_swap_of_earlier_boots)).await;
+        let host = self.access.host();
+        join_all(self.present.iter_mut().map(|donor| donor.free_swap_of_earlier_boots(&host)))
+            .await;
         self.grant(spec, Kind::Swap).await
     }
 
@@ -143,7 +145,7 @@ impl Pool {
         let mut taken = (0..).map(|place| donors.contains(&place));
         let chosen = self.present.extract_if(.., |_| taken.next() == Some(true));
         let mut sessions: Vec<_> = chosen.map(|donor| donor.session).collect();
-        let mut record = first_record(spec, kind, &sessions);
+        let mut record = first_record(spec, kind, self.access.host(), &sessions);
 
         let requests = sessions.iter_mut().zip(0..).map(async |(session, donor)| {
             let wanted = (0..).zip(&slabs).filter(|(_, holders)| holders.contains(&donor));
@@ -200,8 +202,7 @@ impl Pool {
 }
 
 impl ConnectedDonor {
-    async fn free_swap_of_earlier_boots(&mut self) -> Result<(), DonorError> {
-        let here = swapmeet_host::identity();
+    async fn free_swap_of_earlier_boots(&mut self, here: &Host) -> Result<(), DonorError> {
         let is_earlier = |it: &Host| here.succeeds(it);
         for swap in self
             .volumes
@@ -221,6 +222,21 @@ impl ConnectedDonor {
 }
 
 impl Grants {
+    /// The volume's first record, which each of its donors has.
+    pub fn record(&self) -> &Record {
+        &self.record
+    }
+
+    /// The access to the pool through which the slabs were granted.
+    pub fn access(&self) -> Access {
+        self.access.clone()
+    }
+
+    /// The session with each donor, in the record's order.
+    pub fn sessions(&mut self) -> Vec<Option<&mut Session>> {
+        self.sessions.iter_mut().map(Some).collect()
+    }
+
     /// Has the donors keep the volume, or else give it all up.
     pub(crate) async fn commit(&mut self) -> Result<(), VolumeError> {
         let volume = self.record.volume;
@@ -237,12 +253,12 @@ impl Grants {
 }
 
 /// It has no slabs yet.
-fn first_record(spec: &Spec, kind: Kind, sessions: &[Session]) -> Record {
+fn first_record(spec: &Spec, kind: Kind, host: Host, sessions: &[Session]) -> Record {
     // The first generation of a named volume is nobody's, and says that it was never written.
     let (serial, host, acting_set) = if kind == Kind::Named {
         (Serial::default(), None, (0..).take(sessions.len()).collect())
     } else {
-        (Serial::first(1), Some(swapmeet_host::identity()), Vec::new())
+        (Serial::first(1), Some(host), Vec::new())
     };
     Record {
         volume: spec.volume,

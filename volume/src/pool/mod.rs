@@ -28,7 +28,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::error::VolumeError;
 pub use access::{Access, Seed};
-pub use claim::{ClaimOptions, Takeover};
+pub use claim::{ChecksumRestore, ChecksumTableId, ClaimOptions, Takeover};
 pub use create::{Grants, Spec};
 pub use impact::{Blocker, RemovalImpact, VolumeImpact};
 pub use lock::Locked;

@@ -11,14 +11,19 @@ use crate::engine::{MirrorEngine, QueueSpec};
 use crate::map::Map;
 
 /// A [`Repairer`], and the ordinary engine that carries out its commands.
-pub struct RepairEngine {
+pub(crate) struct RepairEngine {
     repairer: Repairer,
     engine: MirrorEngine,
 }
 
 impl RepairEngine {
     /// An engine that reads and checks every copy once in each `scrub_period`.
-    pub fn new(map: Arc<Map>, spec: QueueSpec, scrub_period: Duration, now: Instant) -> Self {
+    pub(crate) fn new(
+        map: Arc<Map>,
+        spec: QueueSpec,
+        scrub_period: Duration,
+        now: Instant,
+    ) -> Self {
         let repairer = Repairer::new(map.clone(), spec.tags, scrub_period, now);
         Self { repairer, engine: MirrorEngine::new(map, spec) }
     }

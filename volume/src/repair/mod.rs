@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use swapmeet_queue::{DonorIndex, IoError, to_bytes};
 use swapmeet_transport::Tag;
 
-pub use self::engine::RepairEngine;
+pub(crate) use self::engine::RepairEngine;
 use self::resync::Resync;
 use crate::engine::{MirrorCommand, MirrorOp};
 use crate::map::{CopySet, Map};

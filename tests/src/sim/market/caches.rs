@@ -65,7 +65,7 @@ impl Market {
                 Tenant::new(record, MAX_SLABS, world.now),
                 Sampler::new(MAX_SLABS * u64::from(slab_pages)),
             );
-            let (session, connected) = (world.new_session(), BTreeMap::new());
+            let (session, connected) = (world.control.new_session(), BTreeMap::new());
             Simulated { volume, session, tenant, sampler, index, slab_allocator, connected }
         };
         let caches = (0..caches).map(cache).collect();

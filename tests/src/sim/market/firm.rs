@@ -4,14 +4,15 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use swapmeet_allocator::Strain;
-use swapmeet_protocol::Kind;
+use swapmeet_protocol::VolumeId;
 use swapmeet_volume::Geometry;
 
 use super::gossip::Gossip;
 use super::zipf::{Distributions, best_convex_split};
 use super::{Outcome, SLAB_PAGES};
 use crate::sim::SLAB_BYTES;
-use crate::sim::worker::{QUEUES, Worker};
+use crate::sim::runtime::in_virtual_time;
+use crate::sim::worker::{Machine, QUEUES};
 use crate::sim::world::World;
 
 const DONORS: u16 = 20;
@@ -33,20 +34,26 @@ struct Host {
 
 /// Once settled from an even spread, and again after the load has shifted.
 pub fn firm_volumes() -> [Outcome; 2] {
+    in_virtual_time(run())
+}
+
+async fn run() -> [Outcome; 2] {
     let mut world = World::new(Rng::with_seed(1), None, DONORS, VOLUMES);
     let lend_bytes = (HOST_SLABS - FLOOR_SLABS) as u64 * SLAB_BYTES;
     (0..DONORS).for_each(|donor| world.start_donor(donor.into(), lend_bytes));
     world.promptness = 1.0;
     let geometry = Geometry::new(VOLUME_SLABS as u64 * SLAB_BYTES, Some(SLAB_BYTES), 2)
         .expect("it is within the limits");
-    let mut workers = Vec::from_iter(
-        (0..VOLUMES)
-            .map(|host| Worker::found(host, geometry, Kind::Swap, DONORS, None, &mut world)),
-    );
+    let mut workers = Vec::new();
+    for host in 0..VOLUMES {
+        let machine = Machine::new(host, 0, false, &world);
+        let spec = machine.spec(VolumeId(world.rng.u128(..).to_le_bytes()), geometry);
+        workers.push(world.complete(machine.start_swap(&spec)).await.expect("the pool has room"));
+    }
     let (mut gossip, distributions) =
         (Gossip::new(&world.donors, world.now), Distributions::new(16));
     let own_slabs = usize::from(DONORS) * HOST_SLABS - 2 * VOLUMES * VOLUME_SLABS;
-    [0usize, 6].map(|shift| {
+    let mut run_with = async |shift: usize| {
         let host = |number: usize| Host {
             misses: distributions.misses(number + shift),
             cached_slabs: FLOOR_SLABS as f64,
@@ -66,11 +73,11 @@ pub fn firm_volumes() -> [Outcome; 2] {
                 ledger.sense(strain);
             }
             for _ in 0..10 {
-                world.pass(Duration::from_millis(100));
+                world.run_control(Duration::from_millis(100)).await;
+                world.catch_up();
                 gossip.pass(&mut world.donors, world.now);
                 for worker in &mut workers {
-                    (0..=QUEUES).for_each(|queue| _ = worker.run_queue(queue, &world));
-                    worker.run_control(&mut world);
+                    (0..=QUEUES).for_each(|queue| _ = worker.queues.run(queue, &mut world));
                 }
             }
         }
@@ -86,7 +93,8 @@ pub fn firm_volumes() -> [Outcome; 2] {
                 * REFAULT_SECONDS,
             moved: Some(moved as f64 / (2 * VOLUMES * VOLUME_SLABS) as f64),
         }
-    })
+    };
+    [run_with(0).await, run_with(6).await]
 }
 
 impl Host {

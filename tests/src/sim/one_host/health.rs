@@ -19,7 +19,7 @@ impl Simulation {
     /// healthy volume must itself have a record that names it as one, and none a later record that
     /// does not.
     pub(super) fn check_that_every_holder_is_a_witness(&mut self) {
-        let &Record { volume, kind, .. } = self.worker.controller.record();
+        let Record { volume, kind, .. } = *self.worker.controller().record();
         if kind != Kind::Named || self.copies == 1 || !self.says_healthy() {
             return;
         }
@@ -47,13 +47,15 @@ impl Simulation {
 
     /// Cuts one donor off while nothing is written, so that its copies stay current. Returns at the
     /// very step in which the volume is healthy again.
-    pub(super) fn interrupt_a_donor(&mut self) {
+    pub(super) async fn interrupt_a_donor(&mut self) {
         let donor = self.world.rng.usize(..self.world.donors.len());
         self.world.donors[donor].paths.fill(Path::CUT);
-        (0..self.world.rng.u32(..80)).for_each(|_| self.step());
+        for _ in 0..self.world.rng.u32(..80) {
+            self.step().await;
+        }
         self.world.mend_network();
         for _ in 0..HEALING_STEPS {
-            self.step();
+            self.step().await;
             if self.says_healthy() && self.has_no_other_fault() {
                 return;
             }
@@ -61,7 +63,7 @@ impl Simulation {
     }
 
     /// If the volume says that it is healthy, kills one donor fewer than it has copies, for good.
-    pub(super) fn kill_donors_if_healthy(&mut self) {
+    pub(super) async fn kill_donors_if_healthy(&mut self) {
         if self.copies == 1 || !self.says_healthy() || !self.has_no_other_fault() {
             return;
         }
@@ -73,7 +75,7 @@ impl Simulation {
         }
         self.tally.healthy_losses += 1;
         let promptness = std::mem::replace(&mut self.world.promptness, 1.0);
-        self.write_every_page();
+        self.write_every_page().await;
         self.world.promptness = promptness;
         assert!(
             self.holders.iter().all(|holders| !holders.is_empty()),
@@ -82,7 +84,7 @@ impl Simulation {
     }
 
     /// Returns once each page has had a write acknowledged. No donor is started meanwhile.
-    pub(super) fn write_every_page(&mut self) {
+    pub(super) async fn write_every_page(&mut self) {
         let version = self.model.latest_version();
         for _ in 0..HEALING_STEPS {
             let unwritten = |page: &u64| !self.model.is_newer_than(*page, version);
@@ -93,19 +95,19 @@ impl Simulation {
             for page in pages {
                 self.submit(Command { op: Op::Write, pages: page..page + 1 });
             }
-            self.step_by(Duration::from_millis(50));
+            self.step_by(Duration::from_millis(50)).await;
         }
-        let record_blocker = self.worker.controller.record_blocker(self.world.now);
+        let record_blocker = self.worker.controller().record_blocker(self.world.now);
         panic!("G3: writes do not go on: {record_blocker:?}");
     }
 
     fn says_healthy(&self) -> bool {
         if self.world.bug == Some(Bug::HealthyWithoutWitnesses) {
             let is_linked =
-                |slab| self.worker.map.usable(&self.copies_of(slab)).len() >= self.copies;
+                |slab| self.worker.queues.map.usable(&self.copies_of(slab)).len() >= self.copies;
             return (0..SLABS).all(is_linked);
         }
-        Health::of(&self.worker.controller, self.world.now).state == State::Healthy
+        Health::of(&self.worker.controller(), self.world.now).state == State::Healthy
     }
 
     /// A fault that the volume has had no time to notice would be one loss more than G3 allows.

@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use swapmeet_lab::PAGE;
-use swapmeet_protocol::{Duty, Identity, Kind};
+use swapmeet_protocol::{Duty, Identity, Kind, VolumeId};
 use swapmeet_queue::{Command, Op};
-use swapmeet_volume::Geometry;
 use swapmeet_volume::machines::{Copies, Location, RecordBlocker};
+use swapmeet_volume::{Geometry, Pool, Takeover};
 
 use self::model::Model;
 use super::pages::{self, SLAB_PAGES, slab_of};
-use super::worker::{QUEUES, TAGS, Worker};
+use super::worker::{Holders, Machine, QUEUES, TAGS, Worker, holders};
 use super::world::World;
 use super::{Bug, HEALING_STEPS, SLAB_BYTES, Tally, VOLUME_BYTES};
 
@@ -23,16 +23,17 @@ const FAULTY_STEPS: u32 = 300;
 
 struct Simulation {
     world: World,
+    machine: Machine,
     worker: Worker,
     model: Model,
     copies: u64,
     /// For each slab, the donors of its current copies as of the last check.
-    holders: Vec<Vec<Identity>>,
+    holders: Holders,
     tally: Tally,
 }
 
-pub(super) fn run(rng: Rng, bug: Option<Bug>) -> Tally {
-    let mut simulation = Simulation::new(rng, bug);
+pub(super) async fn run(rng: Rng, bug: Option<Bug>) -> Tally {
+    let mut simulation = Simulation::new(rng, bug).await;
     let rng = &mut simulation.world.rng;
     let (calm, is_destructive) = (rng.u32(4..40), rng.bool());
     for _ in 0..FAULTY_STEPS {
@@ -41,29 +42,29 @@ pub(super) fn run(rng: Rng, bug: Option<Bug>) -> Tally {
         }
         let command = pages::draw(&mut simulation.world.rng);
         simulation.submit(command);
-        simulation.step();
+        simulation.step().await;
         if is_destructive && simulation.world.rng.u8(..40) == 0 {
-            simulation.kill_donors_if_healthy();
+            simulation.kill_donors_if_healthy().await;
         }
     }
-    simulation.heal_until(Simulation::is_idle);
+    simulation.heal_until(Simulation::is_idle).await;
     for page in pages::RUNS.into_iter().flatten() {
         simulation.submit(Command { op: Op::Read, pages: page..page + 1 });
-        simulation.heal_until(Simulation::is_idle);
+        simulation.heal_until(Simulation::is_idle).await;
     }
-    simulation.heal_until(Simulation::is_whole);
-    if simulation.worker.controller.record_blocker(simulation.world.now).is_none() {
+    simulation.heal_until(Simulation::is_whole).await;
+    if simulation.worker.controller().record_blocker(simulation.world.now).is_none() {
         // Even the pages that were lost can be written again.
-        simulation.write_every_page();
-        simulation.interrupt_a_donor();
-        simulation.kill_donors_if_healthy();
+        simulation.write_every_page().await;
+        simulation.interrupt_a_donor().await;
+        simulation.kill_donors_if_healthy().await;
     }
     let Model { reads, digest, .. } = simulation.model;
     Tally { reads, digest, ..simulation.tally }
 }
 
 impl Simulation {
-    fn new(mut rng: Rng, bug: Option<Bug>) -> Self {
+    async fn new(mut rng: Rng, bug: Option<Bug>) -> Self {
         let copies = [1, 2, 2, 2, 3, 4][rng.usize(..6)];
         let (first_donors, timeout) = (
             u16::from(copies) + rng.u16(..2),
@@ -73,18 +74,27 @@ impl Simulation {
         let geometry = Geometry::new(VOLUME_BYTES, None, copies).expect("it is within the limits");
         (0..first_donors).for_each(|donor| world.start_donor(donor.into(), VOLUME_BYTES));
         let kind = [Kind::Swap, Kind::Named][world.rng.usize(..2)];
-        let worker = Worker::found(0, geometry, kind, first_donors, timeout, &mut world);
-        let (holders, tally) = (vec![Vec::new(); SLABS], Tally::default());
-        let mut simulation = Self {
+        let mut machine = Machine::new(0, 0, true, &world);
+        machine.options.io_timeout = timeout;
+        let spec = machine.spec(VolumeId(world.rng.u128(..).to_le_bytes()), geometry);
+        let start = async {
+            if kind == Kind::Swap {
+                return machine.start_swap(&spec).await;
+            }
+            Pool::find(machine.access.clone()).await?.create(&spec).await?;
+            machine.attach(machine.lock().await?, Takeover::Nobody, |_, _| {}).await
+        };
+        let worker = world.complete(start).await.expect("nothing has failed yet");
+        let (holders, model) = (holders(&worker.controller()), Model::new(timeout.is_some()));
+        Self {
             world,
+            machine,
             worker,
-            model: Model::new(timeout.is_some()),
+            model,
             copies: copies.into(),
             holders,
-            tally,
-        };
-        simulation.holders = (0..SLABS).map(|slab| simulation.holders_of(slab)).collect();
-        simulation
+            tally: Tally::default(),
+        }
     }
 
     fn inject_a_fault(&mut self, is_destructive: bool) {
@@ -98,7 +108,7 @@ impl Simulation {
 
     fn replace_the_worker(&mut self) {
         self.model.abandon_all();
-        self.worker = self.worker.successor(&mut self.world);
+        self.worker = self.machine.recover().expect("G6: there is a state file");
     }
 
     fn corrupt_a_copy(&mut self) {
@@ -116,41 +126,45 @@ impl Simulation {
     fn submit(&mut self, command: Command) {
         let (number, tag) = (self.world.rng.u16(..QUEUES), self.world.rng.u16(..TAGS));
         if self.model.allows((number, tag), &command) {
-            let queue = &mut self.worker.queues[usize::from(number)];
+            let queue = self.worker.queues.core(number);
             self.model.begin((number, tag), command.clone(), queue.buffers.get_mut(tag));
             queue.submit(tag, command);
         }
     }
 
-    fn step(&mut self) {
+    async fn step(&mut self) {
         let time = Duration::from_millis(self.world.rng.u64(1..160));
-        self.step_by(time);
+        self.step_by(time).await;
     }
 
-    fn step_by(&mut self, time: Duration) {
-        self.world.pass(time);
+    async fn step_by(&mut self, time: Duration) {
+        self.world.run_control(time).await;
+        for holders in self.worker.decisions.take_holders() {
+            self.check_drops(holders, |_| false);
+        }
+        self.check_current_copies(|_| false);
+        self.world.catch_up();
         let may_write: [_; SLABS] = std::array::from_fn(|slab| self.model.may_write_to(slab));
         for queue in 0..=QUEUES {
             if self.world.is_prompt() {
-                for (tag, result) in self.worker.run_queue(queue, &self.world) {
-                    let buffer = self.worker.queues[usize::from(queue)].buffers.get_mut(tag);
-                    self.model.end((queue, tag), result, buffer, &self.worker.map);
+                let queues = &mut self.worker.queues;
+                for (tag, result) in queues.run(queue, &mut self.world) {
+                    let buffer = queues.front[usize::from(queue)].core.buffers.get_mut(tag);
+                    self.model.end((queue, tag), result, buffer, &queues.map);
                 }
-                self.check_drops(|slab| may_write[slab]);
+                self.check_current_copies(|slab| may_write[slab]);
             }
         }
-        self.worker.run_control(&mut self.world);
-        self.check_drops(|_| false);
         let differs = self.find_a_differing_copy(false);
         assert!(differs.is_none(), "G2: a current copy of page {differs:?} is not the last write");
         self.check_that_every_holder_is_a_witness();
     }
 
-    fn heal_until(&mut self, is_done: fn(&Self) -> bool) {
+    async fn heal_until(&mut self, is_done: fn(&Self) -> bool) {
         for _ in 0..HEALING_STEPS {
             self.world.heal();
-            self.step();
-            let (controller, now) = (&self.worker.controller, self.world.now);
+            self.step().await;
+            let (controller, now) = (self.worker.controller(), self.world.now);
             if controller.record_blocker(now) == Some(RecordBlocker::Orphaned)
                 && !controller.must_start_again(now)
             {
@@ -179,20 +193,30 @@ impl Simulation {
             self.world.donors.iter().flat_map(|it| &it.ledger).map(memserver::Ledger::held_bytes);
         self.holders.iter().all(is_whole)
             && held.sum::<u64>() == self.holders.iter().flatten().count() as u64 * SLAB_BYTES
-            && self.worker.controller.is_at_rest(self.world.now)
+            && self.worker.controller().is_at_rest(self.world.now)
             && self.find_a_differing_copy(true).is_none()
     }
 
+    fn check_current_copies(&mut self, may_write: impl Fn(usize) -> bool) {
+        if (0..SLABS).all(|slab| self.is_unchanged(slab)) {
+            (0..SLABS)
+                .filter(|&slab| self.holders[slab].is_empty())
+                .for_each(|slab| self.model.lose(slab));
+        } else {
+            let holders = holders(&self.worker.controller());
+            self.check_drops(holders, may_write);
+        }
+    }
+
     /// G2 and G3: a living donor's copy goes only by missing a write, or once it has been replaced.
-    fn check_drops(&mut self, may_write: impl Fn(usize) -> bool) {
-        for slab in 0..SLABS {
-            if self.copies_of(slab).current.is_empty() {
+    fn check_drops(&mut self, new_holders: Holders, may_write: impl Fn(usize) -> bool) {
+        for (slab, holders) in new_holders.into_iter().enumerate() {
+            if holders.is_empty() {
                 self.model.lose(slab);
             }
-            if self.is_unchanged(slab) {
+            if holders == self.holders[slab] {
                 continue;
             }
-            let holders = self.holders_of(slab);
             let before = &self.holders[slab];
             let dropped = before.iter().filter(|it| !holders.contains(it));
             let living = Vec::from_iter(dropped.filter_map(|it| self.duty_of(it)));
@@ -238,24 +262,15 @@ impl Simulation {
     }
 
     fn copies_of(&self, slab: usize) -> Copies {
-        self.worker.map.slab(slab).copies()
-    }
-
-    fn identity_of(&self, copy: Location) -> &Identity {
-        let mut seats = self.worker.controller.donors();
-        seats.find(|seat| seat.0 == copy.donor).expect("a copy's donor has a seat").1
-    }
-
-    fn holders_of(&self, slab: usize) -> Vec<Identity> {
-        let copies = self.copies_of(slab);
-        copies.each(copies.current).map(|(_, copy)| self.identity_of(copy).clone()).collect()
+        self.worker.queues.map.slab(slab).copies()
     }
 
     fn is_unchanged(&self, slab: usize) -> bool {
-        let copies = self.copies_of(slab);
-        let holders =
-            copies.each(copies.current).map(|(_, copy)| self.identity_of(copy).incarnation);
-        holders.eq(self.holders[slab].iter().map(|it| it.incarnation))
+        let (copies, controller) = (self.copies_of(slab), self.worker.controller());
+        let holders = copies.each(copies.current).map(|(_, copy)| controller.donor(copy.donor));
+        holders
+            .map(|it| it.map(|it| it.incarnation))
+            .eq(self.holders[slab].iter().map(|it| Some(it.incarnation)))
     }
 
     /// `None` if that run of the donor has ended.
@@ -271,12 +286,13 @@ impl Simulation {
         page: u64,
         look: impl FnOnce(&mut [u8]) -> T,
     ) -> Option<T> {
-        let identity = self.identity_of(copy);
+        let controller = self.worker.controller();
+        let identity = controller.donor(copy.donor).expect("a copy's donor is in the table");
         let donor = self.world.donors.iter().find(|donor| donor.is(identity))?;
         let place = copy.region.offset(page % SLAB_PAGES * PAGE as u64);
         Some(
             donor
-                .gate(self.worker.controller.record().volume)
+                .gate(self.worker.controller().record().volume)
                 .and_then(|gate| gate.with_page(place, look))
                 .expect("G5: a copy has been freed"),
         )

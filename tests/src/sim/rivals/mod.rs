@@ -1,6 +1,5 @@
 //! Hosts create, attach, take over, detach and delete one name, and crash, across partitions.
 
-mod calls;
 mod commands;
 mod history;
 
@@ -9,33 +8,26 @@ use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
-use swapmeet_protocol::{Name, VolumeId};
+use swapmeet_protocol::{Record, VolumeId};
 use swapmeet_queue::{Command, IoError, Op};
 use swapmeet_transport::Tag;
-use swapmeet_volume::machines::{DetachPhase, MirrorController};
 use swapmeet_volume::{Geometry, Takeover, VolumeError};
-use tokio::runtime::Builder;
-use tokio::task::{JoinHandle, LocalSet, spawn_local};
-use tokio::time::sleep;
+use tokio::task::{JoinHandle, spawn_local};
 
-use self::calls::Switchboard;
-use self::commands::{Attached, Histories, Outcome, User};
+use self::commands::{Done, Histories, Outcome, User};
 use self::history::Ticket;
-use super::control::Letter;
 use super::donor::Path;
 use super::pages::{self, RUNS};
-use super::worker::{QUEUES, TAGS, Worker};
-use super::world::{self, World};
+use super::worker::{Machine, QUEUES, Queues, TAGS, Worker};
+use super::world::World;
 use super::{Bug, HEALING_STEPS, Tally, VOLUME_BYTES};
 
 const HOSTS: usize = 3;
 const FAULTY_STEPS: u32 = 500;
-/// Commands take many turns, so their packets move this often in a step.
-const CALLS_PER_STEP: u32 = 6;
 
 struct Simulation {
     world: World,
-    switchboard: Switchboard,
+
     geometry: Geometry,
     hosts: [Host; HOSTS],
     histories: Histories,
@@ -44,32 +36,69 @@ struct Simulation {
     tally: Tally,
 }
 
-#[derive(Default)]
 struct Host {
     boot: u128,
+    machine: Machine,
     command: Option<JoinHandle<Outcome>>,
     worker: Option<Worker>,
+    /// A worker that is detaching its volume, and its repair queue until that has stopped.
+    detaching: Option<(JoinHandle<()>, Queues)>,
     /// By queue and tag.
     pending: BTreeMap<(u16, Tag), (Ticket, Range<u64>)>,
 }
 
-pub(super) fn run(rng: Rng, bug: Option<Bug>) -> Tally {
-    let runtime = Builder::new_current_thread().enable_time().start_paused(true).build();
-    LocalSet::new().block_on(&runtime.expect("there is memory"), async {
-        let mut simulation = Simulation::new(rng, bug);
-        let rng = &mut simulation.world.rng;
-        let (calm, is_destructive) = (rng.u32(5..50), rng.u8(..3) == 0);
-        for _ in 0..FAULTY_STEPS {
-            if simulation.world.rng.u32(..calm) == 0 {
-                simulation.inject_a_fault(is_destructive);
-            }
-            (0..HOSTS).for_each(|host| simulation.act(host));
-            simulation.step().await;
+pub(super) async fn run(rng: Rng, bug: Option<Bug>) -> Tally {
+    let mut simulation = Simulation::new(rng, bug);
+    let rng = &mut simulation.world.rng;
+    let (calm, is_destructive) = (rng.u32(5..50), rng.u8(..3) == 0);
+    for _ in 0..FAULTY_STEPS {
+        if simulation.world.rng.u32(..calm) == 0 {
+            simulation.inject_a_fault(is_destructive);
         }
-        simulation.read_all_back().await;
-        simulation.tally.reads = simulation.histories.borrow().values().map(|it| it.judge()).sum();
-        simulation.tally
-    })
+        (0..HOSTS).for_each(|host| simulation.act(host));
+        simulation.step().await;
+    }
+    simulation.read_all_back().await;
+    simulation.tally.reads = simulation.histories.borrow().values().map(|it| it.judge()).sum();
+    simulation.tally
+}
+
+impl Host {
+    fn boot(number: usize, boot: u128, world: &World) -> Self {
+        let machine = Machine::new(number, boot, false, world);
+        Self {
+            boot,
+            machine,
+            command: None,
+            worker: None,
+            detaching: None,
+            pending: BTreeMap::new(),
+        }
+    }
+
+    /// Returns whether there was a worker.
+    fn kill_worker(&mut self) -> bool {
+        self.pending.clear();
+        let was_detaching = self.detaching.take().inspect(|(task, _)| task.abort()).is_some();
+        self.worker.take().is_some() || was_detaching
+    }
+
+    /// Kills the worker and starts the next, which goes on with a detach if one had begun.
+    fn replace_worker(&mut self) {
+        if self.kill_worker() {
+            self.worker = self.machine.recover();
+            if self.worker.as_ref().is_some_and(|it| it.volume.is_ending()) {
+                self.detach();
+            }
+        }
+    }
+
+    fn detach(&mut self) {
+        let Some(Worker { volume, mut queues, .. }) = self.worker.take() else { return };
+        self.pending.clear();
+        queues.front.clear();
+        self.detaching = Some((spawn_local(commands::detach(volume)), queues));
+    }
 }
 
 impl Simulation {
@@ -79,8 +108,9 @@ impl Simulation {
         let mut world = World::new(rng, bug, donors, HOSTS);
         (0..donors).for_each(|donor| world.start_donor(donor.into(), VOLUME_BYTES));
         let geometry = Geometry::new(VOLUME_BYTES, None, copies).expect("it is within the limits");
-        let (switchboard, hosts, histories, tally) = Default::default();
-        Self { world, switchboard, geometry, hosts, histories, refusal: None, tally }
+        let hosts = std::array::from_fn(|number| Host::boot(number, 0, &world));
+        let (histories, tally) = Default::default();
+        Self { world, geometry, hosts, histories, refusal: None, tally }
     }
 
     fn inject_a_fault(&mut self, is_destructive: bool) {
@@ -88,13 +118,8 @@ impl Simulation {
         let number = self.world.rng.usize(..HOSTS);
         match self.world.rng.u8(..12) {
             0 => self.crash(number),
-            1 => {
-                let successor =
-                    self.hosts[number].worker.as_ref().map(|it| it.successor(&mut self.world));
-                self.end_worker(number);
-                self.hosts[number].worker = successor;
-            }
-            2 => self.switchboard.break_one(&mut self.world),
+            1 => self.hosts[number].replace_worker(),
+            2 => self.world.control.break_one(&mut self.world.donors, &mut self.world.rng),
             3 | 4 => {
                 for path in self.world.donors.iter_mut().flat_map(|donor| &mut donor.paths) {
                     *path = if self.world.rng.u8(..3) == 0 { Path::CUT } else { Path::WHOLE };
@@ -106,17 +131,10 @@ impl Simulation {
     }
 
     fn crash(&mut self, number: usize) {
-        self.end_worker(number);
-        self.hosts[number].command.take().inspect(|command| command.abort());
-        self.hosts[number].boot += 1;
-    }
-
-    fn end_worker(&mut self, number: usize) {
         let host = &mut self.hosts[number];
-        host.worker
-            .take()
-            .inspect(|it| self.switchboard.close(number, it.control.session, &self.world));
-        host.pending.clear();
+        host.kill_worker();
+        host.command.take().inspect(|command| command.abort());
+        *host = Host::boot(number, host.boot + 1, &self.world);
     }
 
     /// What the user of one host does in a step.
@@ -124,18 +142,19 @@ impl Simulation {
         let (host, rng) = (&mut self.hosts[number], &mut self.world.rng);
         let (dice, volume) = (rng.u16(..400), VolumeId(rng.u128(..).to_le_bytes()));
         let is_free = self.world.donors.iter().all(|donor| donor.volumes().next().is_none());
-        match &mut host.worker {
-            Some(worker) if worker.controller.ending() != DetachPhase::NotBegun => {}
-            Some(worker) if dice < 4 || dice < 40 && worker.map.is_abandoned() => {
-                worker.controller.begin_ending();
-                host.pending.clear();
-            }
+        match &host.worker {
+            Some(worker) if dice < 4 || dice < 40 && worker.volume.is_abandoned() => host.detach(),
             Some(_) => {
                 let command = pages::draw(rng);
                 self.submit(number, command);
             }
-            None if host.command.is_some() => {}
-            None if dice < 2 || is_free && dice < 200 => self.start(number, |it| it.create(volume)),
+            None if host.command.is_some() || host.detaching.is_some() => {}
+            None if dice < 2 || is_free && dice < 200 => {
+                let access =
+                    self.world.control.access((number, host.boot), &self.world.donors, true);
+                let geometry = self.geometry;
+                self.start(number, |it| it.create(access, volume, geometry));
+            }
             None if dice < 3 => self.start(number, |it| it.delete(volume.0[0] < 100)),
             None if dice < 6 => self.start(number, |it| it.attach(Takeover::TheDead)),
             None if dice < 14 => self.start(number, |it| it.attach(Takeover::Anybody)),
@@ -148,12 +167,8 @@ impl Simulation {
         number: usize,
         command: impl FnOnce(User) -> F,
     ) {
-        let user = User {
-            access: self.switchboard.access(number, &self.world),
-            host: world::host(number, self.hosts[number].boot),
-            geometry: self.geometry,
-            histories: self.histories.clone(),
-        };
+        let user =
+            User { machine: self.hosts[number].machine.clone(), histories: self.histories.clone() };
         self.hosts[number].command = Some(spawn_local(command(user)));
     }
 
@@ -162,24 +177,21 @@ impl Simulation {
         let Host { worker: Some(worker), pending, .. } = &mut self.hosts[number] else { return };
         let overlaps = |(_, it): &(_, Range<u64>)| it.clone().any(|it| command.pages.contains(&it));
         if !pending.contains_key(&slot) && !pending.values().any(overlaps) {
-            let (queue, record) =
-                (&mut worker.queues[usize::from(queue)], worker.controller.record());
+            let Record { volume, generation, .. } = *worker.controller().record();
+            let queue = worker.queues.core(queue);
             let mut histories = self.histories.borrow_mut();
-            let history = histories.entry(record.volume).or_default();
+            let history = histories.entry(volume).or_default();
             let ticket =
-                history.begin(record.generation.claim, command.clone(), queue.buffers.get_mut(tag));
+                history.begin(generation.claim, command.clone(), queue.buffers.get_mut(tag));
             pending.insert(slot, (ticket, command.pages.clone()));
             queue.submit(tag, command);
         }
     }
 
     async fn step(&mut self) {
-        let time = Duration::from_millis(self.world.rng.u64(1..25));
-        for _ in 0..CALLS_PER_STEP {
-            sleep(time).await;
-            self.switchboard.carry(&mut self.world);
-        }
-        self.world.pass(CALLS_PER_STEP * time);
+        let time = Duration::from_millis(self.world.rng.u64(6..150));
+        self.world.run_control(time).await;
+        self.world.catch_up();
         for number in 0..HOSTS {
             if let Some(command) = self.hosts[number].command.take_if(|it| it.is_finished()) {
                 let outcome =
@@ -194,39 +206,39 @@ impl Simulation {
         self.tally.digest = self.tally.digest.rotate_left(7) ^ u64::from(outcome.is_ok());
         self.refusal = None;
         match outcome {
-            Ok(Some(Attached { record, file, map, is_takeover })) => {
+            Ok(Done::Attached { worker, is_takeover }) => {
                 self.tally.takeovers += u64::from(is_takeover);
-                let controller = MirrorController::new(
-                    map.clone(),
-                    &record,
-                    Name::lossy("hosts"),
-                    QUEUES,
-                    self.world.now,
-                );
-                self.hosts[number].worker =
-                    Some(Worker::new(number, file, map, controller, None, &mut self.world));
+                self.hosts[number].worker = Some(*worker);
             }
-            Ok(None) => {}
+            Ok(Done::Other) => {}
             Err(refusal) => self.refusal = Some(refusal),
         }
     }
 
     fn run_worker(&mut self, number: usize) {
-        let Host { worker: Some(worker), pending, .. } = &mut self.hosts[number] else {
-            return Letter::carry_all_of(number, &mut self.world);
-        };
+        let Host { worker, pending, detaching, .. } = &mut self.hosts[number];
+        if detaching.take_if(|(task, _)| task.is_finished()).is_some() {
+            self.tally.detaches += 1;
+        }
+        if let Some((_, queues)) = detaching
+            && self.world.is_prompt()
+        {
+            queues.run(QUEUES, &mut self.world);
+        }
+        let Some(worker) = worker else { return };
         let mut histories = self.histories.borrow_mut();
-        let history = histories.entry(worker.controller.record().volume).or_default();
+        let history = histories.entry(worker.volume.id()).or_default();
         for queue in 0..=QUEUES {
-            if worker.controller.ending() != DetachPhase::NotBegun || !self.world.is_prompt() {
+            if !self.world.is_prompt() {
                 continue;
             }
-            for (tag, result) in worker.run_queue(queue, &self.world) {
+            for (tag, result) in worker.queues.run(queue, &mut self.world) {
                 let (ticket, _) = pending.remove(&(queue, tag)).expect("it was begun");
                 self.tally.digest = self.tally.digest.rotate_left(7) ^ u64::from(ticket.1);
                 match result {
-                    Ok(()) => history
-                        .succeed(ticket, worker.queues[usize::from(queue)].buffers.get_mut(tag)),
+                    Ok(()) => {
+                        history.succeed(ticket, worker.queues.core(queue).buffers.get_mut(tag))
+                    }
                     Err(IoError::Abandoned) => {}
                     Err(error) => {
                         let may_be_lost =
@@ -239,20 +251,13 @@ impl Simulation {
                 }
             }
         }
-        drop(histories);
-        worker.run_control(&mut self.world);
-        if worker.controller.ending() != DetachPhase::NotBegun
-            && worker.controller.has_ended(self.world.now)
-        {
-            self.end_worker(number);
-        }
     }
 
     /// With the faults healed and all the hosts rebooted, a plain `attach` finds every page.
     async fn read_all_back(&mut self) {
         (0..HOSTS).for_each(|host| self.crash(host));
         self.step().await;
-        while !self.world.mail.is_empty() || !self.switchboard.is_quiet() {
+        while !self.world.control.is_quiet() {
             self.world.heal();
             self.step().await;
         }
@@ -294,7 +299,7 @@ impl Simulation {
         let record_blocker = self.hosts[0]
             .worker
             .as_ref()
-            .and_then(|it| it.controller.record_blocker(self.world.now));
+            .and_then(|it| it.controller().record_blocker(self.world.now));
         panic!("G10: after healing, a command or a read waits: {record_blocker:?}");
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use swapmeet_cli::{PoolFlags, parse_size};
 use swapmeet_protocol::{Kind, Name};
-use swapmeet_volume::{ClaimOptions, Pool, Takeover, Volume};
+use swapmeet_volume::{ClaimOptions, Linux, Pool, Takeover, Volume};
 
 use crate::flags::{ServeFlags, ShapeFlags};
 use crate::output;
@@ -56,7 +56,7 @@ pub(crate) fn run(
             output::while_granting(spec, inbox.unless_stopped(made)).await?;
         }
         let locked = inbox.unless_stopped(async { Pool::find(access).await?.lock(name).await });
-        let (volume, queues) = Volume::attach(locked.await?, claim, options).await?;
+        let (volume, queues) = Volume::attach(locked.await?, claim, options, &Linux).await?;
         Ok((Served::Firm(volume), queues))
     })
 }

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use swapmeet_cli::key_file::KeyFile;
 use swapmeet_protocol::{Kind, Name};
 use swapmeet_ublk_target::{self as ublk, Prepared};
-use swapmeet_volume::{Access, Cache, CacheOptions, ServeOptions, Volume, left_behind};
+use swapmeet_volume::{Access, Cache, CacheOptions, Linux, ServeOptions, Volume, left_behind};
 
 use crate::daemon::Daemon;
 use crate::front::Site;
@@ -96,7 +96,7 @@ async fn end_by_force(Args { name, key_file, run_dir, .. }: &Args) -> anyhow::Re
             let (cache, queues) = Cache::start(access, record, None, cache_options, options)?;
             (Served::Cache(cache.into()), queues)
         }
-        _ => match Volume::recover(access, options).await? {
+        _ => match Volume::recover(access, options, &Linux)? {
             Some((volume, queues)) => (Served::Firm(volume), queues),
             None => bail!(
                 "{name} has not been served since this host booted, so there is nothing to detach"

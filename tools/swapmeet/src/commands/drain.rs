@@ -12,7 +12,7 @@ use swapmeet_cli::{PoolFlags, parse_duration};
 use swapmeet_host::StopSignals;
 use swapmeet_protocol::{Bytes, Identity, Name};
 use swapmeet_volume::{
-    Access, Blocker, ClaimOptions, Pool, RemovalImpact, ServeOptions, Takeover, Volume,
+    Access, Blocker, ClaimOptions, Linux, Pool, RemovalImpact, ServeOptions, Takeover, Volume,
     VolumeError, VolumeImpact,
 };
 use tokio::time::sleep;
@@ -201,9 +201,13 @@ impl Drain<'_> {
         let state_file =
             Some(self.run_dir.state_file(name)).filter(|it| claim.is_ok() && !it.exists());
         let options = ClaimOptions { takeover: Takeover::Nobody, accepts_loss: false };
-        let (mut volume, _) =
-            Volume::attach(locked, options, ServeOptions { state_file, ..flags::unattended() })
-                .await?;
+        let (mut volume, _) = Volume::attach(
+            locked,
+            options,
+            ServeOptions { state_file, ..flags::unattended() },
+            &Linux,
+        )
+        .await?;
         while !volume.is_at_rest() && !volume.is_abandoned() && self.is_patient() {
             sleep(POLL_INTERVAL).await;
             let _only_for_the_progress_bar = self.look().await;

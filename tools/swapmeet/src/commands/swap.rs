@@ -3,7 +3,7 @@
 use clap::value_parser;
 use swapmeet_cli::{PoolFlags, parse_duration, parse_size};
 use swapmeet_protocol::{Kind, Name};
-use swapmeet_volume::{Pool, Spec, Volume};
+use swapmeet_volume::{Linux, Pool, Spec, Volume};
 
 use crate::flags::{Limit, ServeFlags, ShapeFlags};
 use crate::output;
@@ -53,7 +53,7 @@ pub(crate) fn run(
         let grants =
             inbox.unless_stopped(async { Pool::find(access).await?.grant_swap(&spec).await });
         let (volume, queues) =
-            Volume::start(output::while_granting(&spec, grants).await?, options).await?;
+            Volume::start(output::while_granting(&spec, grants).await?, options, &Linux).await?;
         Ok((Served::Firm(volume), queues))
     })
 }

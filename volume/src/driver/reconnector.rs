@@ -10,31 +10,31 @@
 use std::cell::{Cell, RefMut};
 use std::future::pending;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use swapmeet_protocol::{DonorError, Identity, Request, Route, Session, Ticket};
-use swapmeet_queue::{DonorIndex, Mailbox, Notice};
-use swapmeet_transport::{
-    Cancel, DeferredDrop, DialError, Dialed, Dialer, FallbackReason, Fault, Hangup,
-};
+use swapmeet_queue::{DonorIndex, Notice};
+use swapmeet_transport::{Cancel, DeferredDrop, DialError, Dialed, FallbackReason, Fault, Hangup};
 use tokio::sync::{MutexGuard, oneshot, watch};
 use tokio::time::{sleep, sleep_until};
 
 use super::fallback::{Backoff, FIRST_PAUSE};
-use super::shared::Shared;
+use super::shared::{Network, TransportInUse};
+use crate::clock::now;
+use crate::platform::QueueHandle;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const LAST_BACKOFF: Duration = Duration::from_secs(1);
 
-pub(super) struct Reconnector<S> {
-    pub(super) shared: Rc<Shared<S>>,
+pub(super) struct Reconnector {
+    pub(super) network: Rc<Network>,
     pub(super) donor: DonorIndex,
     pub(super) identity: Identity,
     pub(super) queue: u16,
 }
 
 /// A connection that is out with its queue.
-pub(crate) struct Installed {
+pub(super) struct Installed {
     hangup: Hangup,
     halted: oneshot::Receiver<(Fault, DeferredDrop)>,
     route: Route,
@@ -51,11 +51,11 @@ struct Standby<'a> {
 /// Adds one to a count until it is dropped.
 struct Counted<'a>(&'a Cell<usize>);
 
-impl<S> Reconnector<S> {
+impl Reconnector {
     /// Makes a connection and gives it to the queue.
     pub(super) async fn connect(&self, session: &mut Session) -> Result<Installed, DialError> {
-        let (route, number) = (session.route, self.number());
-        let dialed = self.dialer().dial(route, async || self.ticket(session, number).await).await?;
+        let route = session.route;
+        let dialed = self.handle().dial(session, self.connect_request(self.number())).await?;
         Ok(self.install(dialed, route))
     }
 
@@ -78,6 +78,7 @@ impl<S> Reconnector<S> {
                 log::warn!("queue {queue} lost its connection to donor {name}: {cause}");
             }
             installed = tokio::select! {
+                biased;
                 installed = self.reconnect() => Some(installed),
                 _ = stop.changed() => break,
             };
@@ -85,28 +86,35 @@ impl<S> Reconnector<S> {
                 log::info!("queue {queue} is connected to donor {name} again");
             }
         }
-        self.shared.why_not_rdma.borrow_mut().remove(&(self.donor, queue));
-        self.shared.backoffs.borrow_mut().remove(&self.donor);
+        self.network.transports.borrow_mut().remove(&(self.donor, queue));
+        self.network.backoffs.borrow_mut().remove(&self.donor);
     }
 
     /// Gives the queue a connection, and logs it if that changes the donor's transport.
     fn install(&self, dialed: Dialed, route: Route) -> Installed {
         let (Dialed { connection, hangup, fallback_reason, fallback }, (reconnector, halted)) =
             (dialed, oneshot::channel());
-        self.mailbox().send(Notice::Connected(self.donor, connection, reconnector));
-        let (shared, name) = (&self.shared, &self.identity.name);
-        let before = shared.why_not_rdma(self.donor);
-        shared.why_not_rdma.borrow_mut().insert((self.donor, self.queue), fallback_reason);
-        match (before, shared.why_not_rdma(self.donor).flatten()) {
-            (Some(Some(_)), None) => log::info!("donor {name} is reached by RDMA now"),
-            (Some(None), Some(why)) => log::warn!("fell back to TCP for donor {name}: {why}"),
-            (None, Some(why)) if fallback.is_some() && self.dialer().has_device_at(route.local) => {
+        self.handle().send(Notice::Connected(self.donor, connection, reconnector));
+        let (network, name) = (&self.network, &self.identity.name);
+        let before = network.transport_to(self.donor);
+        let transport = fallback_reason.map_or(TransportInUse::Rdma, TransportInUse::Tcp);
+        network.transports.borrow_mut().insert((self.donor, self.queue), transport);
+        match (before, network.transport_to(self.donor)) {
+            (Some(TransportInUse::Tcp(_)), Some(TransportInUse::Rdma)) => {
+                log::info!("donor {name} is reached by RDMA now")
+            }
+            (Some(TransportInUse::Rdma), Some(TransportInUse::Tcp(why))) => {
+                log::warn!("fell back to TCP for donor {name}: {why}")
+            }
+            (None, Some(TransportInUse::Tcp(why)))
+                if fallback.is_some() && self.handle().has_rdma_at(route.local) =>
+            {
                 log::info!("using TCP for donor {name}: {why}");
             }
             _ => {}
         }
         if fallback.is_some() {
-            self.backoff().fell_back(Instant::now());
+            self.backoff().fell_back(now());
         }
         Installed { hangup, halted, route, fallback }
     }
@@ -126,31 +134,34 @@ impl<S> Reconnector<S> {
             pending().await
         };
         let ended = tokio::select! {
+            biased;
             halted = &mut halted => Some(halted),
             () = hangup.wait() => None,
             _ = stop.changed() => None,
             never = replace => never,
         };
-        let (fault, _remains) = match ended {
+        let (fault, old) = match ended {
             Some(halted) => halted.ok()?,
             None => {
-                self.mailbox().send(Notice::HungUp(self.donor));
+                self.handle().send(Notice::HungUp(self.donor));
                 halted.await.ok()?
             }
         };
+        // The next connection is made only after this, so that it can reuse the kernel memory.
+        self.handle().destroy(old).await;
         stop.has_changed().is_ok().then_some((fault, standby))
     }
 
     async fn wait_for_rdma(&self, route: Route) -> Standby<'_> {
         loop {
-            let due = self.backoff().due.max(Instant::now() + FIRST_PAUSE);
+            let due = self.backoff().due.max(now() + FIRST_PAUSE);
             sleep_until(due.into()).await;
-            let turn = self.shared.returning.lock().await;
+            let turn = self.network.returning.lock().await;
             // Swap may be waiting for a keeper that is reconnecting, and so for this thread.
-            if Instant::now() < self.backoff().due || self.shared.reconnecting.get() > 0 {
+            if now() < self.backoff().due || self.network.reconnecting.get() > 0 {
                 continue;
             }
-            if self.dialer().has_device_at(route.local) {
+            if self.handle().has_rdma_at(route.local) {
                 match self.try_rdma().await {
                     Ok((dialed, session)) => return Standby { dialed, session, _turn: turn },
                     Err(error) => {
@@ -158,40 +169,44 @@ impl<S> Reconnector<S> {
                     }
                 }
             }
-            self.backoff().failed(Instant::now());
+            self.backoff().failed(now());
         }
     }
 
     async fn try_rdma(&self) -> Result<(Dialed, Session), DialError> {
-        let mut session = self.shared.access.reopen(&self.identity).await?;
-        let spare = self.shared.numbers.borrow().spare(self.identity.incarnation);
+        let mut session = self.network.access.reopen(&self.identity).await?;
+        let spare = self.network.numbers.borrow().spare(self.identity.incarnation);
         let ticket = self.ticket(&mut session, spare).await?;
-        Ok((self.dialer().dial_rdma(session.route, ticket).await?, session))
+        Ok((self.handle().dial_rdma(session.route, ticket).await?, session))
     }
 
     /// Has the donor fence the halted TCP connection, and only then gives the queue the new one.
     async fn switch_to(&self, mut standby: Standby<'_>) -> Result<Installed, DonorError> {
         self.ticket(&mut standby.session, self.number()).await?;
-        self.shared.numbers.borrow_mut().take_spare(self.identity.incarnation, self.queue);
-        self.backoff().returned(Instant::now());
+        self.network.numbers.borrow_mut().take_spare(self.identity.incarnation, self.queue);
+        self.backoff().returned(now());
         Ok(self.install(standby.dialed, standby.session.route))
     }
 
     /// Makes `why` the reason of each queue that reaches this donor by TCP.
     fn explain_tcp(&self, why: &FallbackReason) {
-        let mut all = self.shared.why_not_rdma.borrow_mut();
-        let reasons = all.range_mut((self.donor, 0)..=(self.donor, u16::MAX));
-        reasons.filter_map(|(_, reason)| reason.as_mut()).for_each(|it| it.clone_from(why));
+        let mut all = self.network.transports.borrow_mut();
+        for (_, transport) in all.range_mut((self.donor, 0)..=(self.donor, u16::MAX)) {
+            if let TransportInUse::Tcp(reason) = transport {
+                reason.clone_from(why);
+            }
+        }
     }
 
     async fn reconnect(&self) -> Installed {
-        let _counted = Counted::among(&self.shared.reconnecting);
+        let _counted = Counted::among(&self.network.reconnecting);
         let (mut backoff, mut last_complaint) = (FIRST_BACKOFF, String::new());
         loop {
             sleep(backoff).await;
             backoff = LAST_BACKOFF.min(backoff * 2);
-            let attempt =
-                async { self.connect(&mut self.shared.access.reopen(&self.identity).await?).await };
+            let attempt = async {
+                self.connect(&mut self.network.access.reopen(&self.identity).await?).await
+            };
             match attempt.await {
                 Ok(installed) => return installed,
                 Err(error) if self.queue == 0 && error.to_string() != last_complaint => {
@@ -204,26 +219,26 @@ impl<S> Reconnector<S> {
     }
 
     async fn ticket(&self, session: &mut Session, number: u16) -> Result<Ticket, DonorError> {
-        let (volume, generation) = self.shared.writer;
-        session.ask(Request::Connect { volume, generation, queue: number }).await
+        session.ask(self.connect_request(number)).await
+    }
+
+    fn connect_request(&self, number: u16) -> Request {
+        let (volume, generation) = self.network.writer;
+        Request::Connect { volume, generation, queue: number }
     }
 
     fn number(&self) -> u16 {
-        self.shared.numbers.borrow().of(self.identity.incarnation, self.queue)
+        self.network.numbers.borrow().of(self.identity.incarnation, self.queue)
     }
 
     fn backoff(&self) -> RefMut<'_, Backoff> {
-        RefMut::map(self.shared.backoffs.borrow_mut(), |backoffs| {
-            backoffs.entry(self.donor).or_insert_with(|| Backoff::new(Instant::now()))
+        RefMut::map(self.network.backoffs.borrow_mut(), |backoffs| {
+            backoffs.entry(self.donor).or_insert_with(|| Backoff::new(now()))
         })
     }
 
-    fn dialer(&self) -> &Dialer {
-        &self.shared.ports[usize::from(self.queue)].dialer
-    }
-
-    fn mailbox(&self) -> &Mailbox {
-        &self.shared.ports[usize::from(self.queue)].mailbox
+    fn handle(&self) -> &dyn QueueHandle {
+        &*self.network.queues[usize::from(self.queue)]
     }
 }
 

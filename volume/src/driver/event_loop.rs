@@ -1,84 +1,97 @@
-//! Carries out a controller's tasks on the control thread.
+//! The driver's loop: polls the controller, starts its tasks, and reports their outcomes to it.
+//!
+//! Every `select!` of the driver is biased, so that a seed of the simulator replays exactly.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
-use std::io;
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::{FutureExt, LocalBoxFuture, join_all};
-use futures_util::stream::FuturesUnordered;
-use swapmeet_protocol::{DonorError, DonorInfo, Identity, Refusal, Reply, Request, Session};
+use futures_util::stream::{FuturesUnordered, LocalBoxStream};
+use swapmeet_protocol::{DonorError, DonorInfo, Identity, Reply, Request, Session};
 use swapmeet_queue::DonorIndex;
-use tokio::io::AsyncReadExt;
-use tokio::net::unix::pipe;
 use tokio::sync::watch;
-use tokio::task::spawn_local;
 use tokio::time::{sleep, sleep_until};
 
+use super::controller::{Controller, RpcResult, Task};
 use super::reconnector::{Installed, Reconnector};
-use super::shared::Shared;
-use crate::controller::{Controller, Task};
+use super::shared::{ControllerHandle, Network};
+use crate::clock::now;
 use crate::pool::{Access, Pool};
 
-/// How many of the pool's addresses to remember, for when all others have died.
+/// How many addresses of other donors to remember, for when those in `--join` have all died.
 const SEEDS: usize = 64;
-/// A decision looks at every slab, so the answer to one renewal waits this long for the others.
-const GATHERING: Duration = Duration::from_millis(2);
-
-/// How long a reserved name is kept: for a donor to be greeted, and to take a record or time out.
+/// How long the answer to one renewal waits for the others. Each poll looks at every slab, so it is
+/// cheaper to take them together.
+const RENEWAL_BATCH: Duration = Duration::from_millis(2);
+/// How long a reserved name is kept: long enough to open a session, and to store a record or time out.
 const RESERVATION: Duration = Duration::from_secs(20);
 
-/// By donor and queue.
-pub(crate) type Connections = BTreeMap<(DonorIndex, u16), Installed>;
+/// Data connections, by donor and queue.
+pub(super) type Connections = BTreeMap<(DonorIndex, u16), Installed>;
+/// A function to call after each poll, if one has been set.
+pub(super) type Observer<C> = Rc<RefCell<Option<Box<dyn FnMut(&C)>>>>;
 
-pub(crate) struct Driver<S> {
-    shared: Rc<Shared<S>>,
-    /// An eventfd reads like a pipe.
-    event_fd: pipe::Receiver,
-    /// The connections that were made before the volume was served.
+pub(super) struct EventLoop<C> {
+    controller: ControllerHandle<C>,
+    network: Rc<Network>,
+    /// The connections that were made before the loop started.
     first_connections: Connections,
+    /// The control sessions that have no request outstanding.
     sessions: BTreeMap<DonorIndex, Box<Session>>,
-    /// Dropping one stops that donor's keepers.
+    /// Dropping a donor's sender stops its reconnectors.
     stops: BTreeMap<DonorIndex, watch::Sender<()>>,
-    /// Other members, the newest first.
+    /// The addresses of other donors that the volume has heard of, the newest first.
     seeds: VecDeque<SocketAddr>,
+    /// The tasks that are under way.
     work: FuturesUnordered<LocalBoxFuture<'static, Outcome>>,
 }
 
 enum Outcome {
     Surveyed(Vec<DonorInfo>),
-    Answered(DonorIndex, Option<Box<Session>>, Box<Result<Reply, Option<Refusal>>>),
+    Answered(DonorIndex, Option<Box<Session>>, Box<RpcResult>),
     Disconnected(DonorIndex),
-    /// The name stays reserved for as long as the pool is kept.
+    /// The name stays reserved for as long as these sessions are open.
     Reserved(Option<Box<Pool>>),
+    ReservationEnded,
 }
 
-impl<S: Controller + 'static> Driver<S> {
-    pub(crate) fn new(shared: Rc<Shared<S>>, first_connections: Connections) -> io::Result<Self> {
-        let event_fd =
-            pipe::Receiver::from_owned_fd_unchecked(shared.event_fd.as_fd().try_clone_to_owned()?)?;
+impl<C: Controller> EventLoop<C> {
+    pub(super) fn new(
+        controller: ControllerHandle<C>,
+        network: Rc<Network>,
+        first_connections: Connections,
+    ) -> Self {
         let (sessions, stops, seeds, work) = Default::default();
-        Ok(Self { shared, event_fd, first_connections, sessions, stops, seeds, work })
+        Self { controller, network, first_connections, sessions, stops, seeds, work }
     }
 
-    pub(crate) async fn run(mut self) {
+    pub(super) async fn run(
+        mut self,
+        mut news: LocalBoxStream<'static, ()>,
+        observer: Observer<C>,
+    ) {
         loop {
-            let (tasks, pause) = self.shared.controller.borrow_mut().poll(Instant::now());
+            let (tasks, pause) = self.controller.borrow_mut().poll(now());
+            observer.borrow_mut().iter_mut().for_each(|observe| observe(&self.controller.borrow()));
             tasks.into_iter().for_each(|task| self.start(task));
-            self.sessions.retain(|&donor, _| self.shared.controller.borrow().is_seated(donor));
-            self.await_news(pause).await;
+            self.sessions.retain(|&donor, _| self.controller.borrow().is_seated(donor));
+            self.wait(&mut news, pause).await;
         }
     }
 
-    async fn await_news(&mut self, pause: Duration) {
-        let (mut rings, mut deadline) = ([0; 8], Instant::now() + pause);
+    /// Waits for a reason to poll again, or for `pause` at most.
+    async fn wait(&mut self, news: &mut LocalBoxStream<'static, ()>, pause: Duration) {
+        let mut deadline = now() + pause;
         loop {
             let outcome = tokio::select! {
+                biased;
                 Some(outcome) = self.work.next() => outcome,
-                _ = self.event_fd.read(&mut rings) => return,
+                Some(()) = news.next() => return,
+                () = self.controller.poll_requested() => return,
                 () = sleep_until(deadline.into()) => return,
             };
             let is_renewal = matches!(&outcome, Outcome::Answered(.., it) if matches!(**it, Ok(Reply::Donor(_))));
@@ -86,7 +99,7 @@ impl<S: Controller + 'static> Driver<S> {
             if !is_renewal {
                 return;
             }
-            deadline = deadline.min(Instant::now() + GATHERING);
+            deadline = deadline.min(now() + RENEWAL_BATCH);
         }
     }
 
@@ -97,14 +110,15 @@ impl<S: Controller + 'static> Driver<S> {
                     .push(Pool::survey(self.widest_access()).map(Outcome::Surveyed).boxed_local());
             }
             Task::ReserveName(name) => {
-                let pool = Pool::reserve_for_writer(self.widest_access(), name, self.shared.writer);
+                let pool =
+                    Pool::reserve_for_writer(self.widest_access(), name, self.network.writer);
                 self.work
                     .push(pool.map(|pool| Outcome::Reserved(pool.map(Box::new))).boxed_local());
             }
             Task::Ask(donor, identity, request) => {
                 let session =
                     self.sessions.remove(&donor).filter(|it| it.donor.identity == identity);
-                let asked = ask(self.shared.access.clone(), session, identity, *request);
+                let asked = ask(self.network.access.clone(), session, identity, *request);
                 self.work.push(
                     asked
                         .map(move |(session, answer)| {
@@ -116,9 +130,9 @@ impl<S: Controller + 'static> Driver<S> {
             Task::Connect(donor, identity) => {
                 let (stop, stopped) = watch::channel(());
                 self.stops.insert(donor, stop);
-                let reconnectors = (0..).take(self.shared.ports.len()).map(|queue| {
+                let reconnectors = (0..).take(self.network.queues.len()).map(|queue| {
                     let reconnector = Reconnector {
-                        shared: self.shared.clone(),
+                        network: self.network.clone(),
                         donor,
                         identity: identity.clone(),
                         queue,
@@ -130,13 +144,13 @@ impl<S: Controller + 'static> Driver<S> {
                     .push(reconnectors.map(move |_| Outcome::Disconnected(donor)).boxed_local());
             }
             Task::Disconnect(donor) => drop(self.stops.remove(&donor)),
-            Task::Wake => self.shared.wake_queues(),
+            Task::Wake => self.network.wake_queues(),
         }
     }
 
     fn report(&mut self, outcome: Outcome) {
-        let (shared, now) = (self.shared.clone(), Instant::now());
-        let mut controller = shared.controller.borrow_mut();
+        let (handle, now) = (self.controller.clone(), now());
+        let mut controller = handle.borrow_mut();
         match outcome {
             Outcome::Surveyed(donors) => {
                 donors.iter().take(SEEDS).for_each(|donor| self.hear_of(&donor.identity));
@@ -151,18 +165,24 @@ impl<S: Controller + 'static> Driver<S> {
             }
             Outcome::Reserved(pool) => {
                 controller.name_reserved(pool.is_some(), now);
-                spawn_local(sleep(RESERVATION).map(|()| drop(pool)));
+                let release = move |()| {
+                    drop(pool);
+                    Outcome::ReservationEnded
+                };
+                self.work.push(sleep(RESERVATION).map(release).boxed_local());
             }
-            // Keepers also end with their queues, and must not be started again then.
+            Outcome::ReservationEnded => {}
+            // Reconnectors also end when their queues do. That is not a `Task::Disconnect`.
             Outcome::Disconnected(donor) if self.stops.contains_key(&donor) => {}
             Outcome::Disconnected(donor) => controller.disconnected(donor),
         }
     }
 
-    /// By every member that this volume has heard of, since those in `--join` may have died.
+    /// Access to the pool through every donor that the volume has heard of, since those in
+    /// `--join` may have died.
     fn widest_access(&self) -> Access {
-        let mut access = self.shared.access.clone();
-        let own = self.shared.controller.borrow().addresses();
+        let mut access = self.network.access.clone();
+        let own = self.controller.borrow().addresses();
         access.join.extend(own.iter().chain(&self.seeds).map(|&it| it.into()));
         access
     }
@@ -175,13 +195,13 @@ impl<S: Controller + 'static> Driver<S> {
     }
 }
 
-/// Returns the session too, if it is of further use.
+/// Sends `request`, on a new session if there is none. Returns the session too, unless it has broken.
 async fn ask(
     access: Access,
     session: Option<Box<Session>>,
     identity: Identity,
     request: Request,
-) -> (Option<Box<Session>>, Result<Reply, Option<Refusal>>) {
+) -> (Option<Box<Session>>, RpcResult) {
     let refusal =
         |error| if let DonorError::Refused(refusal) = error { Some(refusal) } else { None };
     let mut session = match session {

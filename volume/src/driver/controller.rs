@@ -1,0 +1,56 @@
+//! What a layout's controller implements, and what it can ask the driver to do.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use swapmeet_protocol::{DonorInfo, Identity, Name, Refusal, Reply, Request};
+use swapmeet_queue::DonorIndex;
+
+/// A donor's answer to a request: its reply, its refusal, or `Err(None)` if no answer came. A donor
+/// that has restarted counts as refusing with [`Refusal::NoSuchVolume`].
+pub type RpcResult = Result<Reply, Option<Refusal>>;
+
+/// A layout's decisions about its donors: whom to ask for what, and whom to stay connected to.
+///
+/// A controller does no I/O and reads no clock. [`poll`](Self::poll) returns tasks, and the driver
+/// reports each task's outcome through one of the other methods, and then polls again.
+pub trait Controller {
+    /// Decides what to do now. Also returns how soon to poll again even if nothing happens.
+    fn poll(&mut self, now: Instant) -> (Vec<Task>, Duration);
+
+    /// Takes the outcome of a [`Task::Survey`].
+    fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant);
+
+    /// Takes the outcome of a [`Task::Ask`].
+    fn answered(&mut self, donor: DonorIndex, answer: RpcResult, now: Instant);
+
+    /// Takes the outcome of a [`Task::Disconnect`].
+    fn disconnected(&mut self, donor: DonorIndex);
+
+    /// Takes the outcome of a [`Task::ReserveName`], which only a named volume asks for.
+    fn name_reserved(&mut self, _is_reserved: bool, _now: Instant) {}
+
+    /// True if the driver should keep its control session with `donor` open.
+    fn is_seated(&self, donor: DonorIndex) -> bool;
+
+    /// The addresses of the volume's donors, from which a survey finds the rest of the pool.
+    fn addresses(&self) -> Vec<SocketAddr>;
+}
+
+/// What a controller tells the driver to do.
+#[derive(Debug)]
+pub enum Task {
+    /// Ask every donor of the pool what it has to offer.
+    Survey,
+    /// Send one request to a donor. Only one may be outstanding for each donor.
+    Ask(DonorIndex, Identity, Box<Request>),
+    /// Keep every queue connected to a donor from now on.
+    Connect(DonorIndex, Identity),
+    /// Stop connecting to a donor. The task ends when its connections have all been halted.
+    Disconnect(DonorIndex),
+    /// Reserve the volume's name for long enough to store a record. This succeeds only if every donor
+    /// of the pool answers that no other writer has the name.
+    ReserveName(Name),
+    /// Make every queue take a turn, because something that it may be waiting for has changed.
+    Wake,
+}
