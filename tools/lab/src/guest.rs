@@ -22,7 +22,7 @@ pub struct Guest {
     qemu: Mutex<Qemu>,
     link: Link,
     kernel_image: PathBuf,
-    pub(crate) agent: Agent,
+    agent: Agent,
     run_directory: PathBuf,
     booted: Instant,
 }
@@ -124,6 +124,6 @@ impl Guest {
         let path = self.run_directory.join(format!("{}-{log_name}.log", self.name()));
         let mut log = File::options().create(true).append(true).open(path)?;
         writeln!(log, "[{:.1} s] $ {script}", self.booted.elapsed().as_secs_f64())?;
-        Process::start(self, script, log)
+        Process::start(&self.agent, self.name(), script, log)
     }
 }

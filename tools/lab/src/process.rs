@@ -8,7 +8,7 @@ use std::{fmt, thread};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::Signal;
 
-use crate::guest::Guest;
+use crate::agent::Agent;
 use crate::wire::{Event, Exit, JobId, Request};
 
 /// How long any one step may take. It is there to end a hang, and says nothing about speed.
@@ -39,7 +39,8 @@ pub struct Output {
 
 /// A command that was started in a guest. Dropping this leaves it running.
 pub struct Process<'lab> {
-    guest: &'lab Guest,
+    agent: &'lab Agent,
+    guest_name: &'lab str,
     command: String,
     id: JobId,
     events: Receiver<Event>,
@@ -52,13 +53,18 @@ pub struct Process<'lab> {
 }
 
 impl<'lab> Process<'lab> {
-    pub(crate) fn start(guest: &'lab Guest, command: &str, log: File) -> Result<Self> {
-        let (id, events) = guest
-            .agent
+    pub(crate) fn start(
+        agent: &'lab Agent,
+        guest_name: &'lab str,
+        command: &str,
+        log: File,
+    ) -> Result<Self> {
+        let (id, events) = agent
             .start(command, log)
-            .with_context(|| format!("cannot run `{command}`: {} is dead", guest.name()))?;
+            .with_context(|| format!("cannot run `{command}`: {guest_name} is dead"))?;
         let mut process = Self {
-            guest,
+            agent,
+            guest_name,
             command: command.to_owned(),
             id,
             events,
@@ -80,7 +86,7 @@ impl<'lab> Process<'lab> {
     /// Sends it a signal.
     pub fn signal(&self, signal: Signal) -> Result<()> {
         let request = Request::Signal(self.id, signal.as_raw());
-        self.guest.agent.send(&request).with_context(|| format!("cannot signal {self}"))
+        self.agent.send(&request).with_context(|| format!("cannot signal {self}"))
     }
 
     /// Whether it has yet to end.
@@ -174,7 +180,7 @@ impl<'lab> Process<'lab> {
 
 impl fmt::Display for Process<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "`{}` on {}", self.command, self.guest.name())
+        write!(formatter, "`{}` on {}", self.command, self.guest_name)
     }
 }
 
