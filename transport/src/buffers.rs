@@ -11,7 +11,10 @@ use std::{io, slice};
 
 use swapmeet_protocol::limits::PAGE_BYTES;
 
-use crate::{Mapping, Tag};
+use crate::Mapping;
+
+/// Identifies a request within its queue, and the buffer that goes with it.
+pub type Tag = u16;
 
 /// One buffer for each tag of a queue.
 pub struct Buffers {

@@ -5,10 +5,7 @@ use std::time::{Duration, Instant};
 
 use swapmeet_protocol::RemoteAddr;
 
-use crate::Loan;
-
-/// Names a request within its queue, and the buffer that goes with it.
-pub type Tag = u16;
+use crate::{Loan, Tag};
 
 /// Which way bytes move.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -47,7 +47,7 @@ impl Gate {
         if transport == Transport::Tcp {
             return Ok(Self::without_rdma("it was started with --transport tcp"));
         }
-        let inbound = Arc::default();
+        let inbound = Arc::<InboundConns>::default();
         let listener = match Listener::open(local, Arc::downgrade(&inbound)) {
             Err(error) if transport == Transport::Rdma => return Err(error),
             opened => opened.map_err(|error| PeerText(error.cause())),

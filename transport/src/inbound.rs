@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 use swapmeet_protocol::Token;
 
-use crate::rdma::Accepted;
+use crate::rdma::{Accepted, ConnTable, RdmaError};
 use crate::tcp::Responder;
 
 /// By the borrower's queue.
@@ -48,5 +48,20 @@ impl InboundConns {
 
     pub(crate) fn fence(&self, is_doomed: impl Fn(&InboundConn) -> bool) {
         self.0.lock().retain(|_, inbound_conn| !is_doomed(inbound_conn));
+    }
+}
+
+impl ConnTable for InboundConns {
+    fn redeem_rdma<R>(
+        &self,
+        token: Option<Token>,
+        request: R,
+        accept: impl FnOnce(R) -> Result<Accepted, RdmaError>,
+    ) -> Result<Option<R>, RdmaError> {
+        self.redeem(token, request, |request| accept(request).map(InboundConn::Rdma))
+    }
+
+    fn fence_rdma(&self, should_fence: impl Fn(&Accepted) -> bool) {
+        self.fence(|it| matches!(it, InboundConn::Rdma(accepted) if should_fence(accepted)));
     }
 }

@@ -15,9 +15,9 @@ mod slabs;
 mod task;
 mod tcp;
 
-pub use buffers::{Buffers, Loan, Memory};
+pub use buffers::{Buffers, Loan, Memory, Tag};
 pub use choice::{FallbackReason, Transport};
-pub use connection::{Connection, DeferredDrop, Direction, Fault, Tag, Transfer, Watchdog};
+pub use connection::{Connection, DeferredDrop, Direction, Fault, Transfer, Watchdog};
 pub use dialer::{DialError, Dialed, Dialer, Hangup};
 pub use gate::Gate;
 use mapping::Mapping;

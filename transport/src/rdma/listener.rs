@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use swapmeet_protocol::limits::{MAX_CONNECTIONS, PAGE_BYTES};
-use swapmeet_protocol::{PeerText, RdmaPort, RemoteAddr};
+use swapmeet_protocol::{PeerText, RdmaPort, RemoteAddr, Token};
 
 use super::sys::{
     Access, CompletionQueue, Device, Event, Events, Id, IdKey, MemoryRegion, ProtectionDomain,
@@ -13,7 +13,6 @@ use super::sys::{
 };
 use super::{RdmaError, check_devices};
 use crate::Mapping;
-use crate::inbound::{InboundConn, InboundConns};
 use crate::task::Task;
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
@@ -40,9 +39,27 @@ pub(crate) struct Registration(MemoryRegion);
 /// The donor's end of a connection. Dropping it fences the connection.
 pub(crate) struct Accepted(QueuePair);
 
+/// The table that holds a volume's tokens and owns the connections that a [`Listener`] accepts.
+pub(crate) trait ConnTable: Send + Sync + 'static {
+    /// If `token` is unused, passes `request` to `accept` and stores the connection. Otherwise
+    /// returns `request`, for the listener to reject.
+    fn redeem_rdma<R>(
+        &self,
+        token: Option<Token>,
+        request: R,
+        accept: impl FnOnce(R) -> Result<Accepted, RdmaError>,
+    ) -> Result<Option<R>, RdmaError>;
+
+    /// Drops, and so fences, each RDMA connection that `should_fence` selects.
+    fn fence_rdma(&self, should_fence: impl Fn(&Accepted) -> bool);
+}
+
 impl Listener {
     /// Listens on the RDMA device that has `local`, at a port of its own.
-    pub(crate) fn open(local: SocketAddr, inbound: Weak<InboundConns>) -> Result<Self, RdmaError> {
+    pub(crate) fn open(
+        local: SocketAddr,
+        inbound: Weak<impl ConnTable>,
+    ) -> Result<Self, RdmaError> {
         check_devices()?;
         let domain = Domain(ProtectionDomain::new(Device::at(local)?)?);
         let scratch = Mapping::new(PAGE_BYTES).map_err(|it| RdmaError::Call("lock memory", it))?;
@@ -57,7 +74,7 @@ impl Listener {
 
     /// Listens anew if the connection manager has ended the last id, as a bond's failover does. The
     /// domain stays, and so do the slabs' keys.
-    pub(crate) fn resume(&mut self, local: SocketAddr, inbound: Weak<InboundConns>) {
+    pub(crate) fn resume(&mut self, local: SocketAddr, inbound: Weak<impl ConnTable>) {
         if self.bound.accept_task.has_ended()
             && let Ok(bound) = self.domain().listen(local, inbound)
         {
@@ -87,7 +104,7 @@ impl Domain {
     fn listen(
         self,
         mut local: SocketAddr,
-        inbound: Weak<InboundConns>,
+        inbound: Weak<impl ConnTable>,
     ) -> Result<Bound, RdmaError> {
         local.set_port(0);
         let events = Events::new()?;
@@ -102,7 +119,7 @@ impl Domain {
     }
 
     /// Goes on until the `listener` itself has ended.
-    async fn answer(self, listener: IdKey, events: Events, inbound: Weak<InboundConns>) {
+    async fn answer(self, listener: IdKey, events: Events, inbound: Weak<impl ConnTable>) {
         loop {
             let (event, Some(inbound)) = (events.next().await, inbound.upgrade()) else {
                 return;
@@ -111,7 +128,7 @@ impl Domain {
                 Ok(Event::Ended { id, cause }) if id == listener => {
                     return log::warn!("a volume can no longer be reached by RDMA: {cause}");
                 }
-                event => event.and_then(|event| self.handle(event, &inbound)),
+                event => event.and_then(|event| self.handle(event, &*inbound)),
             };
             // The gate's owner counts on dropping the last of these.
             drop(inbound);
@@ -122,24 +139,24 @@ impl Domain {
         }
     }
 
-    fn handle(&self, event: Event, inbound: &InboundConns) -> Result<(), RdmaError> {
+    fn handle(&self, event: Event, inbound: &impl ConnTable) -> Result<(), RdmaError> {
         match event {
             Event::Request { id, token, read_depth } => {
-                let stranger = inbound.redeem(token, id, |id| self.accept(id, read_depth))?;
+                let stranger = inbound.redeem_rdma(token, id, |id| self.accept(id, read_depth))?;
                 stranger.into_iter().for_each(Id::reject);
             }
             Event::Ended { id, .. } => {
-                inbound.fence(|it| matches!(it, InboundConn::Rdma(it) if it.0.key() == id));
+                inbound.fence_rdma(|it| it.0.key() == id);
             }
             Event::Advanced => {}
         }
         Ok(())
     }
 
-    fn accept(&self, id: Id, read_depth: u8) -> Result<InboundConn, RdmaError> {
+    fn accept(&self, id: Id, read_depth: u8) -> Result<Accepted, RdmaError> {
         let mut queue_pair = QueuePair::new(id, CompletionQueue::new(self.0.clone(), 2)?, 1)?;
         queue_pair.accept(read_depth.min(self.0.device.limits.reads_served))?;
-        Ok(InboundConn::Rdma(Accepted(queue_pair)))
+        Ok(Accepted(queue_pair))
     }
 }
 

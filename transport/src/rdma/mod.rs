@@ -12,7 +12,7 @@ use std::io;
 use std::net::IpAddr;
 
 pub(crate) use dialer::{Dialer, Hangup};
-pub(crate) use listener::{Accepted, Domain, Listener, Registration};
+pub(crate) use listener::{Accepted, ConnTable, Domain, Listener, Registration};
 pub use sys::{check_address, check_devices, check_host};
 
 use crate::Fault;
