@@ -1,11 +1,12 @@
-//! Gossip's datagrams: authenticated by the pool's key, encrypted, and good for one delivery.
+//! Gossip's datagrams: authenticated by the pool's key, encrypted, and protected against replay.
 //!
-//! A datagram is the version that it is written in, a nonce and XChaCha20-Poly1305's output. The
-//! nonce is the sender's incarnation and a count. The recipient's incarnation is authenticated too,
-//! so a datagram means nothing to another donor or after a restart, and no clocks need agree.
+//! A datagram is its protocol version, a nonce and XChaCha20-Poly1305's output. The nonce is the
+//! sender's incarnation and a counter. The recipient's incarnation is authenticated too, so a
+//! datagram cannot be replayed to another donor or after a restart, and no clocks need agree.
 //!
-//! The top 16 bits of the count announce the sender's newest version. A donor of version 1 leaves
-//! them zero, and takes any count. A donor writes in version 1 until its recipient has announced more.
+//! The top 16 bits of the counter announce the sender's newest version. A donor of version 1 leaves
+//! those bits zero, and accepts any counter. A donor writes in version 1 until the recipient has
+//! announced a later one.
 
 use std::collections::BTreeMap;
 
@@ -18,27 +19,30 @@ use crate::limits::MAX_MEMBERS;
 use crate::{Incarnation, Key, Version};
 
 const ANNOUNCEMENT_SHIFT: u32 = 48;
-/// Every member of the largest pool can restart this often before a sender must be forgotten.
+/// The most senders for which a replay window is kept. Each restart of a donor is a new sender, so
+/// every member of the largest pool can have 64 incarnations before a window is evicted.
 const MAX_SENDERS: usize = 64 * MAX_MEMBERS;
 
-/// Seals one donor's datagrams, and opens those that are meant for it.
+/// Encrypts one donor's outgoing gossip datagrams, and decrypts and checks its incoming ones.
 pub struct Seal {
     cipher: XChaCha20Poly1305,
     own: Incarnation,
+    /// The counter in the last nonce used. Its top 16 bits announce this build's newest version.
     sent: u64,
-    windows: BTreeMap<Incarnation, Window>,
+    windows: BTreeMap<Incarnation, ReplayWindow>,
 }
 
-/// Which of a sender's latest counts have been seen.
+/// Records which of a sender's latest 128 counters have been seen, to reject replays.
 #[derive(Default)]
-struct Window {
+struct ReplayWindow {
     highest: u64,
     /// Bit `n` stands for `highest - n`.
     seen: u128,
 }
 
 impl Seal {
-    /// For the donor whose incarnation is `own`. No other seal may ever be made for it.
+    /// Makes the seal of the donor whose incarnation is `own`. Never make a second seal for the
+    /// same incarnation: it would reuse nonces.
     pub fn new(key: &Key, own: Incarnation) -> Self {
         let derived = Blake2sMac256::new(key.as_bytes().into()).chain_update("swapmeet gossip");
         let cipher = XChaCha20Poly1305::new(&derived.finalize().into_bytes());
@@ -46,24 +50,26 @@ impl Seal {
         Self { cipher, own, sent, windows: BTreeMap::new() }
     }
 
-    /// Makes a datagram that `recipient` can open.
+    /// Encrypts `message` into a datagram that only `recipient` can open.
     pub fn close(&mut self, recipient: Incarnation, message: &[u8]) -> Vec<u8> {
         self.sent += 1;
         let mut nonce = [0; 24];
         nonce[..16].copy_from_slice(&self.own.0);
         nonce[16..].copy_from_slice(&self.sent.to_be_bytes());
-        let version = self.windows.get(&recipient).map_or(Version::FIRST, Window::agreed_version);
-        let payload = Payload { msg: message, aad: &context(version, recipient) };
+        let version =
+            self.windows.get(&recipient).map_or(Version::FIRST, ReplayWindow::agreed_version);
+        let payload = Payload { msg: message, aad: &associated_data(version, recipient) };
         let sealed = self.cipher.encrypt(&nonce.into(), payload).expect("gossip is short");
         [&version.0.to_be_bytes()[..], &nonce, &sealed].concat()
     }
 
-    /// The message in `datagram`, if a member made it for this donor and it has not come before.
+    /// Decrypts `datagram`. Returns `None` unless a holder of the pool's key made it for this donor
+    /// and it is not a replay.
     pub fn open(&mut self, datagram: &[u8]) -> Option<Vec<u8>> {
         let (version, rest) = datagram.split_first_chunk()?;
         let version = Some(Version(u16::from_be_bytes(*version))).filter(|it| it.is_known())?;
         let (nonce, sealed) = rest.split_first_chunk::<24>()?;
-        let payload = Payload { msg: sealed, aad: &context(version, self.own) };
+        let payload = Payload { msg: sealed, aad: &associated_data(version, self.own) };
         let message = self.cipher.decrypt(nonce.into(), payload).ok()?;
         let sender = Incarnation(*nonce.first_chunk()?);
         if self.windows.len() >= MAX_SENDERS && !self.windows.contains_key(&sender) {
@@ -74,14 +80,16 @@ impl Seal {
     }
 }
 
-fn context(version: Version, recipient: Incarnation) -> Vec<u8> {
+fn associated_data(version: Version, recipient: Incarnation) -> Vec<u8> {
     [&version.0.to_be_bytes()[..], &recipient.0].concat()
 }
 
-impl Window {
+impl ReplayWindow {
     fn agreed_version(&self) -> Version {
         Version((self.highest >> ANNOUNCEMENT_SHIFT) as u16).agreed()
     }
+
+    /// Marks `count` as seen. Returns false if it was seen before, or is too old for the window.
     fn admit(&mut self, count: u64) -> bool {
         if count > self.highest {
             self.seen = shifted(self.seen, count - self.highest);
@@ -148,9 +156,9 @@ mod tests {
         let [mut sender, mut recipient] = [A, B].map(|own| Seal::new(&Key::NONE, own));
         let mut datagrams: Vec<_> = (0..600).map(|_| sender.close(B, b"")).collect();
         datagrams.chunks_mut(100).for_each(|batch| rng.shuffle(batch));
-        for (place, datagram) in datagrams.iter().enumerate() {
+        for (index, datagram) in datagrams.iter().enumerate() {
             assert!(recipient.open(datagram).is_some());
-            assert!(recipient.open(&datagrams[rng.usize(..=place)]).is_none());
+            assert!(recipient.open(&datagrams[rng.usize(..=index)]).is_none());
         }
     }
 }

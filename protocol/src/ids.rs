@@ -2,15 +2,16 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Names one volume, for ever and across the pool.
+/// Identifies one volume across the pool. An id is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct VolumeId(pub [u8; 16]);
 
-/// Names one run of a daemon. A restarted donor is empty, and has a new one.
+/// Identifies one run of a daemon. A restarted donor has lost its slabs, and gets a new
+/// incarnation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Incarnation(pub [u8; 16]);
 
-/// Admits one data connection, once.
+/// A random secret that admits one data connection to a donor, once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Token(pub [u8; 16]);
 

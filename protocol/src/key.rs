@@ -17,7 +17,8 @@ pub struct Key([u8; 32]);
 pub struct BadKey;
 
 impl Key {
-    /// What programs use when they were given no key. It is no secret, so it is for loopback only.
+    /// The all-zero key that programs use when they were given none. Everybody knows this key, so
+    /// it is for loopback only.
     pub const NONE: Self = Self([0; 32]);
 
     /// A new secret.
@@ -72,8 +73,8 @@ mod tests {
 
     #[test]
     fn anything_else_is_refused() {
-        let whole = Key::random().to_text();
-        for text in ["", "hunter2", &whole[..40], &whole.replace("v1", "v2")] {
+        let valid = Key::random().to_text();
+        for text in ["", "hunter2", &valid[..40], &valid.replace("v1", "v2")] {
             assert_eq!(text.parse::<Key>(), Err(BadKey));
         }
     }

@@ -1,9 +1,27 @@
-//! Ids, limits, control messages, the authenticated channel, and gossip's datagrams.
+//! The formats that swapmeet's donors and borrowers exchange, and their authentication.
+//!
+//! A *donor* lends RAM in pieces called *slabs*. A *borrower* builds a *volume* from copies of
+//! slabs on several donors. The borrower manages its slabs by requests on an encrypted *control
+//! channel*. Pages travel on separate data connections, which belong to the transport crate.
+//!
+//! Two terms recur. To *fence* a writer is to close its data connections on the donor, so that none
+//! of its writes can land any more. *Firm* memory is that of swap and named volumes, which a donor
+//! cannot take back at will as it can a cache's.
+//!
+//! Read the modules in this order:
+//!
+//! 1. `ids`, `name`, `identity`, `remote_addr`, `price` and [`limits`]: the basic types and bounds.
+//! 2. `record`: the [`Record`], which says what a volume is and where its copies are.
+//! 3. `message`: each [`Request`] to a donor, and its [`Reply`].
+//! 4. `key`, `channel` and `session`: the handshake, the framing, and the client's [`Session`].
+//! 5. `datagram`: the encryption of gossip between donors.
+//! 6. `version`: how the formats change while old and new releases share a pool.
 
 #![forbid(unsafe_code)]
 
 mod channel;
 mod datagram;
+mod identity;
 mod ids;
 mod key;
 pub mod limits;
@@ -11,21 +29,24 @@ mod message;
 mod name;
 mod price;
 mod record;
+mod remote_addr;
 mod session;
 mod size;
 mod version;
 
 pub use channel::{Caller, Channel, ChannelError, Pass};
 pub use datagram::Seal;
+pub use identity::Identity;
 pub use ids::{Incarnation, Token, VolumeId};
 pub use key::{BadKey, Key};
 pub use message::{
-    Account, DonorInfo, Duty, Identity, Inspection, Listing, Member, PeerText, RdmaPort, Refusal,
-    RemoteAddr, Reply, Request, Ticket,
+    Account, DonorInfo, Duty, Inspection, Listing, Member, PeerText, RdmaPort, Refusal, Reply,
+    Request, Ticket,
 };
 pub use name::{BadName, Name};
 pub use price::{Advert, Demand, Price};
 pub use record::{Host, Kind, Layout, Record, Serial, SlabCopy};
+pub use remote_addr::RemoteAddr;
 pub use session::{Answer, DonorError, Exchange, Line, Route, Session};
 pub use size::Bytes;
 pub use version::Version;

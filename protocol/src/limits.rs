@@ -12,7 +12,7 @@ pub const PAGE_BYTES: usize = 4096;
 /// How large a volume may be.
 pub const VOLUME_BYTES: RangeInclusive<u64> = 16 << 20..=16 << 40;
 
-/// How large a slab may be. It is a power of two, though a volume's last slab may be cut short.
+/// How large a slab may be. The size is a power of two, though a volume's last slab may be shorter.
 pub const SLAB_BYTES: RangeInclusive<u64> = 2 << 20..=1 << 30;
 
 /// The most slabs in one volume.
@@ -24,7 +24,8 @@ pub const CACHE_SLAB_BYTES: u64 = 2 << 20;
 /// The most slabs in one cache.
 pub const MAX_CACHE_SLABS: u32 = 1 << 19;
 
-/// The most slabs that a cache puts a price on at one donor, and so can lose to others in a second.
+/// The most slabs for which a cache names a reserve price at one donor. A cache names its prices
+/// once a second, so this also bounds what other caches can win from it there in a second.
 pub const MAX_RESERVES: usize = 256;
 
 /// The most copies of one slab.
@@ -58,13 +59,14 @@ pub const MAX_MESSAGE_BYTES: usize = 2 << 20;
 /// The most that one transfer moves.
 pub const MAX_TRANSFER_BYTES: usize = 128 << 10;
 
-/// The most connections that a listener keeps while they have yet to finish their greeting.
+/// The most connections that a listener keeps while their handshakes are unfinished.
 pub const MAX_STRANGERS: usize = 64;
 
-/// How long a connection has for its greeting.
+/// How long a new connection has to finish its handshake.
 pub const STRANGER_DEADLINE: Duration = Duration::from_secs(5);
 
-/// A living writer is heard every second. After this long, one may be taken for dead.
+/// How long a volume's writer must be silent before it may be presumed dead. A live writer contacts
+/// each of its donors every second.
 pub const DEAD_SILENCE: Duration = Duration::from_secs(5);
 
 /// A donor closes a control channel when the other host's kernel has been silent for this long.

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::limits::MAX_NAME_CHARS;
 
-/// 1 to 63 of `A-Z a-z 0-9 . _ -`, starting with a letter or digit.
+/// The name of a volume, donor or zone: 1 to 63 of `A-Z a-z 0-9 . _ -`, starting with a letter or
+/// digit.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Name(String);
@@ -18,7 +19,8 @@ pub struct Name(String);
 pub struct BadName;
 
 impl Name {
-    /// The nearest name to `text`, for what the user did not choose, such as the host's name.
+    /// Makes a valid name from any `text`, by dropping or replacing characters. Use it for text
+    /// that the user did not choose, such as the host's name.
     pub fn lossy(text: &str) -> Self {
         let chars = text.chars().skip_while(|c| !c.is_ascii_alphanumeric());
         let name: String =

@@ -1,4 +1,5 @@
-//! A volume's record: all that another host needs in order to serve it. Each of its donors has one.
+//! A volume's record: all that another host needs in order to serve the volume. Each of the
+//! volume's donors stores the record.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -9,45 +10,52 @@ use serde::{Deserialize, Serialize};
 use crate::limits::{MAX_COPIES_IN_A_MOVE, MAX_MEMBERS, MAX_SLABS};
 use crate::{Identity, Incarnation, Name, RemoteAddr, Version, VolumeId};
 
-/// In [`Record::vacant`], this names no slab, and says that some pages are lost. Their copies hold
-/// a marker, which a program of version 1 could take for data. Such a program refuses to attach a
-/// volume whose record names a slab that does not exist, but as a donor it keeps the record whole.
+/// A sentinel in [`Record::vacant`] that names no slab, and means that some pages are lost.
+///
+/// The copies of a lost page hold a marker, which a program of version 1 could mistake for data.
+/// The sentinel prevents that: such a program refuses to attach a volume whose record names a slab
+/// that does not exist, but as a donor it stores the record unchanged.
 const LOST_PAGES: u16 = u16::MAX;
 
 /// What a volume is, where its copies are, and who may write to it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
-    /// Its id.
+    /// The volume's id.
     pub volume: VolumeId,
-    /// Its name in the pool.
+    /// The volume's name in the pool.
     pub name: Name,
-    /// What it is for.
+    /// Whether the volume is swap, a named volume or a cache.
     pub kind: Kind,
-    /// The size of its device.
+    /// The size of the volume's device.
     pub size_bytes: u64,
-    /// What it always offers of that. Only swap that grows by bidding has more.
+    /// The part of `size_bytes` that is always usable. The two differ only for swap that grows by
+    /// bidding.
     pub base_bytes: u64,
-    /// How its slabs hold its pages.
+    /// How the volume's slabs hold its pages.
     pub layout: Layout,
-    /// How long its writer may be silent before a donor may take its memory back, if it ever may.
+    /// How long the writer of a swap volume may be silent before a donor may take its memory back.
+    /// `None` means never.
     pub lease: Option<Duration>,
-    /// Of two records of one volume, the one with the higher number counts.
+    /// Orders the records of one volume. The record with the higher number supersedes the other.
     pub sequence: Serial,
-    /// Its latest writer. Each worker that a host starts is another.
+    /// Identifies the volume's latest writer. Each worker process that a host starts gets a higher
+    /// generation.
     pub generation: Serial,
-    /// Where it is attached, as far as anybody knows. If nowhere, its checksums are saved.
+    /// The host on which the volume was last known to be attached. `None` means that the volume is
+    /// detached, and that its checksums are saved on the donors.
     pub host: Option<Host>,
-    /// Its borrower's. Donors there get no swap, and other slabs only as a last resort.
+    /// The borrower's zone. Donors in that zone get no swap, and other slabs only as a last resort.
     pub zone: Name,
-    /// The donors that the next writer must hear from. No later record of a named volume comes into
-    /// force without one of them.
+    /// The donors that the next writer must hear from, as indexes into `donors`. No later record of
+    /// a named volume becomes active unless one of these donors has stored it.
     pub acting_set: Vec<u16>,
-    /// The donors that it uses. The rest of the record names them by their places here.
+    /// The donors that the volume uses. Other fields refer to a donor by its index in this list.
     pub donors: Vec<Identity>,
     /// The copies of each slab.
     pub slabs: Vec<Vec<SlabCopy>>,
-    /// The slabs that it does not offer now, and that so need no copies, in order. Read it through
-    /// [`Self::vacant_slabs`] and [`Self::has_lost_pages`].
+    /// The numbers, in order, of the slabs that are not in use now and so need no copies. The list
+    /// may end in a sentinel, so read it through [`Self::vacant_slabs`] and
+    /// [`Self::has_lost_pages`].
     pub vacant: Vec<u16>,
 }
 
@@ -55,11 +63,11 @@ pub struct Record {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
-    /// It ends with its borrower.
+    /// Swap space, which ends with its borrower.
     Swap,
-    /// It lasts until it is deleted.
+    /// A volume that lasts until it is deleted.
     Named,
-    /// It ends with its control channel, and its slabs can be taken at any time.
+    /// A cache, which ends with its control channel. A donor can take its slabs at any time.
     Cache,
 }
 
@@ -70,81 +78,84 @@ pub enum Layout {
     Mirrored {
         /// The size of every slab but perhaps the last.
         slab_bytes: u64,
-        /// How many copies each should have.
+        /// How many copies each slab should have.
         copies: u8,
     },
-    /// Any later layout. Version 2.
+    /// Any layout that is added later. Added in version 2.
     ///
     /// The rest of the record tells a donor what to keep and whom to fence, and tells a command
-    /// whether the volume is whole. So both can do their part without reading `data`.
+    /// whether the volume has all its copies. So neither needs to read `data`.
     Extended {
-        /// The size of its largest slabs.
+        /// The size of the volume's largest slabs.
         slab_bytes: u64,
         /// How many copies the record lists of each slab while the volume is healthy.
         copies: u8,
-        /// Whatever else its writer needs, with a version of its own. Donors keep it as it is.
+        /// Whatever else the writer needs, in a format with its own version. Donors store these
+        /// bytes unchanged.
         data: Vec<u8>,
     },
 }
 
-/// A place in a volume's history. All that follows a claim outranks all that went before it, however
-/// far an old writer has gone on counting.
+/// A sequence number for a volume's records and writers, ordered by `claim` and then by `step`. So
+/// everything from a new attach outranks everything from an old writer, however far that writer has
+/// gone on counting.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Serial {
-    /// Each attach makes a higher one.
+    /// Identifies one attach of the volume. Each attach takes a higher claim.
     pub claim: u64,
-    /// Counts within the claim.
+    /// A counter within the claim.
     pub step: u64,
 }
 
 /// One boot of a borrower's machine.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Host {
-    /// What people call it.
+    /// The machine's host name.
     pub name: Name,
-    /// Stays the same when it reboots.
+    /// The machine's id, which stays the same across reboots.
     pub machine_id: [u8; 16],
-    /// Does not.
+    /// The kernel's boot id, which changes with each reboot.
     pub boot_id: [u8; 16],
 }
 
 /// One donor's instance of a slab.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SlabCopy {
-    /// Who has it.
+    /// The donor that holds the copy, as an index into [`Record::donors`].
     pub donor: u16,
-    /// Where.
+    /// The copy's address on that donor.
     pub region: RemoteAddr,
-    /// Whether it holds every acknowledged write. If not, it is being rebuilt.
+    /// Whether the copy holds every acknowledged write. If not, the copy is being rebuilt.
     pub is_current: bool,
 }
 
 impl Serial {
-    /// The lowest within `claim`.
+    /// The lowest serial within `claim`.
     pub fn first(claim: u64) -> Self {
         Self { claim, step: 0 }
     }
 
-    /// The one after it.
+    /// The next serial within the same claim.
     pub fn next(self) -> Self {
         Self { step: self.step + 1, ..self }
     }
 
-    /// Whether there is room to count on from it.
+    /// Whether both counters are far enough from overflow to be incremented. Check this on any
+    /// serial from a peer.
     pub fn is_sound(self) -> bool {
         self.claim.max(self.step) < u64::MAX / 2
     }
 }
 
 impl Host {
-    /// Whether this is what `old` became by rebooting.
+    /// Whether this host is the same machine as `old`, in another boot.
     pub fn succeeds(&self, old: &Self) -> bool {
         (&self.name, self.machine_id) == (&old.name, old.machine_id) && self.boot_id != old.boot_id
     }
 }
 
 impl Layout {
-    /// The size of its largest slabs.
+    /// The size of the layout's largest slabs.
     pub fn slab_bytes(&self) -> u64 {
         let (Self::Mirrored { slab_bytes, .. } | Self::Extended { slab_bytes, .. }) = *self;
         slab_bytes
@@ -156,15 +167,16 @@ impl Layout {
         copies
     }
 
-    /// What a program of version 1 is shown in place of a layout that it cannot decode. It can list
-    /// and delete such a volume, and refuses to attach it, because no real slab has an odd size.
-    pub(crate) fn stand_in(&self) -> Self {
+    /// The layout that a program of version 1 is sent in place of one that it cannot decode. That
+    /// program can list and delete the volume, but refuses to attach it, because the placeholder
+    /// has an odd slab size and no real slab does.
+    pub(crate) fn version_1_placeholder(&self) -> Self {
         Self::Mirrored { slab_bytes: self.slab_bytes() | 1, copies: self.copies() }
     }
 }
 
 impl Record {
-    /// The oldest version in which it can be sent.
+    /// The oldest protocol version in which this record can be sent.
     pub fn version(&self) -> Version {
         match self.layout {
             Layout::Mirrored { .. } => Version::FIRST,
@@ -172,12 +184,12 @@ impl Record {
         }
     }
 
-    /// The slabs that it does not offer now.
+    /// The numbers of the slabs that are not in use now, and so need no copies.
     pub fn vacant_slabs(&self) -> impl Iterator<Item = u16> {
         self.vacant.iter().copied().filter(|&slab| slab != LOST_PAGES)
     }
 
-    /// Whether reading some of its pages fails until they are written again.
+    /// Whether the volume has lost pages. Reading a lost page fails until it is written again.
     pub fn has_lost_pages(&self) -> bool {
         self.vacant.contains(&LOST_PAGES)
     }
@@ -186,13 +198,15 @@ impl Record {
     pub fn vacant_list(slabs: impl IntoIterator<Item = u16>, has_lost_pages: bool) -> Vec<u16> {
         slabs.into_iter().chain(has_lost_pages.then_some(LOST_PAGES)).collect()
     }
-    /// Whether it is within the limits, and every donor that it names is one that it lists.
+
+    /// Validates a record from a peer: it must be within the limits, every donor index must be in
+    /// range, and no slab may have two copies on one donor.
     pub fn is_sound(&self) -> bool {
         let is_listed = |donor: u16| usize::from(donor) < self.donors.len();
         let is_slab = |copies: &Vec<SlabCopy>| {
             copies.len() <= MAX_COPIES_IN_A_MOVE
-                && copies.iter().enumerate().all(|(place, copy)| {
-                    is_listed(copy.donor) && copies[..place].iter().all(|it| it.donor != copy.donor)
+                && copies.iter().enumerate().all(|(index, copy)| {
+                    is_listed(copy.donor) && copies[..index].iter().all(|it| it.donor != copy.donor)
                 })
         };
         self.acting_set.iter().copied().all(is_listed)
@@ -204,15 +218,16 @@ impl Record {
             && self.slabs.iter().all(is_slab)
     }
 
-    /// The numbers of the slabs that `donor` has copies of, unless it is not one of the donors.
+    /// The numbers of the slabs of which `donor` has a copy. `None` if the record does not list
+    /// `donor`.
     pub fn slabs_on(&self, donor: Incarnation) -> Option<BTreeSet<u32>> {
-        let place = self.donors.iter().position(|it| it.incarnation == donor)?;
+        let index = self.donors.iter().position(|it| it.incarnation == donor)?;
         let is_held =
-            |copies: &Vec<SlabCopy>| copies.iter().any(|it| usize::from(it.donor) == place);
+            |copies: &Vec<SlabCopy>| copies.iter().any(|it| usize::from(it.donor) == index);
         Some((0..).zip(&self.slabs).filter(|(_, copies)| is_held(copies)).map(|it| it.0).collect())
     }
 
-    /// Who its witnesses are.
+    /// The identities of the donors in the acting set, which the next writer must hear from.
     pub fn acting_set(&self) -> impl Iterator<Item = &Identity> {
         self.acting_set.iter().filter_map(|&donor| self.donors.get(usize::from(donor)))
     }

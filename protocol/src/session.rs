@@ -1,4 +1,5 @@
-//! A conversation with one donor, over a control channel.
+//! The client's side of a control channel: sends requests to one donor, one at a time and each with
+//! a deadline.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -13,21 +14,23 @@ use crate::{
     Refusal, RemoteAddr, Reply, Request, Serial, Ticket, Version, VolumeId,
 };
 
-/// For a donor to show that it is there.
-const PROMPT_DEADLINE: Duration = Duration::from_secs(4);
-/// For it to carry out a request that may mean zeroing or freeing gigabytes.
-const SLOW_DEADLINE: Duration = Duration::from_secs(60);
-/// For another command to let go of a name or a volume, or for a dead writer to seem so.
-const RIVAL_PATIENCE: Duration = Duration::from_secs(7);
-const RIVAL_POLL: Duration = Duration::from_millis(20);
+/// How long a donor has to finish the handshake, or to answer a request that takes little work.
+const SHORT_DEADLINE: Duration = Duration::from_secs(4);
+/// How long a donor has for a request that may mean zeroing or freeing gigabytes.
+const LONG_DEADLINE: Duration = Duration::from_secs(60);
+/// How long to retry a request that is refused as busy: long enough for another command to release
+/// a name or a volume, or for a dead writer to be presumed dead.
+const BUSY_RETRY_DEADLINE: Duration = Duration::from_secs(7);
+const BUSY_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// A control channel to a donor. After [`DonorError::Silent`] or [`DonorError::Channel`], it is
-/// of no further use.
+/// A control channel to a donor. After [`DonorError::Silent`] or [`DonorError::Channel`], the
+/// session is unusable and the caller must open another.
 pub struct Session {
+    /// `None` while a request is in flight, and for good once one has failed or been cancelled.
     line: Option<Box<dyn Line>>,
-    /// The way that it took.
+    /// The addresses and the protocol version of the channel.
     pub route: Route,
-    /// What the donor said of itself when it began.
+    /// The donor's report of itself when the session was opened.
     pub donor: DonorInfo,
 }
 
@@ -42,30 +45,31 @@ pub trait Line: Send + Sync {
     }
 }
 
-/// A reply that is on its way.
+/// The future that [`Line::exchange`] returns, which resolves to the donor's reply.
 pub type Exchange<'a> = Pin<Box<dyn Future<Output = Result<Reply, ChannelError>> + Send + 'a>>;
 
-/// The two ends of a control channel, which its data connections share.
+/// The addresses and protocol version of a control channel. Data connections to the same donor use
+/// the same IP addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
     /// This host's address.
     pub local: SocketAddr,
-    /// The donor's.
+    /// The donor's address.
     pub remote: SocketAddr,
-    /// The newest version that both speak.
+    /// The newest protocol version that both ends speak.
     pub version: Version,
 }
 
-/// Why a donor did not do as asked.
+/// Why a request to a donor failed.
 #[derive(Debug, thiserror::Error)]
 pub enum DonorError {
-    /// It is frozen, cut off or gone.
+    /// The donor did not answer in time. It may be frozen, cut off or dead.
     #[error("it did not answer in time")]
     Silent,
     /// The channel could not be made, or broke.
     #[error(transparent)]
     Channel(#[from] ChannelError),
-    /// It said no.
+    /// The donor refused the request.
     #[error(transparent)]
     Refused(#[from] Refusal),
     /// The request was not sent, because the donor could not have understood it.
@@ -73,66 +77,70 @@ pub enum DonorError {
         "this needs protocol version {needed}, and the memserver of {donor} is older. Upgrade it"
     )]
     TooOld {
-        /// Which donor.
+        /// The name of the donor that is too old.
         donor: Name,
-        /// The oldest version that would do.
+        /// The oldest protocol version that supports the request.
         needed: Version,
     },
 }
 
-/// What a kind of [`Reply`] carries.
+/// The payload of one variant of [`Reply`], so that [`Session::ask`] can return a typed answer.
 pub trait Answer: Sized {
-    /// `None` for a reply of another kind.
+    /// Extracts the payload. `None` if `reply` is another variant, or fails validation.
     fn from_reply(reply: Reply) -> Option<Self>;
 }
 
 impl Session {
-    /// Greets the donor at `remote`, from `local` or else from wherever the route to it starts.
+    /// Connects to the donor at `remote`, authenticates, and asks the donor to describe itself. The
+    /// connection is made from `local`, or from an address that the kernel chooses.
     pub async fn open(
         local: Option<IpAddr>,
         remote: SocketAddr,
         key: &Key,
     ) -> Result<Self, DonorError> {
-        let greet = async {
+        let handshake = async {
             let stream = dial(local.map(|ip| (ip, 0).into()), remote).await;
             let stream = stream.map_err(ChannelError::from)?;
             let local = stream.local_addr().map_err(ChannelError::from)?;
             Self::over(Box::new(Channel::connect(stream, key).await?), local, remote).await
         };
-        timeout(PROMPT_DEADLINE, greet).await.map_err(|_| DonorError::Silent)?
+        timeout(SHORT_DEADLINE, handshake).await.map_err(|_| DonorError::Silent)?
     }
 
-    /// Greets the donor at the other end of `line`.
+    /// Starts a session on a `line` that is already connected, by asking the donor to describe
+    /// itself.
     pub async fn over(
         mut line: Box<dyn Line>,
         local: SocketAddr,
         remote: SocketAddr,
     ) -> Result<Self, DonorError> {
-        let reply = timeout(PROMPT_DEADLINE, line.exchange(Request::Describe)).await;
+        let reply = timeout(SHORT_DEADLINE, line.exchange(Request::Describe)).await;
         let donor = DonorInfo::from_reply(reply.map_err(|_| DonorError::Silent)??);
         let route = Route { local, remote, version: line.version() };
         Ok(Self { line: Some(line), route, donor: donor.ok_or(ChannelError::Malformed)? })
     }
 
-    /// Makes a request whose only answer is that it is done.
+    /// Sends a request whose reply is [`Reply::Done`], and waits for that reply.
     pub async fn tell(&mut self, request: Request) -> Result<(), DonorError> {
         self.ask(request).await
     }
 
-    /// Makes a request, and asks again for a while if another command is in the way.
+    /// Sends a request and returns the answer, retrying for a few seconds while the donor refuses
+    /// with [`Refusal::Busy`].
     pub async fn ask_in_turn<T: Answer>(&mut self, request: Request) -> Result<T, DonorError> {
-        let deadline = Instant::now() + RIVAL_PATIENCE;
+        let deadline = Instant::now() + BUSY_RETRY_DEADLINE;
         loop {
             match self.ask(request.clone()).await {
                 Err(DonorError::Refused(Refusal::Busy)) if Instant::now() < deadline => {
-                    sleep(RIVAL_POLL).await;
+                    sleep(BUSY_RETRY_INTERVAL).await;
                 }
                 answer => return answer,
             }
         }
     }
 
-    /// Makes a request.
+    /// Sends a request and returns the answer. The deadline depends on how much work the request
+    /// can cause the donor.
     pub async fn ask<T: Answer>(&mut self, request: Request) -> Result<T, DonorError> {
         if request.version() > self.route.version {
             let donor = self.donor.identity.name.clone();
@@ -143,18 +151,19 @@ impl Session {
             | Request::Store(_)
             | Request::Release(_)
             | Request::Delete(_)
-            | Request::Reclaim(_) => SLOW_DEADLINE,
-            Request::Deleted(ref news) if !news.is_empty() => SLOW_DEADLINE,
+            | Request::Reclaim(_) => LONG_DEADLINE,
+            Request::Deleted(ref volumes) if !volumes.is_empty() => LONG_DEADLINE,
             Request::Meet(_)
             | Request::Deleted(_)
             | Request::List
             | Request::Inspect
             | Request::Connect { .. }
             | Request::Trade { .. }
-            | Request::Renew { .. } => PROMPT_DEADLINE,
-            _ => 3 * PROMPT_DEADLINE,
+            | Request::Renew { .. } => SHORT_DEADLINE,
+            _ => 3 * SHORT_DEADLINE,
         };
-        // If this ends early, the reply must not be taken for that of a later request.
+        // Take the line out until the reply has come. If this call times out or is cancelled, the
+        // line is dropped, so the late reply cannot be mistaken for that of a later request.
         let mut line = self.line.take().ok_or(ChannelError::Closed)?;
         let reply = timeout(deadline, line.exchange(request)).await;
         let reply = reply.map_err(|_| DonorError::Silent)??;
@@ -203,11 +212,11 @@ impl Answer for Reply {
 }
 
 macro_rules! answers {
-    ($($answer:ty: $reply:pat $(if $is_sound:expr)? => $value:expr,)+) => {$(
+    ($($answer:ty: $reply:pat $(if $is_valid:expr)? => $value:expr,)+) => {$(
         impl Answer for $answer {
             fn from_reply(reply: Reply) -> Option<Self> {
                 match reply {
-                    $reply $(if $is_sound)? => Some($value),
+                    $reply $(if $is_valid)? => Some($value),
                     _ => None,
                 }
             }

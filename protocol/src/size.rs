@@ -1,8 +1,8 @@
-//! Sizes as people read them.
+//! Formats sizes for people to read.
 
 use std::fmt;
 
-/// Shows a number of bytes in binary units. It rounds down, so that room is never overstated.
+/// Displays a number of bytes in binary units, rounded down so that free room is never overstated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bytes(pub u64);
 

@@ -6,7 +6,7 @@
 //! | Version | Adds |
 //! |---|---|
 //! | 1 | Everything else |
-//! | 2 | Peers announce their versions. [`Request::Inspect`](crate::Request::Inspect). [`Layout::Extended`](crate::Layout::Extended) |
+//! | 2 | Peers announce their versions. `Request::Inspect`. `Layout::Extended` |
 //!
 //! Version 1 has no place for an announcement, so each format puts it where a program of version 1
 //! does not look: see `channel` and `datagram`. A peer that announces nothing speaks version 1.
@@ -20,9 +20,9 @@ use serde::{Deserialize, Serialize};
 pub struct Version(pub u16);
 
 impl Version {
-    /// What every release speaks.
+    /// The first version, which every release speaks.
     pub const FIRST: Self = Self(1);
-    /// The newest that this build speaks.
+    /// The newest version that this build speaks.
     pub const NEWEST: Self = Self(2);
 
     /// The version to use with a peer that has announced this one as its newest.
@@ -30,7 +30,7 @@ impl Version {
         self.clamp(Self::FIRST, Self::NEWEST)
     }
 
-    /// Whether this build speaks it.
+    /// Whether this build speaks this version.
     pub fn is_known(self) -> bool {
         self == self.agreed()
     }

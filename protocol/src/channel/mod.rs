@@ -1,15 +1,25 @@
 //! The control channel: versioned, authenticated by the pool's key, and encrypted.
 //!
-//! Each side first sends `swapmeet` and the version of this framing, which is 1, in the clear. All
-//! the rest is frames: a big-endian `u16` length, and that many bytes of Noise. A message ends with
-//! its first frame that is not full.
+//! ```text
+//! connecting side                          accepting side (a donor)
+//!   "swapmeet", framing version 1   --->                              in the clear
+//!                                   <---   "swapmeet", version 1      in the clear
+//!   Noise handshake message         --->
+//!                                   <---   Noise handshake message
+//!   empty encrypted frame           --->                              proves the key
+//!   messages                        <-->   messages
+//! ```
+//!
+//! After the preamble, everything is sent in frames: a big-endian `u16` length, and that many bytes
+//! of Noise. A message ends with its first frame that is not full. A [`Channel`] exists only once
+//! the handshake has succeeded, so no message is decoded from a peer that lacks the key.
 //!
 //! Each side appends its newest [`Version`] to its first message. A program of version 1 ignores
-//! whatever follows a message, so agreeing takes no second connection, and since the announcement is
-//! encrypted, nobody on the way can force an older version.
+//! whatever follows a message, so agreeing takes no second connection. The announcement is
+//! encrypted, so nobody on the network can force an older version.
 //!
-//! A TCP data connection comes to the same port. It starts with `swapdata` and a [`Pass`], and is
-//! the transport's from then on.
+//! TCP data connections use the same port. A data connection starts with `swapdata` and a [`Pass`],
+//! and is then handed to the transport crate.
 
 #[cfg(test)]
 mod tests;
@@ -27,41 +37,47 @@ use crate::{Bytes, Key, Token, Version, VolumeId};
 
 const CONTROL_MAGIC: [u8; 8] = *b"swapmeet";
 const DATA_MAGIC: [u8; 8] = *b"swapdata";
-/// It can never change, because programs of version 1 refuse any other.
+/// The version in the preamble. This number can never change, because programs of protocol version
+/// 1 refuse any other.
 const FRAMING_VERSION: u16 = 1;
 static PREAMBLE: LazyLock<Vec<u8>> =
     LazyLock::new(|| [&CONTROL_MAGIC[..], &FRAMING_VERSION.to_be_bytes()].concat());
 const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
+/// The size of the authentication tag that Noise adds to each frame.
 const TAG_BYTES: usize = 16;
+/// The plaintext in a full frame. A shorter frame ends its message.
 const FULL_FRAME_BYTES: usize = u16::MAX as usize - TAG_BYTES;
-/// An ephemeral key and a tag. Nobody gets to send more before showing the key.
+/// The size of a handshake message: an ephemeral key and a tag. A peer may send no longer frame
+/// until it has proved that it has the pool's key.
 const HANDSHAKE_BYTES: usize = 32 + TAG_BYTES;
 
-/// A connection whose other end has shown the pool's key.
+/// An encrypted connection whose other end has proved that it has the pool's key.
 pub struct Channel<S> {
     stream: S,
     noise: TransportState,
+    /// True once this end has sent its first message, which carries its newest version.
     has_announced: bool,
     /// The other end's newest version, once its first message has come.
     peer_version: Option<Version>,
 }
 
-/// What has connected to a donor's port.
+/// An incoming connection on a donor's port, classified by its first bytes.
 pub enum Caller<S> {
-    /// A holder of the key.
+    /// A control channel, from a peer that has proved that it has the pool's key.
     Control(Channel<S>),
-    /// Somebody who wants to read and write, and whose pass has yet to be checked.
+    /// A TCP data connection. The token in its pass has not been checked yet.
     Data(S, Pass),
 }
 
-/// What a TCP data connection shows to be let in.
+/// The credentials that a TCP data connection sends first, to be admitted by a donor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pass {
-    /// The version that the connection is in: the one that the ticket's channel has agreed on.
+    /// The data connection's protocol version: the one agreed on the control channel that issued
+    /// the ticket.
     pub version: Version,
-    /// The volume whose slabs it wants.
+    /// The volume whose slabs the connection will read and write.
     pub volume: VolumeId,
-    /// From a ticket for that volume.
+    /// The one-time token from a [`Ticket`](crate::Ticket) for that volume.
     pub token: Token,
 }
 
@@ -78,18 +94,22 @@ pub enum ChannelError {
     #[error("it does not speak swapmeet's protocol")]
     NotSwapmeet,
     /// The other end insists on a version that this release does not know.
-    #[error("it speaks protocol version {0}, and this program speaks from version 1 to {newest}", newest = Version::NEWEST)]
+    #[error(
+        "it speaks protocol version {0}, and this program speaks from version 1 to {newest}",
+        newest = Version::NEWEST
+    )]
     Version(u16),
     /// The other end belongs to another pool.
     #[error("it has a different key")]
     WrongKey,
-    /// A frame was too long, was tampered with, or made no sense.
+    /// A frame or message was too long, was tampered with, or could not be decoded.
     #[error("a control message was malformed or longer than {}", Bytes(MAX_MESSAGE_BYTES as u64))]
     Malformed,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Caller<S> {
-    /// Hears out whoever has connected.
+    /// Reads the start of an incoming connection: the whole handshake of a control channel, or the
+    /// pass of a data connection.
     pub async fn accept(mut stream: S, key: &Key) -> Result<Self, ChannelError> {
         match read_array(&mut stream).await? {
             CONTROL_MAGIC => Channel::accept(stream, key).await.map(Self::Control),
@@ -108,14 +128,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Caller<S> {
 }
 
 impl Pass {
-    /// The first bytes of a data connection.
+    /// Encodes the pass as the first bytes of a data connection.
     pub fn to_bytes(self) -> Vec<u8> {
         [&DATA_MAGIC[..], &self.version.0.to_be_bytes(), &self.volume.0, &self.token.0].concat()
     }
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
-    /// Shakes hands as the side that connected.
+    /// Runs the handshake as the side that opened the connection.
     pub async fn connect(mut stream: S, key: &Key) -> Result<Self, ChannelError> {
         stream.write_all(&PREAMBLE).await?;
         if read_array(&mut stream).await? != CONTROL_MAGIC {
@@ -136,13 +156,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
         check_framing(version)?;
         let mut noise = handshake(key)?.build_responder()?;
         if let Err(error) = read_handshake(&mut stream, &mut noise).await {
-            // An empty frame tells a wrong key from a dropped connection.
+            // Send an empty frame, so that the peer can tell a wrong key from a dropped connection.
             let _ = write_frame(&mut stream, &[]).await;
             return Err(error);
         }
         write_handshake(&mut stream, &mut noise).await?;
         let mut channel = Self::new(stream, noise)?;
-        // The first handshake message can be replayed. Only this empty one proves the key.
+        // The first handshake message could be a replay. Only this empty frame, encrypted with the
+        // new session's keys, proves that the peer has the pool's key.
         channel.receive_frame(0).await?;
         Ok(channel)
     }
@@ -152,7 +173,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
         Ok(Self { stream, noise, has_announced: false, peer_version: None })
     }
 
-    /// The newest version that both ends speak. It is 1 until a message has been received.
+    /// The newest protocol version that both ends speak, or version 1 until a message has been
+    /// received.
     pub fn version(&self) -> Version {
         self.peer_version.unwrap_or_default().agreed()
     }
@@ -173,7 +195,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
         self.send_frame(frames.remainder()).await
     }
 
-    /// Waits for one message. If this is cancelled, the channel is of no further use.
+    /// Waits for one message. Not cancel-safe: if the future is dropped, part of a message may be
+    /// lost, and the channel must not be used again.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T, ChannelError> {
         let mut plain = Vec::new();
         loop {

@@ -4,24 +4,24 @@ use crate::limits::MAX_MESSAGE_BYTES;
 use crate::{Caller, Channel, ChannelError, Key, Pass, Reply, Request, Token, Version, VolumeId};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 
-type Shaken = Result<Channel<DuplexStream>, ChannelError>;
+type HandshakeResult = Result<Channel<DuplexStream>, ChannelError>;
 
 const PIPE_BYTES: usize = 1 << 17;
 
-async fn accept(stream: DuplexStream, key: &Key) -> Shaken {
+async fn accept(stream: DuplexStream, key: &Key) -> HandshakeResult {
     match Caller::accept(stream, key).await? {
         Caller::Control(channel) => Ok(channel),
         Caller::Data(..) => panic!("it was taken for a data connection"),
     }
 }
 
-async fn shake(ours: &Key, theirs: &Key) -> (Shaken, Shaken) {
+async fn handshake(ours: &Key, theirs: &Key) -> (HandshakeResult, HandshakeResult) {
     let (near, far) = duplex(PIPE_BYTES);
     tokio::join!(Channel::connect(near, ours), accept(far, theirs))
 }
 
-/// What a listener makes of a peer that sends `bytes` and then nothing.
-async fn accept_from(bytes: &[u8], key: &Key) -> Shaken {
+/// Runs the accepting side against a peer that sends `bytes` and then closes its end.
+async fn accept_from(bytes: &[u8], key: &Key) -> HandshakeResult {
     let (mut near, far) = duplex(PIPE_BYTES);
     near.write_all(bytes).await?;
     near.shutdown().await?;
@@ -31,7 +31,7 @@ async fn accept_from(bytes: &[u8], key: &Key) -> Shaken {
 #[tokio::test]
 async fn holders_of_one_key_exchange_messages() {
     let key = Key::random();
-    let (near, far) = shake(&key, &key).await;
+    let (near, far) = handshake(&key, &key).await;
     let (mut near, mut far) = (near.unwrap(), far.unwrap());
     let request = Request::Release(VolumeId::random());
     near.send(&request).await.unwrap();
@@ -42,10 +42,10 @@ async fn holders_of_one_key_exchange_messages() {
 
 #[tokio::test]
 async fn a_message_may_span_frames_up_to_its_limit() {
-    let (near, far) = shake(&Key::NONE, &Key::NONE).await;
+    let (near, far) = handshake(&Key::NONE, &Key::NONE).await;
     let (mut near, mut far) = (near.unwrap(), far.unwrap());
-    // The length of these takes three bytes, and a full frame has 65519. The first message also
-    // has the announcement.
+    // These sizes lie around frame boundaries: a long vector's length prefix takes three bytes, and
+    // a full frame holds 65519. The first message also carries the version announcement.
     for bytes in [1, 65_515, 65_516, 65_517, 2 * 65_519 - 3, MAX_MESSAGE_BYTES - 3] {
         let message = vec![7u8; bytes];
         let (sent, received) = tokio::join!(near.send(&message), far.receive::<Vec<u8>>());
@@ -65,11 +65,11 @@ async fn a_message_may_span_frames_up_to_its_limit() {
 }
 
 #[tokio::test]
-async fn the_first_message_settles_on_the_newest_version_that_both_speak() {
+async fn the_first_message_agrees_on_the_newest_version_that_both_speak() {
     for (announcement, agreed) in
         [(&[][..], Version::FIRST), (&[2], Version(2)), (&[9, 1, 2, 3], Version::NEWEST)]
     {
-        let (near, far) = shake(&Key::NONE, &Key::NONE).await;
+        let (near, far) = handshake(&Key::NONE, &Key::NONE).await;
         let (mut near, mut far) = (near.unwrap(), far.unwrap());
         for frame in [[&[0], announcement].concat(), vec![0]] {
             near.send_frame(&frame).await.unwrap();
@@ -99,7 +99,7 @@ async fn a_data_connection_shows_its_pass_in_any_version_that_the_donor_speaks()
 
 #[tokio::test]
 async fn both_ends_learn_that_their_keys_differ() {
-    let (near, far) = shake(&Key::random(), &Key::random()).await;
+    let (near, far) = handshake(&Key::random(), &Key::random()).await;
     assert!(matches!(near, Err(ChannelError::WrongKey)));
     assert!(matches!(far, Err(ChannelError::WrongKey)));
 }

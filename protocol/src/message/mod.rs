@@ -1,6 +1,6 @@
-//! What a borrower asks of a donor, and what it is told.
+//! The control messages: the requests that a donor serves, and its replies.
 //!
-//! Messages are encoded by `postcard`, which numbers variants and fields by their place. So a
+//! Messages are encoded by `postcard`, which identifies variants and fields by their position. So a
 //! released variant never changes. A new one goes last, under a new [`Version`], and is entered in
 //! [`Request::version`] or [`Reply::for_version`], so that no older peer is ever sent it.
 
@@ -8,171 +8,194 @@
 mod tests;
 
 use std::fmt;
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::limits::DEAD_SILENCE;
 use crate::{
-    Advert, Bytes, Demand, Host, Incarnation, Kind, Name, Price, Record, Serial, Token, Version,
-    VolumeId,
+    Advert, Bytes, Demand, Host, Identity, Incarnation, Kind, Name, Price, Record, RemoteAddr,
+    Serial, Token, Version, VolumeId,
 };
 
-/// Each request gets one [`Reply`]: the one named here, or [`Reply::Refused`].
+/// A request to a donor. Each gets one [`Reply`]: the one that its variant names, or
+/// [`Reply::Refused`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
-    /// Who are you? [`Reply::Donor`].
+    /// Asks for the donor's identity, capacity and prices. Reply: [`Reply::Donor`].
     Describe,
-    /// Here are the members that I know, if I am one. Which do you? [`Reply::Members`].
+    /// Exchanges lists of the pool's members. A sender that is not a donor sends an empty list.
+    /// Reply: [`Reply::Members`].
     Meet(Vec<Member>),
-    /// Which volumes do you hold? [`Reply::Volumes`].
+    /// Asks which volumes the donor holds. Reply: [`Reply::Volumes`].
     List,
-    /// [`Reply::Record`].
+    /// Asks for the donor's newest record of a volume. Reply: [`Reply::Record`].
     Fetch(VolumeId),
-    /// Let nobody else create a volume of this name while this channel lasts. [`Reply::Done`].
+    /// Reserves a volume name, so that no other channel can reserve it while this channel is open.
+    /// Reply: [`Reply::Done`].
     Reserve(Name),
-    /// Start a volume. Until it is committed, it lasts only as long as this channel, so a borrower
-    /// that gives up leaves nothing behind. [`Reply::Done`].
+    /// Starts a new volume on the donor. Until [`Request::Commit`], the volume lasts only as long
+    /// as this channel, so a borrower that gives up leaves nothing behind. Reply: [`Reply::Done`].
     Open(VolumeId),
-    /// Lend a slab of locked, zeroed memory, or say where it is already. [`Reply::Granted`].
+    /// Asks for a slab of locked, zeroed memory. If the volume already has the slab on this donor,
+    /// the reply repeats its address. Reply: [`Reply::Granted`].
     Grant {
-        /// Its holder.
+        /// The volume that will hold the slab.
         volume: VolumeId,
-        /// Its number in the volume.
+        /// The slab's number in the volume.
         slab: u32,
-        /// Its size, in whole pages.
+        /// The slab's size, a multiple of the page size.
         bytes: u64,
-        /// That of the holder's latest record. Only a later one can take the slab away again.
+        /// The sequence number of the volume's latest record. Only a later record can free the
+        /// slab, so a delayed older record cannot undo the grant.
         sequence: Serial,
-        /// What it is worth to a cache, or to swap that is growing. Any other need is firm.
+        /// What the slab is worth to a cache, or to swap that is growing. Every other grant bids
+        /// [`Price::FIRM`].
         bid: Price,
     },
-    /// Replace an older record, fence any writer that this one ends, and free the slabs that it
-    /// does not have here. If it does not list this donor, free the volume. [`Reply::Done`].
+    /// Replaces the donor's record of a volume with a newer one. The donor fences any writer that
+    /// the record supersedes, and frees the slabs that the record does not place on it. If the
+    /// record does not list the donor at all, the donor frees the volume. Reply: [`Reply::Done`].
     Store(Record),
-    /// Keep the volume until it is released, and lock it. [`Reply::Done`].
+    /// Makes an opened volume outlast this channel, until it is released, and takes its lock.
+    /// Reply: [`Reply::Done`].
     Commit(VolumeId),
-    /// Let nobody else lock the volume while this channel lasts. [`Reply::Account`].
+    /// Takes a volume's lock, which no other channel can take while this one is open. Reply:
+    /// [`Reply::Account`].
     Lock(VolumeId),
-    /// Fence a queue's data connection, if it has one, and admit a new one. [`Reply::Ticket`].
+    /// Fences a queue's data connection, if it has one, and issues a ticket for a new one. Reply:
+    /// [`Reply::Ticket`].
     Connect {
         /// The volume whose slabs the connection may reach.
         volume: VolumeId,
-        /// The writer's. Earlier writers are fenced, and a later one refuses this.
+        /// The sender's writer generation. The donor fences earlier generations, and refuses the
+        /// request if it has seen a later one.
         generation: Serial,
         /// The borrower's queue.
         queue: u16,
     },
-    /// Keep a slab's checksums for the volume's next writer. [`Reply::Done`].
+    /// Stores a slab's checksums on the donor, for the volume's next writer. Reply:
+    /// [`Reply::Done`].
     SaveChecksums {
-        /// The slab's holder.
+        /// The volume that holds the slab.
         volume: VolumeId,
-        /// The writer's.
+        /// The sender's writer generation.
         generation: Serial,
-        /// Its number in the volume.
+        /// The slab's number in the volume.
         slab: u32,
-        /// In a form that only borrowers read.
+        /// The encoded checksums. Only borrowers interpret these bytes.
         table: Vec<u8>,
     },
-    /// [`Reply::Checksums`].
+    /// Asks for the checksums that were last saved for a slab. Reply: [`Reply::Checksums`].
     LoadChecksums {
-        /// The slab's holder.
+        /// The volume that holds the slab.
         volume: VolumeId,
-        /// Its number in the volume.
+        /// The slab's number in the volume.
         slab: u32,
     },
-    /// Fence all the volume's connections and free its slabs. [`Reply::Done`].
+    /// Fences all of a volume's connections and frees its slabs. Reply: [`Reply::Done`].
     Release(VolumeId),
-    /// Become a donor of a volume that exists already, with no slabs yet. [`Reply::Done`].
+    /// Adds the donor to a volume that exists already, with no slabs yet. Reply: [`Reply::Done`].
     Enlist(Record),
-    /// The volume's writer is alive, and wants to know how this donor is. [`Reply::Donor`].
+    /// The writer's heartbeat: renews the volume's lease, and asks for the donor's state. Reply:
+    /// [`Reply::Donor`].
     Renew {
         /// The volume.
         volume: VolumeId,
-        /// The writer's.
+        /// The sender's writer generation.
         generation: Serial,
-        /// Keep this room from those who bid less, for the next few seconds.
+        /// Room that swap is waiting to grow into. For the next few seconds, the donor withholds
+        /// that room from swap that bids less.
         demand: Option<Demand>,
     },
-    /// Release swap whose host has rebooted, unless its writer is still heard. [`Reply::Done`].
+    /// Releases swap whose host has rebooted, unless the donor still hears from its writer. Reply:
+    /// [`Reply::Done`].
     Reclaim(VolumeId),
-    /// Lend this many bytes from now on, and stop draining. [`Reply::Done`].
+    /// Sets the most bytes that the donor lends, and ends any drain. Reply: [`Reply::Done`].
     Lend(u64),
-    /// Take no new slabs, and have borrowers move theirs away. [`Reply::Done`].
+    /// Has the donor grant no new slabs, and ask borrowers to move theirs away. Reply:
+    /// [`Reply::Done`].
     Drain,
-    /// This other donor is gone for good: it has left, or the user says that it is dead. [`Reply::Done`].
+    /// Reports that another donor is gone for good: it has left the pool, or the user says that it
+    /// is dead. Reply: [`Reply::Done`].
     Forget(Incarnation),
-    /// Cut off every writer so far, for the holder of the lock. [`Reply::Account`].
+    /// Fences all of a volume's writers so far, so that a new one can attach. The sender must hold
+    /// the volume's lock. Reply: [`Reply::Account`].
     Fence {
         /// The volume.
         volume: VolumeId,
-        /// It must be higher than any that this donor has seen.
+        /// The new writer's [`Serial::claim`], which must exceed every claim that the donor has
+        /// seen for this volume.
         claim: u64,
-        /// What to tell those writers.
+        /// The new writer's host, which fenced writers are told in [`Refusal::TakenOver`].
         host: Name,
     },
-    /// Free the volume if it is here, and remember that it is no more. [`Reply::Done`].
+    /// Frees a volume if the donor holds it, and has the donor remember the deletion. Reply:
+    /// [`Reply::Done`].
     Delete(VolumeId),
-    /// Here are volumes that I know to be deleted. Which do you? [`Reply::Deleted`].
+    /// Exchanges lists of deleted volumes. The donor frees any listed volume that it holds. Reply:
+    /// [`Reply::Deleted`].
     Deleted(Vec<VolumeId>),
-    /// Hold a cache for as long as this channel lasts, on these terms. [`Reply::Traded`].
+    /// A cache's heartbeat: has the donor hold the cache while this channel is open, and updates
+    /// the cache's slabs and prices. Reply: [`Reply::Traded`].
     Trade {
-        /// It lists no donors and no slabs.
+        /// The cache's record, which lists no donors and no slabs.
         cache: Record,
-        /// The slabs that it believes it has here. Free any others.
+        /// The slabs that the cache believes it has on this donor. The donor frees any others.
         kept: Vec<u32>,
-        /// What it would lose with the first of them to be taken, the second, and so on.
+        /// The cache's reserve prices: what it would lose with the first slab taken from it here,
+        /// with the second, and so on.
         reserves: Vec<Price>,
     },
-    /// Are the writers of your volumes alive? It takes no lock. [`Reply::Inspections`]. Version 2.
+    /// Asks whether the writer of each of the donor's volumes is alive, without taking any lock.
+    /// Reply: [`Reply::Inspections`]. Added in version 2.
     Inspect,
 }
 
 /// A donor's answer to a [`Request`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
-    /// It will not, and why.
+    /// The donor refused the request, for this reason.
     Refused(Refusal),
-    /// It has.
+    /// The donor carried out the request.
     Done,
-    /// Who it is.
+    /// The donor's identity, capacity and prices.
     Donor(DonorInfo),
-    /// All the members that it knows, itself first.
+    /// All the pool's members that the donor knows, starting with itself.
     Members(Vec<Member>),
-    /// Its caches and its committed volumes.
+    /// The donor's caches and committed volumes.
     Volumes(Vec<Listing>),
-    /// The newest record that it has been given.
+    /// The donor's newest record of the volume.
     Record(Record),
-    /// Where the slab is.
+    /// The address of the granted slab.
     Granted(RemoteAddr),
-    /// The old connection is fenced, and this admits the next.
+    /// The ticket for a queue's next data connection. The queue's old connection is now fenced.
     Ticket(Ticket),
-    /// The table that was saved last, or nothing.
+    /// The slab's last saved checksums. Empty if none were saved.
     Checksums(Vec<u8>),
-    /// How the volume stands here.
+    /// The donor's record of the volume, and what it knows of the writer.
     Account(Account),
-    /// The latest volumes that it knows to be deleted.
+    /// The most recent deleted volumes that the donor knows of.
     Deleted(Vec<VolumeId>),
-    /// How things stand for a cache.
+    /// The answer to [`Request::Trade`].
     Traded {
-        /// Its price is that for this cache.
+        /// The donor's state. Its `price` is what this particular cache must bid.
         donor: DonorInfo,
-        /// Those of its slabs that have been taken.
+        /// The slabs in the request's `kept` that the donor has taken back.
         lost: Vec<u32>,
     },
-    /// One for each volume that it lists.
+    /// One entry for each volume that [`Request::List`] would return.
     Inspections(Vec<Inspection>),
 }
 
-/// How a volume stands on one donor, without its record.
+/// What one donor knows of a volume's writer. Unlike an [`Account`], this omits the record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inspection {
-    /// Its id.
+    /// The volume's id.
     pub volume: VolumeId,
-    /// That of the newest record that the donor has.
+    /// The sequence number of the donor's newest record of the volume.
     pub sequence: Serial,
-    /// How long it is since the writer was heard.
+    /// The time since the donor last heard from the writer.
     pub silence: Duration,
     /// Whether the writer's control channel is still open.
     pub is_connected: bool,
@@ -181,110 +204,93 @@ pub struct Inspection {
 /// What a donor knows of a volume and its writer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Account {
-    /// The newest that it has been given.
+    /// The donor's newest record of the volume.
     pub record: Record,
-    /// The highest that it has seen.
+    /// The highest [`Serial::claim`] that the donor has seen for the volume.
     pub claim: u64,
-    /// How long it is since the writer was heard.
+    /// The time since the donor last heard from the writer.
     pub silence: Duration,
     /// Whether the writer's control channel is still open.
     pub is_connected: bool,
 }
 
-/// One run of a memserver, and where to find it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Identity {
-    /// What people call it.
-    pub name: Name,
-    /// Donors in one zone are expected to fail together.
-    pub zone: Name,
-    /// For control channels, TCP data and gossip.
-    pub address: SocketAddr,
-    /// Tells this run from others.
-    pub incarnation: Incarnation,
-}
-
-/// A donor, as gossip knows it. That is advice, and changes nothing about its copies.
+/// A donor as gossip sees it. Membership is only advice: a member that is marked down does not lose
+/// its copies for that.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
     /// Which donor.
     pub identity: Identity,
-    /// Of two members with one address, the one with the higher epoch counts.
+    /// Raised when the donor rejoins. Of two members with one address, the higher epoch wins.
     pub epoch: u64,
-    /// Whether it answers gossip.
+    /// Whether the donor answers gossip.
     pub is_up: bool,
 }
 
-/// Enough of a [`Record`] to find the newest.
+/// A summary of a [`Record`]: enough to identify the volume and find its newest record.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Listing {
-    /// Its id.
+    /// The volume's id.
     pub volume: VolumeId,
-    /// Its name in the pool.
+    /// The volume's name in the pool.
     pub name: Name,
-    /// What it is for.
+    /// Whether the volume is swap, a named volume or a cache.
     pub kind: Kind,
-    /// The record's.
+    /// The record's sequence number.
     pub sequence: Serial,
-    /// Where the record says that it is attached.
+    /// The host on which the record says that the volume is attached, if any.
     pub host: Option<Host>,
 }
 
-/// A donor's account of itself.
+/// A donor's report of its own state, capacity and prices.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DonorInfo {
-    /// Who it is.
+    /// The donor's name, zone, address and incarnation.
     pub identity: Identity,
-    /// Whether it wants its memory back.
+    /// Whether the donor is lending, draining or stopping.
     pub duty: Duty,
-    /// The most that it lends.
+    /// The most that the donor will lend.
     pub lend_bytes: u64,
-    /// What it has lent.
+    /// The memory that the donor has lent.
     pub held_bytes: u64,
-    /// What it would lend a firm volume now, counting what it would take from caches.
+    /// What the donor could lend to swap or a named volume now, counting what it would take from
+    /// caches.
     pub free_bytes: u64,
-    /// What it must have back, to keep to its limit and its host's floor.
+    /// What borrowers must move away for the donor to keep within `lend_bytes` and to keep its
+    /// host's `--keep-free` RAM available.
     pub excess_bytes: u64,
-    /// What it would like back each second, where others have it cheaper.
+    /// What the donor would like back each second because its host is stalling, if other donors can
+    /// hold it more cheaply.
     pub wish_bytes: u64,
-    /// What a GiB is worth to its own host.
+    /// What a GiB is worth to the donor's own host.
     pub ask: Price,
     /// What a cache must bid for its next slab.
     pub price: Price,
-    /// The cheapest other donors that it has heard of.
+    /// The adverts of the cheapest other donors that this donor has heard of.
     pub leads: Vec<Advert>,
-    /// The latest donors that it has been told are dead for good.
+    /// The most recent donors that this donor has been told are gone for good.
     pub forgotten: Vec<Incarnation>,
 }
 
-/// Whether a donor wants its memory back.
+/// How much of its lent memory a donor wants back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Duty {
-    /// Only what it holds beyond its limit.
+    /// The donor lends normally, and wants back only what exceeds its limits.
     Lending,
-    /// All of it, by moving.
+    /// The donor wants all its memory back. Borrowers move their copies to other donors.
     Draining,
-    /// All of it. A copy that cannot move may be dropped, if it is not the last.
+    /// The donor wants all its memory back in order to exit. A copy that cannot move may be
+    /// dropped, unless it is the slab's last.
     Stopping,
-}
-
-/// Memory on a donor, as a data connection names it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct RemoteAddr {
-    /// Its first byte.
-    pub address: u64,
-    /// Opens it, on the connections of the volume that holds it and on no others.
-    pub key: u32,
 }
 
 /// What a borrower needs to make one data connection, by either transport.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {
-    /// Shown on connecting.
+    /// The one-time secret that the borrower presents when it connects.
     pub token: Token,
-    /// The way in by RDMA, or why there is none.
+    /// Where to connect by RDMA, or why the donor offers no RDMA.
     pub rdma: Result<RdmaPort, PeerText>,
-    /// Whether there is one by TCP, at the control channel's own port.
+    /// Whether the donor accepts TCP data connections, which go to the control channel's port.
     pub has_tcp: bool,
 }
 
@@ -295,52 +301,54 @@ pub struct RdmaPort {
     pub port: u16,
     /// How many READs the donor's device serves at once.
     pub read_depth: u8,
-    /// A page of no meaning, for probes.
+    /// A page on the donor that holds no data, for probes to read and write.
     pub scratch: RemoteAddr,
 }
 
-/// Why a donor will not do as asked.
+/// Why a donor refused a request.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Refusal {
-    /// It has never held the volume, or has freed it.
+    /// The donor has never held the volume, or has freed it.
     #[error("it does not hold this volume")]
     NoSuchVolume,
-    /// The slab would take it past its limit.
+    /// The donor has no room for the slab.
     #[error("it has only {} left to lend", Bytes(*.free_bytes))]
     Full {
-        /// What it has left.
+        /// What the donor could still lend.
         free_bytes: u64,
     },
-    /// It has been told to drain or to stop.
+    /// The donor has been told to drain or to stop.
     #[error("it is draining or stopping")]
     Stopping,
-    /// The request breaks a limit, or repeats one that it has carried out.
+    /// The request breaks a limit, or repeats one that cannot be carried out twice.
     #[error("the request is outside the protocol's limits")]
     Invalid,
-    /// Another control channel has the lock or the name.
+    /// Another control channel has the lock or the name, or the volume or slab is otherwise still
+    /// in use. The request may succeed later.
     #[error("another command is at work on the volume")]
     Busy,
-    /// It holds a named volume of that name.
+    /// The donor already holds a named volume of that name.
     #[error("it holds a volume of this name")]
     NameTaken,
-    /// It has seen a later record, or a later worker of the same host.
+    /// The donor has seen a later record, or a later worker of the same host.
     #[error("the request has been overtaken by a later one")]
     Outdated,
-    /// Its host or its device failed it.
+    /// The donor's host or RDMA device failed, with this message.
     #[error("{0}")]
     Failed(PeerText),
-    /// It has seen a later claim, by this host.
+    /// The donor has seen a later claim on the volume, made by the named host.
     #[error("the volume has been taken over by {0}")]
     TakenOver(Name),
-    /// It remembers the volume's end.
+    /// The donor remembers that the volume was deleted.
     #[error("the volume has been deleted")]
     Deleted,
-    /// It takes a bid of this much.
+    /// The bid was too low. The value is the price that the bid must reach.
     #[error("others value its memory more")]
     Outbid(Price),
 }
 
-/// Words from another machine, which must not be able to drive a terminal or forge a log line.
+/// Text from another machine. `Display` replaces control characters, so that the text cannot drive
+/// a terminal or forge a log line.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PeerText(pub String);
 
@@ -352,7 +360,7 @@ impl Inspection {
 }
 
 impl Request {
-    /// The oldest version in which a donor can understand it.
+    /// The oldest protocol version in which a donor can decode this request.
     pub fn version(&self) -> Version {
         match self {
             Self::Inspect => Version(2),
@@ -365,12 +373,12 @@ impl Request {
 }
 
 impl Reply {
-    /// The form of it that a peer which speaks `version` can decode.
+    /// Converts this reply to a form that a peer which speaks `version` can decode.
     pub fn for_version(mut self, version: Version) -> Self {
         if let Self::Record(record) | Self::Account(Account { record, .. }) = &mut self
             && record.version() > version
         {
-            record.layout = record.layout.stand_in();
+            record.layout = record.layout.version_1_placeholder();
         }
         self
     }
@@ -383,30 +391,9 @@ impl fmt::Display for PeerText {
 }
 
 impl DonorInfo {
-    /// What gossip says of it.
+    /// The advert that gossip carries for this donor.
     pub fn advert(&self) -> Advert {
         let &Self { ask, price, free_bytes, .. } = self;
         Advert { donor: self.identity.clone(), ask, price, free_bytes, age: Duration::ZERO }
-    }
-}
-
-impl Identity {
-    /// Whether this is what `old` became by restarting. If so, all that `old` held is gone.
-    pub fn succeeds(&self, old: &Self) -> bool {
-        (&self.name, self.address) == (&old.name, old.address)
-            && self.incarnation != old.incarnation
-    }
-}
-
-impl fmt::Display for Identity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {}", self.name, self.address)
-    }
-}
-
-impl RemoteAddr {
-    /// The same memory, from `bytes` further in.
-    pub fn offset(self, bytes: u64) -> Self {
-        Self { address: self.address.wrapping_add(bytes), ..self }
     }
 }

@@ -1,4 +1,4 @@
-//! Every message keeps the encoding that its version gave it, and no bytes can upset a decoder.
+//! Every message keeps the encoding that its version gave it, and no input makes a decoder panic.
 
 use std::fmt::Debug;
 
@@ -10,13 +10,13 @@ use crate::{Layout, SlabCopy};
 /// One line of hexadecimal for each of `requests`, and then for each of `replies`.
 const VERSION_1: &str = include_str!("version-1.hex");
 
-/// The same for what version 2 has added.
+/// One line of hexadecimal for each of `version_2_requests`, and then of `version_2_replies`.
 const VERSION_2: &str = include_str!("version-2.hex");
 
 const VOLUME: VolumeId = VolumeId([1; 16]);
 const SEQUENCE: Serial = Serial { claim: 3, step: 5 };
 const GENERATION: Serial = Serial { claim: 3, step: 4 };
-const REGION: RemoteAddr = RemoteAddr { address: 1 << 40, key: 77 };
+const REMOTE_ADDR: RemoteAddr = RemoteAddr { address: 1 << 40, key: 77 };
 
 fn identity() -> Identity {
     let (name, zone) = (Name::lossy("node1"), Name::lossy("rack2"));
@@ -48,7 +48,7 @@ fn record(kind: Kind, host: Option<Host>) -> Record {
         zone: Name::lossy("rack1"),
         acting_set: vec![0],
         donors: vec![identity()],
-        slabs: vec![vec![SlabCopy { donor: 0, region: REGION, is_current: true }]],
+        slabs: vec![vec![SlabCopy { donor: 0, region: REMOTE_ADDR, is_current: true }]],
     }
 }
 
@@ -108,7 +108,7 @@ fn requests() -> Vec<Request> {
 }
 
 fn replies() -> Vec<Reply> {
-    let remark = || PeerText("why".to_owned());
+    let peer_text = || PeerText("why".to_owned());
     let ticket = |rdma| Reply::Ticket(Ticket { token: Token([6; 16]), rdma, has_tcp: true });
     let name = Name::lossy("db");
     let mut replies = vec![
@@ -123,9 +123,9 @@ fn replies() -> Vec<Reply> {
             host: Some(host()),
         }]),
         Reply::Record(record(Kind::Named, None)),
-        Reply::Granted(REGION),
-        ticket(Ok(RdmaPort { port: 40_000, read_depth: 16, scratch: REGION })),
-        ticket(Err(remark())),
+        Reply::Granted(REMOTE_ADDR),
+        ticket(Ok(RdmaPort { port: 40_000, read_depth: 16, scratch: REMOTE_ADDR })),
+        ticket(Err(peer_text())),
         Reply::Checksums(vec![9; 3]),
         Reply::Account(Account {
             record: record(Kind::Named, None),
@@ -144,7 +144,7 @@ fn replies() -> Vec<Reply> {
         Refusal::Busy,
         Refusal::NameTaken,
         Refusal::Outdated,
-        Refusal::Failed(remark()),
+        Refusal::Failed(peer_text()),
         Refusal::TakenOver(host().name),
         Refusal::Deleted,
         Refusal::Outbid(Price::new(0.5)),
@@ -195,12 +195,12 @@ fn a_garbled_message_is_refused_or_is_another_message() {
 
 fn garble<T: Serialize + DeserializeOwned + PartialEq + Debug>(messages: &[T]) {
     let mut rng = fastrand::Rng::with_seed(1);
-    for (message, whole) in messages.iter().zip(encode(messages)) {
-        assert_eq!(postcard::from_bytes::<T>(&whole).as_ref(), Ok(message));
+    for (message, encoded) in messages.iter().zip(encode(messages)) {
+        assert_eq!(postcard::from_bytes::<T>(&encoded).as_ref(), Ok(message));
         for _ in 0..500 {
-            assert!(postcard::from_bytes::<T>(&whole[..rng.usize(..whole.len())]).is_err());
-            let mut bytes = whole.clone();
-            (0..rng.u8(1..4)).for_each(|_| bytes[rng.usize(..whole.len())] = rng.u8(..));
+            assert!(postcard::from_bytes::<T>(&encoded[..rng.usize(..encoded.len())]).is_err());
+            let mut bytes = encoded.clone();
+            (0..rng.u8(1..4)).for_each(|_| bytes[rng.usize(..encoded.len())] = rng.u8(..));
             if let Ok(other) = postcard::from_bytes::<T>(&bytes) {
                 assert_eq!(postcard::from_bytes(&encode(&[&other])[0]), Ok(other));
             }
@@ -209,12 +209,12 @@ fn garble<T: Serialize + DeserializeOwned + PartialEq + Debug>(messages: &[T]) {
 }
 
 #[test]
-fn a_record_that_names_a_donor_twice_or_an_unlisted_one_is_unsound() {
-    let sound = record(Kind::Named, None);
-    let copy = sound.slabs[0][0];
-    assert!(sound.is_sound());
+fn a_record_that_names_a_donor_twice_or_an_unlisted_one_is_invalid() {
+    let valid = record(Kind::Named, None);
+    let copy = valid.slabs[0][0];
+    assert!(valid.is_sound());
     for slab in [vec![copy; 2], vec![SlabCopy { donor: 1, ..copy }]] {
-        assert!(!Record { slabs: vec![slab], ..sound.clone() }.is_sound());
+        assert!(!Record { slabs: vec![slab], ..valid.clone() }.is_sound());
     }
-    assert!(!Record { acting_set: vec![1], ..sound }.is_sound());
+    assert!(!Record { acting_set: vec![1], ..valid }.is_sound());
 }
