@@ -1,8 +1,8 @@
-//! A queue's buffers, and the rule for sharing them with a device.
+//! A queue's I/O buffers, and the rule for sharing them with a device.
 //!
-//! The kernel and the NIC use the same memory, so nothing is copied in between. A buffer can be
-//! looked at only while no [`Loan`] of it exists, and a connection keeps each loan until its device
-//! has finished with the bytes.
+//! The kernel and the NIC use the same memory, so nothing is copied in between. The program can
+//! access a buffer only while no [`Loan`] of it exists, and a connection keeps each loan until its
+//! device has finished with the bytes.
 
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -26,7 +26,7 @@ pub struct Buffers {
 #[derive(Clone)]
 pub struct Memory {
     pub(crate) mapping: Arc<Mapping>,
-    /// How many buffers it has, and so how many transfers a connection may hold.
+    /// The number of buffers, which is also the most transfers that a connection may hold.
     pub(crate) tags: usize,
 }
 
@@ -36,6 +36,7 @@ pub struct Loan {
     range: Range<usize>,
 }
 
+/// One buffer. Each loan holds a reference to it, so the `Arc`'s count shows whether it is on loan.
 struct Slot {
     mapping: Arc<Mapping>,
     offset: usize,
@@ -43,7 +44,7 @@ struct Slot {
 }
 
 impl Buffers {
-    /// Locks `tags` buffers of `bytes` each in RAM.
+    /// Allocates `tags` buffers of `bytes` each, locked in RAM where the host allows.
     pub fn new(tags: Tag, bytes: usize) -> io::Result<Self> {
         let tags = usize::from(tags);
         let mapping = Arc::new(Mapping::new(tags * bytes + PAGE_BYTES)?);
@@ -65,7 +66,7 @@ impl Buffers {
     /// A buffer's bytes.
     ///
     /// # Panics
-    /// If any of it is on loan.
+    /// If any part of the buffer is on loan.
     pub fn get_mut(&mut self, tag: Tag) -> &mut [u8] {
         let slot = Arc::get_mut(&mut self.slots[usize::from(tag)]).expect("the buffer is on loan");
         // SAFETY: the slot is inside its mapping and overlaps no other. It has no loans, and none
@@ -73,10 +74,10 @@ impl Buffers {
         unsafe { slice::from_raw_parts_mut(slot.start(), slot.bytes) }
     }
 
-    /// Lends `range` of a buffer.
+    /// Lends `range` of a buffer to a device.
     ///
     /// # Panics
-    /// If the range is outside it.
+    /// If the range is outside the buffer.
     pub fn lend(&self, tag: Tag, range: Range<usize>) -> Loan {
         let slot = self.slots[usize::from(tag)].clone();
         assert!(range.start <= range.end && range.end <= slot.bytes, "outside the buffer");
@@ -85,24 +86,24 @@ impl Buffers {
 }
 
 impl Memory {
-    /// A page after the last buffer, that probes may scribble on.
+    /// The scratch page after the last buffer, which probes may overwrite.
     pub(crate) fn scratch(&self) -> *mut u8 {
         self.mapping.start().wrapping_add(self.mapping.bytes() - PAGE_BYTES)
     }
 }
 
 impl Loan {
-    /// Its first byte, for the device to use for as long as the loan lasts.
+    /// The address of the loan's first byte, which the device may use while the loan lasts.
     pub fn start(&self) -> *mut u8 {
         self.slot.start().wrapping_add(self.range.start)
     }
 
-    /// Its length.
+    /// The loan's length.
     pub fn bytes(&self) -> usize {
         self.range.len()
     }
 
-    /// Has the kernel fill it from `offset` in `file`.
+    /// Fills the loaned bytes by reading `file` at `offset`.
     pub fn read_from(&self, file: BorrowedFd<'_>, offset: u64) -> io::Result<()> {
         // SAFETY: the bytes are part of the loan, so no slice of them exists.
         self.move_all(offset, |start, bytes, at| unsafe {
@@ -110,14 +111,15 @@ impl Loan {
         })
     }
 
-    /// Has the kernel store it at `offset` in `file`.
+    /// Writes the loaned bytes to `file` at `offset`.
     pub fn write_to(&self, file: BorrowedFd<'_>, offset: u64) -> io::Result<()> {
-        // SAFETY: as above.
+        // SAFETY: the bytes are part of the loan, so they are mapped and no slice of them exists.
         self.move_all(offset, |start, bytes, at| unsafe {
             libc::pwrite(file.as_raw_fd(), start.cast(), bytes, at)
         })
     }
 
+    /// Repeats `call`, a `pread` or a `pwrite`, until it has covered the whole loan.
     fn move_all(&self, offset: u64, call: impl Fn(*mut u8, usize, i64) -> isize) -> io::Result<()> {
         let mut done = 0;
         while done < self.bytes() {

@@ -1,4 +1,18 @@
-//! What a borrower may expect of any data connection.
+//! The borrower's side of a data connection: the contract that RDMA, TCP and the simulator share.
+//!
+//! ```text
+//!       flush or poll returns a Fault          halt          drop the DeferredDrop
+//! open ------------------------------> faulted ----> halted ----------------------> gone
+//!
+//! A transfer:  start --> batched --flush--> in flight --poll--> done
+//! ```
+//!
+//! An open connection may be halted too. Invariants:
+//!
+//! - A transfer holds its [`Loan`] until it is reported done or the connection is halted, so a
+//!   buffer is never reused while a device can touch it.
+//! - A write is reported done only when the donor's memory holds it.
+//! - A fault is final. The owner halts the connection, and dials a new one.
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
@@ -18,20 +32,20 @@ pub enum Direction {
 
 /// One read or write of a donor's memory.
 pub struct Transfer {
-    /// Reported when it is done.
+    /// The tag that [`Connection::poll`] reports when the transfer is done.
     pub tag: Tag,
     /// Which way the bytes move.
     pub direction: Direction,
-    /// The bytes here: whole pages, up to the protocol's limit.
+    /// The local bytes: whole pages, and no more than the protocol's `MAX_TRANSFER_BYTES`.
     pub local: Loan,
-    /// Where they start on the donor.
+    /// The address of the first byte on the donor.
     pub remote: RemoteAddr,
 }
 
 /// Why a connection is of no further use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
-    /// Nothing came back in time.
+    /// The donor did not answer in time.
     #[error("it went silent")]
     Silent,
     /// The donor ended the connection.
@@ -40,24 +54,25 @@ pub enum Fault {
     /// The donor would not carry out a transfer.
     #[error("it refused a transfer")]
     Refused,
-    /// This host failed, most likely for lack of memory. It says nothing about the donor.
+    /// This host failed, most likely for lack of memory. The donor may be healthy.
     #[error("this host failed a transfer (status {0})")]
     Local(u32),
 }
 
-/// One queue's way to one donor's memory.
+/// One queue's data connection to one donor.
 ///
 /// A write is reported done only when the donor's memory holds it. After a [`Fault`], unfinished
-/// writes may still land, in whole or in part, until the donor has fenced this connection. It does
-/// so before it admits the queue's next one.
+/// writes may still land, in whole or in part, until the donor has fenced this connection. The
+/// donor does that before it admits the queue's next connection.
 ///
-/// Watch the descriptor, edge-triggered, for reading and writing: then [`poll`](Self::poll) and
-/// [`flush`](Self::flush) have work. Only [`halt`](Self::halt) and `drop` block or allocate.
+/// Watch [`fd`](Self::fd), edge-triggered, for reading and writing, and call [`poll`](Self::poll)
+/// and [`flush`](Self::flush) when it is ready. Only [`halt`](Self::halt) and `drop` block or
+/// allocate.
 pub trait Connection: Send {
-    /// What to watch, unless it is simulated.
+    /// The descriptor to watch for readiness. `None` for a simulated connection.
     fn fd(&self) -> Option<BorrowedFd<'_>>;
 
-    /// Whether the thread that flushes it has to allocate kernel memory for the bytes.
+    /// Whether [`flush`](Self::flush) makes the kernel allocate memory for the bytes, as TCP does.
     fn allocates_to_send(&self) -> bool {
         false
     }
@@ -65,7 +80,8 @@ pub trait Connection: Send {
     /// Adds a transfer to the next batch. A tag may have one transfer at a time.
     fn start(&mut self, transfer: Transfer);
 
-    /// Sends the batch.
+    /// Sends the transfers that have been started, as far as there is room. Call it again after
+    /// each poll, to send any that were held back.
     fn flush(&mut self, now: Instant) -> Result<(), Fault>;
 
     /// Ends finished transfers, returning their loans, and reports them to `done`.
@@ -73,7 +89,7 @@ pub trait Connection: Send {
     /// Call it on a timer as well: wake-ups can be lost, and deadlines are checked here.
     fn poll(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault>;
 
-    /// As much of [`poll`](Self::poll) as needs no system call.
+    /// Does the part of [`poll`](Self::poll) that needs no system call, for busy polling.
     fn glance(&mut self, _now: Instant, _done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
         Ok(())
     }
@@ -82,20 +98,22 @@ pub trait Connection: Send {
     fn halt(self: Box<Self>) -> DeferredDrop;
 }
 
-/// What is left of a halted connection. Dropping it may take seconds, so that is a separate step.
+/// The resources of a halted connection. Dropping them may take seconds, so that is a separate
+/// step.
 pub type DeferredDrop = Option<Box<dyn Send>>;
 
-/// Gives each transfer a deadline, and notices a donor that dies while there are none.
+/// Detects a silent donor: gives transfers a deadline, and says when to probe an idle connection.
 pub struct Watchdog {
     last_progress: Instant,
     min_deadline: Duration,
-    /// The longest wait for a transfer of late.
+    /// The longest recent wait for a transfer to finish. It decays as faster transfers finish.
     slowest: Duration,
 }
 
 impl Watchdog {
     /// The longest that a transfer may take once all before it are done.
     pub(crate) const MAX_DEADLINE: Duration = Duration::from_secs(5);
+    /// How long a connection may be idle before it sends a probe.
     const PROBE_AFTER: Duration = Duration::from_secs(1);
 
     /// The deadline is `min_deadline` on a quick link, and longer on one that has been slow.
@@ -103,25 +121,25 @@ impl Watchdog {
         Self { last_progress: now, min_deadline, slowest: Duration::ZERO }
     }
 
-    /// A transfer has started on an idle connection.
+    /// Starts the deadline. Call it when a transfer is sent on an idle connection.
     pub fn begin(&mut self, now: Instant) {
         self.last_progress = now;
     }
 
-    /// A transfer has finished.
+    /// Restarts the deadline. Call it when a transfer finishes.
     pub fn progress(&mut self, now: Instant) {
         let wait = now.saturating_duration_since(self.last_progress);
         self.slowest = wait.max(self.slowest.saturating_sub(wait / 64));
         self.last_progress = now;
     }
 
-    /// For a connection with work in flight.
+    /// Fails if the deadline has passed. Call it only while transfers are in flight.
     pub fn check(&self, now: Instant) -> Result<(), Fault> {
         let deadline = (16 * self.slowest).clamp(self.min_deadline, Self::MAX_DEADLINE);
         if now < self.last_progress + deadline { Ok(()) } else { Err(Fault::Silent) }
     }
 
-    /// For a connection with none.
+    /// Whether a connection with nothing in flight has been idle for long enough to send a probe.
     pub fn wants_probe(&self, now: Instant) -> bool {
         now >= self.last_progress + Self::PROBE_AFTER
     }

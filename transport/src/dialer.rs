@@ -1,6 +1,6 @@
 //! Makes a queue's data connections, choosing the transport anew for each.
 //!
-//! It runs on the control thread, never on the queue's own.
+//! Dialing waits and allocates, so it runs on the control thread, never on the queue's own.
 
 use std::future::pending;
 use std::io;
@@ -24,21 +24,23 @@ pub struct Dialer {
 
 /// A connection that has been shown to work.
 pub struct Dialed {
-    /// For the queue.
+    /// The connection, to be handed to the queue's thread.
     pub connection: Box<dyn Connection>,
-    /// For whoever will replace it.
+    /// Tells the control thread when the connection ends, so that it can reconnect.
     pub hangup: Hangup,
-    /// Why it is TCP, if it is.
+    /// Why the connection uses TCP. `None` if it uses RDMA.
     pub fallback_reason: Option<FallbackReason>,
-    /// The way to end it, if it is TCP where RDMA is allowed.
+    /// Ends the connection, so that RDMA can replace it. Set only for a TCP connection made under
+    /// [`Transport::Auto`].
     pub fallback: Option<Cancel>,
 }
 
-/// Hears when the donor or the device ends a connection, if its transfers might not.
+/// Reports that the donor or the device has ended an RDMA connection, which its transfers might not
+/// notice at once. A TCP connection's socket reports that itself.
 #[derive(Default)]
 pub struct Hangup(Option<rdma::Hangup>);
 
-/// Why there is no connection.
+/// Why a data connection could not be made.
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
     /// The donor gave no ticket.
@@ -59,7 +61,7 @@ pub enum DialError {
 }
 
 impl Dialer {
-    /// A dialer for the queue that owns `memory`. The `traffic_class` is that of its RDMA packets.
+    /// Makes a dialer for the queue that owns `memory`. Its RDMA packets carry `traffic_class`.
     pub fn new(
         volume: VolumeId,
         memory: Memory,
@@ -69,7 +71,9 @@ impl Dialer {
         Self { volume, transport, rdma: rdma::Dialer::new(memory.clone(), traffic_class), memory }
     }
 
-    /// Connects along `route`. Each attempt takes a new ticket, which fences the one before.
+    /// Connects along `route`, by RDMA if that is allowed and works, or else by TCP. Each attempt
+    /// calls `ticket` for a new ticket, and issuing that makes the donor fence the previous
+    /// attempt.
     pub async fn dial(
         &self,
         route: Route,
@@ -98,7 +102,8 @@ impl Dialer {
         })
     }
 
-    /// Whether this host has an RDMA device at `local`. It is cheap enough to be asked for ever.
+    /// Whether this host has an RDMA device at `local`. The check is cheap enough to repeat
+    /// indefinitely.
     pub fn has_device_at(&self, local: SocketAddr) -> bool {
         rdma::kernel_has_devices() && self.rdma.check(local).is_ok()
     }
@@ -118,7 +123,7 @@ impl Dialer {
 }
 
 impl DialError {
-    /// Its cause without a remedy, if it is a failure of RDMA that TCP need not share.
+    /// The reason to fall back to TCP. `None` unless this error is specific to RDMA.
     pub fn fallback_reason(&self) -> Option<FallbackReason> {
         match self {
             Self::Rdma(error) => Some(FallbackReason::RdmaFailed(error.cause())),
@@ -129,7 +134,7 @@ impl DialError {
 }
 
 impl Hangup {
-    /// Waits for it.
+    /// Waits until the connection has ended. For a TCP connection, this never returns.
     pub async fn wait(&self) {
         match &self.0 {
             Some(hangup) => hangup.wait().await,

@@ -1,11 +1,11 @@
-//! The donor's end: one volume's way into this host's memory.
+//! The donor's end of the transport: a [`Gate`] admits one volume's connections to its slabs.
 //!
 //! Each volume has its own tokens, its own table of slabs and its own RDMA protection domain, so a
-//! connection can reach no other volume's slabs (G9).
+//! connection can reach no other volume's slabs (G9 in `docs/guarantees.md`).
 //!
-//! A slab's key is good only on the device that made it, and its holder cannot be told a new one.
-//! So once a new device has the address, as after a NIC's reset, new slabs are registered with it,
-//! and TCP serves the volume until the last slab from before has been freed.
+//! A slab's RDMA key is valid only on the device that made it, and the borrower cannot be told a
+//! new key. So when a new device takes the address, as after a NIC's reset, new slabs are
+//! registered with that device, and TCP serves the volume until the last older slab has been freed.
 
 use std::io;
 use std::net::{SocketAddr, TcpStream};
@@ -26,23 +26,26 @@ const OLD_SLABS: &str = "it lent memory before its RDMA device was added or rese
 /// Admits one volume's data connections. Dropping it fences them all.
 pub struct Gate {
     inbound: Arc<InboundConns>,
-    /// Where to listen for RDMA, unless that is ruled out.
+    /// The address at which to listen for RDMA. `None` if RDMA is ruled out.
     local: Option<SocketAddr>,
     rdma: Mutex<Rdma>,
     has_tcp: bool,
     slabs: Arc<Slabs>,
 }
 
+/// The part of a gate that changes when its RDMA device does.
 struct Rdma {
     listener: Result<Listener, PeerText>,
-    /// For the listener's device.
+    /// Registers new slabs with the listener's device, or for TCP alone if there is no listener.
     registrar: Registrar,
-    /// One for each earlier device, or lack of one, that is alive while it has or may get a slab.
+    /// A handle for each earlier registrar, alive while that registrar has a slab or may still lend
+    /// one. The current device cannot reach such slabs, so RDMA is not offered while any is alive.
     earlier: Vec<Weak<()>>,
 }
 
 impl Gate {
-    /// Opens at the address `local`. [`Transport::Auto`] means each transport that works there.
+    /// Opens a gate at the address `local`. [`Transport::Auto`] offers each transport that works
+    /// there.
     pub fn open(local: SocketAddr, transport: Transport) -> Result<Self, RdmaError> {
         if transport == Transport::Tcp {
             return Ok(Self::without_rdma("it was started with --transport tcp"));
@@ -55,7 +58,7 @@ impl Gate {
         Ok(Self::new(inbound, Some(local), listener, transport == Transport::Auto))
     }
 
-    /// Opens to TCP alone, and tells borrowers the `reason`.
+    /// Opens a gate for TCP alone. Its tickets give `reason` for the lack of RDMA.
     pub fn without_rdma(reason: &str) -> Self {
         Self::new(Arc::default(), None, Err(PeerText(reason.to_owned())), true)
     }
@@ -92,20 +95,20 @@ impl Gate {
         self.inbound.fence(|_| true);
     }
 
-    /// The way to add slabs.
+    /// Returns a [`Registrar`], which adds slabs to this gate's volume.
     pub fn registrar(&self) -> Registrar {
         let mut rdma = self.rdma.lock();
         self.follow_device(&mut rdma);
         rdma.registrar.clone()
     }
 
-    /// Listens on whichever device has the address now. While none has, the last one is kept, since
-    /// its keys are good again if the address comes back.
+    /// Moves the listener to whichever RDMA device has the address now. While no device has it, the
+    /// last one is kept, since that device's keys are valid again if the address comes back.
     fn follow_device(&self, rdma: &mut Rdma) {
         let Some(local) = self.local.filter(|_| rdma::kernel_has_devices()) else { return };
         let inbound = Arc::downgrade(&self.inbound);
         if let Ok(listener) = &mut rdma.listener
-            && !listener.has_lost_to_another_device(local)
+            && !listener.has_address_moved(local)
         {
             return listener.resume(local, inbound);
         }

@@ -1,7 +1,19 @@
 //! A volume's data connections on a donor, and the tokens that admit them.
 //!
-//! A queue has at most one connection, of either transport. The old one is destroyed before the
-//! next is expected, so a late write lands nowhere (G7).
+//! Each of the borrower's queues has at most one entry:
+//!
+//! ```text
+//!         expect             redeem, with the token
+//! (none) -------> Expected ------------------------> Rdma or Tcp
+//!                    ^                                    |
+//!                    +-------------- expect --------------+
+//! ```
+//!
+//! `fence` removes an entry in any state. Invariants:
+//!
+//! - A token admits one connection, once, and only until the queue's next `expect`.
+//! - A queue's old connection is destroyed before the token for its next is handed out, so a late
+//!   write lands nowhere (G7 in `docs/guarantees.md`).
 
 use std::collections::HashMap;
 
@@ -11,11 +23,12 @@ use swapmeet_protocol::Token;
 use crate::rdma::{Accepted, ConnTable, RdmaError};
 use crate::tcp::Responder;
 
-/// By the borrower's queue.
+/// One volume's connections and unused tokens, by the number of the borrower's queue.
 #[derive(Default)]
 pub(crate) struct InboundConns(Mutex<HashMap<u16, InboundConn>>);
 
-/// Dropping it fences its connection.
+/// One queue's connection, or the token that will admit it. Dropping a connection fences it: none
+/// of its writes can land afterwards.
 pub(crate) enum InboundConn {
     Expected(Token),
     Rdma(Accepted),
@@ -30,7 +43,8 @@ impl InboundConns {
         token
     }
 
-    /// Has `accept` let `caller` in, if `shown` is an unused token. Otherwise returns the caller.
+    /// If `shown` is an unused token, passes `caller` to `accept` and stores the connection in the
+    /// token's place. Otherwise returns `caller`, which must be rejected.
     pub(crate) fn redeem<C, E>(
         &self,
         shown: Option<Token>,
@@ -46,8 +60,9 @@ impl InboundConns {
         Ok(None)
     }
 
-    pub(crate) fn fence(&self, is_doomed: impl Fn(&InboundConn) -> bool) {
-        self.0.lock().retain(|_, inbound_conn| !is_doomed(inbound_conn));
+    /// Drops the connections and tokens that `should_fence` selects.
+    pub(crate) fn fence(&self, should_fence: impl Fn(&InboundConn) -> bool) {
+        self.0.lock().retain(|_, inbound_conn| !should_fence(inbound_conn));
     }
 }
 

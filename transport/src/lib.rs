@@ -1,7 +1,19 @@
-//! Reads and writes on remote slabs, at both ends, by RDMA or by TCP.
+//! Moves pages between a borrower's buffers and a donor's slabs, by RDMA or by TCP.
 //!
-//! A borrower's [`Dialer`] makes a [`Connection`], to which a queue lends its [`Buffers`] for the
-//! length of a [`Transfer`]. A donor opens each [`Slab`] to its holder through a [`Gate`].
+//! This crate has both ends. A borrower's [`Dialer`] makes a [`Connection`], to which a queue lends
+//! its [`Buffers`] for the length of a [`Transfer`]. A donor exposes each [`Slab`] to its volume
+//! through a [`Gate`]. To *fence* a connection is to destroy the donor's end, so that none of its
+//! writes can land any more.
+//!
+//! Read the modules in this order:
+//!
+//! 1. `connection` and `buffers`: the contract that both transports keep, and the rule for buffers.
+//! 2. `tcp`: the simpler transport, at both ends.
+//! 3. [`rdma`]: the same contract with one-sided verbs. `rdma::sys` wraps the C libraries.
+//! 4. `dialer` and `choice`: how a borrower connects, and falls back to TCP.
+//! 5. `gate`, `inbound` and `slabs`: how a donor admits connections and lends memory.
+//!
+//! `mapping` (locked memory) and `task` (owned background tasks) are helpers.
 
 mod buffers;
 mod choice;

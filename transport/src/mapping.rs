@@ -1,4 +1,4 @@
-//! Memory that a device may read and write behind the program's back.
+//! Anonymous memory that a device may read and write at any time, and so is used only by pointer.
 
 use std::ffi::c_void;
 use std::{io, ptr};
@@ -10,7 +10,8 @@ const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// Zeroed memory, on huge pages and locked in RAM where the host allows.
 ///
-/// It comes fresh from the kernel and goes back there, so no holder sees another's bytes.
+/// Each mapping comes fresh from the kernel and is unmapped when dropped, so no volume sees
+/// another's bytes.
 pub(crate) struct Mapping {
     start: *mut u8,
     bytes: usize,
@@ -18,11 +19,11 @@ pub(crate) struct Mapping {
 
 // SAFETY: a mapping belongs to no thread, and hands out nothing but a raw pointer.
 unsafe impl Send for Mapping {}
-// SAFETY: as above.
+// SAFETY: the fields never change, and `&Mapping` hands out nothing but a raw pointer.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Takes `bytes` of RAM now, so that no later access can fail or wait.
+    /// Maps `bytes` and faults them all in now, so that no later access can fail or wait.
     pub(crate) fn new(bytes: usize) -> io::Result<Self> {
         let mapping = Self::reserve(bytes.next_multiple_of(rustix::param::page_size()))?;
         let (start, bytes) = (mapping.start.cast::<c_void>(), mapping.bytes);
@@ -34,7 +35,8 @@ impl Mapping {
             mm::madvise(start, bytes, Advice::LinuxDontDump)?;
             mm::mprotect(start, bytes, MprotectFlags::READ | MprotectFlags::WRITE)?;
             match mm::mlock(start, bytes) {
-                // Past the memlock limit. Whoever cannot do without the lock has checked that.
+                // The memlock limit is reached, so only fault the pages in. A caller that needs
+                // locked memory has checked the limit beforehand.
                 Err(Errno::PERM | Errno::NOMEM) => (0..bytes)
                     .step_by(rustix::param::page_size())
                     .for_each(|offset| mapping.start.add(offset).write_volatile(0)),
@@ -44,8 +46,8 @@ impl Mapping {
         Ok(mapping)
     }
 
-    /// Finds addresses that start on a huge page. They stay inaccessible, or else `mlockall` would
-    /// fill them with small pages before huge ones could be asked for.
+    /// Reserves a range of addresses aligned to a huge page. The range stays inaccessible, or else
+    /// `mlockall` would fill it with small pages before huge ones could be asked for.
     fn reserve(bytes: usize) -> io::Result<Self> {
         let padded = bytes + HUGE_PAGE_BYTES;
         // SAFETY: the kernel picks addresses that nothing else uses.
@@ -53,8 +55,8 @@ impl Mapping {
             mm::mmap_anonymous(ptr::null_mut(), padded, ProtFlags::empty(), MapFlags::PRIVATE)?
         }
         .cast::<u8>();
-        // The kernel hands addresses out downwards. With the highest that will do, a slab abuts the
-        // last one, and the two count as one toward `vm.max_map_count`.
+        // The kernel hands addresses out downwards. Taking the highest aligned start makes a slab
+        // adjoin the previous one, so that the two count as one toward `vm.max_map_count`.
         let head = HUGE_PAGE_BYTES - start.addr() % HUGE_PAGE_BYTES;
         let part = |offset, bytes| Self { start: start.wrapping_add(offset), bytes };
         drop((part(0, head), part(head + bytes, HUGE_PAGE_BYTES - head)));

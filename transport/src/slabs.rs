@@ -1,4 +1,5 @@
-//! The memory that one volume holds on a donor. Both transports name it by the same [`RemoteAddr`]s.
+//! The slabs that one volume holds on a donor. Both transports use the same [`RemoteAddr`] for a
+//! slab.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -11,20 +12,21 @@ use swapmeet_protocol::RemoteAddr;
 use crate::Mapping;
 use crate::rdma::{Domain, Registration};
 
-/// For slabs that no RDMA device has given a key. So no old region ever names a new slab.
-static KEYS_MADE: AtomicU32 = AtomicU32::new(0);
+/// The next key for a slab that no RDMA device has registered. Each slab gets a new key, so a stale
+/// address never refers to a new slab.
+static NEXT_KEY: AtomicU32 = AtomicU32::new(0);
 
-/// Opens memory to a [`Gate`](crate::Gate)'s connections. That is slow, so it can be done on
-/// another thread.
+/// Allocates slabs that a [`Gate`](crate::Gate)'s connections can reach. Allocating is slow, so a
+/// registrar can be sent to another thread.
 #[derive(Clone)]
 pub struct Registrar {
     domain: Option<Domain>,
     slabs: Arc<Slabs>,
-    /// Shared by its clones and their slabs.
+    /// A reference count, held by this registrar, its clones and the slabs that they have lent.
     users: Arc<()>,
 }
 
-/// Memory that its volume can reach until this is dropped.
+/// A lent slab. Its volume's connections can reach the memory until this value is dropped.
 pub struct Slab {
     region: RemoteAddr,
     slabs: Arc<Slabs>,
@@ -32,14 +34,15 @@ pub struct Slab {
     _user: Arc<()>,
 }
 
-/// Does for TCP what a protection domain does for RDMA.
+/// One volume's table of slabs. TCP requests reach only the memory in this table, as RDMA requests
+/// reach only that of a protection domain.
 #[derive(Default)]
 pub(crate) struct Slabs {
-    /// By key and then address, because two devices may each make the same key.
+    /// The slabs by key and then address, because two RDMA devices may each make the same key.
     by_key: RwLock<BTreeMap<(u32, u64), Entry>>,
 }
 
-/// Threads take turns at the bytes.
+/// A slab's memory. The lock keeps two TCP responder threads from copying at once.
 type Entry = Mutex<Arc<Mapping>>;
 
 impl Registrar {
@@ -47,28 +50,29 @@ impl Registrar {
         Self { domain, slabs, users: Arc::default() }
     }
 
-    /// Takes `bytes` of fresh memory and opens it to the volume.
+    /// Allocates `bytes` of zeroed memory, and makes it reachable by the volume's connections.
     pub fn lend(&self, bytes: usize) -> io::Result<Slab> {
         let mapping = Arc::new(Mapping::new(bytes)?);
         let registration = self.domain.as_ref().map(|domain| domain.open(mapping.clone()));
         let registration = registration.transpose().map_err(io::Error::other)?;
         let region = match &registration {
             Some(registration) => registration.region(),
-            None => RemoteAddr { address: 0, key: KEYS_MADE.fetch_add(1, Relaxed) },
+            None => RemoteAddr { address: 0, key: NEXT_KEY.fetch_add(1, Relaxed) },
         };
         self.slabs.by_key.write().insert((region.key, region.address), Mutex::new(mapping));
         let (slabs, _user) = (self.slabs.clone(), self.users.clone());
         Ok(Slab { region, slabs, _registration: registration, _user })
     }
 
-    /// Alive while it, a clone of it, or a slab that they have lent is.
+    /// A handle that stays alive while this registrar, a clone of it, or a slab that they lent
+    /// exists.
     pub(crate) fn users(&self) -> Weak<()> {
         Arc::downgrade(&self.users)
     }
 }
 
 impl Slab {
-    /// How its holder names it.
+    /// The address by which the borrower reads and writes this slab.
     pub fn region(&self) -> RemoteAddr {
         self.region
     }
@@ -82,30 +86,35 @@ impl Drop for Slab {
 }
 
 impl Slabs {
-    /// Holds one slab, whose region is all zeros.
+    /// Makes a table of one slab, with address 0 and key 0.
     #[cfg(any(test, feature = "fuzz"))]
     pub(crate) fn of_one(bytes: usize) -> io::Result<Self> {
         let entry = Mutex::new(Arc::new(Mapping::new(bytes)?));
         Ok(Self { by_key: RwLock::new([((0, 0), entry)].into()) })
     }
 
-    /// Fills `to`, unless it would take bytes from outside the slab.
+    /// Copies from a slab into `to`. Returns `None`, and copies nothing, unless the whole range is
+    /// inside one slab.
     pub(crate) fn read(&self, from: RemoteAddr, to: &mut [u8]) -> Option<()> {
-        // SAFETY: `with` vouches for the slab's bytes, and no slice is ever made of them.
+        // SAFETY: `with` passes `to.len()` mapped bytes under the slab's lock. No slice is ever
+        // made of a slab, so `to` cannot overlap them.
         self.with(from, to.len(), |from| unsafe {
             ptr::copy_nonoverlapping(from, to.as_mut_ptr(), to.len());
         })
     }
 
-    /// Stores all of `from`, or none if it would reach outside the slab.
+    /// Copies `from` into a slab. Returns `None`, and copies nothing, unless the whole range is
+    /// inside one slab.
     pub(crate) fn write(&self, to: RemoteAddr, from: &[u8]) -> Option<()> {
-        // SAFETY: as above.
+        // SAFETY: `with` passes `from.len()` mapped bytes under the slab's lock. No slice is ever
+        // made of a slab, so `from` cannot overlap them.
         self.with(to, from.len(), |to| unsafe {
             ptr::copy_nonoverlapping(from.as_ptr(), to, from.len());
         })
     }
 
-    /// Gives `copy` the start of `bytes` that are mapped, and that no other thread is using.
+    /// Calls `copy` with a pointer to the `bytes` at `region`, while holding the slab's lock.
+    /// Returns `None` unless the whole range is inside one slab.
     fn with(&self, region: RemoteAddr, bytes: usize, copy: impl FnOnce(*mut u8)) -> Option<()> {
         let by_key = self.by_key.read();
         let ((_, address), mapping) =

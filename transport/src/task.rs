@@ -1,4 +1,4 @@
-//! A background task that lasts as long as its owner.
+//! A tokio task that is aborted when its owner drops it.
 
 use tokio::task::AbortHandle;
 

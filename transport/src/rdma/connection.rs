@@ -1,8 +1,21 @@
-//! The borrower's end of a data connection.
+//! The borrower's end of an RDMA data connection.
 //!
-//! A WRITE's completion does not show that it has arrived, but that of a later READ on the same
-//! queue pair does. So every batch ends in a READ, a tiny one if need be, and only a few READs are
-//! signalled: each completion finishes all the work up to it.
+//! A WRITE's completion does not show that its bytes have arrived, but the completion of a later
+//! READ on the same queue pair does. So every batch ends in a READ, a tiny one if need be. Only a
+//! few READs are signalled, and each completion finishes all the work up to it.
+//!
+//! Each work request passes through `work` from the back to the front:
+//!
+//! ```text
+//! work[..posted]   posted to the device, awaiting a completion; `work[0]` has the id `first_id`
+//! work[posted..]   waiting for the next flush, or for room in the queue pair
+//! ```
+//!
+//! Invariants:
+//!
+//! - The last posted request is a signalled READ, so a completion will cover every posted request.
+//! - `posted` never exceeds `depth`.
+//! - A loan stays in `work` until a completion covers it or the queue pair is destroyed.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -17,24 +30,28 @@ use super::sys::{MemoryRegion, QueuePair, WorkRequest};
 use crate::connection::Watchdog;
 use crate::{Connection, DeferredDrop, Direction, Fault, Memory, Tag, Transfer};
 
-/// A READ of nothing need not wait for earlier WRITEs, so the shortest useful one has some bytes.
-const PROOF: Work = Work::Probe { direction: Direction::Read, bytes: 8 };
-/// Within a batch, so that the first answers are used while the last are on their way.
+/// The READ that ends a batch of WRITEs, and that probes an idle connection. It reads a few bytes,
+/// because a READ of zero bytes need not wait for earlier WRITEs.
+const FLUSH_READ: Work = Work::Probe { direction: Direction::Read, bytes: 8 };
+/// Within a batch, a READ is also signalled if its id is a multiple of this, so that the first
+/// results can be used while the last are on their way.
 const SIGNAL_EVERY: u64 = 16;
 const DRAIN_POLL: Duration = Duration::from_micros(200);
 const DRAIN_DEADLINE: Duration = Duration::from_secs(1);
 
 pub(super) struct RdmaConnection {
-    /// First, so that it is destroyed before the loans in `work` are returned.
+    /// This field must come first, so that the queue pair is destroyed before the loans in `work`
+    /// are returned.
     queue_pair: QueuePair,
     /// Unfinished work, oldest first. Ids are consecutive.
     work: VecDeque<Work>,
     first_id: u64,
-    /// How much of `work` the device has been given.
+    /// How many requests at the front of `work` have been posted to the device.
     posted: usize,
-    /// How much it has room for.
+    /// How many posted requests the queue pair has room for.
     depth: usize,
-    /// The id after the last one that the device has let go of, finished or not.
+    /// One more than the id of the last completion taken, successful or not. The device no longer
+    /// touches the memory of requests with lower ids.
     released_until: u64,
     memory: Memory,
     registration: Arc<MemoryRegion>,
@@ -44,7 +61,7 @@ pub(super) struct RdmaConnection {
 
 enum Work {
     Transfer(Transfer),
-    /// Between the two ends' scratch pages.
+    /// A transfer between this end's scratch page and the donor's, which carries no data.
     Probe {
         direction: Direction,
         bytes: usize,
@@ -52,7 +69,8 @@ enum Work {
 }
 
 impl RdmaConnection {
-    /// The work requests that `memory`'s transfers need at worst, each followed by a probe.
+    /// The depth of queue pair that `memory`'s transfers need at worst, if each is followed by a
+    /// probe.
     pub(super) fn depth_wanted(memory: &Memory) -> usize {
         2 * memory.tags + 2
     }
@@ -79,7 +97,8 @@ impl RdmaConnection {
         }
     }
 
-    /// Moves a whole page each way. The two ends agree on an MTU without trying it.
+    /// Tests a new connection by moving a whole page each way. The two ends agree on an MTU without
+    /// trying it, so the network may drop full-size packets.
     pub(super) async fn probe(&mut self) -> Result<(), Fault> {
         for direction in [Direction::Write, Direction::Read] {
             self.work.push_back(Work::Probe { direction, bytes: PAGE_BYTES });
@@ -92,16 +111,18 @@ impl RdmaConnection {
         Ok(())
     }
 
-    /// Chooses the next batch, as much waiting work as fits, and returns where it ends.
+    /// Chooses the next batch, which is as much waiting work as fits, and adds a READ if it would
+    /// end in a WRITE. Returns the index in `work` after the batch's end.
     fn close_batch(&mut self) -> usize {
         let end = self.work.len().min(self.depth - 1).max(self.posted);
         if end > self.posted && self.work[end - 1].direction() == Direction::Write {
-            self.work.insert(end, PROOF);
+            self.work.insert(end, FLUSH_READ);
             return end + 1;
         }
         end
     }
 
+    /// Reports every transfer with an id below `id` as done, and returns its loan.
     fn finish_until(&mut self, id: u64, done: &mut dyn FnMut(Tag)) {
         while self.first_id < id {
             self.first_id += 1;
@@ -113,7 +134,8 @@ impl RdmaConnection {
         }
     }
 
-    /// Whether the device lets go of all posted work in good time.
+    /// Makes the device fail all posted work, and waits until it has released that work's memory.
+    /// Returns false if that takes longer than `DRAIN_DEADLINE`.
     fn drain(&mut self) -> bool {
         self.queue_pair.move_to_error();
         let deadline = Instant::now() + DRAIN_DEADLINE;
@@ -176,7 +198,7 @@ impl Connection for RdmaConnection {
         self.queue_pair.completions.rearm();
         self.glance(now, done)?;
         if self.work.is_empty() && self.watchdog.wants_probe(now) {
-            self.work.push_back(PROOF);
+            self.work.push_back(FLUSH_READ);
         }
         if self.posted > 0 { self.watchdog.check(now) } else { Ok(()) }
     }

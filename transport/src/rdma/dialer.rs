@@ -21,11 +21,13 @@ const STEP_DEADLINE: Duration = Duration::from_secs(5);
 pub(crate) struct Dialer {
     memory: Memory,
     traffic_class: Option<u8>,
-    /// By local address. Registering needs kernel memory, so reconnecting must not repeat it.
+    /// The buffers' registration with the device at each local address. Registering needs kernel
+    /// memory, which may be short when a connection breaks, so reconnecting reuses the
+    /// registration.
     registrations: Mutex<HashMap<SocketAddr, Arc<MemoryRegion>>>,
 }
 
-/// Hears when the donor or the device ends a connection, sooner than its transfers would.
+/// Reports that the donor or the device has ended a connection, sooner than its transfers would.
 pub(crate) struct Hangup(Events);
 
 impl Dialer {
@@ -70,7 +72,7 @@ impl Dialer {
 
     fn register(&self, local: SocketAddr, id: &Id) -> Result<Arc<MemoryRegion>, RdmaError> {
         let mut registrations = self.registrations.lock();
-        // A device that was reset is a new one.
+        // A device that was reset comes back as a new device, which needs a new registration.
         if let Some(registration) = registrations.get(&local)
             && registration.domain.device.has(id)
         {
@@ -83,6 +85,7 @@ impl Dialer {
     }
 }
 
+/// Waits for the connection manager to finish the current step of connecting.
 async fn advance(events: &Events) -> Result<(), RdmaError> {
     let event = tokio::time::timeout(STEP_DEADLINE, events.next()).await;
     match event.map_err(|_| RdmaError::Unreachable("no answer"))?? {
@@ -93,7 +96,8 @@ async fn advance(events: &Events) -> Result<(), RdmaError> {
 }
 
 impl Hangup {
-    /// Waits for it. Once a connection is established, any news of it is bad.
+    /// Waits until the connection has ended. Once a connection is established, any event from the
+    /// connection manager means that it has.
     pub(crate) async fn wait(&self) {
         let _ = self.0.next().await;
     }

@@ -17,19 +17,20 @@ use crate::task::Task;
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
+/// Accepts one volume's RDMA connections on one device.
 pub(crate) struct Listener {
     bound: Bound,
     scratch: Registration,
 }
 
-/// An id that listens, and the task that answers for it.
+/// A listening connection manager id, and the task that handles its events.
 struct Bound {
     _id: Id,
     accept_task: Task,
     port: u16,
 }
 
-/// The memory that a [`Listener`]'s connections can reach.
+/// A [`Listener`]'s protection domain. Its connections reach only the memory registered here.
 #[derive(Clone)]
 pub(crate) struct Domain(Arc<ProtectionDomain>);
 
@@ -67,13 +68,13 @@ impl Listener {
         Ok(Self { bound: domain.listen(local, inbound)?, scratch })
     }
 
-    /// Whether a device other than its own has `local` now.
-    pub(crate) fn has_lost_to_another_device(&self, local: SocketAddr) -> bool {
+    /// Whether the address `local` now belongs to a device other than this listener's.
+    pub(crate) fn has_address_moved(&self, local: SocketAddr) -> bool {
         self.scratch.0.domain.device.has_address(local) == Some(false)
     }
 
-    /// Listens anew if the connection manager has ended the last id, as a bond's failover does. The
-    /// domain stays, and so do the slabs' keys.
+    /// Listens again if the connection manager has ended the listening id, as it does when a bonded
+    /// interface fails over. The protection domain stays, so the slabs' keys remain valid.
     pub(crate) fn resume(&mut self, local: SocketAddr, inbound: Weak<impl ConnTable>) {
         if self.bound.accept_task.has_ended()
             && let Ok(bound) = self.domain().listen(local, inbound)
@@ -114,12 +115,13 @@ impl Domain {
             return Err(RdmaError::NoDeviceAt(local.ip()));
         }
         id.listen(MAX_CONNECTIONS)?;
-        let accept_task = Task::spawn(self.answer(id.key(), events, inbound));
+        let accept_task = Task::spawn(self.handle_events(id.key(), events, inbound));
         Ok(Bound { _id: id, accept_task, port })
     }
 
-    /// Goes on until the `listener` itself has ended.
-    async fn answer(self, listener: IdKey, events: Events, inbound: Weak<impl ConnTable>) {
+    /// Handles connection requests and disconnections, until the `listener` id itself has ended or
+    /// the gate is dropped.
+    async fn handle_events(self, listener: IdKey, events: Events, inbound: Weak<impl ConnTable>) {
         loop {
             let (event, Some(inbound)) = (events.next().await, inbound.upgrade()) else {
                 return;
@@ -130,7 +132,8 @@ impl Domain {
                 }
                 event => event.and_then(|event| self.handle(event, &*inbound)),
             };
-            // The gate's owner counts on dropping the last of these.
+            // Do not hold this reference across an await. Dropping the gate must drop the last one,
+            // because that is what fences the volume's connections.
             drop(inbound);
             if let Err(error) = handled {
                 log::warn!("a data connection could not be accepted: {error}");
@@ -142,8 +145,9 @@ impl Domain {
     fn handle(&self, event: Event, inbound: &impl ConnTable) -> Result<(), RdmaError> {
         match event {
             Event::Request { id, token, read_depth } => {
-                let stranger = inbound.redeem_rdma(token, id, |id| self.accept(id, read_depth))?;
-                stranger.into_iter().for_each(Id::reject);
+                let unauthorized =
+                    inbound.redeem_rdma(token, id, |id| self.accept(id, read_depth))?;
+                unauthorized.into_iter().for_each(Id::reject);
             }
             Event::Ended { id, .. } => {
                 inbound.fence_rdma(|it| it.0.key() == id);
@@ -161,7 +165,7 @@ impl Domain {
 }
 
 impl Registration {
-    /// How the volume's holder names it.
+    /// The address by which the borrower reads and writes this memory.
     pub(crate) fn region(&self) -> RemoteAddr {
         self.0.remote()
     }

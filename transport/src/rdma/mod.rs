@@ -17,12 +17,12 @@ pub use sys::{check_address, check_devices, check_host};
 
 use crate::Fault;
 
-const ADD_A_DEVICE: &str = "Load the NIC's driver and install rdma-core and ibverbs-providers, or use \
-     Soft-RoCE: `rdma link add rxe0 type rxe netdev eth0`. Ubuntu keeps some drivers in \
+const ADD_A_DEVICE: &str = "Load the NIC's driver and install rdma-core and ibverbs-providers, \
+     or use Soft-RoCE: `rdma link add rxe0 type rxe netdev eth0`. Ubuntu keeps some drivers in \
      linux-modules-extra";
 
-/// Whether looking for a device is worth it. Where there is none, each look has the kernel run
-/// `modprobe`.
+/// Whether the kernel lists any RDMA device. Check this before a repeated search through the
+/// libraries: on a host with no device, each such search makes the kernel run `modprobe`.
 pub(crate) fn kernel_has_devices() -> bool {
     std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
 }
@@ -56,7 +56,7 @@ pub enum RdmaError {
 }
 
 impl RdmaError {
-    /// The message without its remedy, for where TCP is the remedy.
+    /// The error's message without its advice, for when the caller falls back to TCP instead.
     pub fn cause(&self) -> String {
         let message = self.to_string();
         message.split_once(". ").map_or(&*message, |(cause, _)| cause).to_owned()

@@ -2,6 +2,15 @@
 //!
 //! Answers come in order and their sizes are known. So one system call sends a whole batch straight
 //! from the queue's buffers, and one receives a whole batch straight into them.
+//!
+//! Each request passes through `work` from the back to the front:
+//!
+//! ```text
+//! work[..sent]   sent in full, awaiting answers; `received_bytes` of the first answer have come
+//! work[sent..]   not yet sent, except for `sent_bytes` of the first
+//! ```
+//!
+//! A request leaves `work`, and returns its loan, only when all of its answer has come.
 
 use std::collections::VecDeque;
 use std::net::TcpStream;
@@ -21,24 +30,26 @@ use super::{DONE, HEADER_BYTES, Header, HeaderBytes};
 use crate::connection::Watchdog;
 use crate::{Connection, DeferredDrop, Fault, Memory, Tag, Transfer};
 
-/// The most pieces of memory in one system call. A request or an answer has two.
-const MAX_PIECES: usize = 128;
+/// The most iovecs in one system call. A request or an answer takes up to two.
+const MAX_IOVECS: usize = 128;
 
-/// So many requests never wait for more.
+/// A batch of this many requests is always sent at once, without waiting for more.
 const LARGE_BATCH: usize = 12;
 
-/// Time for TCP to send a lost packet again twice.
+/// The shortest deadline for a transfer: enough for TCP to retransmit a lost packet twice.
 const MIN_DEADLINE: Duration = Duration::from_secs(1);
 
 pub(crate) struct TcpConnection {
     socket: TcpStream,
     /// Unanswered requests, oldest first.
     work: VecDeque<Work>,
-    /// How many of them have been sent whole, and how many bytes of the next.
+    /// How many requests in `work` have been sent in full.
     sent: usize,
+    /// How many bytes of the next request have been sent.
     sent_bytes: usize,
-    /// How much of the oldest one's answer has come.
+    /// How many bytes of the oldest request's answer have been received.
     received_bytes: usize,
+    /// True while the watchdog's deadline runs: from a flush until no request is left.
     is_waiting: bool,
     watchdog: Watchdog,
     cancel: Cancel,
@@ -49,24 +60,28 @@ pub(crate) struct TcpConnection {
 pub struct Cancel(Arc<AtomicBool>);
 
 impl Cancel {
-    /// Has the connection's next poll fail with [`Fault::Local`], which blames no donor.
+    /// Makes the connection's next poll fail with [`Fault::Local`], so that the donor is not
+    /// blamed.
     pub fn cancel(&self) {
         self.0.store(true, Relaxed);
     }
 }
 
+/// One request, with the memory from which it is sent and into which its answer is received.
 struct Work {
     header: Header,
     encoded: HeaderBytes,
-    verdict: u8,
-    /// A probe has none.
+    /// Receives the first byte of the answer, which is `DONE` on success.
+    status: u8,
+    /// The transfer that the request carries out. `None` for a probe.
     transfer: Option<Transfer>,
 }
 
 impl TcpConnection {
-    /// Connects, shows `pass`, and has a probe answered.
+    /// Connects, sends `pass`, and waits for the answer to a probe, which shows that the donor has
+    /// admitted the connection.
     pub(crate) async fn dial(route: Route, pass: Pass, memory: &Memory) -> io::Result<Self> {
-        let greet = async {
+        let handshake = async {
             let mut stream = route.connect().await?;
             stream.write_all(&[&pass.to_bytes()[..], &Header::PROBE.encode()].concat()).await?;
             match stream.read_u8().await {
@@ -75,9 +90,9 @@ impl TcpConnection {
             }
         };
         let mut watchdog = Watchdog::new(Instant::now(), MIN_DEADLINE);
-        let socket = timeout(Watchdog::MAX_DEADLINE, greet).await??;
+        let socket = timeout(Watchdog::MAX_DEADLINE, handshake).await??;
         watchdog.progress(Instant::now());
-        // What is unsent when it closes is of no use, and its memory is.
+        // Discard unsent data on close: nobody needs it any more, and it would hold kernel memory.
         SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
         Ok(Self {
             socket,
@@ -95,19 +110,22 @@ impl TcpConnection {
         self.cancel.clone()
     }
 
-    /// A system call costs more than a page. So while three or more requests are unanswered, and
-    /// this will soon be asked again, a small batch waits for others to join it.
+    /// Whether to send the unsent requests now. A system call costs more than copying a page, so a
+    /// small batch waits for more requests while three or more are unanswered. Their answers will
+    /// soon cause another flush.
     fn is_worth_sending(&self) -> bool {
         let least = (4 * self.sent.saturating_sub(2)).min(LARGE_BATCH);
         self.sent_bytes > 0 || self.work.len() - self.sent >= least
     }
 
-    /// Returns whether there may be room for more.
+    /// Sends with one system call. Returns true if the socket took everything, and so may take
+    /// more.
     fn send(&mut self) -> Result<bool, Fault> {
         let unsent = self.work.range_mut(self.sent..).flat_map(Work::request);
-        let mut pieces = Pieces::new(unsent, self.sent_bytes);
-        // SAFETY: the pieces are headers in `work` and loans that it holds, and are only read.
-        let bytes = pieces.pass(|message| unsafe {
+        let mut pieces = IoVecs::new(unsent, self.sent_bytes);
+        // SAFETY: the iovecs point to headers in `work` and to loans that it holds, and are only
+        // read.
+        let bytes = pieces.transfer(|message| unsafe {
             libc::sendmsg(self.socket.as_raw_fd(), message, libc::MSG_NOSIGNAL)
         })?;
         self.sent_bytes += bytes;
@@ -119,18 +137,21 @@ impl TcpConnection {
         Ok(bytes == pieces.bytes)
     }
 
-    /// Returns whether more may have come.
+    /// Receives with one system call, and reports finished transfers to `done`. Returns true if
+    /// more bytes may be waiting.
     fn receive(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<bool, Fault> {
-        // One byte more than is due shows a donor that has closed the connection, or babbles.
-        let mut undue = 0;
-        let due = self.work.range_mut(..self.sent).flat_map(Work::answer);
-        let mut pieces = Pieces::new(due.chain([(&raw mut undue, 1)]), self.received_bytes);
-        // SAFETY: the pieces are `undue`, verdicts in `work`, and the loans of its reads.
-        let bytes =
-            pieces.pass(|message| unsafe { libc::recvmsg(self.socket.as_raw_fd(), message, 0) })?;
+        // Ask for one byte more than is expected, to notice a donor that has closed the connection
+        // or that sends bytes which answer no request.
+        let mut extra = 0;
+        let expected = self.work.range_mut(..self.sent).flat_map(Work::answer);
+        let mut pieces = IoVecs::new(expected.chain([(&raw mut extra, 1)]), self.received_bytes);
+        // SAFETY: the iovecs point to `extra`, to status bytes in `work`, and to the loans of its
+        // reads. All outlive the call, and nothing else uses them during it.
+        let bytes = pieces
+            .transfer(|message| unsafe { libc::recvmsg(self.socket.as_raw_fd(), message, 0) })?;
         self.received_bytes += bytes;
         while self.received_bytes > 0 {
-            let oldest = self.work.front().filter(|work| self.sent > 0 && work.verdict == DONE);
+            let oldest = self.work.front().filter(|work| self.sent > 0 && work.status == DONE);
             let answer_bytes = oldest.ok_or(Fault::Refused)?.answer_bytes();
             let Some(rest) = self.received_bytes.checked_sub(answer_bytes) else { break };
             (self.sent, self.received_bytes) = (self.sent - 1, rest);
@@ -181,17 +202,18 @@ impl Connection for TcpConnection {
         if self.is_waiting { self.watchdog.check(now) } else { Ok(()) }
     }
 
-    /// The kernel touches a buffer only during a system call.
+    /// Returns the loans at once, because the kernel touches a buffer only during a system call.
     fn halt(self: Box<Self>) -> DeferredDrop {
         None
     }
 }
 
+/// A range of memory to send or to receive into: its start and its length.
 type Piece = (*mut u8, usize);
 
 impl Work {
     fn new(header: Header, transfer: Option<Transfer>) -> Self {
-        Self { header, encoded: header.encode(), verdict: DONE, transfer }
+        Self { header, encoded: header.encode(), status: DONE, transfer }
     }
 
     fn request(&mut self) -> [Piece; 2] {
@@ -205,7 +227,7 @@ impl Work {
 
     fn answer(&mut self) -> [Piece; 2] {
         let pages = (self.pages(), self.header.answer_bytes());
-        [(&raw mut self.verdict, 1), pages]
+        [(&raw mut self.status, 1), pages]
     }
 
     fn answer_bytes(&self) -> usize {
@@ -217,17 +239,17 @@ impl Work {
     }
 }
 
-/// The memory for one system call.
-struct Pieces {
-    vectors: [libc::iovec; MAX_PIECES],
+/// The iovecs for one `sendmsg` or `recvmsg`.
+struct IoVecs {
+    vectors: [libc::iovec; MAX_IOVECS],
     count: usize,
     bytes: usize,
 }
 
-impl Pieces {
-    /// As many of `pieces` as fit, less their first `done_bytes`.
+impl IoVecs {
+    /// Takes as many of `pieces` as fit, skipping the first `done_bytes`, which have already moved.
     fn new(pieces: impl Iterator<Item = Piece>, mut done_bytes: usize) -> Self {
-        let vectors = [libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }; MAX_PIECES];
+        let vectors = [libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }; MAX_IOVECS];
         let mut all = Self { vectors, count: 0, bytes: 0 };
         let left = pieces.filter_map(|(start, bytes)| {
             let done = bytes.min(done_bytes);
@@ -242,16 +264,18 @@ impl Pieces {
         all
     }
 
-    /// Has `call` move the bytes, and returns how many it could for now.
-    fn pass(&mut self, call: impl FnOnce(*mut libc::msghdr) -> isize) -> Result<usize, Fault> {
-        // SAFETY: a message header is numbers and raw pointers.
+    /// Runs `call`, a `sendmsg` or `recvmsg`, on these iovecs. Returns the bytes moved, which is 0
+    /// if the call should be retried later.
+    fn transfer(&mut self, call: impl FnOnce(*mut libc::msghdr) -> isize) -> Result<usize, Fault> {
+        // SAFETY: a `msghdr` is only numbers and raw pointers, so all zeros is a valid value.
         let mut message: libc::msghdr = unsafe { mem::zeroed() };
         (message.msg_iov, message.msg_iovlen) = (self.vectors.as_mut_ptr(), self.count);
         match usize::try_from(call(&raw mut message)) {
             Ok(0) => Err(Fault::HungUp),
             Ok(bytes) => Ok(bytes),
             Err(_) => match io::Error::last_os_error().raw_os_error().unwrap_or(0) {
-                // The timer tries again where the kernel lacked memory.
+                // If the kernel lacked memory, no readiness event follows, so the queue's timer
+                // retries.
                 libc::EAGAIN | libc::EINTR | libc::ENOMEM | libc::ENOBUFS => Ok(0),
                 libc::ECONNRESET | libc::EPIPE => Err(Fault::HungUp),
                 libc::ETIMEDOUT | libc::EHOSTUNREACH | libc::ENETUNREACH => Err(Fault::Silent),

@@ -1,8 +1,9 @@
-//! The TCP transport: RDMA's contract, with a thread on the donor to do the copying.
+//! The TCP transport: the same guarantees as RDMA, with a thread on the donor to do the copying.
 //!
-//! After its pass, a borrower sends requests without waiting. Each is a [`Header`], and for a write
-//! its pages. The donor answers them in order, each with one byte, and for a read its pages. After
-//! any byte but [`DONE`], it closes the connection.
+//! After sending its pass, a borrower sends requests without waiting for answers. A request is a
+//! [`Header`], followed for a write by its pages. The donor answers in order. An answer is one
+//! status byte, followed for a read by its pages. After any status but [`DONE`], the donor closes
+//! the connection.
 
 mod connection;
 mod responder;
@@ -22,8 +23,8 @@ use crate::Direction;
 const DONE: u8 = 0;
 const REFUSED: u8 = 1;
 
-/// On the wire: the address (8 bytes), the key (4), the number of pages (2) and the direction (2).
-/// All are big-endian. A request for no pages is a probe.
+/// The header of a request. On the wire it is the address (8 bytes), the key (4), the number of
+/// pages (2) and the direction (2), all big-endian. A request for no pages is a probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Header {
     direction: Direction,
@@ -40,7 +41,7 @@ impl Header {
 
     fn encode(self) -> HeaderBytes {
         let whole_pages = self.bytes.is_multiple_of(PAGE_BYTES).then_some(self.bytes / PAGE_BYTES);
-        // The donor refuses what cannot be said.
+        // A length that the header cannot express is sent as `u16::MAX`, which the donor refuses.
         let pages = whole_pages.and_then(|pages| pages.try_into().ok()).unwrap_or(u16::MAX);
         let mut bytes = [0; HEADER_BYTES];
         bytes[..8].copy_from_slice(&self.remote.address.to_be_bytes());
@@ -50,7 +51,8 @@ impl Header {
         bytes
     }
 
-    /// `None` unless it is for whole pages, within the limit.
+    /// Decodes a header. `None` unless its direction is known, its address is aligned to a page,
+    /// and its length is within the limit.
     fn decode(bytes: &HeaderBytes) -> Option<Self> {
         let (address, rest) = bytes.split_first_chunk()?;
         let (key, rest) = rest.split_first_chunk()?;
@@ -63,17 +65,17 @@ impl Header {
             [0, 1] => Direction::Write,
             _ => return None,
         };
-        let is_sound =
+        let is_valid =
             bytes <= MAX_TRANSFER_BYTES && remote.address.is_multiple_of(PAGE_BYTES as u64);
-        is_sound.then_some(Self { direction, remote, bytes })
+        is_valid.then_some(Self { direction, remote, bytes })
     }
 
-    /// How much follows the header.
+    /// The bytes of pages that follow the header in the request.
     fn request_bytes(self) -> usize {
         if self.direction == Direction::Write { self.bytes } else { 0 }
     }
 
-    /// How much follows the answer's first byte.
+    /// The bytes of pages that follow the status byte in the answer.
     fn answer_bytes(self) -> usize {
         self.bytes - self.request_bytes()
     }

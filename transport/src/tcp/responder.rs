@@ -1,6 +1,7 @@
 //! The donor's end of a TCP data connection: a thread that carries out its requests.
 //!
-//! A write is applied only once all of it has come, so a connection that breaks tears no page.
+//! A write is applied only once all of it has arrived, so a broken connection leaves no page half
+//! written.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -17,17 +18,19 @@ use super::{DONE, HEADER_BYTES, Header, REFUSED};
 use crate::Direction;
 use crate::slabs::Slabs;
 
-/// Room for the largest request or answer, or for a full queue of single pages.
+/// The size of the receive buffer and of the send buffer: enough for the largest request or answer,
+/// or for a full queue of single pages.
 const BUFFER_BYTES: usize = MAX_TRANSFER_BYTES + PAGE_BYTES;
 
-/// Dropping it fences the connection.
+/// The thread that serves one TCP data connection. Dropping it joins the thread, which fences the
+/// connection: none of its writes can land afterwards.
 pub(crate) struct Responder {
     stream: Arc<TcpStream>,
     thread: Option<JoinHandle<()>>,
 }
 
 /// Answers that are yet to be sent.
-struct Outbox<W> {
+struct SendBuffer<W> {
     writer: W,
     bytes: Box<[u8]>,
     filled: usize,
@@ -38,16 +41,19 @@ impl Responder {
         stream.set_nonblocking(false)?;
         stream.set_nodelay(true)?;
         let stream = Arc::new(stream);
-        let (theirs, mut adaptive_poll) =
+        let (thread_stream, mut adaptive_poll) =
             (stream.clone(), (!harden::is_real_time()).then(AdaptivePoll::default));
         let thread = harden::spawn("tcp", move || {
-            // A borrower that sends batches is not waiting on one answer, so a sleep costs it little.
+            // Busy-poll only after a single request. A borrower that sends batches is not waiting
+            // on one answer, so a sleep here costs it little.
             let receive = |buffer: &mut [u8], is_after_a_batch: bool| match &mut adaptive_poll {
-                Some(adaptive_poll) if !is_after_a_batch => watch(&theirs, adaptive_poll, buffer),
-                _ => (&*theirs).read(buffer),
+                Some(adaptive_poll) if !is_after_a_batch => {
+                    poll_then_read(&thread_stream, adaptive_poll, buffer)
+                }
+                _ => (&*thread_stream).read(buffer),
             };
-            let _ = serve(receive, &*theirs, &slabs);
-            let _ = theirs.shutdown(Shutdown::Both);
+            let _ = serve(receive, &*thread_stream, &slabs);
+            let _ = thread_stream.shutdown(Shutdown::Both);
         })?;
         Ok(Self { stream, thread: Some(thread) })
     }
@@ -55,14 +61,14 @@ impl Responder {
 
 impl Drop for Responder {
     fn drop(&mut self) {
-        // This ends the thread's wait for the socket, which is the only wait that it has.
+        // The shutdown wakes the thread, which blocks only on this socket, so the join cannot hang.
         let _ = self.stream.shutdown(Shutdown::Both);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
-/// Reads from `stream`, and polls it for a while before it sleeps.
-fn watch(
+/// Reads from `stream`, busy-polling for as long as `adaptive_poll` allows before it blocks.
+fn poll_then_read(
     stream: &TcpStream,
     adaptive_poll: &mut AdaptivePoll,
     buffer: &mut [u8],
@@ -80,42 +86,43 @@ fn watch(
     }
 }
 
-/// Goes on until the borrower has finished, or has asked for something that it may not have.
+/// Serves requests until the borrower closes the connection or sends an invalid one. The second
+/// argument of `receive` is true if the previous read brought more than one request.
 fn serve(
     mut receive: impl FnMut(&mut [u8], bool) -> io::Result<usize>,
     writer: impl Write,
     slabs: &Slabs,
 ) -> io::Result<()> {
-    let (mut inbox, mut filled, mut batch) = (vec![0; BUFFER_BYTES], 0, 0);
-    let mut outbox = Outbox { writer, bytes: vec![0; BUFFER_BYTES].into(), filled: 0 };
+    let (mut received, mut filled, mut batch) = (vec![0; BUFFER_BYTES], 0, 0);
+    let mut send_buffer = SendBuffer { writer, bytes: vec![0; BUFFER_BYTES].into(), filled: 0 };
     loop {
-        match receive(&mut inbox[filled..], std::mem::take(&mut batch) > 1) {
+        match receive(&mut received[filled..], std::mem::take(&mut batch) > 1) {
             Ok(0) => return Ok(()),
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             bytes => filled += bytes?,
         }
-        let mut rest = &inbox[..filled];
+        let mut rest = &received[..filled];
         while let Some(encoded) = rest.first_chunk() {
-            let Some(header) = Header::decode(encoded) else { return outbox.refuse() };
+            let Some(header) = Header::decode(encoded) else { return send_buffer.refuse() };
             let Some(pages) = rest[HEADER_BYTES..].get(..header.request_bytes()) else { break };
-            let answer = outbox.room(1 + header.answer_bytes())?;
-            if carry_out(header, pages, answer, slabs).is_none() {
-                return outbox.refuse();
+            let answer = send_buffer.room(1 + header.answer_bytes())?;
+            if execute(header, pages, answer, slabs).is_none() {
+                return send_buffer.refuse();
             }
-            outbox.filled += 1 + header.answer_bytes();
+            send_buffer.filled += 1 + header.answer_bytes();
             rest = &rest[HEADER_BYTES + pages.len()..];
             batch += 1;
         }
         let used = filled - rest.len();
-        outbox.flush()?;
+        send_buffer.flush()?;
         if used > 0 {
-            inbox.copy_within(used..filled, 0);
+            received.copy_within(used..filled, 0);
             filled -= used;
         }
     }
 }
 
-fn carry_out(header: Header, pages: &[u8], answer: &mut [u8], slabs: &Slabs) -> Option<()> {
+fn execute(header: Header, pages: &[u8], answer: &mut [u8], slabs: &Slabs) -> Option<()> {
     answer[0] = DONE;
     match header.direction {
         _ if header.bytes == 0 => Some(()),
@@ -124,8 +131,8 @@ fn carry_out(header: Header, pages: &[u8], answer: &mut [u8], slabs: &Slabs) -> 
     }
 }
 
-impl<W: Write> Outbox<W> {
-    /// Where the next answer goes.
+impl<W: Write> SendBuffer<W> {
+    /// Returns `bytes` of space for the next answer, first sending the earlier answers if need be.
     fn room(&mut self, bytes: usize) -> io::Result<&mut [u8]> {
         if self.filled + bytes > self.bytes.len() {
             self.flush()?;

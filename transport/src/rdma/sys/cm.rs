@@ -20,41 +20,43 @@ const RDMA_OPTION_ID: c_int = 0;
 const RDMA_OPTION_ID_TOS: c_int = 0;
 const RDMA_OPTION_ID_ACK_TIMEOUT: c_int = 3;
 
-/// 4.096 µs × 2¹⁷, about half a second. Much less gives false alarms on a busy host.
+/// Sets how long the device waits for an acknowledgement: 4.096 µs × 2¹⁷, about half a second. A
+/// much shorter timeout gives false alarms on a busy host.
 const ACK_TIMEOUT_EXPONENT: u8 = 17;
-/// The most that is finite everywhere: Soft-RoCE takes 7 to mean for ever.
+/// How often the device resends a packet. This is the highest count that is finite everywhere:
+/// Soft-RoCE takes 7 to mean for ever.
 const RETRIES: u8 = 6;
 
-/// The events of the ids that were made from it.
+/// A connection manager channel that tokio watches. It delivers the events of the ids made from it.
 pub(in crate::rdma) struct Events(AsyncFd<Arc<Channel>>);
 
-/// What the connection manager has to say.
+/// An event from the connection manager.
 pub(in crate::rdma) enum Event {
     /// The address or the route is resolved, or the connection is established.
     Advanced,
-    /// Somebody wants to connect.
+    /// A peer wants to connect. The token comes from the request's private data.
     Request { id: Id, token: Option<Token>, read_depth: u8 },
     /// The id's connection could not be made, or is over.
     Ended { id: IdKey, cause: &'static str },
 }
 
-/// RDMA's counterpart of a socket.
+/// A connection manager id, which is RDMA's counterpart of a socket.
 pub(in crate::rdma) struct Id {
     raw: NonNull<ffi::rdma_cm_id>,
     _channel: Arc<Channel>,
 }
 
-/// Tells living ids apart.
+/// Identifies an [`Id`] by its address, which is unique only while the id exists.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::rdma) struct IdKey(usize);
 
 struct Channel(NonNull<ffi::rdma_event_channel>);
 
-// SAFETY: librdmacm locks what its calls share.
+// SAFETY: librdmacm lets any thread use or destroy an event channel.
 unsafe impl Send for Channel {}
-// SAFETY: as above.
+// SAFETY: librdmacm locks the state that concurrent calls on a channel share.
 unsafe impl Sync for Channel {}
-// SAFETY: as above.
+// SAFETY: librdmacm lets any thread use or destroy an id.
 unsafe impl Send for Id {}
 // SAFETY: the methods that take `&self` only read fields that are fixed once the id is bound.
 unsafe impl Sync for Id {}
@@ -83,7 +85,8 @@ impl Events {
     }
 }
 
-/// Checks that the connection manager can be opened. It needs no runtime, as [`Events`] does.
+/// Checks that the connection manager can be opened. Unlike [`Events`], this needs no tokio
+/// runtime.
 pub(super) fn check_manager() -> Result<(), RdmaError> {
     Channel::open().map(drop)
 }
@@ -91,7 +94,7 @@ pub(super) fn check_manager() -> Result<(), RdmaError> {
 impl Channel {
     fn open() -> Result<Self, RdmaError> {
         check_library()?;
-        // SAFETY: no arguments.
+        // SAFETY: the library is loaded, and the call takes no arguments.
         let raw = unsafe { ffi::rdma_create_event_channel() };
         created("open the RDMA connection manager (rdma_ucm)", raw).map(Self)
     }
@@ -144,7 +147,7 @@ impl Channel {
 
 impl AsRawFd for Channel {
     fn as_raw_fd(&self) -> RawFd {
-        // SAFETY: the channel is alive.
+        // SAFETY: the pointer is valid until `self` is dropped, and its `fd` never changes.
         unsafe { self.0.as_ref().fd }
     }
 }
@@ -184,7 +187,7 @@ impl Id {
     }
 
     pub(in crate::rdma) fn listen(&mut self, backlog: u16) -> Result<(), RdmaError> {
-        // SAFETY: the id is alive.
+        // SAFETY: `self` owns the id, so the pointer is valid.
         succeeded("listen for RDMA", unsafe { ffi::rdma_listen(self.as_ptr(), backlog.into()) })
     }
 
@@ -201,18 +204,19 @@ impl Id {
         succeeded("resolve an RDMA address", status)
     }
 
-    /// The donor's end takes the `traffic_class` from the route too.
+    /// Starts to resolve the route. The donor's end of the connection takes its `traffic_class`
+    /// from the route too.
     pub(in crate::rdma) fn resolve_route(
         &mut self,
         traffic_class: Option<u8>,
         timeout: Duration,
     ) -> Result<(), RdmaError> {
-        // Where this is not supported, each transfer's own deadline still holds.
+        // Ignore a failure to set the timeout: each transfer's own deadline still applies.
         self.set(RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT_EXPONENT);
         if let Some(class) = traffic_class {
             succeeded("set the RDMA traffic class", self.set(RDMA_OPTION_ID_TOS, class))?;
         }
-        // SAFETY: the id is alive.
+        // SAFETY: `self` owns the id, so the pointer is valid.
         let status = unsafe { ffi::rdma_resolve_route(self.as_ptr(), millis(timeout)) };
         succeeded("resolve an RDMA route", status)
     }
@@ -250,7 +254,8 @@ impl Id {
 
 impl Drop for Id {
     fn drop(&mut self) {
-        // SAFETY: its queue pair owned it and is gone, and events are acknowledged as they are read.
+        // SAFETY: a queue pair owns its id, so any queue pair of this id is already destroyed. No
+        // event is unacknowledged, because each is acknowledged as it is read.
         unsafe { ffi::rdma_destroy_id(self.as_ptr()) };
     }
 }

@@ -1,4 +1,4 @@
-//! Completion queues, and the descriptors that announce them.
+//! Completion queues, each with a descriptor that becomes readable when a completion arrives.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,7 +9,7 @@ use super::ffi::{self, ibv_wc_status as status};
 use super::{ProtectionDomain, RdmaError, created, set_nonblocking};
 use crate::Fault;
 
-/// Where a queue pair's signalled or failed work requests end up.
+/// Receives a completion for each of a queue pair's work requests that is signalled or fails.
 pub(in crate::rdma) struct CompletionQueue {
     raw: NonNull<ffi::ibv_cq>,
     channel: Channel,
@@ -31,7 +31,7 @@ impl CompletionQueue {
         let raw = unsafe { ffi::ibv_create_comp_channel(context) };
         let channel = Channel(created("make an RDMA completion channel", raw)?);
         let entries = entries.try_into().unwrap_or(i32::MAX);
-        // SAFETY: as above, and the channel outlives the queue.
+        // SAFETY: the domain keeps the device open, and the channel outlives the queue.
         let raw =
             unsafe { ffi::ibv_create_cq(context, entries, ptr::null_mut(), channel.0.as_ptr(), 0) };
         let queue = Self { raw: created("make an RDMA completion queue", raw)?, channel, domain };
@@ -40,7 +40,7 @@ impl CompletionQueue {
     }
 
     /// Clears the descriptor, and has the next completion make it readable again. Completions that
-    /// are already here will not, so take them afterwards.
+    /// are already queued will not, so call [`Self::take`] afterwards.
     pub(in crate::rdma) fn rearm(&mut self) {
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel serves only this queue, and does not block.
@@ -53,13 +53,13 @@ impl CompletionQueue {
         }
     }
 
-    /// The id and the outcome of the oldest completion.
+    /// Removes the oldest completion, and returns its work request's id and outcome.
     pub(in crate::rdma) fn take(&mut self) -> Option<(u64, Result<(), Fault>)> {
         let mut completion = MaybeUninit::<ffi::ibv_wc>::zeroed();
         // SAFETY: there is room for one completion, which is plain numbers.
         let completion = unsafe {
             let taken = ffi::ibv_poll_cq(self.as_ptr(), 1, completion.as_mut_ptr());
-            // A queue that has failed yields nothing more, and the transfers' deadlines expire.
+            // A failed poll is treated as an empty queue. The transfers' deadlines then report it.
             (taken == 1).then(|| completion.assume_init())?
         };
         let outcome = match completion.status {
@@ -87,14 +87,15 @@ impl AsFd for CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        // SAFETY: its queue pair owned it and is gone, and every event was acknowledged.
+        // SAFETY: a queue pair owns its completion queue, so any that used this one is already
+        // destroyed. `rearm` acknowledged every event that it read.
         unsafe { ffi::ibv_destroy_cq(self.as_ptr()) };
     }
 }
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        // SAFETY: its queue is gone.
+        // SAFETY: the one completion queue that used this channel is already destroyed.
         unsafe { ffi::ibv_destroy_comp_channel(self.0.as_ptr()) };
     }
 }

@@ -24,16 +24,16 @@ pub(in crate::rdma) struct Device {
 
 /// What a device allows.
 pub(in crate::rdma) struct Limits {
-    /// Work requests on one queue pair, each with room for its completion.
+    /// The most work requests on one queue pair, each with room for its completion.
     pub(in crate::rdma) work_requests: usize,
-    /// READs that one queue pair may have in flight.
+    /// The most READs that one queue pair may have in flight.
     pub(in crate::rdma) reads_sent: u8,
-    /// READs that one queue pair serves at once.
+    /// The most READs from its peer that one queue pair serves at once.
     pub(in crate::rdma) reads_served: u8,
 }
 
 struct Context {
-    /// librdmacm may close a device to which no id is bound.
+    /// An id bound to the device only to keep it open. librdmacm may close a device that has none.
     anchor: Id,
 }
 
@@ -72,11 +72,11 @@ impl Device {
 
     /// Whether `id` is bound to this device.
     pub(in crate::rdma) fn has(&self, id: &Id) -> bool {
-        // SAFETY: the id is alive.
+        // SAFETY: `id` is borrowed, so its pointer is valid.
         unsafe { (*id.as_ptr()).verbs == self.as_ptr() }
     }
 
-    /// Whether the device that has `address` now is this one. `None` if none is found.
+    /// Whether `address` belongs to this device now. `None` if it belongs to no RDMA device.
     pub(in crate::rdma) fn has_address(&self, address: SocketAddr) -> Option<bool> {
         Context::at(address).ok().map(|context| context.as_ptr() == self.as_ptr())
     }
@@ -104,7 +104,7 @@ impl Context {
     }
 
     fn as_ptr(&self) -> *mut ffi::ibv_context {
-        // SAFETY: the id is alive.
+        // SAFETY: `self` owns the id, so its pointer is valid.
         unsafe { (*self.anchor.as_ptr()).verbs }
     }
 
@@ -129,7 +129,8 @@ impl Context {
         })
     }
 
-    /// A descriptor of its own, because many users of one device may watch it.
+    /// Duplicates the device's descriptor for asynchronous events. Several `Device`s may watch one
+    /// device, and epoll takes each descriptor only once.
     fn event_fd(&self) -> Result<AsyncFd<OwnedFd>, RdmaError> {
         // SAFETY: the descriptor is open for as long as the context is.
         let shared = unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) };
@@ -141,10 +142,11 @@ impl Context {
             .map_err(|error| failed(error.into()))
     }
 
-    /// Unread events pile up in the kernel. Connections learn of trouble from their own transfers,
-    /// so the events serve only to explain it.
+    /// Reads the device's asynchronous events, which would otherwise pile up in the kernel, and
+    /// logs the important ones. Connections learn of trouble from their own transfers, so the
+    /// events serve only to explain it.
     async fn log_events(self: Arc<Self>, fd: AsyncFd<OwnedFd>) {
-        const NEWS: [(u32, &str); 5] = [
+        const MESSAGES: [(u32, &str); 5] = [
             (kind::IBV_EVENT_DEVICE_FATAL as u32, "has failed"),
             (kind::IBV_EVENT_PORT_ERR as u32, "lost its link"),
             (kind::IBV_EVENT_PORT_ACTIVE as u32, "has its link again"),
@@ -152,10 +154,10 @@ impl Context {
             (kind::IBV_EVENT_QP_ACCESS_ERR as u32, "refused access outside a volume's slabs"),
         ];
         while let Ok(event) = fd.async_io(Interest::READABLE, |_| self.take_event()).await {
-            if let Some((_, news)) = NEWS.iter().find(|(kind, _)| *kind == event) {
-                // SAFETY: the name is a C string.
+            if let Some((_, message)) = MESSAGES.iter().find(|(kind, _)| *kind == event) {
+                // SAFETY: the device's name is NUL-terminated, and lives as long as the context.
                 let name = unsafe { CStr::from_ptr(self.device().name.as_ptr()) };
-                log::warn!("the RDMA device {} {news}", name.to_string_lossy());
+                log::warn!("the RDMA device {} {message}", name.to_string_lossy());
             }
         }
     }

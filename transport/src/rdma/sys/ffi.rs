@@ -1,7 +1,8 @@
 //! The calls into libibverbs and librdmacm, which are loaded at first use.
 //!
-//! The types and the inline calls are those of `rdma-mummy-sys`. It has a loader too, but that is C
-//! under the GPL, and stays out of the programs for as long as nothing calls it.
+//! The types and the inline calls come from `rdma-mummy-sys`. That crate has a loader too, but it
+//! is C under the GPL. The linker leaves that loader out of the programs as long as nothing calls
+//! it.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem::transmute;
@@ -12,15 +13,18 @@ pub(super) use rdma_mummy_sys::*;
 
 static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(Library::load);
 
-/// Whether the calls here may be made.
+/// Loads the libraries on first use, and returns whether they were found. If not, the other
+/// functions here panic.
 pub(super) fn is_loaded() -> bool {
     LIBRARY.is_some()
 }
 
-/// Looks in librdmacm and in libibverbs, which that depends on. Neither is ever unloaded.
+/// Looks up the symbol `name`, which ends in a NUL, in librdmacm and in its dependency libibverbs.
+/// Neither library is ever unloaded.
 fn find(name: &str) -> Option<NonNull<c_void>> {
     let name = CStr::from_bytes_with_nul(name.as_bytes()).ok()?;
-    // SAFETY: both are C strings, and the library runs nothing at its start that could be unsafe.
+    // SAFETY: the file name and `name` are C strings, and the libraries' initializers do nothing
+    // unsafe.
     unsafe {
         let library = NonNull::new(libc::dlopen(c"librdmacm.so.1".as_ptr(), libc::RTLD_NOW))?;
         NonNull::new(libc::dlsym(library.as_ptr(), name.as_ptr()))
@@ -39,7 +43,8 @@ macro_rules! calls {
                     type Call = unsafe extern "C" fn($($type),*) -> $result;
                     const _: Call = rdma_mummy_sys::$name;
                     let call = find(concat!(stringify!($name), "\0"))?;
-                    // SAFETY: the constant shows that this is its type in the library's headers.
+                    // SAFETY: the `const _` above checks that `Call` is the symbol's type in the
+                    // library's headers.
                     unsafe { transmute::<NonNull<c_void>, Call>(call) }
                 },)*})
             }
@@ -47,7 +52,8 @@ macro_rules! calls {
 
         $(pub(super) unsafe fn $name($($argument: $type),*) -> $result {
             let library = LIBRARY.as_ref().expect("there is no device without the libraries");
-            // SAFETY: the caller keeps the library's rules.
+            // SAFETY: the library stays loaded, and this function's caller keeps the C function's
+            // rules.
             unsafe { (library.$name)($($argument),*) }
         })*
     };

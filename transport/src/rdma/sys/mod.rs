@@ -1,7 +1,7 @@
-//! Types that own verbs and connection manager resources. Only posting is `unsafe` to call.
+//! Types that own the resources of libibverbs and librdmacm. Only posting is `unsafe` to call.
 //!
 //! Each resource keeps alive those that it was made from, so they are destroyed in the right order.
-//! libibverbs and librdmacm may be called from any thread, which is why the types are `Send`.
+//! Both libraries may be called from any thread, which is why the types are `Send`.
 
 mod cm;
 mod completion;
@@ -28,12 +28,12 @@ fn check_library() -> Result<(), RdmaError> {
     if ffi::is_loaded() { Ok(()) } else { Err(RdmaError::NoLibrary) }
 }
 
-/// For calls that return null and set `errno`.
+/// Checks the result of a C call that, on failure, returns null and sets `errno`.
 fn created<T>(what: &'static str, pointer: *mut T) -> Result<NonNull<T>, RdmaError> {
     NonNull::new(pointer).ok_or_else(|| RdmaError::Call(what, io::Error::last_os_error()))
 }
 
-/// For calls that return non-zero and set `errno`.
+/// Checks the result of a C call that, on failure, returns non-zero and sets `errno`.
 fn succeeded(what: &'static str, status: c_int) -> Result<(), RdmaError> {
     if status == 0 { Ok(()) } else { Err(RdmaError::Call(what, io::Error::last_os_error())) }
 }

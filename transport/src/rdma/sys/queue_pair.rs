@@ -8,11 +8,12 @@ use super::ffi::{self, ibv_wr_opcode as opcode};
 use super::{CompletionQueue, Id, IdKey, RdmaError, succeeded};
 use crate::{Direction, Fault};
 
-/// Dropping it fences the connection: the device moves no more bytes for it.
+/// The queue pair of one reliable connection. Dropping it fences the connection: the device moves
+/// no more bytes for it.
 pub(in crate::rdma) struct QueuePair {
     id: Id,
     pub(in crate::rdma) completions: CompletionQueue,
-    /// Room to lay out one batch in the form that the library takes.
+    /// Space, allocated in advance, to lay out one batch in the form that libibverbs takes.
     batch: Vec<(ffi::ibv_send_wr, ffi::ibv_sge)>,
 }
 
@@ -27,7 +28,7 @@ pub(in crate::rdma) struct WorkRequest {
     pub(in crate::rdma) is_signalled: bool,
 }
 
-// SAFETY: the pointers in `batch` mean nothing between calls to `post`.
+// SAFETY: the raw pointers in `batch` are used only within one call to `post`, which sets them.
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
@@ -90,7 +91,8 @@ impl QueuePair {
             first = request;
         }
         let mut refused = ptr::null_mut();
-        // SAFETY: the list is whole and is copied by the call. The caller vouches for the bytes.
+        // SAFETY: the list is fully linked, and the call copies it. This function's caller
+        // guarantees that nothing else uses the local bytes.
         match unsafe { ffi::ibv_post_send(self.as_ptr(), first, &raw mut refused) } {
             0 => Ok(()),
             errno => Err(Fault::Local(errno.unsigned_abs())),
@@ -109,7 +111,7 @@ impl QueuePair {
     }
 
     fn as_ptr(&self) -> *mut ffi::ibv_qp {
-        // SAFETY: the id is alive.
+        // SAFETY: `self` owns the id, so its pointer is valid.
         unsafe { (*self.id.as_ptr()).qp }
     }
 }
@@ -123,7 +125,7 @@ impl Drop for QueuePair {
 
 impl WorkRequest {
     fn to_ffi(&self) -> (ffi::ibv_send_wr, ffi::ibv_sge) {
-        // SAFETY: a work request is numbers and raw pointers.
+        // SAFETY: an `ibv_send_wr` is only numbers and raw pointers, so all zeros is a valid value.
         let mut request: ffi::ibv_send_wr = unsafe { mem::zeroed() };
         request.wr_id = self.id;
         request.num_sge = 1;

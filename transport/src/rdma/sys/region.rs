@@ -9,13 +9,14 @@ use super::ffi::{self, ibv_access_flags as flags};
 use super::{Device, RdmaError, created};
 use crate::Mapping;
 
-/// A queue pair reaches only the memory of its own domain, whatever keys it guesses.
+/// An RDMA protection domain. A queue pair reaches only the memory registered in its own domain,
+/// whatever keys its peer guesses.
 pub(in crate::rdma) struct ProtectionDomain {
     raw: NonNull<ffi::ibv_pd>,
     pub(in crate::rdma) device: Device,
 }
 
-/// Memory that the device may use.
+/// Memory that is registered with a device, which may use it until this value is dropped.
 pub(in crate::rdma) struct MemoryRegion {
     raw: NonNull<ffi::ibv_mr>,
     pub(in crate::rdma) domain: Arc<ProtectionDomain>,
@@ -30,11 +31,11 @@ pub(in crate::rdma) enum Access {
 
 // SAFETY: libibverbs locks what its calls share, and no field changes after creation.
 unsafe impl Send for ProtectionDomain {}
-// SAFETY: as above.
+// SAFETY: libibverbs allows concurrent calls on a domain, and no field changes after creation.
 unsafe impl Sync for ProtectionDomain {}
-// SAFETY: as above.
+// SAFETY: libibverbs lets any thread deregister a region, and the other fields are `Send`.
 unsafe impl Send for MemoryRegion {}
-// SAFETY: as above.
+// SAFETY: methods on `&MemoryRegion` only read fields that never change after registration.
 unsafe impl Sync for MemoryRegion {}
 
 impl ProtectionDomain {
@@ -70,21 +71,21 @@ impl ProtectionDomain {
 
 impl Drop for ProtectionDomain {
     fn drop(&mut self) {
-        // SAFETY: its regions and queue pairs held it alive, so none is left.
+        // SAFETY: each region and queue pair of the domain holds an `Arc` of it, so none is left.
         unsafe { ffi::ibv_dealloc_pd(self.as_ptr()) };
     }
 }
 
 impl MemoryRegion {
-    /// How the far end names it.
+    /// The address and rkey by which the other end of a connection reaches this memory.
     pub(in crate::rdma) fn remote(&self) -> RemoteAddr {
-        // SAFETY: the region is alive.
+        // SAFETY: `raw` is valid until `self` is dropped, and its keys never change.
         let key = unsafe { self.raw.as_ref().rkey };
         RemoteAddr { address: self.mapping.start().addr() as u64, key }
     }
 
     pub(in crate::rdma) fn local_key(&self) -> u32 {
-        // SAFETY: the region is alive.
+        // SAFETY: `raw` is valid until `self` is dropped, and its keys never change.
         unsafe { self.raw.as_ref().lkey }
     }
 }
