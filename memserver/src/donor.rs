@@ -1,4 +1,5 @@
-//! Carries out borrowers' requests, with real memory and as the ledger decides.
+//! The donor's I/O around the [`Ledger`]: allocates and frees real memory as the ledger decides,
+//! and feeds the ledger with time and with the host's memory pressure.
 
 use std::cell::{RefCell, RefMut};
 use std::fmt::Display;
@@ -18,27 +19,32 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use crate::gossip::{Gossip, Tombstones};
-use crate::pressure::{Counters, Gauge, Room};
+use crate::pressure::{Counters, MemoryMonitor, MemoryStats};
 
-/// What a grant must leave the host in any case, so that lending never calls on its OOM killer.
-const LEAST_FLOOR_BYTES: u64 = 8 << 20;
-/// How often the floor is checked, and how often the host's strain.
+/// The lowest floor, whatever `--keep-free` says. The floor is the available RAM that grants must
+/// leave the host, so that lending never triggers its OOM killer.
+const MIN_FLOOR_BYTES: u64 = 8 << 20;
+/// How often the ledger is told that time has passed, and checks the host's available RAM.
 const TICK: Duration = Duration::from_millis(200);
-const TICKS_PER_SENSE: u32 = 5;
+/// The host's memory pressure is sampled once in this many ticks.
+const TICKS_PER_SAMPLE: u32 = 5;
 
+/// The running donor, shared by all the tasks of the daemon's main thread.
 pub(crate) struct Donor {
     gossip: Rc<Gossip>,
-    gauge: Rc<Gauge>,
+    monitor: Rc<MemoryMonitor>,
     ledger: RefCell<Ledger<ThisHost>>,
 }
 
+/// The real [`DonorHost`]: this machine's memory and network. Tests and the simulator have others.
 pub(crate) struct ThisHost {
     address: SocketAddr,
-    /// Or why it can only be TCP.
+    /// The transports that may be offered, or the reason why only TCP is possible.
     transport: Result<Transport, String>,
-    /// What the memlock limit has been checked for.
-    first_lend_bytes: u64,
-    gauge: Rc<Gauge>,
+    /// The `--lend` value at startup, for which the memlock limit has already been checked.
+    initial_lend_bytes: u64,
+    monitor: Rc<MemoryMonitor>,
+    /// The RAM to keep available on this host: `--keep-free` or its default.
     floor_bytes: u64,
 }
 
@@ -46,7 +52,7 @@ pub(crate) struct ThisHost {
 struct Sample {
     time: Instant,
     counters: Counters,
-    room: Room,
+    stats: MemoryStats,
 }
 
 impl Donor {
@@ -56,18 +62,20 @@ impl Donor {
         lend_bytes: u64,
         keep_free_bytes: Option<u64>,
     ) -> io::Result<Self> {
-        let (identity, gauge) = (gossip.identity(), Rc::new(Gauge::new()?));
-        let floor_bytes = choose_floor(keep_free_bytes, gauge.room()?.total_bytes);
+        let (identity, monitor) = (gossip.identity(), Rc::new(MemoryMonitor::new()?));
+        let floor_bytes = choose_floor(keep_free_bytes, monitor.stats()?.total_bytes);
         let host = ThisHost {
             address: identity.address,
             transport,
-            first_lend_bytes: lend_bytes,
-            gauge: gauge.clone(),
+            initial_lend_bytes: lend_bytes,
+            monitor: monitor.clone(),
             floor_bytes,
         };
-        Ok(Self { gossip, gauge, ledger: RefCell::new(Ledger::new(host, identity, lend_bytes)) })
+        Ok(Self { gossip, monitor, ledger: RefCell::new(Ledger::new(host, identity, lend_bytes)) })
     }
 
+    /// Serves one control request. Slabs that the request frees are unmapped before any new slab is
+    /// allocated.
     pub(crate) async fn answer(
         &self,
         session: SessionId,
@@ -91,7 +99,7 @@ impl Donor {
         }
     }
 
-    /// Serves a TCP data connection if its pass is good, and closes it otherwise.
+    /// Serves a TCP data connection if its pass has a valid token, and closes it otherwise.
     pub(crate) fn enter(&self, Pass { volume, token, .. }: Pass, stream: TcpStream) {
         if let Some(Err(error)) = self.ledger().gate(volume).map(|gate| gate.enter(token, stream)) {
             log::warn!("a data connection could not be accepted: {error}");
@@ -103,8 +111,9 @@ impl Donor {
         self.free().await;
     }
 
-    /// Lets leases run and prices move, for ever. Time for which it was frozen does not count.
-    pub(crate) async fn keep_time(&self) {
+    /// Runs for ever: ages the leases, samples memory pressure and publishes this donor's prices.
+    /// Time is counted in ticks, so leases do not run out while this process is frozen.
+    pub(crate) async fn run_ticks(&self) {
         let (mut last, mut was_short) = (self.sample(), false);
         loop {
             let donor = self.ledger().describe();
@@ -113,7 +122,7 @@ impl Donor {
                 let bytes = Bytes(donor.excess_bytes);
                 log::warn!("wanting {bytes} back, which stays until other donors have room for it");
             }
-            for _ in 0..TICKS_PER_SENSE {
+            for _ in 0..TICKS_PER_SAMPLE {
                 sleep(TICK).await;
                 self.ledger().pass(TICK);
                 self.free().await;
@@ -134,8 +143,8 @@ impl Donor {
     fn sample(&self) -> io::Result<Sample> {
         Ok(Sample {
             time: Instant::now(),
-            counters: self.gauge.counters()?,
-            room: self.gauge.room()?,
+            counters: self.monitor.counters()?,
+            stats: self.monitor.stats()?,
         })
     }
 
@@ -143,6 +152,7 @@ impl Donor {
         self.ledger.borrow_mut()
     }
 
+    /// Unmaps the slabs that the ledger has freed. That is slow, so it runs on the blocking thread.
     async fn free(&self) {
         let slabs = self.ledger().take_freed();
         if !slabs.is_empty() {
@@ -163,35 +173,38 @@ impl Tombstones for Donor {
 
 impl Sample {
     fn strain_since(&self, earlier: &Self) -> Strain {
-        let Self { time, counters, room } = self;
+        let Self { time, counters, stats } = self;
         Strain {
             time: *time - earlier.time,
             refaults: counters.refaults.saturating_sub(earlier.counters.refaults),
             stalled: counters.stalled.saturating_sub(earlier.counters.stalled),
-            own_bytes: room.available_bytes.saturating_sub(room.free_bytes),
-            // Reclaim keeps a little free even on a host that is thrashing.
-            is_idle: room.free_bytes > room.total_bytes / 8,
+            own_bytes: stats.available_bytes.saturating_sub(stats.free_bytes),
+            // Reclaim keeps a little RAM free even on a host that is thrashing, so only a host with
+            // more than an eighth free counts as idle.
+            is_idle: stats.free_bytes > stats.total_bytes / 8,
         }
     }
 }
 
-/// The RAM to keep available on a host or in a cgroup of `total_bytes`. It says how `--keep-free`
-/// was read, where that cannot be what was meant.
+/// Returns the RAM to keep available on a host or in a cgroup of `total_bytes`. Warns if
+/// `--keep-free` is so large or so small that it is probably a mistake.
 fn choose_floor(keep_free_bytes: Option<u64>, total_bytes: u64) -> u64 {
     match keep_free_bytes {
         Some(bytes) if bytes >= total_bytes => log::warn!(
-            "--keep-free was read as {}, and there is only {} of RAM, so nothing can be lent. Lower it",
+            "--keep-free was read as {}, and there is only {} of RAM, so nothing can be lent. \
+             Lower it",
             Bytes(bytes),
             Bytes(total_bytes)
         ),
-        Some(bytes @ 1..LEAST_FLOOR_BYTES) => log::warn!(
-            "--keep-free was read as {}, and counts as the least, {}. A number without a unit is bytes",
+        Some(bytes @ 1..MIN_FLOOR_BYTES) => log::warn!(
+            "--keep-free was read as {}, and counts as the least, {}. A number without a unit \
+             is bytes",
             Bytes(bytes),
-            Bytes(LEAST_FLOOR_BYTES)
+            Bytes(MIN_FLOOR_BYTES)
         ),
         _ => {}
     }
-    keep_free_bytes.unwrap_or(total_bytes / 10).max(LEAST_FLOOR_BYTES)
+    keep_free_bytes.unwrap_or(total_bytes / 10).max(MIN_FLOOR_BYTES)
 }
 
 impl DonorHost for ThisHost {
@@ -213,9 +226,10 @@ impl DonorHost for ThisHost {
         gate.fence();
     }
 
-    /// While the figures cannot be read it is exactly at its floor, and so neither lends nor evicts.
+    /// Returns 0 if the kernel's figures cannot be read, so that the donor neither lends more nor
+    /// takes anything back.
     fn spare_bytes(&self) -> i64 {
-        let available_bytes = self.gauge.room().map(|room| room.available_bytes.cast_signed());
+        let available_bytes = self.monitor.stats().map(|stats| stats.available_bytes.cast_signed());
         available_bytes.map_or(0, |bytes| bytes.saturating_sub_unsigned(self.floor_bytes))
     }
 
@@ -227,10 +241,11 @@ impl DonorHost for ThisHost {
                 Bytes(ram_bytes)
             )));
         }
-        harden::check_growth(lend_bytes.saturating_sub(self.first_lend_bytes)).map_err(failed)
+        harden::check_growth(lend_bytes.saturating_sub(self.initial_lend_bytes)).map_err(failed)
     }
 }
 
+/// Allocates and registers a slab. That is slow, so it runs on the blocking thread.
 async fn lend(registrar: Registrar, bytes: u64) -> Result<(Slab, RemoteAddr), Refusal> {
     let bytes = usize::try_from(bytes).map_err(failed)?;
     let slab =

@@ -1,4 +1,5 @@
-//! Keeps this donor in its pool: carries gossip, and calls on the members that gossip has lost.
+//! The I/O for pool membership: sends and receives gossip datagrams, and uses control channels to
+//! join the pool, to find lost members again and to spread tombstones.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
@@ -15,55 +16,60 @@ use tokio::net::UdpSocket;
 use tokio::sync::Notify;
 use tokio::time::{sleep, sleep_until, timeout};
 
-const CALL_INTERVAL: Duration = Duration::from_secs(2);
-/// How long a donor that is leaving waits for the others to take note.
+/// How often to retry joining, and to send new tombstones to the next member.
+const CONTACT_INTERVAL: Duration = Duration::from_secs(2);
+/// How long a donor that is leaving the pool waits for the others to acknowledge that.
 const DEPARTURE_DEADLINE: Duration = Duration::from_secs(2);
+/// How long the gossip loop sleeps when no membership timer is set.
 const IDLE_WAIT: Duration = Duration::from_secs(60);
-/// Longer than any datagram that a member sends.
+/// The size of the receive buffer, which exceeds any datagram that a member sends.
 const DATAGRAM_BYTES: usize = 1500;
 
-/// What a donor remembers for the whole pool, and passes on so that it outlasts any one restart.
+/// The lists of deleted volumes and of donors that are gone for good. Donors pass these lists to
+/// each other, so that they outlast the restart of any one donor.
 pub(crate) trait Tombstones {
-    /// Takes in the volumes that another donor knows to be deleted, and returns those that this one does.
+    /// Merges another donor's list of deleted volumes, and returns this donor's list.
     fn learn_deleted(&self, volumes: Vec<VolumeId>) -> Vec<VolumeId>;
-    /// The same, for the donors that have left or been forgotten.
+    /// Merges another donor's list of donors that have left or been forgotten, and returns this
+    /// donor's list.
     fn learn_forgotten(&self, donors: &[Incarnation]) -> Vec<Incarnation>;
 }
 
+/// Drives this donor's [`Membership`] with a UDP socket and the clock.
 pub(crate) struct Gossip {
     membership: RefCell<Membership>,
     socket: UdpSocket,
     key: Key,
-    /// A meeting may have set a timer.
-    met: Notify,
-    /// What was last logged about each address that could not be joined.
-    complaints: RefCell<HashMap<SocketAddr, String>>,
+    /// Wakes the gossip loop after [`Self::meet`], which may have set a timer or queued a datagram.
+    wake: Notify,
+    /// The last error from joining each address, so that a repeated error is logged only once.
+    join_errors: RefCell<HashMap<SocketAddr, String>>,
 }
 
 impl Gossip {
     pub(crate) fn new(identity: Identity, socket: UdpSocket, key: Key) -> Self {
         let membership = RefCell::new(Membership::new(identity, &key));
-        Self { membership, socket, key, met: Notify::new(), complaints: RefCell::default() }
+        Self { membership, socket, key, wake: Notify::new(), join_errors: RefCell::default() }
     }
 
     pub(crate) fn identity(&self) -> Identity {
         self.membership.borrow().own().identity
     }
 
-    /// Takes in the members that another knows, and returns all that this donor does.
+    /// Merges a peer's list of members, and returns this donor's list.
     pub(crate) fn meet(&self, members: Vec<Member>) -> Vec<Member> {
         self.membership.borrow_mut().meet(members, Instant::now());
-        self.met.notify_one();
+        self.wake.notify_one();
         self.membership.borrow().members()
     }
 
-    /// Takes this donor's prices, and returns the cheapest of the others'.
+    /// Publishes this donor's advert, and returns the cheapest adverts of other donors.
     pub(crate) fn advertise(&self, own: Advert) -> Vec<Advert> {
         self.membership.borrow_mut().advertise(own, Instant::now())
     }
 
     /// Sends and receives datagrams for ever.
-    pub(crate) async fn chatter(&self) {
+    pub(crate) async fn run(&self) {
         let mut datagram = [0; DATAGRAM_BYTES];
         loop {
             self.membership.borrow_mut().handle_time(Instant::now());
@@ -71,78 +77,82 @@ impl Gossip {
             let deadline = self.membership.borrow().deadline();
             tokio::select! {
                 Ok(bytes) = self.socket.recv(&mut datagram) => {
-                    self.membership.borrow_mut().handle_datagram(&datagram[..bytes], Instant::now());
+                    let received = &datagram[..bytes];
+                    self.membership.borrow_mut().handle_datagram(received, Instant::now());
                 }
                 () = sleep_until(deadline.unwrap_or(Instant::now() + IDLE_WAIT).into()) => {}
-                () = self.met.notified() => {}
+                () = self.wake.notified() => {}
             }
         }
     }
 
-    /// Calls on each of `seeds` that is not known to be up.
+    /// Exchanges members and tombstones with each of `seeds` that is not known to be up.
     pub(crate) async fn join(&self, seeds: &[SocketAddr], tombstones: &dyn Tombstones) {
         let members = self.membership.borrow().members();
         let is_up = |seed| members.iter().any(|it| it.is_up && it.identity.address == seed);
-        let call = async |&seed: &SocketAddr| {
-            let complaint = self
-                .call(seed, tombstones)
+        let contact = async |&seed: &SocketAddr| {
+            let error = self
+                .contact(seed, tombstones)
                 .await
                 .err()
                 .map(|it| it.to_string())
                 .unwrap_or_default();
-            let last = self.complaints.borrow_mut().insert(seed, complaint.clone());
-            if !complaint.is_empty() && last.as_ref() != Some(&complaint) {
-                log::warn!("cannot join {seed} yet: {complaint}");
+            let last = self.join_errors.borrow_mut().insert(seed, error.clone());
+            if !error.is_empty() && last.as_ref() != Some(&error) {
+                log::warn!("cannot join {seed} yet: {error}");
             }
         };
-        join_all(seeds.iter().filter(|&&seed| !is_up(seed)).map(call)).await;
+        join_all(seeds.iter().filter(|&&seed| !is_up(seed)).map(contact)).await;
     }
 
-    /// For ever, calls on `seeds` and in turn on the members that are down. They may have been
-    /// restarted with no `--join` of their own, or be on the far side of a healed split.
+    /// Runs for ever: contacts the `seeds`, and in each round one member that is down. Such a
+    /// member may have been restarted with no `--join` of its own, or have been behind a partition
+    /// that has now healed.
     pub(crate) async fn rejoin(&self, seeds: &Resolver, tombstones: &dyn Tombstones) {
         for turn in 0.. {
-            sleep(CALL_INTERVAL).await;
+            sleep(CONTACT_INTERVAL).await;
             let mut down = self.membership.borrow().members();
             down.retain(|member| !member.is_up);
-            let call = async {
+            let contact = async {
                 if let Some(member) = down.get(turn % down.len().max(1)) {
-                    let _ = self.call(member.identity.address, tombstones).await;
+                    let _ = self.contact(member.identity.address, tombstones).await;
                 }
             };
             let seeds = seeds.addresses();
-            tokio::join!(self.join(&seeds, tombstones), call);
+            tokio::join!(self.join(&seeds, tombstones), contact);
         }
     }
 
-    /// For ever, takes each new deletion or departure round the members, one at a time. Whoever
-    /// made it may not have reached them all. A member that does not answer is tried again.
-    pub(crate) async fn spread(&self, tombstones: &dyn Tombstones) {
-        let (mut latest, mut untold) = ((None, Vec::new()), VecDeque::new());
+    /// Runs for ever: after each new deletion or departure, sends the tombstones to every member,
+    /// one at a time, because the original sender may not have reached them all. A member that does
+    /// not answer is tried again.
+    pub(crate) async fn spread_tombstones(&self, tombstones: &dyn Tombstones) {
+        let (mut latest, mut pending) = ((None, Vec::new()), VecDeque::new());
         loop {
-            sleep(CALL_INTERVAL).await;
+            sleep(CONTACT_INTERVAL).await;
             let members = self.membership.borrow().members().split_off(1);
             let news = (
                 tombstones.learn_deleted(Vec::new()).first().copied(),
                 tombstones.learn_forgotten(&[]),
             );
             if news != latest {
-                (latest, untold) = (news, members.iter().map(|it| it.identity.clone()).collect());
+                (latest, pending) = (news, members.iter().map(|it| it.identity.clone()).collect());
             }
             let is_member = |donor: &Identity| members.iter().any(|it| it.identity == *donor);
-            untold.retain(|donor| is_member(donor) && !latest.1.contains(&donor.incarnation));
-            let Some(donor) = untold.pop_front() else { continue };
+            pending.retain(|donor| is_member(donor) && !latest.1.contains(&donor.incarnation));
+            let Some(donor) = pending.pop_front() else { continue };
             let told = async {
                 let mut session = Session::open(None, donor.address, &self.key).await?;
                 exchange_tombstones(&mut session, &members, tombstones).await
             };
             if told.await.is_err() {
-                untold.push_back(donor);
+                pending.push_back(donor);
             }
         }
     }
 
-    /// Has the others forget this donor, which holds nothing, so that nobody waits for its return.
+    /// Tells the other donors to forget this one, so that nobody waits for its return. Call it only
+    /// when this donor holds no slabs.
     pub(crate) async fn depart(&self) {
         let members = self.membership.borrow().members();
         let request = Request::Forget(self.identity().incarnation);
@@ -158,7 +168,8 @@ impl Gossip {
             true => log::info!("left the pool"),
             false if members.len() == 1 => {}
             false => log::warn!(
-                "no other donor answered, so the pool will show this one as down. Use `swapmeet forget`"
+                "no other donor answered, so the pool will show this one as down. Use \
+                 `swapmeet forget`"
             ),
         }
     }
@@ -169,24 +180,27 @@ impl Gossip {
         self.flush();
     }
 
-    async fn call(
+    /// Exchanges member lists and tombstones with the donor at `address`.
+    async fn contact(
         &self,
         address: SocketAddr,
         tombstones: &dyn Tombstones,
     ) -> Result<(), DonorError> {
         let mut session = Session::open(None, address, &self.key).await?;
         let mut members = self.membership.borrow().members();
-        // The first answer may show that this donor must outrank its old self, and say so.
+        // Exchange twice. The first reply may list an old entry for this donor's address. This
+        // donor then raises its epoch, and the second request announces that.
         for _ in 0..2 {
             members = self.meet(session.ask(Request::Meet(members)).await?);
         }
         exchange_tombstones(&mut session, &members, tombstones).await
     }
 
+    /// Sends the datagrams that the membership has queued, and logs its changes.
     fn flush(&self) {
         let mut membership = self.membership.borrow_mut();
         while let Some((address, datagram)) = membership.poll_datagram(Instant::now()) {
-            let _lost_like_any_other = self.socket.try_send_to(&datagram, address);
+            let _gossip_tolerates_loss = self.socket.try_send_to(&datagram, address);
         }
         while let Some(news) = membership.poll_news() {
             match news {
@@ -204,7 +218,7 @@ async fn exchange_tombstones(
 ) -> Result<(), DonorError> {
     let deleted = tombstones.learn_deleted(Vec::new());
     tombstones.learn_deleted(session.ask(Request::Deleted(deleted)).await?);
-    // One that lists a member as down must also know if that member is never coming back.
+    // A peer that lists a member as down must also learn if that member is gone for good.
     let theirs = session.donor.forgotten.clone();
     let is_listed =
         |donor: &Incarnation| members.iter().any(|it| it.identity.incarnation == *donor);

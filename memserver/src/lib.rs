@@ -1,4 +1,15 @@
-//! The donor's decisions, apart from its sockets and its memory, so that a simulator can run them.
+//! The donor's decisions: what to lend, what to free and whom to fence.
+//!
+//! This library holds only the [`Ledger`], which has no sockets, memory or clock, so that the
+//! simulator can run it too. The `memserver` binary in the same package supplies those.
+//!
+//! Read the library first:
+//!
+//! 1. `ledger`: the handling of each request.
+//! 2. `ledger::holding`: one volume's slabs, record and writer.
+//! 3. `ledger::market`: who gets memory when it is short.
+//!
+//! Then read the binary, from `main.rs`.
 
 #![forbid(unsafe_code)]
 

@@ -10,9 +10,12 @@ use swapmeet_protocol::limits::DEFAULT_PORT;
 use swapmeet_transport::rdma;
 use tokio::net::{TcpListener, UdpSocket};
 
-/// How often to ask for a free TCP port in the hope that it is free for UDP too.
+/// How many ports to try when `--listen` has port 0. The kernel picks a free TCP port, which may be
+/// taken for UDP.
 const PORT_ATTEMPTS: u32 = 20;
 
+/// Chooses the address from `--listen`, `--network` or the route to `seeds`. Without a key, only a
+/// loopback address is allowed.
 pub(crate) fn choose(
     listen: Option<&Address>,
     network: Option<&Network>,
@@ -25,7 +28,7 @@ pub(crate) fn choose(
         address.set_ip(match network {
             Some(network) => network.own_address(seeds)?,
             None if *key == Key::NONE && listen.is_none() => Ipv4Addr::LOCALHOST.into(),
-            None => toward(seeds).map_or_else(likeliest, Ok)?,
+            None => address_toward(seeds).map_or_else(default_address, Ok)?,
         });
     }
     ensure!(
@@ -36,6 +39,7 @@ pub(crate) fn choose(
     Ok(address)
 }
 
+/// Binds TCP, for control and data, and UDP, for gossip, to the same port.
 pub(crate) fn bind(address: SocketAddr) -> anyhow::Result<(TcpListener, UdpSocket)> {
     let mut bound = bind_both(address);
     for _ in 1..PORT_ATTEMPTS {
@@ -54,22 +58,25 @@ fn bind_both(address: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
     Ok((TcpListener::from_std(listener)?, UdpSocket::from_std(socket)?))
 }
 
-/// A host's own name often has a loopback address too, which is of no use to the others.
+/// Resolves `--listen`, preferring an address that is not loopback, and then IPv4. A host's own
+/// name often resolves to a loopback address too, which other hosts cannot use.
 fn resolve(wanted: &Address) -> anyhow::Result<SocketAddr> {
     let found = wanted.resolve().unwrap_or_default().into_iter();
     let best = found.min_by_key(|address| (address.ip().is_loopback(), address.is_ipv6()));
     best.with_context(|| format!("cannot look up {wanted}. Give --listen an address of this host"))
 }
 
-fn toward(seeds: &[SocketAddr]) -> Option<IpAddr> {
+/// This host's address on the route to one of `seeds`, preferring one that is not loopback.
+fn address_toward(seeds: &[SocketAddr]) -> Option<IpAddr> {
     let routes = seeds.iter().filter_map(|&seed| Some((seed, route_to(seed).ok()?)));
     // Debian gives a host's own name 127.0.1.1, and the route to that starts at 127.0.0.1.
     let routes = routes.filter(|(seed, own)| !own.is_loopback() || seed.ip() == *own);
     routes.map(|(_, own)| own).min_by_key(IpAddr::is_loopback)
 }
 
-/// With nobody to join: an address with an RDMA device, or else any that other hosts might reach.
-fn likeliest() -> anyhow::Result<IpAddr> {
+/// Chooses an address when no seed gives a route: one with an RDMA device, or else any that other
+/// hosts might reach, or else loopback.
+fn default_address() -> anyhow::Result<IpAddr> {
     let lacks_rdma = |own: IpAddr| rdma::check_address((own, 0).into()).is_err();
     let addresses = own_addresses().context("cannot list this host's addresses")?.into_iter();
     let best = addresses.min_by_key(|&own| (own.is_loopback(), lacks_rdma(own)));

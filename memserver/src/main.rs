@@ -1,4 +1,13 @@
 //! The donor daemon: lends this machine's RAM.
+//!
+//! This file parses the flags, hardens the process and starts the tasks, which share one thread.
+//! The decisions are made by the `Ledger` in this package's library. Read on in this order:
+//!
+//! 1. `listen` and `server`: choose the address, and accept connections on it.
+//! 2. `donor`: runs each request through the ledger, and allocates and frees memory.
+//! 3. `pressure`: measures how short of memory the host is.
+//! 4. `gossip`: keeps the donor in the pool.
+//! 5. `stop` and `metrics`: a shutdown that loses no page, and the Prometheus page.
 
 #![forbid(unsafe_code)]
 
@@ -30,7 +39,8 @@ use crate::donor::Donor;
 use crate::gossip::Gossip;
 use crate::stop::Stopped;
 
-/// How long the members in `--join` may hold up the start. They are called again afterwards.
+/// How long joining the members in `--join` may delay the start. Any that have not answered by then
+/// are retried in the background.
 const JOIN_DEADLINE: Duration = Duration::from_secs(1);
 
 /// Lends this machine's RAM to swapmeet's borrowers.
@@ -94,7 +104,7 @@ fn run(args: &Args) -> anyhow::Result<()> {
     let key = args.pool.key_file.load()?;
     let (seeds, unknown) = args.pool.resolve();
     let flusher = harden::become_io_flusher();
-    // The rest is for the checksums of detached volumes.
+    // The extra 1/512 is for the checksums that detached volumes save on this donor.
     let locked = match harden::lock_in_ram(args.lend + args.lend / 512) {
         Err(error) if args.transport == TransportFlag::Rdma => return Err(error.into()),
         locked => locked,
@@ -115,7 +125,7 @@ fn run(args: &Args) -> anyhow::Result<()> {
         }
     };
 
-    // One helper takes and frees memory, in the order asked.
+    // The runtime has one blocking thread, so slabs are allocated and freed in the order asked.
     let runtime = harden::runtime().context("cannot start")?;
     let served = LocalSet::new().block_on(&runtime, serve(args, key, &seeds, transport));
     runtime.shutdown_background();
@@ -147,15 +157,19 @@ async fn serve(
     spawn_local(server::accept(listener, key, donor.clone()));
 
     let resolver = Resolver::start(args.pool.join.clone(), seeds.to_vec())?;
-    let belong = async {
-        // So that whoever waits for the address finds this donor in the pool.
+    let join_pool = async {
+        // Join before announcing the address, so that a script which waits for the address finds
+        // this donor in the pool.
         let _ = timeout(JOIN_DEADLINE, gossip.join(seeds, &*donor)).await;
         logging::announce(&address.to_string());
         notify_ready();
         gossip.rejoin(&resolver, &*donor).await;
     };
+    let background = async {
+        tokio::join!(gossip.run(), gossip.spread_tombstones(&*donor), donor.run_ticks(), join_pool)
+    };
     tokio::select! {
-        _ = async { tokio::join!(gossip.chatter(), gossip.spread(&*donor), donor.keep_time(), belong) } => {}
+        _ = background => {}
         stopped = stop::until_stopped(&donor, signals, args.pool.key_file.path()) => {
             if stopped == Stopped::ForGood {
                 gossip.depart().await;

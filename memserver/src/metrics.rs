@@ -1,4 +1,4 @@
-//! What a donor tells Prometheus.
+//! The donor's Prometheus metrics.
 
 use swapmeet_cli::metrics::Page;
 use swapmeet_protocol::{DonorInfo, Duty, Price};

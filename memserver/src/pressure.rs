@@ -1,4 +1,4 @@
-//! How short of memory this host is, or this process's cgroup if that has a limit.
+//! Measures how short of memory this host is, or this process's cgroup if that has a limit.
 //!
 //! A figure that cannot be read is an error, never zero: a zero here would evict every borrower.
 //! The files stay open, so that they can be read when the process has no descriptor to spare.
@@ -10,72 +10,75 @@ use std::time::Duration;
 
 use swapmeet_host::memory;
 
-/// Reads the kernel's figures.
-pub(crate) struct Gauge {
-    meminfo: Source,
-    vmstat: Source,
-    /// A kernel without pressure accounting has none, and reports no stall.
-    pressure: Option<Source>,
-    zfs: Option<Source>,
-    /// Those of its own and its ancestors that have a limit, the nearest first.
+/// Reads the kernel's memory statistics for the host and for this process's cgroups.
+pub(crate) struct MemoryMonitor {
+    meminfo: StatFile,
+    vmstat: StatFile,
+    /// `/proc/pressure/memory`. `None` on a kernel without PSI, where the stall counts as zero.
+    pressure: Option<StatFile>,
+    /// The statistics of ZFS's cache (the ARC), if ZFS is loaded.
+    zfs: Option<StatFile>,
+    /// This process's cgroup and its ancestors, the nearest first, if their limit is below the
+    /// host's RAM.
     cgroups: Vec<Cgroup>,
 }
 
-/// A file that the kernel fills anew for each read.
-struct Source {
+/// An open file in `/proc` or `/sys`, which the kernel regenerates for each read.
+struct StatFile {
     path: PathBuf,
     file: File,
 }
 
 struct Cgroup {
-    limits: Vec<Source>,
-    usage: Source,
-    stat: Source,
+    limits: Vec<StatFile>,
+    usage: StatFile,
+    stat: StatFile,
+    /// The keys in `memory.stat` that count reclaimable page cache.
     caches: [&'static str; 2],
 }
 
 /// The memory of a host or of a cgroup at one moment.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Room {
-    /// All of it.
+pub(crate) struct MemoryStats {
+    /// The host's RAM, or the cgroup's limit.
     pub(crate) total_bytes: u64,
-    /// What nothing uses.
+    /// The memory that nothing uses.
     pub(crate) free_bytes: u64,
-    /// That, and the caches that could be dropped.
+    /// The free memory plus the caches that the kernel could drop.
     pub(crate) available_bytes: u64,
 }
 
-/// What has happened since the boot.
+/// The host's cumulative counters of memory pressure since boot.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Counters {
     /// Pages of files that were read again after their eviction, and pages that were swapped in.
     pub(crate) refaults: u64,
-    /// How long something has waited for memory.
+    /// The total time for which at least one task has waited for memory, according to PSI.
     pub(crate) stalled: Duration,
 }
 
-/// The names that a version of cgroups uses.
-struct Files {
+/// The file names and keys that one version of cgroups uses for memory.
+struct CgroupFiles {
     mount: &'static str,
     limits: &'static [&'static str],
     usage: &'static str,
     caches: [&'static str; 2],
 }
 
-const VERSION_1: Files = Files {
+const VERSION_1: CgroupFiles = CgroupFiles {
     mount: "/sys/fs/cgroup/memory",
     limits: &["memory.limit_in_bytes"],
     usage: "memory.usage_in_bytes",
     caches: ["total_active_file", "total_inactive_file"],
 };
-const VERSION_2: Files = Files {
+const VERSION_2: CgroupFiles = CgroupFiles {
     mount: "/sys/fs/cgroup",
     limits: &["memory.max", "memory.high"],
     usage: "memory.current",
     caches: ["active_file", "inactive_file"],
 };
 
-impl Gauge {
+impl MemoryMonitor {
     /// Finds the limits that this process is under now.
     pub(crate) fn new() -> io::Result<Self> {
         // A kernel without cgroups has no such file.
@@ -86,7 +89,7 @@ impl Gauge {
             let dirs = own
                 .flat_map(|own| Path::new(own).ancestors())
                 .map(|it| Path::new(files.mount).join(it));
-            // One without the memory controller lacks the files.
+            // Skip a cgroup without the memory controller, which lacks these files.
             for cgroup in dirs.filter_map(|dir| Cgroup::open(&dir, files).ok()) {
                 if cgroup.limit()?.is_some_and(|limit| limit < ram_bytes) {
                     cgroups.push(cgroup);
@@ -94,41 +97,41 @@ impl Gauge {
             }
         }
         Ok(Self {
-            meminfo: Source::open("/proc/meminfo")?,
-            vmstat: Source::open("/proc/vmstat")?,
-            // Where it is built in and turned off, the file opens and cannot be read.
-            pressure: Source::open("/proc/pressure/memory").ok().filter(|it| it.read().is_ok()),
-            zfs: Source::open("/proc/spl/kstat/zfs/arcstats").ok(),
+            meminfo: StatFile::open("/proc/meminfo")?,
+            vmstat: StatFile::open("/proc/vmstat")?,
+            // If PSI is built in but turned off, the file opens but cannot be read.
+            pressure: StatFile::open("/proc/pressure/memory").ok().filter(|it| it.read().is_ok()),
+            zfs: StatFile::open("/proc/spl/kstat/zfs/arcstats").ok(),
             cgroups,
         })
     }
 
-    /// The least of each figure that the host and the cgroups have.
-    pub(crate) fn room(&self) -> io::Result<Room> {
+    /// Reads the current memory figures. Each is the minimum over the host and the cgroups.
+    pub(crate) fn stats(&self) -> io::Result<MemoryStats> {
         let [total_bytes, free_bytes, available_bytes] =
             self.meminfo.figures(["MemTotal:", "MemFree:", "MemAvailable:"])?.map(|kib| kib << 10);
         let zfs_bytes = self.zfs.as_ref().map_or(Ok(0), shrinkable)?;
-        let mut room =
-            Room { total_bytes, free_bytes, available_bytes: available_bytes + zfs_bytes };
+        let mut stats =
+            MemoryStats { total_bytes, free_bytes, available_bytes: available_bytes + zfs_bytes };
         for cgroup in &self.cgroups {
-            let Some(other) = cgroup.room()? else { continue };
-            room = Room {
-                total_bytes: room.total_bytes.min(other.total_bytes),
-                free_bytes: room.free_bytes.min(other.free_bytes),
-                available_bytes: room.available_bytes.min(other.available_bytes),
+            let Some(other) = cgroup.stats()? else { continue };
+            stats = MemoryStats {
+                total_bytes: stats.total_bytes.min(other.total_bytes),
+                free_bytes: stats.free_bytes.min(other.free_bytes),
+                available_bytes: stats.available_bytes.min(other.available_bytes),
             };
         }
-        Ok(room)
+        Ok(stats)
     }
 
-    /// The host's.
+    /// Reads the counters of the whole host, even if this process is in a limited cgroup.
     pub(crate) fn counters(&self) -> io::Result<Counters> {
-        // Older kernels, and those without swap, do not count these at all.
+        // A missing counter is taken as zero: older kernels, and those without swap, lack them.
         let events = self.vmstat.read()?;
         let refaults = ["workingset_refault_file", "pswpin"].map(|it| memory::figure(&events, it));
         let micros = self.pressure.as_ref().map_or(Ok(0), |source| {
             let total = |word: &str| word.strip_prefix("total=")?.parse().ok();
-            source.read()?.split_whitespace().find_map(total).ok_or_else(|| source.lacks("total"))
+            source.read()?.split_whitespace().find_map(total).ok_or_else(|| source.missing("total"))
         })?;
         Ok(Counters {
             refaults: refaults.into_iter().flatten().sum(),
@@ -138,8 +141,8 @@ impl Gauge {
 }
 
 impl Cgroup {
-    fn open(dir: &Path, files: &Files) -> io::Result<Self> {
-        let open = |name| Source::open(dir.join(name));
+    fn open(dir: &Path, files: &CgroupFiles) -> io::Result<Self> {
+        let open = |name| StatFile::open(dir.join(name));
         Ok(Self {
             limits: files.limits.iter().copied().map(open).collect::<io::Result<_>>()?,
             usage: open(files.usage)?,
@@ -148,52 +151,57 @@ impl Cgroup {
         })
     }
 
-    /// `None` if each of its limits is `max`.
+    /// The cgroup's lowest memory limit. `None` if each of its limits is `max`.
     fn limit(&self) -> io::Result<Option<u64>> {
-        let limits = self.limits.iter().map(Source::read).collect::<io::Result<Vec<_>>>()?;
+        let limits = self.limits.iter().map(StatFile::read).collect::<io::Result<Vec<_>>>()?;
         Ok(limits.iter().filter_map(|text| text.trim().parse().ok()).min())
     }
 
-    fn room(&self) -> io::Result<Option<Room>> {
+    fn stats(&self) -> io::Result<Option<MemoryStats>> {
         let Some(total_bytes) = self.limit()? else { return Ok(None) };
         let used_bytes =
-            self.usage.read()?.trim().parse().map_err(|_| self.usage.lacks("number"))?;
+            self.usage.read()?.trim().parse().map_err(|_| self.usage.missing("number"))?;
         let free_bytes = total_bytes.saturating_sub(used_bytes);
         let cached_bytes: u64 = self.stat.figures(self.caches)?.iter().sum();
-        Ok(Some(Room { total_bytes, free_bytes, available_bytes: free_bytes + cached_bytes }))
+        Ok(Some(MemoryStats {
+            total_bytes,
+            free_bytes,
+            available_bytes: free_bytes + cached_bytes,
+        }))
     }
 }
 
-impl Source {
+impl StatFile {
     fn open(path: impl Into<PathBuf>) -> io::Result<Self> {
         let path = path.into();
-        Ok(Self { file: File::open(&path).map_err(|error| blame(&path, &error))?, path })
+        Ok(Self { file: File::open(&path).map_err(|error| read_error(&path, &error))?, path })
     }
 
     fn read(&self) -> io::Result<String> {
         let text = (&self.file).rewind().and_then(|()| io::read_to_string(&self.file));
-        text.map_err(|error| blame(&self.path, &error))
+        text.map_err(|error| read_error(&self.path, &error))
     }
 
     fn figures<const N: usize>(&self, names: [&str; N]) -> io::Result<[u64; N]> {
         let (text, mut figures) = (self.read()?, [0; N]);
         for (figure, name) in figures.iter_mut().zip(names) {
-            *figure = memory::figure(&text, name).ok_or_else(|| self.lacks(name))?;
+            *figure = memory::figure(&text, name).ok_or_else(|| self.missing(name))?;
         }
         Ok(figures)
     }
 
-    fn lacks(&self, name: &str) -> io::Error {
+    fn missing(&self, name: &str) -> io::Error {
         io::Error::other(format!("{} has no {name}", self.path.display()))
     }
 }
 
-fn blame(path: &Path, error: &io::Error) -> io::Error {
+fn read_error(path: &Path, error: &io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("cannot read {}: {error}", path.display()))
 }
 
-/// ZFS gives its cache back under pressure, but the kernel does not count it as available.
-fn shrinkable(statistics: &Source) -> io::Result<u64> {
+/// The bytes that ZFS's cache could give back. ZFS shrinks its cache under pressure, but the kernel
+/// does not count that memory as available.
+fn shrinkable(statistics: &StatFile) -> io::Result<u64> {
     let [size, least] = statistics.figures(["size", "c_min"])?;
     Ok(size.saturating_sub(least))
 }
@@ -214,18 +222,18 @@ mod tests {
             fs::write(dir.path().join(name), text).unwrap();
         }
         let cgroup = Cgroup::open(dir.path(), &VERSION_2).unwrap();
-        let room = cgroup.room().unwrap().unwrap();
-        assert_eq!([room.total_bytes, room.free_bytes, room.available_bytes], [1000, 100, 350]);
+        let stats = cgroup.stats().unwrap().unwrap();
+        assert_eq!([stats.total_bytes, stats.free_bytes, stats.available_bytes], [1000, 100, 350]);
         assert!(Cgroup::open(dir.path(), &VERSION_1).is_err());
 
         fs::write(dir.path().join("memory.stat"), "anon 600\n").unwrap();
-        assert!(cgroup.room().unwrap_err().to_string().ends_with("has no active_file"));
+        assert!(cgroup.stats().unwrap_err().to_string().ends_with("has no active_file"));
     }
 
     #[test]
     fn the_cache_of_zfs_counts_down_to_its_minimum() {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, "name type data\nc_min 4 100\nhdr_size 4 7\nsize 4 900\n").unwrap();
-        assert_eq!(shrinkable(&Source::open(file.path()).unwrap()).unwrap(), 800);
+        assert_eq!(shrinkable(&StatFile::open(file.path()).unwrap()).unwrap(), 800);
     }
 }

@@ -16,12 +16,13 @@ use tokio::time::sleep;
 use crate::donor::Donor;
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
-/// A borrower that vanishes gives no sign but silence.
+/// Keepalive for TCP data connections, so that one whose borrower has vanished is closed.
 const DATA_KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(10))
     .with_interval(Duration::from_secs(5))
     .with_retries(6);
-/// The end of a control channel tells a dead host from a frozen process, and `attach` waits for it.
+/// Keepalive for control channels. A dead host's channel closes, while a frozen process's kernel
+/// keeps answering. `attach` waits for the close to tell the two apart, so the timing is short.
 const CONTROL_KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(4)).with_interval(Duration::from_secs(1));
 
@@ -34,12 +35,14 @@ pub(crate) async fn accept(listener: TcpListener, key: Key, donor: Rc<Donor>) {
                     .hear(admit(stream, peer, key.clone(), donor.clone(), session))
                     .await;
             }
-            // Out of descriptors or memory, most likely.
+            // The process is most likely out of descriptors or memory, so wait before retrying.
             Err(_) => sleep(PAUSE_AFTER_ERROR).await,
         }
     }
 }
 
+/// Runs an incoming connection's handshake, and starts serving it as a control channel or as a data
+/// connection.
 async fn admit(stream: TcpStream, peer: SocketAddr, key: Key, donor: Rc<Donor>, id: SessionId) {
     let _ = stream.set_nodelay(true);
     let _ = SockRef::from(&stream).set_tcp_keepalive(&CONTROL_KEEPALIVE);

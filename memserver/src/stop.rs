@@ -1,7 +1,8 @@
-//! Stops without losing a page.
+//! Stops the donor without losing a page.
 //!
 //! The donor asks for its memory back, and borrowers move their copies, or drop those that are not
-//! the last. A volume that nobody has attached has no borrower, so `swapmeet drain` stands in.
+//! the last. A detached volume has no borrower to do that, so the donor runs `swapmeet drain` for
+//! it.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -18,18 +19,18 @@ use crate::donor::Donor;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
-const LAST_RETRY: Duration = Duration::from_secs(30);
+const MAX_RETRY: Duration = Duration::from_secs(30);
 
 /// How a donor has stopped.
 #[derive(PartialEq, Eq)]
 pub(crate) enum Stopped {
-    /// It had been drained and holds nothing, so it leaves the pool.
+    /// The donor was drained before the signal and holds nothing, so it leaves the pool.
     ForGood,
-    /// It is expected back, as after a reboot, and counts as down until then.
+    /// The donor is expected back, as after a reboot, and counts as down until then.
     ForNow,
 }
 
-/// Returns once the donor has been told to stop and holds nothing, or has been told twice.
+/// Returns once a stop signal has come and the donor holds nothing, or at a second signal.
 pub(crate) async fn until_stopped(
     donor: &Donor,
     mut signals: StopSignals,
@@ -39,7 +40,9 @@ pub(crate) async fn until_stopped(
     let was_drained = donor.ledger().describe().duty == Duty::Draining;
     donor.ledger().stop();
     tokio::select! {
-        () = until_empty(donor, key_file) => if was_drained { Stopped::ForGood } else { Stopped::ForNow },
+        () = until_empty(donor, key_file) => {
+            if was_drained { Stopped::ForGood } else { Stopped::ForNow }
+        }
         () = signals.next() => Stopped::ForNow,
     }
 }
@@ -58,7 +61,8 @@ async fn until_empty(donor: &Donor, key_file: Option<&Path>) {
         let silent = volumes.iter().zip(inspections).filter(|(_, it)| it.silence >= DEAD_SILENCE);
         for (name, host) in silent.filter_map(|(it, _)| Some((&it.name, &it.host.as_ref()?.name))) {
             log::warn!(
-                "{name} is attached on {host}, which is not heard from. Bring that back, attach {name} elsewhere, or delete it"
+                "{name} is attached on {host}, which is not heard from. Bring that back, attach \
+                 {name} elsewhere, or delete it"
             );
         }
         if volumes.iter().any(|volume| volume.host.is_none())
@@ -72,11 +76,12 @@ async fn until_empty(donor: &Donor, key_file: Option<&Path>) {
         while !is_empty() && Instant::now() < retry {
             sleep(POLL_INTERVAL).await;
         }
-        pause = LAST_RETRY.min(2 * pause);
+        pause = MAX_RETRY.min(2 * pause);
     }
 }
 
-/// If this is cancelled, the command goes on, and leaves its volume detached again.
+/// Runs `swapmeet drain` to move detached volumes off this donor. If the future is dropped, the
+/// command still runs to its end, and leaves each volume detached again.
 async fn drain(donor: &Donor, key_file: Option<&Path>) -> io::Result<()> {
     let address = donor.ledger().describe().identity.address.to_string();
     let mut command = Command::new(env::current_exe()?.with_file_name("swapmeet"));

@@ -1,7 +1,26 @@
-//! What one volume has on a donor, and who may change it.
+//! One volume's state on a donor: its slabs, its record, and which writer may change them.
 //!
-//! A request that its sender has given up on may still arrive, after later ones. So grants and
-//! records carry sequence numbers, and a record frees only the slabs that were granted before it.
+//! ```text
+//!         Open               Commit or Enlist
+//! (none) ------> uncommitted ----------------> committed
+//!                  |     |                        |  released, deleted, left out of a record,
+//!            Trade |     | its session ends       |  abandoned, or taken after its lease
+//!                  v     v                        |
+//!              cache --> freed <------------------+
+//! ```
+//!
+//! `Enlist` and `Trade` open the volume if need be. A cache is never committed: it ends with the
+//! session of its latest `Trade`. Each slab is *pending* while its memory is being allocated, and
+//! *granted* afterwards.
+//!
+//! Invariants:
+//!
+//! - The writer's generation never falls. Each rise fences all the volume's data connections (G7 in
+//!   `docs/guarantees.md`).
+//! - A record is never replaced by one with a lower sequence number.
+//! - A record frees only the slabs that were granted before it. A request that its sender has given
+//!   up on may still arrive after later ones, so grants carry sequence numbers too.
+//! - `bytes` is the total size of the slabs, pending ones included.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -17,39 +36,44 @@ use swapmeet_protocol::{
 
 use super::{DonorHost, SessionId};
 
-/// A table of checksums has four bytes for each page, and this much more at most.
+/// A saved table of checksums has four bytes for each page, and at most this many bytes more.
 const TABLE_SLACK_BYTES: u64 = 64;
-/// For a volume that has no slab here.
+/// How long a volume that has no slab on this donor may be silent before the donor drops it.
 const ABANDON_AFTER: Duration = Duration::from_secs(60);
+/// How long a swap volume's demand for room stays valid after its writer was last heard.
 const DEMAND_LIFETIME: Duration = Duration::from_secs(3);
 
+/// Everything that a donor keeps for one volume.
 pub(super) struct Holding<P: DonorHost> {
     pub(super) gate: P::Gate,
-    /// By number.
-    slabs: BTreeMap<u32, Place<P::Slab>>,
+    /// The volume's slabs on this donor, by slab number.
+    slabs: BTreeMap<u32, SlabEntry<P::Slab>>,
     bytes: u64,
     record: Option<Record>,
-    /// The earliest writer that may still connect.
+    /// The latest writer generation seen. Writers of earlier generations are refused.
     generation: Serial,
-    /// The host that made the claim of that generation.
+    /// The host that made the claim of `generation`, if known. Refused writers are told this name.
     claimant: Option<Name>,
-    /// How long it is since the writer was heard.
+    /// The time since the writer was last heard.
     silence: Duration,
-    /// The writer's own session, while that lasts.
+    /// The session on which the writer last renewed, while that session is open.
     renewed_by: Option<SessionId>,
-    /// The session whose end frees it, until it is committed.
+    /// The session whose end frees the volume. `None` once the volume is committed.
     opened_by: Option<SessionId>,
+    /// The session that holds the volume's lock.
     locked_by: Option<SessionId>,
-    /// Those of a cache.
+    /// The reserve prices of a cache's slabs. Unused for other volumes.
     reserves: Reserves,
+    /// The room that a swap volume asked for in its last renewal.
     demand: Option<Demand>,
 }
 
-struct Place<S> {
+/// One slab of a volume, pending or granted.
+struct SlabEntry<S> {
     bytes: u64,
-    /// That of the latest grant.
+    /// The highest record sequence number that a grant of this slab has carried.
     sequence: Serial,
-    /// Or the session that it is being taken for.
+    /// The slab's memory and address, or while the grant is pending, the session that asked for it.
     memory: Result<(S, RemoteAddr), SessionId>,
     checksums: Vec<u8>,
 }
@@ -80,6 +104,7 @@ impl<P: DonorHost> Holding<P> {
         self.record.as_ref().ok_or(Refusal::Invalid)
     }
 
+    /// The volume's entry in a list. `None` unless the volume is committed or is a cache.
     pub(super) fn listing(&self) -> Option<Listing> {
         let record =
             self.record.as_ref().filter(|_| self.opened_by.is_none() || self.is_cache())?;
@@ -94,8 +119,9 @@ impl<P: DonorHost> Holding<P> {
         Some(Inspection { volume, sequence, silence: self.silence, is_connected })
     }
 
-    /// Checks a grant, and returns the slab if it is here already.
-    pub(super) fn regrant(
+    /// Validates a grant request. Returns the slab's address if it has been granted already, and
+    /// `None` if it has yet to be allocated.
+    pub(super) fn check_grant(
         &mut self,
         slab: u32,
         bytes: u64,
@@ -114,14 +140,15 @@ impl<P: DonorHost> Holding<P> {
         self.silence = Duration::ZERO;
         match self.slabs.get_mut(&slab) {
             None => Ok(None),
-            Some(place) if place.bytes != bytes => Err(Refusal::Invalid),
-            Some(place) => {
-                place.sequence = place.sequence.max(sequence);
-                place.memory.as_ref().map(|&(_, region)| Some(region)).map_err(|_| Refusal::Busy)
+            Some(entry) if entry.bytes != bytes => Err(Refusal::Invalid),
+            Some(entry) => {
+                entry.sequence = entry.sequence.max(sequence);
+                entry.memory.as_ref().map(|&(_, region)| Some(region)).map_err(|_| Refusal::Busy)
             }
         }
     }
 
+    /// Adds a pending slab, which counts as lent from now on.
     pub(super) fn begin_grant(
         &mut self,
         session: SessionId,
@@ -129,35 +156,38 @@ impl<P: DonorHost> Holding<P> {
         bytes: u64,
         sequence: Serial,
     ) {
-        self.slabs
-            .insert(slab, Place { bytes, sequence, memory: Err(session), checksums: Vec::new() });
+        self.slabs.insert(
+            slab,
+            SlabEntry { bytes, sequence, memory: Err(session), checksums: Vec::new() },
+        );
         self.bytes += bytes;
     }
 
-    /// Ends a grant with its memory, or cancels it if there is none.
-    pub(super) fn settle(
+    /// Completes a pending grant with its memory, or cancels the grant if the allocation failed.
+    pub(super) fn finish_grant(
         &mut self,
         session: SessionId,
         slab: u32,
         lent: Result<(P::Slab, RemoteAddr), Refusal>,
     ) -> Result<RemoteAddr, Refusal> {
-        let place =
+        let entry =
             self.slabs.get_mut(&slab).filter(|it| it.memory.as_ref().err() == Some(&session));
-        let place = place.ok_or(Refusal::Outdated)?;
+        let entry = entry.ok_or(Refusal::Outdated)?;
         match lent {
             Ok((memory, region)) => {
-                place.memory = Ok((memory, region));
+                entry.memory = Ok((memory, region));
                 Ok(region)
             }
             Err(refusal) => {
-                self.bytes -= place.bytes;
+                self.bytes -= entry.bytes;
                 self.slabs.remove(&slab);
                 Err(refusal)
             }
         }
     }
 
-    /// Takes a later record. The same one may come again, if its answer was lost.
+    /// Stores a newer record, and fences the writers that it supersedes. The current record is
+    /// accepted again, because its sender may have missed the reply.
     pub(super) fn store(&mut self, record: Record) -> Result<(), Refusal> {
         self.check_claim(record.sequence)?;
         if !record.is_sound() || record.kind == Kind::Cache || self.is_cache() {
@@ -178,10 +208,11 @@ impl<P: DonorHost> Holding<P> {
         Ok(())
     }
 
-    /// Gives up the slabs that were granted before the record was made, except those `kept`.
+    /// Removes and returns the slabs that were granted before the stored record was made, except
+    /// those in `kept`.
     pub(super) fn free_all_but(&mut self, kept: &BTreeSet<u32>) -> Vec<P::Slab> {
         let sequence = self.record.as_ref().map(|record| record.sequence).unwrap_or_default();
-        self.free_if(|slab, place| place.sequence < sequence && !kept.contains(&slab))
+        self.free_if(|slab, entry| entry.sequence < sequence && !kept.contains(&slab))
     }
 
     pub(super) fn commit(&mut self) -> Result<(), Refusal> {
@@ -204,7 +235,8 @@ impl<P: DonorHost> Holding<P> {
         })
     }
 
-    /// From now on, nothing of an earlier claim changes a byte here, or the record.
+    /// Starts a new `claim` for the session that holds the lock. From now on, no writer with an
+    /// earlier claim can change the volume's slabs or its record on this donor.
     pub(super) fn fence(
         &mut self,
         session: SessionId,
@@ -221,8 +253,10 @@ impl<P: DonorHost> Holding<P> {
         self.lock(session)
     }
 
-    /// Hears from the writer of `generation`. This donor may have been away when it attached.
-    pub(super) fn hear(&mut self, generation: Serial) -> Result<&mut Self, Refusal> {
+    /// Notes a request from the writer of `generation`, or refuses it if that writer is superseded.
+    /// A newer generation is adopted, because this donor may have been unreachable when that writer
+    /// attached.
+    pub(super) fn check_writer(&mut self, generation: Serial) -> Result<&mut Self, Refusal> {
         self.check_claim(generation)?;
         if generation < self.generation || !generation.is_sound() {
             return Err(Refusal::Outdated);
@@ -237,12 +271,13 @@ impl<P: DonorHost> Holding<P> {
         generation: Serial,
         demand: Option<Demand>,
     ) -> Result<(), Refusal> {
-        self.hear(generation)?;
+        self.check_writer(generation)?;
         (self.renewed_by, self.demand) = (Some(session), demand);
         Ok(())
     }
 
-    /// Returns those of `kept` that are not here, and the slabs that are here and not among them.
+    /// Applies a cache's `Trade` request. Returns the numbers in `kept` that the cache has lost,
+    /// and the slabs to free because `kept` omits them.
     pub(super) fn trade(
         &mut self,
         session: SessionId,
@@ -250,28 +285,31 @@ impl<P: DonorHost> Holding<P> {
         mut kept: Vec<u32>,
         reserves: Vec<Price>,
     ) -> Result<(Vec<u32>, Vec<P::Slab>), Refusal> {
-        let is_fit = self.is_cache() || self.record.is_none() && self.slabs.is_empty();
-        if !is_fit || self.opened_by > Some(session) {
+        let can_be_cache = self.is_cache() || self.record.is_none() && self.slabs.is_empty();
+        if !can_be_cache || self.opened_by > Some(session) {
             return Err(Refusal::Outdated);
         }
         (self.record, self.opened_by, self.silence) = (Some(cache), Some(session), Duration::ZERO);
         kept.sort_unstable();
         let freed = self.free_if(|slab, _| kept.binary_search(&slab).is_err());
         kept.retain(|slab| !self.slabs.contains_key(slab));
-        // It named its prices before it knew of these.
+        // The cache named its prices before it knew of the lost slabs, so discard one price for
+        // each.
         self.reserves = Reserves::new(reserves);
         kept.iter().for_each(|_| self.reserves.sell());
         Ok((kept, freed))
     }
 
-    /// The least bid that wins one of its slabs, if it is a cache and has any.
+    /// The least bid that wins one of this cache's slabs. `None` if the volume is not a cache or
+    /// has no granted slab.
     pub(super) fn price(&self) -> Option<Price> {
-        let has_one = self.is_cache() && self.slabs.values().any(|place| place.memory.is_ok());
+        let has_one = self.is_cache() && self.slabs.values().any(|entry| entry.memory.is_ok());
         has_one.then(|| self.reserves.price())
     }
 
+    /// Takes the highest-numbered granted slab from this cache.
     pub(super) fn revoke(&mut self) -> Option<P::Slab> {
-        let (&last, _) = self.slabs.iter().rfind(|(_, place)| place.memory.is_ok())?;
+        let (&last, _) = self.slabs.iter().rfind(|(_, entry)| entry.memory.is_ok())?;
         self.reserves.sell();
         self.bytes -= CACHE_SLAB_BYTES;
         self.slabs.remove(&last)?.into_slab()
@@ -282,11 +320,11 @@ impl<P: DonorHost> Holding<P> {
     }
 
     pub(super) fn save_checksums(&mut self, slab: u32, table: Vec<u8>) -> Result<(), Refusal> {
-        let place = self.slabs.get_mut(&slab).ok_or(Refusal::Invalid)?;
-        if table.len() as u64 > place.bytes / PAGE_BYTES as u64 * 4 + TABLE_SLACK_BYTES {
+        let entry = self.slabs.get_mut(&slab).ok_or(Refusal::Invalid)?;
+        if table.len() as u64 > entry.bytes / PAGE_BYTES as u64 * 4 + TABLE_SLACK_BYTES {
             return Err(Refusal::Invalid);
         }
-        place.checksums = table;
+        entry.checksums = table;
         Ok(())
     }
 
@@ -294,13 +332,15 @@ impl<P: DonorHost> Holding<P> {
         Ok(&self.slabs.get(&slab).ok_or(Refusal::Invalid)?.checksums)
     }
 
-    /// Frees the session's lock, and returns whether the volume ends with it.
+    /// Releases what the closed `session` held. Returns true if the volume must be freed with it.
     pub(super) fn ends_with(&mut self, session: SessionId) -> bool {
         self.locked_by.take_if(|holder| *holder == session);
         self.renewed_by.take_if(|writer| *writer == session);
         self.opened_by == Some(session)
     }
 
+    /// Adds `time` to the writer's silence. The slabs of a cache that has gone silent lose their
+    /// value.
     pub(super) fn pass(&mut self, time: Duration) {
         self.silence = self.silence.saturating_add(time);
         if self.price().is_some() && self.silence >= DEAD_SILENCE {
@@ -312,22 +352,25 @@ impl<P: DonorHost> Holding<P> {
         self.record.as_ref().is_some_and(|record| record.kind == Kind::Cache)
     }
 
-    /// Whether its memory can be taken without being moved.
-    pub(super) fn is_soft(&self) -> bool {
+    /// Whether the donor may take this volume's memory without having it moved first.
+    pub(super) fn is_revocable(&self) -> bool {
         self.is_cache() || self.is_expired()
     }
 
+    /// Whether the volume is swap whose lease has run out.
     pub(super) fn is_expired(&self) -> bool {
         self.swap()
             .and_then(|record| record.lease)
             .is_some_and(|lease| self.silence > lease.max(DEAD_SILENCE))
     }
 
+    /// Whether the volume is swap whose writer may be presumed dead.
     pub(super) fn is_reclaimable(&self) -> bool {
         self.swap().is_some() && self.silence >= DEAD_SILENCE
     }
 
-    /// Whether `donor`, which this is, has nothing of the volume that anybody could want.
+    /// Whether this donor, whose incarnation is `donor`, can drop the volume: it holds no slab, is
+    /// not in the acting set, and has not heard from the writer for a long time.
     pub(super) fn is_abandoned(&self, donor: Incarnation) -> bool {
         let mut acting_set = self.record.iter().flat_map(Record::acting_set);
         self.slabs.is_empty()
@@ -336,25 +379,27 @@ impl<P: DonorHost> Holding<P> {
             && !acting_set.any(|it| it.incarnation == donor)
     }
 
-    /// Returns its memory, once its holder is cut off (G7).
+    /// Fences the volume's connections and then returns its slabs, so that no late write reaches
+    /// memory that is reused (G7).
     pub(super) fn into_slabs(self) -> impl Iterator<Item = P::Slab> {
         P::fence(&self.gate);
         if let Some(record) = self.record.as_ref().filter(|_| self.bytes > 0) {
             log::info!("took {} back from {}", Bytes(self.bytes), record.name);
         }
-        self.slabs.into_values().filter_map(Place::into_slab)
+        self.slabs.into_values().filter_map(SlabEntry::into_slab)
     }
 
-    fn free_if(&mut self, is_doomed: impl Fn(u32, &Place<P::Slab>) -> bool) -> Vec<P::Slab> {
-        let freed = self.slabs.extract_if(.., |&slab, place| is_doomed(slab, place));
-        let freed = freed.map(|(_, place)| place).inspect(|place| self.bytes -= place.bytes);
-        freed.filter_map(Place::into_slab).collect()
+    fn free_if(&mut self, should_free: impl Fn(u32, &SlabEntry<P::Slab>) -> bool) -> Vec<P::Slab> {
+        let freed = self.slabs.extract_if(.., |&slab, entry| should_free(slab, entry));
+        let freed = freed.map(|(_, entry)| entry).inspect(|entry| self.bytes -= entry.bytes);
+        freed.filter_map(SlabEntry::into_slab).collect()
     }
 
     fn swap(&self) -> Option<&Record> {
         self.record.as_ref().filter(|record| record.kind == Kind::Swap)
     }
 
+    /// Refuses a request whose `serial` is from before the volume's latest takeover.
     fn check_claim(&self, serial: Serial) -> Result<(), Refusal> {
         let claimant = || self.claimant.clone().unwrap_or(Name::lossy("another"));
         if serial.claim < self.generation.claim {
@@ -364,6 +409,7 @@ impl<P: DonorHost> Holding<P> {
         }
     }
 
+    /// Notes that a writer was heard. If its `generation` is newer, fences the earlier writers.
     fn advance(&mut self, generation: Serial) {
         self.silence = Duration::ZERO;
         if generation > self.generation {
@@ -374,7 +420,7 @@ impl<P: DonorHost> Holding<P> {
     }
 }
 
-impl<S> Place<S> {
+impl<S> SlabEntry<S> {
     fn into_slab(self) -> Option<S> {
         self.memory.ok().map(|(slab, _)| slab)
     }

@@ -1,7 +1,10 @@
-//! Who gets memory when there is not enough for all.
+//! The ledger's market: decides who gets memory when there is not enough for all.
 //!
-//! Idle memory goes first, then the caches' slabs that would be missed least, and last of all swap
-//! whose lease has run out (G5). Other firm slabs come back only by being moved.
+//! A donor uses idle memory first, then the caches' slabs that would be missed least, and last of
+//! all swap whose lease has run out (G5 in `docs/guarantees.md`). It gets other slabs of swap and
+//! named volumes back only when their borrowers move them.
+//!
+//! Throughout, `spare_bytes` is the host's available RAM less its floor (`--keep-free`).
 
 use std::time::Duration;
 
@@ -12,11 +15,12 @@ use swapmeet_protocol::{Advert, DonorInfo, Duty, Price, Refusal, VolumeId};
 use super::holding::Holding;
 use super::{DonorHost, Ledger};
 
-/// Caches leave the host this much above its floor, so that noise does not take their slabs.
-const CUSHION_BYTES: i64 = 16 << 20;
+/// Caches get idle memory only while the host stays this far above its floor, so that small changes
+/// in available RAM do not take their slabs away again.
+const CACHE_HEADROOM_BYTES: i64 = 16 << 20;
 
 impl<P: DonorHost> Ledger<P> {
-    /// Its account of itself.
+    /// Reports the donor's state, capacity and prices.
     pub fn describe(&self) -> DonorInfo {
         let (spare_bytes, held_bytes) = (self.donor_host.spare_bytes(), self.held_bytes());
         DonorInfo {
@@ -34,7 +38,8 @@ impl<P: DonorHost> Ledger<P> {
         }
     }
 
-    /// Takes in how its host has fared. The host then bids for the caches' slabs like anybody.
+    /// Updates the donor's ask from its host's memory pressure. If the host wants RAM back, takes
+    /// it from the caches whose price is no higher than the ask.
     pub fn sense(&mut self, strain: Strain) {
         self.ask.sense(strain);
         let wish_slabs = self.ask.wish_bytes().div_ceil(CACHE_SLAB_BYTES);
@@ -46,12 +51,14 @@ impl<P: DonorHost> Ledger<P> {
         }
     }
 
-    /// Takes in the adverts that gossip has brought.
+    /// Stores the other donors' adverts from gossip, to be passed on to borrowers.
     pub fn set_leads(&mut self, leads: Vec<Advert>) {
         self.leads = leads;
     }
 
-    /// So much time has passed in which borrowers could have been heard.
+    /// Advances the leases by `time`, drops abandoned volumes, and takes back what it can of the
+    /// memory that the donor needs. Count only time in which the donor could have heard from
+    /// borrowers.
     pub fn pass(&mut self, time: Duration) {
         self.volumes.values_mut().for_each(|holding| holding.pass(time));
         let donor = self.identity.incarnation;
@@ -62,14 +69,15 @@ impl<P: DonorHost> Ledger<P> {
         });
     }
 
-    /// Frees `bytes` for a firm volume, unless those who bid more are waiting for them.
+    /// Makes room for `bytes` of swap or of a named volume. Refuses if the donor is full, or if
+    /// swap with a higher bid is waiting for the room.
     pub(super) fn make_room(
         &mut self,
         volume: VolumeId,
         bytes: u64,
         bid: Price,
     ) -> Result<(), Refusal> {
-        let spare_bytes = self.unpromised_bytes();
+        let spare_bytes = self.spare_after_pending_bytes();
         let free_bytes = self.free_bytes(spare_bytes);
         let demands =
             self.volumes.iter().filter(|it| *it.0 != volume).filter_map(|it| it.1.demand());
@@ -83,9 +91,9 @@ impl<P: DonorHost> Ledger<P> {
         Ok(())
     }
 
-    /// Frees a slab for `cache`, if its bid wins one.
+    /// Makes room for one slab of `cache`, if `bid` wins idle memory or another cache's slab.
     pub(super) fn auction(&mut self, cache: VolumeId, bid: Price) -> Result<(), Refusal> {
-        match self.offer(self.unpromised_bytes(), Some(cache)) {
+        match self.offer(self.spare_after_pending_bytes(), Some(cache)) {
             (price, _) if bid < price || price == Price::FIRM => {
                 return Err(Refusal::Outbid(price));
             }
@@ -94,7 +102,8 @@ impl<P: DonorHost> Ledger<P> {
         Ok(())
     }
 
-    /// The least bid with which `bidder` wins a slab, and the cache that would lose it.
+    /// Returns the least bid with which `bidder` wins a slab, and the cache that would lose one, if
+    /// any. The price is [`Price::FIRM`] if no slab can be won.
     pub(super) fn offer(
         &self,
         spare_bytes: i64,
@@ -103,7 +112,9 @@ impl<P: DonorHost> Ledger<P> {
         let floor = self.ask.price().with_margin();
         if self.duty != Duty::Lending || self.idle_bytes(spare_bytes) < 0 {
             (Price::FIRM, None)
-        } else if self.idle_bytes(spare_bytes - CUSHION_BYTES) >= CACHE_SLAB_BYTES.cast_signed() {
+        } else if self.idle_bytes(spare_bytes - CACHE_HEADROOM_BYTES)
+            >= CACHE_SLAB_BYTES.cast_signed()
+        {
             (floor, None)
         } else {
             let cheapest = self.cheapest_cache(bidder);
@@ -111,10 +122,10 @@ impl<P: DonorHost> Ledger<P> {
         }
     }
 
-    /// What the host can spare once the grants that are under way have taken their memory.
-    fn unpromised_bytes(&self) -> i64 {
-        let promised_bytes = self.lending.values().map(|&(_, _, bytes)| bytes).sum();
-        self.donor_host.spare_bytes().saturating_sub_unsigned(promised_bytes)
+    /// What the host can spare once the pending grants have allocated their memory.
+    fn spare_after_pending_bytes(&self) -> i64 {
+        let pending_bytes = self.pending_grants.values().map(|&(_, _, bytes)| bytes).sum();
+        self.donor_host.spare_bytes().saturating_sub_unsigned(pending_bytes)
     }
 
     fn free_bytes(&self, spare_bytes: i64) -> u64 {
@@ -122,13 +133,15 @@ impl<P: DonorHost> Ledger<P> {
         room.filter(|_| self.duty == Duty::Lending).unwrap_or(0)
     }
 
-    /// What it could find for firm volumes. Less than nothing if they hold too much.
+    /// What the donor could lend to swap and named volumes, counting the memory that it may revoke.
+    /// Negative if those volumes hold too much already.
     fn room(&self, spare_bytes: i64) -> i64 {
-        let soft_bytes = self.volumes.values().filter(|it| it.is_soft()).map(Holding::bytes).sum();
-        self.idle_bytes(spare_bytes).saturating_add_unsigned(soft_bytes)
+        let revocable_bytes =
+            self.volumes.values().filter(|it| it.is_revocable()).map(Holding::bytes).sum();
+        self.idle_bytes(spare_bytes).saturating_add_unsigned(revocable_bytes)
     }
 
-    /// What it could lend and take from nobody. Less than nothing if it has lent too much.
+    /// What the donor could lend without taking from anybody. Negative if it has lent too much.
     fn idle_bytes(&self, spare_bytes: i64) -> i64 {
         let allowed = i64::try_from(self.lend_bytes).unwrap_or(i64::MAX);
         allowed.saturating_sub_unsigned(self.held_bytes()).min(spare_bytes)
@@ -139,6 +152,8 @@ impl<P: DonorHost> Ledger<P> {
         others.filter_map(|(&volume, holding)| Some((holding.price()?, volume))).min()
     }
 
+    /// Tries to free `bytes`: from the cheapest caches first, and then from swap whose lease has
+    /// run out.
     fn take_back(&mut self, mut bytes: i64) {
         while bytes > 0
             && let Some((_, cache)) = self.cheapest_cache(None)
@@ -153,7 +168,8 @@ impl<P: DonorHost> Ledger<P> {
         });
     }
 
-    /// Dropping the slab voids its key, so the cache's late writes land nowhere (G7).
+    /// Takes one slab from `cache`. Dropping the slab invalidates its key, so the cache's late
+    /// writes land nowhere (G7).
     fn revoke(&mut self, cache: VolumeId) {
         self.freed.extend(self.volumes.get_mut(&cache).and_then(Holding::revoke));
     }

@@ -1,6 +1,29 @@
-//! The donor's accounts: which volumes hold what, and whether there is room for more.
+//! The donor's state machine: which volumes hold what, and whether there is room for more.
 //!
-//! It does no I/O and reads no clock. Gates and memory are made by its [`DonorHost`] and its caller.
+//! The ledger does no I/O and reads no clock. Its [`DonorHost`] admits and fences connections, and
+//! its caller allocates and unmaps slabs. `holding` has the state of each volume, and `market`
+//! decides who gets memory when it is short. The donor as a whole is in one [`Duty`]:
+//!
+//! ```text
+//!          Drain                 stop(), from either state
+//! Lending ------> Draining     -------------------------> Stopping (final)
+//!         <------
+//!          Lend
+//! ```
+//!
+//! A grant has two steps, because allocating is slow: [`Ledger::handle`] returns [`Step::Lend`],
+//! and the caller passes the memory to [`Ledger::settle`]. Other sessions are served in between.
+//!
+//! Invariants:
+//!
+//! - Only a donor that is lending opens volumes and allocates slabs.
+//! - A slab counts as lent from the first step of its grant, so concurrent grants cannot
+//!   overcommit.
+//! - The donor never revokes a slab of a named volume, or of swap whose lease is running (G5 in
+//!   `docs/guarantees.md`).
+//! - A volume in the list of deletions is not held, and cannot be opened again.
+//! - The end of a session releases its name, its locks, its pending grant and its uncommitted
+//!   volumes.
 
 mod holding;
 mod market;
@@ -19,63 +42,72 @@ use swapmeet_protocol::{
 
 use self::holding::Holding;
 
+/// How many departed or forgotten donors the ledger remembers.
 const MAX_FORGOTTEN: usize = 256;
 
-/// Tells control channels apart.
+/// Identifies one control channel. A later channel has a higher id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SessionId(pub u64);
 
-/// The host that a [`Ledger`] keeps the accounts of.
+/// What a [`Ledger`] needs from its machine, so that a simulator can replace the machine.
 pub trait DonorHost {
     /// Admits one volume's data connections.
     type Gate;
-    /// Memory that can be reached through a gate until it is dropped.
+    /// A slab's memory, which the volume's connections can reach until it is dropped.
     type Slab;
 
-    /// Makes a gate.
+    /// Makes the gate for a new volume.
     fn open_gate(&self) -> Result<Self::Gate, Refusal>;
-    /// Fences a queue's connection, and expects another.
+    /// Fences a queue's data connection, and issues the ticket for its next one.
     fn admit(gate: &Self::Gate, queue: u16) -> Ticket;
-    /// Fences every connection.
+    /// Fences all the gate's connections, so that none of their writes can land any more.
     fn fence(gate: &Self::Gate);
-    /// How much more memory the host could give now, or if negative, how far it is below its floor.
+    /// The host's available RAM less its floor, the RAM that it keeps for itself. Negative if the
+    /// host is below its floor.
     fn spare_bytes(&self) -> i64;
     /// Checks that the host could ever lend this much.
     fn check_limit(&self, lend_bytes: u64) -> Result<(), Refusal>;
 }
 
-/// What a request comes to. Drop [`Ledger::take_freed`] first.
+/// What the caller of [`Ledger::handle`] must do next. First drop the slabs from
+/// [`Ledger::take_freed`], since a new slab may need their memory.
 pub enum Step<'a, P: DonorHost> {
-    /// Send this.
+    /// Send this reply.
     Reply(Box<Reply>),
-    /// Open so many bytes to the gate, and pass the outcome to [`Ledger::settle`].
+    /// Allocate a slab of this many bytes, register it with the gate, and pass the outcome to
+    /// [`Ledger::settle`].
     Lend(&'a P::Gate, u64),
 }
 
-/// A donor's accounts.
+/// A donor's record of what it has lent to whom, and its decisions on each request.
 pub struct Ledger<P: DonorHost> {
     donor_host: P,
     identity: Identity,
     lend_bytes: u64,
     duty: Duty,
     ask: Ask,
+    /// The cheapest other donors' adverts, which are passed on to borrowers.
     leads: Vec<Advert>,
     volumes: BTreeMap<VolumeId, Holding<P>>,
     /// The name that each session is creating a volume under.
     names: BTreeMap<SessionId, Name>,
-    /// The slab that each session is being lent, and its size.
-    lending: BTreeMap<SessionId, (VolumeId, u32, u64)>,
+    /// Each session's pending grant: the volume, the slab's number and its size.
+    pending_grants: BTreeMap<SessionId, (VolumeId, u32, u64)>,
+    /// The donors that are known to be gone for good.
     forgotten: VecDeque<Incarnation>,
-    /// The latest first. A donor that was away learns from these what to free.
+    /// The volumes that are known to be deleted, the latest first. A donor that missed a deletion
+    /// learns from this list what to free.
     deleted: VecDeque<VolumeId>,
-    /// Named volumes that it has left, and how far each had come. Were a late request to bring one
-    /// back as it was before, this donor would vouch for a record that it knew to be old.
-    left: VecDeque<(VolumeId, Serial)>,
+    /// The named volumes that this donor has released, each with its last record's sequence number.
+    /// A delayed `Enlist` with no newer record is refused. Otherwise this donor would present as
+    /// current a record that it knew to be old.
+    released: VecDeque<(VolumeId, Serial)>,
+    /// Slabs that no volume holds any more, until the caller takes them to unmap.
     freed: Vec<P::Slab>,
 }
 
 impl<P: DonorHost> Ledger<P> {
-    /// A donor that holds nothing.
+    /// Makes the ledger of a donor that has lent nothing yet.
     pub fn new(donor_host: P, identity: Identity, lend_bytes: u64) -> Self {
         Self {
             donor_host,
@@ -86,15 +118,15 @@ impl<P: DonorHost> Ledger<P> {
             leads: Vec::new(),
             volumes: BTreeMap::new(),
             names: BTreeMap::new(),
-            lending: BTreeMap::new(),
+            pending_grants: BTreeMap::new(),
             forgotten: VecDeque::new(),
             deleted: VecDeque::new(),
-            left: VecDeque::new(),
+            released: VecDeque::new(),
             freed: Vec::new(),
         }
     }
 
-    /// Carries out any request but [`Request::Meet`], which is gossip's.
+    /// Handles any request but [`Request::Meet`], which the caller must pass to gossip instead.
     pub fn handle(&mut self, session: SessionId, request: Request) -> Result<Step<'_, P>, Refusal> {
         let done = |()| Reply::Done;
         let reply = match request {
@@ -113,11 +145,12 @@ impl<P: DonorHost> Ledger<P> {
             Request::Store(record) => self.store(record).map(done),
             Request::Commit(volume) => self.commit(session, volume).map(done),
             Request::Lock(volume) => self.get(volume)?.lock(session).map(Reply::Account),
-            Request::Connect { volume, generation, queue } => {
-                Ok(Reply::Ticket(P::admit(&self.get(volume)?.hear(generation)?.gate, queue)))
-            }
+            Request::Connect { volume, generation, queue } => Ok(Reply::Ticket(P::admit(
+                &self.get(volume)?.check_writer(generation)?.gate,
+                queue,
+            ))),
             Request::SaveChecksums { volume, generation, slab, table } => {
-                self.get(volume)?.hear(generation)?.save_checksums(slab, table).map(done)
+                self.get(volume)?.check_writer(generation)?.save_checksums(slab, table).map(done)
             }
             Request::LoadChecksums { volume, slab } => {
                 Ok(Reply::Checksums(self.get(volume)?.checksums(slab)?.to_vec()))
@@ -149,8 +182,8 @@ impl<P: DonorHost> Ledger<P> {
         session: SessionId,
         lent: Result<(P::Slab, RemoteAddr), Refusal>,
     ) -> Result<Reply, Refusal> {
-        let (volume, slab, _) = self.lending.remove(&session).ok_or(Refusal::Invalid)?;
-        self.get(volume)?.settle(session, slab, lent).map(Reply::Granted)
+        let (volume, slab, _) = self.pending_grants.remove(&session).ok_or(Refusal::Invalid)?;
+        self.get(volume)?.finish_grant(session, slab, lent).map(Reply::Granted)
     }
 
     /// Frees the session's name, its locks, and the volumes that it has not committed.
@@ -160,11 +193,13 @@ impl<P: DonorHost> Ledger<P> {
         self.release_if(|holding| holding.ends_with(session));
     }
 
-    /// Frees `volumes`, which another knows to be deleted, and returns all that this donor does.
+    /// Merges another donor's list of deleted `volumes`, and frees any that are held here. Returns
+    /// this donor's list.
     pub fn learn_deleted(&mut self, volumes: Vec<VolumeId>) -> Vec<VolumeId> {
         for volume in volumes.into_iter().take(MAX_DELETED) {
             let _ = self.release(volume);
-            // Hearsay pushes nothing out, or two full lists would keep reviving each other's oldest.
+            // Entries from a peer never evict others. Otherwise two donors with full lists would
+            // keep restoring each other's oldest entries.
             if self.deleted.len() < MAX_DELETED && !self.deleted.contains(&volume) {
                 self.deleted.push_back(volume);
             }
@@ -172,10 +207,12 @@ impl<P: DonorHost> Ledger<P> {
         self.deleted.iter().copied().collect()
     }
 
-    /// Takes in the donors that another knows to be gone for good, and returns all that this one does.
+    /// Merges another donor's list of `donors` that are gone for good, and returns this donor's
+    /// list.
     pub fn learn_forgotten(&mut self, donors: &[Incarnation]) -> Vec<Incarnation> {
         for donor in donors {
-            // As with deletions, hearsay pushes nothing out.
+            // Entries from a peer never evict others. Otherwise two donors with full lists would
+            // keep restoring each other's oldest entries.
             if self.forgotten.len() < MAX_FORGOTTEN && !self.forgotten.contains(donor) {
                 self.forgotten.push_back(*donor);
             }
@@ -183,41 +220,41 @@ impl<P: DonorHost> Ledger<P> {
         self.forgotten.iter().copied().collect()
     }
 
-    /// Asks for all its memory back, for good.
+    /// Starts to stop: the donor asks for all its memory back, and never lends again.
     pub fn stop(&mut self) {
         self.duty = Duty::Stopping;
     }
 
-    /// The memory that nobody holds any more.
+    /// Takes the slabs that no volume holds any more. The caller drops them, which may be slow.
     pub fn take_freed(&mut self) -> Vec<P::Slab> {
         mem::take(&mut self.freed)
     }
 
-    /// A volume's gate.
+    /// The gate that admits `volume`'s data connections, if this donor holds the volume.
     pub fn gate(&self, volume: VolumeId) -> Option<&P::Gate> {
         self.volumes.get(&volume).map(|holding| &holding.gate)
     }
 
-    /// Its caches, and the volumes that have been committed.
+    /// Lists the caches and the committed volumes.
     pub fn listings(&self) -> Vec<Listing> {
         self.volumes.values().filter_map(Holding::listing).collect()
     }
 
-    /// How each of those volumes stands here, in the same order.
+    /// Reports on the writer of each volume in [`Self::listings`], in the same order.
     pub fn inspections(&self) -> Vec<Inspection> {
         self.volumes.values().filter_map(Holding::inspect).collect()
     }
 
-    /// What it has lent.
+    /// The memory that the donor has lent, pending grants included.
     pub fn held_bytes(&self) -> u64 {
         self.volumes.values().map(Holding::bytes).sum()
     }
 
     fn get(&mut self, volume: VolumeId) -> Result<&mut Holding<P>, Refusal> {
-        let absence = || {
+        let refusal = || {
             if self.deleted.contains(&volume) { Refusal::Deleted } else { Refusal::NoSuchVolume }
         };
-        self.volumes.get_mut(&volume).ok_or_else(absence)
+        self.volumes.get_mut(&volume).ok_or_else(refusal)
     }
 
     fn reserve_name(&mut self, session: SessionId, name: Name) -> Result<(), Refusal> {
@@ -242,7 +279,8 @@ impl<P: DonorHost> Ledger<P> {
         Ok(())
     }
 
-    /// The creator keeps the lock, since it takes the volume back if another donor fails it.
+    /// Commits a volume and locks it for its creator. The creator needs the lock because it
+    /// releases the volume again if the commit fails on another donor.
     fn commit(&mut self, session: SessionId, volume: VolumeId) -> Result<(), Refusal> {
         let holding = self.get(volume)?;
         holding.lock(session)?;
@@ -251,7 +289,7 @@ impl<P: DonorHost> Ledger<P> {
 
     fn enlist(&mut self, session: SessionId, record: Record) -> Result<(), Refusal> {
         let volume = record.volume;
-        if self.left.iter().any(|&(it, last)| it == volume && record.sequence <= last) {
+        if self.released.iter().any(|&(it, last)| it == volume && record.sequence <= last) {
             return Err(Refusal::Outdated);
         } else if !self.volumes.contains_key(&volume) {
             self.open(session, volume)?;
@@ -288,7 +326,7 @@ impl<P: DonorHost> Ledger<P> {
         sequence: Serial,
         bid: Price,
     ) -> Result<Step<'_, P>, Refusal> {
-        if let Some(region) = self.get(volume)?.regrant(slab, bytes, sequence)? {
+        if let Some(region) = self.get(volume)?.check_grant(slab, bytes, sequence)? {
             return Ok(Step::Reply(Reply::Granted(region).into()));
         }
         if self.get(volume)?.is_cache() {
@@ -296,7 +334,7 @@ impl<P: DonorHost> Ledger<P> {
         } else {
             self.make_room(volume, bytes, bid)?;
         }
-        self.lending.insert(session, (volume, slab, bytes));
+        self.pending_grants.insert(session, (volume, slab, bytes));
         let holding = self.get(volume)?;
         holding.begin_grant(session, slab, bytes, sequence);
         Ok(Step::Lend(&holding.gate, bytes))
@@ -320,18 +358,19 @@ impl<P: DonorHost> Ledger<P> {
 
     fn release(&mut self, volume: VolumeId) -> Result<(), Refusal> {
         let holding = self.volumes.remove(&volume).ok_or(Refusal::NoSuchVolume)?;
-        self.leave(volume, holding);
+        self.free_holding(volume, holding);
         Ok(())
     }
 
-    fn release_if(&mut self, mut is_doomed: impl FnMut(&mut Holding<P>) -> bool) {
-        let doomed = self.volumes.extract_if(.., |_, holding| is_doomed(holding));
-        Vec::from_iter(doomed).into_iter().for_each(|(volume, it)| self.leave(volume, it));
+    fn release_if(&mut self, mut should_free: impl FnMut(&mut Holding<P>) -> bool) {
+        let removed = self.volumes.extract_if(.., |_, holding| should_free(holding));
+        Vec::from_iter(removed).into_iter().for_each(|(volume, it)| self.free_holding(volume, it));
     }
 
-    fn leave(&mut self, volume: VolumeId, holding: Holding<P>) {
+    /// Fences a volume that has been removed from the ledger, and frees its slabs.
+    fn free_holding(&mut self, volume: VolumeId, holding: Holding<P>) {
         if let Some(last) = holding.listing().filter(|it| it.kind == Kind::Named) {
-            remember(&mut self.left, (volume, last.sequence), MAX_VOLUMES);
+            remember(&mut self.released, (volume, last.sequence), MAX_VOLUMES);
         }
         self.freed.extend(holding.into_slabs());
     }
@@ -360,8 +399,9 @@ impl<P: DonorHost> Ledger<P> {
     }
 }
 
-fn remember<T: PartialEq>(latest: &mut VecDeque<T>, news: T, most: usize) {
-    latest.retain(|it| *it != news);
+/// Puts `entry` at the front of `latest`, dropping the oldest entries to keep at most `most`.
+fn remember<T: PartialEq>(latest: &mut VecDeque<T>, entry: T, most: usize) {
+    latest.retain(|it| *it != entry);
     latest.truncate(most - 1);
-    latest.push_front(news);
+    latest.push_front(entry);
 }

@@ -1,3 +1,5 @@
+//! The ledger's rules, tested on a host with no real memory or connections.
+
 use std::cell::Cell;
 use std::time::Duration;
 
@@ -15,10 +17,10 @@ const SECOND: SessionId = SessionId(2);
 const THIRD: SessionId = SessionId(3);
 const DONE: Result<Reply, Refusal> = Ok(Reply::Done);
 
-/// Its gates count how often they are fenced.
-struct Spare(i64);
+/// A host with this many spare bytes, whose gates only count how often they are fenced.
+struct FakeHost(i64);
 
-impl DonorHost for Spare {
+impl DonorHost for FakeHost {
     type Gate = Cell<u32>;
     type Slab = ();
 
@@ -47,10 +49,11 @@ impl DonorHost for Spare {
     }
 }
 
-impl Ledger<Spare> {
-    /// It lends 6 MiB. The first session has made A with `record`, and the second has opened B.
+impl Ledger<FakeHost> {
+    /// A donor that lends 6 MiB. The first session has enlisted it in volume A with `record`, and
+    /// the second has opened B.
     fn with(record: Record) -> Self {
-        let mut ledger = Self::new(Spare(i64::MAX), identity(), 6 * MIB);
+        let mut ledger = Self::new(FakeHost(i64::MAX), identity(), 6 * MIB);
         assert_eq!(ledger.ask(FIRST, Request::Enlist(record)), DONE);
         assert_eq!(ledger.ask(SECOND, Request::Open(B)), DONE);
         ledger
@@ -83,7 +86,7 @@ impl Ledger<Spare> {
         .map(drop)
     }
 
-    /// How often A has been fenced after the request, if that is not refused.
+    /// Sends `request`, and returns how often volume A has been fenced in all. `None` if refused.
     fn fences_after(&mut self, request: Request) -> Option<u32> {
         self.ask(FIRST, request).ok().and(self.gate(A).map(Cell::get))
     }
@@ -195,10 +198,10 @@ fn a_drain_ends_with_a_new_limit_and_a_stop_does_not() {
 fn a_name_and_a_lock_each_have_one_holder_until_its_session_ends() {
     let mut ledger = Ledger::with(record(0, 0, 0));
     assert_eq!(ledger.ask(THIRD, Request::Reserve(Name::lossy("db"))), Err(Refusal::NameTaken));
-    for (holder, rival) in [(FIRST, THIRD), (THIRD, FIRST)] {
+    for (holder, other) in [(FIRST, THIRD), (THIRD, FIRST)] {
         for request in [Request::Reserve(Name::lossy("new")), Request::Lock(A)] {
             assert!(ledger.ask(holder, request.clone()).is_ok());
-            assert_eq!(ledger.ask(rival, request), Err(Refusal::Busy));
+            assert_eq!(ledger.ask(other, request), Err(Refusal::Busy));
         }
         ledger.end_session(holder);
     }
@@ -247,7 +250,7 @@ fn a_deleted_volume_stays_so_for_whoever_has_heard() {
 }
 
 #[test]
-fn a_witness_keeps_the_record_even_with_no_slab() {
+fn an_acting_donor_keeps_the_record_even_with_no_slab() {
     for (acting_set, listings) in [(vec![0], 1), (Vec::new(), 0)] {
         let mut ledger = Ledger::with(Record { acting_set, ..record(0, 0, 0) });
         ledger.pass(HOUR);
@@ -318,8 +321,9 @@ mod market {
     const CHEAP: VolumeId = VolumeId([3; 16]);
     const DEAR: VolumeId = VolumeId([4; 16]);
 
-    impl Ledger<Spare> {
-        /// It is full. The cheap cache has slabs 0 and 1, worth 4 and 2, and the dear one slab 0.
+    impl Ledger<FakeHost> {
+        /// A full donor. The cheap cache has slabs 0 and 1, worth 4 and 2, and the dear one has
+        /// slab 0, worth 10.
         fn with_caches() -> Self {
             let mut ledger = Self::with(record(0, 0, 0));
             for (cache, reserves) in [(CHEAP, &[2.0, 4.0][..]), (DEAR, &[10.0])] {
@@ -330,7 +334,8 @@ mod market {
             ledger
         }
 
-        /// Claims a slab for each of `reserves`, and returns those that it has lost.
+        /// Sends a `Trade` that keeps one slab for each of `reserves`. Returns the slabs that were
+        /// lost.
         fn trade_as(&mut self, volume: VolumeId, reserves: &[f64]) -> Vec<u32> {
             let (acting_set, donors, lease) = Default::default();
             let like = record(0, 0, 0);
