@@ -1,4 +1,5 @@
-# Example alerts for Prometheus. Name this file under rule_files, and call the scrape job swapmeet.
+# Example alerts for Prometheus. List this file under rule_files, and name the job that scrapes
+# swapmeet's daemons "swapmeet", which the SwapmeetDaemonDown alert relies on.
 groups:
   - name: swapmeet
     rules:
