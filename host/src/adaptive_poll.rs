@@ -1,15 +1,18 @@
-//! Decides when a thread polls for its next work rather than sleep until that comes.
+//! Decides whether a thread should poll for its next work, or sleep until the work arrives.
 //!
-//! Waking a CPU can take longer than a read from a donor. So a thread polls while its work has been
-//! coming quickly, for a short while each time, and lets others run meanwhile. An idle one never does.
+//! Waking a CPU can take longer than a read from a donor. So a thread whose work has been arriving
+//! quickly polls for a short time after each piece of work, and yields the CPU between checks. An
+//! idle thread never polls.
 
 use std::time::{Duration, Instant};
 
-const LONGEST: Duration = Duration::from_micros(200);
-/// How many short waits in a row it remembers. A long one counts for a quarter of that.
+/// How long a thread polls after its last work. A wait below this counts as short.
+const MAX_POLL_TIME: Duration = Duration::from_micros(200);
+/// The cap on a thread's credit. A short wait earns 1, and a long wait costs a quarter of the cap.
+/// The thread polls only while its credit is above half of the cap.
 const MAX_CREDIT: u8 = 16;
 
-/// One thread's recent waits.
+/// One thread's history of waits for work, from which it decides whether to poll.
 #[derive(Default)]
 pub struct AdaptivePoll {
     last_work: Option<Instant>,
@@ -17,10 +20,10 @@ pub struct AdaptivePoll {
 }
 
 impl AdaptivePoll {
-    /// Call it after each look for work. Returns whether to look again at once, and if so lets
-    /// others run first.
+    /// Call this after each check for work. Returns true if the thread should check again without
+    /// sleeping. If so, and the check found no work, this first yields the CPU.
     pub fn poll_again(&mut self, has_found_work: bool, now: Instant) -> bool {
-        let is_soon = self.last_work.is_some_and(|last| now < last + LONGEST);
+        let is_soon = self.last_work.is_some_and(|last| now < last + MAX_POLL_TIME);
         if has_found_work {
             self.last_work = Some(now);
             self.credit = match is_soon {
@@ -39,13 +42,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_polls_only_briefly_and_only_after_short_waits() {
+    fn a_thread_polls_only_briefly_and_only_after_short_waits() {
         let (mut adaptive_poll, mut now) = (AdaptivePoll::default(), Instant::now());
-        // For how many microseconds it polls in the last of some waits that take so many each.
+        // Simulates `waits` waits of `micros` each. Returns the microseconds polled in the last
+        // one.
         let mut polls = |waits, micros| {
             let mut wait = || {
-                let looks = (0..micros).map(|it| now + Duration::from_micros(it));
-                let polls = looks.take_while(|&now| adaptive_poll.poll_again(false, now)).count();
+                let checks = (0..micros).map(|it| now + Duration::from_micros(it));
+                let polls = checks.take_while(|&now| adaptive_poll.poll_again(false, now)).count();
                 now += Duration::from_micros(micros);
                 adaptive_poll.poll_again(true, now);
                 polls

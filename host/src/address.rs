@@ -1,4 +1,4 @@
-//! Network addresses as people type them.
+//! Parses the `HOST[:PORT]` addresses that users type in flags and in the configuration file.
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
@@ -19,18 +19,18 @@ pub struct Address {
 pub struct BadAddress;
 
 impl Address {
-    /// Without the port.
+    /// The host name or IP address, without the port.
     pub fn host(&self) -> &str {
         &self.host
     }
 
-    /// Whether it needs no lookup.
+    /// True if the host is an IP address, which needs no DNS lookup.
     pub(crate) fn is_numeric(&self) -> bool {
         self.host.parse::<IpAddr>().is_ok()
     }
 
-    /// Looks the host up. This blocks, so a daemon that is serving leaves it to a
-    /// [`Resolver`](crate::Resolver).
+    /// Looks up the host's IP addresses. The lookup blocks, so a daemon that is serving uses a
+    /// [`Resolver`](crate::Resolver) instead.
     pub fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         Ok((self.host.as_str(), self.port).to_socket_addrs()?.collect())
     }

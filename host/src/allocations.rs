@@ -1,5 +1,5 @@
-//! Counts the allocations and frees of the threads that must not make any. Both take the heap's
-//! lock, whose holder may be waiting for swap.
+//! Counts heap allocations and frees on the threads that must not make any, such as queue threads.
+//! Allocating and freeing both take the heap's lock, whose holder may be waiting for swap.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -22,8 +22,8 @@ pub fn watch<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// How often any thread has allocated or freed inside [`watch`], if [`CountingAllocator`] is the
-/// global one.
+/// The number of allocations and frees inside [`watch`] so far, over all threads. The count stays
+/// at zero unless [`CountingAllocator`] is the global allocator.
 pub fn watched_allocations() -> u64 {
     WATCHED_ALLOCATIONS.load(Relaxed)
 }
@@ -38,19 +38,21 @@ fn count() {
 unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         count();
-        // SAFETY: the caller's promises are the ones that `System` needs.
+        // SAFETY: the caller guarantees that `layout` has a non-zero size, as `System` requires.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
         count();
-        // SAFETY: as above.
+        // SAFETY: the caller guarantees a valid `new_size`, and that `pointer` came from this
+        // allocator, and so from `System`, with `layout`.
         unsafe { System.realloc(pointer, layout, new_size) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         count();
-        // SAFETY: as above.
+        // SAFETY: the caller guarantees that `pointer` came from this allocator, and so from
+        // `System`, with `layout`.
         unsafe { System.dealloc(pointer, layout) }
     }
 }

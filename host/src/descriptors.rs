@@ -1,10 +1,10 @@
-//! The operations on raw descriptors that the log needs.
+//! The unsafe operations on raw file descriptors that `logging.rs` needs.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};
 
-/// Makes standard error another descriptor of `target`.
+/// Redirects this process's standard error to `target`.
 pub(crate) fn replace_stderr(target: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: descriptor 2 stays open throughout, and nothing owns it.
     match unsafe { libc::dup2(target.as_raw_fd(), libc::STDERR_FILENO) } {
@@ -13,7 +13,8 @@ pub(crate) fn replace_stderr(target: BorrowedFd<'_>) -> io::Result<()> {
     }
 }
 
-/// A duplicate of a descriptor that this process has inherited. Its children get neither.
+/// Duplicates the inherited descriptor `number`, or returns `None` if it is not open. Both the
+/// original and the duplicate become close-on-exec, so that child processes inherit neither.
 pub(crate) fn duplicate_inherited(number: RawFd) -> Option<File> {
     // SAFETY: fcntl takes no pointers here, and fails if the number is not that of a descriptor.
     let duplicate = unsafe {

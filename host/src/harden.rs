@@ -1,4 +1,4 @@
-//! Makes a process safe to swap through (G8).
+//! Makes a process safe to swap through (guarantee G8 in `docs/guarantees.md`).
 //!
 //! A daemon on the path to swap must never wait for swap itself: not by a page fault, and not by
 //! an allocation that makes the kernel write other pages out.
@@ -19,17 +19,19 @@ use tokio::runtime::{self, Runtime};
 
 use crate::heap;
 
-/// Stacks are locked in full, so they are kept small.
+/// The stack size of the threads that this module starts. It is small because every stack is locked
+/// in RAM in full.
 const STACK_BYTES: usize = 256 << 10;
 
-/// Ample room for a daemon's code, libraries, stacks and heap.
+/// A generous estimate of the RAM that a daemon locks for its code, libraries, stacks and heap.
 const PROGRAM_BYTES: u64 = 48 << 20;
 
 const OOM_SCORE_ADJ: &str = "/proc/self/oom_score_adj";
 
+/// The total that [`lock_in_ram`] checked against the memlock limit, once it has succeeded.
 static LOCKED_BYTES: OnceLock<u64> = OnceLock::new();
 
-/// A protection that the host would not give.
+/// Why this process could not be made safe to swap through.
 #[derive(Debug, thiserror::Error)]
 pub enum HardenError {
     /// The memlock limit is too low.
@@ -39,12 +41,12 @@ pub enum HardenError {
         Bytes(*.limit_bytes), Bytes(*.needed_bytes)
     )]
     MemlockLimit {
-        /// What this process may lock.
+        /// How much this process may lock.
         limit_bytes: u64,
-        /// What it has to.
+        /// How much this process needs to lock.
         needed_bytes: u64,
     },
-    /// Locking failed within the limit.
+    /// `mlockall` failed although the memlock limit is high enough.
     #[error("cannot lock this process in RAM: {0}. Free some memory")]
     Lock(io::Error),
     /// The I/O flusher flag or the OOM exemption was refused.
@@ -54,7 +56,8 @@ pub enum HardenError {
 
 /// Stops this process's allocations from waiting for I/O, and the OOM killer from choosing it.
 ///
-/// Threads inherit the flag from their creator, so call this before starting any.
+/// Threads inherit the `PR_SET_IO_FLUSHER` flag from their creator, so call this before starting
+/// any thread.
 pub fn become_io_flusher() -> Result<(), HardenError> {
     let flag = configure_io_flusher_behavior(true).and_then(|()| rustix::process::is_io_flusher());
     match flag {
@@ -70,7 +73,8 @@ pub fn become_io_flusher() -> Result<(), HardenError> {
 /// Lets this thread, and those that it starts, take half of the kernel's reserve of free memory.
 ///
 /// A socket needs new memory to send a page that is being swapped out, at the very time when
-/// ordinary threads get none. Only real-time threads may go lower, so this is the least of those.
+/// ordinary threads get none. The kernel lets real-time threads allocate from its reserve, so this
+/// switches the thread to the lowest real-time priority. A refusal is only logged.
 pub fn reach_into_reserve() {
     if let Err(error) = set_scheduler(libc::SCHED_RR, 1) {
         log::warn!(
@@ -80,42 +84,47 @@ pub fn reach_into_reserve() {
     }
 }
 
-/// Turns [`reach_into_reserve`] off or on again for this thread, where it is allowed at all.
+/// Turns the real-time scheduling of [`reach_into_reserve`] on or off for this thread. A refusal is
+/// ignored.
 pub fn set_reach_into_reserve(is_on: bool) {
     let _ =
         if is_on { set_scheduler(libc::SCHED_RR, 1) } else { set_scheduler(libc::SCHED_OTHER, 0) };
 }
 
-/// Whether this thread runs ahead of all ordinary ones, so that it must not poll.
+/// True if this thread has real-time scheduling. Such a thread must not busy-poll, because it would
+/// keep every ordinary thread off its CPU.
 pub fn is_real_time() -> bool {
-    // SAFETY: it takes no pointers.
+    // SAFETY: `sched_getscheduler` takes no pointers.
     unsafe { libc::sched_getscheduler(0) == libc::SCHED_RR }
 }
 
-/// Undoes [`become_io_flusher`] in a child, which must be free to wait for swap, and to be killed.
+/// Undoes [`become_io_flusher`] in a child process that must be free to wait for swap, and that the
+/// OOM killer may choose.
 pub fn become_ordinary() {
     let _ = configure_io_flusher_behavior(false);
     let _ = fs::write(OOM_SCORE_ADJ, "0");
 }
 
-/// Locks all that this process has mapped or will map. The memlock limit must allow the
-/// program and `bytes` more.
+/// Locks in RAM all that this process has mapped or will map. Fails unless the memlock limit has
+/// room for the program itself plus `bytes`.
 pub fn lock_in_ram(bytes: u64) -> Result<(), HardenError> {
     let needed_bytes = PROGRAM_BYTES.saturating_add(bytes);
     check_memlock(needed_bytes)?;
-    heap::keep_what_is_freed();
+    heap::never_shrink();
     mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE)
         .map_err(|errno| HardenError::Lock(errno.into()))?;
     let _ = LOCKED_BYTES.set(needed_bytes);
     Ok(())
 }
 
-/// Checks that this process may take `bytes` more than it told [`lock_in_ram`], if it called that.
+/// Checks that the memlock limit has room for `bytes` beyond what was declared to [`lock_in_ram`].
+/// Always succeeds in a process that is not locked in RAM.
 pub fn check_growth(bytes: u64) -> Result<(), HardenError> {
     LOCKED_BYTES.get().map_or(Ok(()), |locked| check_memlock(locked.saturating_add(bytes)))
 }
 
-/// How much this process may lock in RAM, unless that is any amount.
+/// Raises the soft memlock limit to the hard limit, and returns it in bytes. Returns `None` if this
+/// process may lock any amount.
 pub fn memlock_limit() -> Option<u64> {
     raise_limit(Resource::Memlock);
     let is_exempt =
@@ -141,10 +150,10 @@ pub fn abort_on_panic() {
     }));
 }
 
-/// Ends this process by a signal, so that its parent starts another.
+/// Aborts this process. The supervising parent of a worker that dies by a signal starts a new one.
 ///
-/// It dumps no core: a dump holds the process, and so its device, until the program or file that
-/// takes the dump has all of it, and those may be waiting for swap.
+/// No core is dumped. A dump would keep the process alive, and so its ublk device held, until the
+/// program or file that receives the dump has all of it, and that receiver may be waiting for swap.
 pub fn crash() -> ! {
     log::logger().flush();
     let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
@@ -159,9 +168,10 @@ pub fn spawn<T: Send + 'static>(
     thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES).spawn(work)
 }
 
-/// The control thread's runtime, with one lasting thread that does the work which blocks, in order.
+/// Builds the control thread's single-threaded tokio runtime. Blocking tasks run in order on one
+/// helper thread, which has ordinary scheduling and never exits for being idle.
 pub fn runtime() -> io::Result<Runtime> {
-    // A connection that cannot be made again for lack of a descriptor holds up swap.
+    // Allow as many descriptors as possible: a reconnect that fails for lack of one stalls swap.
     raise_limit(Resource::Nofile);
     runtime::Builder::new_current_thread()
         .enable_all()
@@ -180,7 +190,7 @@ fn raise_limit(resource: Resource) {
 
 fn set_scheduler(policy: i32, sched_priority: i32) -> io::Result<()> {
     let parameters = libc::sched_param { sched_priority };
-    // SAFETY: the parameters are only read.
+    // SAFETY: `parameters` outlives the call, which only reads it.
     match unsafe { libc::sched_setscheduler(0, policy, &raw const parameters) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),

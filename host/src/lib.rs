@@ -1,4 +1,19 @@
-//! What both programs need from the machine that they run on.
+//! The operating-system services that `swapmeet` and `memserver` share.
+//!
+//! Both daemons are on the path to swap, so neither may wait for memory that is swapped out. Most
+//! of this crate follows from that rule. It knows nothing of volumes, donors or argument parsing.
+//!
+//! | Read in this order | For |
+//! |---|---|
+//! | `harden.rs`, `heap.rs` | Locking a process in RAM, and keeping it from waiting for swap |
+//! | `allocations.rs` | Checking that the queue threads never allocate |
+//! | `logging.rs`, `descriptors.rs` | A log that never blocks its callers |
+//! | `signals.rs` | Stop signals, and telling systemd that a daemon is ready |
+//! | `event_fd.rs`, `adaptive_poll.rs` | Waking a thread, and deciding when it should poll |
+//! | `mapped_atomics.rs` | Shared state that survives the death of a process |
+//! | `address.rs`, `resolver.rs`, `network.rs` | Host names, DNS and this host's addresses |
+//! | `pending_handshakes.rs` | A limit on connections that have not finished their handshake |
+//! | `machine.rs`, `memory.rs`, `numa.rs` | This host's identity, RAM and CPUs |
 
 mod adaptive_poll;
 mod address;

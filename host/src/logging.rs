@@ -1,18 +1,19 @@
 //! A log that never blocks its callers.
 //!
 //! The log's reader, or the log file itself, may be swapped out to the very device that is being
-//! served. So only one thread writes to the log. Text reaches that thread through a bounded channel,
-//! and is dropped when the channel is full. Libraries print to standard error directly, so standard
-//! error is replaced by a socket, which another thread empties into the same channel.
+//! served. So only one thread writes to the log. Text reaches that thread through a bounded
+//! channel, and is dropped when the channel is full. Libraries print to standard error directly, so
+//! standard error is replaced by a socket, which another thread empties into the channel.
 //!
 //! ```text
 //! `log` macros, progress bars ──────────┐
 //! standard error ─ socket ─ "stderr" ───┴─ channel ─ "log" ─ the original standard error
 //! ```
 //!
-//! A write to a swapped-out tmpfs file cannot be interrupted, and would keep a killed worker from
-//! releasing its device. So a worker never writes to the log: its original standard error is its
-//! parent's socket. If the parent dies, the worker starts a process that writes in its place.
+//! A worker is the process that serves a volume, under a parent process that restarts it. A write
+//! to a swapped-out tmpfs file cannot be interrupted, and would keep a killed worker from releasing
+//! its device. So a worker never writes to the log: its original standard error is its parent's
+//! socket. If the parent dies, the worker starts a relay process that writes to the log.
 
 use std::env;
 use std::fmt::Display;
@@ -33,31 +34,36 @@ use crate::{descriptors, harden};
 
 const BACKLOG_ENTRIES: usize = 256;
 const CHUNK_BYTES: usize = 4096;
-/// How long a process that is ending gives its log, before it ends without the last lines.
+/// How long a flush waits for the log. After that, an exiting process loses its last lines.
 const FLUSH_DEADLINE: Duration = Duration::from_secs(1);
-/// Sent through standard error, so that a flush follows all that was printed there.
-const FLUSH_MARK: u8 = 0;
-/// In a worker's environment: the number of its descriptor of the log.
+/// The byte that requests a flush. It travels through the standard error socket, so that the flush
+/// comes after everything that was printed there before.
+const FLUSH_MARKER: u8 = 0;
+/// The environment variable that tells a worker which inherited descriptor is the real log.
 const LOG_DESCRIPTOR: &str = "SWAPMEET_LOG_FD";
 
 static STREAMS: OnceLock<Streams> = OnceLock::new();
 static ENTRIES: LazyLock<(Sender<Entry>, Receiver<Entry>)> =
     LazyLock::new(|| bounded(BACKLOG_ENTRIES));
-static FLUSHES: LazyLock<(Sender<()>, Receiver<()>)> = LazyLock::new(|| bounded(1));
+/// The "log" thread sends on this channel when it reaches an [`Entry::Flush`].
+static FLUSH_ACKS: LazyLock<(Sender<()>, Receiver<()>)> = LazyLock::new(|| bounded(1));
 static IS_STARTED: AtomicBool = AtomicBool::new(false);
 static DROPPED_LINES: AtomicUsize = AtomicUsize::new(0);
 
 struct Streams {
-    /// What was standard error when the program, or a worker's parent, started.
+    /// The real log: the standard error with which this program, or a worker's parent, started.
     log: File,
-    /// The two ends of the socket that is standard error now.
+    /// The end of the standard error socket that the "stderr" thread reads.
     reader: UnixStream,
+    /// The other end of the socket, which is now this process's standard error.
     writer: UnixStream,
+    /// Set only in a worker.
     parent: Option<Parent>,
 }
 
-/// A worker's way to the log.
+/// How a worker's text reaches the log: through its parent, or else through a relay process.
 struct Parent {
+    /// The worker's original standard error, which its parent reads.
     socket: File,
     /// Makes the command that runs [`relay`].
     relay: fn() -> Command,
@@ -70,7 +76,8 @@ enum Entry {
 
 struct Logger;
 
-/// Keeps what is printed to standard error from now on for [`start`] to pass on. It starts no thread.
+/// Redirects standard error to a socket, where output waits until [`start`] forwards it to the log.
+/// Starts no thread.
 pub fn capture() -> io::Result<()> {
     match STREAMS.get() {
         Some(_) => Ok(()),
@@ -78,8 +85,8 @@ pub fn capture() -> io::Result<()> {
     }
 }
 
-/// As [`capture`], in a process that was started after [`share_with`]. `relay` makes the command
-/// that runs [`relay`].
+/// Redirects standard error as [`capture`] does, in a worker whose parent called [`share_with`].
+/// `relay` builds the command that runs [`relay`], for use if the parent dies.
 pub fn capture_in_worker(relay: fn() -> Command) -> io::Result<()> {
     let number = env::var(LOG_DESCRIPTOR).ok().and_then(|number| number.parse().ok());
     match number.and_then(descriptors::duplicate_inherited) {
@@ -88,7 +95,7 @@ pub fn capture_in_worker(relay: fn() -> Command) -> io::Result<()> {
     }
 }
 
-/// Lets `worker` reach the log after this process has died.
+/// Makes `worker` inherit the log's descriptor, so that it can still log if this process dies.
 pub fn share_with(worker: &mut Command) -> io::Result<()> {
     if let Some(Streams { log, .. }) = STREAMS.get() {
         fcntl_setfd(log, FdFlags::empty())?;
@@ -108,18 +115,19 @@ pub fn start() -> io::Result<()> {
     harden::spawn("log", || write_entries(streams))?;
     harden::spawn("stderr", || read_stderr(&streams.reader))?;
     IS_STARTED.store(true, Relaxed);
-    // SAFETY: the function lasts as long as the process, and does not unwind.
+    // SAFETY: `flush_at_exit` is valid for the life of the process, and does not unwind.
     unsafe { libc::atexit(flush_at_exit) };
     log::set_max_level(LevelFilter::Info);
     log::set_logger(&Logger).map_err(io::Error::other)
 }
 
-/// Ends a program with its error, if it has one. The log is flushed as the process exits.
+/// Logs a program's final error, if any, and returns the exit code for `main`. The log is flushed
+/// as the process exits.
 pub fn exit_code(outcome: Result<(), impl Display>) -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     let line = format!("error: {error:#}\n");
     let _ = match (start(), STREAMS.get()) {
-        // There is no thread to be had, so this is the only way to give the cause.
+        // The log's threads cannot be started, so a direct write is the only way to report.
         (Err(_), Some(streams)) => streams.destination().write_all(line.as_bytes()),
         _ => io::stderr().write_all(line.as_bytes()),
     };
@@ -134,7 +142,7 @@ pub fn relay() -> io::Result<()> {
     io::copy(&mut io::stdin(), &mut io::stderr()).map(drop)
 }
 
-/// Adds `text` to the log as it is.
+/// Queues `text` for the log, unchanged. If the queue is full, drops it and counts its lines.
 pub fn write(text: Vec<u8>) {
     let lines = text.iter().filter(|&&byte| byte == b'\n').count();
     if ENTRIES.0.try_send(Entry::Text(text)).is_err() {
@@ -142,12 +150,13 @@ pub fn write(text: Vec<u8>) {
     }
 }
 
-/// Prints a daemon's line on standard output, which may be as slow as the log, and does not wait.
+/// Prints a daemon's ready line, such as its address or device, on standard output. A new thread
+/// does the write, because standard output can block just as the log can.
 pub fn announce(line: &str) {
     let line = format!("{line}\n");
     let started = harden::spawn("stdout", move || {
         let stdout = io::stdout();
-        // SAFETY: this thread does nothing but the write below.
+        // SAFETY: this thread uses no descriptor but standard output, in the write below.
         unsafe { descriptors::keep_only(stdout.as_fd()) };
         let _ = stdout.lock().write_all(line.as_bytes());
     });
@@ -169,7 +178,8 @@ fn duplicate_stderr() -> io::Result<File> {
     io::stderr().as_fd().try_clone_to_owned().map(File::from)
 }
 
-/// The socket blocks, because `eprintln!` panics if a write fails. Its reader waits for nothing else.
+/// Replaces standard error with a socket. The socket is blocking, because `eprintln!` panics if a
+/// write fails. Writers are not held up for long, since the socket's reader blocks on nothing else.
 fn redirect(log: File, parent: Option<Parent>) -> io::Result<()> {
     let (reader, writer) = UnixStream::pair()?;
     descriptors::replace_stderr(writer.as_fd())?;
@@ -177,6 +187,7 @@ fn redirect(log: File, parent: Option<Parent>) -> io::Result<()> {
     Ok(())
 }
 
+/// The "stderr" thread: moves text from the standard error socket into the log's channel.
 fn read_stderr(mut socket: &UnixStream) {
     let mut chunk = [0; CHUNK_BYTES];
     loop {
@@ -185,8 +196,8 @@ fn read_stderr(mut socket: &UnixStream) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             _ => return,
         };
-        for part in chunk[..length].split_inclusive(|&byte| byte == FLUSH_MARK) {
-            let text = part.strip_suffix(&[FLUSH_MARK]);
+        for part in chunk[..length].split_inclusive(|&byte| byte == FLUSH_MARKER) {
+            let text = part.strip_suffix(&[FLUSH_MARKER]);
             write(text.unwrap_or(part).to_vec());
             if text.is_some() {
                 let _ = ENTRIES.0.try_send(Entry::Flush);
@@ -195,16 +206,17 @@ fn read_stderr(mut socket: &UnixStream) {
     }
 }
 
+/// The "log" thread: writes out the channel's entries, and reports how many lines were dropped.
 fn write_entries(streams: &Streams) {
     if streams.parent.is_none() {
-        // SAFETY: without a parent, this thread does nothing but write to the log.
+        // SAFETY: outside a worker, this thread uses no descriptor but the log's.
         unsafe { descriptors::keep_only(streams.log.as_fd()) };
     }
     let mut relay = None;
     for entry in &ENTRIES.1 {
         match entry {
             Entry::Text(text) => streams.write(&text, &mut relay),
-            Entry::Flush => drop(FLUSHES.0.try_send(())),
+            Entry::Flush => drop(FLUSH_ACKS.0.try_send(())),
         }
         if ENTRIES.1.is_empty()
             && let dropped @ 1.. = DROPPED_LINES.swap(0, Relaxed)
@@ -219,7 +231,8 @@ impl Streams {
         self.parent.as_ref().map_or(&self.log, |parent| &parent.socket)
     }
 
-    /// `relay` is the process that writes in place of a dead parent, and its standard input.
+    /// Writes `text` towards the log. If that fails in a worker, starts a relay process and writes
+    /// to it instead. `relay` holds that process and its standard input between calls.
     fn write(&self, text: &[u8], relay: &mut Option<(Child, File)>) {
         let mut destination = relay.as_ref().map_or(self.destination(), |(_, input)| input);
         if let (Err(_), Some(parent)) = (destination.write_all(text), &self.parent) {
@@ -260,9 +273,9 @@ impl Log for Logger {
     fn flush(&self) {
         let Some(streams) = STREAMS.get() else { return };
         let deadline = Instant::now() + FLUSH_DEADLINE;
-        let _of_a_flush_that_timed_out = FLUSHES.1.try_recv();
-        if (&streams.writer).write_all(&[FLUSH_MARK]).is_ok() {
-            let _ = FLUSHES.1.recv_deadline(deadline);
+        let _stale_acknowledgement = FLUSH_ACKS.1.try_recv();
+        if (&streams.writer).write_all(&[FLUSH_MARKER]).is_ok() {
+            let _ = FLUSH_ACKS.1.recv_deadline(deadline);
         }
     }
 }

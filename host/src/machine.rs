@@ -1,4 +1,4 @@
-//! Which machine this is.
+//! This host's name, identity and number of CPUs.
 
 use std::fs;
 
@@ -9,14 +9,14 @@ pub fn name() -> Name {
     Name::lossy(&rustix::system::uname().nodename().to_string_lossy())
 }
 
-/// How many CPUs this host has, whichever of them this process may use.
+/// The number of online CPUs on this host, including any that this process may not run on.
 pub fn cpus() -> u16 {
     // SAFETY: sysconf takes no pointers.
     let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
     u16::try_from(cpus).map_or(1, |cpus| cpus.max(1))
 }
 
-/// This boot of it. An id that the host does not have is all zeros.
+/// Identifies this host and its current boot. An id that cannot be read is all zeros.
 pub fn identity() -> Host {
     let id = |path| {
         let digits = fs::read_to_string(path).unwrap_or_default().trim().replace('-', "");

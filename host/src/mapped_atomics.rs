@@ -1,4 +1,4 @@
-//! Atomic words that can outlive this process, in a file that is mapped into memory.
+//! Atomic integers in mapped memory. If a file backs the mapping, they outlive this process.
 
 use std::fs::File;
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -8,20 +8,20 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-/// Some wide words, and then narrow ones to the end.
+/// A memory mapping, viewed as `AtomicU64`s followed by `AtomicU32`s.
 pub struct MappedAtomics {
     start: *mut AtomicU64,
     bytes: usize,
     u64s: usize,
 }
 
-// SAFETY: it gives out nothing but atomics.
+// SAFETY: the struct owns its mapping, which any thread may use or unmap.
 unsafe impl Send for MappedAtomics {}
-// SAFETY: as above.
+// SAFETY: a shared reference gives access to the mapping only through atomics.
 unsafe impl Sync for MappedAtomics {}
 
 impl MappedAtomics {
-    /// Zeros that end with this process.
+    /// Maps the given numbers of atomics, all zero, with no file. They are lost when dropped.
     pub fn anonymous(u64s: usize, u32s: usize) -> io::Result<Self> {
         let bytes = Self::bytes_for(u64s, u32s);
         // SAFETY: the kernel picks addresses that nothing else uses.
@@ -30,31 +30,35 @@ impl MappedAtomics {
         Ok(Self { start: start.cast(), bytes, u64s })
     }
 
-    /// All of `file`, which must never shrink. In a process that is locked in RAM, so is the file.
+    /// Maps all of `file`, as `u64s` 64-bit atomics followed by 32-bit atomics up to its end. The
+    /// file must never shrink. In a process that is locked in RAM, the file's pages are locked too.
     pub fn map(file: &File, u64s: usize) -> io::Result<Self> {
         let bytes = usize::try_from(file.metadata()?.len()).map_err(io::Error::other)?;
         if bytes / 8 < u64s {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        // SAFETY: as above. Whoever else changes the file can only give the atomics other values.
+        // SAFETY: the kernel picks addresses that nothing else uses. Another process that writes to
+        // the file can only change the atomics' values.
         let start = unsafe { mm::mmap(ptr::null_mut(), bytes, ACCESS, MapFlags::SHARED, file, 0)? };
         Ok(Self { start: start.cast(), bytes, u64s })
     }
 
-    /// The size of a file of so many words.
+    /// The size of a mapping or file that holds the given numbers of 64-bit and 32-bit atomics.
     pub fn bytes_for(u64s: usize, u32s: usize) -> usize {
         8 * u64s + 4 * u32s
     }
 
-    /// The wide words.
+    /// The 64-bit atomics, at the start of the mapping.
     pub fn u64s(&self) -> &[AtomicU64] {
-        // SAFETY: they are mapped and aligned, and any bits are a valid atomic.
+        // SAFETY: the mapping is page-aligned, has room for `self.u64s` values, and lives as long
+        // as `self`. Any bit pattern is a valid atomic.
         unsafe { slice::from_raw_parts(self.start, self.u64s) }
     }
 
-    /// The narrow words.
+    /// The 32-bit atomics, which fill the mapping after the 64-bit ones.
     pub fn u32s(&self) -> &[AtomicU32] {
-        // SAFETY: as above, and they overlap no wide word.
+        // SAFETY: the range is aligned, lies within the mapping, and starts after the last 64-bit
+        // atomic. The mapping lives as long as `self`, and any bit pattern is a valid atomic.
         unsafe {
             slice::from_raw_parts(
                 self.start.add(self.u64s).cast(),

@@ -1,4 +1,4 @@
-//! How much memory this host has, and the kernel's reserve of it.
+//! Reads this host's memory figures from `/proc`, and raises the kernel's reserve of free memory.
 
 use std::{fs, io};
 
@@ -9,12 +9,12 @@ pub fn total_bytes() -> io::Result<u64> {
     meminfo_bytes("MemTotal:")
 }
 
-/// What the kernel could hand out without swapping.
+/// The RAM that the kernel could hand out without swapping.
 pub fn available_bytes() -> io::Result<u64> {
     meminfo_bytes("MemAvailable:")
 }
 
-/// What is in swap and still in RAM too.
+/// The size of the swap cache: pages that are in swap and also still in RAM.
 pub fn swap_cached_bytes() -> io::Result<u64> {
     meminfo_bytes("SwapCached:")
 }
@@ -26,13 +26,14 @@ fn meminfo_bytes(field: &str) -> io::Result<u64> {
     Ok(kib << 10)
 }
 
-/// The last number on the line that starts with `name`.
+/// The last number on the line of `text` whose first word is `name`, as in `/proc/meminfo`.
 pub fn figure(text: &str, name: &str) -> Option<u64> {
     let line = text.lines().find(|line| line.split_whitespace().next() == Some(name))?;
     line.split_whitespace().rev().find_map(|it| it.parse().ok())
 }
 
-/// Makes the kernel keep `floor_bytes` free for packets, and logs it if that is a change.
+/// Raises `vm.min_free_kbytes` to at least `floor_bytes`, so that the kernel can still allocate
+/// packets when memory runs out. Logs any change.
 pub fn raise_reserve(floor_bytes: u64) -> io::Result<()> {
     let text = fs::read_to_string(MIN_FREE_KBYTES)?;
     let old_bytes = text.trim().parse::<u64>().map_err(io::Error::other)? << 10;

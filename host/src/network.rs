@@ -1,4 +1,4 @@
-//! The flags that say which network to use, and how.
+//! Finds this host's own IP addresses, and picks the one that `--network` selects.
 
 use std::fmt;
 use std::io;
@@ -16,22 +16,23 @@ pub enum Network {
     Interface(String),
 }
 
-/// Why a [`Network`] is of no use.
+/// Why a [`Network`] could not be parsed, or gave no address.
 #[derive(Debug, thiserror::Error)]
 pub enum NetworkError {
-    /// It is misspelt.
+    /// The text is neither an address range nor an interface name.
     #[error("write a range or an interface, as in 192.0.2.0/24 or eth1")]
     Syntax,
-    /// This host is not on it.
+    /// This host has no address in the network.
     #[error("this host has no address in {0}. Give --network one that `ip address` shows")]
     Absent(Network),
-    /// The host would not say.
+    /// Listing this host's addresses failed.
     #[error("cannot list this host's addresses: {0}")]
     List(#[from] io::Error),
 }
 
 impl Network {
-    /// This host's address in the network, of the same family as one of `peers` if it has a choice.
+    /// This host's address in the network. If there are several, prefers one whose IP version
+    /// matches one of `peers`.
     pub fn own_address(&self, peers: &[SocketAddr]) -> Result<IpAddr, NetworkError> {
         let own = interfaces()?.into_iter().filter(|(name, address)| match self {
             Self::Range(range) => range.contains(address),
@@ -43,12 +44,12 @@ impl Network {
     }
 }
 
-/// All of this host's addresses that other hosts can name, IPv4 first.
+/// All of this host's addresses except link-local ones, IPv4 first.
 pub fn own_addresses() -> io::Result<Vec<IpAddr>> {
     Ok(interfaces()?.into_iter().map(|(_, address)| address).collect())
 }
 
-/// This host's end of the route to `peer`. Nothing is sent.
+/// The source address that this host would use to reach `peer`. No packet is sent.
 pub fn route_to(peer: SocketAddr) -> io::Result<IpAddr> {
     let socket = UdpSocket::bind(if peer.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
     socket.connect(peer)?;

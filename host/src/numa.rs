@@ -1,4 +1,4 @@
-//! Keeps a process on the CPUs that are nearest to its NIC. Its memory then comes from there too.
+//! Keeps a process on the NUMA node of its NIC. The kernel then allocates its memory there too.
 
 use std::fs;
 use std::net::IpAddr;
@@ -20,12 +20,13 @@ pub fn settle_near(address: IpAddr) {
     }
 }
 
-/// Whether this thread may not use every CPU.
+/// True if this thread's CPU affinity excludes some of the host's CPUs.
 pub fn is_confined() -> bool {
     sched_getaffinity(None).is_ok_and(|allowed| allowed.count() < crate::cpus().into())
 }
 
-/// A VLAN or a bond goes by the first device beneath it.
+/// The CPUs that are local to the NIC whose sysfs directory is `interface`. A VLAN or a bond has no
+/// device of its own, so the first interface beneath it is used.
 fn cpus_near(interface: &Path) -> Option<Vec<usize>> {
     let Ok(list) = fs::read_to_string(interface.join("device/local_cpulist")) else {
         let is_lower = |it: &fs::DirEntry| it.file_name().as_encoded_bytes().starts_with(b"lower_");

@@ -1,4 +1,4 @@
-//! Connections that have yet to say who they are: only so many, and only for so long.
+//! Limits how many connections may be in their handshake at once, and for how long.
 
 use std::collections::VecDeque;
 
@@ -6,22 +6,24 @@ use swapmeet_protocol::limits::{MAX_STRANGERS, STRANGER_DEADLINE};
 use tokio::task::{JoinHandle, spawn_local, yield_now};
 use tokio::time::timeout;
 
-/// The greetings that are under way on one listener.
+/// The tasks of the handshakes in progress on one listener, oldest first. Dropping this aborts
+/// them.
 #[derive(Default)]
 pub struct PendingHandshakes(VecDeque<JoinHandle<()>>);
 
 impl PendingHandshakes {
-    /// Runs `greeting` in the background. The oldest makes way if need be, so that idle connections
-    /// cannot keep a real one out.
-    pub async fn hear(&mut self, greeting: impl Future<Output = ()> + 'static) {
-        self.0.retain(|stranger| !stranger.is_finished());
+    /// Runs `handshake` as a local task with a deadline. At the limit, this aborts the oldest
+    /// handshake, so that idle connections cannot keep a real client out.
+    pub async fn hear(&mut self, handshake: impl Future<Output = ()> + 'static) {
+        self.0.retain(|task| !task.is_finished());
         if self.0.len() >= MAX_STRANGERS
             && let Some(oldest) = self.0.pop_front()
         {
             oldest.abort();
         }
-        self.0.push_back(spawn_local(async { drop(timeout(STRANGER_DEADLINE, greeting).await) }));
-        // In a burst, each must get its turn before it has become the oldest.
+        self.0.push_back(spawn_local(async { drop(timeout(STRANGER_DEADLINE, handshake).await) }));
+        // Let the new task run now. In a burst of connections it could otherwise become the oldest,
+        // and be aborted, before it had run at all.
         yield_now().await;
     }
 }

@@ -1,4 +1,4 @@
-//! What passes between a daemon and whoever has started it: signals, and word that it is ready.
+//! Receives a daemon's stop signals, and tells systemd when the daemon is ready.
 
 use std::io;
 
@@ -7,24 +7,24 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::harden;
 
-/// What a terminal sends. Closing it must lose no page, and after Ctrl-Z the shell that could
-/// resume the daemon may itself be swapped out.
+/// The terminal signals that a daemon ignores. Closing the terminal must not lose pages, and after
+/// Ctrl-Z the shell that could resume the daemon may itself be swapped out.
 const IGNORED: [i32; 4] = [libc::SIGHUP, libc::SIGQUIT, libc::SIGTSTP, libc::SIGTTOU];
 
-/// SIGTERM and SIGINT.
+/// A listener for SIGTERM and SIGINT, the signals that ask a daemon to stop.
 pub struct StopSignals([Signal; 2]);
 
 impl StopSignals {
-    /// Starts catching them, and ignoring a terminal's other signals.
+    /// Starts catching SIGTERM and SIGINT, and ignoring SIGHUP, SIGQUIT, SIGTSTP and SIGTTOU.
     pub fn catch() -> io::Result<Self> {
         for ignored in IGNORED {
-            // SAFETY: no handler is installed.
+            // SAFETY: `SIG_IGN` installs no handler, so no code runs in a signal context.
             unsafe { libc::signal(ignored, libc::SIG_IGN) };
         }
         Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
     }
 
-    /// Waits for the next one.
+    /// Waits for the next SIGTERM or SIGINT.
     pub async fn next(&mut self) {
         let [terminate, interrupt] = &mut self.0;
         tokio::select! {
@@ -34,12 +34,12 @@ impl StopSignals {
     }
 }
 
-/// Tells systemd, if that has started this process, that it serves. It does not wait, since
-/// systemd may be swapped out, with its socket full.
+/// Tells systemd that this daemon is ready, if systemd started it. A new thread sends the message,
+/// because the send can block: systemd may be swapped out, with its socket full.
 pub fn notify_ready() {
-    let complain = |error| log::warn!("cannot tell systemd that this is ready: {error}");
-    let notify = move || sd_notify::notify(false, &[NotifyState::Ready]).unwrap_or_else(complain);
+    let warn = |error| log::warn!("cannot tell systemd that this is ready: {error}");
+    let notify = move || sd_notify::notify(false, &[NotifyState::Ready]).unwrap_or_else(warn);
     if std::env::var_os("NOTIFY_SOCKET").is_some() {
-        harden::spawn("notify", notify).map_or_else(complain, drop);
+        harden::spawn("notify", notify).map_or_else(warn, drop);
     }
 }
