@@ -1,22 +1,22 @@
-//! Durations as people type them.
+//! Parses the durations that users type, such as `30s`.
 
 use std::time::Duration;
 
-/// Far longer than anything waits, and short enough to add to any time.
-const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+/// The longest duration accepted: beyond any real wait, yet safe to add to an `Instant`.
+const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 /// Text that is not a duration.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("write a duration as in 500ms, 30s, 10min or 2h")]
 pub struct BadDuration;
 
-/// Reads `30s`, `1h 30min` or `never`. A bare number is seconds.
+/// Parses a duration such as `30s` or `1h 30min`. A bare number is seconds, and `never` is `None`.
 pub fn parse_duration(text: &str) -> Result<Option<Duration>, BadDuration> {
     let duration = match text.trim() {
         "never" => return Ok(None),
         text => text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text)),
     };
-    duration.ok().filter(|it| *it <= LONGEST).map(Some).ok_or(BadDuration)
+    duration.ok().filter(|it| *it <= MAX_DURATION).map(Some).ok_or(BadDuration)
 }
 
 #[cfg(test)]

@@ -21,33 +21,33 @@ pub struct KeyFile {
 /// Why a key file could not be read or made.
 #[derive(Debug, thiserror::Error)]
 pub enum KeyFileError {
-    /// It is private.
+    /// This user may not read the file.
     #[error("cannot read the key file {0:?}: permission is denied. Use sudo, and keep it root's")]
     Private(PathBuf),
-    /// It is missing, most likely.
+    /// Reading failed for another reason, most likely because the file does not exist.
     #[error(
         "cannot read the key file {0:?}: {1}. Copy it from a member of the pool, or start a pool \
          with `swapmeet keygen`"
     )]
     Read(PathBuf, io::Error),
-    /// It holds something else.
+    /// The file's contents are not a key.
     #[error("{0:?} is not a key file: {1}. Make one with `swapmeet keygen`")]
     NotAKey(PathBuf, BadKey),
-    /// Writing would replace it.
+    /// A new key was not written, because the file already exists.
     #[error("{0:?} already exists, and a pool may depend on it. Remove it first to replace it")]
     Exists(PathBuf),
-    /// It could not be written.
+    /// Creating or writing the file failed.
     #[error("cannot write {0:?}: {1}. Choose another path, or use sudo")]
     Write(PathBuf, io::Error),
 }
 
 impl KeyFile {
-    /// The file that was named, if one was.
+    /// The path from `--key-file` or its environment variable, if one was given.
     pub fn path(&self) -> Option<&Path> {
         self.key_file.as_deref()
     }
 
-    /// That, or else the one that is used if it exists.
+    /// The path that was given, or else the default path, whether or not that file exists.
     pub fn path_or_default(&self) -> &Path {
         self.path().unwrap_or(Path::new(DEFAULT_PATH))
     }

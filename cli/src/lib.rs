@@ -1,8 +1,16 @@
 //! The command-line parts that `swapmeet` and `memserver` share.
 //!
-//! Start with [`config`], which merges the configuration file into the arguments. The other modules
-//! are independent: flags that both programs take, the key file, man pages and the metrics endpoint.
-//! No crate on the path of a page depends on this one.
+//! No crate on the data path depends on this one. Start with [`config`]. The other files can be
+//! read in any order.
+//!
+//! | File | For |
+//! |---|---|
+//! | `config/` | Merges the configuration file into the command line |
+//! | `pool_flags.rs`, `transport_flag.rs` | Flags that both programs take |
+//! | `key_file.rs` | `--key-file`, and reading and creating the pool's key |
+//! | `size.rs`, `duration.rs` | Parsers for values such as `16G` and `30s` |
+//! | `metrics.rs` | `--metrics`, and the Prometheus endpoint |
+//! | `manual.rs` | Man pages and shell completions |
 
 #![forbid(unsafe_code)]
 

@@ -6,13 +6,14 @@ use std::{fs, io};
 use clap::Command;
 use clap_complete::Shell;
 
+/// Each shell, with its script's directory and file name. `{}` stands for the program's name.
 const COMPLETIONS: [(Shell, &str, &str); 3] = [
     (Shell::Bash, "bash-completion/completions", "{}"),
     (Shell::Fish, "fish/vendor_completions.d", "{}.fish"),
     (Shell::Zsh, "zsh/vendor-completions", "_{}"),
 ];
 
-/// Lays them out as they are under `/usr/share`.
+/// Writes `program`'s man pages and shell completions under `share`, laid out as in `/usr/share`.
 pub fn write(program: &Command, share: &Path) -> io::Result<()> {
     let pages = share.join("man/man1");
     fs::create_dir_all(&pages)?;
@@ -24,9 +25,9 @@ pub fn write(program: &Command, share: &Path) -> io::Result<()> {
     })
 }
 
-/// The script that completes its command line in `shell`.
+/// The script that completes `program`'s command line in `shell`.
 pub fn completions(program: &Command, shell: Shell) -> String {
-    // The generator would offer hidden subcommands too.
+    // Copy the command without its hidden subcommands, which `clap_complete` would offer too.
     let visible = program.get_subcommands().filter(|it| !it.is_hide_set());
     let mut shown = Command::new("").version("").args(program.get_arguments()).subcommands(visible);
     let mut script = Vec::new();

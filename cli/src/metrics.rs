@@ -1,4 +1,4 @@
-//! Serves metrics to Prometheus, from a control thread.
+//! A minimal HTTP endpoint that serves Prometheus metrics from a daemon's control thread.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -24,22 +24,23 @@ pub struct MetricsFlag {
     metrics: Option<Address>,
 }
 
-/// An address that cannot be listened on.
+/// The `--metrics` address could not be listened on.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot serve metrics on {0}: {1}. Give each daemon's --metrics a port of its own")]
 pub struct MetricsError(Address, io::Error);
 
-/// The figures of one scrape.
+/// The metrics that answer one scrape.
 #[derive(Default)]
 pub struct Page(Vec<MetricFamily>);
 
-/// A metric's name and its meaning.
-pub type Heading = (&'static str, &'static str);
-/// What tells apart the figures of one metric.
+/// A metric's name and its help text.
+pub type NameAndHelp = (&'static str, &'static str);
+/// The label names and values that identify one time series of a metric.
 pub type Labels<'a> = &'a [(&'a str, &'a str)];
 
 impl MetricsFlag {
-    /// If it is given, has `page` answer each scrape from now on. It needs a `LocalSet`.
+    /// If `--metrics` was given, starts a task that answers each scrape by calling `page`. Must be
+    /// called inside a tokio `LocalSet`.
     pub fn serve(&self, page: impl AsyncFn() -> Page + 'static) -> Result<(), MetricsError> {
         let Some(address) = &self.metrics else { return Ok(()) };
         let (listener, bound) = listen(address).map_err(|it| MetricsError(address.clone(), it))?;
@@ -50,7 +51,7 @@ impl MetricsFlag {
                 match (listener.accept().await, page.clone()) {
                     (Ok((stream, _)), page) => {
                         pending_handshakes
-                            .hear(async move { drop(answer(stream, &*page).await) })
+                            .hear(async move { drop(respond(stream, &*page).await) })
                             .await;
                     }
                     (Err(_), _) => tokio::time::sleep(PAUSE_AFTER_ERROR).await,
@@ -67,7 +68,7 @@ fn listen(address: &Address) -> io::Result<(tokio::net::TcpListener, SocketAddr)
     Ok((listener.try_into()?, bound))
 }
 
-async fn answer(mut stream: TcpStream, page: &impl AsyncFn() -> Page) -> io::Result<()> {
+async fn respond(mut stream: TcpStream, page: &impl AsyncFn() -> Page) -> io::Result<()> {
     let mut lines = BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).lines();
     let request = lines.next_line().await?.unwrap_or_default();
     while lines.next_line().await?.is_some_and(|header| !header.is_empty()) {}
@@ -83,23 +84,25 @@ async fn answer(mut stream: TcpStream, page: &impl AsyncFn() -> Page) -> io::Res
 }
 
 impl Page {
-    /// Adds a counter if its name ends in `_total`, and else a gauge.
-    pub fn add(&mut self, heading: Heading, labels: Labels<'_>, value: f64) {
-        if heading.0.ends_with("_total") {
+    /// Adds one value: a counter if the metric's name ends in `_total`, and otherwise a gauge.
+    pub fn add(&mut self, name_and_help: NameAndHelp, labels: Labels<'_>, value: f64) {
+        if name_and_help.0.ends_with("_total") {
             let mut counter = Counter::default();
             counter.set_value(value);
-            self.metric(heading, MetricType::COUNTER, labels, |it| it.set_counter(counter));
+            self.metric(name_and_help, MetricType::COUNTER, labels, |it| it.set_counter(counter));
         } else {
             let mut gauge = Gauge::default();
             gauge.set_value(value);
-            self.metric(heading, MetricType::GAUGE, labels, |it| it.set_gauge(gauge));
+            self.metric(name_and_help, MetricType::GAUGE, labels, |it| it.set_gauge(gauge));
         }
     }
 
-    /// Adds a histogram of `count` times, of which each of `buckets` has some below its bound.
+    /// Adds a histogram of `count` durations that sum to `seconds`. `buckets` yields each upper
+    /// bound in ascending order, with the number of durations in that bucket alone, not a running
+    /// total.
     pub fn add_times(
         &mut self,
-        heading: Heading,
+        name_and_help: NameAndHelp,
         labels: Labels<'_>,
         (count, seconds): (u64, f64),
         buckets: impl Iterator<Item = (Duration, u64)>,
@@ -115,12 +118,12 @@ impl Page {
         histogram.set_bucket(buckets.map(bucket).collect());
         histogram.set_sample_count(count);
         histogram.set_sample_sum(seconds);
-        self.metric(heading, MetricType::HISTOGRAM, labels, |it| it.set_histogram(histogram));
+        self.metric(name_and_help, MetricType::HISTOGRAM, labels, |it| it.set_histogram(histogram));
     }
 
     fn metric(
         &mut self,
-        (name, help): Heading,
+        (name, help): NameAndHelp,
         kind: MetricType,
         labels: Labels<'_>,
         fill: impl FnOnce(&mut Metric),
@@ -133,7 +136,7 @@ impl Page {
         };
         let mut metric = Metric::from_label(labels.iter().map(label).collect());
         fill(&mut metric);
-        let place = self.0.iter().position(|family| family.name() == name).unwrap_or_else(|| {
+        let index = self.0.iter().position(|family| family.name() == name).unwrap_or_else(|| {
             let mut family = MetricFamily::default();
             family.set_name(name.to_owned());
             family.set_help(help.to_owned());
@@ -141,6 +144,6 @@ impl Page {
             self.0.push(family);
             self.0.len() - 1
         });
-        self.0[place].mut_metric().push(metric);
+        self.0[index].mut_metric().push(metric);
     }
 }

@@ -1,4 +1,4 @@
-//! The flags that lead a program to its pool.
+//! The flags that tell a program how to reach its pool.
 
 use std::net::SocketAddr;
 
@@ -23,7 +23,8 @@ pub struct PoolFlags {
 }
 
 impl PoolFlags {
-    /// The addresses of `--join`, and why any could not be looked up. This blocks.
+    /// Looks up the `--join` names. Returns the addresses found, and a message for each name that
+    /// failed. Blocks on DNS.
     pub fn resolve(&self) -> (Vec<SocketAddr>, Vec<String>) {
         let (mut found, mut unknown) = (Vec::new(), Vec::new());
         for address in &self.join {

@@ -1,4 +1,4 @@
-//! Sizes as people type them.
+//! Parses the sizes that users type, such as `16G` or `25%`.
 
 use swapmeet_host::memory;
 use swapmeet_protocol::Bytes;
@@ -9,13 +9,14 @@ use swapmeet_protocol::limits::SLAB_BYTES;
 #[error("write a size as in 512M, 16GiB or 1.5T, or a share of this host's RAM as in 25%")]
 pub struct BadSize;
 
-/// Reads `16G`, `16 GiB`, `1.5t` or `25%` as a number of bytes. Every unit is binary.
+/// Parses `16G`, `16 GiB`, `1.5t` or `25%` as a number of bytes. Every unit is a power of 1024, and
+/// a percentage is of this host's RAM.
 pub fn parse_size(text: &str) -> Result<u64, BadSize> {
     parse_with(text, || memory::total_bytes().ok())
 }
 
-/// Says how a donor's limit was read if not one slab fits in it, which suggests a missing unit.
-/// `what` names the flag or the argument.
+/// Warns if the amount that a donor is to lend is above zero but below the smallest slab, which
+/// suggests that the user left out the unit. `what` names the flag or the argument.
 pub fn warn_of_a_tiny_limit(what: &str, bytes: u64) {
     if (1..*SLAB_BYTES.start()).contains(&bytes) {
         log::warn!(
@@ -46,7 +47,8 @@ fn unit_bytes(unit: &str) -> Option<u64> {
     matches!(rest, "" | "b" | "i" | "ib").then_some(1 << (10 * step))
 }
 
-/// `decimal × unit_bytes ÷ per`, exactly and rounded down.
+/// Computes `decimal × unit_bytes ÷ per` without floating point, rounded down. Returns `None` on
+/// overflow, or if `decimal` is not a number.
 fn scale(decimal: &str, unit_bytes: u64, per: u128) -> Option<u64> {
     let (whole, fraction) = decimal.split_once('.').unwrap_or((decimal, ""));
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;

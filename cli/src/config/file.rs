@@ -1,4 +1,4 @@
-//! Reads the configuration file, and checks all its keys, those of other programs too.
+//! Parses the configuration file. Every key's name is checked, even in other commands' tables.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -10,7 +10,8 @@ use toml::de::{DeTable, DeValue};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
-/// These may stand at the top, for every command that has the flag, or in any table.
+/// The keys that are allowed in any table, and at the top of the file. At the top, a key applies to
+/// every command that has the flag.
 pub(super) const COMMON: &[&str] = &[
     "io-timeout",
     "join",
@@ -25,16 +26,17 @@ pub(super) const COMMON: &[&str] = &[
     "transport",
     "zone",
 ];
+/// Each table, with the keys that it allows besides [`COMMON`].
 const TABLES: [(&str, &[&str]); 4] = [
     ("memserver", &["keep-free", "lend", "listen", "name"]),
     ("swap", &["copies", "lease", "max", "name", "priority", "size"]),
     ("volume", &["copies", "nbd", "size"]),
     ("cache", &["max", "miss-cost", "nbd", "origin"]),
 ];
-/// These hold a table for each name.
+/// The tables that hold one sub-table for each volume name, as in `[volume.db]`.
 const BY_NAME: [&str; 2] = ["volume", "cache"];
 
-/// Why the file cannot be used.
+/// Why the configuration file cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum ConfigError {
     #[error("cannot read the configuration {0:?}: {1}. Check --config")]
@@ -46,10 +48,11 @@ pub(super) enum ConfigError {
 pub(super) struct File {
     path: PathBuf,
     text: String,
-    /// By the heading of their table.
+    /// The settings by their table's heading, such as `volume.db`. The top of the file is `""`.
     settings: BTreeMap<String, Vec<Setting>>,
 }
 
+/// One `key = value` line, with the value as it would be typed after the flag.
 pub(super) struct Setting {
     pub(super) key: String,
     pub(super) value: String,
@@ -66,7 +69,7 @@ impl File {
                 _ => Err(io::Error::other("it is larger than 1 MiB")),
             })
             .map_err(|error| ConfigError::Read(path.into(), error))?;
-        // This goes by a byte-order mark, if there is one.
+        // `decode` switches to UTF-16 if the file starts with that byte-order mark.
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
         let mut file =
             Self { path: path.into(), text: text.to_string(), settings: BTreeMap::new() };
@@ -75,11 +78,12 @@ impl File {
             let line = file.line_at(error.span().map_or(0, |span| span.start));
             file.error(line, format!("{}. {advice}", error.message()))
         })?;
-        file.take("", top.get_ref())?;
+        file.add_table("", top.get_ref())?;
         Ok(file)
     }
 
-    /// Those of one table, and those at the top that it does not override.
+    /// The settings of `table`, plus the top-level settings that it does not override. `name`
+    /// selects the sub-table of a table that has one for each volume.
     pub(super) fn settings(
         &self,
         table: &str,
@@ -95,7 +99,8 @@ impl File {
         ConfigError::Line(self.path.clone(), line, problem)
     }
 
-    fn take(&mut self, heading: &str, table: &DeTable<'_>) -> Result<(), ConfigError> {
+    /// Checks the keys of the table under `heading`, and stores its settings and its sub-tables'.
+    fn add_table(&mut self, heading: &str, table: &DeTable<'_>) -> Result<(), ConfigError> {
         let kind = heading.split('.').next().unwrap_or_default();
         let tables = TABLES.iter().map(|it| &it.0).filter(|_| heading.is_empty());
         let known = Vec::from_iter(COMMON.iter().chain(keys_of(kind)).chain(tables).copied());
@@ -104,7 +109,9 @@ impl File {
             let is_table = heading.is_empty() && !keys_of(key).is_empty();
             let problem = match (value.get_ref().as_table(), text_of(value)) {
                 (Some(table), _) if BY_NAME.contains(&heading) => match key.parse::<Name>() {
-                    Ok(name) => self.take(&format!("{heading}.{name}"), table).map(|()| None)?,
+                    Ok(name) => {
+                        self.add_table(&format!("{heading}.{name}"), table).map(|()| None)?
+                    }
                     Err(error) => Some(format!("{key:?} is no name: {error}")),
                 },
                 _ if BY_NAME.contains(&heading) => {
@@ -117,8 +124,8 @@ impl File {
                         format!("{name}.{key}")
                     ))
                 }
-                _ if !known.contains(&key) => Some(unknown(key, &known)),
-                (Some(table), _) if is_table => self.take(key, table).map(|()| None)?,
+                _ if !known.contains(&key) => Some(unknown_key_message(key, &known)),
+                (Some(table), _) if is_table => self.add_table(key, table).map(|()| None)?,
                 _ if is_table => Some(format!("write [{key}] on a line of its own")),
                 (_, None) => Some(format!("write the value of {key} in quotes")),
                 (_, Some(value)) => {
@@ -141,7 +148,7 @@ pub(super) fn keys_of(table: &str) -> &'static [&'static str] {
     TABLES.iter().find(|it| it.0 == table).map_or(&[], |it| it.1)
 }
 
-fn unknown(key: &str, known: &[&str]) -> String {
+fn unknown_key_message(key: &str, known: &[&str]) -> String {
     let nearest =
         known.iter().min_by_key(|it| strsim::damerau_levenshtein(&key.to_lowercase(), it));
     let home = TABLES.iter().find(|it| it.1.contains(&key));
@@ -150,7 +157,8 @@ fn unknown(key: &str, known: &[&str]) -> String {
     format!("{key:?} is unknown here. The nearest key is \"{nearest}\"{home}")
 }
 
-/// As it would be typed after its flag.
+/// Formats a TOML value as it would be typed after its flag. Returns `None` for a type that no flag
+/// takes, such as a boolean.
 fn text_of(value: &Spanned<DeValue<'_>>) -> Option<String> {
     match value.get_ref() {
         DeValue::String(text) => Some(text.to_string()),

@@ -1,6 +1,8 @@
 //! Completes a command line from the configuration file.
 //!
-//! A key is a flag's name. It counts only where neither the flag nor its variable is given.
+//! Each key in the file is the name of a flag. A key applies only if the user gave neither that
+//! flag nor its environment variable. Settings become extra arguments, so clap parses them as it
+//! does any flag.
 
 mod file;
 #[cfg(test)]
@@ -18,7 +20,7 @@ use self::file::{ConfigError, File, Setting};
 
 const DEFAULT_PATH: &str = "/etc/swapmeet/config.toml";
 
-/// The command line of `P`, with `--config`.
+/// The clap command of `P`, with the `--config` flag added.
 pub fn command<P: Parser>() -> Command {
     let help = format!("Defaults for the flags [default: {DEFAULT_PATH} if it exists]");
     let flag = Arg::new("config").long("config").value_name("FILE").env("SWAPMEET_CONFIG");
@@ -27,14 +29,16 @@ pub fn command<P: Parser>() -> Command {
     ignore_empty_variables(program).mut_subcommands(ignore_empty_variables)
 }
 
-/// This process's arguments, and the flags that the file adds. A bad file ends the process.
+/// This process's arguments, plus the flags that the configuration file adds. A bad file ends the
+/// process, except that a command without `--join` only warns about a file that it cannot read or
+/// parse.
 pub fn arguments<P: Parser>() -> Vec<OsString> {
     complete(command::<P>(), std::env::args_os().collect()).unwrap_or_else(|error| {
         clap::Error::raw(ErrorKind::InvalidValue, format!("{error}\n")).exit()
     })
 }
 
-/// Reads `arguments`, or ends the process with its help or its error.
+/// Parses `arguments`. On `--help` or a usage error, prints the message and ends the process.
 pub fn parse<P: Parser>(arguments: &[OsString]) -> P {
     let matches = command::<P>().get_matches_from(arguments);
     P::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
@@ -45,7 +49,8 @@ pub fn keys_of(command: &str) -> &'static [&'static str] {
     file::keys_of(table_of(command))
 }
 
-/// Templates for a fleet often leave them so.
+/// Treats a flag's environment variable as unset if it is empty, because configuration templates
+/// for a fleet often leave variables empty.
 fn ignore_empty_variables(command: Command) -> Command {
     command.mut_args(|flag| match flag.get_env().and_then(std::env::var_os) {
         Some(value) if value.is_empty() => flag.env(None),
@@ -53,6 +58,8 @@ fn ignore_empty_variables(command: Command) -> Command {
     })
 }
 
+/// Adds the configuration file's settings to `arguments`. Arguments that do not parse are returned
+/// unchanged, for clap to report later.
 fn complete(program: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString>, ConfigError> {
     let relax = |command: Command| command.mut_args(|flag| flag.required(false));
     let Ok(all) = relax(program.clone()).mut_subcommands(relax).try_get_matches_from(&arguments)
@@ -69,7 +76,8 @@ fn complete(program: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsStri
         None => return Ok(arguments),
     };
     let file = match File::read(path) {
-        // Those that only talk to this host's daemons are needed most when something is amiss.
+        // A command without `--join` talks only to this host's daemons. Such commands are needed
+        // most when something is wrong, so a bad file must not stop them.
         Err(error) if flag("join").is_none() => {
             let _ = writeln!(io::stderr(), "warning: going on without the configuration: {error}");
             return Ok(arguments);
@@ -77,7 +85,7 @@ fn complete(program: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsStri
         file => file?,
     };
     let end = arguments.iter().position(|it| it == "--").unwrap_or(arguments.len());
-    for setting in file.settings(table_of(command.get_name()), volume(given)) {
+    for setting in file.settings(table_of(command.get_name()), volume_name(given)) {
         let is_unset = |flag: &&Arg| {
             given
                 .value_source(flag.get_id().as_str())
@@ -86,7 +94,10 @@ fn complete(program: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsStri
         if let Some(flag) = flag(&setting.key).filter(is_unset)
             && !setting.value.is_empty()
         {
-            arguments.insert(end, spell(flag, setting).map_err(|it| file.error(setting.line, it))?);
+            arguments.insert(
+                end,
+                to_argument(flag, setting).map_err(|it| file.error(setting.line, it))?,
+            );
         }
     }
     Ok(arguments)
@@ -99,12 +110,12 @@ fn table_of(command: &str) -> &str {
     }
 }
 
-fn volume(given: &ArgMatches) -> Option<&str> {
+fn volume_name(given: &ArgMatches) -> Option<&str> {
     given.try_get_raw("name").ok()??.next()?.to_str()
 }
 
-/// The argument for `setting`, if its value is one that `flag` takes.
-fn spell(flag: &Arg, Setting { key, value, .. }: &Setting) -> Result<OsString, String> {
+/// Turns a setting into `--key=value`, or returns a message if `flag` rejects the value.
+fn to_argument(flag: &Arg, Setting { key, value, .. }: &Setting) -> Result<OsString, String> {
     let argument = OsString::from(format!("--{key}={value}"));
     let alone = Command::new("").no_binary_name(true).arg(flag.clone());
     let Err(error) = alone.try_get_matches_from([&argument]) else { return Ok(argument) };

@@ -1,3 +1,5 @@
+//! Tests of how the configuration file is merged into a command line.
+
 use super::*;
 use crate::pool_flags::PoolFlags;
 use crate::size::parse_size;
@@ -35,7 +37,7 @@ transport = "tcp"
 size = 1_048_576
 "#;
 
-/// The flags that the file adds.
+/// The flags that a configuration `file` adds to the command line `swapmeet WORDS`, sorted.
 fn added(file: impl AsRef<[u8]>, words: &str) -> Result<String, String> {
     let path = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&path, file).unwrap();
@@ -62,7 +64,7 @@ fn a_flag_beats_its_table_which_beats_the_top_of_the_file() {
 }
 
 #[test]
-fn it_reads_the_same_however_it_was_saved() {
+fn the_file_reads_the_same_in_any_encoding() {
     let marked = format!("\u{feff}{}", FILE.replace('\n', "\r\n"));
     let utf16 = Vec::from_iter(marked.encode_utf16().flat_map(u16::to_le_bytes));
     let latin1 = Vec::from_iter(FILE.chars().map(|it| u8::try_from(it).unwrap()));
