@@ -1,7 +1,17 @@
-//! A ublk device's life: added, started, stopped and deleted.
+//! A ublk device's life cycle, and the thread that sends the driver its control commands.
 //!
-//! Those commands block, some until I/O has drained, and libublk ties them to one thread. So they
-//! get a thread of their own, and the control thread stays free to reconnect.
+//! ```text
+//! absent ──add──▶ added ──start──▶ live ──stop──▶ stopped ──delete──▶ absent
+//!                                  │  ▲
+//!                      worker dies ▼  │ the next worker recovers and starts it
+//!                                quiesced
+//! ```
+//!
+//! Removing a device that is in use would lose its users' pages. So if a queue thread fails while
+//! serving, or a recovery fails, the device is left for the next worker, and its I/O waits.
+//!
+//! The control commands block, some until I/O has drained, and libublk ties them to one thread. So
+//! they run on the "ublk" thread, and the daemon's control thread stays free to reconnect.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,7 +32,7 @@ use crate::parameters::parameters;
 use crate::serve::Server;
 use crate::{Prepared, UblkError, failed_to, recovery};
 
-/// A block device that is being served.
+/// A block device that is being served. Dropping this starts to remove the device.
 pub struct Device {
     path: PathBuf,
     is_recovered: bool,
@@ -32,7 +42,7 @@ pub struct Device {
 
 type Thread = JoinHandle<Result<(), UblkError>>;
 
-/// The kernel's side of a device, and the threads that serve it.
+/// The "ublk" thread's state: the device's control handle, and the queue threads that serve it.
 struct Owner {
     control: UblkCtrl,
     threads: Vec<Thread>,
@@ -40,7 +50,8 @@ struct Owner {
 }
 
 impl Device {
-    /// Adds a device or takes over that of `volume`, with a thread for each of `queues`.
+    /// Serves `volume` with a thread for each of `queues`. Takes over the device that a dead worker
+    /// has left for the volume, if there is one, and otherwise adds a new device.
     pub async fn start(
         _: &Prepared,
         volume: VolumeId,
@@ -52,7 +63,7 @@ impl Device {
         let (stop, stopped) = crossbeam_channel::bounded(1);
         let queue_ended = stop.clone();
         harden::spawn("ublk", move || {
-            let _ = ended.send(own(volume, shape, queues, started, &queue_ended, &stopped));
+            let _ = ended.send(run_device(volume, shape, queues, started, &queue_ended, &stopped));
         })
         .map_err(no_thread)?;
         match path.await {
@@ -61,22 +72,23 @@ impl Device {
         }
     }
 
-    /// `/dev/ublkbN`.
+    /// The device's path, `/dev/ublkbN`.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Whether it is the one that an earlier worker served.
+    /// True if the device was taken over from an earlier worker, and not newly added.
     pub fn is_recovered(&self) -> bool {
         self.is_recovered
     }
 
-    /// Starts to remove the device, which takes until its I/O has ended.
+    /// Starts to remove the device, and returns at once. Removal ends when the device's I/O has.
     pub fn stop(&self) {
         let _ = self.stop.try_send(());
     }
 
-    /// Waits until the device is gone, whoever removed it. It may be cancelled, but returns once.
+    /// Waits until the device is gone, whoever removed it. The wait is safe to cancel, but must not
+    /// be repeated once it has returned.
     pub async fn removed(&mut self) -> Result<(), UblkError> {
         outcome(&mut self.removed).await
     }
@@ -96,7 +108,10 @@ fn no_thread(error: io::Error) -> UblkError {
     UblkError::Driver("start a thread", error)
 }
 
-fn own(
+/// The "ublk" thread: adds or recovers the device, starts it, and reports its path on `started`.
+/// Removes the device when `stopped` gets a message, from [`Device::stop`] or an ending queue
+/// thread.
+fn run_device(
     volume: VolumeId,
     shape: Shape,
     queues: Vec<Queue>,
@@ -104,7 +119,7 @@ fn own(
     queue_ended: &Sender<()>,
     stopped: &Receiver<()>,
 ) -> Result<(), UblkError> {
-    let recovered = recovery::reclaim(volume)?;
+    let recovered = recovery::begin_recovery(volume)?;
     let is_recovered = recovered.is_some();
     let control = recovered.map_or_else(|| Owner::add(volume, queues.len()), Ok)?;
     let mut owner = Owner { control, threads: Vec::new(), is_stopping: Arc::default() };
@@ -113,7 +128,7 @@ fn own(
             let _ = stopped.recv();
         }
     });
-    // A device that is in use stays for the next worker.
+    // If a recovered device failed to start, leave it for the next worker, since it is in use.
     if is_recovered && served.is_err() { served } else { owner.remove(volume).and(served) }
 }
 
@@ -130,9 +145,10 @@ impl Owner {
             .dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV)
             .build()
             .map_err(failed_to("add a ublk device"))?;
-        // A file that an earlier server has left for this id would be read at each recovery.
+        // Remove any JSON file that another ublk server has left under this device id. libublk
+        // would read it at each recovery, when it may be swapped out.
         let _ = fs::remove_file(control.run_path());
-        // The kernel changes what it does not support, and says nothing.
+        // The kernel silently clears the flags that it does not support, so read them back.
         control.read_dev_info().map_err(failed_to("read the device's settings"))?;
         let needed = recovery | u64::from(sys::UBLK_F_CMD_IOCTL_ENCODE);
         if control.dev_info().flags & needed != needed {
@@ -154,28 +170,36 @@ impl Owner {
         };
         let device = UblkDev::new(self.control.get_name(), describe, &self.control);
         let device = Arc::new(device.map_err(failed_to("open the ublk device"))?);
-        // The kernel mishandles a death while only some queues are ready, so all start together.
-        let (go, wait) = crossbeam_channel::bounded::<()>(queues.len());
+        // The kernel mishandles a worker that dies while only some of its queues are ready. So the
+        // queue threads wait for a signal, and all start together.
+        let (start_signal, start_waiter) = crossbeam_channel::bounded::<()>(queues.len());
         for (number, queue) in (0..).zip(queues) {
-            self.start_queue(device.clone(), number, queue, wait.clone(), queue_ended.clone())?;
+            self.start_queue(
+                device.clone(),
+                number,
+                queue,
+                start_waiter.clone(),
+                queue_ended.clone(),
+            )?;
         }
-        self.threads.iter().for_each(|_| go.try_send(()).unwrap_or(()));
-        // libublk passes EBUSY off as a success.
+        self.threads.iter().for_each(|_| start_signal.try_send(()).unwrap_or(()));
+        // libublk returns EBUSY as `Ok` with a negative status, so turn that into an error.
         let started = self.control.start_dev(&device).and_then(|status| match status {
             0.. => Ok(()),
             errno => Err(libublk::UblkError::OtherError(errno)),
         });
         started.map_err(failed_to("start the ublk device"))?;
 
-        // A scheduler only adds latency to RAM, and allocates on the way to swap. And with one tag
-        // always free, the kernel notices at once if this process dies.
+        // Use no I/O scheduler: it only adds latency to RAM, and allocates on the way to swap. Also
+        // keep one tag always free, because the kernel then notices at once if this process dies.
         for (setting, value) in
             [("scheduler", "none".to_owned()), ("nr_requests", (DEPTH - 1).to_string())]
         {
             let path = format!("/sys/block/ublkb{}/queue/{setting}", device.dev_info.dev_id);
             let is_set =
                 |text: String| text.trim() == value || text.contains(&format!("[{value}]"));
-            // Writing waits for all I/O, which a recovered device may have plenty of.
+            // Write only a setting that differs. The write waits for all I/O on the device, and a
+            // recovered device may have a backlog.
             if !fs::read_to_string(&path).is_ok_and(is_set)
                 && let Err(error) = fs::write(&path, &value)
             {
@@ -190,7 +214,7 @@ impl Owner {
         device: Arc<UblkDev>,
         number: u16,
         queue: Queue,
-        go: Receiver<()>,
+        start_signal: Receiver<()>,
         ended: Sender<()>,
     ) -> Result<(), UblkError> {
         let (ready, thread_id) = crossbeam_channel::bounded(1);
@@ -198,7 +222,7 @@ impl Owner {
         let thread = harden::spawn(&format!("queue-{number}"), move || {
             let mut server = Server::new(&device, number, queue)?;
             let _ = ready.send(rustix::thread::gettid());
-            let served = if go.recv().is_ok() { server.run() } else { Ok(()) };
+            let served = if start_signal.recv().is_ok() { server.run() } else { Ok(()) };
             // Removing the device would lose the pages of whoever uses it. If this process dies
             // instead, the kernel keeps the device and reissues its I/O to the next worker.
             if let Err(error) = &served
@@ -207,13 +231,15 @@ impl Owner {
                 log::error!("{error}. Leaving the device for the next worker");
                 harden::crash();
             }
-            // After an error, the server cannot be dropped until the device has been stopped.
+            // Have the "ublk" thread stop the device now, before `server` is dropped: after an
+            // error, that drop cannot finish until the device has been stopped.
             let _ = ended.try_send(());
             served
         });
         let thread = thread.map_err(no_thread)?;
         let Ok(thread_id) = thread_id.recv() else { return join(thread) };
-        // Being near the NIC counts for more than being near those who submit.
+        // Pin the thread to the CPUs that submit to its queue, unless the process is already
+        // confined to some CPUs. Staying on the NIC's NUMA node matters more.
         if !numa::is_confined() {
             self.control.set_thread_affinity(number, thread_id.as_raw_pid());
         }
@@ -223,7 +249,7 @@ impl Owner {
 
     fn remove(self, volume: VolumeId) -> Result<(), UblkError> {
         self.is_stopping.store(true, SeqCst);
-        // This fails only if somebody else has already removed it.
+        // Stopping fails only if somebody else has already removed the device.
         let _ = self.control.stop_dev();
         let served = self.threads.into_iter().map(join).fold(Ok(()), Result::and);
         served.and(recovery::delete(self.control, volume))

@@ -1,12 +1,12 @@
-//! The kernels that crash when a ublk device is added.
+//! Recognises the kernel releases that crash when a ublk device is added.
 //!
-//! They have Linux's commit 529d4d632788, which reads the device's map of CPUs to queues, without
-//! 011af85ccd87, which makes that map first. So every `ADD_DEV` follows a null pointer, whatever
-//! its arguments, and only the kernel's release can tell beforehand.
+//! The affected kernels have Linux's commit 529d4d632788, which reads the device's map of CPUs to
+//! queues, without 011af85ccd87, which creates that map first. So every `ADD_DEV` dereferences a
+//! null pointer, whatever its arguments. No probe is safe, so the check goes by the release string.
 
 use std::ops::RangeInclusive;
 
-/// This variable is 1 where a kernel has been given the fix under a release that is listed here.
+/// The environment variable that a user sets to 1 if a listed kernel release has been patched.
 pub(crate) const KERNEL_IS_PATCHED: &str = "SWAPMEET_KERNEL_IS_PATCHED";
 
 /// Ubuntu's builds of 6.17.0 that are reported to crash, by flavour.
@@ -29,7 +29,8 @@ pub fn first_fixed_kernel(release: &str) -> Option<String> {
     }
 }
 
-/// Whether the user, or a device that has been added already, shows that this kernel has the fix.
+/// True if this kernel is known to have the fix, whatever its release: either the user has set
+/// `SWAPMEET_KERNEL_IS_PATCHED=1`, or a ublk device already exists.
 pub fn is_kernel_patched() -> bool {
     std::env::var_os(KERNEL_IS_PATCHED).is_some_and(|value| value == "1")
         || std::fs::read_dir("/sys/class/ublk-char").is_ok_and(|mut it| it.next().is_some())

@@ -1,7 +1,21 @@
-//! Serves a volume as `/dev/ublkbN`.
+//! The ublk front end: serves a volume as the block device `/dev/ublkbN`.
+//!
+//! Each of the device's hardware queues has a thread, which passes the kernel's requests to one
+//! [`Queue`](swapmeet_queue::Queue). This crate knows nothing of layouts or donors. The process
+//! that runs it is called the *worker*. If a worker dies, the kernel keeps the device and its I/O
+//! for the next one.
 //!
 //! Anybody may run `mkswap` on a block device, so every one is made safe to swap on: a [`Device`]
 //! can be started only with a [`Prepared`] process.
+//!
+//! | Read in this order | For |
+//! |---|---|
+//! | `serve.rs` | A queue thread's loop, which every request passes through |
+//! | `ring.rs` | The io_uring commands with which that loop talks to the driver |
+//! | `device.rs` | Adding, starting, stopping and deleting the device |
+//! | `recovery.rs` | Taking over the device of a dead worker |
+//! | `parameters.rs` | The size and limits that the kernel is given |
+//! | `prepare.rs`, `kernel.rs` | Checks of the host, and hardening, before there is a device |
 
 mod device;
 mod kernel;
@@ -41,12 +55,12 @@ pub enum UblkError {
         kernel::KERNEL_IS_PATCHED
     )]
     BrokenKernel {
-        /// The one that is running.
+        /// The running kernel's release.
         release: String,
-        /// The first after it that works.
+        /// The first later release that has the fix.
         fixed: String,
     },
-    /// The kernel will not make a ring.
+    /// The kernel refused to create an io_uring.
     #[error(
         "io_uring is not available: {0}. Run `sysctl kernel.io_uring_disabled=0`, and in a \
          container allow its system calls"
@@ -60,7 +74,8 @@ pub enum UblkError {
     Driver(&'static str, io::Error),
 }
 
-/// Words libublk's errors, which keep their causes to themselves.
+/// Returns a converter from libublk's error to "cannot `what`: cause". It unwraps the OS error,
+/// which libublk's own messages leave out.
 fn failed_to(what: &'static str) -> impl Fn(libublk::UblkError) -> UblkError {
     use libublk::UblkError::{IOError, OtherError, UringIOError};
     move |error| {

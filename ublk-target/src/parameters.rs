@@ -6,11 +6,15 @@ use swapmeet_queue::Shape;
 
 use crate::serve::SECTOR_BYTES;
 
-/// A discard is served in one go, so this bounds how long it holds up its queue.
+/// The longest discard or write-zeroes request. Each is served as one command, so this bounds how
+/// long it holds up its queue.
 const MAX_DISCARD_BYTES: u32 = 32 << 20;
 
-/// A firm volume has no volatile cache, so the kernel completes its flushes itself. For an origin,
-/// the kernel turns FUA into a flush, and zeroing into writes.
+/// The kernel's parameters for a device of this `shape`.
+///
+/// A swap or named volume declares no volatile write cache, so the kernel completes its flushes
+/// itself. A cache volume, which has an origin, declares a write cache but neither FUA nor discard.
+/// The kernel then turns FUA into a flush, and zeroing into writes.
 pub(crate) fn parameters(shape: Shape, buffer_bytes: u32) -> sys::ublk_params {
     let [page_shift, block_shift] =
         [PAGE_BYTES.ilog2(), shape.block_bytes.ilog2()].map(|it| it.try_into().unwrap_or(u8::MAX));
@@ -43,10 +47,15 @@ pub(crate) fn parameters(shape: Shape, buffer_bytes: u32) -> sys::ublk_params {
     }
 }
 
-/// A request that starts within one of the volume's pages needs buffer for all of that page. Room
-/// for that is left where it can be, because a worker of version 0.1.0 that takes the device over has
-/// no more. But the kernel refuses a device whose requests cannot hold one of its own pages. Only a
-/// cache has blocks smaller than a page, and its buffers have a page to spare for that case.
+/// The longest read or write that the kernel may send.
+///
+/// A request that starts within one of the volume's pages needs buffer space for all of that page.
+/// So where blocks are smaller than a page, the limit is one page below `buffer_bytes`: a worker of
+/// version 0.1.0, which may take the device over, has no larger buffers.
+///
+/// But the kernel refuses a device whose requests cannot hold one kernel page, so the limit is
+/// never below `kernel_page_bytes`. That is safe in this version: only a cache has blocks smaller
+/// than a page, and its buffers have a page to spare.
 fn max_request_bytes(block_bytes: u32, buffer_bytes: u32, kernel_page_bytes: usize) -> u32 {
     let [page_bytes, kernel_page_bytes] =
         [PAGE_BYTES, kernel_page_bytes].map(|it| it.try_into().unwrap_or(u32::MAX));

@@ -1,4 +1,4 @@
-//! What must hold of the host and of this process before there is a device.
+//! Checks the host, and hardens this process, before a ublk device is added.
 
 use std::fs::File;
 
@@ -8,7 +8,7 @@ use swapmeet_protocol::limits::MAX_QUEUES;
 
 use crate::{UblkError, first_fixed_kernel, is_kernel_patched};
 
-/// Shows that this process is safe to swap through (G8).
+/// Proof that this process has been made safe to swap through (G8 in `docs/guarantees.md`).
 pub struct Prepared(());
 
 /// Checks that this host and this user can have a ublk device.
@@ -24,7 +24,7 @@ pub fn check_host() -> Result<(), UblkError> {
     check_io_uring().map_err(UblkError::NoIoUring)
 }
 
-/// Checks that this process may make a ring.
+/// Checks that this process may create an io_uring.
 pub fn check_io_uring() -> std::io::Result<()> {
     IoUring::new(1).map(drop)
 }

@@ -1,4 +1,5 @@
-//! Finds the device that a dead worker has left, and makes it ready for a new one.
+//! Finds the ublk device that a dead worker has left, and prepares it for a new worker or deletes
+//! it.
 //!
 //! The kernel keeps such a device, holds its I/O, and reissues what was in flight.
 
@@ -14,17 +15,20 @@ use swapmeet_protocol::VolumeId;
 use crate::{UblkError, failed_to};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// The block layer's own timeout is the kernel's last way to notice a dead worker.
+/// How long to wait for the kernel to notice that a device's worker has died. This outlasts the
+/// block layer's request timeout, which is the kernel's last way to notice.
 const QUIESCE_DEADLINE: Duration = Duration::from_secs(40);
 /// How long to wait for a synchronous deletion, which ends only when nobody has the device open.
 const DELETE_DEADLINE: Duration = Duration::from_secs(2);
 
-/// What a volume's device carries in the field that the kernel keeps for its server.
+/// The label by which a volume's device is found again: the first 8 bytes of the volume's id. The
+/// kernel stores it in the device's `ublksrv_flags`, a field reserved for the server.
 pub(crate) fn label(volume: VolumeId) -> u64 {
     u64::from_le_bytes(volume.0.first_chunk().copied().unwrap_or_default())
 }
 
-/// Whether this host has a device of `volume`. Ask only where no worker serves it.
+/// True if this host has a ublk device for `volume`. Call this only when no worker serves the
+/// volume: only then does the device's existence mean that it is waiting for recovery.
 pub fn is_waiting(volume: VolumeId) -> bool {
     find(volume).is_some()
 }
@@ -36,8 +40,9 @@ pub fn path_of(volume: VolumeId) -> Option<String> {
 
 /// Deletes the stopped device of `volume`, without waiting for those who still have it open.
 ///
-/// Before Linux 6.11 there is only the synchronous command, which deletes the device and then waits
-/// for them. So that runs on a thread of its own, which may be left waiting.
+/// Before Linux 6.11 there is only the synchronous delete command, which deletes the device and
+/// then waits until nobody has it open. So that command runs on a thread of its own, which may be
+/// left waiting.
 pub(crate) fn delete(control: UblkCtrl, volume: VolumeId) -> Result<(), UblkError> {
     // Dropping a device that this process has added would send the synchronous command.
     control.disown();
@@ -57,8 +62,9 @@ pub(crate) fn delete(control: UblkCtrl, volume: VolumeId) -> Result<(), UblkErro
     })
 }
 
-/// The device of `volume`, ready for its queues, if there is one that had been started.
-pub(crate) fn reclaim(volume: VolumeId) -> Result<Option<UblkCtrl>, UblkError> {
+/// Starts the recovery of `volume`'s device, and returns it ready for new queue threads. Returns
+/// `None` if there is no device, or only a stopped or never started one, which this deletes.
+pub(crate) fn begin_recovery(volume: VolumeId) -> Result<Option<UblkCtrl>, UblkError> {
     let Some(control) = find(volume) else { return Ok(None) };
     let deadline = Instant::now() + QUIESCE_DEADLINE;
     while u32::from(control.dev_info().state) == sys::UBLK_S_DEV_LIVE && Instant::now() < deadline {
@@ -70,7 +76,7 @@ pub(crate) fn reclaim(volume: VolumeId) -> Result<Option<UblkCtrl>, UblkError> {
     }
     match control.start_user_recover().map_err(failed_to("recover the ublk device")) {
         Ok(0..) => Ok(Some(control)),
-        // The last worker died after this very step.
+        // EINVAL means that recovery has already begun: the previous worker died after this step.
         Err(UblkError::Driver(_, error)) if error.raw_os_error() == Some(libc::EINVAL) => {
             Ok(Some(control))
         }
@@ -81,8 +87,11 @@ pub(crate) fn reclaim(volume: VolumeId) -> Result<Option<UblkCtrl>, UblkError> {
     }
 }
 
-/// libublk reads the JSON file of each device that it opens. Other servers' devices have one, on a
-/// tmpfs, where it may be swapped out to the device that is sought. So those are opened last.
+/// Finds `volume`'s device by its label.
+///
+/// libublk reads the JSON file of each device that it opens. Other ublk servers' devices have such
+/// a file, on a tmpfs, where it may be swapped out to the very device that is sought. So devices
+/// with a JSON file are opened last.
 fn find(volume: VolumeId) -> Option<UblkCtrl> {
     let id = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("ublkc")?.parse().ok();
     let mut ids: Vec<u16> =

@@ -1,4 +1,5 @@
-//! A queue thread's io_uring: the ublk driver's commands, and the wait for the volume's queue.
+//! A queue thread's io_uring, which carries the ublk driver's commands and polls the volume's
+//! queue.
 
 use std::cell::RefCell;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -11,24 +12,28 @@ use libublk::io::{UblkDev, UblkQueue};
 use libublk::{UblkUringData, sys, with_task_io_ring_mut};
 use swapmeet_queue::{DEPTH, Tag};
 
-/// The driver's commands go by their tags, and the wait by this.
-const WATCH: u64 = UblkUringData::Target as u64;
+/// The `user_data` of the poll on the volume's queue. A driver command's `user_data` is its tag.
+const POLL_USER_DATA: u64 = UblkUringData::Target as u64;
 
-/// libublk keeps the ring itself in a thread-local, so a thread has at most one of these.
+/// One ublk queue and its io_uring. libublk keeps the io_uring in a thread-local, so a thread can
+/// have only one `Ring`.
 pub(crate) struct Ring<'a>(UblkQueue<'a>);
 
+/// A completion from the io_uring.
 pub(crate) enum Event {
     /// The driver has a request for this tag.
     Request(Tag, sys::ublksrv_io_desc),
-    /// The driver will send no more on one tag, because the device is stopping or by an error.
+    /// The driver will send no more requests on one tag: `Ok` if the device is stopping.
     Retired(io::Result<()>),
-    /// The watched descriptor is readable. Unless `is_watched`, it must be watched anew.
+    /// The descriptor given to [`Ring::watch`] is readable. If `is_watched` is false, the kernel
+    /// has ended the poll, and `watch` must be called again.
     Readable { is_watched: bool },
 }
 
 impl<'a> Ring<'a> {
     pub(crate) fn new(device: &'a UblkDev, number: u16) -> Result<Self, libublk::UblkError> {
-        // Each tag has one entry at a time, so neither half of the ring can fill.
+        // Each tag, and the poll, has one submission at a time, and the ring has room for twice the
+        // tags. So neither the submission queue nor the completion queue can fill.
         let ring = IoUring::builder()
             .setup_single_issuer()
             .setup_defer_taskrun()
@@ -42,22 +47,24 @@ impl<'a> Ring<'a> {
     /// Asks for a tag's first request.
     ///
     /// # Safety
-    /// The kernel may use `buffer` until the tag's next [`Event`].
+    /// `buffer` must stay valid, and be left to the kernel, until the tag's next [`Event`].
     pub(crate) unsafe fn fetch(&self, tag: Tag, buffer: *const u8) {
         self.command(sys::UBLK_U_IO_FETCH_REQ, tag, buffer, -1);
     }
 
-    /// Ends a tag's request with a count of bytes or a negative error, and asks for its next.
+    /// Completes a tag's request with a byte count or a negative errno, and asks for its next
+    /// request.
     ///
     /// # Safety
-    /// As for [`Self::fetch`].
+    /// `buffer` must stay valid, and be left to the kernel, until the tag's next [`Event`].
     pub(crate) unsafe fn commit(&self, tag: Tag, buffer: *const u8, result: i32) {
         self.command(sys::UBLK_U_IO_COMMIT_AND_FETCH_REQ, tag, buffer, result);
     }
 
+    /// Starts a multishot poll of `fd`, which yields [`Event::Readable`].
     pub(crate) fn watch(&self, fd: BorrowedFd<'_>) {
         let poll = opcode::PollAdd::new(Fd(fd.as_raw_fd()), libc::POLLIN as u32).multi(true);
-        push(&poll.build().user_data(WATCH));
+        push(&poll.build().user_data(POLL_USER_DATA));
     }
 
     /// Submits what is queued, and waits up to `timeout` for an event.
@@ -66,7 +73,8 @@ impl<'a> Ring<'a> {
         let arguments = SubmitArgs::new().timespec(&timeout);
         match with_task_io_ring_mut(|ring| ring.submitter().submit_with_args(1, &arguments)) {
             Err(error) => match error.raw_os_error() {
-                // What a kernel short of memory did not take stays queued for the next call.
+                // None of these errors is fatal. Entries that the kernel did not take, for lack of
+                // memory, stay queued for the next call.
                 Some(libc::ETIME | libc::EINTR | libc::EAGAIN | libc::ENOMEM | libc::EBUSY) => {
                     Ok(())
                 }
@@ -96,7 +104,8 @@ impl<'a> Ring<'a> {
 }
 
 fn push(entry: &squeue::Entry) {
-    // SAFETY: the only memory that an entry names is a buffer, which the caller has vouched for.
+    // SAFETY: the only memory that an entry points to is a tag's buffer, which the caller of
+    // `Ring::fetch` or `Ring::commit` keeps valid.
     let pushed = with_task_io_ring_mut(|ring| unsafe { ring.submission().push(entry) });
     pushed.expect("the ring has room for every tag");
 }

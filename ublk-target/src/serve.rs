@@ -1,4 +1,14 @@
 //! A queue thread: passes the kernel's requests to the volume's queue, and its results back.
+//!
+//! Each tag has one buffer, and is in one of these states:
+//!
+//! ```text
+//! ──fetch──▶ with the driver ──Event::Request──▶ with the queue ──commit──▶ with the driver
+//!                   └──Event::Retired──▶ retired
+//! ```
+//!
+//! Only the side that has a tag may touch its buffer. The thread ends when every tag is retired.
+//! Nothing in its loop allocates, since the kernel may be waiting for it in order to free memory.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -14,21 +24,25 @@ use swapmeet_queue::{Command, DEPTH, IoError, Op, Queue, Tag};
 use crate::ring::{Event, Ring};
 use crate::{UblkError, failed_to};
 
-/// The block layer counts in these, whatever the device's block size.
+/// The size of a sector, the unit in which the block layer counts whatever the device's block size.
 pub(crate) const SECTOR_BYTES: u32 = 512;
 
+/// The state of one queue thread.
 pub(crate) struct Server<'a> {
     ring: Ring<'a>,
     queue: Queue,
     slots: [Slot; DEPTH as usize],
+    /// How many tags the driver has not yet retired.
     live_tags: Tag,
 }
 
+/// A tag's buffer, and what is needed to complete its current request.
 struct Slot {
     buffer: *const u8,
-    /// What to tell the kernel if the tag's request succeeds.
+    /// The result to give the kernel if the request succeeds: its length in bytes.
     success: i32,
-    /// How far into the buffer the bytes of a read will be, and so must be moved down.
+    /// For a read that starts within a page, its offset in that page. The queue reads whole pages,
+    /// so the data must be moved down by this much, to where the kernel expects it.
     skip: usize,
 }
 
@@ -40,7 +54,8 @@ impl<'a> Server<'a> {
         for (tag, slot) in (0..).zip(&mut slots) {
             slot.buffer = queue.buffer_address(tag);
             // SAFETY: the queue leaves a buffer alone until a command is submitted on its tag. The
-            // driver copies only while this thread is in `Ring::wait`, which needs the server.
+            // driver copies only while this thread is in `Ring::wait`, and only the `Server`, which
+            // owns the queue and so its buffers, calls that.
             unsafe { ring.fetch(tag, slot.buffer) };
         }
         ring.watch(queue.as_fd());
@@ -80,7 +95,7 @@ impl<'a> Server<'a> {
         unsafe { self.ring.commit(tag, buffer, result) };
     }
 
-    /// Returns whether the queue's descriptor is readable.
+    /// Handles all of the ring's completions. Returns true if the queue's descriptor is readable.
     fn take_events(&mut self) -> io::Result<bool> {
         let mut is_readable = false;
         while let Some(event) = self.ring.next_event() {
@@ -109,14 +124,15 @@ impl<'a> Server<'a> {
                 slot.success = request.nr_sectors.wrapping_mul(SECTOR_BYTES).cast_signed();
                 self.queue.submit(tag, command);
             }
-            // SAFETY: the queue was never given the tag.
+            // SAFETY: no command was submitted on this tag, so the queue is not using its buffer.
             Err(errno) => unsafe { self.ring.commit(tag, slot.buffer, -errno) },
         }
     }
 }
 
-/// The nearest error that the block layer passes on. It has none for a device that is read-only or
-/// shut down. An origin's `ENOMEM`, `EAGAIN` or `EBUSY` would tell the kernel to try again.
+/// Maps a command's error to the nearest errno that the block layer passes on. The block layer has
+/// none for a device that is read-only or shut down. `ENOMEM`, `EAGAIN` and `EBUSY` from a cache's
+/// origin become `EIO`, because they would tell the kernel to retry.
 fn errno(error: IoError) -> Errno {
     match error {
         IoError::OutOfRange => Errno::INVAL,
@@ -135,17 +151,18 @@ fn errno(error: IoError) -> Errno {
     }
 }
 
-/// Also returns how far into its first page the request starts.
+/// Translates a kernel request into a command, and the request's byte offset within its first page.
+/// Returns an errno for an unsupported request.
 fn command(request: &sys::ublksrv_io_desc) -> Result<(Command, u16), i32> {
     const PAGE: u64 = PAGE_BYTES as u64;
     let start = request.start_sector.wrapping_mul(SECTOR_BYTES.into());
     let (skip, bytes) = ((start % PAGE) as u16, request.nr_sectors.wrapping_mul(SECTOR_BYTES));
-    let is_whole = skip == 0 && u64::from(bytes) % PAGE == 0;
+    let is_page_aligned = skip == 0 && u64::from(bytes) % PAGE == 0;
     let op = match request.op_flags & 0xff {
         sys::UBLK_IO_OP_READ => Op::Read,
-        sys::UBLK_IO_OP_WRITE if is_whole => Op::Write,
+        sys::UBLK_IO_OP_WRITE if is_page_aligned => Op::Write,
         sys::UBLK_IO_OP_WRITE => Op::WriteSectors { skip, bytes },
-        sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES if is_whole => Op::Zero,
+        sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES if is_page_aligned => Op::Zero,
         sys::UBLK_IO_OP_FLUSH => return Ok((Command { op: Op::Flush, pages: 0..0 }, 0)),
         _ => return Err(libc::EOPNOTSUPP),
     };
