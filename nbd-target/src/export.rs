@@ -1,4 +1,10 @@
-//! An export's life on the control thread: started, given clients, and stopped.
+//! The control thread's part of an export: starts the queue threads, and hands clients to them.
+//!
+//! ```text
+//! start ──▶ serving ──stop, or a queue thread ends──▶ stopping ──all threads end──▶ removed
+//! ```
+//!
+//! A stopping export accepts no client and no request, but lets the commands in flight finish.
 
 use std::cell::RefCell;
 use std::io;
@@ -16,29 +22,30 @@ use tokio::time::{sleep, timeout};
 
 use crate::client::Client;
 use crate::fence::{Fence, Registration};
-use crate::handshake::{Description, negotiate};
-use crate::serve::{Door, Server, Tally, start_closer};
+use crate::handshake::{ExportInfo, negotiate};
+use crate::serve::{ClientCount, Server, ServerHandle, start_closer};
 use crate::{MAX_CLIENTS, NbdError, Socket};
 
-/// How long without a client before the socket's file is looked for.
+/// How long the listener waits for a client before it checks that the socket's file still exists.
 const SOCKET_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
-/// An export that is being served. It needs a `LocalSet`.
+/// An NBD export that is being served. It must be started inside a tokio `LocalSet`.
 pub struct Export {
     uri: String,
-    hall: Rc<Hall>,
+    acceptor: Rc<Acceptor>,
     accept_task: JoinSet<()>,
-    /// Each queue thread sends how it ended.
-    endings: mpsc::Receiver<io::Result<()>>,
+    /// Receives each queue thread's result as that thread ends.
+    thread_results: mpsc::Receiver<io::Result<()>>,
     failure: Option<io::Error>,
 }
 
-struct Hall {
-    description: Description,
+/// What the handshake tasks share, in order to admit clients and assign them to queue threads.
+struct Acceptor {
+    info: ExportInfo,
     fence: Arc<Fence>,
-    /// Each queue's door, and the tally that its clients share.
-    queues: RefCell<Vec<(Door, Tally)>>,
+    /// Each queue thread's handle and count of clients. Empty once the export is stopping.
+    queues: RefCell<Vec<(ServerHandle, ClientCount)>>,
 }
 
 impl Export {
@@ -49,51 +56,53 @@ impl Export {
         Shape { size_bytes, has_origin, .. }: Shape,
         queues: Vec<Queue>,
     ) -> Result<Self, NbdError> {
-        let (ended, endings) = mpsc::channel(queues.len());
+        let (ended, thread_results) = mpsc::channel(queues.len());
         let (fence, closer) = (Arc::new(Fence::new(queues.len())?), start_closer()?);
-        let mut doors = Vec::new();
+        let mut handles = Vec::new();
         for (number, queue) in queues.into_iter().enumerate() {
-            let (mut server, door) = Server::new(queue, number, fence.clone(), closer.clone())?;
+            let (mut server, handle) = Server::new(queue, number, fence.clone(), closer.clone())?;
             let ended = ended.clone();
             harden::spawn(&format!("queue-{number}"), move || {
                 let served = allocations::watch(|| server.run());
                 drop(server);
                 let _ = ended.try_send(served);
             })?;
-            doors.push((door, Tally::default()));
+            handles.push((handle, ClientCount::default()));
         }
         let uri = socket.uri(&name);
-        let hall = Rc::new(Hall {
-            description: Description { name, size_bytes, zeroes_fast: !has_origin },
+        let acceptor = Rc::new(Acceptor {
+            info: ExportInfo { name, size_bytes, zeroes_fast: !has_origin },
             fence,
-            queues: doors.into(),
+            queues: handles.into(),
         });
         let mut accept_task = JoinSet::new();
-        accept_task.spawn_local(accept(socket, hall.clone()));
-        Ok(Self { uri, hall, accept_task, endings, failure: None })
+        accept_task.spawn_local(accept(socket, acceptor.clone()));
+        Ok(Self { uri, acceptor, accept_task, thread_results, failure: None })
     }
 
-    /// What clients connect to.
+    /// The `nbd+unix://` URI that clients connect to.
     pub fn uri(&self) -> &str {
         &self.uri
     }
 
-    /// Returns a way to count the clients that are connected.
+    /// Returns a function that counts the clients which are connected when it is called.
     pub fn clients(&self) -> impl Fn() -> usize + use<> {
-        let hall = self.hall.clone();
-        move || hall.clients()
+        let acceptor = self.acceptor.clone();
+        move || acceptor.clients()
     }
 
-    /// Starts to disconnect the clients, which takes until their I/O has ended.
+    /// Starts to disconnect the clients, and returns at once. Their commands in flight still
+    /// finish.
     pub fn stop(&mut self) {
         self.accept_task.abort_all();
-        self.hall.queues.borrow_mut().clear();
+        self.acceptor.queues.borrow_mut().clear();
     }
 
-    /// Waits until the socket and the queues are gone. It may be cancelled.
+    /// Waits until the queue threads have ended and the socket is removed. Returns the first error
+    /// of any queue thread. The wait is safe to cancel.
     pub async fn removed(&mut self) -> Result<(), NbdError> {
-        while let Some(ending) = self.endings.recv().await {
-            self.failure = self.failure.take().or(ending.err());
+        while let Some(result) = self.thread_results.recv().await {
+            self.failure = self.failure.take().or(result.err());
             self.stop();
         }
         self.accept_task.shutdown().await;
@@ -101,33 +110,35 @@ impl Export {
     }
 }
 
-impl Hall {
+impl Acceptor {
     fn clients(&self) -> usize {
-        self.queues.borrow().iter().map(|(_, tally)| Arc::strong_count(tally) - 1).sum()
+        self.queues.borrow().iter().map(|(_, count)| Arc::strong_count(count) - 1).sum()
     }
 
-    /// At the queue with the fewest clients.
-    fn count_in(&self, stream: &UnixStream) -> Option<(Tally, Registration)> {
+    /// Counts a new client against the queue thread that has the fewest, and registers it with the
+    /// fence. Returns `None` if the export is full or stopping, or if registering fails.
+    fn admit(&self, stream: &UnixStream) -> Option<(ClientCount, Registration)> {
         let queues = self.queues.borrow();
-        let (_, tally) = queues.iter().min_by_key(|(_, tally)| Arc::strong_count(tally))?;
-        let tally = (self.clients() < MAX_CLIENTS).then(|| tally.clone())?;
-        Some((tally, self.fence.register(stream).ok()?))
+        let (_, count) = queues.iter().min_by_key(|(_, count)| Arc::strong_count(count))?;
+        let count = (self.clients() < MAX_CLIENTS).then(|| count.clone())?;
+        Some((count, self.fence.register(stream).ok()?))
     }
 
-    async fn greet(self: Rc<Self>, mut stream: UnixStream) {
-        if let Ok(Some((tally, registration))) =
-            negotiate(&mut stream, &self.description, |it| self.count_in(it)).await
+    /// Runs a new client's handshake, and then sends the client to the queue thread that counts it.
+    async fn handshake(self: Rc<Self>, mut stream: UnixStream) {
+        if let Ok(Some((count, registration))) =
+            negotiate(&mut stream, &self.info, |it| self.admit(it)).await
             && let Ok(socket) = stream.into_std()
-            && let Some((door, _)) =
-                self.queues.borrow().iter().find(|it| Arc::ptr_eq(&it.1, &tally))
+            && let Some((handle, _)) =
+                self.queues.borrow().iter().find(|it| Arc::ptr_eq(&it.1, &count))
         {
-            door.admit(Client::new(socket, self.description.size_bytes), tally, registration);
+            handle.send(Client::new(socket, self.info.size_bytes), count, registration);
             heap::reserve();
         }
     }
 }
 
-async fn accept(mut socket: Socket, hall: Rc<Hall>) {
+async fn accept(mut socket: Socket, acceptor: Rc<Acceptor>) {
     let mut pending_handshakes = PendingHandshakes::default();
     loop {
         let Ok(accepted) = timeout(SOCKET_CHECK_INTERVAL, socket.listener.accept()).await else {
@@ -135,8 +146,8 @@ async fn accept(mut socket: Socket, hall: Rc<Hall>) {
             continue;
         };
         match accepted {
-            Ok((stream, _)) => pending_handshakes.hear(hall.clone().greet(stream)).await,
-            // Out of descriptors or memory, most likely.
+            Ok((stream, _)) => pending_handshakes.hear(acceptor.clone().handshake(stream)).await,
+            // `accept` most likely ran out of descriptors or memory, so pause before retrying.
             Err(_) => sleep(PAUSE_AFTER_ERROR).await,
         }
     }

@@ -1,13 +1,17 @@
-//! Keeps the writes of a closed connection from landing after requests that were sent later (G1).
+//! Keeps the writes of a closed connection from landing after requests that were sent later, as
+//! guarantee G1 in `docs/guarantees.md` requires.
 //!
-//! When a queue thread sees that a client has closed its connection, it drops what it cannot submit
-//! at once. The writes that are then in flight are *orphans*. It lists them here, for all queues to
-//! see, and only then acknowledges the close. A request that is read from any socket waits until
-//! every close has been acknowledged, and then for the orphans that it overlaps. Reads wait too, or
-//! else a page could change between two of them with no writer left.
+//! A connection is *open*, then *closed* by its client, and then that close is *acknowledged* by
+//! the connection's queue thread. On seeing the close, the thread drops the requests that it cannot
+//! submit at once. The connection's writes that are then in flight are *orphans*. The thread lists
+//! them in the [`Fence`], for all queues to see, and only then acknowledges the close.
 //!
-//! Neither wait depends on a client. One that has only stopped sending can still read its replies,
-//! so its connection counts as open.
+//! A request that is read from any socket waits until every close has been acknowledged, and then
+//! for the orphans that it overlaps. Reads wait too, or else a page could change between two reads
+//! with no writer left.
+//!
+//! Neither wait depends on any client's progress. A client that has only shut down its sending side
+//! can still read its replies, so its connection counts as open.
 
 use std::io;
 use std::ops::Range;
@@ -20,21 +24,24 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use swapmeet_queue::{DEPTH, Tag};
 
-/// An orphan is stored as its first page above this many bits for its number of pages.
+/// An orphan is packed into a `u64`: its page count in this many low bits, and its first page
+/// above.
 const LENGTH_BITS: u32 = 24;
 const NO_ORPHAN: u64 = 0;
 
-/// What the queues of one export share. Nothing here blocks or allocates, once it is made.
+/// The closes and orphaned writes of one export, shared by its queue threads. No method blocks or
+/// allocates, except `new`.
 pub(crate) struct Fence {
     /// An `epoll` of the clients' sockets. It is readable while a close is unacknowledged.
     closes: OwnedFd,
     connections: AtomicUsize,
-    /// By queue and tag.
+    /// The orphan on each tag of each queue, or `NO_ORPHAN`.
     orphans: Box<[[AtomicU64; DEPTH as usize]]>,
     orphan_count: AtomicUsize,
 }
 
-/// Counts a connection. It must last until all the connection's commands have ended.
+/// Counts a connection in the [`Fence`]. Keep this until all of the connection's commands have
+/// ended, since the fence skips its check for closes while it counts only one connection.
 pub(crate) struct Registration(Arc<Fence>);
 
 impl Fence {
@@ -54,20 +61,23 @@ impl Fence {
         Ok(Registration(self.clone()))
     }
 
-    /// The client at `socket` will submit nothing more, and all its orphans are listed.
+    /// Records that the client at `socket` will submit nothing more. Its orphans must be listed
+    /// first.
     pub(crate) fn acknowledge_close(&self, socket: impl AsFd) {
         let _unless_done_before = epoll::delete(&self.closes, socket);
     }
 
-    /// Whether every other connection that has been closed by now has its orphans listed.
+    /// True if every connection that has been closed by now, other than the caller's own, has had
+    /// its orphans listed.
     pub(crate) fn are_closes_acknowledged(&self) -> bool {
-        // `epoll_wait` with no timeout can miss an event that another thread is looking at.
+        // Use `poll` on the epoll descriptor, because `epoll_wait` with a zero timeout can miss an
+        // event that another thread is looking at.
         let mut closes = [PollFd::new(&self.closes, PollFlags::IN)];
         self.connections.load(SeqCst) == 1
             || rustix::event::poll(&mut closes, Some(&Timespec::default())) == Ok(0)
     }
 
-    /// Lists the write to `pages` that is in flight on a queue's tag.
+    /// Lists as an orphan the write to `pages` that is in flight on a queue's tag.
     pub(crate) fn add_orphan(&self, queue: usize, tag: Tag, pages: &Range<u64>) {
         let orphan = pages.start << LENGTH_BITS | (pages.end - pages.start);
         if self.orphans[queue][usize::from(tag)].swap(orphan, SeqCst) == NO_ORPHAN {
@@ -75,7 +85,7 @@ impl Fence {
         }
     }
 
-    /// The write on a queue's tag has ended, whether or not it was an orphan.
+    /// Records that the write on a queue's tag has ended, and unlists it if it was an orphan.
     pub(crate) fn end_write(&self, queue: usize, tag: Tag) {
         let orphan = &self.orphans[queue][usize::from(tag)];
         if orphan.load(SeqCst) != NO_ORPHAN {

@@ -1,4 +1,4 @@
-//! Feeds any bytes to the two decoders, for the property tests and the fuzz targets.
+//! Feeds arbitrary bytes to the handshake and the request decoder, for tests and fuzz targets.
 
 use std::io::{self, Read, Write};
 use std::pin::pin;
@@ -9,24 +9,25 @@ use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_queue::{BUFFER_BYTES, Command, IoError, Op, Tag};
 
 use crate::client::{Client, Tags};
-use crate::handshake::{Description, negotiate};
+use crate::handshake::{ExportInfo, negotiate};
 
-/// The size of the export `db` that the bytes are sent to. Its last page is lost.
+/// The size of the fake export, which is named `db`. I/O to its last page fails as lost.
 pub const SIZE_BYTES: usize = 2 << 20;
 
 /// Returns whether a client that sends `bytes` gets as far as making requests.
 pub fn handshake(bytes: &[u8]) -> bool {
     let export =
-        Description { name: Name::lossy("db"), size_bytes: SIZE_BYTES as u64, zeroes_fast: true };
+        ExportInfo { name: Name::lossy("db"), size_bytes: SIZE_BYTES as u64, zeroes_fast: true };
     let stream = tokio::io::join(bytes, tokio::io::sink());
     let outcome = pin!(negotiate(stream, &export, |_| Some(())));
     matches!(outcome.poll(&mut Context::from_waker(Waker::noop())), Poll::Ready(Ok(Some(()))))
 }
 
-/// Returns the replies to `bytes`, over a socket that moves `burst` bytes and then blocks.
+/// Sends `bytes` as a client's requests, and returns the replies. The fake socket moves at most
+/// `burst` bytes at a time, and reports `WouldBlock` in between.
 pub fn requests(bytes: &[u8], burst: usize) -> Vec<u8> {
     let mut replies = Vec::new();
-    let socket = Trickle { input: bytes, output: &mut replies, burst, is_blocked: [false; 2] };
+    let socket = ChokedSocket { input: bytes, output: &mut replies, burst, is_blocked: [false; 2] };
     let mut client = Client::new(socket, SIZE_BYTES as u64);
     let mut disk = Disk { bytes: vec![0; SIZE_BYTES], ..Disk::default() };
     while !client.has_ended() {
@@ -37,14 +38,15 @@ pub fn requests(bytes: &[u8], burst: usize) -> Vec<u8> {
     replies
 }
 
-struct Trickle<'a> {
+/// A fake socket on which every other read, and every other write, fails with `WouldBlock`.
+struct ChokedSocket<'a> {
     input: &'a [u8],
     output: &'a mut Vec<u8>,
     burst: usize,
     is_blocked: [bool; 2],
 }
 
-impl Trickle<'_> {
+impl ChokedSocket<'_> {
     fn allowance(&mut self, direction: usize, wanted: usize) -> io::Result<usize> {
         self.is_blocked[direction] ^= true;
         if self.is_blocked[direction] {
@@ -55,14 +57,14 @@ impl Trickle<'_> {
     }
 }
 
-impl Read for Trickle<'_> {
+impl Read for ChokedSocket<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let bytes = self.allowance(0, buffer.len())?;
         self.input.read(&mut buffer[..bytes])
     }
 }
 
-impl Write for Trickle<'_> {
+impl Write for ChokedSocket<'_> {
     fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
         let bytes = self.allowance(1, buffer.len())?;
         self.output.write(&buffer[..bytes])
@@ -73,7 +75,7 @@ impl Write for Trickle<'_> {
     }
 }
 
-/// Carries out each command as it is submitted.
+/// A fake queue over a byte array, which carries out each command as it is submitted.
 #[derive(Default)]
 struct Disk {
     bytes: Vec<u8>,

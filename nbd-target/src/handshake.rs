@@ -1,4 +1,4 @@
-//! NBD's fixed newstyle handshake.
+//! The server's side of NBD's "fixed newstyle" handshake, in which a client selects the export.
 
 use std::io;
 
@@ -10,7 +10,7 @@ use crate::{MAX_CLIENTS, MAX_REQUEST_BYTES};
 
 const OPTION_MAGIC: [u8; 8] = *b"IHAVEOPT";
 const REPLY_MAGIC: u64 = 0x0003_e889_0455_65a9;
-/// Twice the longest name that the protocol allows.
+/// The most data that a client's option may carry: twice the longest name that NBD allows.
 const MAX_OPTION_BYTES: u32 = 8192;
 
 const FIXED_NEWSTYLE: u16 = 1 << 0;
@@ -40,42 +40,45 @@ const SEND_TRIM: u16 = 1 << 5;
 const SEND_WRITE_ZEROES: u16 = 1 << 6;
 const CAN_MULTI_CONN: u16 = 1 << 8;
 const SEND_FAST_ZERO: u16 = 1 << 11;
-const ABILITIES: u16 =
+const TRANSMISSION_FLAGS: u16 =
     HAS_FLAGS | SEND_FLUSH | SEND_FUA | SEND_TRIM | SEND_WRITE_ZEROES | CAN_MULTI_CONN;
 
-/// What is exported. It also answers to the empty name.
-pub(crate) struct Description {
+/// What the handshake tells clients about the export. Clients may also select it by the empty name.
+pub(crate) struct ExportInfo {
     pub(crate) name: Name,
     pub(crate) size_bytes: u64,
     pub(crate) zeroes_fast: bool,
 }
 
-/// Haggles until the client is ready to make requests, and returns the seat that it has taken.
-/// `None` means that the connection is to be closed.
+/// Answers the client's options until it selects the export, and then calls `admit`, which may
+/// refuse the client by returning `None`.
+///
+/// Returns what `admit` gave once the client may send requests, or `None` if the connection is to
+/// be closed.
 pub(crate) async fn negotiate<S: AsyncRead + AsyncWrite + Unpin, T>(
     mut stream: S,
-    export: &Description,
-    take_seat: impl Fn(&S) -> Option<T>,
+    export: &ExportInfo,
+    admit: impl Fn(&S) -> Option<T>,
 ) -> io::Result<Option<T>> {
     let offered = FIXED_NEWSTYLE | NO_ZEROES;
     stream.write_all(&[b"NBDMAGIC", &OPTION_MAGIC[..], &offered.to_be_bytes()].concat()).await?;
-    let taken = stream.read_u32().await?;
-    if taken & !u32::from(offered) != 0 {
+    let client_flags = stream.read_u32().await?;
+    if client_flags & !u32::from(offered) != 0 {
         return Ok(None);
     }
     while let Some((option, data)) = read_option(&mut stream).await? {
         if option == OPT_EXPORT_NAME {
-            let Some(seat) = export.is_called(&data).then(|| take_seat(&stream)).flatten() else {
+            let Some(admission) = export.has_name(&data).then(|| admit(&stream)).flatten() else {
                 break;
             };
-            let padding = if taken & u32::from(NO_ZEROES) == 0 { 124 } else { 0 };
-            stream.write_all(&[export.size_and_abilities(), vec![0; padding]].concat()).await?;
-            return Ok(Some(seat));
+            let padding = if client_flags & u32::from(NO_ZEROES) == 0 { 124 } else { 0 };
+            stream.write_all(&[export.size_and_flags(), vec![0; padding]].concat()).await?;
+            return Ok(Some(admission));
         }
-        let (mut replies, mut seat) = (export.answer(option, &data), None);
+        let (mut replies, mut admission) = (export.answer(option, &data), None);
         if option == OPT_GO && matches!(replies.last(), Some((REP_ACK, _))) {
-            seat = take_seat(&stream);
-            if seat.is_none() {
+            admission = admit(&stream);
+            if admission.is_none() {
                 let reason = format!("the export has its limit of {MAX_CLIENTS} connections");
                 replies = vec![(REP_ERR_POLICY, reason.into())];
             }
@@ -86,13 +89,14 @@ pub(crate) async fn negotiate<S: AsyncRead + AsyncWrite + Unpin, T>(
                 .write_all(&[&REPLY_MAGIC.to_be_bytes(), head.as_flattened(), &data].concat())
                 .await?;
         }
-        if seat.is_some() || option == OPT_ABORT {
-            return Ok(seat);
+        if admission.is_some() || option == OPT_ABORT {
+            return Ok(admission);
         }
     }
     Ok(None)
 }
 
+/// Reads an option's number and data. Returns `None` if its magic is wrong or it is too long.
 async fn read_option(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<(u32, Vec<u8>)>> {
     if stream.read_u64().await?.to_be_bytes() != OPTION_MAGIC {
         return Ok(None);
@@ -107,8 +111,8 @@ async fn read_option(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Option
     Ok(Some((option, data)))
 }
 
-impl Description {
-    /// The kind and the data of each reply to an option.
+impl ExportInfo {
+    /// The replies to an option, each as its reply type and its data.
     fn answer(&self, option: u32, data: &[u8]) -> Vec<(u32, Vec<u8>)> {
         let (name, ack) = (self.name.as_str().as_bytes(), (REP_ACK, Vec::new()));
         match (option, wanted_export(data)) {
@@ -116,11 +120,11 @@ impl Description {
             (OPT_LIST, _) if data.is_empty() => {
                 vec![(REP_SERVER, [&length(name).to_be_bytes(), name].concat()), ack]
             }
-            (OPT_INFO | OPT_GO, Some(wanted)) if self.is_called(wanted) => {
+            (OPT_INFO | OPT_GO, Some(wanted)) if self.has_name(wanted) => {
                 let info =
                     |kind: u16, data: &[u8]| (REP_INFO, [&kind.to_be_bytes(), data].concat());
                 let sizes = [1, length(&[0; PAGE_BYTES]), MAX_REQUEST_BYTES].map(u32::to_be_bytes);
-                let export = info(INFO_EXPORT, &self.size_and_abilities());
+                let export = info(INFO_EXPORT, &self.size_and_flags());
                 vec![export, info(INFO_BLOCK_SIZE, sizes.as_flattened()), ack]
             }
             (OPT_INFO | OPT_GO, Some(_)) => {
@@ -131,20 +135,21 @@ impl Description {
         }
     }
 
-    fn is_called(&self, name: &[u8]) -> bool {
+    fn has_name(&self, name: &[u8]) -> bool {
         name.is_empty() || name == self.name.as_str().as_bytes()
     }
 
-    fn size_and_abilities(&self) -> Vec<u8> {
+    fn size_and_flags(&self) -> Vec<u8> {
         [
             &self.size_bytes.to_be_bytes()[..],
-            &(ABILITIES | if self.zeroes_fast { SEND_FAST_ZERO } else { 0 }).to_be_bytes(),
+            &(TRANSMISSION_FLAGS | if self.zeroes_fast { SEND_FAST_ZERO } else { 0 }).to_be_bytes(),
         ]
         .concat()
     }
 }
 
-/// The name in a request for information. The list after it only asks for what is sent anyway.
+/// The export name in the data of `OPT_INFO` or `OPT_GO`, or `None` if the data is malformed. The
+/// list of requested information after the name is ignored, since the reply is always the same.
 fn wanted_export(data: &[u8]) -> Option<&[u8]> {
     let (bytes, rest) = data.split_first_chunk()?;
     let (name, rest) = rest.split_at_checked(u32::from_be_bytes(*bytes) as usize)?;
@@ -164,22 +169,23 @@ mod tests {
 
     #[test]
     fn both_ways_of_choosing_the_export_work_and_only_with_its_name() {
-        for (hello, is_seated) in [
+        for (hello, is_admitted) in [
             (GO, true),
             (b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\0", true),
             (b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\x02no", false),
             (b"\0\0\0\x03IHAVEOPT\0\0\0\x07\0\0\0\x08\0\0\0\x02no\0\0", false),
             (b"\0\0\0\x03IHAVEOPT\0\0\0\x07\xff\xff\xff\xff", false),
         ] {
-            assert_eq!(handshake(hello), is_seated, "{hello:?}");
+            assert_eq!(handshake(hello), is_admitted, "{hello:?}");
         }
     }
 
     #[test]
-    fn a_garbled_or_cut_off_handshake_gets_no_seat() {
+    fn a_garbled_or_cut_off_handshake_is_not_admitted() {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
-            // The flags before this, and the list after it, could be changed and still be right.
+            // Spare the client's flags at the start and the information request at the end, which
+            // could be changed and still be valid.
             let (mut garbled, place) = (GO.to_vec(), rng.usize(4..GO.len() - 2));
             garbled[place] ^= rng.u8(1..);
             assert!(!handshake(&garbled) && !handshake(&GO[..place]), "{garbled:?}");

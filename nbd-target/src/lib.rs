@@ -1,8 +1,20 @@
-//! Serves a volume as an NBD export on a Unix socket.
+//! The NBD front end: serves a volume as an NBD export on a Unix socket.
 //!
-//! The control thread greets each client, and hands its connection to one of the queue threads.
-//! The protocol is spoken here, because the crates for it serve one request at a time and allocate
-//! for each.
+//! The daemon's control thread accepts each client and runs its handshake. It then hands the
+//! connection to one of the queue threads, each of which passes its clients' requests to one
+//! [`Queue`](swapmeet_queue::Queue). This crate knows nothing of layouts or donors. It implements
+//! NBD itself, because the existing crates serve one request at a time and allocate for each.
+//!
+//! | Read in this order | For |
+//! |---|---|
+//! | `export.rs`, `socket.rs` | Starting and stopping the export, and accepting clients |
+//! | `handshake.rs` | NBD's option negotiation |
+//! | `serve.rs` | A queue thread's loop over its clients |
+//! | `client/mod.rs` | One connection, from the bytes of a request to the bytes of its reply |
+//! | `client/request.rs` | Decoding a request, and splitting it into the queue's commands |
+//! | `client/outbox.rs` | Buffering replies |
+//! | `fence.rs` | Keeping a closed connection's writes from landing after later requests |
+//! | `fuzz.rs` | Entry points for the fuzzers and the tests |
 
 #![forbid(unsafe_code)]
 
@@ -24,7 +36,8 @@ pub use socket::Socket;
 /// The most connections to one export.
 const MAX_CLIENTS: usize = 64;
 
-/// The most that one request may read or write. Clients that do not ask assume this much.
+/// The most bytes that one request may read or write. NBD clients that do not ask for the server's
+/// limit assume this value.
 const MAX_REQUEST_BYTES: u32 = 32 << 20;
 
 /// The RAM that an export takes with as many clients as it allows.
@@ -42,7 +55,7 @@ pub enum NbdError {
     /// The socket could not be made.
     #[error("cannot listen on {0:?}: {1}. Give --nbd a short path in a directory of yours")]
     Listen(PathBuf, io::Error),
-    /// This host failed.
+    /// A system call failed, such as one that creates a thread or an `epoll`.
     #[error("cannot serve the export: {0}. Free some memory, or lower --queues")]
     Host(#[from] io::Error),
 }

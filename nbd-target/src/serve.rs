@@ -1,4 +1,9 @@
 //! A queue thread: passes its clients' requests to the volume's queue, and the results back.
+//!
+//! The thread's clients share the queue's tags. A tag is *free*, then *in flight* once a client
+//! submits a command on it, then *finished* until that client collects the result and frees it. The
+//! thread never allocates or frees memory: the control thread builds each client, and the closer
+//! thread drops it.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -19,62 +24,71 @@ use crate::MAX_CLIENTS;
 use crate::client::{Client, Tags};
 use crate::fence::{Fence, Registration};
 
-/// In `epoll`, clients go by their places, and the rest by these.
-const QUEUE: u64 = u64::MAX;
-const BELL: u64 = u64::MAX - 1;
+/// The `epoll` token of the volume's queue. A client's token is its index in `Server::clients`.
+const QUEUE_TOKEN: u64 = u64::MAX;
+/// The `epoll` token of the eventfd that signals a new client or a stop.
+const EVENT_FD_TOKEN: u64 = u64::MAX - 1;
 
-/// The fence changes on other threads, which send no word of it.
+/// How soon to retry a command that the [`Fence`] has held up. Other threads change the fence
+/// without waking this one, so it has to poll.
 const FENCE_RETRY: Duration = Duration::from_millis(1);
 
-/// Counts a client, for as long as it is connected, among those that share this.
-pub(crate) type Tally = Arc<()>;
+/// Counts one queue thread's clients by reference count: each client holds a clone until dropped.
+pub(crate) type ClientCount = Arc<()>;
 
-pub(crate) struct Guest {
+/// A client, with the guards that count it for as long as it exists.
+pub(crate) struct Connection {
     client: Client<UnixStream>,
-    /// Watching for room costs the client something for each reply that it reads, so that begins
-    /// only when it first lacks any.
-    is_watched_for_room: bool,
-    _tally: Tally,
+    /// True once `epoll` watches the socket for writability. That watch adds a cost to each reply
+    /// that the client reads, so it starts only when the socket first fills up.
+    is_watching_writable: bool,
+    _count: ClientCount,
     _registration: Registration,
 }
 
+/// The state of one queue thread.
 pub(crate) struct Server {
-    slots: Slots,
-    clients: Box<[Option<Guest>]>,
-    /// They take turns at being first to the tags.
+    tags: TagPool,
+    clients: Box<[Option<Connection>]>,
+    /// The index in `clients` of the client that submits first in the next turn. It rotates, so
+    /// that no client can keep the free tags from the others.
     first: usize,
     epoll: OwnedFd,
     event_fd: EventFd,
-    arrivals: Receiver<Guest>,
-    closer: Sender<Guest>,
+    new_clients: Receiver<Connection>,
+    closer: Sender<Connection>,
     is_stopping: bool,
 }
 
-/// The way to give a [`Server`] a client. Dropping it stops the server.
-pub(crate) struct Door {
-    arrivals: Sender<Guest>,
-    event_fd: Doorbell,
+/// The control thread's handle for sending clients to a [`Server`]. Dropping it stops the server.
+pub(crate) struct ServerHandle {
+    new_clients: Sender<Connection>,
+    /// Must be declared, and so dropped, after `new_clients`: the server that it wakes has to find
+    /// the channel closed.
+    waker: NotifyOnDrop,
 }
 
-/// Rings once more as it is dropped.
-struct Doorbell(EventFd);
+/// An eventfd that is notified when this is dropped, which wakes the server so that it can stop.
+struct NotifyOnDrop(EventFd);
 
-struct Slots {
+/// The volume's queue, and the state of each of its tags.
+struct TagPool {
     queue: Queue,
     free: Vec<Tag>,
+    /// The result of each finished command, until its client collects it.
     results: [Option<Result<(), IoError>>; DEPTH as usize],
     /// The pages that each tag is changing, until its command ends.
     writes: [Option<Range<u64>>; DEPTH as usize],
     fence: Arc<Fence>,
-    /// The queue's, among those of the export.
+    /// This queue's index among the export's queues, by which the fence knows it.
     number: usize,
-    /// Whether the fence has held up a command in this turn.
+    /// True if the fence has held up a command in this turn.
     is_fenced: bool,
 }
 
-/// Starts the thread that drops the clients which have ended, since a queue thread may not free
-/// their buffers. It ends with the last sender.
-pub(crate) fn start_closer() -> io::Result<Sender<Guest>> {
+/// Starts the closer thread, which drops the connections that are sent to it, because a queue
+/// thread must not free their buffers. The thread ends when the last sender is dropped.
+pub(crate) fn start_closer() -> io::Result<Sender<Connection>> {
     let (closer, ended) = crossbeam_channel::bounded(MAX_CLIENTS);
     harden::spawn("closer", || ended.into_iter().for_each(drop))?;
     Ok(closer)
@@ -85,15 +99,15 @@ impl Server {
         queue: Queue,
         number: usize,
         fence: Arc<Fence>,
-        closer: Sender<Guest>,
-    ) -> io::Result<(Self, Door)> {
+        closer: Sender<Connection>,
+    ) -> io::Result<(Self, ServerHandle)> {
         let event_fd = EventFd::new()?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(&epoll, &queue, EventData::new_u64(QUEUE), EventFlags::IN)?;
-        epoll::add(&epoll, &event_fd, EventData::new_u64(BELL), EventFlags::IN)?;
-        let (sender, arrivals) = crossbeam_channel::bounded(MAX_CLIENTS);
-        let door = Door { arrivals: sender, event_fd: Doorbell(event_fd.clone()) };
-        let slots = Slots {
+        epoll::add(&epoll, &queue, EventData::new_u64(QUEUE_TOKEN), EventFlags::IN)?;
+        epoll::add(&epoll, &event_fd, EventData::new_u64(EVENT_FD_TOKEN), EventFlags::IN)?;
+        let (sender, new_clients) = crossbeam_channel::bounded(MAX_CLIENTS);
+        let handle = ServerHandle { new_clients: sender, waker: NotifyOnDrop(event_fd.clone()) };
+        let tags = TagPool {
             queue,
             free: (0..DEPTH).collect(),
             results: [None; _],
@@ -105,20 +119,20 @@ impl Server {
         let clients = (0..MAX_CLIENTS).map(|_| None).collect();
         Ok((
             Self {
-                slots,
+                tags,
                 clients,
                 first: 0,
                 epoll,
                 event_fd,
-                arrivals,
+                new_clients,
                 closer,
                 is_stopping: false,
             },
-            door,
+            handle,
         ))
     }
 
-    /// Serves until the door is dropped and every command has ended.
+    /// Serves clients until the [`ServerHandle`] is dropped and every command has finished.
     pub(crate) fn run(&mut self) -> io::Result<()> {
         let mut sleep = Duration::ZERO;
         while !self.is_stopping || self.clients.iter().flatten().any(|it| !it.client.is_idle()) {
@@ -128,30 +142,32 @@ impl Server {
         Ok(())
     }
 
-    /// Returns how long the thread may sleep.
+    /// Submits the clients' requests, runs the queue, sends the replies, and retires the clients
+    /// that have ended. Returns how long the thread may sleep.
     fn turn(&mut self, is_readable: bool) -> Duration {
-        let (mut is_held_up, mut has_freed) = (false, false);
+        let (mut is_stalled, mut has_freed) = (false, false);
         let (earlier, later) = self.clients.split_at_mut(self.first);
-        for Guest { client, .. } in later.iter_mut().chain(earlier).flatten() {
-            is_held_up |= client.submit(&mut self.slots);
+        for Connection { client, .. } in later.iter_mut().chain(earlier).flatten() {
+            is_stalled |= client.submit(&mut self.tags);
         }
         let next = self.clients[self.first..].iter().position(Option::is_some);
         self.first = next.map_or(0, |next| self.first + next + 1);
 
-        let sleep = self.slots.turn(is_readable);
-        for (number, place) in (0..).zip(&mut self.clients) {
-            let Some(guest) = place else { continue };
-            has_freed |= guest.client.reply(&mut self.slots);
-            guest.watch_for_room(&self.epoll, number);
-            if let Some(guest) = place.take_if(|guest| guest.client.has_ended()) {
-                let _ = epoll::delete(&self.epoll, guest.client.socket());
-                guest.dismiss(&self.slots.fence, &self.closer);
+        let sleep = self.tags.turn(is_readable);
+        for (number, entry) in (0..).zip(&mut self.clients) {
+            let Some(connection) = entry else { continue };
+            has_freed |= connection.client.reply(&mut self.tags);
+            connection.watch_writable(&self.epoll, number);
+            if let Some(connection) = entry.take_if(|connection| connection.client.has_ended()) {
+                let _ = epoll::delete(&self.epoll, connection.client.socket());
+                connection.retire(&self.tags.fence, &self.closer);
             }
         }
-        if is_held_up && has_freed { Duration::ZERO } else { sleep }
+        if is_stalled && has_freed { Duration::ZERO } else { sleep }
     }
 
-    /// Returns whether the queue's descriptor is readable.
+    /// Waits up to `sleep` for `epoll` events, and handles them. Returns true if the queue's
+    /// descriptor is readable.
     fn wait(&mut self, sleep: Duration) -> io::Result<bool> {
         let mut events = [MaybeUninit::uninit(); MAX_CLIENTS + 2];
         let timeout = Timespec::try_from(sleep).unwrap_or_default();
@@ -162,97 +178,103 @@ impl Server {
         let mut is_readable = false;
         for &mut epoll::Event { flags, data, .. } in events {
             match data.u64() {
-                QUEUE => is_readable = true,
-                BELL => self.answer_bell(),
-                place => self.wake(place, flags),
+                QUEUE_TOKEN => is_readable = true,
+                EVENT_FD_TOKEN => self.receive_clients(),
+                index => self.wake(index, flags),
             }
         }
         Ok(is_readable)
     }
 
-    fn wake(&mut self, place: u64, flags: EventFlags) {
+    /// Handles an `epoll` event on a client's socket. If the client has closed the connection,
+    /// lists its writes in flight as orphans before acknowledging the close, as the [`Fence`]
+    /// requires.
+    fn wake(&mut self, index: u64, flags: EventFlags) {
         let has = |flag| flags.intersects(flag | EventFlags::HUP | EventFlags::ERR);
-        if let Ok(place) = usize::try_from(place)
-            && let Some(Guest { client, .. }) = &mut self.clients[place]
+        if let Ok(index) = usize::try_from(index)
+            && let Some(Connection { client, .. }) = &mut self.clients[index]
         {
             client.wake(has(EventFlags::IN), has(EventFlags::OUT));
             if flags.intersects(EventFlags::HUP | EventFlags::ERR) {
-                client.close(&mut self.slots);
-                client.tags().for_each(|tag| self.slots.orphan(tag));
-                self.slots.fence.acknowledge_close(client.socket());
+                client.close(&mut self.tags);
+                client.tags().for_each(|tag| self.tags.mark_orphan(tag));
+                self.tags.fence.acknowledge_close(client.socket());
             }
         }
     }
 
-    fn answer_bell(&mut self) {
+    /// Adds the clients that the control thread has sent. Starts to stop if the handle is gone.
+    fn receive_clients(&mut self) {
         self.event_fd.clear();
         loop {
-            match self.arrivals.try_recv() {
-                Ok(guest) => self.seat(guest),
+            match self.new_clients.try_recv() {
+                Ok(connection) => self.add_client(connection),
                 Err(TryRecvError::Empty) => return,
                 Err(TryRecvError::Disconnected) => break,
             }
         }
         self.is_stopping = true;
-        self.clients.iter_mut().flatten().for_each(|guest| guest.client.hang_up());
+        self.clients.iter_mut().flatten().for_each(|connection| connection.client.end_input());
     }
 
-    fn seat(&mut self, guest: Guest) {
-        let events = EventFlags::IN | EventFlags::ET;
-        if let Some((number, place)) = (0..).zip(&mut self.clients).find(|(_, it)| it.is_none())
-            && epoll::add(&self.epoll, guest.client.socket(), EventData::new_u64(number), events)
-                .is_ok()
+    fn add_client(&mut self, connection: Connection) {
+        let (socket, events) = (connection.client.socket(), EventFlags::IN | EventFlags::ET);
+        if let Some((number, entry)) = (0..).zip(&mut self.clients).find(|(_, it)| it.is_none())
+            && epoll::add(&self.epoll, socket, EventData::new_u64(number), events).is_ok()
         {
-            *place = Some(guest);
+            *entry = Some(connection);
         } else {
-            guest.dismiss(&self.slots.fence, &self.closer);
+            connection.retire(&self.tags.fence, &self.closer);
         }
     }
 }
 
-impl Guest {
-    /// It has nothing in flight. The closer has room, since a client counts until it is dropped.
-    fn dismiss(self, fence: &Fence, closer: &Sender<Self>) {
+impl Connection {
+    /// Sends a connection that has no command in flight to the closer thread. The closer's channel
+    /// always has room, because a client counts against `MAX_CLIENTS` until it is dropped.
+    fn retire(self, fence: &Fence, closer: &Sender<Self>) {
         fence.acknowledge_close(self.client.socket());
         let _ = closer.try_send(self);
     }
 
-    /// If that fails, the next turn tries again.
-    fn watch_for_room(&mut self, epoll: &OwnedFd, place: u64) {
-        if self.client.lacks_room() && !self.is_watched_for_room {
+    /// Starts watching the socket for writability, the first time that it is full. If `epoll`
+    /// refuses, the next turn tries again.
+    fn watch_writable(&mut self, epoll: &OwnedFd, index: u64) {
+        if self.client.is_output_blocked() && !self.is_watching_writable {
             let events = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
-            self.is_watched_for_room =
-                epoll::modify(epoll, self.client.socket(), EventData::new_u64(place), events)
+            self.is_watching_writable =
+                epoll::modify(epoll, self.client.socket(), EventData::new_u64(index), events)
                     .is_ok();
         }
     }
 }
 
-impl Door {
-    pub(crate) fn admit(
+impl ServerHandle {
+    pub(crate) fn send(
         &self,
         client: Client<UnixStream>,
-        tally: Tally,
+        count: ClientCount,
         registration: Registration,
     ) {
-        let _ = self.arrivals.try_send(Guest {
+        let _ = self.new_clients.try_send(Connection {
             client,
-            is_watched_for_room: false,
-            _tally: tally,
+            is_watching_writable: false,
+            _count: count,
             _registration: registration,
         });
-        self.event_fd.0.notify();
+        self.waker.0.notify();
     }
 }
 
-impl Drop for Doorbell {
+impl Drop for NotifyOnDrop {
     fn drop(&mut self) {
         self.0.notify();
     }
 }
 
-impl Slots {
-    /// Returns how long the thread may sleep.
+impl TagPool {
+    /// Runs the queue, and stores the results of the commands that finish. Returns how long the
+    /// thread may sleep.
     fn turn(&mut self, is_readable: bool) -> Duration {
         let sleep = self.queue.turn(is_readable, |tag, result| {
             self.results[usize::from(tag)] = Some(result);
@@ -263,15 +285,16 @@ impl Slots {
         if std::mem::take(&mut self.is_fenced) { sleep.min(FENCE_RETRY) } else { sleep }
     }
 
-    /// The tag's client has closed its connection.
-    fn orphan(&self, tag: Tag) {
+    /// Lists the tag's write, if one is in flight, as an orphan: its client has closed the
+    /// connection.
+    fn mark_orphan(&self, tag: Tag) {
         if let Some(pages) = &self.writes[usize::from(tag)] {
             self.fence.add_orphan(self.number, tag, pages);
         }
     }
 }
 
-impl Tags for Slots {
+impl Tags for TagPool {
     fn passes_fence(&mut self, command: &Command, has_checked_closes: &mut bool) -> bool {
         *has_checked_closes = *has_checked_closes || self.fence.are_closes_acknowledged();
         let passes = *has_checked_closes && !self.fence.has_orphan_in(&command.pages);

@@ -1,4 +1,4 @@
-//! The export's socket, which only its owner can connect to.
+//! The export's listening Unix socket. Its mode lets only the user who owns it connect.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -24,7 +24,8 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// Listens at `path`, in place of a socket that nobody listens on any more.
+    /// Listens at `path`. Replaces a stale socket there, but fails if `path` is any other file or a
+    /// socket that is in use.
     pub fn bind(path: &Path) -> Result<Self, NbdError> {
         let failed = |error| NbdError::Listen(path.into(), error);
         let path = path::absolute(path).map_err(failed)?;
@@ -40,7 +41,8 @@ impl Socket {
         Ok(Self { listener: listen(&path).map_err(failed)?, path })
     }
 
-    /// Listens at its path again if its file has been removed, and its directory is there.
+    /// Recreates the socket if somebody has removed its file. A failure, as when the directory is
+    /// gone too, is ignored.
     pub(crate) fn restore(&mut self) {
         if !self.path.exists()
             && let Ok(listener) = listen(&self.path)

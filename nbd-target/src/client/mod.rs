@@ -1,7 +1,23 @@
 //! One client's connection, after the handshake. Nothing here blocks or allocates.
 //!
-//! A command is submitted only once its payload has come and its answer has room. So no tag ever
-//! waits for a client, and one that stalls holds up nobody else. Replies go in the requests' order.
+//! Each request is split into pieces that fit a tag's buffer, and each piece moves along this path:
+//!
+//! ```text
+//! socket ──▶ inbox ──submit──▶ steps (in flight) ──reply──▶ outbox ──▶ socket
+//! ```
+//!
+//! The socket's input and output each have a [`Readiness`]:
+//!
+//! ```text
+//! Ready ──would block──▶ Blocked ──wake──▶ Ready          either ──▶ Ended, which is final
+//! ```
+//!
+//! Invariants:
+//!
+//! - A piece is submitted only once its payload has arrived and the outbox has reserved room for
+//!   its reply. So no tag ever waits for a client, and a stalled client holds up no other.
+//! - Replies are sent in the order of the requests.
+//! - A client is dropped only when it has no command in flight.
 
 mod outbox;
 mod request;
@@ -18,16 +34,18 @@ use self::outbox::Outbox;
 use self::request::{Cookie, Request};
 
 const INBOX_BYTES: usize = 2 * BUFFER_BYTES + 4096;
-/// The rest are for other clients, should all of this one's be waiting for a donor.
+/// The most tags that one client may hold. The queue's remaining tags let other clients make
+/// progress even if all of this client's commands are waiting for a donor.
 const MAX_TAGS: usize = DEPTH as usize - 2;
 
 /// About how much RAM a client takes.
 pub(crate) const MEMORY_BYTES: usize = INBOX_BYTES + outbox::CAPACITY;
 
-/// A queue, as its clients share it.
+/// A client's view of the queue whose tags it shares with other clients. Tests supply fakes.
 pub(crate) trait Tags {
-    /// Whether `command` can no longer be overtaken by a write of a closed connection. The client
-    /// clears `has_checked_closes` whenever it has read more from its socket.
+    /// True if `command` may be submitted, because no write of a closed connection can land after
+    /// it (see `fence.rs`). `has_checked_closes` caches the check for unacknowledged closes, and
+    /// the client clears it whenever it reads more from its socket.
     fn passes_fence(&mut self, command: &Command, has_checked_closes: &mut bool) -> bool;
     fn has_free(&self) -> bool;
     /// Takes a free tag, has `fill` prepare its buffer, and submits `command`.
@@ -40,40 +58,45 @@ pub(crate) struct Client<S> {
     socket: S,
     size_bytes: u64,
     inbox: Box<[u8]>,
+    /// The part of `inbox` that has been received but not yet consumed.
     unread: Range<usize>,
-    /// The request that is being cut up, and whether any of it has been submitted.
+    /// The request that is being split into pieces, and whether any piece of it has been submitted.
     request: Option<(Request, bool)>,
+    /// The pieces that have been submitted but not yet added to the outbox, oldest first.
     steps: VecDeque<Step>,
     outbox: Outbox,
-    input: Flow,
-    output: Flow,
+    input: Readiness,
+    output: Readiness,
     has_checked_closes: bool,
-    /// Whether the peer has closed both directions.
+    /// True once the peer has closed both directions of the socket.
     is_closed: bool,
 }
 
-/// One direction of the socket.
+/// The state of one direction of the socket.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Flow {
+enum Readiness {
     Ready,
     Blocked,
     Ended,
 }
 
-/// A piece of a request, and its part in a reply.
+/// A submitted piece of a request, and what it contributes to the reply.
 struct Step {
-    /// That of its command, if it needs one.
+    /// The tag of the piece's command. A piece of a failed or empty request has no command.
     tag: Option<Tag>,
-    /// If it is its request's first.
+    /// The request's cookie, if this is the request's first piece and so begins the reply.
     begins: Option<Cookie>,
-    refusal: Option<u32>,
-    answer: Range<usize>,
+    /// The NBD error, if the request had already failed when this piece was submitted.
+    error: Option<u32>,
+    /// The part of the tag's buffer that goes into the reply.
+    reply_data: Range<usize>,
     is_last: bool,
-    promised_bytes: usize,
+    /// The room that is reserved in the outbox for this piece.
+    reserved_bytes: usize,
 }
 
 impl<S: Read + Write> Client<S> {
-    /// `socket` must not block.
+    /// Creates a client of an export of `size_bytes`. `socket` must be non-blocking.
     pub(crate) fn new(socket: S, size_bytes: u64) -> Self {
         Self {
             socket,
@@ -83,8 +106,8 @@ impl<S: Read + Write> Client<S> {
             request: None,
             steps: VecDeque::with_capacity(MAX_TAGS),
             outbox: Outbox::new(),
-            input: Flow::Ready,
-            output: Flow::Ready,
+            input: Readiness::Ready,
+            output: Readiness::Ready,
             has_checked_closes: false,
             is_closed: false,
         }
@@ -94,65 +117,68 @@ impl<S: Read + Write> Client<S> {
         &self.socket
     }
 
-    /// The socket has news, in these directions.
+    /// Records that `epoll` has reported the socket as readable (`input`) or writable (`output`).
     pub(crate) fn wake(&mut self, input: bool, output: bool) {
-        for (flow, has_news) in [(&mut self.input, input), (&mut self.output, output)] {
-            if has_news && *flow == Flow::Blocked {
-                *flow = Flow::Ready;
+        for (readiness, is_ready) in [(&mut self.input, input), (&mut self.output, output)] {
+            if is_ready && *readiness == Readiness::Blocked {
+                *readiness = Readiness::Ready;
             }
         }
     }
 
-    /// Takes no more requests.
-    pub(crate) fn hang_up(&mut self) {
-        (self.input, self.request, self.unread) = (Flow::Ended, None, 0..0);
+    /// Stops reading requests, and drops any that are not yet submitted. Replies are still sent.
+    pub(crate) fn end_input(&mut self) {
+        (self.input, self.request, self.unread) = (Readiness::Ended, None, 0..0);
     }
 
-    /// The peer has closed both directions. Submits what needs no wait, for a client that has left
-    /// without its replies, and drops the rest. None of it is acknowledged, so it skips the fence.
+    /// Handles a peer that has closed both directions. A client may leave without waiting for its
+    /// replies, so this submits the requests that need no wait, and drops the rest. They skip the
+    /// fence, since none of them will be acknowledged.
     pub(crate) fn close(&mut self, tags: &mut impl Tags) {
         self.is_closed = true;
         self.submit(tags);
-        self.break_off();
+        self.abort();
     }
 
-    /// The tags that it has yet to collect.
+    /// The tags whose results this client has yet to collect.
     pub(crate) fn tags(&self) -> impl Iterator<Item = Tag> {
         self.steps.iter().filter_map(|step| step.tag)
     }
 
-    /// Whether it has nothing in flight.
+    /// True if this client has no command in flight.
     pub(crate) fn is_idle(&self) -> bool {
         self.steps.is_empty()
     }
 
-    /// Whether its socket is too full for its replies.
-    pub(crate) fn lacks_room(&self) -> bool {
-        self.output == Flow::Blocked
+    /// True if the socket is too full to take more replies.
+    pub(crate) fn is_output_blocked(&self) -> bool {
+        self.output == Readiness::Blocked
     }
 
-    /// Whether it can be dropped.
+    /// True if this client can be dropped: no request is left to read or finish, nor reply to send.
     pub(crate) fn has_ended(&self) -> bool {
-        let has_news = self.outbox.has_news() && self.output != Flow::Ended;
-        self.input == Flow::Ended && self.is_idle() && !has_news
+        let has_sendable = self.outbox.has_sendable() && self.output != Readiness::Ended;
+        self.input == Readiness::Ended && self.is_idle() && !has_sendable
     }
 
-    /// Submits all that it can. Returns whether more is waiting for a tag, room or the fence.
+    /// Reads requests, and submits as many pieces as possible. Returns true if the next piece is
+    /// waiting for a tag, for room in the outbox or for the fence, and false if it needs more
+    /// input.
     pub(crate) fn submit(&mut self, tags: &mut impl Tags) -> bool {
         while let Some((mut request, has_begun)) =
             self.request.take().or_else(|| self.next_request())
         {
             let piece = request.next_piece();
-            let promised_bytes = outbox::HEADER_BYTES + piece.answer.len();
+            let reserved_bytes = outbox::HEADER_BYTES + piece.reply_data.len();
             let has_payload = self.fill(piece.payload.len());
             let may_start = has_payload
                 && self.steps.len() < MAX_TAGS
                 && piece.command.as_ref().is_none_or(|it| self.may_submit(it, tags));
-            if !(may_start && self.outbox.promise(promised_bytes)) {
-                self.request = (self.input != Flow::Ended).then_some((request, has_begun));
+            if !(may_start && self.outbox.reserve(reserved_bytes)) {
+                self.request = (self.input != Readiness::Ended).then_some((request, has_begun));
                 return has_payload;
             }
-            let is_last = request.pass(&piece);
+            let is_last = request.advance(&piece);
             let payload = self.take(piece.payload.len());
             let tag = piece.command.map(|command| {
                 tags.submit(command, |buffer| {
@@ -160,15 +186,16 @@ impl<S: Read + Write> Client<S> {
                     buffer[piece.zeros].fill(0);
                 })
             });
-            let (begins, refusal) = ((!has_begun).then_some(request.cookie), request.refusal);
-            let answer = piece.answer;
-            self.steps.push_back(Step { tag, begins, refusal, answer, is_last, promised_bytes });
+            let (begins, error) = ((!has_begun).then_some(request.cookie), request.error);
+            let reply_data = piece.reply_data;
+            self.steps.push_back(Step { tag, begins, error, reply_data, is_last, reserved_bytes });
             self.request = (!is_last).then_some((request, true));
         }
         false
     }
 
-    /// Replies as far as it can. Returns whether that has freed a tag or room.
+    /// Moves finished pieces to the outbox in order, and sends what the socket will take. Returns
+    /// true if that has freed a tag or room in the outbox.
     pub(crate) fn reply(&mut self, tags: &mut impl Tags) -> bool {
         let mut has_freed = false;
         while let Some(&Step { tag, .. }) = self.steps.front()
@@ -178,11 +205,11 @@ impl<S: Read + Write> Client<S> {
             has_freed = true;
             self.record(step, outcome);
         }
-        while self.output == Flow::Ready && self.outbox.has_news() {
+        while self.output == Readiness::Ready && self.outbox.has_sendable() {
             match self.outbox.send(&mut self.socket).map_err(|error| error.kind()) {
                 Ok(()) | Err(ErrorKind::Interrupted) => has_freed = true,
-                Err(ErrorKind::WouldBlock) => self.output = Flow::Blocked,
-                Err(_) => self.break_off(),
+                Err(ErrorKind::WouldBlock) => self.output = Readiness::Blocked,
+                Err(_) => self.abort(),
             }
         }
         has_freed
@@ -193,30 +220,33 @@ impl<S: Read + Write> Client<S> {
             && (self.is_closed || tags.passes_fence(command, &mut self.has_checked_closes))
     }
 
+    /// Adds a finished piece's data or error to the reply that the outbox is building.
     fn record(&mut self, step: Step, outcome: Result<&[u8], IoError>) {
-        self.outbox.redeem(step.promised_bytes);
+        self.outbox.unreserve(step.reserved_bytes);
         step.begins.into_iter().for_each(|cookie| self.outbox.begin(cookie));
-        match step.refusal.map_or(outcome.map_err(request::errno), Err) {
-            Ok(buffer) => self.outbox.append(&buffer[step.answer.clone()]),
+        match step.error.map_or(outcome.map_err(request::errno), Err) {
+            Ok(buffer) => self.outbox.append(&buffer[step.reply_data.clone()]),
             Err(errno) if self.outbox.fail(errno) => self.skip_rest_of(&step, errno),
-            Err(_) => self.break_off(),
+            Err(_) => self.abort(),
         }
         if step.is_last {
             self.outbox.end();
         }
     }
 
-    /// A failed request submits no more commands, since each could take a whole `--io-timeout`.
+    /// Keeps a failed request from submitting its remaining pieces, since each could take a whole
+    /// `--io-timeout` to fail.
     fn skip_rest_of(&mut self, failed: &Step, errno: u32) {
-        let is_being_cut_up = !failed.is_last && !self.steps.iter().any(|step| step.is_last);
-        if is_being_cut_up && let Some((request, _)) = &mut self.request {
-            request.refuse(errno);
+        let is_being_split = !failed.is_last && !self.steps.iter().any(|step| step.is_last);
+        if is_being_split && let Some((request, _)) = &mut self.request {
+            request.fail(errno);
         }
     }
 
-    fn break_off(&mut self) {
-        self.hang_up();
-        self.output = Flow::Ended;
+    /// Gives up on the connection: nothing more is read or sent.
+    fn abort(&mut self) {
+        self.end_input();
+        self.output = Readiness::Ended;
     }
 
     fn next_request(&mut self) -> Option<(Request, bool)> {
@@ -224,14 +254,15 @@ impl<S: Read + Write> Client<S> {
         let header = self.fill(bytes).then(|| self.take(bytes))?.first_chunk()?;
         let request = Request::decode(header, size_bytes);
         if request.is_none() {
-            self.hang_up();
+            self.end_input();
         }
         Some((request?, false))
     }
 
-    /// Returns whether `bytes` have come.
+    /// Reads from the socket until the inbox has `bytes` unread bytes. Returns false if they have
+    /// not all arrived.
     fn fill(&mut self, bytes: usize) -> bool {
-        while self.unread.len() < bytes && self.input == Flow::Ready {
+        while self.unread.len() < bytes && self.input == Readiness::Ready {
             self.inbox.copy_within(self.unread.clone(), 0);
             self.unread = 0..self.unread.len();
             match self.socket.read(&mut self.inbox[self.unread.end..]).map_err(|it| it.kind()) {
@@ -240,8 +271,8 @@ impl<S: Read + Write> Client<S> {
                     self.has_checked_closes = false;
                 }
                 Err(ErrorKind::Interrupted) => {}
-                Err(ErrorKind::WouldBlock) => self.input = Flow::Blocked,
-                Ok(0) | Err(_) => self.hang_up(),
+                Err(ErrorKind::WouldBlock) => self.input = Readiness::Blocked,
+                Ok(0) | Err(_) => self.end_input(),
             }
         }
         self.unread.len() >= bytes

@@ -1,9 +1,18 @@
-//! The replies that a client has yet to read.
+//! The buffer of replies that have yet to be sent to a client.
 //!
-//! A reply's verdict comes before its data, so a reply is held back until it is whole. One that is
-//! too long for that is sent as it comes, and can then fail only by ending the connection.
-//! An error is held back too, until the request's last piece: a client that is still sending a
-//! write's payload does not expect its reply, and hangs up.
+//! Replies are built one at a time, and the newest is in one of the states of [`Reply`]:
+//!
+//! ```text
+//! Released ──begin──▶ Held ──end, or too long for the buffer──▶ Released
+//!                      └──fail──▶ Failed ──end──▶ Released
+//! ```
+//!
+//! An NBD reply's error code comes before its data, so a reply is held back until it is complete. A
+//! reply that is too long for that is sent as it is built, and can then fail only by ending the
+//! connection. An error is held back too, until the request's last piece: a client that is still
+//! sending a write's payload does not expect the reply, and would disconnect.
+//!
+//! The buffered and reserved bytes together never exceed [`CAPACITY`], so nothing here reallocates.
 
 use std::io::{self, Write};
 
@@ -14,50 +23,53 @@ pub(super) const HEADER_BYTES: usize = 16;
 pub(super) const CAPACITY: usize = (1 << 20) + 4096;
 
 pub(super) struct Outbox {
-    /// It never grows past its first capacity.
+    /// The buffered replies. The vector never grows past its initial capacity.
     bytes: Vec<u8>,
+    /// How many bytes at the start of `bytes` have been sent.
     sent: usize,
     /// The room that commands in flight will need.
-    promised: usize,
+    reserved: usize,
     reply: Reply,
 }
 
-/// The reply that is being made.
+/// The state of the reply that is being built.
 #[derive(Clone, Copy)]
 enum Reply {
-    /// It starts here, and none of it may be sent yet.
+    /// The reply starts at this offset in the buffer, and none of it may be sent yet.
     Held(usize),
-    /// It is held likewise, and is an error, so its data is dropped.
+    /// The reply starts at this offset and may not be sent yet. It is an error, so its data is
+    /// dropped.
     Failed(usize),
-    /// It has ended, or is being sent as it comes.
+    /// Everything buffered may be sent: the reply is complete, or is too long to be held back.
     Released,
 }
 
 impl Outbox {
     pub(super) fn new() -> Self {
-        Self { bytes: Vec::with_capacity(CAPACITY), sent: 0, promised: 0, reply: Reply::Released }
+        Self { bytes: Vec::with_capacity(CAPACITY), sent: 0, reserved: 0, reply: Reply::Released }
     }
 
-    /// Sets room aside, if there is any. It is given back by [`Self::redeem`].
-    pub(super) fn promise(&mut self, bytes: usize) -> bool {
-        if self.sent > 0 && (!self.has_news() || self.sent >= CAPACITY / 2) {
+    /// Reserves room for `bytes` until [`Self::unreserve`]. Returns false if there is not enough.
+    /// If the held reply alone fills the buffer, releases it so that sending can make room.
+    pub(super) fn reserve(&mut self, bytes: usize) -> bool {
+        if self.sent > 0 && (!self.has_sendable() || self.sent >= CAPACITY / 2) {
             self.bytes.drain(..self.sent);
             if let Reply::Held(start) | Reply::Failed(start) = &mut self.reply {
                 *start -= self.sent;
             }
             self.sent = 0;
         }
-        let has_room = self.bytes.len() + self.promised + bytes <= CAPACITY;
+        let has_room = self.bytes.len() + self.reserved + bytes <= CAPACITY;
         if has_room {
-            self.promised += bytes;
-        } else if self.promised == 0 && matches!(self.reply, Reply::Held(0)) {
+            self.reserved += bytes;
+        } else if self.reserved == 0 && matches!(self.reply, Reply::Held(0)) {
             self.reply = Reply::Released;
         }
         has_room
     }
 
-    pub(super) fn redeem(&mut self, bytes: usize) {
-        self.promised -= bytes;
+    pub(super) fn unreserve(&mut self, bytes: usize) {
+        self.reserved -= bytes;
     }
 
     pub(super) fn begin(&mut self, cookie: Cookie) {
@@ -71,7 +83,7 @@ impl Outbox {
         }
     }
 
-    /// Turns the reply into an error. Returns false if it is too late for that.
+    /// Turns the current reply into an error. Returns false if the reply was already released.
     pub(super) fn fail(&mut self, errno: u32) -> bool {
         if let Reply::Held(start) = self.reply {
             self.bytes.truncate(start + HEADER_BYTES);
@@ -85,17 +97,17 @@ impl Outbox {
         self.reply = Reply::Released;
     }
 
-    pub(super) fn has_news(&self) -> bool {
-        !self.news().is_empty()
+    pub(super) fn has_sendable(&self) -> bool {
+        !self.sendable().is_empty()
     }
 
-    /// Sends as much as one call will take.
+    /// Sends as many of the released bytes as one `write` takes.
     pub(super) fn send(&mut self, socket: &mut impl Write) -> io::Result<()> {
-        self.sent += socket.write(self.news())?;
+        self.sent += socket.write(self.sendable())?;
         Ok(())
     }
 
-    fn news(&self) -> &[u8] {
+    fn sendable(&self) -> &[u8] {
         match self.reply {
             Reply::Held(start) | Reply::Failed(start) => &self.bytes[self.sent..start],
             Reply::Released => &self.bytes[self.sent..],

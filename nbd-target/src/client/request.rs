@@ -1,4 +1,5 @@
-//! An NBD request, and how it is cut into commands of whole pages that fit a buffer.
+//! Decodes an NBD request, and splits it into pieces. Each piece is a command that fits a tag's
+//! buffer, and covers either whole pages or a part of one page.
 
 use std::ops::Range;
 
@@ -9,11 +10,13 @@ use swapmeet_queue::{BUFFER_BYTES, Command, IoError, Op};
 use crate::MAX_REQUEST_BYTES;
 
 pub(super) type Header = [u8; 28];
+/// The client's identifier for a request, which the reply repeats.
 pub(super) type Cookie = [u8; 8];
 
 const MAGIC: u32 = 0x2560_9513;
 const PAGE: u64 = PAGE_BYTES as u64;
-/// Zeroing is done in one go, so this bounds how long it holds up the queue.
+/// The most that one command may zero. Zeroing is done in one step, so this bounds how long it
+/// holds up the queue.
 const MAX_ZERO_BYTES: u64 = 32 << 20;
 
 const CMD_READ: u16 = 0;
@@ -24,11 +27,11 @@ const CMD_TRIM: u16 = 4;
 const CMD_WRITE_ZEROES: u16 = 6;
 
 const FUA: u16 = 1 << 0;
-// These flags ask for nothing that is not so anyway.
+// NO_HOLE and FAST_ZERO are accepted and ignored, since they ask for nothing that is not so anyway.
 const NO_HOLE: u16 = 1 << 1;
 const FAST_ZERO: u16 = 1 << 4;
 
-// The protocol allows no other errors, and has its own numbers for them.
+// The NBD error codes in use. NBD allows only a short list, and fixes their numbers on every OS.
 const EPERM: u32 = 1;
 const EIO: u32 = 5;
 const ENOMEM: u32 = 12;
@@ -37,30 +40,36 @@ const ENOSPC: u32 = 28;
 const EOVERFLOW: u32 = 75;
 const ESHUTDOWN: u32 = 108;
 
-/// What is left to do of a request.
+/// The part of a request that has not yet been submitted.
 pub(super) struct Request {
     pub(super) cookie: Cookie,
-    /// It fails with this, once its payload has been passed over.
-    pub(super) refusal: Option<u32>,
+    /// The NBD error with which the request fails, once any payload has been read and discarded.
+    pub(super) error: Option<u32>,
     op: Op,
+    /// The bytes of the volume that are left to do. For a failed write, only the length matters.
     bytes: Range<u64>,
-    /// Whether a flush must follow the last of them.
-    is_forced: bool,
+    /// True if the request has the FUA flag, so that a flush must follow its last piece.
+    is_fua: bool,
 }
 
 /// The next command of a request.
 pub(super) struct Piece {
-    /// A piece of a request that is refused or empty has none.
+    /// The command to submit. A piece of a failed or empty request has none.
     pub(super) command: Option<Command>,
-    /// The part of the command's buffer to fill with payload, with zeros, and to answer with.
+    /// The part of the command's buffer to fill with the request's payload.
     pub(super) payload: Range<usize>,
+    /// The part of the command's buffer to fill with zeros.
     pub(super) zeros: Range<usize>,
-    pub(super) answer: Range<usize>,
+    /// The part of the command's buffer that goes into the reply.
+    pub(super) reply_data: Range<usize>,
+    /// The byte offset at which the next piece starts.
     end: u64,
 }
 
 impl Request {
-    /// `None` ends the connection: the client has said goodbye, or cannot be followed any further.
+    /// Decodes a request to an export of `size_bytes`. An invalid request gets its `error` set.
+    /// Returns `None` if the connection must end: the client has asked to disconnect, the magic is
+    /// wrong, or a write is too long.
     pub(super) fn decode(header: &Header, size_bytes: u64) -> Option<Self> {
         let (magic, rest) = header.split_first_chunk()?;
         let (flags, rest) = rest.split_first_chunk()?;
@@ -82,21 +91,21 @@ impl Request {
             _ => None,
         };
         let bytes = offset..offset.saturating_add(length.into());
-        let refusal = match op {
+        let error = match op {
             Some(_) if u16::from_be_bytes(*flags) & !known_flags != 0 => EINVAL,
             Some(Op::Flush) => {
                 return Some(Self {
                     cookie,
-                    refusal: None,
+                    error: None,
                     op: Op::Flush,
                     bytes: 0..0,
-                    is_forced: false,
+                    is_fua: false,
                 });
             }
             Some(Op::Read) if length > MAX_REQUEST_BYTES => EOVERFLOW,
             Some(op) if bytes.end <= size_bytes => {
-                let is_forced = op != Op::Read && u16::from_be_bytes(*flags) & FUA != 0;
-                return Some(Self { cookie, refusal: None, op, bytes, is_forced });
+                let is_fua = op != Op::Read && u16::from_be_bytes(*flags) & FUA != 0;
+                return Some(Self { cookie, error: None, op, bytes, is_fua });
             }
             _ if matches!(command, CMD_WRITE | CMD_WRITE_ZEROES) => ENOSPC,
             _ => EINVAL,
@@ -104,10 +113,10 @@ impl Request {
         let payload_bytes = if op == Some(Op::Write) { length.into() } else { 0 };
         Some(Self {
             cookie,
-            refusal: Some(refusal),
+            error: Some(error),
             op: Op::Write,
             bytes: 0..payload_bytes,
-            is_forced: false,
+            is_fua: false,
         })
     }
 
@@ -123,43 +132,44 @@ impl Request {
         };
         // A patch's new bytes go in the buffer's second page.
         let offset = if is_partial { PAGE + skip } else { skip };
-        let place = small::<usize>(offset)..small(offset + end - start);
+        let range = narrow::<usize>(offset)..narrow(offset + end - start);
         let op = match self.op {
-            _ if self.refusal.is_some() => None,
-            op if start == end => (op == Op::Flush || self.is_forced).then_some(Op::Flush),
+            _ if self.error.is_some() => None,
+            op if start == end => (op == Op::Flush || self.is_fua).then_some(Op::Flush),
             _ if is_partial => {
-                Some(Op::Patch { start: small(skip), end: small(skip + end - start) })
+                Some(Op::Patch { start: narrow(skip), end: narrow(skip + end - start) })
             }
             op => Some(op),
         };
-        let only_if = |is_so| if is_so && start < end { place.clone() } else { 0..0 };
+        let only_if = |is_so| if is_so && start < end { range.clone() } else { 0..0 };
         let pages = if start < end { page..end.div_ceil(PAGE) } else { 0..0 };
         Piece {
             command: op.map(|op| Command { op, pages }),
             payload: only_if(self.op == Op::Write),
             zeros: only_if(self.op == Op::Zero && is_partial),
-            answer: only_if(self.op == Op::Read),
+            reply_data: only_if(self.op == Op::Read),
             end,
         }
     }
 
-    /// Moves on past `piece`, and returns whether it was the last.
-    pub(super) fn pass(&mut self, piece: &Piece) -> bool {
+    /// Advances past `piece`. Returns true if it was the request's last.
+    pub(super) fn advance(&mut self, piece: &Piece) -> bool {
         self.bytes.start = piece.end;
         let is_flush = piece.command.as_ref().is_some_and(|it| it.op == Op::Flush);
-        self.bytes.is_empty() && (!self.is_forced || is_flush)
+        self.bytes.is_empty() && (!self.is_fua || is_flush)
     }
 
-    /// Leaves nothing to do but to pass over the rest of its payload, and to fail with `errno`.
-    pub(super) fn refuse(&mut self, errno: u32) {
-        (self.refusal, self.is_forced) = (Some(errno), false);
+    /// Makes the request fail with `errno`. No more commands follow, but the rest of a write's
+    /// payload is still read and discarded.
+    pub(super) fn fail(&mut self, errno: u32) {
+        (self.error, self.is_fua) = (Some(errno), false);
         if self.op != Op::Write {
             self.bytes = 0..0;
         }
     }
 }
 
-/// The protocol's nearest error. It has none for a timeout.
+/// Maps a command's error to the nearest NBD error. NBD has none for a timeout.
 pub(super) fn errno(error: IoError) -> u32 {
     match error {
         IoError::OutOfRange => EINVAL,
@@ -171,6 +181,6 @@ pub(super) fn errno(error: IoError) -> u32 {
     }
 }
 
-fn small<T: TryFrom<u64>>(number: u64) -> T {
+fn narrow<T: TryFrom<u64>>(number: u64) -> T {
     number.try_into().ok().expect("a piece is small")
 }

@@ -1,3 +1,5 @@
+//! Tests of one connection's requests and replies, against fake queues.
+
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
@@ -68,7 +70,7 @@ fn a_request_that_fails_or_is_refused_does_not_disturb_the_next() {
     }
 }
 
-/// Fails every command.
+/// A fake queue that fails every command with `error`.
 struct Failing {
     error: IoError,
     submitted: usize,
@@ -93,8 +95,8 @@ impl Tags for Failing {
     }
 }
 
-/// Sends `bytes` to a volume that fails with `error`, and checks that no reply comes before the last
-/// of them. Returns the replies, and how many commands were submitted.
+/// Sends `bytes` to a volume that fails with `error`, and checks that no reply comes before the
+/// last byte is sent. Returns the replies, and how many commands were submitted.
 fn exchange(bytes: &[u8], error: IoError) -> (Vec<u8>, usize) {
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     [&ours, &theirs].iter().for_each(|it| it.set_nonblocking(true).unwrap());
