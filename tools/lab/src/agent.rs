@@ -1,4 +1,5 @@
-//! The lab's end of the line to a guest's agent: sends requests, and sorts the events by job.
+//! The lab's connection to the agent that runs commands in a guest. It sends requests, and routes
+//! each event that comes back to the job (one command) that it belongs to.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -23,14 +24,15 @@ pub(crate) struct Agent {
 }
 
 impl Agent {
-    pub(crate) fn new(line: UnixStream) -> io::Result<Self> {
+    pub(crate) fn new(stream: UnixStream) -> io::Result<Self> {
         let (new_jobs, started) = mpsc::channel();
-        let events = line.try_clone()?;
-        thread::spawn(move || sort_events(events, &started));
-        Ok(Self { requests: Mutex::new(line), new_jobs, next_id: AtomicU32::new(0) })
+        let events = stream.try_clone()?;
+        thread::spawn(move || dispatch_events(events, &started));
+        Ok(Self { requests: Mutex::new(stream), new_jobs, next_id: AtomicU32::new(0) })
     }
 
-    /// Starts `command`. Its output is added to `log` as it comes, even if nobody waits for it.
+    /// Starts `command` in the guest. Its output is appended to `log` as it arrives, even if nobody
+    /// reads the returned events.
     pub(crate) fn start(&self, command: &str, log: File) -> io::Result<(JobId, Receiver<Event>)> {
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         let (events, received) = mpsc::channel();
@@ -44,12 +46,13 @@ impl Agent {
     }
 }
 
-/// Ends when the guest does, which closes the channel of every job that is left.
-fn sort_events(line: UnixStream, started: &Receiver<(JobId, Job)>) -> io::Result<()> {
-    let mut line = BufReader::new(line);
+/// Passes each event from the guest to its job. Returns when the guest dies, which closes the
+/// channel of every unfinished job.
+fn dispatch_events(stream: UnixStream, started: &Receiver<(JobId, Job)>) -> io::Result<()> {
+    let mut stream = BufReader::new(stream);
     let mut jobs = HashMap::new();
     loop {
-        let (id, event): (JobId, Event) = wire::receive(&mut line)?;
+        let (id, event): (JobId, Event) = wire::receive(&mut stream)?;
         jobs.extend(started.try_iter());
         let Some(job) = jobs.get_mut(&id) else { continue };
         if let Event::Stdout(bytes) | Event::Stderr(bytes) = &event {

@@ -8,18 +8,19 @@ use anyhow::{Context, Result};
 
 use crate::tool::{output_of, text_of};
 
-/// The suite that has Debian's newest kernels, and many that came before them.
+/// The Debian suite that has the newest kernels, and many earlier ones.
 const BACKPORTS: &str = "trixie-backports";
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
-/// A kernel's packages, as opposed to the firmware and boot tools that they also depend on.
+/// The name prefixes of the packages that make up a kernel. They exclude the firmware and boot
+/// tools that a kernel package also depends on.
 const PACKAGE_PREFIXES: [&str; 4] =
     ["linux-image-", "linux-base-", "linux-binary-", "linux-modules-"];
 
 /// One set of apt's sources.
 #[derive(Default)]
 pub(crate) struct Apt {
-    /// The host's own sources need none.
+    /// The `-o` options that select these sources. Empty for the host's own sources.
     options: Vec<String>,
 }
 
@@ -43,7 +44,7 @@ impl Apt {
                 "Dir::State::status=/dev/null".to_owned(),
             ],
         };
-        // With no lists, an older kernel would pass for the newest.
+        // A failed update must be an error, or else an older kernel would pass for the newest.
         output_of(apt.command("apt-get").args(["update", "--error-on=any"])).with_context(
             || format!("cannot list {BACKPORTS}; it needs the network and debian-archive-keyring"),
         )?;
@@ -57,7 +58,7 @@ impl Apt {
     }
 
     /// The kernel packages that `package` depends on at any depth; none if apt does not know it.
-    pub(crate) fn kernel_packages_behind(&self, package: &str) -> Result<Vec<String>> {
+    pub(crate) fn kernel_dependencies(&self, package: &str) -> Result<Vec<String>> {
         let relations = (self.command("apt-cache").args(["depends", "--important", package]))
             .env("LC_ALL", "C")
             .output()
@@ -68,7 +69,7 @@ impl Apt {
                 && PACKAGE_PREFIXES.iter().any(|prefix| needed.starts_with(prefix))
             {
                 packages.push(needed.to_owned());
-                packages.extend(self.kernel_packages_behind(needed)?);
+                packages.extend(self.kernel_dependencies(needed)?);
             }
         }
         packages.sort();

@@ -1,4 +1,4 @@
-//! Draws groups of bars, for the docs.
+//! Draws grouped bar charts for the docs.
 
 use std::path::Path;
 
@@ -6,25 +6,25 @@ use anyhow::Result;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-/// They can be told apart with any kind of colour vision.
+/// The colours of the series, chosen to stay distinct under any kind of colour blindness.
 const COLOURS: [RGBColor; 3] =
     [RGBColor(170, 170, 170), RGBColor(0, 114, 178), RGBColor(230, 159, 0)];
 const BAR_PIXELS: i32 = 14;
 const LABEL_PIXELS: i32 = 230;
 const PLOT_PIXELS: f64 = 440.0;
 
-/// Horizontal bars.
+/// A chart of horizontal bars, in groups that have one bar for each series.
 pub struct Chart<'a> {
-    /// What the numbers are.
+    /// The title, which says what the numbers measure.
     pub title: &'a str,
-    /// What each bar of a group is. There are at most three.
+    /// The name of each series, for the legend. There are at most three.
     pub series: Vec<&'a str>,
-    /// Each group's name and numbers.
+    /// Each group's name, and its value in each series.
     pub groups: Vec<(String, Vec<f64>)>,
 }
 
 impl Chart<'_> {
-    /// Writes it as SVG.
+    /// Writes the chart to `path` as SVG.
     pub fn draw(&self, path: &Path) -> Result<()> {
         let group_pixels = BAR_PIXELS * (i32::try_from(self.series.len())? + 1);
         let height = 70 + group_pixels * i32::try_from(self.groups.len())?;

@@ -1,6 +1,6 @@
-//! Recognises a kernel in trouble by what it prints.
+//! Detects a kernel crash, lockup or OOM kill in a guest's console output.
 
-const SYMPTOMS: [&str; 11] = [
+const FAILURE_PATTERNS: [&str; 11] = [
     "Oops",
     "BUG:", // Soft lockups too.
     "kernel BUG at",
@@ -14,9 +14,12 @@ const SYMPTOMS: [&str; 11] = [
     "Memory cgroup out of memory",
 ];
 
-/// The first sign of trouble on a console.
-pub(crate) fn trouble(console: &str) -> Option<String> {
-    let line = console.lines().find(|line| SYMPTOMS.iter().any(|sign| line.contains(sign)))?.trim();
+/// The first line of `console` that reports a kernel crash, lockup or OOM kill.
+pub(crate) fn kernel_failure(console: &str) -> Option<String> {
+    let line = console
+        .lines()
+        .find(|line| FAILURE_PATTERNS.iter().any(|pattern| line.contains(pattern)))?
+        .trim();
     Some(if line.contains("int3") {
         format!("{line} (a known fault of QEMU's parallel CPUs, not of the guest)")
     } else {
@@ -29,7 +32,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_kind_of_trouble_is_recognised() {
+    fn each_kind_of_kernel_failure_is_recognised() {
         for line in [
             "[ 9.1] Oops: 0002 [#1] PREEMPT SMP NOPTI",
             "[ 9.1] watchdog: BUG: soft lockup - CPU#0 stuck for 26s! [fio:212]",
@@ -40,12 +43,15 @@ mod tests {
             "[ 9.1] Out of memory: Killed process 212 (fio)",
             "[ 9.1] Memory cgroup out of memory: Killed process 212 (fio)",
         ] {
-            assert_eq!(trouble(&format!("booting\r\n{line}\r\n")).as_deref(), Some(line));
+            assert_eq!(kernel_failure(&format!("booting\r\n{line}\r\n")).as_deref(), Some(line));
         }
     }
 
     #[test]
     fn a_failed_read_is_for_the_scenario_to_judge() {
-        assert_eq!(trouble("[ 9.1] I/O error, dev ublkb0, sector 8 op 0x0:(READ)\r\n"), None);
+        assert_eq!(
+            kernel_failure("[ 9.1] I/O error, dev ublkb0, sector 8 op 0x0:(READ)\r\n"),
+            None
+        );
     }
 }

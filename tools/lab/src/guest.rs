@@ -1,4 +1,4 @@
-//! One guest: the commands it runs and the faults it can suffer.
+//! One QEMU guest: running commands in it, and injecting faults such as a power cut.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -16,7 +16,8 @@ use crate::process::{Output, PATIENCE, Process, wait_until};
 use crate::qemu::{Machine, Qemu};
 use crate::switch::Link;
 
-/// A machine in the lab. Its commands run as root, in `sh`, and find the programs under test.
+/// A virtual machine in the lab. Its commands run as root in `sh`, with the programs under test on
+/// their `PATH`.
 pub struct Guest {
     machine: Machine,
     qemu: Mutex<Qemu>,
@@ -28,7 +29,7 @@ pub struct Guest {
 }
 
 impl Guest {
-    /// Returns at once. The first command waits for the boot.
+    /// Starts the guest's QEMU, and returns at once. The first command waits for the boot.
     pub(crate) fn boot(
         machine: Machine,
         kernel_image: &Path,
@@ -48,27 +49,27 @@ impl Guest {
         })
     }
 
-    /// Its host name.
+    /// The guest's host name.
     pub fn name(&self) -> &str {
         &self.machine.name
     }
 
-    /// Its IPv4 address.
+    /// The guest's IPv4 address.
     pub fn ipv4(&self) -> Ipv4Addr {
         self.machine.ipv4()
     }
 
-    /// Its IPv6 address.
+    /// The guest's IPv6 address.
     pub fn ipv6(&self) -> Ipv6Addr {
         self.machine.ipv6()
     }
 
-    /// Runs a script that must succeed, line by line, and returns its standard output.
+    /// Runs a shell script, and returns its standard output. Fails at the first command that fails.
     pub fn run(&self, script: &str) -> Result<String> {
         self.start(script, "commands")?.succeed()
     }
 
-    /// Runs a script that may fail.
+    /// Runs a shell script, and returns its exit status and output whether or not it succeeds.
     pub fn attempt(&self, script: &str) -> Result<Output> {
         self.start(script, "commands")?.wait(PATIENCE)
     }
@@ -79,17 +80,18 @@ impl Guest {
         self.start(&format!("exec {command}"), &program.replace('/', ""))
     }
 
-    /// A figure from `/proc/meminfo`, or from a file laid out like it, in bytes.
+    /// The value of `field`, in bytes, from a file in the guest that is laid out like
+    /// `/proc/meminfo`.
     pub fn memory_figure(&self, file: &str, field: &str) -> Result<u64> {
         crate::memory_figure(&self.run(&format!("cat {file}"))?, field)
     }
 
-    /// Ends it as a power cut would.
+    /// Kills the guest at once, as a power cut would.
     pub fn kill(&self) {
         self.qemu.lock().unwrap_or_else(PoisonError::into_inner).kill();
     }
 
-    /// Has its systemd take it down for a reboot, and waits until that is done.
+    /// Shuts the guest down through systemd, as for a reboot, and waits until QEMU has exited.
     pub fn shut_down(&self) -> Result<()> {
         self.spawn("systemctl reboot")?;
         wait_until(&format!("{} has shut down", self.name()), || {
@@ -97,13 +99,14 @@ impl Guest {
         })
     }
 
-    /// Kills it if it still runs, and boots the same machine again.
+    /// Kills the guest if it still runs, and boots the same machine again as a new `Guest`.
     pub fn reboot(&self) -> Result<Self> {
         self.kill();
         Self::boot(self.machine.clone(), &self.kernel_image, &self.run_directory, self.link.clone())
     }
 
-    /// Silently drops every frame to or from it. It still runs commands.
+    /// Silently drops every Ethernet frame to or from the guest. The guest still runs commands,
+    /// which do not travel over the network.
     pub fn cut_link(&self) {
         self.link.set_cut(true);
     }
@@ -113,11 +116,11 @@ impl Guest {
         self.link.set_cut(false);
     }
 
-    /// The first sign on its console of a kernel in trouble.
-    pub(crate) fn trouble(&self) -> Result<Option<String>> {
+    /// The first line on the guest's console that reports a kernel crash, lockup or OOM kill.
+    pub(crate) fn kernel_failure(&self) -> Result<Option<String>> {
         let printed = fs::read(self.run_directory.join(self.machine.console_file()))
             .with_context(|| format!("{} has no console", self.name()))?;
-        Ok(console::trouble(&String::from_utf8_lossy(&printed)))
+        Ok(console::kernel_failure(&String::from_utf8_lossy(&printed)))
     }
 
     fn start(&self, script: &str, log_name: &str) -> Result<Process<'_>> {

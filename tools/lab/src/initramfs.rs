@@ -1,4 +1,5 @@
-//! Packs the little that a guest needs to reach the host's files: busybox, modules and `init.sh`.
+//! Builds the guests' initramfs, which holds just enough to mount the host's files: busybox, kernel
+//! modules and `init.sh`.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -10,16 +11,18 @@ use anyhow::{Context, Result};
 use crate::kernel::Kernel;
 use crate::tool::output_of;
 
-/// Every module that a guest starts with. The host decompresses them much faster than it could.
+/// The modules that every guest loads at boot. They are packed decompressed, because the host
+/// decompresses much faster than an emulated guest.
 const MODULES: [&str; 6] =
     ["virtio_pci", "virtio_console", "virtio_net", "9pnet_virtio", "9p", "rdma_rxe"];
+/// The extra modules for a guest without systemd.
 const WITHOUT_SYSTEMD: &[&str] = &["rdma_ucm", "ublk_drv"];
-/// The units load the rest.
+/// The extra modules for a guest with systemd, for its disk. swapmeet's units load the others.
 const WITH_SYSTEMD: &[&str] = &["virtio_blk", "ext4", "overlay"];
-/// ext4 needs it, but does not say so. Newer kernels have no such module.
+/// A module that ext4 needs but does not declare as a dependency. Newer kernels do not have it.
 const CHECKSUM: &str = "crc32c_generic";
 
-/// Builds an archive that boots into the agent in `run_directory`.
+/// Builds a cpio archive that boots the guest and starts the agent from `run_directory`.
 pub(crate) fn build(kernel: &Kernel, run_directory: &Path, has_systemd: bool) -> Result<Vec<u8>> {
     let staging = tempfile::tempdir()?;
     let mut names = String::new();

@@ -1,11 +1,11 @@
-//! The parts of the product's JSON that the lab uses. They are declared here, apart from the
-//! product's own types, so that a change of spelling fails a test.
+//! The parts of swapmeet's JSON output that the lab reads. These types are deliberately separate
+//! from swapmeet's own, so that renaming a JSON field fails a test.
 
 #![expect(missing_docs, reason = "the fields are the product's interface")]
 
 use serde::Deserialize;
 
-/// `swapmeet status NAME --json`.
+/// The output of `swapmeet status NAME --json`.
 #[derive(Debug, Deserialize)]
 pub struct Status {
     pub kind: String,
@@ -48,7 +48,7 @@ pub enum State {
     Failed,
 }
 
-/// `swapmeet pool --json`.
+/// The output of `swapmeet pool --json`.
 #[derive(Debug, Deserialize)]
 pub struct PoolStatus {
     pub donors: Vec<PoolDonor>,
@@ -78,12 +78,12 @@ pub struct PoolVolume {
 }
 
 impl PoolStatus {
-    /// What all the donors hold together.
+    /// The bytes that all the donors hold together.
     pub fn held_bytes(&self) -> u64 {
         self.donors.iter().map(|donor| donor.held_bytes).sum()
     }
 
-    /// The names of the donors that are up, run together.
+    /// The names of the donors that are up, joined with no separator, as in `"abc"`.
     pub fn up(&self) -> String {
         self.donors.iter().filter(|it| it.state == "up").map(|it| it.name.as_str()).collect()
     }

@@ -9,11 +9,13 @@ use anyhow::{Context, Result};
 use crate::apt::Apt;
 use crate::tool::{output_of, text_of};
 
-/// For Debian 12, whose default kernel has no ublk; for later Debians; for Ubuntu.
+/// The metapackages that name the default kernel. The first that apt knows is used. They are for
+/// Debian 12 (whose own default kernel has no ublk), for later Debians and for Ubuntu.
 const METAPACKAGES: [&str; 3] =
     ["linux-image-6.12-amd64", "linux-image-amd64", "linux-image-generic"];
 
-/// Drivers for hardware that no guest has. Indexing them would take most of the first run.
+/// Module directories that are deleted after unpacking, since no guest has that hardware. Running
+/// `depmod` over them would take most of the first run's time.
 const UNUSED_MODULES: [&str; 7] = [
     "drivers/gpu",
     "drivers/iio",
@@ -27,11 +29,11 @@ const UNUSED_MODULES: [&str; 7] = [
 /// Which kernel the guests boot.
 #[derive(Clone, Copy, Debug)]
 pub enum KernelVersion {
-    /// The distribution's own, unless `SWAPMEET_LAB_KERNEL` gives a version or `newest`.
+    /// The distribution's default kernel, unless `SWAPMEET_LAB_KERNEL` gives a version or `newest`.
     Default,
-    /// The newest that apt offers, Debian's backports included.
+    /// The newest kernel that apt offers, Debian's backports included.
     Newest,
-    /// The newest whose version starts with these numbers, such as `6.12` or `6.18.5`.
+    /// The newest kernel whose version starts with these numbers, such as `6.12` or `6.18.5`.
     Exactly(&'static str),
 }
 
@@ -77,7 +79,7 @@ impl Kernel {
     fn cached(cache: &Path, name: &str, get: impl FnOnce(&Path) -> Result<Self>) -> Result<Self> {
         let root = cache.join(name);
         if !root.exists() {
-            // Only a complete kernel takes the final name.
+            // Unpack elsewhere and then rename, so that an interrupted download is never cached.
             let scratch = tempfile::tempdir_in(cache)?;
             fs::rename(get(scratch.path())?.root, &root)?;
         }
@@ -112,7 +114,7 @@ impl Kernel {
         let mut files = Vec::new();
         for file in steps.lines().filter_map(|step| step.strip_prefix("insmod ")) {
             let file = PathBuf::from(file.trim());
-            // The guests' CPU lacks what that one needs.
+            // Skip `crc32c-intel`, which needs an instruction that the guests' CPU lacks.
             if !files.contains(&file) && !file.to_string_lossy().contains("crc32c-intel") {
                 files.push(file);
             }
@@ -133,7 +135,7 @@ fn cache_directory() -> Result<PathBuf> {
 fn default_packages() -> Result<Vec<String>> {
     METAPACKAGES
         .into_iter()
-        .map(|metapackage| Apt::default().kernel_packages_behind(metapackage))
+        .map(|metapackage| Apt::default().kernel_dependencies(metapackage))
         .find(|packages| !matches!(packages.as_deref(), Ok([])))
         .context("apt offers no x86-64 kernel; run `sudo apt-get update`")?
 }
@@ -153,7 +155,7 @@ fn find(cache: &Path, wanted: &[u32]) -> Result<(Apt, String)> {
 fn newest<'a>(images: &'a [String], wanted: &[u32]) -> Option<&'a str> {
     let is_ordinary = |release: &&str| {
         let flavours = release.split('-').filter(|it| !it.starts_with(|it: char| it.is_numeric()));
-        // A metapackage has only two numbers.
+        // Require three version numbers, which rules out metapackages such as `6.12-amd64`.
         matches!(Vec::from_iter(flavours)[..], ["amd64" | "generic"]) && numbers(release).len() > 2
     };
     let releases = images.iter().filter_map(|image| image.strip_prefix("linux-image-"));
@@ -167,7 +169,7 @@ fn numbers(release: &str) -> Vec<u32> {
 
 fn packages_of(apt: &Apt, release: &str) -> Result<Vec<String>> {
     let image = format!("linux-image-{release}");
-    let mut packages = apt.kernel_packages_behind(&image)?;
+    let mut packages = apt.kernel_dependencies(&image)?;
     // Ubuntu's image does not depend on the package that has Soft-RoCE.
     packages.extend(apt.names(&format!("linux-modules-extra-{release}"))?);
     packages.push(image);

@@ -1,4 +1,5 @@
-//! One run of the lab: boots the guests, judges their consoles, and keeps the evidence of a failure.
+//! One run of the lab: boots the guests, runs a scenario, checks the guests' consoles for kernel
+//! failures, and keeps the logs if the run fails.
 
 use std::fs::{self, Permissions};
 use std::iter;
@@ -13,6 +14,7 @@ use crate::qemu::{INITRAMFS, Machine};
 use crate::{initramfs, switch};
 
 const PROGRAMS: [&str; 3] = ["lab-guest", "memserver", "swapmeet"];
+/// The last part of the borrower's addresses. Donors are numbered from 1.
 const BORROWER_NUMBER: u8 = 100;
 const REPORT_LINES_PER_LOG: usize = 25;
 
@@ -23,13 +25,14 @@ pub struct Plan {
     pub borrower_mib: u64,
     /// The borrower's CPUs. A donor has one.
     pub borrower_cpus: u8,
-    /// Gives each CPU a host thread. That is faster, but now and then QEMU 7.2 panics the guest.
+    /// Gives each guest CPU its own host thread. That is faster, but under QEMU 7.2 it now and then
+    /// panics the guest.
     pub parallel_cpus: bool,
     /// How many donors there are.
     pub donors: u8,
     /// Each donor's RAM.
     pub donor_mib: u64,
-    /// Has each guest run systemd, and keep its changes to the files on a disk of its own.
+    /// Makes each guest run systemd, and keep its changes to the host's files on a disk of its own.
     pub has_systemd: bool,
     /// Every guest's kernel.
     pub kernel: KernelVersion,
@@ -80,7 +83,8 @@ pub struct Lab {
 impl Lab {
     /// Boots the guests with the binaries in `programs`, runs `scenario`, and ends them.
     ///
-    /// Trouble on any console fails the run, whatever the scenario made of it.
+    /// A kernel crash, lockup or OOM kill on any guest's console fails the run, even if the
+    /// scenario succeeded.
     pub fn run<T>(
         plan: Plan,
         programs: &Path,
@@ -91,7 +95,7 @@ impl Lab {
         let mut lab = Self { guests: Vec::new(), directory, passed: false };
         let outcome = lab.boot(plan, &kernel, programs).and_then(|()| scenario(&lab));
         let outcome = match (outcome, lab.check_consoles()) {
-            (Err(error), Err(trouble)) => Err(error.context(trouble)),
+            (Err(error), Err(kernel_failure)) => Err(error.context(kernel_failure)),
             (outcome, consoles) => consoles.and(outcome),
         };
         lab.passed = outcome.is_ok();
@@ -103,7 +107,7 @@ impl Lab {
         &self.guests[0]
     }
 
-    /// The guests that lend.
+    /// The guests that lend RAM.
     pub fn donors(&self) -> &[Guest] {
         &self.guests[1..]
     }
@@ -131,7 +135,8 @@ impl Lab {
         Ok(())
     }
 
-    /// Guests page their programs in from the host, so a rebuild must not touch what they run.
+    /// Copies the programs under test into the run's directory. Guests page programs in from the
+    /// host's files, so a rebuild during the run must not change the files that they are running.
     fn copy_programs(&self, programs: &Path) -> Result<()> {
         let bin = self.directory.join("bin");
         fs::create_dir(&bin)?;
@@ -141,7 +146,7 @@ impl Lab {
                 format!("cannot copy {name} from {place}; run `cargo build --release --workspace`")
             })?;
         }
-        // A scenario may run them as an ordinary user.
+        // Make the programs accessible to all, since a scenario may run them as an ordinary user.
         for path in PROGRAMS.map(|name| bin.join(name)).iter().chain([&bin, &self.directory]) {
             fs::set_permissions(path, Permissions::from_mode(0o755))?;
         }
@@ -150,8 +155,8 @@ impl Lab {
 
     fn check_consoles(&self) -> Result<()> {
         for guest in &self.guests {
-            if let Some(trouble) = guest.trouble()? {
-                bail!("the kernel of {} is in trouble: {trouble}", guest.name());
+            if let Some(kernel_failure) = guest.kernel_failure()? {
+                bail!("the kernel of {} is in trouble: {kernel_failure}", guest.name());
             }
         }
         Ok(())
@@ -175,7 +180,8 @@ impl Lab {
     }
 }
 
-/// The report is made here so that a scenario which panics gets one too.
+/// Ends the guests, and then removes the run's directory or, after a failure, prints the ends of
+/// its logs. Doing this on drop covers a scenario that panics too.
 impl Drop for Lab {
     fn drop(&mut self) {
         self.guests.clear();

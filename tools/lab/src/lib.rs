@@ -1,8 +1,21 @@
-//! Runs swapmeet on a stock kernel, with a borrower and its donors as separate QEMU guests.
+//! The test lab: runs swapmeet on a stock kernel, with a borrower and its donors as QEMU guests.
 //!
-//! [`Lab::run`] boots the guests and judges the run. A [`Guest`] runs commands, and can be killed
-//! or cut off. [`Pool`] and [`Served`] drive the product as a user would. What needs no kernel
-//! of its own runs in a [`local`] pool.
+//! A *scenario* is a test that [`Lab::run`] gives freshly booted guests. The guests share the
+//! host's files read-only, and each runs an *agent* that executes the scenario's commands. Tests
+//! that need no kernel of their own use a [`local`] pool of ordinary processes instead.
+//!
+//! | Read in this order | For |
+//! |---|---|
+//! | `lab.rs` | Booting the guests, and deciding whether a run has passed |
+//! | `guest.rs`, `process.rs` | Running commands in a [`Guest`], and killing or disconnecting it |
+//! | `product.rs`, `json.rs` | [`Pool`] and [`Served`], which drive swapmeet as a user would |
+//! | `stamp.rs` | Test pages that can be verified |
+//! | `local/` | Pools on this host's loopback |
+//! | `agent.rs`, `wire.rs` | The protocol between the lab and a guest's agent |
+//! | `qemu.rs`, `switch.rs`, `console.rs` | A guest's hardware, network and kernel log |
+//! | `kernel.rs`, `apt.rs`, `initramfs.rs` | What a guest boots |
+//! | `bin/lab-guest/` | The agent, and the workloads that run inside a guest |
+//! | `bin/lab/` | The demonstrations, the benchmarks and the soak test |
 
 #![forbid(unsafe_code)]
 
@@ -39,7 +52,7 @@ pub const PAGE: usize = 4096;
 /// Bytes in a mebibyte.
 pub const MIB: u64 = 1 << 20;
 
-/// A figure from text that is laid out like `/proc/meminfo`, in bytes.
+/// The value of `field`, in bytes, from text that is laid out like `/proc/meminfo`.
 fn memory_figure(figures: &str, field: &str) -> anyhow::Result<u64> {
     let mut lines = figures.lines();
     let kib =

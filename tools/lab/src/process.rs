@@ -11,10 +11,11 @@ use rustix::process::Signal;
 use crate::agent::Agent;
 use crate::wire::{Event, Exit, JobId, Request};
 
-/// How long any one step may take. It is there to end a hang, and says nothing about speed.
+/// The deadline for any one step of a test. It exists to end a hang, and is no limit on speed.
 pub const PATIENCE: Duration = Duration::from_secs(180);
 
-/// Polls until `holds` says yes. `what` completes "gave up waiting until".
+/// Polls until `holds` returns true, for at most [`PATIENCE`]. `what` completes the error message
+/// "gave up waiting until ...".
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
     let deadline = Instant::now() + PATIENCE;
     let mut pause = Duration::from_millis(5);
@@ -26,14 +27,14 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result
     Ok(())
 }
 
-/// All that a finished process left behind.
+/// The exit status and output of a finished process.
 #[derive(Debug)]
 pub struct Output {
-    /// How it ended.
+    /// How the process ended.
     pub exit: Exit,
-    /// Its standard output.
+    /// The process's standard output.
     pub stdout: String,
-    /// Its standard error.
+    /// The process's standard error.
     pub stderr: String,
 }
 
@@ -78,26 +79,26 @@ impl<'lab> Process<'lab> {
         Ok(process)
     }
 
-    /// Its process id in the guest.
+    /// The process id in the guest.
     pub fn pid(&self) -> u32 {
         self.pid
     }
 
-    /// Sends it a signal.
+    /// Sends the process a signal.
     pub fn signal(&self, signal: Signal) -> Result<()> {
         let request = Request::Signal(self.id, signal.as_raw());
         self.agent.send(&request).with_context(|| format!("cannot signal {self}"))
     }
 
-    /// Whether it has yet to end.
+    /// True if the guest has not yet reported the end of the process.
     pub fn is_running(&mut self) -> bool {
         while let Ok(event) = self.events.try_recv() {
-            self.note(event);
+            self.record_event(event);
         }
         self.exit.is_none()
     }
 
-    /// Its next line of standard output, or `None` if it has ended without one.
+    /// Waits for the process's next line of standard output. Returns `None` if it ends without one.
     pub fn next_line(&mut self) -> Result<Option<String>> {
         let length = |process: &Self| {
             process.stdout[process.stdout_read..].iter().position(|&byte| byte == b'\n')
@@ -111,7 +112,7 @@ impl<'lab> Process<'lab> {
         Ok(Some(line))
     }
 
-    /// Skips to its next line of standard output that contains `words`.
+    /// Waits for the next line of standard output that contains `words`, skipping any before it.
     pub fn line_with(&mut self, words: &str) -> Result<String> {
         while let Some(line) = self.next_line()? {
             if line.contains(words) {
@@ -121,26 +122,27 @@ impl<'lab> Process<'lab> {
         bail!("{self} ended without printing {words:?}: {}", text(&self.stderr))
     }
 
-    /// Waits until its standard error contains `words`.
+    /// Waits until the process's standard error contains `words`.
     pub fn wait_for_log(&mut self, words: &str) -> Result<()> {
         self.wait_for_logs(words, 1)
     }
 
-    /// Waits until it contains them so many `times`.
+    /// Waits until the process's standard error contains `words` at least `times` times.
     pub fn wait_for_logs(&mut self, words: &str, times: usize) -> Result<()> {
         self.wait_for(&format!("log {words:?}"), PATIENCE, |process| {
             text(&process.stderr).matches(words).count() >= times
         })
     }
 
-    /// Waits for its end, however that turns out.
+    /// Waits up to `patience` for the process to end. A non-zero exit status is not an error.
     pub fn wait(&mut self, patience: Duration) -> Result<Output> {
         self.wait_for("end", patience, |process| process.exit.is_some())?;
         let exit = self.exit.context("the process has not ended")?;
         Ok(Output { exit, stdout: text(&self.stdout), stderr: text(&self.stderr) })
     }
 
-    /// Waits for it to succeed, and returns its standard output. Each line renews the deadline.
+    /// Waits for the process to exit with status 0, and returns its standard output. Each line of
+    /// output restarts the deadline.
     pub fn succeed(&mut self) -> Result<String> {
         while self.next_line()?.is_some() {}
         let Output { exit, stdout, stderr } = self.wait(Duration::ZERO)?;
@@ -157,7 +159,7 @@ impl<'lab> Process<'lab> {
         let deadline = Instant::now() + patience;
         while !done(self) {
             match self.events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-                Ok(event) => self.note(event),
+                Ok(event) => self.record_event(event),
                 Err(RecvTimeoutError::Timeout) => bail!("{self} did not {what} in {patience:?}"),
                 Err(RecvTimeoutError::Disconnected) => match self.exit {
                     Some(exit) => bail!("{self} ended with {exit:?} and did not {what}"),
@@ -168,7 +170,7 @@ impl<'lab> Process<'lab> {
         Ok(())
     }
 
-    fn note(&mut self, event: Event) {
+    fn record_event(&mut self, event: Event) {
         match event {
             Event::Started(pid) => self.pid = pid,
             Event::Stdout(bytes) => self.stdout.extend(bytes),

@@ -14,7 +14,8 @@ use crate::{MIB, State, Status};
 
 const PORT: u16 = 7464;
 
-/// The most RAM that the borrower's daemon may use: 32 MiB, 4 MiB a queue, 0.15% of the volume.
+/// The most RAM that the borrower's daemon may use: 32 MiB, plus 4 MiB for each queue, plus 0.15%
+/// of the volume's size.
 pub fn daemon_memory_bound(queues: u64, volume_bytes: u64) -> u64 {
     (32 + 4 * queues) * MIB + volume_bytes * 15 / 10_000
 }
@@ -28,7 +29,7 @@ pub struct Pool<'lab> {
     pub key_file: String,
     /// Where each memserver listens, in the order of the donors.
     pub addresses: Vec<SocketAddr>,
-    /// The memservers, in the same order.
+    /// The memserver processes, in the order of the donors.
     pub memservers: Vec<Process<'lab>>,
 }
 
@@ -95,7 +96,8 @@ impl<'lab> Pool<'lab> {
         self.serve(guest, name, &format!("attach {name}"))
     }
 
-    /// As [`Pool::swap`], but with the kernel's swapping turned off, so the device is free for I/O.
+    /// Serves a swap volume on the borrower and then runs `swapoff`, which frees the device for
+    /// direct I/O.
     pub fn raw_device(&self, options: &str) -> Result<Served<'lab>> {
         let swap = self.swap(options)?;
         swap.borrower.run(&format!("swapoff {}", swap.device))?;
@@ -128,17 +130,17 @@ impl<'lab> Pool<'lab> {
 
 /// A volume, and the daemon that serves it.
 pub struct Served<'lab> {
-    /// Where it is served.
+    /// The guest that serves the volume.
     pub borrower: &'lab Guest,
     name: &'static str,
-    /// `swapmeet swap` or `swapmeet attach`.
+    /// The daemon's process, such as `swapmeet swap` or `swapmeet attach`.
     pub daemon: Process<'lab>,
-    /// `/dev/ublkbN`.
+    /// The volume's block device, `/dev/ublkbN`.
     pub device: String,
 }
 
 impl Served<'_> {
-    /// What `swapmeet status` says.
+    /// Runs `swapmeet status` for the volume, and parses its output.
     pub fn status(&self) -> Result<Status> {
         let json = self.borrower.run(&format!("swapmeet status {} --json", self.name))?;
         serde_json::from_str(&json).with_context(|| format!("cannot read the status {json}"))
@@ -149,13 +151,14 @@ impl Served<'_> {
         wait_until(&format!("the volume is {state:?}"), || Ok(self.status()?.state == state))
     }
 
-    /// A memory figure such as `VmRSS`, in bytes, of parent and worker together.
+    /// A memory figure such as `VmRSS`, in bytes, summed over the daemon's parent and worker
+    /// processes.
     pub fn daemon_memory(&self, field: &str) -> Result<u64> {
         let figure = |pid| self.borrower.memory_figure(&format!("/proc/{pid}/status"), field);
         Ok(figure(self.daemon.pid())? + figure(self.status()?.worker_pid)?)
     }
 
-    /// Detaches the volume, and waits for its daemon to end well.
+    /// Detaches the volume, and waits for its daemon to exit with status 0.
     pub fn detach(mut self) -> Result<()> {
         self.borrower.run(&format!("swapmeet detach {}", self.name))?;
         self.daemon.succeed().map(drop)

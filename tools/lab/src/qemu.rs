@@ -19,7 +19,7 @@ pub(crate) const INITRAMFS: &str = "initramfs";
 #[derive(Clone)]
 pub(crate) struct Machine {
     pub(crate) name: String,
-    /// The last part of each of its addresses.
+    /// The last part of the guest's MAC, IPv4 and IPv6 addresses.
     pub(crate) number: u8,
     pub(crate) memory_mib: u64,
     pub(crate) cpus: u8,
@@ -40,7 +40,7 @@ impl Machine {
         Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, self.number.into())
     }
 
-    /// QEMU's options for its disk, which is made the first time.
+    /// QEMU's options for the guest's disk, if it has one. Creates the disk's image on first use.
     fn disk(&self, run_directory: &Path) -> Result<Vec<String>> {
         let file = format!("{}.disk", self.name);
         if !self.has_disk {
@@ -51,17 +51,19 @@ impl Machine {
         Ok(vec!["-drive".to_owned(), format!("file={file},format=raw,if=virtio,cache=unsafe")])
     }
 
-    /// Where its console goes, within the run directory.
+    /// The file that receives the guest's console output, relative to the run directory.
     pub(crate) fn console_file(&self) -> PathBuf {
         format!("{}-console.log", self.name).into()
     }
 }
 
-/// A running guest. It ends when this is dropped, or with the thread that started it.
+/// A running QEMU process. It is killed when this is dropped, or when the thread that started it
+/// ends.
 pub(crate) struct Qemu(Child);
 
 impl Qemu {
-    /// Boots `machine`, always under emulation: where KVM is nested it can open and then hang.
+    /// Boots `machine`, always under emulation, because nested KVM can open successfully and then
+    /// hang.
     pub(crate) fn start(
         machine: &Machine,
         kernel_image: &Path,
@@ -81,7 +83,8 @@ impl Qemu {
         let child = Command::new("setpriv")
             .args(["--pdeathsig", "KILL", "qemu-system-x86_64"])
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
-            // Emulated vector and string instructions are slower than the plain code they replace.
+            // Use a basic CPU model: emulated vector and string instructions are slower than the
+            // plain code that they replace.
             .args(["-accel", &format!("tcg,thread={threads}"), "-cpu", "qemu64"])
             .args(["-smp", &cpus.to_string(), "-m", &memory_mib.to_string()])
             .args(["-initrd", INITRAMFS, "-append", &kernel_options, "-kernel"])
@@ -91,7 +94,7 @@ impl Qemu {
             .args(machine.disk(run_directory)?)
             .arg("-virtfs")
             .arg("local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap")
-            // The two sockets go in as QEMU's standard streams, so they need no names.
+            // Pass the network and agent sockets as QEMU's stdin and stdout, so they need no paths.
             .stdin(OwnedFd::from(network))
             .args(["-netdev", "socket,id=network,fd=0"])
             .args(["-device", &format!("virtio-net-pci,netdev=network,mac={mac},romfile=")])
@@ -109,9 +112,9 @@ impl Qemu {
         !matches!(self.0.try_wait(), Ok(None))
     }
 
-    /// Pulls the plug.
+    /// Kills QEMU, which to the guest is a power cut.
     pub(crate) fn kill(&mut self) {
-        // Either fails only where the process is gone already.
+        // These calls fail only if the process is already gone.
         let _ = self.0.kill();
         let _ = self.0.wait();
     }

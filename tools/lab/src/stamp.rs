@@ -1,4 +1,5 @@
-//! Test pages that say which they are, so a stale, misplaced or damaged one cannot pass.
+//! Test pages whose contents follow from their page number and version, so that a stale, misplaced
+//! or damaged page cannot pass for the right one.
 
 use std::fs::{self, File};
 use std::ops::Range;
@@ -11,27 +12,28 @@ use crate::PAGE;
 const MAGIC: u64 = u64::from_le_bytes(*b"lab page");
 const HEADER_BYTES: usize = 24;
 
-/// Odd, so that stepping by it never repeats a word.
+/// The difference between consecutive words of a page's body. It is odd, so no word repeats.
 const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// Decides every byte of a page. Version 0 is a page of zeros, as one that was never written.
+/// A page number and version, which determine every byte of a test page. Version 0 is all zeros,
+/// like a page that was never written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stamp {
-    /// Its number.
+    /// The page's number.
     pub page: u64,
-    /// Tells one write of it from another.
+    /// Distinguishes successive writes of the same page.
     pub version: u64,
 }
 
 impl Stamp {
-    /// What the header of `bytes` claims, whether or not the rest bears it out.
+    /// The stamp in the header of `bytes`, if there is one. The rest of the page is not checked.
     pub fn claimed_by(bytes: &[u8]) -> Option<Self> {
         let &[magic, page, version, ..] = bytes.as_chunks().0 else { return None };
         let [magic, page, version] = [magic, page, version].map(u64::from_le_bytes);
         (magic == MAGIC).then_some(Self { page, version })
     }
 
-    /// Fills a page.
+    /// Fills `bytes`, which is one page, with this stamp's contents.
     pub fn write(self, bytes: &mut [u8]) {
         if self.version == 0 {
             return bytes.fill(0);
@@ -47,14 +49,14 @@ impl Stamp {
         }
     }
 
-    /// Whether every byte is right.
+    /// True if `bytes` is exactly the page that this stamp describes.
     pub fn matches(self, bytes: &[u8]) -> bool {
         let mut expected = [0; PAGE];
         self.write(&mut expected);
         bytes == expected
     }
 
-    /// The same, but says what was found instead.
+    /// Checks `bytes` as [`Self::matches`] does, and on a mismatch says what was found instead.
     pub fn verify(self, bytes: &[u8]) -> Result<()> {
         if self.matches(bytes) {
             return Ok(());
@@ -69,7 +71,7 @@ impl Stamp {
     }
 }
 
-/// Pairs each page of `buffer` with the stamp that it has as one of `pages`.
+/// Splits `buffer` into pages, and pairs each with its stamp: the next of `pages`, at `version`.
 pub fn stamped(
     buffer: &mut [u8],
     pages: Range<u64>,
@@ -78,17 +80,18 @@ pub fn stamped(
     pages.map(move |page| Stamp { page, version }).zip(buffer.chunks_exact_mut(PAGE))
 }
 
-/// The address and stamp of each whole page in a process's own memory.
+/// The address and stamp of each intact test page in the private memory of process `pid`.
 pub fn anywhere_in(pid: u32) -> Result<Vec<(u64, Stamp)>> {
     search(pid, "")
 }
 
-/// The same for a memserver's slabs, which alone are kept from its children.
+/// The address and stamp of each intact test page in the slabs of the memserver `pid`. Slabs are
+/// its only mappings with `MADV_DONTFORK`, which `smaps` shows as the flag `dc`.
 pub fn held_by(pid: u32) -> Result<Vec<(u64, Stamp)>> {
     search(pid, " dc")
 }
 
-/// In the private, writable mappings that have `flag`.
+/// Finds the intact test pages in the private, writable mappings whose `VmFlags` contain `flag`.
 fn search(pid: u32, flag: &str) -> Result<Vec<(u64, Stamp)>> {
     let (memory, mut found, mut bytes) =
         (File::open(format!("/proc/{pid}/mem"))?, Vec::new(), [0; PAGE]);

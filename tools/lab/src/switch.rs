@@ -1,4 +1,5 @@
-//! The Ethernet switch between the guests. It lives in the lab, so it outlives any of them.
+//! The Ethernet switch between the guests. It runs in the lab's own process, so it keeps working
+//! when any guest dies.
 
 use std::io::{self, BufReader};
 use std::os::unix::net::UnixStream;
@@ -9,7 +10,8 @@ use std::thread;
 
 use crate::wire::{read_frame, write_frame};
 
-/// Frames that may wait for one guest. Later ones are dropped, so a frozen guest stalls nobody.
+/// How many frames may be queued for one guest. Further frames are dropped, so that a frozen guest
+/// stalls no sender.
 const QUEUE_FRAMES: usize = 4096;
 
 pub(crate) type Mac = [u8; 6];
@@ -35,7 +37,7 @@ pub(crate) fn new(macs: &[Mac]) -> Vec<Link> {
 }
 
 impl Link {
-    /// A socket that takes the place of any earlier one.
+    /// Returns a new socket for the guest's NIC, which replaces any earlier one on this link.
     pub(crate) fn plug(&self) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
         let (queue, queued) = mpsc::sync_channel(QUEUE_FRAMES);
@@ -46,7 +48,8 @@ impl Link {
         Ok(theirs)
     }
 
-    /// A cut link loses every frame both ways but keeps its carrier, so nobody is told.
+    /// Cuts or restores the link. A cut link drops every frame in both directions but keeps its
+    /// carrier, so no guest is notified.
     pub(crate) fn set_cut(&self, cut: bool) {
         self.ports[self.number].cut.store(cut, Ordering::Relaxed);
     }

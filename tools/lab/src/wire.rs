@@ -5,13 +5,14 @@ use std::io::{self, Read, Write};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// Far above any Ethernet frame or message, so a longer one means that the stream is garbled.
+/// The limit on a frame's length. It is far above any Ethernet frame or message, so a longer frame
+/// means that the stream is garbled.
 const MAX_FRAME_BYTES: u32 = 1 << 20;
 
-/// Names one command of one guest. The lab picks it.
+/// Identifies a job, which is one command in one guest. The lab picks the number.
 pub type JobId = u32;
 
-/// From the lab to the agent.
+/// A message from the lab to a guest's agent.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Run this shell command, and report on it under this id.
@@ -20,25 +21,25 @@ pub enum Request {
     Signal(JobId, i32),
 }
 
-/// From the agent to the lab, each with the [`JobId`] that it is about.
+/// A message from a guest's agent to the lab. It is sent with the [`JobId`] that it is about.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
     /// The job runs under this process id.
     Started(u32),
-    /// It wrote to standard output.
+    /// The job wrote these bytes to standard output.
     Stdout(Vec<u8>),
-    /// It wrote to standard error.
+    /// The job wrote these bytes to standard error.
     Stderr(Vec<u8>),
-    /// It is over, and all its output has been sent.
+    /// The job has ended, and all its output has been sent.
     Ended(Exit),
 }
 
 /// How a process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Exit {
-    /// It exited with this status.
+    /// The process exited with this status.
     Code(i32),
-    /// The signal of this number killed it.
+    /// The process was killed by the signal with this number.
     Signal(i32),
 }
 

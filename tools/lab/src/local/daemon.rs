@@ -1,4 +1,4 @@
-//! A program that stays in the foreground, on this host.
+//! Starts, signals and inspects a daemon that runs as a child process on this host.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -11,16 +11,18 @@ use tempfile::NamedTempFile;
 
 use crate::wait_until;
 
-/// It is killed when this is dropped.
+/// A running daemon, such as `memserver` or `swapmeet attach`. Dropping this kills it. A `swapmeet`
+/// daemon has a child process, its *worker*, which serves the volume.
 pub struct Daemon {
-    /// What it printed when it was ready.
+    /// The line that the daemon printed when it was ready, such as its address or URI.
     pub line: String,
     child: Child,
     log: NamedTempFile,
 }
 
 impl Daemon {
-    /// Starts it, and waits until it is ready. If it ends instead, the error has its log.
+    /// Starts a daemon, and waits for its first line of output, which means that it is ready. If
+    /// the daemon ends instead, the error includes its log.
     pub fn start(command: Command) -> Result<Self> {
         let mut daemon = Self::spawn(command)?;
         let stdout = daemon.child.stdout.take().context("there is no pipe")?;
@@ -31,31 +33,31 @@ impl Daemon {
         Ok(daemon)
     }
 
-    /// Starts one that prints no line.
+    /// Starts a daemon without waiting, for a program that prints no line when it is ready.
     pub fn spawn(mut command: Command) -> Result<Self> {
         let log = NamedTempFile::new()?;
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log.reopen()?);
         Ok(Self { line: String::new(), child: command.spawn()?, log })
     }
 
-    /// Its process id.
+    /// The daemon's process id.
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
 
-    /// Sends it a signal. After `STOP` it is sure to do nothing more.
+    /// Sends the daemon a signal. For `STOP`, waits until all its threads have stopped.
     pub fn signal(&self, signal: Signal) -> Result<()> {
         send(self.pid(), signal)
     }
 
-    /// Sends its worker a signal.
+    /// Sends the daemon's worker process a signal.
     pub fn signal_worker(&self, signal: Signal) -> Result<()> {
         send(self.worker()?.context("it has no worker")?, signal)
     }
 
-    /// Ends it and its worker, as a crash of their host would.
+    /// Kills the daemon and its worker, as a crash of their host would.
     pub fn kill(&mut self) {
-        // Each fails only where the process is gone already.
+        // These calls fail only if the process is already gone.
         if self.is_running() {
             let _ = self.signal(Signal::STOP).and_then(|()| self.kill_worker());
         }
@@ -63,7 +65,8 @@ impl Daemon {
         let _ = self.child.wait();
     }
 
-    /// Ends its worker alone, if it has one, and waits until that has let go of its files.
+    /// Kills only the daemon's worker, if it has one, and waits until the worker has closed its
+    /// files.
     pub fn kill_worker(&self) -> Result<()> {
         let Some(worker) = self.worker()? else { return Ok(()) };
         self.signal_worker(Signal::KILL)?;
@@ -73,7 +76,7 @@ impl Daemon {
         })
     }
 
-    /// The process id of its worker.
+    /// The process id of the daemon's worker, which is its child process, if it has one.
     pub fn worker(&self) -> Result<Option<u32>> {
         let is_child = |pid: &u32| {
             let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
@@ -84,23 +87,24 @@ impl Daemon {
         Ok({ processes }.find(is_child))
     }
 
-    /// Whether it has yet to end.
+    /// True if the daemon has not yet ended.
     pub fn is_running(&mut self) -> bool {
         matches!(self.child.try_wait(), Ok(None))
     }
 
-    /// Waits for its end.
+    /// Waits for the daemon to end.
     pub fn wait(&mut self) -> Result<ExitStatus> {
         wait_until("the daemon has ended", || Ok(!self.is_running()))?;
         Ok(self.child.wait()?)
     }
 
-    /// Its standard error so far.
+    /// The daemon's standard error so far.
     pub fn log(&self) -> Result<String> {
         Ok(fs::read_to_string(&self.log)?)
     }
 
-    /// A figure from the `status` file in `/proc` of its worker or else of itself, in bytes.
+    /// A memory figure such as `VmRSS`, in bytes, of the daemon's worker, or of the daemon itself
+    /// if it has no worker.
     pub fn memory(&self, field: &str) -> Result<u64> {
         let pid = self.worker()?.unwrap_or(self.pid());
         crate::memory_figure(&fs::read_to_string(format!("/proc/{pid}/status"))?, field)
@@ -116,7 +120,8 @@ impl Drop for Daemon {
     }
 }
 
-/// A process runs on after `STOP` until one of its threads is scheduled, so this waits for them all.
+/// Sends `signal` to `pid`. For `STOP`, also waits until every thread has stopped, because a
+/// process keeps running until one of its threads is scheduled to take the signal.
 fn send(pid: u32, signal: Signal) -> Result<()> {
     kill_process(Pid::from_raw(pid.cast_signed()).context("there is no process 0")?, signal)?;
     let can_run = |thread: fs::DirEntry| {

@@ -21,30 +21,32 @@ use crate::{PoolStatus, Status};
 
 /// Memservers that share a key, and the way to run `swapmeet` against them.
 pub struct LocalPool {
-    /// In the order in which they were started.
+    /// The memservers, in the order in which they were started.
     pub donors: Vec<Daemon>,
-    /// What commands are given as `--join`. It starts as the first donor alone.
+    /// The `--join` value that commands are given. Initially it is the first donor's address.
     pub join: String,
-    /// The commands' run directory, within the pool's own.
+    /// The `--run-dir` that commands are given, relative to the pool's temporary directory.
     pub run_dir: &'static str,
-    /// Where the programs are that it starts from now on.
+    /// The directory from which `memserver` and `swapmeet` are started. A test may change it.
     pub programs: PathBuf,
-    /// Leads the process group of all that the pool starts.
-    janitor: Child,
+    /// A shell that leads the process group of everything that the pool starts. When its standard
+    /// input closes, it removes the pool's directory and kills the group.
+    reaper: Child,
     directory: TempDir,
 }
 
 impl LocalPool {
-    /// Starts donors `a`, `b` and so on, each in a zone of its own, from the binaries in `programs`.
+    /// Starts one donor for each entry of `lend_mib`, from the binaries in `programs`. The donors
+    /// are named `a`, `b` and so on, and each is in a zone of its own.
     pub fn start(programs: &Path, lend_mib: &[u64]) -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("swapmeet-").tempdir()?;
         let (donors, programs) = (Vec::new(), programs.to_owned());
-        // Its input ends with this process, however that ends.
-        let mut janitor = Command::new("sh");
-        janitor.args(["-c", r#"read -r _; rm -rf "$0"; kill -KILL 0"#]).arg(directory.path());
-        let janitor = janitor.stdin(Stdio::piped()).process_group(0).spawn()?;
+        // The reaper's input closes when this process ends, so it cleans up even after a SIGKILL.
+        let mut reaper = Command::new("sh");
+        reaper.args(["-c", r#"read -r _; rm -rf "$0"; kill -KILL 0"#]).arg(directory.path());
+        let reaper = reaper.stdin(Stdio::piped()).process_group(0).spawn()?;
         let mut pool =
-            Self { donors, join: String::new(), run_dir: "run", programs, janitor, directory };
+            Self { donors, join: String::new(), run_dir: "run", programs, reaper, directory };
         output_of(pool.swapmeet("keygen").arg(pool.path("key")))?;
         let names = ('a'..='z').map(String::from).chain((27..).map(|number| number.to_string()));
         for (name, lend_mib) in names.zip(lend_mib) {
@@ -73,7 +75,7 @@ impl LocalPool {
         self.command("memserver", &format!("--name {name} --zone {name} {options}"))
     }
 
-    /// A place for a file that ends with the pool.
+    /// The path of `name` in the pool's temporary directory, which is removed with the pool.
     pub fn path(&self, name: impl AsRef<OsStr>) -> PathBuf {
         self.directory.path().join(name.as_ref())
     }
@@ -99,7 +101,7 @@ impl LocalPool {
         Daemon::start(self.swapmeet(&words))
     }
 
-    /// Makes `NAME.origin` a file of zeros, which takes no room.
+    /// Creates `NAME.origin` as a sparse file of `bytes` zeros.
     pub fn make_origin(&self, name: &str, bytes: u64) -> Result<File> {
         let file = File::create_new(self.path(format!("{name}.origin")))?;
         file.set_len(bytes)?;
@@ -111,13 +113,13 @@ impl LocalPool {
         Nbd::connect(&self.path(format!("{name}.nbd")))
     }
 
-    /// What `swapmeet status NAME` says.
+    /// Runs `swapmeet status NAME`, and parses its output.
     pub fn status(&self, name: &str) -> Result<Status> {
         let json = self.run(&format!("status {name} --json"))?;
         serde_json::from_str(&json).with_context(|| format!("cannot read the status {json}"))
     }
 
-    /// What `swapmeet pool` says.
+    /// Runs `swapmeet pool`, and parses its output.
     pub fn survey(&self) -> Result<PoolStatus> {
         let json = self.run("pool --json")?;
         serde_json::from_str(&json).with_context(|| format!("cannot read the pool {json}"))
@@ -127,7 +129,7 @@ impl LocalPool {
     /// limit, and ends with the pool.
     pub fn tool(&self, words: &str) -> Command {
         let mut command = Command::new("prlimit");
-        command.args(["--memlock=65536", "setpriv"]).process_group(self.janitor.id().cast_signed());
+        command.args(["--memlock=65536", "setpriv"]).process_group(self.reaper.id().cast_signed());
         if rustix::process::geteuid().is_root() {
             command.args(["--bounding-set=-all", "--inh-caps=-all"]);
         }
@@ -148,6 +150,6 @@ impl LocalPool {
 impl Drop for LocalPool {
     fn drop(&mut self) {
         self.donors.clear();
-        let _closes_its_input = self.janitor.wait();
+        let _closes_its_input = self.reaper.wait();
     }
 }

@@ -1,4 +1,4 @@
-//! The least of an NBD client, one request at a time.
+//! A minimal NBD client for tests, which makes one request at a time.
 
 use std::io::{Read, Write};
 use std::ops::Range;
@@ -21,7 +21,7 @@ impl Nbd {
         let mut stream = UnixStream::connect(socket)?;
         stream.set_read_timeout(Some(PATIENCE))?;
         stream.write_all(b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\0")?;
-        // The greeting, the size and the flags.
+        // Skip the server's greeting, the export's size and its flags.
         stream.read_exact(&mut [0; 18 + 8 + 2])?;
         Ok(Self(stream))
     }
@@ -39,7 +39,7 @@ impl Nbd {
         .concat()
     }
 
-    /// Fills `bytes` from `offset`.
+    /// Reads the export at `offset` into `bytes`.
     pub fn read_at(&mut self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         self.exchange(&Self::header(0, offset, bytes.len().try_into()?))?;
         Ok(self.0.read_exact(bytes)?)
@@ -81,7 +81,7 @@ impl Nbd {
         self.await_reply()
     }
 
-    /// Checks the header of the next reply.
+    /// Reads the header of the next reply, and fails if it reports an error.
     pub fn await_reply(&mut self) -> Result<()> {
         let mut reply = [0; 16];
         self.0.read_exact(&mut reply)?;

@@ -1,4 +1,4 @@
-//! Donors are killed or frozen one after another, under a load that verifies all that it reads.
+//! The soak test: kills or freezes one donor after another, under a load that verifies every read.
 
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
@@ -15,17 +15,18 @@ use crate::{State, wait_until};
 const PAGES: u64 = 8192;
 const STRIDE_PAGES: u64 = 16;
 
-/// What a load has done.
+/// Statistics from [`LocalPool::under_load`].
 pub struct Load {
-    /// How many reads and writes.
+    /// How many reads and writes were made.
     pub requests: u64,
-    /// The longest that one of them took.
+    /// The longest time that any one request took.
     pub longest: Duration,
 }
 
 impl LocalPool {
-    /// Runs `work` while the first `pages` of the volume `name` are rewritten and verified. They
-    /// must have version 1, and have it again afterwards.
+    /// Runs `work` while another thread rewrites and verifies the first `pages` of the volume
+    /// `name`. The pages must be stamped with version 1 beforehand, and have version 1 again
+    /// afterwards.
     pub fn under_load(
         &mut self,
         name: &str,
@@ -49,16 +50,17 @@ impl LocalPool {
     pub fn wait_for_repair(&self, name: &str, without: &[&str]) -> Result<()> {
         wait_until(&format!("{name} is whole without {without:?}"), || {
             let status = self.status(name)?;
-            let is_rid =
+            let is_evacuated =
                 status.donors.iter().all(|it| !without.contains(&&*it.name) || it.held_bytes == 0);
             Ok(status.state == State::Healthy
-                && is_rid
+                && is_evacuated
                 && status.held_bytes == status.copies * status.size_bytes)
         })
     }
 }
 
-/// Every third page stays as it is, so that only repair can have carried it along.
+/// Verifies and rewrites the pages until `is_over`. Every third run of pages is never rewritten, so
+/// that only repair can have copied it to a new donor.
 fn churn(export: &mut Nbd, pages: u64, is_over: &AtomicBool) -> Result<Load> {
     let mut load = Load { requests: 0, longest: Duration::ZERO };
     let mut version = 1;
@@ -71,7 +73,7 @@ fn churn(export: &mut Nbd, pages: u64, is_over: &AtomicBool) -> Result<Load> {
             if !is_cold {
                 load.time(|| export.write(pages, next))?;
             }
-            // Flat out, it would starve whatever else this host is testing.
+            // Pause, or else this load would starve the other tests on this host.
             thread::sleep(Duration::from_micros(200));
         }
         if next == 1 {
@@ -90,7 +92,8 @@ impl Load {
     }
 }
 
-/// Fells `victims` donors of one volume, replacing each and awaiting its repair.
+/// Kills or freezes `victims` donors of one volume in turn, under load. After each, starts a new
+/// donor and waits for the repair.
 pub fn soak(programs: &Path, victims: u32) -> Result<Load> {
     let mut pool = LocalPool::start(programs, &[32; 3])?;
     pool.run("create db --size 32M")?;

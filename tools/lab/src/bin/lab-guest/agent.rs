@@ -1,6 +1,7 @@
 //! The agent: runs the lab's commands and reports on them over a virtio serial port.
 //!
-//! It is process 1, which the OOM killer spares without an exemption that children would inherit.
+//! In a guest without systemd the agent is process 1. The OOM killer spares process 1, so the agent
+//! needs no `oom_score_adj` exemption, which its children would inherit.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -16,7 +17,8 @@ use rustix::mm::{MlockAllFlags, mlockall};
 use rustix::process::{Pid, Signal, kill_process};
 use swapmeet_lab::wire::{self, Event, Exit, JobId, Request};
 
-/// Stacks are locked in RAM like the rest, and the guests have little.
+/// The stack size of the agent's threads. It is small because stacks are locked in RAM, of which
+/// the guests have little.
 const STACK_BYTES: usize = 64 << 10;
 
 struct Agent {
@@ -25,7 +27,7 @@ struct Agent {
 }
 
 pub(crate) fn serve(port: &Path) -> Result<()> {
-    // The lab must get answers while swap is stalled.
+    // Lock the agent in RAM, so that it still answers the lab while swap is stalled.
     mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE)?;
     let port = File::options().read(true).write(true).open(port)?;
     let mut requests = BufReader::new(port.try_clone()?);
@@ -94,7 +96,8 @@ fn in_thread<'scope>(
     or_die(thread.spawn_scoped(scope, || or_die(work())).context("cannot start a thread"));
 }
 
-/// When process 1 ends the kernel panics, so the lab cannot miss a failure of the agent.
+/// Unwraps `result`, or ends the agent. When process 1 ends the kernel panics, so the lab cannot
+/// miss the failure.
 fn or_die<T>(result: Result<T>) -> T {
     result.unwrap_or_else(|error| {
         eprintln!("lab agent: {error:#}");

@@ -1,4 +1,4 @@
-//! Stamped direct I/O on a block device.
+//! Writes and verifies stamped test pages on a block device, with direct I/O.
 
 use std::fs::File;
 use std::ops::Range;
@@ -42,14 +42,15 @@ impl Transfer {
     }
 }
 
-/// Each page is contested only once, so no later write can hide copies that came to differ.
+/// Writes `pages` from two CPUs at once, with versions 1 and 2. Each page is raced for only once,
+/// so that no later write can hide copies that the race has left different.
 pub(crate) fn race(path: &Path, pages: &Range<u64>) -> Result<()> {
     let start = Barrier::new(2);
     let racer = |cpu: usize, mut device: Device| {
         let mut cpus = CpuSet::new();
         cpus.set(cpu);
         let mut outcome = sched_setaffinity(None, &cpus).context("the race needs two CPUs");
-        // A racer that has failed still turns up, or the other would wait for ever.
+        // A thread that has failed still waits at the barrier, or the other would wait for ever.
         for request in requests(pages, RACE_REQUEST_PAGES) {
             start.wait();
             outcome = outcome.and_then(|()| device.write(request, cpu as u64 + 1));
@@ -71,7 +72,7 @@ fn requests(pages: &Range<u64>, request_pages: u16) -> impl Iterator<Item = Rang
 
 struct Device {
     file: File,
-    /// A mapping, because direct I/O needs an aligned buffer.
+    /// The I/O buffer. It is a memory mapping because direct I/O needs an aligned buffer.
     buffer: MmapMut,
 }
 
@@ -93,7 +94,7 @@ impl Device {
 
     fn verify(&mut self, pages: Range<u64>, version: u64) -> Result<()> {
         let buffer = &mut self.buffer[..pages.clone().count() * PAGE];
-        // A read that leaves the buffer untouched must not pass for zeros.
+        // Poison the buffer, so that a read which leaves it untouched cannot pass for zeros.
         buffer.fill(0xa5);
         self.file
             .read_exact_at(buffer, pages.start * PAGE as u64)

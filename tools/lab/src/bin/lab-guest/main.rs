@@ -77,7 +77,8 @@ fn greet(address: SocketAddr, version: u16) -> Result<()> {
     loop {
         let (mut peer, _) = listener.accept()?;
         peer.write_all(&[b"swapmeet".as_slice(), &version.to_be_bytes()].concat())?;
-        // Closing first would reset the connection, and the greeting could be lost.
+        // Wait for the peer to close. Closing first would reset the connection, and the greeting
+        // could be lost.
         let _however_it_ends = io::copy(&mut peer, &mut io::sink());
     }
 }

@@ -22,7 +22,7 @@ pub(crate) fn corrupt(pid: u32, pages: &Range<u64>) -> Result<()> {
     let mut victims = stamp::anywhere_in(pid)?;
     victims.retain(|(_, stamp)| pages.contains(&stamp.page));
     for (address, stamp) in &victims {
-        // Another byte of each page, so that a checksum with a blind spot is found out.
+        // Damage a different byte in each page, to expose a checksum that skips some offsets.
         let address = address + stamp.page * 61 % PAGE as u64;
         let mut byte = [0];
         memory.read_exact_at(&mut byte, address)?;

@@ -1,4 +1,4 @@
-//! A ublk device that does nothing: the least that any of them can cost.
+//! A ublk device that does no work. The benchmark uses it to measure the cost of ublk itself.
 
 use anyhow::Result;
 use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
@@ -21,7 +21,7 @@ pub(crate) fn serve(mib: u64) -> Result<()> {
     Ok(())
 }
 
-/// Removes such a device, which ends the process that serves it.
+/// Removes the null device `/dev/ublkb<number>`, which ends the process that serves it.
 pub(crate) fn remove(number: u16) -> Result<()> {
     UblkCtrl::new_simple(number.into())?.del_dev()?;
     Ok(())

@@ -7,10 +7,11 @@ use swapmeet_lab::{Lab, MIB, Plan, Pool, Served};
 
 const PLAN: Plan = Plan::with_donors(3);
 const WORKLOAD_MIB: u64 = 2 * PLAN.borrower_mib;
-/// Two donors can hold both copies, so there is room for repair.
+/// What each donor lends. Two donors can hold both copies, so repair has room after one dies.
 const LEND_MIB: u64 = WORKLOAD_MIB;
 
-/// By this line of the workload's, every donor holds pages that are nowhere in the borrower's RAM.
+/// The workload's progress line at which a donor is killed. By then, every donor holds pages that
+/// are no longer in the borrower's RAM.
 const KILL_AT: &str = "fill 80%";
 
 pub(crate) fn run(programs: &Path) -> Result<()> {
@@ -53,7 +54,8 @@ fn show(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// Where the workload's pages are now, unless it has ended meanwhile.
+/// One row of the progress table: how much of the workload is in RAM and in swap, and what each
+/// donor holds. Returns `None` if the workload has ended.
 fn figures(swap: &Served, workload: u32) -> Result<Option<String>> {
     let file = format!("/proc/{workload}/status");
     let mib = |field| swap.borrower.memory_figure(&file, field).map(|bytes| bytes / MIB);

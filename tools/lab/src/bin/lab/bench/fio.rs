@@ -1,4 +1,4 @@
-//! The loads, and what fio says of them.
+//! The benchmark's fio jobs, and the parsing of fio's reports.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -7,7 +7,8 @@ use super::report::{Comparison, Speed};
 use super::{Options, median};
 
 pub(super) const VOLUME_MIB: u64 = 64;
-/// swapmeet answers for an unwritten page without asking a donor, so each device is filled first.
+/// The job that fills each device before it is measured. Without it reads would be too fast, since
+/// swapmeet answers for an unwritten page without asking a donor.
 pub(super) const FILL: &str = "--rw=write --bs=128k --iodepth=4";
 
 pub(super) struct Row {
@@ -23,7 +24,7 @@ pub(super) static ROWS: [Row; 5] = [
     Row { name: "128 KiB write, depth 4", load: "--rw=randwrite --bs=128k --iodepth=4" },
 ];
 
-/// One run of fio.
+/// The results of one run of fio.
 pub(super) struct Run {
     pub(super) requests: f64,
     pub(super) iops: f64,
@@ -31,7 +32,7 @@ pub(super) struct Run {
     p99_us: f64,
 }
 
-/// The arguments for `job`, which names the engine and the load.
+/// fio's full arguments. `job` holds the ones that select the load.
 pub(super) fn arguments(job: &str) -> String {
     format!(
         "--name=bench --size={VOLUME_MIB}m --thread --norandommap --output-format=json \
@@ -47,7 +48,7 @@ impl Row {
 
 impl Run {
     pub(super) fn parse(output: &str) -> Result<Self> {
-        // Notes may come before the JSON, and more text after it.
+        // fio may print other text before and after the JSON.
         let json = &output[output.find('{').context("fio printed no report")?..];
         let report = serde_json::Deserializer::from_str(json).into_iter::<Value>().next();
         let job = &report.context("fio printed no report")??["jobs"][0];
@@ -63,8 +64,8 @@ impl Run {
     }
 }
 
-/// `run` does a job on swapmeet (0) or its peer (1), and also returns the seconds of CPU that the
-/// borrower and the donors used.
+/// Measures each selected row on swapmeet and on its peer. `run` runs a fio job on swapmeet (side
+/// 0) or the peer (side 1), and also returns the CPU seconds that the borrower and the donors used.
 pub(super) fn compare(
     options: &Options,
     mut run: impl FnMut(usize, &str) -> Result<(Run, [f64; 2])>,

@@ -1,7 +1,7 @@
 //! A machine that the RDMA benchmark runs on: a guest of the lab, or a real one.
 //!
-//! Each step that changes it first notes how to undo that, in a script on the machine itself. So a
-//! run that is cut short is cleared up by the next.
+//! Each step that changes the machine first appends its undo command to a script on that machine.
+//! So if a run is cut short, the next run cleans up after it.
 
 use std::fs::File;
 use std::io::{Seek, Write};
@@ -12,36 +12,38 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use swapmeet_lab::{Guest, text_of, wait_until};
 
-/// Scripts start here.
+/// The working directory of every script, which also holds the undo script.
 const DIRECTORY: &str = "/run/swapmeet-bench";
-/// `/run` may forbid programs.
+/// Where the programs are copied to. They cannot go in `/run`, which may be mounted `noexec`.
 const PROGRAMS: &str = "/usr/local/lib/swapmeet-bench";
 const TICKS_PER_SECOND: f64 = 100.0;
 
 pub(super) struct Machine<'lab> {
-    way: Way<'lab>,
-    /// On the RDMA network. The borrower needs none.
+    access: Access<'lab>,
+    /// The machine's address on the RDMA network. The borrower's is not used.
     pub(super) address: IpAddr,
 }
 
-enum Way<'lab> {
+/// How commands reach a machine.
+enum Access<'lab> {
     Guest(&'lab Guest),
-    Here,
+    Local,
     Ssh,
 }
 
 impl<'lab> Machine<'lab> {
     pub(super) fn guest(guest: &'lab Guest) -> Self {
-        Self { way: Way::Guest(guest), address: guest.ipv4().into() }
+        Self { access: Access::Guest(guest), address: guest.ipv4().into() }
     }
 
-    /// The donor at `address`, or else this host. It gets copies of `programs`.
+    /// Prepares a real machine, and copies `programs` to it: the donor at `address`, over ssh, or
+    /// this host if `address` is `None`.
     pub(super) fn real(address: Option<IpAddr>, programs: &Path) -> Result<Self> {
         ensure!(rustix::process::geteuid().is_root(), "--donors needs root. Use sudo");
-        let way = if address.is_some() { Way::Ssh } else { Way::Here };
-        let machine = Self { way, address: address.unwrap_or([127, 0, 0, 1].into()) };
+        let access = if address.is_some() { Access::Ssh } else { Access::Local };
+        let machine = Self { access, address: address.unwrap_or([127, 0, 0, 1].into()) };
         eprintln!("Copying the programs to {}.", machine.address);
-        machine.clear_up()?;
+        machine.clean_up()?;
         machine.change(&format!("mkdir -p {PROGRAMS}"), &format!("rm -r {PROGRAMS}"))?;
         for name in ["memserver", "swapmeet", "lab-guest"] {
             let mut copy =
@@ -51,29 +53,31 @@ impl<'lab> Machine<'lab> {
         Ok(machine)
     }
 
-    /// Runs a script that must succeed, line by line, and returns its standard output.
+    /// Runs a shell script, and returns its standard output. Fails at the first command that fails.
     pub(super) fn run(&self, script: &str) -> Result<String> {
         let script = format!(
             "umask 077; mkdir -p {DIRECTORY}; cd {DIRECTORY}; PATH={PROGRAMS}:$PATH
              export SWAPMEET_CONFIG=/dev/null\n{script}"
         );
-        if let Way::Guest(guest) = self.way {
+        if let Access::Guest(guest) = self.access {
             return guest.run(&script);
         }
-        // It may hold the key, which must stay out of the list of processes.
+        // Pass the script on standard input. It may hold the pool's key, which must not show in the
+        // process list.
         let mut file = tempfile::tempfile()?;
         write!(file, "{{ {script}\n}} </dev/null").and_then(|()| file.rewind())?;
         text_of(self.shell("sh -es").stdin(file)).with_context(|| format!("on {}", self.address))
     }
 
-    /// Runs `script`, and `undo` when the benchmark is over.
+    /// Runs `script` now, and records `undo` to be run when the benchmark is over.
     pub(super) fn change(&self, script: &str, undo: &str) -> Result<String> {
         self.run(&format!("cat >>undo <<'END'\n{undo}\nEND\n{script}"))
     }
 
     /// Starts a daemon, and returns its process id and its first line that has `words`.
     pub(super) fn start(&self, name: &str, command: &str, words: &str) -> Result<(u32, String)> {
-        // By the time that it is to be stopped, its number may be another's.
+        // Identify the daemon by its output file too, since its pid may have been reused by the
+        // time that it is to be stopped.
         let is_alive = format!("[ /proc/$(cat {name}.pid)/fd/1 -ef {name}.out ]");
         let pid = self.change(
             &format!("{{ setsid {command} & }} >{name}.out 2>{name}.log; echo $! | tee {name}.pid"),
@@ -89,15 +93,15 @@ impl<'lab> Machine<'lab> {
         Ok((pid.trim().parse()?, line.unwrap_or_default()))
     }
 
-    fn clear_up(&self) -> Result<String> {
+    fn clean_up(&self) -> Result<String> {
         self.run(&format!("touch undo; tac undo >steps; sh steps || :; rm -r {DIRECTORY}"))
     }
 
     fn shell(&self, command: &str) -> Command {
-        let mut shell = Command::new(if matches!(self.way, Way::Ssh) { "ssh" } else { "sh" });
-        match self.way {
-            Way::Ssh => shell.args(["-o", "BatchMode=yes", &format!("root@{}", self.address)]),
-            Way::Here | Way::Guest(_) => shell.arg("-c"),
+        let mut shell = Command::new(if matches!(self.access, Access::Ssh) { "ssh" } else { "sh" });
+        match self.access {
+            Access::Ssh => shell.args(["-o", "BatchMode=yes", &format!("root@{}", self.address)]),
+            Access::Local | Access::Guest(_) => shell.arg("-c"),
         };
         shell.arg(command);
         shell
@@ -106,15 +110,15 @@ impl<'lab> Machine<'lab> {
 
 impl Drop for Machine<'_> {
     fn drop(&mut self) {
-        if !matches!(self.way, Way::Guest(_))
-            && let Err(error) = self.clear_up()
+        if !matches!(self.access, Access::Guest(_))
+            && let Err(error) = self.clean_up()
         {
             eprintln!("warning: {error:#}. The steps that are left are in {DIRECTORY}/undo");
         }
     }
 }
 
-/// For how many seconds all CPUs have been busy, by the first line of `/proc/stat`.
+/// The total busy time of all CPUs in seconds, from the first line of `/proc/stat`.
 pub(super) fn busy_seconds(line: &str) -> f64 {
     const IDLE_AND_IOWAIT: [usize; 2] = [3, 4];
     let ticks = line.split_whitespace().skip(1).take(7).enumerate();
@@ -122,7 +126,7 @@ pub(super) fn busy_seconds(line: &str) -> f64 {
     busy.filter_map(|(_, ticks)| ticks.parse::<f64>().ok()).sum::<f64>() / TICKS_PER_SECOND
 }
 
-/// The CPU time of a process, by its `/proc/PID/stat`.
+/// A process's CPU time in seconds, from the text of its `/proc/PID/stat`.
 pub(super) fn process_seconds(stat: &str) -> f64 {
     let fields = stat.rsplit(") ").next().unwrap_or_default().split(' ');
     fields.skip(11).take(2).filter_map(|it| it.parse::<f64>().ok()).sum::<f64>() / TICKS_PER_SECOND

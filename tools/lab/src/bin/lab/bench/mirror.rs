@@ -1,6 +1,8 @@
-//! The RDMA peer, all in the kernel: md-raid1 over a RAM disk on each donor, by NVMe-oF/RDMA.
+//! Sets up the system that the RDMA benchmark compares swapmeet with. It is all in the kernel:
+//! md-raid1 over one RAM disk on each donor, reached by NVMe-oF/RDMA.
 //!
-//! A real machine has disks of its own, so every device is found by a name that was given here.
+//! A real machine has disks of its own, which must not be touched. So every device is looked up by
+//! a name that this module gave it.
 
 use anyhow::{Result, ensure};
 use swapmeet_lab::wait_until;
@@ -20,7 +22,7 @@ pub(super) fn assemble(borrower: &Machine, donors: &[Machine]) -> Result<()> {
         export_ram_disk(donor, &name)?;
         legs.push(connect(borrower, donor, &name)?);
     }
-    // Neither a write-intent bitmap nor a first resync may slow it down.
+    // Use no write-intent bitmap and no initial resync, either of which would slow the mirror down.
     let create = format!(
         "MDADM_NO_UDEV=1 mdadm --create {DEVICE} --run --level=1 --metadata=1.2 --bitmap=none \
          --assume-clean --size={VOLUME_MIB}M --raid-devices={} {}",
@@ -42,11 +44,11 @@ pub(super) fn check(borrower: &Machine) -> Result<()> {
 }
 
 fn export_ram_disk(donor: &Machine, name: &str) -> Result<()> {
-    // The rest is room for md's superblock.
+    // The extra 8 MiB is room for md's superblock.
     let (address, size_kib) = (donor.address, (VOLUME_MIB + 8) << 10);
     let family = if address.is_ipv4() { "ipv4" } else { "ipv6" };
     let (disk, port) = (format!("subsystems/{name}/namespaces/1"), format!("ports/{PORT}"));
-    // This fails where RAM disks exist already, and may be in use.
+    // `--first-time` fails if `brd` is already loaded, since its RAM disks may then be in use.
     donor.run(&format!("modprobe --first-time brd rd_nr=1 rd_size={size_kib}"))?;
     let export = format!(
         "modprobe nvmet_rdma
@@ -69,7 +71,7 @@ fn export_ram_disk(donor: &Machine, name: &str) -> Result<()> {
     donor.change(&export, &undo).map(drop)
 }
 
-/// Returns the disk.
+/// Connects the borrower to the donor's NVMe-oF subsystem `name`, and returns the disk's path.
 fn connect(borrower: &Machine, donor: &Machine, name: &str) -> Result<String> {
     let address = donor.address;
     let all = |files| format!("$(grep -slx {name} {files}/subsysnqn | sed 's,/subsysnqn,,')");

@@ -1,4 +1,5 @@
-//! The benchmark: swapmeet and its peers take turns in the same run.
+//! The benchmark. It compares swapmeet with *peers*, which are other systems that do the same job.
+//! They take turns within one run.
 
 mod fio;
 mod machine;
@@ -76,7 +77,7 @@ pub(crate) fn run(options: &Options, programs: &Path) -> Result<()> {
             in_the_lab(options, programs)?
         } else {
             let [one, other] = [0, 1].map(|it| Machine::real(Some(options.donors[it]), programs));
-            // The borrower is cleared up first.
+            // The borrower is cleaned up before the donors, whose RAM it is using.
             let (donors, borrower) = ([one?, other?], Machine::real(None, programs)?);
             let tables = rdma::run(options, &borrower, &donors, "On real machines");
             drop(borrower);
@@ -99,7 +100,8 @@ pub(crate) fn run(options: &Options, programs: &Path) -> Result<()> {
     options.chart.as_ref().map_or(Ok(()), |path| report::chart(&tables).draw(path))
 }
 
-/// The figures count only once the consoles have been found clean.
+/// Runs the RDMA and Redis parts in QEMU guests. Returns their results only if no guest's console
+/// shows a kernel failure.
 fn in_the_lab(options: &Options, programs: &Path) -> Result<Vec<report::Table>> {
     let (borrower_cpus, plan) = (options.cpus, Plan::with_donors(2));
     eprintln!("Booting a borrower and two donors.");
@@ -124,8 +126,9 @@ impl Options {
         ROWS.iter().filter(|row| row.name.contains(&self.rows))
     }
 
-    /// The median of each figure for each of `sides`. They take turns to go first, which evens out
-    /// any drift.
+    /// Calls `measure` for each of `sides` systems in every round, and returns each system's median
+    /// of each figure. The systems take turns to go first, which evens out drift in the machine's
+    /// speed.
     fn take_turns<const N: usize>(
         &self,
         sides: usize,

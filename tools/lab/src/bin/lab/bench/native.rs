@@ -1,4 +1,4 @@
-//! The parts that need no guests: fio on NBD exports, with donors on loopback.
+//! The parts of the benchmark that need no guests: fio on NBD exports, with donors on loopback.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -84,7 +84,7 @@ fn method(Options { rounds, seconds, .. }: &Options) -> String {
 }
 
 impl Export {
-    /// The volume needs every one of the `donors`.
+    /// Serves a swapmeet volume that is sized to need every one of the `donors`.
     fn swapmeet(programs: &Path, donors: usize) -> Result<Self> {
         let lend_mib = VOLUME_MIB.div_ceil(donors as u64) * 2;
         let pool = LocalPool::start(programs, &vec![lend_mib; donors])?;
@@ -93,7 +93,8 @@ impl Export {
         Ok(Self { uri: borrower.line.clone(), borrower, pool })
     }
 
-    /// It reads only one copy, as swapmeet does.
+    /// Serves the peer: QEMU's quorum driver over two nbdkit servers. It is set to read only one
+    /// copy, as swapmeet does.
     fn qemu(programs: &Path) -> Result<Self> {
         let (mut pool, mut legs) = (LocalPool::start(programs, &[])?, String::new());
         for leg in 0..2 {
@@ -123,7 +124,8 @@ impl Export {
         Run::parse(&text_of(fio.arg("--ioengine=nbd").arg(format!("--uri={}", self.uri)))?)
     }
 
-    /// Also returns the seconds of CPU that the borrower's daemon and the donors' used meanwhile.
+    /// Runs `work`. Returns its result, and the CPU seconds that the borrower's daemon and the
+    /// donors used meanwhile.
     fn measure<T>(&self, work: impl FnOnce(&Self) -> Result<T>) -> Result<(T, [f64; 2])> {
         let borrower =
             Vec::from_iter(self.borrower.worker()?.into_iter().chain([self.borrower.pid()]));

@@ -1,4 +1,5 @@
-//! fio on a block device over RDMA, beside the NVMe-oF mirror and above the floor.
+//! The RDMA benchmark: runs fio on swapmeet's block device and on an NVMe-oF mirror. It also
+//! measures two lower bounds: a raw RDMA read, and a ublk device that does no work.
 
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -11,7 +12,7 @@ use super::machine::{Machine, busy_seconds, process_seconds};
 use super::report::Table;
 use super::{Options, Part, mirror, redis};
 
-/// Beside the port of any memserver that a real machine may have.
+/// The memservers' port. It is not the default, since a real machine may already run a memserver.
 const PORT: u16 = 7466;
 const CPU_LINE: &str = "head -n 1 /proc/stat";
 
@@ -20,7 +21,7 @@ struct Bench<'a> {
     borrower: &'a Machine<'a>,
     donors: &'a [Machine<'a>],
     memservers: Vec<u32>,
-    /// swapmeet's and the peer's.
+    /// The block devices to compare: swapmeet's, and then the NVMe-oF mirror's.
     devices: [String; 2],
 }
 
@@ -41,7 +42,7 @@ pub(super) fn run<'a>(
         let table = Table::new("Redis", format!("{setting}."));
         tables.push(redis::compare(options, borrower, &bench.devices, table)?);
     }
-    // Either would be faster for having lost a copy.
+    // Check that neither system has lost a copy, which would have made it unfairly fast.
     mirror::check(borrower)?;
     ensure!(bench.status()?.state == State::Healthy, "the volume lost a copy during the run");
     Ok(tables)
@@ -96,7 +97,8 @@ impl<'a> Bench<'a> {
         Ok(table)
     }
 
-    /// Also returns the borrower's seconds of CPU, without those that fio takes to start.
+    /// Runs a fio job on `device`. Returns its results, and the borrower's CPU seconds without
+    /// fio's start-up.
     fn fio(&self, device: &str, job: &str) -> Result<(Run, f64)> {
         let output = self.borrower.run(&format!(
             "fio {} --ioengine=libaio --direct=1 --filename={device} --exec_prerun='{CPU_LINE}' \

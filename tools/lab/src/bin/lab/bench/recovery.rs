@@ -34,7 +34,7 @@ pub(super) fn run(options: &Options, programs: &Path) -> Result<Table> {
     Ok(table)
 }
 
-/// From before the fault until the repair has ended.
+/// The longest that any request takes, from before a donor gets `signal` until repair has ended.
 fn longest_pause(programs: &Path, signal: Signal) -> Result<Duration> {
     let mut pool = LocalPool::start(programs, &[64; 3])?;
     pool.run("create db --size 64M")?;
@@ -48,7 +48,8 @@ fn longest_pause(programs: &Path, signal: Signal) -> Result<Duration> {
     Ok(load?.longest)
 }
 
-/// From when the new donor is seen to hold a slab, so that it includes all the grants.
+/// Times the repair of a full volume onto a new donor. The clock starts when that donor is seen to
+/// hold its first slab, so the time includes the granting of the others.
 fn time_repair(programs: &Path) -> Result<Duration> {
     let mut pool = LocalPool::start(programs, &[REPAIR_MIB; 2])?;
     pool.run(&format!("create db --size {REPAIR_MIB}M"))?;
@@ -62,14 +63,15 @@ fn time_repair(programs: &Path) -> Result<Duration> {
         thread::sleep(Duration::from_millis(1));
     }
     let start = Instant::now();
-    // Asking costs CPU that repair would use, so this asks more often only toward the end.
+    // Polling the status takes CPU from the repair, so poll often only toward the end.
     while let left_bytes @ 1.. = pool.status("db")?.repair_bytes {
         thread::sleep(Duration::from_nanos(left_bytes / 2));
     }
     Ok(start.elapsed())
 }
 
-/// The same bytes from one thread's memory, through a second, to fresh memory of a third's.
+/// Times a bare copy along the path that repair takes, as its baseline: the same number of bytes
+/// from one thread, over loopback TCP through a second, into a third's fresh memory.
 fn time_link() -> Result<Duration> {
     let bytes = usize::try_from(REPAIR_MIB * MIB)?;
     let ((mut source, mut inlet), (mut outlet, mut sink)) = (connection()?, connection()?);

@@ -1,4 +1,4 @@
-//! An application's view: Redis reads at random, with half its data swapped out.
+//! The Redis benchmark: random reads, with half of Redis's data swapped out.
 
 use anyhow::{Context, Result, ensure};
 
@@ -7,7 +7,7 @@ use super::machine::Machine;
 use super::report::Table;
 
 const KEYS: u64 = 12_000;
-/// With its header, each value takes a page.
+/// The size of each Redis value, chosen so that a value and its header take one page.
 const VALUE_BYTES: u64 = 4000;
 const REQUESTS_PER_SECOND_ASKED_FOR: u32 = 500;
 const GROUP: &str = "/sys/fs/cgroup/swapmeet-bench";
@@ -28,7 +28,8 @@ pub(super) fn compare(
     let (pid, _) = borrower.start("redis", server, "eady to accept")?;
     let requests = REQUESTS_PER_SECOND_ASKED_FOR * options.seconds;
     let load = format!("redis-benchmark -s redis --csv -c 4 -r {KEYS}");
-    // Only what it takes from here on counts against the limit.
+    // Move Redis into the cgroup before loading the data. Only memory that it allocates from then
+    // on counts against the limit.
     borrower.run(&format!(
         "echo {pid} >{GROUP}/cgroup.procs
          redis-cli -s redis eval \"for key = 0, {KEYS} do redis.call('set', \
@@ -43,8 +44,9 @@ pub(super) fn compare(
         let get = format!("{load} -n {requests} get key:__rand_int__");
         let output = borrower.run(&match devices.get(side) {
             None => get,
-            // The kernel gives up on a limit while pages are still being written, so it is set
-            // until it holds. A page in swap may be in RAM too: only major faults show a read.
+            // The kernel stops reclaiming towards `memory.high` while pages are still being
+            // written, so set the limit repeatedly until it holds. Then count major faults to prove
+            // that the device was read, since a page in swap may also still be in RAM.
             Some(device) => format!(
                 "mkswap --quiet {device}; swapon --priority 32767 {device}
                  for _ in $(seq 50); do

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 use swapmeet_lab::chart::Chart;
 
-/// What one part has found.
+/// The results of one part of the benchmark.
 #[derive(Default, Serialize)]
 pub(super) struct Table {
     pub(super) name: &'static str,
@@ -23,7 +23,7 @@ pub(super) struct Comparison {
     pub(super) peer: Speed,
 }
 
-/// Each is the median of the rounds.
+/// One system's figures for one fio job. Each figure is the median over the rounds.
 #[derive(Serialize)]
 pub(super) struct Speed {
     pub(super) iops: f64,
