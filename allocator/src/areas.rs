@@ -1,44 +1,69 @@
-//! When swap grows by another area, when it gives one back, and what it bids.
+//! Decides when swap grows by another area, when it gives one back, and what it bids.
+//!
+//! A swap volume is divided into *areas*, which the kernel uses as separate swap devices. Each area
+//! is either on, with its slabs held, or off, with none.
+//!
+//! ```text
+//!      Grow: free swap is below the headroom
+//! off ---------------------------------------> on
+//!     <---------------------------------------
+//!      Shrink: nearly empty, and not needed for `SHRINK_DELAY`
+//! ```
+//!
+//! The *headroom* is the free swap to keep ahead of need. It grows with the swap in use and with
+//! the rate at which swap fills. The caller carries out each [`Change`], and reports which areas
+//! are on.
+//!
+//! Invariants:
+//!
+//! - The areas' ranges never change.
+//! - The first area is never turned off, and nothing grows unless it is on.
+//! - A shrink must leave 1.5 times the headroom, so that it does not cause the next growth.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::Price;
 
-/// A kernel takes fewer than 32 in all.
+/// The most areas after the first. Linux allows fewer than 32 swap areas on the whole host.
 const MAX_FURTHER_AREAS: u64 = 16;
-const LEAST_STEP_BYTES: u64 = 8 << 20;
-/// How long it must have had an area to spare. After that, all such go one by one.
-const LINGER: Duration = Duration::from_secs(10);
-/// It keeps room for so many seconds at the pace of late, and forgets a pace about as fast.
-const FORESIGHT: f64 = 10.0;
+/// The smallest size of an area after the first, except that the last may be shorter.
+const MIN_STEP_BYTES: u64 = 8 << 20;
+/// How long some area must have been spare before swap shrinks. After that, all spare areas are
+/// given back one by one, with no further delay.
+const SHRINK_DELAY: Duration = Duration::from_secs(10);
+/// The headroom covers this many seconds of growth at the recent fill rate. The estimate of that
+/// rate decays with the same time constant.
+const FORECAST_SECONDS: f64 = 10.0;
 
-/// How a swap volume is cut up. The first area is always on.
+/// A swap volume's division into areas, and the state that decides when to grow and shrink.
 #[derive(Clone, Debug)]
 pub struct Areas {
-    /// The bytes of each.
+    /// Each area's range of bytes in the volume.
     ranges: Vec<Range<u64>>,
-    /// Since when there has been one that could be given back.
+    /// Since when there has been an area that could be given back.
     spare_since: Option<Instant>,
-    /// What was in use at the last decision, and when that was.
+    /// The bytes in use at the last decision, and the time of that decision.
     last: Option<(u64, Instant)>,
+    /// The recent peak rate at which swap has filled.
     bytes_per_second: f64,
 }
 
 /// What to do to an area.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
-    /// Get its slabs at this bid, and turn it on.
+    /// Get the slabs of the area with this index, at this bid, and turn the area on.
     Grow(usize, Price),
-    /// Turn it off, and give its slabs back.
+    /// Turn off the area with this index, and give its slabs back.
     Shrink(usize),
 }
 
 impl Areas {
-    /// The state file relies on the same volume always being cut up the same way.
+    /// Divides a volume of `max_bytes`, of which the first area covers `base_bytes`. The same sizes
+    /// must always give the same areas, because the state file relies on that.
     pub fn new(base_bytes: u64, max_bytes: u64, slab_bytes: u64) -> Self {
         let base = base_bytes.next_multiple_of(slab_bytes).min(max_bytes);
-        let step = (max_bytes - base).div_ceil(MAX_FURTHER_AREAS).max(LEAST_STEP_BYTES);
+        let step = (max_bytes - base).div_ceil(MAX_FURTHER_AREAS).max(MIN_STEP_BYTES);
         let step = step.max(base / 2).next_multiple_of(slab_bytes);
         let starts =
             (0..).map(|n| base + n * step).take_while(|&start| start + (1 << 20) <= max_bytes);
@@ -47,19 +72,20 @@ impl Areas {
         Self { ranges, spare_since: None, last: None, bytes_per_second: 0.0 }
     }
 
-    /// The bytes of each.
+    /// Each area's range of bytes in the volume.
     pub fn ranges(&self) -> &[Range<u64>] {
         &self.ranges
     }
 
-    /// `used` has the bytes in use of each area that is on.
+    /// Returns the change to make now, if any. `used` has an entry for each area: its bytes in use,
+    /// or `None` if the area is off.
     pub fn decide(&mut self, used: &[Option<u64>], now: Instant) -> Option<Change> {
-        let expected = self.foresee(used.iter().flatten().sum(), now);
+        let expected = self.forecast_growth(used.iter().flatten().sum(), now);
         let bytes = |area: usize| self.ranges[area].end - self.ranges[area].start;
         let on = || (0..).zip(used).filter_map(|(area, used)| Some((area, (*used)?)));
         let offered: u64 = on().map(|(area, _)| bytes(area)).sum();
         let taken = on().map(|(_, used)| used).sum::<u64>().min(offered);
-        // Room must be had before it is needed, since getting it takes memory and time.
+        // Grow before the room is needed, since growing itself takes memory and time.
         let headroom = (bytes(0) / 2).max(taken / 4).max(expected.min(bytes(0).max(taken)));
         let is_spare = |&(area, used): &(usize, u64)| {
             area > 0 && used <= bytes(area) / 8 && offered - taken >= bytes(area) + headroom * 3 / 2
@@ -71,23 +97,26 @@ impl Areas {
             let area = used.iter().position(Option::is_none)?;
             return Some(Change::Grow(area, bid(taken, offered - taken)));
         }
-        spare.filter(|_| now >= since + LINGER).map(Change::Shrink)
+        spare.filter(|_| now >= since + SHRINK_DELAY).map(Change::Shrink)
     }
 
-    /// How much more may soon be in use.
+    /// Updates the fill rate, and returns how many more bytes may be in use within
+    /// `FORECAST_SECONDS`.
     #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
-    fn foresee(&mut self, taken: u64, now: Instant) -> u64 {
+    fn forecast_growth(&mut self, taken: u64, now: Instant) -> u64 {
         if let Some((before, then)) = self.last.replace((taken, now)) {
             let seconds = (now - then).as_secs_f64();
-            let pace = taken.saturating_sub(before) as f64 / seconds.max(1.0);
-            self.bytes_per_second = pace.max(self.bytes_per_second * (-seconds / FORESIGHT).exp());
+            let rate = taken.saturating_sub(before) as f64 / seconds.max(1.0);
+            self.bytes_per_second =
+                rate.max(self.bytes_per_second * (-seconds / FORECAST_SECONDS).exp());
         }
-        (self.bytes_per_second * FORESIGHT) as u64
+        (self.bytes_per_second * FORECAST_SECONDS) as u64
     }
 }
 
-/// A host whose swap is full stalls outright, a second each second. The chance of that is taken to
-/// be the share that is in use, and the GiB that avert it those that are left.
+/// The bid for another area: the expected stall, divided by the GiB of swap that are still free. A
+/// host whose swap is full stalls outright, one second per second, and the chance of that is taken
+/// to be the fraction of swap in use.
 fn bid(taken_bytes: u64, free_bytes: u64) -> Price {
     let chance = taken_bytes as f64 / (taken_bytes + free_bytes).max(1) as f64;
     Price::new(chance * f64::from(1 << 30) / free_bytes.max(1 << 20) as f64)

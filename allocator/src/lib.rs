@@ -1,6 +1,17 @@
-//! Knows the pool's donors, puts prices on memory, and decides who holds which slabs.
+//! The pool's policies: who its donors are, what memory is worth, and where slabs go.
 //!
-//! It does no I/O and reads no clock.
+//! Nothing here does I/O or reads a clock. Callers pass in the time and carry out the decisions, so
+//! the simulator runs the same code as the daemons. `docs/market.md` describes the prices for
+//! users.
+//!
+//! The modules are largely independent. A good order is:
+//!
+//! 1. `membership`: donors find each other and spread their prices by gossip ([`Membership`]).
+//! 2. `placement`: a borrower chooses the donors for each slab's copies ([`place`]).
+//! 3. `ask`: a donor values its own RAM ([`Ask`]).
+//! 4. `curve`: a cache values each further slab ([`Sampler`], [`Valuation`]).
+//! 5. `reserves`: a donor prices the slabs that caches hold ([`Reserves`]).
+//! 6. `areas`: swap decides when to grow and shrink, and what to bid ([`Areas`]).
 
 #![forbid(unsafe_code)]
 

@@ -1,9 +1,9 @@
-//! An LRU stack of fixed size that tells how deep each key was. It allocates only when it is made.
+//! An LRU stack of fixed size that reports each key's reuse depth. It allocates only in `new`.
 //!
-//! Keys are logged in the order of their uses, and a Fenwick tree counts those that are still their
-//! key's latest. When the log is full, the newest keys move to its start.
+//! Each use of a key is appended to a log, and a Fenwick tree counts the entries that are still
+//! their key's latest use. When the log is full, the most recently used keys move to its start.
 
-/// How many keys it remembers.
+/// How many keys the stack remembers.
 pub(super) const DEPTH: usize = 12_288;
 
 const LOG: usize = 1 << 14;
@@ -13,8 +13,9 @@ const SUPERSEDED: u32 = u32::MAX;
 
 pub(super) struct Stack {
     log: Vec<u32>,
-    /// Open addressing, to places in the log.
+    /// A hash table with open addressing, from a key to the index of its latest entry in `log`.
     slots: Box<[u16]>,
+    /// The Fenwick tree over `log`, which counts the entries that are not superseded.
     tree: Box<[u16]>,
     keys: usize,
 }
@@ -28,7 +29,8 @@ impl Stack {
         Self { log: Vec::with_capacity(LOG), slots, tree, keys: 0 }
     }
 
-    /// Puts `key` on top. Returns how many others have been used since it was, if fewer than `DEPTH`.
+    /// Moves `key` to the top. Returns how many other keys were used since its last use, or `None`
+    /// if the key is new or that number is `DEPTH` or more.
     pub(super) fn touch(&mut self, key: u32) -> Option<usize> {
         let key = key.min(SUPERSEDED - 1);
         if self.log.len() == LOG {
@@ -36,11 +38,11 @@ impl Stack {
         }
         let slot = self.slot_of(key);
         let last = Some(self.slots[slot]).filter(|&it| it != EMPTY).map(usize::from);
-        let depth = last.map(|place| {
-            self.log[place] = SUPERSEDED;
-            self.count(place, -1);
+        let depth = last.map(|index| {
+            self.log[index] = SUPERSEDED;
+            self.count(index, -1);
             self.keys -= 1;
-            self.keys - self.keys_before(place)
+            self.keys - self.keys_before(index)
         });
         self.slots[slot] = self.log.len().try_into().unwrap_or(EMPTY);
         self.count(self.log.len(), 1);
@@ -57,10 +59,10 @@ impl Stack {
         slot
     }
 
-    fn count(&mut self, mut place: usize, change: i16) {
-        while let Some(node) = self.tree.get_mut(place) {
+    fn count(&mut self, mut index: usize, change: i16) {
+        while let Some(node) = self.tree.get_mut(index) {
             *node = node.wrapping_add_signed(change);
-            place |= place + 1;
+            index |= index + 1;
         }
     }
 
@@ -78,11 +80,11 @@ impl Stack {
         self.log.drain(..self.keys.saturating_sub(DEPTH));
         self.keys = self.log.len();
         self.slots.fill(EMPTY);
-        for (number, place) in (0..).zip(0..self.keys) {
-            self.slots[self.slot_of(self.log[place])] = number;
+        for (number, index) in (0..).zip(0..self.keys) {
+            self.slots[self.slot_of(self.log[index])] = number;
         }
-        for (place, node) in self.tree.iter_mut().enumerate() {
-            let keys = self.keys.min(place + 1).saturating_sub(place & (place + 1));
+        for (index, node) in self.tree.iter_mut().enumerate() {
+            let keys = self.keys.min(index + 1).saturating_sub(index & (index + 1));
             *node = keys.try_into().unwrap_or(u16::MAX);
         }
     }

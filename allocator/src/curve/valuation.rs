@@ -1,6 +1,7 @@
 //! What each slab is worth to a cache: the slope of the convex hull of its miss-ratio curve.
 //!
-//! The curve itself is flat before a cliff, and a cache that bid its slope would never get across.
+//! A curve can be flat up to a *cliff*, the size at which a looping workload first fits. A cache
+//! that bid the slope of the curve itself would bid nothing there, and never grow across the cliff.
 
 use std::time::Duration;
 
@@ -10,8 +11,9 @@ use swapmeet_protocol::limits::PAGE_BYTES;
 use super::Curve;
 
 const PAGES_PER_GIB: f64 = ((1 << 30) / PAGE_BYTES) as f64;
-/// Sampling may put a cliff too early, and falling just short of one wastes all that leads up to it.
-const CAUTION: u64 = 64;
+/// Sizes on the curve are raised by one part in this many. Sampling may place a cliff too early,
+/// and a cache that stops just short of a cliff gains nothing from the slabs that lead up to it.
+const MARGIN_DIVISOR: u64 = 64;
 
 /// A price for each slab, which falls as a cache grows.
 #[derive(Clone, Debug, Default)]
@@ -21,14 +23,16 @@ pub struct Valuation {
 }
 
 impl Valuation {
-    /// For a cache of up to `max_slabs`, each of `slab_pages`.
+    /// Prices the slabs of a cache of up to `max_slabs`, each of `slab_pages`. A miss stalls the
+    /// reader for `miss_cost`.
     pub fn new(curve: &Curve, miss_cost: Duration, slab_pages: u64, max_slabs: u64) -> Self {
         let slope = |from: (u64, f64), to: (u64, f64)| (from.1 - to.1) / (to.0 - from.0) as f64;
         let mut hull = vec![(0, 1.0)];
         for &(pages, miss_ratio) in &curve.steps {
-            // The end of a bin may lie beyond an origin that fits whole.
-            let slabs = (pages + pages / CAUTION).div_ceil(slab_pages);
-            let is_in_reach = (pages - pages / CAUTION) / slab_pages <= max_slabs;
+            // A bin's upper end may exceed `max_slabs` even though the cache's whole origin fits.
+            // So a point just beyond the maximum still counts, at the maximum.
+            let slabs = (pages + pages / MARGIN_DIVISOR).div_ceil(slab_pages);
+            let is_in_reach = (pages - pages / MARGIN_DIVISOR) / slab_pages <= max_slabs;
             let point = (slabs.min(max_slabs), miss_ratio);
             if !is_in_reach || max_slabs == 0 {
                 break;
@@ -47,7 +51,8 @@ impl Valuation {
         Self { edges: edges.collect() }
     }
 
-    /// That of the slab which brings a cache to this size. Any slab is worth having for nothing.
+    /// The price of the slab that brings a cache to a size of `slabs`. The price is at least
+    /// [`Price::LEAST`], since idle memory is always worth taking.
     pub(crate) fn price_of(&self, slabs: u64) -> Price {
         let edge = self.edges.get(self.edges.partition_point(|edge| edge.0 < slabs));
         edge.map_or(Price::LEAST, |edge| edge.1.max(Price::LEAST))

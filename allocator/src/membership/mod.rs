@@ -1,9 +1,25 @@
-//! Which donors are in the pool, by SWIM.
+//! Tracks which donors are in the pool, by the SWIM gossip protocol as `foca` implements it.
 //!
-//! Gossip passes only between donors that know each other's incarnation. They first learn it when
-//! they [meet](Membership::meet) over a control channel, which is also how a split pool heals.
+//! Each donor sees every other as a *peer*, an identity with an epoch, in one of these states:
+//!
+//! ```text
+//!            meet or gossip        no answer           timeout
+//! (unknown) --------------> alive -----------> suspect -------> down --> (unknown after a day)
+//!                                 <-----------
+//!                                   refuted
+//! ```
+//!
+//! A suspect peer still counts as up. A peer that leaves goes straight to down.
+//!
+//! Invariants:
+//!
+//! - A peer that is down stays down. Its donor rejoins as a new peer, with a higher epoch.
+//! - Each address has one peer: the one with the highest epoch, and then the highest incarnation.
+//! - Gossip passes only between donors that know each other's incarnation, because each datagram is
+//!   sealed for one recipient. They first learn it when they [meet](Membership::meet) over a
+//!   control channel, which is also how a partitioned pool heals.
 
-mod board;
+mod adverts;
 #[cfg(test)]
 mod tests;
 
@@ -19,24 +35,26 @@ use serde::{Deserialize, Serialize};
 use swapmeet_protocol::limits::MAX_MEMBERS;
 use swapmeet_protocol::{Advert, Identity, Key, Member, Name, Seal};
 
-use self::board::Board;
+use self::adverts::AdvertTable;
 
-/// SWIM's timings grow with the logarithm of this, so one setting serves all likely pools.
+/// The pool size for which SWIM is tuned. Its timings grow only with the logarithm of the size, so
+/// one setting serves all likely pools.
 const TYPICAL_MEMBERS: NonZeroU32 = NonZeroU32::new(30).unwrap();
-/// Sealed, it still fits the smallest packet that IPv6 promises.
+/// The most gossip in one datagram. With encryption and headers, this still fits IPv6's minimum
+/// MTU.
 const MAX_GOSSIP_BYTES: NonZeroUsize = NonZeroUsize::new(1180).unwrap();
-/// How long a dead donor stays on the list.
+/// How long a donor that is down stays in the list of members.
 const FORGET_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// One donor's view of the pool.
 pub struct Membership {
     swim: Foca<Peer, PostcardCodec, SmallRng, NoCustomBroadcast>,
     output: AccumulatingRuntime<Peer>,
-    /// By when they are due, and then by when they were set.
+    /// SWIM's pending timers, ordered by when they are due, and then by when they were set.
     timers: BTreeMap<(Instant, u64), foca::Timer<Peer>>,
     timers_set: u64,
     seal: Seal,
-    board: Board,
+    adverts: AdvertTable,
     rng: SmallRng,
 }
 
@@ -49,7 +67,8 @@ pub enum News {
     Down(Name),
 }
 
-/// To SWIM, a member that is down is down for good. A donor comes back with a higher epoch.
+/// A donor as SWIM identifies it. SWIM never revives a peer that is down, so a donor rejoins with a
+/// higher epoch.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Peer {
     identity: Identity,
@@ -57,7 +76,7 @@ struct Peer {
 }
 
 impl Membership {
-    /// A pool of one.
+    /// Makes the view of a donor that knows no other member yet.
     pub fn new(identity: Identity, key: &Key) -> Self {
         let config = foca::Config {
             max_packet_size: MAX_GOSSIP_BYTES,
@@ -69,7 +88,7 @@ impl Membership {
         let rng = SmallRng::seed_from_u64(u64::from_le_bytes(seed));
         Self {
             seal: Seal::new(key, identity.incarnation),
-            board: Board::default(),
+            adverts: AdvertTable::default(),
             rng: rng.clone(),
             swim: Foca::new(Peer { identity, epoch: 0 }, config, rng, PostcardCodec),
             output: AccumulatingRuntime::new(),
@@ -78,7 +97,7 @@ impl Membership {
         }
     }
 
-    /// This donor.
+    /// This donor's own entry in the list of members.
     pub fn own(&self) -> Member {
         self.swim.identity().to_member(true)
     }
@@ -95,7 +114,7 @@ impl Membership {
         members
     }
 
-    /// Takes in another donor's [`members`](Self::members).
+    /// Merges another donor's list of [`members`](Self::members).
     pub fn meet(&mut self, mut members: Vec<Member>, now: Instant) {
         members.truncate(MAX_MEMBERS);
         let own = self.own();
@@ -103,22 +122,25 @@ impl Membership {
             let peer = Peer { identity, epoch };
             let is_known = self.swim.iter_members().any(|it| it.id() == &peer);
             if peer.identity.address == own.identity.address {
-                self.outrank(&peer, is_up);
+                self.supersede(&peer, is_up);
             } else if is_up {
-                // Otherwise the two might never hear of each other, if their go-between died now.
+                // Announce this donor to a new peer directly. Otherwise the two might never hear of
+                // each other, if the donor that sent the list died now.
                 if !is_known {
                     let _ = self.swim.announce(peer.clone(), &mut self.output);
                 }
                 self.apply(foca::Member::alive(peer), true);
             } else if !is_known {
-                // What the far side of a split has given up on may be alive on this one.
+                // Accept "down" only for a peer that is not known to be up: one that the far side
+                // of a partition has given up on may be alive on this side.
                 self.apply(foca::Member::down(peer), false);
             }
         }
         self.set_timers(now);
     }
 
-    /// Takes `members` to be up and to know each other, and tells nobody. Only for simulators.
+    /// Adds `members` as up, without gossiping about them. Only for simulators, to start with a
+    /// pool that has already converged.
     pub fn assume(&mut self, members: Vec<Member>, now: Instant) {
         let peers =
             members.into_iter().map(|Member { identity, epoch, .. }| Peer { identity, epoch });
@@ -126,24 +148,25 @@ impl Membership {
         self.set_timers(now);
     }
 
-    /// Takes in a datagram. One that is forged, replayed or garbled changes nothing.
+    /// Handles a received datagram. A forged, replayed or garbled datagram changes nothing.
     pub fn handle_datagram(&mut self, datagram: &[u8], now: Instant) {
         if let Some(opened) = self.seal.open(datagram)
             && let Ok((adverts, message)) = postcard::take_from_bytes(&opened)
         {
-            self.board.hear(adverts, now);
+            self.adverts.merge(adverts, now);
             let _ = self.swim.handle_data(message, &mut self.output);
             self.set_timers(now);
         }
     }
 
-    /// Has gossip carry `own` from now on, and returns the cheapest that it has brought of late.
+    /// Sets the advert that gossip carries for this donor. Returns the cheapest recent adverts of
+    /// other donors.
     pub fn advertise(&mut self, own: Advert, now: Instant) -> Vec<Advert> {
-        self.board.own = Some(own);
-        self.board.adverts(now)
+        self.adverts.own = Some(own);
+        self.adverts.adverts(now)
     }
 
-    /// Does what has become due.
+    /// Runs the SWIM timers that are due at `now`.
     pub fn handle_time(&mut self, now: Instant) {
         while let Some(timer) = self.timers.first_entry().filter(|timer| timer.key().0 <= now) {
             let _ = self.swim.handle_timer(timer.remove(), &mut self.output);
@@ -151,7 +174,7 @@ impl Membership {
         }
     }
 
-    /// Tells the others that this donor is going.
+    /// Queues the datagrams that tell other donors that this one is going down.
     pub fn leave(&mut self) {
         let _ = self.swim.leave_cluster(&mut self.output);
     }
@@ -161,10 +184,11 @@ impl Membership {
         self.timers.first_key_value().map(|((due, _), _)| *due)
     }
 
-    /// The next datagram to send: as many adverts as fit, and then a message of SWIM's.
+    /// The next datagram to send, with its destination. It holds as many adverts as fit, and then a
+    /// SWIM message.
     pub fn poll_datagram(&mut self, now: Instant) -> Option<(SocketAddr, Vec<u8>)> {
         let (Peer { identity, .. }, message) = self.output.to_send()?;
-        let adverts = self.board.sample(&mut self.rng, now);
+        let adverts = self.adverts.sample(&mut self.rng, now);
         let mut encodings =
             (0..=adverts.len()).rev().flat_map(|it| postcard::to_stdvec(&adverts[..it]));
         let adverts =
@@ -182,19 +206,21 @@ impl Membership {
         })
     }
 
-    /// Makes this donor count for more than what another has at its address.
-    fn outrank(&mut self, rival: &Peer, is_up: bool) {
+    /// Raises this donor's epoch, if need be, to supersede `rival`: a peer's entry for this donor's
+    /// address, which may be an earlier incarnation or this one marked as down.
+    fn supersede(&mut self, rival: &Peer, is_up: bool) {
         let own = self.swim.identity();
         if rival.epoch >= own.epoch && !(rival == own && is_up) {
             let renewed = Peer { epoch: rival.epoch.saturating_add(1), ..own.clone() };
             let _ = self.swim.change_identity(renewed, &mut self.output);
-            // This starts the probes again.
+            // Applying an empty update makes `foca` start probing again after the change of
+            // identity.
             let _ = self.swim.apply_many([].into_iter(), false, &mut self.output);
         }
     }
 
-    fn apply(&mut self, member: foca::Member<Peer>, is_news: bool) {
-        let _ = self.swim.apply_many([member].into_iter(), is_news, &mut self.output);
+    fn apply(&mut self, member: foca::Member<Peer>, should_broadcast: bool) {
+        let _ = self.swim.apply_many([member].into_iter(), should_broadcast, &mut self.output);
     }
 
     fn set_timers(&mut self, now: Instant) {

@@ -1,4 +1,4 @@
-//! Donors gossip in virtual time, over a network that loses some of it.
+//! Tests of gossip in virtual time, over a network that loses 2% of datagrams.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -10,11 +10,11 @@ use super::*;
 
 const STEP: Duration = Duration::from_millis(100);
 
-/// A donor's port is its place in `donors`.
+/// A simulated pool. Each donor's port number is its index in `donors`.
 struct Network {
     donors: Vec<Option<Membership>>,
-    /// These reach only each other.
-    island: BTreeSet<usize>,
+    /// The donors on one side of a partition, which reach only each other.
+    partition: BTreeSet<usize>,
     now: Instant,
     rng: Rng,
 }
@@ -24,7 +24,7 @@ impl Network {
     fn new(donors: usize) -> Self {
         let (now, rng) = (Instant::now(), Rng::with_seed(6));
         let donors: Vec<_> = (0..donors).map(|_| None).collect();
-        let mut network = Self { donors, island: BTreeSet::new(), now, rng };
+        let mut network = Self { donors, partition: BTreeSet::new(), now, rng };
         network.start(0);
         for donor in 1..network.donors.len() {
             network.start(donor);
@@ -71,7 +71,7 @@ impl Network {
         for (to, datagram) in Vec::from_iter(std::iter::from_fn(|| sender.poll_datagram(self.now)))
         {
             let to = usize::from(to.port());
-            let is_reachable = self.island.contains(&from) == self.island.contains(&to);
+            let is_reachable = self.partition.contains(&from) == self.partition.contains(&to);
             if let Some(recipient) = &mut self.donors[to]
                 && is_reachable
                 && self.rng.u8(..100) >= 2
@@ -81,13 +81,14 @@ impl Network {
         }
     }
 
-    /// The donors that are up, as `donor` sees it, must be the living ones on its side.
+    /// Asserts that each live donor sees as up exactly the live donors on its side of the
+    /// partition.
     fn check(&self) {
         let living =
             || self.donors.iter().enumerate().filter_map(|(n, it)| Some((n, it.as_ref()?)));
         for (number, donor) in living() {
             let is_near =
-                |other: &usize| self.island.contains(other) == self.island.contains(&number);
+                |other: &usize| self.partition.contains(other) == self.partition.contains(&number);
             let near = living().filter(|(other, _)| is_near(other)).map(|(_, it)| it.own());
             let up = donor.members().into_iter().filter(|member| member.is_up);
             let incarnation = |member: Member| member.identity.incarnation;
@@ -146,10 +147,10 @@ fn a_restarted_donor_replaces_its_old_self_whether_or_not_that_was_missed() {
 #[test]
 fn a_split_pool_heals_as_its_members_meet() {
     let mut network = Network::new(8);
-    network.island = (0..3).collect();
+    network.partition = (0..3).collect();
     network.run(60);
     network.check();
-    network.island.clear();
+    network.partition.clear();
     for donor in 0..8 {
         network.meet(donor, (donor + 4) % 8);
         network.run(2);
@@ -168,8 +169,8 @@ fn whatever_a_datagram_holds_it_causes_no_panic() {
         let recipient = network.donor(0).swim.identity().clone();
         network.donor(1).swim.announce(recipient, &mut output).unwrap();
         let mut message = output.to_send().unwrap().1.to_vec();
-        let (place, rng) = (network.rng.usize(..message.len()), &mut network.rng);
-        message[place] = rng.u8(..);
+        let (index, rng) = (network.rng.usize(..message.len()), &mut network.rng);
+        message[index] = rng.u8(..);
         message.extend((0..rng.usize(..3) * rng.usize(..700)).map(|_| rng.u8(..)));
         network.donor(0).handle_datagram(&message, now);
         network

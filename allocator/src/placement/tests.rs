@@ -1,10 +1,12 @@
+//! Placement keeps copies apart, uses few donors for a volume, and wastes no room.
+
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
 
 use super::*;
 
-/// The zone `own` is the borrower's.
+/// Makes an offer from each pair of a zone and its free slabs. The zone `own` is the borrower's.
 fn offers(rooms: impl IntoIterator<Item = (impl AsRef<str>, u64)>) -> Vec<Offer> {
     let offers = rooms.into_iter().enumerate().map(|(number, (zone, free_slabs))| Offer {
         name: Name::lossy(&format!("node{number}")),
@@ -100,7 +102,7 @@ fn in_a_large_pool_few_pairs_of_donors_share_anything() {
     for _ in 0..400 {
         pairs.extend(groups(&take(&mut pool, rng.u64(8..200)).unwrap()));
     }
-    // Of the 4950 that there are.
+    // A pool of 100 donors has 4950 possible pairs.
     assert!(pairs.len() <= 250, "{} pairs", pairs.len());
 }
 

@@ -1,4 +1,4 @@
-//! A donor's port, up to the end of the greeting, and the messages after it.
+//! Fuzzes the handshake on a donor's port, and the decoding of control messages.
 
 #![no_main]
 

@@ -1,4 +1,4 @@
-//! A datagram from a stranger, and the same bytes from a holder of the key.
+//! Fuzzes gossip: each input arrives once unauthenticated, and once sealed with the pool's key.
 
 #![no_main]
 

@@ -1,4 +1,4 @@
-//! The NBD socket, before and after the handshake.
+//! Fuzzes the NBD server's handshake, and its parsing of requests.
 
 #![no_main]
 

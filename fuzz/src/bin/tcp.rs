@@ -1,4 +1,4 @@
-//! A TCP data connection that has been admitted.
+//! Fuzzes the donor's end of a TCP data connection that has been admitted.
 
 #![no_main]
 

@@ -1,7 +1,7 @@
-//! The adverts that one donor has heard, of which it keeps the cheapest and passes some on.
+//! One donor's table of price adverts: keeps the cheapest that it has heard, and passes some on.
 //!
-//! They ride in the room that is left in SWIM's own datagrams. So they cost the same in a pool of
-//! any size, and each donor knows a different sample of the cheap ones.
+//! Adverts travel in the spare room of SWIM's own datagrams. So they cost the same in a pool of any
+//! size, and each donor knows a different sample of the cheap ones.
 
 use std::time::{Duration, Instant};
 
@@ -9,20 +9,24 @@ use rand::RngExt;
 use rand::rngs::SmallRng;
 use swapmeet_protocol::{Advert, Price};
 
+/// The age at which an advert is discarded.
 const LIFETIME: Duration = Duration::from_secs(10);
-/// Of the cheapest for caches, and again of those for firm volumes.
+/// How many adverts to keep with the lowest prices for caches, and how many more with the lowest
+/// asks, for swap and named volumes.
 const KEPT: usize = 8;
+/// The most adverts of other donors in one datagram.
 const PASSED_ON: usize = 3;
 
 #[derive(Default)]
-pub(super) struct Board {
+pub(super) struct AdvertTable {
     pub(super) own: Option<Advert>,
-    /// With when each was heard.
+    /// Other donors' adverts, each with the time at which its `age` was correct.
     heard: Vec<(Advert, Instant)>,
 }
 
-impl Board {
-    pub(super) fn hear(&mut self, adverts: Vec<Advert>, now: Instant) {
+impl AdvertTable {
+    /// Merges `adverts`, keeping the newest from each donor, and then only the cheapest.
+    pub(super) fn merge(&mut self, adverts: Vec<Advert>, now: Instant) {
         let mut all = self.adverts(now);
         let is_own = |it: &Advert| self.own.as_ref().is_some_and(|own| own.donor == it.donor);
         all.extend(adverts.into_iter().filter(|it| it.age < LIFETIME && !is_own(it)));
@@ -43,7 +47,7 @@ impl Board {
         self.heard.iter().map(aged).filter(|it| it.age < LIFETIME).collect()
     }
 
-    /// What to send, this donor's own first.
+    /// Chooses the adverts for one datagram: this donor's own, and then a few others at random.
     pub(super) fn sample(&self, rng: &mut SmallRng, now: Instant) -> Vec<Advert> {
         let mut others = self.adverts(now);
         let draws = others.len().min(PASSED_ON);
