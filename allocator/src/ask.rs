@@ -45,7 +45,7 @@ const STEP: f64 = 1.0 / 32.0;
 
 /// A host's memory pressure over one sampling interval.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Strain {
+pub struct MemoryPressure {
     /// The length of the interval.
     pub time: Duration,
     /// Pages of files that were read again after their eviction, and pages that were swapped in.
@@ -74,17 +74,18 @@ pub struct Ask {
 impl Ask {
     /// Updates the ask from the latest sample of memory pressure.
     #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
-    pub fn sense(&mut self, strain: Strain) {
-        let seconds = strain.time.as_secs_f64().max(f64::EPSILON);
-        let stalled = Some(strain.stalled.as_secs_f64() / seconds).filter(|&it| it > PSI_THRESHOLD);
-        let stall = (strain.refaults as f64 * REFAULT_COST / seconds).max(stalled.unwrap_or(0.0));
-        let stall = if strain.is_idle || stall < MIN_STALL { 0.0 } else { stall };
-        let own_bytes = MIN_OWN_BYTES.max(strain.own_bytes as f64);
+    pub fn observe(&mut self, pressure: MemoryPressure) {
+        let seconds = pressure.time.as_secs_f64().max(f64::EPSILON);
+        let stalled =
+            Some(pressure.stalled.as_secs_f64() / seconds).filter(|&it| it > PSI_THRESHOLD);
+        let stall = (pressure.refaults as f64 * REFAULT_COST / seconds).max(stalled.unwrap_or(0.0));
+        let stall = if pressure.is_idle || stall < MIN_STALL { 0.0 } else { stall };
+        let own_bytes = MIN_OWN_BYTES.max(pressure.own_bytes as f64);
         self.learn(own_bytes, stall);
         let slope = stall * f64::from(1 << 30) / self.deficit_bytes.unwrap_or(own_bytes);
         let half_life = match slope > self.seconds {
             true => RISING_HALF_LIFE,
-            false if stall == 0.0 && !strain.is_idle => JUST_ENOUGH_HALF_LIFE,
+            false if stall == 0.0 && !pressure.is_idle => JUST_ENOUGH_HALF_LIFE,
             false => FALLING_HALF_LIFE,
         };
         self.seconds = slope + (self.seconds - slope) * 0.5f64.powf(seconds / half_life);
@@ -127,22 +128,29 @@ impl Ask {
 mod tests {
     use super::*;
 
-    fn after(ask: &mut Ask, seconds: u32, strain: Strain) -> (f64, u64) {
+    fn after(ask: &mut Ask, seconds: u32, pressure: MemoryPressure) -> (f64, u64) {
         let time = Duration::from_secs(1);
-        (0..seconds).for_each(|_| ask.sense(Strain { time, own_bytes: 2 << 30, ..strain }));
+        (0..seconds)
+            .for_each(|_| ask.observe(MemoryPressure { time, own_bytes: 2 << 30, ..pressure }));
         ((ask.price().seconds() * 100.0).round() / 100.0, ask.wish_bytes() >> 20)
     }
 
     #[test]
     fn only_a_host_that_is_short_asks_and_it_stops_wishing_before_it_gets_cheap() {
-        let (ask, calm) = (&mut Ask::default(), Strain::default());
-        assert_eq!(after(ask, 20, Strain { refaults: 4000, is_idle: true, ..calm }), (0.0, 0));
-        assert_eq!(after(ask, 20, Strain { stalled: Duration::from_millis(50), ..calm }), (0.0, 0));
-        assert_eq!(after(ask, 20, Strain { refaults: 4000, ..calm }), (0.2, 31));
+        let (ask, calm) = (&mut Ask::default(), MemoryPressure::default());
+        assert_eq!(
+            after(ask, 20, MemoryPressure { refaults: 4000, is_idle: true, ..calm }),
+            (0.0, 0)
+        );
+        assert_eq!(
+            after(ask, 20, MemoryPressure { stalled: Duration::from_millis(50), ..calm }),
+            (0.0, 0)
+        );
+        assert_eq!(after(ask, 20, MemoryPressure { refaults: 4000, ..calm }), (0.2, 31));
         assert_eq!(after(ask, 120, calm), (0.1, 0));
         let stalled = Duration::from_millis(800);
-        assert_eq!(after(ask, 20, Strain { stalled, ..calm }), (0.4, 62));
-        after(ask, 100, Strain { is_idle: true, ..calm });
+        assert_eq!(after(ask, 20, MemoryPressure { stalled, ..calm }), (0.4, 62));
+        after(ask, 100, MemoryPressure { is_idle: true, ..calm });
         assert_eq!(ask.price(), Price::ZERO);
     }
 
@@ -152,7 +160,12 @@ mod tests {
             let (mut ask, time) = (Ask::default(), Duration::from_secs(1));
             for mib in 1024..1536 {
                 let (refaults, own_bytes) = (refaults(mib), mib << 20);
-                ask.sense(Strain { time, refaults, own_bytes, ..Strain::default() });
+                ask.observe(MemoryPressure {
+                    time,
+                    refaults,
+                    own_bytes,
+                    ..MemoryPressure::default()
+                });
             }
             ask.price().seconds()
         };

@@ -21,12 +21,10 @@ mod curve;
 mod membership;
 mod placement;
 mod reserves;
-mod tenant;
 
 pub use areas::{Areas, Change};
-pub use ask::{Ask, Strain};
+pub use ask::{Ask, MemoryPressure};
 pub use curve::{Curve, Sampler, Valuation};
 pub use membership::{Membership, News};
 pub use placement::{Offer, Placement, PlacementError, is_worth_moving, place, place_copy};
 pub use reserves::Reserves;
-pub use tenant::{Move, Tenant};

@@ -19,11 +19,15 @@ mod duration;
 pub mod key_file;
 pub mod manual;
 pub mod metrics;
+mod output;
 mod pool_flags;
+mod progress;
 mod size;
 mod transport_flag;
 
 pub use duration::{BadDuration, parse_duration};
+pub use output::{print, unless_unread, wrong_usage};
 pub use pool_flags::PoolFlags;
+pub use progress::progress_bar;
 pub use size::{BadSize, parse_size, warn_of_a_tiny_limit};
 pub use transport_flag::TransportFlag;

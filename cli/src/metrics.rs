@@ -100,7 +100,7 @@ impl Page {
     /// Adds a histogram of `count` durations that sum to `seconds`. `buckets` yields each upper
     /// bound in ascending order, with the number of durations in that bucket alone, not a running
     /// total.
-    pub fn add_times(
+    pub fn add_histogram(
         &mut self,
         name_and_help: NameAndHelp,
         labels: Labels<'_>,

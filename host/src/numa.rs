@@ -9,7 +9,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use crate::network::interface_with;
 
 /// Confines this thread, and those that it starts, to the NUMA node of the NIC that has `address`.
-pub fn settle_near(address: IpAddr) {
+pub fn bind_to_nic_node(address: IpAddr) {
     let near =
         interface_with(address).and_then(|name| cpus_near(&Path::new("/sys/class/net").join(name)));
     let (Some(near), Ok(allowed)) = (near, sched_getaffinity(None)) else { return };

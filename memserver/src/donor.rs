@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use memserver::{DonorHost, Ledger, SessionId, Step};
-use swapmeet_allocator::Strain;
+use swapmeet_allocator::MemoryPressure;
 use swapmeet_host::{harden, heap, memory};
 use swapmeet_protocol::{
     Bytes, Incarnation, Pass, PeerText, Refusal, RemoteAddr, Reply, Request, Ticket, VolumeId,
@@ -94,7 +94,7 @@ impl Donor {
             Ok(reply) => Ok(reply),
             Err((registrar, bytes)) => {
                 let lent = lend(registrar, bytes).await;
-                self.ledger().settle(session, lent)
+                self.ledger().finish_grant(session, lent)
             }
         }
     }
@@ -117,7 +117,7 @@ impl Donor {
         let (mut last, mut was_short) = (self.sample(), false);
         loop {
             let donor = self.ledger().describe();
-            self.ledger().set_leads(self.gossip.advertise(donor.advert()));
+            self.ledger().set_adverts(self.gossip.advertise(donor.advert()));
             if !std::mem::replace(&mut was_short, donor.excess_bytes > 0) && was_short {
                 let bytes = Bytes(donor.excess_bytes);
                 log::warn!("wanting {bytes} back, which stays until other donors have room for it");
@@ -129,7 +129,7 @@ impl Donor {
             }
             let next = self.sample();
             match (&last, &next) {
-                (Ok(last), Ok(next)) => self.ledger().sense(next.strain_since(last)),
+                (Ok(last), Ok(next)) => self.ledger().observe(next.strain_since(last)),
                 (Ok(_), Err(error)) => {
                     log::warn!("lending no more, and taking nothing back, while {error}")
                 }
@@ -172,9 +172,9 @@ impl Tombstones for Donor {
 }
 
 impl Sample {
-    fn strain_since(&self, earlier: &Self) -> Strain {
+    fn strain_since(&self, earlier: &Self) -> MemoryPressure {
         let Self { time, counters, stats } = self;
-        Strain {
+        MemoryPressure {
             time: *time - earlier.time,
             refaults: counters.refaults.saturating_sub(earlier.counters.refaults),
             stalled: counters.stalled.saturating_sub(earlier.counters.stalled),

@@ -40,13 +40,13 @@ pub use identity::Identity;
 pub use ids::{Incarnation, Token, VolumeId};
 pub use key::{BadKey, Key};
 pub use message::{
-    Account, DonorInfo, Duty, Inspection, Listing, Member, PeerText, RdmaPort, Refusal, Reply,
-    Request, Ticket,
+    DonorInfo, Duty, Inspection, Listing, Member, PeerText, RdmaPort, Refusal, Reply, Request,
+    Ticket, VolumeState,
 };
 pub use name::{BadName, Name};
 pub use price::{Advert, Demand, Price};
 pub use record::{Host, Kind, Layout, Record, Serial, SlabCopy};
 pub use remote_addr::RemoteAddr;
-pub use session::{Answer, DonorError, Exchange, Line, Route, Session};
+pub use session::{Answer, DonorError, Exchange, Route, RpcChannel, Session};
 pub use size::Bytes;
 pub use version::Version;

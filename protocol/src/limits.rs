@@ -60,10 +60,10 @@ pub const MAX_MESSAGE_BYTES: usize = 2 << 20;
 pub const MAX_TRANSFER_BYTES: usize = 128 << 10;
 
 /// The most connections that a listener keeps while their handshakes are unfinished.
-pub const MAX_STRANGERS: usize = 64;
+pub const MAX_PENDING_HANDSHAKES: usize = 64;
 
 /// How long a new connection has to finish its handshake.
-pub const STRANGER_DEADLINE: Duration = Duration::from_secs(5);
+pub const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(5);
 
 /// How long a volume's writer must be silent before it may be presumed dead. A live writer contacts
 /// each of its donors every second.

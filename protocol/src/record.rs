@@ -142,7 +142,7 @@ impl Serial {
 
     /// Whether both counters are far enough from overflow to be incremented. Check this on any
     /// serial from a peer.
-    pub fn is_sound(self) -> bool {
+    pub fn is_valid(self) -> bool {
         self.claim.max(self.step) < u64::MAX / 2
     }
 }
@@ -201,7 +201,7 @@ impl Record {
 
     /// Validates a record from a peer: it must be within the limits, every donor index must be in
     /// range, and no slab may have two copies on one donor.
-    pub fn is_sound(&self) -> bool {
+    pub fn is_valid(&self) -> bool {
         let is_listed = |donor: u16| usize::from(donor) < self.donors.len();
         let is_slab = |copies: &Vec<SlabCopy>| {
             copies.len() <= MAX_COPIES_IN_A_MOVE
@@ -210,8 +210,8 @@ impl Record {
                 })
         };
         self.acting_set.iter().copied().all(is_listed)
-            && self.sequence.is_sound()
-            && self.generation.is_sound()
+            && self.sequence.is_valid()
+            && self.generation.is_valid()
             && self.donors.len() <= MAX_MEMBERS
             && self.slabs.len() <= MAX_SLABS as usize
             && self.vacant.len() <= self.slabs.len()

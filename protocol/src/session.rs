@@ -10,8 +10,8 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    Account, Channel, ChannelError, DonorInfo, Inspection, Key, Listing, Member, Name, Record,
-    Refusal, RemoteAddr, Reply, Request, Serial, Ticket, Version, VolumeId,
+    Channel, ChannelError, DonorInfo, Inspection, Key, Listing, Member, Name, Record, Refusal,
+    RemoteAddr, Reply, Request, Serial, Ticket, Version, VolumeId, VolumeState,
 };
 
 /// How long a donor has to finish the handshake, or to answer a request that takes little work.
@@ -27,7 +27,7 @@ const BUSY_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 /// session is unusable and the caller must open another.
 pub struct Session {
     /// `None` while a request is in flight, and for good once one has failed or been cancelled.
-    line: Option<Box<dyn Line>>,
+    line: Option<Box<dyn RpcChannel>>,
     /// The addresses and the protocol version of the channel.
     pub route: Route,
     /// The donor's report of itself when the session was opened.
@@ -35,7 +35,7 @@ pub struct Session {
 }
 
 /// Carries a session's requests: a [`Channel`], or a simulated network.
-pub trait Line: Send + Sync {
+pub trait RpcChannel: Send + Sync {
     /// Sends `request`, and waits for its reply.
     fn exchange(&mut self, request: Request) -> Exchange<'_>;
 
@@ -45,7 +45,7 @@ pub trait Line: Send + Sync {
     }
 }
 
-/// The future that [`Line::exchange`] returns, which resolves to the donor's reply.
+/// The future that [`RpcChannel::exchange`] returns, which resolves to the donor's reply.
 pub type Exchange<'a> = Pin<Box<dyn Future<Output = Result<Reply, ChannelError>> + Send + 'a>>;
 
 /// The addresses and protocol version of a control channel. Data connections to the same donor use
@@ -110,7 +110,7 @@ impl Session {
     /// Starts a session on a `line` that is already connected, by asking the donor to describe
     /// itself.
     pub async fn over(
-        mut line: Box<dyn Line>,
+        mut line: Box<dyn RpcChannel>,
         local: SocketAddr,
         remote: SocketAddr,
     ) -> Result<Self, DonorError> {
@@ -127,7 +127,10 @@ impl Session {
 
     /// Sends a request and returns the answer, retrying for a few seconds while the donor refuses
     /// with [`Refusal::Busy`].
-    pub async fn ask_in_turn<T: Answer>(&mut self, request: Request) -> Result<T, DonorError> {
+    pub async fn ask_retrying_busy<T: Answer>(
+        &mut self,
+        request: Request,
+    ) -> Result<T, DonorError> {
         let deadline = Instant::now() + BUSY_RETRY_DEADLINE;
         loop {
             match self.ask(request.clone()).await {
@@ -175,7 +178,7 @@ impl Session {
     }
 }
 
-impl Line for Channel<TcpStream> {
+impl RpcChannel for Channel<TcpStream> {
     fn exchange(&mut self, request: Request) -> Exchange<'_> {
         Box::pin(async move {
             self.send(&request).await?;
@@ -230,8 +233,8 @@ answers! {
     Vec<Member>: Reply::Members(members) => members,
     Vec<Listing>: Reply::Volumes(volumes) => volumes,
     Vec<Inspection>: Reply::Inspections(inspections) => inspections,
-    Record: Reply::Record(record) if record.is_sound() => record,
-    Account: Reply::Account(it) if it.record.is_sound() && Serial::first(it.claim).is_sound() => it,
+    Record: Reply::Record(record) if record.is_valid() => record,
+    VolumeState: Reply::VolumeState(it) if it.record.is_valid() && Serial::first(it.claim).is_valid() => it,
     Vec<VolumeId>: Reply::Deleted(volumes) => volumes,
     RemoteAddr: Reply::Granted(region) => region,
     Ticket: Reply::Ticket(ticket) => ticket,

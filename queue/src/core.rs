@@ -96,12 +96,12 @@ impl QueueCore {
     }
 
     /// Takes in what can be had with no system call.
-    pub(crate) fn glance(&mut self, now: Instant) {
+    pub(crate) fn poll_without_syscall(&mut self, now: Instant) {
         for place in (0..self.connections.len()).rev() {
             let (donor, connection) = &mut self.connections[place];
             let donor = *donor;
-            if let Err(fault) =
-                connection.glance(now, &mut |tag| self.engine.transfer_done(tag, donor))
+            if let Err(fault) = connection
+                .poll_without_syscall(now, &mut |tag| self.engine.transfer_done(tag, donor))
             {
                 self.break_off(donor, fault, now);
             }

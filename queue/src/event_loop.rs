@@ -123,7 +123,7 @@ impl Queue {
         if is_readable {
             self.poll_ready(now);
         } else if self.is_polling {
-            self.core.glance(now);
+            self.core.poll_without_syscall(now);
         }
         let mut has_worked = self.stopwatch.start(now);
         let sleep = self.core.turn(now, |tag, result| {

@@ -10,13 +10,13 @@ use fastrand::Rng;
 use socket2::Socket;
 use swapmeet_lab::local::{Daemon, LocalPool, Nbd};
 use swapmeet_lab::{MIB, State, wait_until};
-use swapmeet_protocol::limits::{MAX_STRANGERS, STRANGER_DEADLINE};
+use swapmeet_protocol::limits::{HANDSHAKE_DEADLINE, MAX_PENDING_HANDSHAKES};
 use swapmeet_protocol::{Channel, ChannelError, Pass, Reply, Token, Version, VolumeId};
 
 use crate::{PAGES, pool};
 
 /// Tells a refusal from a wait for more.
-const AT_ONCE: Duration = STRANGER_DEADLINE.saturating_sub(Duration::from_secs(1));
+const AT_ONCE: Duration = HANDSHAKE_DEADLINE.saturating_sub(Duration::from_secs(1));
 const MAX_GROWTH_BYTES: u64 = 16 * MIB;
 
 struct Setting {
@@ -106,10 +106,10 @@ fn the_nbd_socket_refuses_garbage_and_messages_that_are_cut_off_or_oversized() -
 fn idle_connections_crowd_out_nobody_and_are_closed() -> Result<()> {
     let setting = Setting::new()?;
     let open = |_| Ok([setting.tcp(b"swap")?, setting.unix(b"\0\0")?]);
-    let idle = (0..4 * MAX_STRANGERS).map(open).collect::<Result<Vec<_>>>()?;
+    let idle = (0..4 * MAX_PENDING_HANDSHAKES).map(open).collect::<Result<Vec<_>>>()?;
     idle[0].iter().for_each(|oldest| expect_refusal(oldest, AT_ONCE));
     setting.is_unharmed()?;
-    idle.iter().flatten().for_each(|socket| expect_refusal(socket, 4 * STRANGER_DEADLINE));
+    idle.iter().flatten().for_each(|socket| expect_refusal(socket, 4 * HANDSHAKE_DEADLINE));
     Ok(())
 }
 

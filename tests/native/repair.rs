@@ -123,7 +123,7 @@ fn a_volume_whose_known_donors_all_die_learns_from_another_that_they_are_forgott
     let access = access(&pool, &[0])?;
     wait_until("gossip has brought word of it", || {
         let first = block_on(access.open(pool.donors[0].line.parse()?))?.donor;
-        Ok(first.leads.iter().any(|lead| lead.donor.name.as_str() == "c"))
+        Ok(first.adverts.iter().any(|lead| lead.donor.name.as_str() == "c"))
     })?;
     let _daemon = pool.attach("db", "")?;
     pool.connect("db")?.write(PAGES, 1)?;

@@ -125,7 +125,7 @@ fn gossip_passes_both_ways_and_each_pair_speaks_the_newest_version_that_it_can()
         wait_until("it has every other's advert", || {
             let session = block_on(session_with(&pool, donor))?;
             assert_eq!(session.route.version, version);
-            Ok(session.donor.leads.len() == 3)
+            Ok(session.donor.adverts.len() == 3)
         })?;
     }
     let report = String::from_utf8(pool.swapmeet("doctor").output()?.stdout)?;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use swapmeet_lab::local::{Daemon, LocalPool};
 use swapmeet_lab::stamp::held_by;
 use swapmeet_lab::{MIB, Signal, State, wait_until};
-use swapmeet_protocol::{Name, VolumeId};
+use swapmeet_protocol::{Layout, Name, VolumeId};
 use swapmeet_volume::{Geometry, Pool, Seed, Spec, VolumeError};
 
 use crate::{PAGES, access, block_on, pool, refuses, served_volume};
@@ -52,6 +52,7 @@ fn a_name_counts_as_one_donor_however_many_addresses_it_has() -> Result<()> {
         base_bytes: 16 * MIB,
         zone: Name::lossy("here"),
         lease: None,
+        layout: Layout::Mirrored { slab_bytes: 2 * MIB, copies: 1 },
         granted_bytes: 0.into(),
     };
     let create =

@@ -90,7 +90,11 @@ pub trait Connection: Send {
     fn poll(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault>;
 
     /// Does the part of [`poll`](Self::poll) that needs no system call, for busy polling.
-    fn glance(&mut self, _now: Instant, _done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
+    fn poll_without_syscall(
+        &mut self,
+        _now: Instant,
+        _done: &mut dyn FnMut(Tag),
+    ) -> Result<(), Fault> {
         Ok(())
     }
 

@@ -30,7 +30,7 @@ use std::io;
 pub use device::Device;
 pub use kernel::{first_fixed_kernel, is_kernel_patched};
 pub use prepare::{Prepared, check_host, check_io_uring, max_queues};
-pub use recovery::{is_waiting, path_of};
+pub use recovery::{has_device, path_of};
 use swapmeet_host::harden::HardenError;
 
 /// Why a device could not be served.

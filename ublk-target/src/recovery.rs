@@ -29,7 +29,7 @@ pub(crate) fn label(volume: VolumeId) -> u64 {
 
 /// True if this host has a ublk device for `volume`. Call this only when no worker serves the
 /// volume: only then does the device's existence mean that it is waiting for recovery.
-pub fn is_waiting(volume: VolumeId) -> bool {
+pub fn has_device(volume: VolumeId) -> bool {
     find(volume).is_some()
 }
 
@@ -56,7 +56,7 @@ pub(crate) fn delete(control: UblkCtrl, volume: VolumeId) -> Result<(), UblkErro
         let _ = sender.send(deleted.map(drop).map_err(failed_to("delete the ublk device")));
     })
     .map_err(|error| UblkError::Driver("start a thread", error))?;
-    outcome.recv_timeout(DELETE_DEADLINE).unwrap_or_else(|_| match is_waiting(volume) {
+    outcome.recv_timeout(DELETE_DEADLINE).unwrap_or_else(|_| match has_device(volume) {
         true => Err(UblkError::Driver("delete the ublk device", io::ErrorKind::TimedOut.into())),
         false => Ok(()),
     })

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use swapmeet_protocol::Bytes;
 use swapmeet_protocol::limits::{MAX_COPIES, MAX_SLABS, PAGE_BYTES, SLAB_BYTES, VOLUME_BYTES};
-use swapmeet_protocol::{Bytes, Layout, Record};
 use swapmeet_queue::{to_bytes, to_usize};
 
 /// Enough slabs to spread evenly, and few enough to grant quickly.
@@ -60,63 +60,58 @@ impl Geometry {
         Ok(Self { pages: bytes / page_bytes, slab_pages: slab_bytes / page_bytes, copies })
     }
 
-    /// `None` if the record has another layout, breaks a limit, or has the wrong number of slabs.
-    pub(crate) fn of(record: &Record) -> Option<Self> {
-        let Layout::Mirrored { slab_bytes, copies } = record.layout else { return None };
-        let geometry = Self::new(record.size_bytes, Some(slab_bytes), copies).ok()?;
-        (record.slabs.len() == geometry.slabs()
-            && record.vacant_slabs().all(|it| usize::from(it) < record.slabs.len()))
-        .then_some(geometry)
-    }
-
-    /// As a record has it.
-    pub fn layout(&self) -> Layout {
-        Layout::Mirrored { slab_bytes: self.slab_bytes(), copies: self.copies }
-    }
-
     /// The size of its device.
     pub fn bytes(&self) -> u64 {
         to_bytes(self.pages)
     }
 
-    pub(crate) fn pages(&self) -> u64 {
+    /// How many pages the volume has.
+    #[inline]
+    pub fn pages(&self) -> u64 {
         self.pages
     }
 
-    pub(crate) fn copies(&self) -> u8 {
+    /// How many copies each slab should have.
+    pub fn copies(&self) -> u8 {
         self.copies
     }
 
-    pub(crate) fn slabs(&self) -> usize {
+    /// How many slabs the volume has.
+    pub fn slabs(&self) -> usize {
         to_usize(self.pages.div_ceil(self.slab_pages))
     }
 
     /// The size of every slab but perhaps the last.
-    pub(crate) fn slab_bytes(&self) -> u64 {
+    pub fn slab_bytes(&self) -> u64 {
         to_bytes(self.slab_pages)
     }
 
-    pub(crate) fn slab_of(&self, page: u64) -> usize {
+    /// The number of the slab that holds `page`.
+    #[inline]
+    pub fn slab_of(&self, page: u64) -> usize {
         to_usize(page >> self.slab_pages.trailing_zeros())
     }
 
-    /// How many bytes into its slab `page` is.
-    pub(crate) fn offset_of(&self, page: u64) -> u64 {
+    /// How many bytes into its slab `page` starts.
+    #[inline]
+    pub fn offset_of(&self, page: u64) -> u64 {
         to_bytes(page & (self.slab_pages - 1))
     }
 
-    /// Those that have any of `bytes`.
-    pub(crate) fn slabs_of(&self, bytes: Range<u64>) -> Range<usize> {
+    /// The slabs that hold any of `bytes`.
+    pub fn slabs_of(&self, bytes: Range<u64>) -> Range<usize> {
         to_usize(bytes.start / self.slab_bytes())
             ..to_usize(bytes.end.div_ceil(self.slab_bytes())).min(self.slabs())
     }
 
-    pub(crate) fn pages_of(&self, slab: usize) -> Range<u64> {
+    /// The pages that `slab` holds.
+    pub fn pages_of(&self, slab: usize) -> Range<u64> {
         let start = slab as u64 * self.slab_pages;
         start..self.pages.min(start + self.slab_pages)
     }
 
-    pub(crate) fn bytes_of(&self, slab: usize) -> u64 {
+    /// The size of `slab`.
+    pub fn bytes_of(&self, slab: usize) -> u64 {
         let pages = self.pages_of(slab);
         to_bytes(pages.end - pages.start)
     }

@@ -1,53 +1,61 @@
-//! The borrower's engine, and the loop that drives it.
+//! The borrower's control plane, shared by every layout.
 //!
-//! A front end hands a request to its [`Queue`]. The queue's `engine` decides, from the `map` that
-//! all queues share, which copies to read or write, and the queue starts those transfers. Whatever
-//! may block (connecting, fencing, handing over) belongs to the [`Volume`], on the control thread.
-//! There the `controller` chooses donors for new copies, which `repair` fills.
-//! Volumes are made, found and deleted in a [`Pool`]. A [`Cache`] has an engine and a controller of
-//! its own, behind the same kind of queue.
+//! All that may block happens here, on the control thread: finding the pool, taking a volume over,
+//! keeping queues connected and storing records. A layout implements [`Controller`] and [`Volume`]
+//! from this crate, and `Engine` from the `queue` crate.
+//!
+//! | Read in this order | For |
+//! |---|---|
+//! | `served.rs` | [`Volume`]: what the daemon needs of any layout |
+//! | `driver/` | [`Driver`]: runs a [`Controller`], and reconnects the queues |
+//! | `platform/` | The threads and data connections behind the driver |
+//! | `pool/` | [`Pool`]: finds donors, and creates, claims and deletes volumes |
+//! | `state/` | The state file, from which a new worker takes over |
+//!
+//! A controller is built from these parts. Each owns its state, does no I/O and reads no clock.
+//!
+//! | Part | Keeps track of |
+//! |---|---|
+//! | [`DonorTable`] | Each donor's phase, outstanding request and back-off |
+//! | [`RecordLog`] | The volume's records, and which donors have them |
+//! | [`PoolView`] | What the last survey found, and when the next is due |
+//! | [`Detach`] | The steps that leave a named volume for its next writer |
 
 #![forbid(unsafe_code)]
 
-mod cache;
+mod checksum;
 mod clock;
-mod controller;
+mod detach;
+mod donors;
 mod driver;
-mod engine;
 mod error;
 mod geometry;
-mod health;
-mod map;
-mod mirrored;
 mod options;
 mod platform;
 mod pool;
-mod repair;
+mod pool_view;
+mod records;
+mod served;
+mod slab_map;
+mod state;
 mod status;
 
-pub use cache::{Cache, CacheOptions, Origin, OriginError};
+pub use checksum::checksum;
 pub use clock::now;
-pub use controller::left_behind;
+pub use detach::{Detach, DetachPhase};
+pub use donors::{DonorEntry, DonorTable, DonorTimeouts, PendingRpc, Phase};
 pub use driver::{Controller, ControllerHandle, Driver, RpcResult, Task};
 pub use error::VolumeError;
 pub use geometry::{Geometry, GeometryError};
-pub use map::StateFile;
-pub use mirrored::{SwapSlabs, Volume, buffer_bytes};
 pub use options::ServeOptions;
 pub use platform::{ControlEnds, Dialing, Linux, Platform, QueueHandle};
 pub use pool::{
     Access, Blocker, ChecksumRestore, ChecksumTableId, ClaimOptions, DonorState, Grants, Locked,
     Pool, PoolDonor, PoolStatus, PoolVolume, RemovalImpact, Seed, Spec, Takeover, VolumeImpact,
 };
+pub use pool_view::{PoolView, Urgency};
+pub use records::{RecordBlocker, RecordLog};
+pub use served::{SwapSlabs, Volume};
+pub use slab_map::{CopySnapshot, Location, SlabMap, SlabSnapshot};
+pub use state::{RestartState, SLAB_WORDS, SavedDonor, StateFile, left_behind};
 pub use status::{CacheStatus, DonorStatus, State, Status};
-
-/// The state machines that a [`Volume`] drives, for a simulator to drive instead. Not stable.
-pub mod machines {
-    pub use crate::cache::{
-        CacheController, Entry, Index, Job, JobQueue, OriginHandle, Parts, SlabAllocator, Work,
-    };
-    pub use crate::controller::{DetachPhase, MirrorController, RecordBlocker, RestartState};
-    pub use crate::engine::{MirrorEngine, QueueSpec};
-    pub use crate::health::Health;
-    pub use crate::map::{Copies, CopySet, Location, Map, Provisioning, Slab};
-}

@@ -27,6 +27,22 @@ pub struct ServeOptions {
 }
 
 impl ServeOptions {
+    /// The default of `--scrub-period`.
+    pub const DEFAULT_SCRUB_PERIOD: Duration = Duration::from_secs(24 * 60 * 60);
+
+    /// The options for a volume that has no front end, and is held only to be moved or ended.
+    pub fn unattended() -> Self {
+        Self {
+            queues: 0,
+            transport: Transport::Auto,
+            traffic_class: None,
+            zone: swapmeet_host::name(),
+            io_timeout: None,
+            scrub_period: Self::DEFAULT_SCRUB_PERIOD,
+            state_file: None,
+        }
+    }
+
     /// Removes the state file, if there is one.
     pub fn remove_state(&self) {
         let _ = self.state_file.as_ref().map(fs::remove_file);

@@ -1,20 +1,10 @@
-//! What a volume reports of itself, and logs as it changes.
+//! What a volume reports about itself. These are plain data, which each layout fills in.
 
 use std::fmt;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use swapmeet_protocol::{Identity, Name};
-use swapmeet_queue::{DonorIndex, Traffic};
-use tokio::time::sleep;
-
-use crate::clock::now;
-use crate::controller::MirrorController;
-use crate::driver::{ControllerHandle, Driver};
-use crate::health::Health;
-use crate::map::CopySet;
-
-const LOG_INTERVAL: Duration = Duration::from_secs(1);
+use swapmeet_protocol::Name;
+use swapmeet_queue::Traffic;
 
 /// How a volume is doing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -92,77 +82,10 @@ pub struct DonorStatus {
     pub reachable: bool,
 }
 
-impl Status {
-    pub(crate) fn of(driver: &Driver<MirrorController>) -> Self {
-        let controller = driver.controller().borrow();
-        let (map, mut held_bytes) = (&*controller.map, vec![0; controller.map.seats()]);
-        for (number, slab) in map.slabs().enumerate() {
-            for (_, copy) in slab.copies().each(CopySet::ALL) {
-                held_bytes[copy.donor.0] += map.geometry.bytes_of(number);
-            }
-        }
-        let describe = |(seat, donor, _): (DonorIndex, &Identity, _)| {
-            driver.donor_status(
-                seat,
-                &donor.name,
-                held_bytes[seat.0],
-                map.reachability(seat).is_whole(),
-            )
-        };
-        let donors = Vec::from_iter(
-            controller.donors().filter(|&(_, _, is_listed)| is_listed).map(describe),
-        );
-        let Health { state, reason, size_bytes, written_bytes, repair_bytes, lost_bytes, .. } =
-            Health::of(&controller, now());
-        let [reads, writes] = driver.traffic();
-        Self {
-            state,
-            reason,
-            size_bytes,
-            max_bytes: map.geometry.bytes(),
-            copies: map.geometry.copies(),
-            held_bytes: donors.iter().map(|donor| donor.held_bytes).sum(),
-            written_bytes,
-            repair_bytes,
-            lost_bytes,
-            checksum_errors: map.checksum_errors(),
-            reads,
-            writes,
-            donors,
-            cache: None,
-        }
-    }
-}
-
-/// Queues cannot log, so this says what has happened to them.
-pub(crate) async fn log_changes(handle: ControllerHandle<MirrorController>) {
-    let (mut last, mut last_waiting, mut last_errors) = ((State::Healthy, false), String::new(), 0);
-    loop {
-        sleep(LOG_INTERVAL).await;
-        let controller = handle.borrow();
-        let Health { state, reason, .. } = Health::of(&controller, now());
-        let lacks_room = state == State::Degraded && controller.shortfall_bytes() > 0;
-        match reason {
-            _ if (state, lacks_room) == last => {}
-            Some(reason) => log::warn!("the volume is {state}: {reason}"),
-            None => log::info!("the volume is {state}"),
-        }
-        let waiting = Vec::from_iter(controller.waiting_donors().map(Name::as_str)).join(", ");
-        if waiting != last_waiting && !waiting.is_empty() {
-            log::warn!("donor {waiting} wants its memory back, but no other has room");
-        }
-        let errors = controller.map.checksum_errors();
-        if errors > last_errors {
-            log::warn!("{errors} copies of pages have failed their checksums so far");
-        }
-        (last, last_waiting, last_errors) = ((state, lacks_room), waiting, errors);
-    }
-}
-
 impl State {
     /// Of a slab that should have so many `copies`. Of its `current` ones, the `usable` are in reach,
     /// and of those the `confirmed` are on donors that the volume could go on with alone.
-    pub(crate) fn of_slab([current, usable, confirmed]: [u64; 3], copies: u8) -> Self {
+    pub fn of_slab([current, usable, confirmed]: [u64; 3], copies: u8) -> Self {
         match usable {
             _ if current == 0 => Self::Failed,
             0 => Self::Waiting,

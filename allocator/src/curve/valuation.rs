@@ -53,7 +53,7 @@ impl Valuation {
 
     /// The price of the slab that brings a cache to a size of `slabs`. The price is at least
     /// [`Price::LEAST`], since idle memory is always worth taking.
-    pub(crate) fn price_of(&self, slabs: u64) -> Price {
+    pub fn price_of(&self, slabs: u64) -> Price {
         let edge = self.edges.get(self.edges.partition_point(|edge| edge.0 < slabs));
         edge.map_or(Price::LEAST, |edge| edge.1.max(Price::LEAST))
     }

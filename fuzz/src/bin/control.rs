@@ -10,7 +10,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let caller = Caller::accept(stream, &Key::random()).now_or_never();
     assert!(!matches!(caller, Some(Ok(Caller::Control(_)))), "it was admitted without the key");
     if let Ok(Request::Store(record)) = postcard::from_bytes(bytes) {
-        record.is_sound();
+        record.is_valid();
     }
     if let Ok(Reply::Refused(refusal)) = postcard::from_bytes(bytes) {
         assert!(!refusal.to_string().contains(char::is_control));

@@ -30,8 +30,8 @@ use swapmeet_protocol::limits::{
     CACHE_SLAB_BYTES, DEAD_SILENCE, MAX_CACHE_SLABS, MAX_SLABS, PAGE_BYTES, SLAB_BYTES,
 };
 use swapmeet_protocol::{
-    Account, Bytes, Demand, Incarnation, Inspection, Kind, Listing, Name, Price, Record, Refusal,
-    RemoteAddr, Serial,
+    Bytes, Demand, Incarnation, Inspection, Kind, Listing, Name, Price, Record, Refusal,
+    RemoteAddr, Serial, VolumeState,
 };
 
 use super::{DonorHost, SessionId};
@@ -190,7 +190,7 @@ impl<P: DonorHost> Holding<P> {
     /// accepted again, because its sender may have missed the reply.
     pub(super) fn store(&mut self, record: Record) -> Result<(), Refusal> {
         self.check_claim(record.sequence)?;
-        if !record.is_sound() || record.kind == Kind::Cache || self.is_cache() {
+        if !record.is_valid() || record.kind == Kind::Cache || self.is_cache() {
             return Err(Refusal::Invalid);
         } else if self
             .record
@@ -221,13 +221,13 @@ impl<P: DonorHost> Holding<P> {
         Ok(())
     }
 
-    pub(super) fn lock(&mut self, session: SessionId) -> Result<Account, Refusal> {
+    pub(super) fn lock(&mut self, session: SessionId) -> Result<VolumeState, Refusal> {
         if [self.opened_by, self.locked_by].into_iter().flatten().any(|other| other != session) {
             return Err(Refusal::Busy);
         }
         self.locked_by = Some(session);
         let (record, claim) = (self.record()?.clone(), self.generation.claim);
-        Ok(Account {
+        Ok(VolumeState {
             record,
             claim,
             silence: self.silence,
@@ -242,8 +242,8 @@ impl<P: DonorHost> Holding<P> {
         session: SessionId,
         claim: u64,
         host: Name,
-    ) -> Result<Account, Refusal> {
-        if !Serial::first(claim).is_sound() {
+    ) -> Result<VolumeState, Refusal> {
+        if !Serial::first(claim).is_valid() {
             return Err(Refusal::Invalid);
         } else if self.locked_by != Some(session) || claim <= self.generation.claim {
             return Err(Refusal::Busy);
@@ -258,7 +258,7 @@ impl<P: DonorHost> Holding<P> {
     /// attached.
     pub(super) fn check_writer(&mut self, generation: Serial) -> Result<&mut Self, Refusal> {
         self.check_claim(generation)?;
-        if generation < self.generation || !generation.is_sound() {
+        if generation < self.generation || !generation.is_valid() {
             return Err(Refusal::Outdated);
         }
         self.advance(generation);

@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-use swapmeet_allocator::Strain;
+use swapmeet_allocator::MemoryPressure;
 use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
 use swapmeet_protocol::{Advert, DonorInfo, Duty, Price, Refusal, VolumeId};
 
@@ -33,15 +33,15 @@ impl<P: DonorHost> Ledger<P> {
             wish_bytes: self.ask.wish_bytes(),
             ask: if spare_bytes < 0 { Price::FIRM } else { self.ask.price() },
             price: self.offer(spare_bytes, None).0,
-            leads: self.leads.clone(),
+            adverts: self.adverts.clone(),
             forgotten: self.forgotten.iter().copied().collect(),
         }
     }
 
     /// Updates the donor's ask from its host's memory pressure. If the host wants RAM back, takes
     /// it from the caches whose price is no higher than the ask.
-    pub fn sense(&mut self, strain: Strain) {
-        self.ask.sense(strain);
+    pub fn observe(&mut self, pressure: MemoryPressure) {
+        self.ask.observe(pressure);
         let wish_slabs = self.ask.wish_bytes().div_ceil(CACHE_SLAB_BYTES);
         for _ in 0..wish_slabs {
             match self.cheapest_cache(None) {
@@ -52,8 +52,8 @@ impl<P: DonorHost> Ledger<P> {
     }
 
     /// Stores the other donors' adverts from gossip, to be passed on to borrowers.
-    pub fn set_leads(&mut self, leads: Vec<Advert>) {
-        self.leads = leads;
+    pub fn set_adverts(&mut self, adverts: Vec<Advert>) {
+        self.adverts = adverts;
     }
 
     /// Advances the leases by `time`, drops abandoned volumes, and takes back what it can of the

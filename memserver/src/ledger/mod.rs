@@ -12,7 +12,7 @@
 //! ```
 //!
 //! A grant has two steps, because allocating is slow: [`Ledger::handle`] returns [`Step::Lend`],
-//! and the caller passes the memory to [`Ledger::settle`]. Other sessions are served in between.
+//! and the caller passes the memory to [`Ledger::finish_grant`]. Other sessions are served in between.
 //!
 //! Invariants:
 //!
@@ -75,7 +75,7 @@ pub enum Step<'a, P: DonorHost> {
     /// Send this reply.
     Reply(Box<Reply>),
     /// Allocate a slab of this many bytes, register it with the gate, and pass the outcome to
-    /// [`Ledger::settle`].
+    /// [`Ledger::finish_grant`].
     Lend(&'a P::Gate, u64),
 }
 
@@ -87,7 +87,7 @@ pub struct Ledger<P: DonorHost> {
     duty: Duty,
     ask: Ask,
     /// The cheapest other donors' adverts, which are passed on to borrowers.
-    leads: Vec<Advert>,
+    adverts: Vec<Advert>,
     volumes: BTreeMap<VolumeId, Holding<P>>,
     /// The name that each session is creating a volume under.
     names: BTreeMap<SessionId, Name>,
@@ -115,7 +115,7 @@ impl<P: DonorHost> Ledger<P> {
             lend_bytes,
             duty: Duty::Lending,
             ask: Ask::default(),
-            leads: Vec::new(),
+            adverts: Vec::new(),
             volumes: BTreeMap::new(),
             names: BTreeMap::new(),
             pending_grants: BTreeMap::new(),
@@ -144,7 +144,7 @@ impl<P: DonorHost> Ledger<P> {
             Request::Open(volume) => self.open(session, volume).map(done),
             Request::Store(record) => self.store(record).map(done),
             Request::Commit(volume) => self.commit(session, volume).map(done),
-            Request::Lock(volume) => self.get(volume)?.lock(session).map(Reply::Account),
+            Request::Lock(volume) => self.get(volume)?.lock(session).map(Reply::VolumeState),
             Request::Connect { volume, generation, queue } => Ok(Reply::Ticket(P::admit(
                 &self.get(volume)?.check_writer(generation)?.gate,
                 queue,
@@ -167,7 +167,7 @@ impl<P: DonorHost> Ledger<P> {
             Request::Drain => Ok(self.drain()),
             Request::Forget(donor) => Ok(self.forget(donor)),
             Request::Fence { volume, claim, host } => {
-                self.get(volume)?.fence(session, claim, host).map(Reply::Account)
+                self.get(volume)?.fence(session, claim, host).map(Reply::VolumeState)
             }
             Request::Delete(volume) => Ok(self.delete(volume)),
             Request::Deleted(volumes) => Ok(Reply::Deleted(self.learn_deleted(volumes))),
@@ -177,7 +177,7 @@ impl<P: DonorHost> Ledger<P> {
     }
 
     /// Ends a [`Step::Lend`], and returns the reply to its request.
-    pub fn settle(
+    pub fn finish_grant(
         &mut self,
         session: SessionId,
         lent: Result<(P::Slab, RemoteAddr), Refusal>,
@@ -188,7 +188,7 @@ impl<P: DonorHost> Ledger<P> {
 
     /// Frees the session's name, its locks, and the volumes that it has not committed.
     pub fn end_session(&mut self, session: SessionId) {
-        let _ = self.settle(session, Err(Refusal::Invalid));
+        let _ = self.finish_grant(session, Err(Refusal::Invalid));
         self.names.remove(&session);
         self.release_if(|holding| holding.ends_with(session));
     }
@@ -306,7 +306,7 @@ impl<P: DonorHost> Ledger<P> {
         reserves: Vec<Price>,
     ) -> Result<Reply, Refusal> {
         let volume = cache.volume;
-        if cache.kind != Kind::Cache || !cache.is_sound() {
+        if cache.kind != Kind::Cache || !cache.is_valid() {
             return Err(Refusal::Invalid);
         } else if !self.volumes.contains_key(&volume) {
             self.open(session, volume)?;

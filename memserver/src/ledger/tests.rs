@@ -62,7 +62,7 @@ impl Ledger<FakeHost> {
     fn ask(&mut self, session: SessionId, request: Request) -> Result<Reply, Refusal> {
         match self.handle(session, request)? {
             Step::Reply(reply) => Ok(*reply),
-            Step::Lend(..) => self.settle(session, Ok(((), RemoteAddr::default()))),
+            Step::Lend(..) => self.finish_grant(session, Ok(((), RemoteAddr::default()))),
         }
     }
 
@@ -146,7 +146,7 @@ fn slabs_that_are_still_being_made_count_against_the_limit_and_the_floor() {
     assert_eq!(ledger.lend(B, 0, 4, 0), Err(Refusal::Full { free_bytes: 2 * MIB }));
     ledger.donor_host.0 = (5 * MIB).cast_signed();
     assert_eq!(ledger.lend(B, 0, 2, 0), Err(Refusal::Full { free_bytes: MIB }));
-    assert_eq!(ledger.settle(FIRST, Err(Refusal::Busy)), Err(Refusal::Busy));
+    assert_eq!(ledger.finish_grant(FIRST, Err(Refusal::Busy)), Err(Refusal::Busy));
     assert_eq!(ledger.lend(B, 0, 4, 0), Ok(()));
     ledger.donor_host.0 = MIB.cast_signed();
     assert_eq!(ledger.lend(B, 1, 2, 0), Err(Refusal::Full { free_bytes: MIB }));
@@ -313,7 +313,7 @@ fn a_named_volume_and_swap_without_a_lease_are_never_taken() {
 }
 
 mod market {
-    use swapmeet_allocator::Strain;
+    use swapmeet_allocator::MemoryPressure;
     use swapmeet_protocol::Demand;
 
     use super::*;
@@ -388,8 +388,13 @@ mod market {
     #[test]
     fn a_host_that_refaults_outbids_only_the_caches_that_would_lose_less() {
         let (mut ledger, time) = (Ledger::with_caches(), Duration::from_secs(1));
-        let strain = Strain { time, refaults: 10_000, own_bytes: 256 * MIB, ..Strain::default() };
-        (0..20).for_each(|_| ledger.sense(strain));
+        let pressure = MemoryPressure {
+            time,
+            refaults: 10_000,
+            own_bytes: 256 * MIB,
+            ..MemoryPressure::default()
+        };
+        (0..20).for_each(|_| ledger.observe(pressure));
         assert_eq!(ledger.cache_slabs(), [1, 1]);
     }
 

@@ -61,7 +61,7 @@ pub enum Request {
     /// Reply: [`Reply::Done`].
     Commit(VolumeId),
     /// Takes a volume's lock, which no other channel can take while this one is open. Reply:
-    /// [`Reply::Account`].
+    /// [`Reply::VolumeState`].
     Lock(VolumeId),
     /// Fences a queue's data connection, if it has one, and issues a ticket for a new one. Reply:
     /// [`Reply::Ticket`].
@@ -120,7 +120,7 @@ pub enum Request {
     /// is dead. Reply: [`Reply::Done`].
     Forget(Incarnation),
     /// Fences all of a volume's writers so far, so that a new one can attach. The sender must hold
-    /// the volume's lock. Reply: [`Reply::Account`].
+    /// the volume's lock. Reply: [`Reply::VolumeState`].
     Fence {
         /// The volume.
         volume: VolumeId,
@@ -174,7 +174,7 @@ pub enum Reply {
     /// The slab's last saved checksums. Empty if none were saved.
     Checksums(Vec<u8>),
     /// The donor's record of the volume, and what it knows of the writer.
-    Account(Account),
+    VolumeState(VolumeState),
     /// The most recent deleted volumes that the donor knows of.
     Deleted(Vec<VolumeId>),
     /// The answer to [`Request::Trade`].
@@ -188,7 +188,7 @@ pub enum Reply {
     Inspections(Vec<Inspection>),
 }
 
-/// What one donor knows of a volume's writer. Unlike an [`Account`], this omits the record.
+/// What one donor knows of a volume's writer. Unlike an [`VolumeState`], this omits the record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inspection {
     /// The volume's id.
@@ -203,7 +203,7 @@ pub struct Inspection {
 
 /// What a donor knows of a volume and its writer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Account {
+pub struct VolumeState {
     /// The donor's newest record of the volume.
     pub record: Record,
     /// The highest [`Serial::claim`] that the donor has seen for the volume.
@@ -266,7 +266,7 @@ pub struct DonorInfo {
     /// What a cache must bid for its next slab.
     pub price: Price,
     /// The adverts of the cheapest other donors that this donor has heard of.
-    pub leads: Vec<Advert>,
+    pub adverts: Vec<Advert>,
     /// The most recent donors that this donor has been told are gone for good.
     pub forgotten: Vec<Incarnation>,
 }
@@ -375,7 +375,7 @@ impl Request {
 impl Reply {
     /// Converts this reply to a form that a peer which speaks `version` can decode.
     pub fn for_version(mut self, version: Version) -> Self {
-        if let Self::Record(record) | Self::Account(Account { record, .. }) = &mut self
+        if let Self::Record(record) | Self::VolumeState(VolumeState { record, .. }) = &mut self
             && record.version() > version
         {
             record.layout = record.layout.version_1_placeholder();

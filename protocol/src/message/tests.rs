@@ -64,7 +64,7 @@ fn donor() -> DonorInfo {
         wish_bytes: 3,
         ask,
         price,
-        leads: vec![Advert { donor: identity(), ask, price, free_bytes: 4, age }],
+        adverts: vec![Advert { donor: identity(), ask, price, free_bytes: 4, age }],
         forgotten: vec![Incarnation([7; 16])],
     }
 }
@@ -127,7 +127,7 @@ fn replies() -> Vec<Reply> {
         ticket(Ok(RdmaPort { port: 40_000, read_depth: 16, scratch: REMOTE_ADDR })),
         ticket(Err(peer_text())),
         Reply::Checksums(vec![9; 3]),
-        Reply::Account(Account {
+        Reply::VolumeState(VolumeState {
             record: record(Kind::Named, None),
             claim: 4,
             silence: Duration::from_secs(6),
@@ -212,9 +212,9 @@ fn garble<T: Serialize + DeserializeOwned + PartialEq + Debug>(messages: &[T]) {
 fn a_record_that_names_a_donor_twice_or_an_unlisted_one_is_invalid() {
     let valid = record(Kind::Named, None);
     let copy = valid.slabs[0][0];
-    assert!(valid.is_sound());
+    assert!(valid.is_valid());
     for slab in [vec![copy; 2], vec![SlabCopy { donor: 1, ..copy }]] {
-        assert!(!Record { slabs: vec![slab], ..valid.clone() }.is_sound());
+        assert!(!Record { slabs: vec![slab], ..valid.clone() }.is_valid());
     }
-    assert!(!Record { acting_set: vec![1], ..valid }.is_sound());
+    assert!(!Record { acting_set: vec![1], ..valid }.is_valid());
 }

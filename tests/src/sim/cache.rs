@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use swapmeet_cache::{
+    CacheController, CacheOptions, CacheVolume, Job, JobQueue, OriginHandle, Work,
+};
 use swapmeet_lab::PAGE;
 use swapmeet_protocol::{Name, Request, VolumeId};
 use swapmeet_queue::{Command, Op};
 use swapmeet_transport::Tag;
-use swapmeet_volume::machines::{Job, JobQueue, OriginHandle, Work};
-use swapmeet_volume::{Cache, CacheOptions, ServeOptions};
+use swapmeet_volume::ServeOptions;
 
 use super::pages::{self, RUNS, stamp};
 use super::platform::SimQueue;
@@ -24,7 +26,7 @@ const TAGS: Tag = 6;
 const LONGEST_REQUEST: Duration = Duration::from_secs(12);
 
 struct Worker {
-    _cache: Cache,
+    _cache: CacheVolume,
     queue: SimQueue,
     origin: JobQueue,
     /// Those that the origin has taken and not done.
@@ -65,12 +67,12 @@ pub(super) async fn run(rng: Rng, bug: Option<Bug>) -> Tally {
 
 impl Worker {
     fn new(world: &World) -> Self {
-        let record = Cache::record(VolumeId([1; 16]), Name::lossy("slow"), VOLUME_BYTES);
+        let record = CacheVolume::record(VolumeId([1; 16]), Name::lossy("slow"), VOLUME_BYTES);
         let (machine, (handle, origin)) =
             (Machine::new(0, 0, false, world), OriginHandle::channel(TAGS));
         let options = ServeOptions { state_file: None, ..machine.options.clone() };
         let cache_options = CacheOptions { max_bytes: None, miss_cost: None };
-        let made = Cache::new(
+        let made = CacheVolume::new(
             machine.access.clone(),
             record,
             handle,
@@ -79,6 +81,7 @@ impl Worker {
             &machine.platform(),
         );
         let (mut cache, mut queues) = made.expect("there is memory");
+        cache.driver().observe(CacheController::check_invariants);
         cache.run().expect("it has no state file to write");
         Self {
             _cache: cache,

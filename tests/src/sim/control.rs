@@ -12,7 +12,7 @@ use fastrand::Rng;
 use memserver::SessionId;
 use parking_lot::Mutex;
 use swapmeet_protocol::{
-    ChannelError, Exchange, Host, Identity, Line, Member, Name, Refusal, Reply, Request,
+    ChannelError, Exchange, Host, Identity, Member, Name, Refusal, Reply, Request, RpcChannel,
 };
 use swapmeet_volume::Access;
 use tokio::sync::oneshot;
@@ -64,7 +64,7 @@ impl Network {
         may_reserve: bool,
     ) -> Access {
         let network = self.clone();
-        let open = move |address: SocketAddr| -> Box<dyn Line> {
+        let open = move |address: SocketAddr| -> Box<dyn RpcChannel> {
             let (session, donor) = (network.new_session(), address.port().into());
             Box::new(Client(Ends { session, host, donor, may_reserve }, network.clone()))
         };
@@ -183,7 +183,7 @@ impl Network {
     }
 }
 
-impl Line for Client {
+impl RpcChannel for Client {
     fn exchange(&mut self, request: Request) -> Exchange<'_> {
         let (caller, reply) = oneshot::channel();
         self.1.0.lock().packets.push((self.0, Packet::Request(request.into(), caller)));

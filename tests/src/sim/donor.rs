@@ -99,7 +99,7 @@ impl Donor {
             Step::Lend(gate, bytes) => Err((gate.clone(), bytes)),
         });
         ledger.take_freed();
-        Ok(step?.or_else(|(gate, bytes)| ledger.settle(session, Ok(gate.lend(bytes))))?)
+        Ok(step?.or_else(|(gate, bytes)| ledger.finish_grant(session, Ok(gate.lend(bytes))))?)
     }
 }
 

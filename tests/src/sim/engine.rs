@@ -8,13 +8,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use swapmeet_cache::CacheVolume;
 use swapmeet_lab::PAGE;
 use swapmeet_lab::stamp::Stamp;
+use swapmeet_mirror::{Map, MirrorController, MirrorEngine, QueueSpec};
 use swapmeet_protocol::{Kind, Name, Record, RemoteAddr, SlabCopy, VolumeId};
 use swapmeet_queue::{Command, DonorIndex, Op, QueueCore};
 use swapmeet_transport::{Connection, DeferredDrop, Direction, Fault, Tag, Transfer};
-use swapmeet_volume::machines::{Map, MirrorController, MirrorEngine, QueueSpec};
-use swapmeet_volume::{Cache, Geometry, StateFile};
+use swapmeet_volume::{Geometry, StateFile};
 
 use super::donor::Donor;
 use super::wire::bytes_of;
@@ -31,16 +32,16 @@ struct Memory {
 
 /// The mean time of a read, from its submission to its end, in each of many batches.
 pub fn time_reads(geometry: Geometry) -> Result<Vec<Duration>> {
-    let (now, slab_bytes) = (Instant::now(), geometry.layout().slab_bytes());
+    let (now, slab_bytes) = (Instant::now(), geometry.slab_bytes());
     let (slabs, slab_pages) = (geometry.bytes().div_ceil(slab_bytes), slab_bytes / PAGE as u64);
     let copies =
         [0, 1].map(|donor| SlabCopy { donor, region: RemoteAddr::default(), is_current: true });
     let record = Record {
         kind: Kind::Swap,
-        layout: geometry.layout(),
+        layout: swapmeet_mirror::record_layout(geometry),
         donors: (0..2).map(|number| Donor::new(number, 0).identity).collect(),
         slabs: vec![copies.to_vec(); slabs.try_into()?],
-        ..Cache::record(VolumeId::random(), Name::lossy("bench"), geometry.bytes())
+        ..CacheVolume::record(VolumeId::random(), Name::lossy("bench"), geometry.bytes())
     };
     let map = Arc::new(Map::new(StateFile::create(None, geometry, 2)?, record.kind, 1));
     let _controller = MirrorController::new(map.clone(), &record, Name::lossy("here"), 1, now);

@@ -4,13 +4,13 @@ use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
+use swapmeet_mirror::Copies;
 use swapmeet_protocol::{Price, Request, VolumeId};
-use swapmeet_volume::machines::Copies;
-use swapmeet_volume::{Geometry, Spec};
+use swapmeet_volume::{DonorEntry, Geometry, Spec, Volume};
 
-use super::worker::{Machine, QUEUES, Worker};
+use super::worker::{Machine, Worker};
 use super::world::World;
-use super::{HEALING_STEPS, SLAB_BYTES, VOLUME_BYTES};
+use super::{HEALING_STEPS, QUEUES, SLAB_BYTES, VOLUME_BYTES};
 
 const AREA: Range<u64> = VOLUME_BYTES / 2..VOLUME_BYTES;
 
@@ -33,7 +33,14 @@ fn it_grows_although_a_donor_dies_with_the_only_copy_of_a_new_slab() {
         swap.world.promptness = 1.0;
         let lone = swap.new_slabs().find(|it| it.current.len() == 1).unwrap();
         let (_, copy) = lone.each(lone.current).next().unwrap();
-        let donor = swap.worker.controller().donor(copy.donor).unwrap().clone();
+        let donor = swap
+            .worker
+            .controller()
+            .donors()
+            .get(copy.donor)
+            .map(DonorEntry::identity)
+            .unwrap()
+            .clone();
         swap.world.donor(&donor).crash();
         // A large area takes so long that the donor counts as away before the rest is whole.
         swap.world.donors.iter_mut().for_each(|donor| donor.ignores_grants = true);
@@ -118,8 +125,8 @@ impl Swap {
     }
 
     async fn step(&mut self) {
-        self.has_grown =
-            self.is_bidding && self.worker.volume.swap_slabs().occupy(AREA, Price::LEAST);
+        let (_, slabs) = self.worker.volume.growth().expect("it has two areas");
+        self.has_grown = self.is_bidding && slabs.occupy(AREA, Price::LEAST);
         self.world.run_control(STEP).await;
         self.world.catch_up();
         (0..=QUEUES).for_each(|queue| drop(self.worker.queues.run(queue, &mut self.world)));

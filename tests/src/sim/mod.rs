@@ -28,6 +28,8 @@ use fastrand::Rng;
 
 const VOLUME_BYTES: u64 = 16 << 20;
 const SLAB_BYTES: u64 = 2 << 20;
+/// How many queues a front end has. The repair queue has this number.
+const QUEUES: u16 = 2;
 const HEALING_STEPS: u32 = 3000;
 
 /// A defect to plant where the real code meets the simulated, to show that the checks can fail.

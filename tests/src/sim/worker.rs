@@ -5,21 +5,19 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use swapmeet_mirror::{Map, MirrorController, MirrorVolume};
 use swapmeet_protocol::{Identity, Name, Serial, VolumeId};
 use swapmeet_queue::{IoError, QueueCore};
 use swapmeet_transport::{Tag, Transport};
-use swapmeet_volume::machines::{Map, MirrorController};
 use swapmeet_volume::{
-    Access, ClaimOptions, Geometry, Locked, Pool, ServeOptions, Spec, Takeover, Volume, VolumeError,
+    Access, ClaimOptions, Geometry, Locked, Pool, ServeOptions, Spec, Takeover, VolumeError,
 };
 use tempfile::TempDir;
 
-use super::Bug;
 use super::platform::{Dials, SimPlatform, SimQueue};
 use super::world::World;
+use super::{Bug, QUEUES};
 
-/// How many queues the front end has. The repair queue has this number.
-pub(super) const QUEUES: u16 = 2;
 /// How many of each queue's tags the scenarios use.
 pub(super) const TAGS: Tag = 3;
 /// Few pages are written, so this comes to a read or two a second.
@@ -37,7 +35,7 @@ pub(super) struct Machine {
 
 /// A volume that is being served. Dropping it is the death of the worker.
 pub(super) struct Worker {
-    pub(super) volume: Volume,
+    pub(super) volume: MirrorVolume,
     pub(super) queues: Queues,
     pub(super) decisions: Decisions,
 }
@@ -82,14 +80,26 @@ impl Machine {
 
     pub(super) fn spec(&self, volume: VolumeId, geometry: Geometry) -> Spec {
         let (name, zone, base_bytes) = (name(), self.options.zone.clone(), geometry.bytes());
-        Spec { volume, name, geometry, base_bytes, zone, lease: None, granted_bytes: 0.into() }
+        Spec {
+            volume,
+            name,
+            geometry,
+            layout: swapmeet_mirror::record_layout(geometry),
+            base_bytes,
+            zone,
+            lease: None,
+            granted_bytes: 0.into(),
+        }
     }
 
     /// Does what `swapmeet swap` does.
     pub(super) async fn start_swap(&self, spec: &Spec) -> Result<Worker, VolumeError> {
         let grants = Pool::find(self.access.clone()).await?.grant_swap(spec).await?;
         let platform = self.platform();
-        Ok(Worker::new(Volume::start(grants, self.options.clone(), &platform).await?, platform))
+        Ok(Worker::new(
+            MirrorVolume::start(grants, self.options.clone(), &platform).await?,
+            platform,
+        ))
     }
 
     pub(super) async fn lock(&self) -> Result<Locked, VolumeError> {
@@ -113,7 +123,7 @@ impl Machine {
             });
         let claim = ClaimOptions { takeover, accepts_loss: false };
         Ok(Worker::new(
-            Volume::attach(locked, claim, self.options.clone(), &platform).await?,
+            MirrorVolume::attach(locked, claim, self.options.clone(), &platform).await?,
             platform,
         ))
     }
@@ -121,17 +131,18 @@ impl Machine {
     /// The worker that a parent would start once the last one has died, if that left a state file.
     pub(super) fn recover(&self) -> Option<Worker> {
         let platform = self.platform();
-        let recovered = Volume::recover(self.access.clone(), self.options.clone(), &platform);
+        let recovered = MirrorVolume::recover(self.access.clone(), self.options.clone(), &platform);
         recovered.expect("G6: the state file is readable").map(|it| Worker::new(it, platform))
     }
 }
 
 impl Worker {
-    fn new((volume, front): (Volume, Vec<SimQueue>), platform: SimPlatform) -> Self {
+    fn new((volume, front): (MirrorVolume, Vec<SimQueue>), platform: SimPlatform) -> Self {
         let (map, decisions) =
             (volume.driver().controller().borrow().map().clone(), Decisions::default());
         let (seen, mut last) = (decisions.clone(), Vec::new());
         volume.driver().observe(move |controller| {
+            controller.check_invariants();
             let versions = || controller.map().slabs().map(|slab| slab.state());
             if !versions().eq(last.iter().copied()) {
                 last = versions().collect();
@@ -189,7 +200,9 @@ impl Decisions {
 }
 
 pub(super) fn holders(controller: &MirrorController) -> Holders {
-    let identity = |donor| controller.donor(donor).expect("a copy's donor is in the table").clone();
+    let identity = |donor| {
+        controller.donors().get(donor).expect("a copy's donor is in the table").identity().clone()
+    };
     let slabs = controller.map().slabs().map(|slab| slab.copies());
     slabs.map(|it| it.each(it.current).map(|(_, copy)| identity(copy.donor)).collect()).collect()
 }

@@ -12,8 +12,7 @@ use super::control::Network;
 use super::donor::{Donor, Path};
 use super::platform::{Dial, Dials};
 use super::wire::Pipe;
-use super::worker::QUEUES;
-use super::{Bug, SLAB_BYTES, VOLUME_BYTES};
+use super::{Bug, QUEUES, SLAB_BYTES, VOLUME_BYTES};
 
 /// An exchange takes two deliveries, and a command takes many exchanges.
 const DELIVERIES_PER_STEP: u32 = 6;

@@ -2,21 +2,21 @@
 
 use std::time::Duration;
 
-use clap::error::ErrorKind;
 use clap::value_parser;
 use swapmeet_cli::metrics::MetricsFlag;
-use swapmeet_cli::{BadDuration, TransportFlag, parse_duration, parse_size};
+use swapmeet_cli::{
+    BadDuration, PoolFlags, TransportFlag, parse_duration, parse_size, wrong_usage,
+};
+use swapmeet_daemon::Job;
+use swapmeet_daemon::{RunDir, layouts};
 use swapmeet_protocol::limits::{MAX_COPIES, MAX_QUEUES};
-use swapmeet_protocol::{Name, VolumeId};
-use swapmeet_transport::{Transport, rdma};
+use swapmeet_protocol::{Kind, Name, VolumeId};
+use swapmeet_transport::rdma;
 use swapmeet_volume::{Geometry, ServeOptions, Spec};
-
-use crate::run_dir::RunDir;
 
 /// Each queue costs a thread, its buffers and a connection to every donor, and fewer get larger
 /// batches.
 const DEFAULT_MAX_QUEUES: u16 = 4;
-const DEFAULT_SCRUB_PERIOD: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// A duration, or never. Under its own name, clap does not take it for a flag that may be left out.
 pub(crate) type Limit = Option<Duration>;
@@ -96,6 +96,7 @@ impl ShapeFlags {
             volume: VolumeId::random(),
             name,
             geometry,
+            layout: layouts::for_new_volume(geometry),
             base_bytes,
             zone,
             lease: None,
@@ -111,8 +112,23 @@ impl ZoneFlag {
 }
 
 impl ServeFlags {
+    /// The job of serving a volume with these flags.
+    pub(crate) fn job<'a>(&'a self, name: &'a Name, kind: Kind, pool: &'a PoolFlags) -> Job<'a> {
+        Job {
+            name,
+            kind,
+            priority: None,
+            nbd_socket: None,
+            pool,
+            run_dir: &self.run_dir,
+            metrics: &self.metrics,
+            arguments: &crate::ARGUMENTS,
+            make_options: Box::new(|max_queues| self.options(name, max_queues)),
+        }
+    }
+
     /// For a front end that can have at most `max_queues`.
-    pub(crate) fn options(&self, name: &Name, max_queues: u16) -> anyhow::Result<ServeOptions> {
+    fn options(&self, name: &Name, max_queues: u16) -> anyhow::Result<ServeOptions> {
         if self.transport == TransportFlag::Rdma {
             rdma::check_devices()?;
         }
@@ -125,29 +141,12 @@ impl ServeFlags {
             traffic_class: self.traffic_class,
             zone: self.zone.name(),
             io_timeout: self.io_timeout,
-            scrub_period: self.scrub_period.unwrap_or(DEFAULT_SCRUB_PERIOD),
+            scrub_period: self.scrub_period.unwrap_or(ServeOptions::DEFAULT_SCRUB_PERIOD),
             state_file: Some(self.run_dir.state_file(name)),
         })
     }
 }
 
-/// How to hold a volume that has no front end.
-pub(crate) fn unattended() -> ServeOptions {
-    ServeOptions {
-        queues: 0,
-        transport: Transport::Auto,
-        traffic_class: None,
-        zone: swapmeet_host::name(),
-        io_timeout: None,
-        scrub_period: DEFAULT_SCRUB_PERIOD,
-        state_file: None,
-    }
-}
-
 pub(crate) fn parse_nonzero_duration(text: &str) -> Result<Duration, BadDuration> {
     parse_duration(text)?.filter(|period| !period.is_zero()).ok_or(BadDuration)
-}
-
-pub(crate) fn wrong_usage(message: &str) -> ! {
-    clap::Error::raw(ErrorKind::ValueValidation, format!("{message}\n")).exit()
 }

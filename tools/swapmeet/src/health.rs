@@ -3,11 +3,9 @@
 //! Both ask this host's daemons as well as the donors, because a volume whose donors have all
 //! restarted is known only to its borrower.
 
+use swapmeet_daemon::RunDir;
+use swapmeet_daemon::socket::{self, Report};
 use swapmeet_volume::{PoolStatus, PoolVolume, State};
-
-use crate::commands::status;
-use crate::run_dir::RunDir;
-use crate::socket::Report;
 
 /// What is wrong with one volume.
 pub(crate) struct Ailment {
@@ -19,7 +17,7 @@ pub(crate) struct Ailment {
 /// By this host's daemons. A volume whose daemon is dead or does not answer counts as waiting.
 pub(crate) fn served_here(run_dir: &RunDir) -> Vec<Ailment> {
     let mut ailments = Vec::new();
-    let reports = status::ask_all(run_dir, |error| {
+    let reports = socket::report_all(run_dir, |error| {
         ailments.push(Ailment { state: State::Waiting, text: format!("{error:#}") });
     });
     // Like other hosts' daemons, those of other users are known only through the donors.

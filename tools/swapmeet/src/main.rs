@@ -2,26 +2,11 @@
 
 #![forbid(unsafe_code)]
 
-mod access;
 mod commands;
-mod daemon;
 mod flags;
-mod front;
-mod growth;
 mod health;
-mod held_state;
-mod holder;
-mod inbox;
-mod metrics;
 mod output;
-mod parent;
-mod progress;
-mod run_dir;
 mod screen;
-mod served;
-mod socket;
-mod swap_area;
-mod worker;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -30,6 +15,7 @@ use std::sync::LazyLock;
 
 use clap::{Parser, Subcommand};
 use swapmeet_cli::{config, key_file, manual};
+use swapmeet_daemon::swap_area;
 use swapmeet_host::allocations::CountingAllocator;
 use swapmeet_host::logging;
 
@@ -101,7 +87,7 @@ enum Command {
     NameOf {
         device: String,
         #[command(flatten)]
-        run_dir: run_dir::RunDir,
+        run_dir: swapmeet_daemon::RunDir,
     },
     #[command(hide = true)]
     SwapArea(swap_area::Args),
@@ -113,7 +99,11 @@ enum Command {
 /// With the flags of the configuration file. A worker has those from its parent, since the file may
 /// have changed, or be out of reach while swap waits.
 static ARGUMENTS: LazyLock<Vec<OsString>> = LazyLock::new(|| {
-    if parent::is_worker() { std::env::args_os().collect() } else { config::arguments::<Cli>() }
+    if swapmeet_daemon::is_worker() {
+        std::env::args_os().collect()
+    } else {
+        config::arguments::<Cli>()
+    }
 });
 
 fn main() -> ExitCode {
@@ -133,7 +123,7 @@ fn main() -> ExitCode {
         Command::Top(args) => top::run(args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Completions { shell } => {
-            output::print(&manual::completions(&config::command::<Cli>(), shell))
+            swapmeet_cli::print(&manual::completions(&config::command::<Cli>(), shell))
         }
         Command::Manual { share } => {
             manual::write(&config::command::<Cli>(), &share).map_err(Into::into)
@@ -143,7 +133,7 @@ fn main() -> ExitCode {
         Command::RelayLog => logging::relay().map_err(Into::into),
     };
     match outcome.as_ref().err().and_then(anyhow::Error::downcast_ref) {
-        Some(parent::Exit(code)) => ExitCode::from(*code),
+        Some(swapmeet_daemon::Exit(code)) => ExitCode::from(*code),
         None => logging::exit_code(outcome),
     }
 }

@@ -1,14 +1,11 @@
 //! What commands print: lines, tables and progress bars.
 
-use std::io::{self, Write};
 use std::mem;
 use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::Context;
 use comfy_table::{Table, presets};
-use indicatif::{ProgressBar, ProgressStyle};
 use swapmeet_protocol::{Bytes, Price};
 use swapmeet_volume::Spec;
 use tokio::time::timeout;
@@ -27,32 +24,11 @@ pub(crate) fn table<const N: usize>(
     table.trim_fmt()
 }
 
-pub(crate) fn print(text: &str) -> anyhow::Result<()> {
-    unless_unread(writeln!(io::stdout(), "{text}"))
-}
-
-/// A reader that has seen enough is no error.
-pub(crate) fn unless_unread(written: io::Result<()>) -> anyhow::Result<()> {
-    match written {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot print"),
-    }
-}
-
-/// In the log, if that is a terminal.
-pub(crate) fn progress(activity: &'static str, bytes: u64) -> ProgressBar {
-    let style =
-        ProgressStyle::with_template("{msg} {wide_bar} {binary_bytes} of {binary_total_bytes}");
-    ProgressBar::with_draw_target(Some(bytes), crate::progress::target())
-        .with_message(activity)
-        .with_style(style.expect("the template is sound"))
-}
-
 /// Shows how far `work` has come with the slabs of `spec`, once it has taken a while.
 pub(crate) async fn while_granting<T>(spec: &Spec, work: impl Future<Output = T>) -> T {
-    let copies = spec.geometry.layout().copies();
+    let copies = spec.layout.copies();
     let (bytes, mut work) = (spec.base_bytes * u64::from(copies), pin!(work));
-    let (bar, mut has_explained) = (progress("taking memory", bytes), false);
+    let (bar, mut has_explained) = (swapmeet_cli::progress_bar("taking memory", bytes), false);
     loop {
         if let Ok(outcome) = timeout(REDRAW_INTERVAL, &mut work).await {
             bar.finish_and_clear();

@@ -184,7 +184,11 @@ impl Connection for RdmaConnection {
         unsafe { self.queue_pair.post(requests) }
     }
 
-    fn glance(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
+    fn poll_without_syscall(
+        &mut self,
+        now: Instant,
+        done: &mut dyn FnMut(Tag),
+    ) -> Result<(), Fault> {
         while let Some((id, outcome)) = self.queue_pair.completions.take() {
             self.released_until = id + 1;
             outcome?;
@@ -196,7 +200,7 @@ impl Connection for RdmaConnection {
 
     fn poll(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
         self.queue_pair.completions.rearm();
-        self.glance(now, done)?;
+        self.poll_without_syscall(now, done)?;
         if self.work.is_empty() && self.watchdog.wants_probe(now) {
             self.work.push_back(FLUSH_READ);
         }

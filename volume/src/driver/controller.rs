@@ -31,7 +31,7 @@ pub trait Controller {
     fn name_reserved(&mut self, _is_reserved: bool, _now: Instant) {}
 
     /// True if the driver should keep its control session with `donor` open.
-    fn is_seated(&self, donor: DonorIndex) -> bool;
+    fn keeps_session(&self, donor: DonorIndex) -> bool;
 
     /// The addresses of the volume's donors, from which a survey finds the rest of the pool.
     fn addresses(&self) -> Vec<SocketAddr>;

@@ -78,7 +78,7 @@ impl<C: Controller> EventLoop<C> {
             let (tasks, pause) = self.controller.borrow_mut().poll(now());
             observer.borrow_mut().iter_mut().for_each(|observe| observe(&self.controller.borrow()));
             tasks.into_iter().for_each(|task| self.start(task));
-            self.sessions.retain(|&donor, _| self.controller.borrow().is_seated(donor));
+            self.sessions.retain(|&donor, _| self.controller.borrow().keeps_session(donor));
             self.wait(&mut news, pause).await;
         }
     }
@@ -159,7 +159,7 @@ impl<C: Controller> EventLoop<C> {
             Outcome::Answered(donor, session, answer) => {
                 self.sessions.extend(session.map(|it| (donor, it)));
                 if let Ok(Reply::Donor(info)) = &*answer {
-                    info.leads.iter().for_each(|lead| self.hear_of(&lead.donor));
+                    info.adverts.iter().for_each(|lead| self.hear_of(&lead.donor));
                 }
                 controller.answered(donor, *answer, now);
             }

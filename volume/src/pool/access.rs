@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use swapmeet_host::Resolver;
-use swapmeet_protocol::{ChannelError, DonorError, Host, Identity, Key, Line, Refusal, Session};
+use swapmeet_protocol::{
+    ChannelError, DonorError, Host, Identity, Key, Refusal, RpcChannel, Session,
+};
 
 /// The way to a pool.
 #[derive(Clone)]
@@ -30,7 +32,7 @@ pub struct Seed {
     pub addresses: Vec<SocketAddr>,
 }
 
-type Network = dyn Fn(SocketAddr) -> Box<dyn Line> + Send + Sync;
+type Network = dyn Fn(SocketAddr) -> Box<dyn RpcChannel> + Send + Sync;
 
 impl Access {
     /// By TCP.

@@ -81,7 +81,7 @@ impl Locked {
         let host = self.pool.access.host();
         self.check_options(&host, options).await?;
         let leap = if self.missing_donors().is_some() { LEAP } else { 1 };
-        let claim = self.accounts.values().map(|it| it.claim).max().unwrap_or(0) + leap;
+        let claim = self.states.values().map(|it| it.claim).max().unwrap_or(0) + leap;
         let mut fenced = Vec::new();
         while self.fence(claim, &host, &mut fenced).await? {
             self.catch_up().await?;

@@ -7,8 +7,8 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use swapmeet_allocator::{Offer, Placement, PlacementError, place};
 use swapmeet_protocol::{
-    DonorError, Host, Kind, Name, Price, Record, Refusal, RemoteAddr, Request, Serial, Session,
-    SlabCopy, VolumeId,
+    DonorError, Host, Kind, Layout, Name, Price, Record, Refusal, RemoteAddr, Request, Serial,
+    Session, SlabCopy, VolumeId,
 };
 
 use super::access::Access;
@@ -24,6 +24,8 @@ pub struct Spec {
     pub name: Name,
     /// Its size and copies.
     pub geometry: Geometry,
+    /// The layout that its record names.
+    pub layout: Layout,
     /// How much of it gets slabs now. That is all, except for swap that is to grow.
     pub base_bytes: u64,
     /// The borrower's zone.
@@ -121,7 +123,7 @@ impl Pool {
     /// Takes `name` on every donor in reach, so that any two creators that share one will meet.
     async fn reserve(&mut self, name: &Name) -> Result<(), VolumeError> {
         let reserve = async |donor: &mut ConnectedDonor| {
-            donor.session.ask_in_turn(Request::Reserve(name.clone())).await.map_err(|error| {
+            donor.session.ask_retrying_busy(Request::Reserve(name.clone())).await.map_err(|error| {
                 match error {
                     DonorError::Refused(Refusal::NameTaken) => VolumeError::Exists(name.clone()),
                     DonorError::Refused(Refusal::Busy) => VolumeError::Busy(name.clone()),
@@ -209,7 +211,7 @@ impl ConnectedDonor {
             .iter()
             .filter(|it| it.kind == Kind::Swap && it.host.as_ref().is_some_and(is_earlier))
         {
-            let () = self.session.ask_in_turn(Request::Reclaim(swap.volume)).await?;
+            let () = self.session.ask_retrying_busy(Request::Reclaim(swap.volume)).await?;
             log::info!(
                 "donor {} has freed {} of an earlier boot",
                 self.session.donor.identity.name,
@@ -238,7 +240,7 @@ impl Grants {
     }
 
     /// Has the donors keep the volume, or else give it all up.
-    pub(crate) async fn commit(&mut self) -> Result<(), VolumeError> {
+    pub async fn commit(&mut self) -> Result<(), VolumeError> {
         let volume = self.record.volume;
         let commit = async |it: &mut Session| {
             it.tell(Request::Commit(volume)).await.map_err(donor_error(it))
@@ -266,7 +268,7 @@ fn first_record(spec: &Spec, kind: Kind, host: Host, sessions: &[Session]) -> Re
         kind,
         size_bytes: spec.geometry.bytes(),
         base_bytes: spec.base_bytes,
-        layout: spec.geometry.layout(),
+        layout: spec.layout.clone(),
         lease: spec.lease,
         sequence: serial,
         generation: serial,

@@ -25,7 +25,7 @@ impl Locked {
         };
         // Had a rival's lock come first anywhere, no other donor may think the volume deleted.
         let is_holder =
-            |it: &&mut ConnectedDonor| self.accounts.contains_key(&it.identity().incarnation);
+            |it: &&mut ConnectedDonor| self.states.contains_key(&it.identity().incarnation);
         let (holders, others): (Vec<_>, Vec<_>) = self.pool.present.iter_mut().partition(is_holder);
         let deleted = join_all(holders.into_iter().map(delete)).await;
         deleted.into_iter().reduce(Result::or).unwrap_or(Ok(()))?;

@@ -52,8 +52,13 @@ pub enum Blocker {
 }
 
 impl Pool {
-    /// What it would mean to do without `leaving`.
-    pub async fn without(&mut self, leaving: &[Identity]) -> RemovalImpact {
+    /// What it would mean to do without `leaving`. `can_attach` says whether this program knows a
+    /// layout, and so could move a detached volume that has it.
+    pub async fn without(
+        &mut self,
+        leaving: &[Identity],
+        can_attach: fn(&Layout) -> bool,
+    ) -> RemovalImpact {
         let donors = self
             .present
             .iter()
@@ -77,7 +82,7 @@ impl Pool {
         for record in self.inspected_records().await {
             let volume_impact = impact.add(&record, leaving, &mut rooms);
             let blocked = |volume_impact| VolumeImpact {
-                blocker: self.blocker(&record, leaving),
+                blocker: self.blocker(&record, leaving, can_attach),
                 ..volume_impact
             };
             impact.volumes.extend(volume_impact.map(blocked));
@@ -85,7 +90,12 @@ impl Pool {
         impact
     }
 
-    fn blocker(&self, record: &Record, leaving: &[Identity]) -> Option<Blocker> {
+    fn blocker(
+        &self,
+        record: &Record,
+        leaving: &[Identity],
+        can_attach: fn(&Layout) -> bool,
+    ) -> Option<Blocker> {
         let Some(host) = &record.host else {
             let is_silent = |it: &&Identity| self.place_of(it).is_none() && !self.is_gone(it);
             let mut donors = self.present.iter().filter(|it| leaving.contains(it.identity()));
@@ -94,9 +104,9 @@ impl Pool {
             {
                 return Some(Blocker::OlderDonor(donor.identity().name.clone()));
             }
-            return match record.layout {
-                Layout::Extended { .. } => Some(Blocker::NewerLayout),
-                Layout::Mirrored { .. } => record
+            return match can_attach(&record.layout) {
+                false => Some(Blocker::NewerLayout),
+                true => record
                     .acting_set()
                     .find(is_silent)
                     .map(|it| Blocker::SilentWitness(it.name.clone())),
@@ -198,10 +208,9 @@ impl RemovalImpact {
 #[cfg(test)]
 mod tests {
     use swapmeet_protocol::limits::CACHE_SLAB_BYTES as SLAB_BYTES;
-    use swapmeet_protocol::{RemoteAddr, VolumeId};
+    use swapmeet_protocol::{RemoteAddr, Serial, VolumeId};
 
     use super::*;
-    use crate::Cache;
 
     #[test]
     fn room_in_the_borrowers_zone_is_of_no_use_to_swap() {
@@ -218,7 +227,17 @@ mod tests {
                 zone: Name::lossy("rack2"),
                 donors: vec![leaving.clone()],
                 slabs: vec![vec![copy]],
-                ..Cache::record(VolumeId([1; 16]), Name::lossy("it"), SLAB_BYTES)
+                volume: VolumeId([1; 16]),
+                name: Name::lossy("it"),
+                size_bytes: SLAB_BYTES,
+                base_bytes: SLAB_BYTES,
+                layout: Layout::Mirrored { slab_bytes: SLAB_BYTES, copies: 1 },
+                lease: None,
+                sequence: Serial::first(1),
+                generation: Serial::first(1),
+                host: Some(swapmeet_host::identity()),
+                acting_set: Vec::new(),
+                vacant: Vec::new(),
             };
             let room = (Incarnation([2; 16]), (SLAB_BYTES, Name::lossy(zone_with_room)));
             let mut impact = RemovalImpact::default();

@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 use swapmeet_protocol::{
-    Account, DonorError, Identity, Inspection, Kind, Listing, Record, Request,
+    DonorError, Identity, Inspection, Kind, Listing, Record, Request, VolumeState,
 };
 
 use super::access::Access;
@@ -77,8 +77,8 @@ impl ConnectedDonor {
             return Ok(Inspection { volume, sequence, silence, is_connected });
         }
         let mut session = access.reopen(self.identity()).await?;
-        let Account { record, silence, is_connected, .. } =
-            session.ask_in_turn(Request::Lock(volume)).await?;
+        let VolumeState { record, silence, is_connected, .. } =
+            session.ask_retrying_busy(Request::Lock(volume)).await?;
         Ok(Inspection { volume, sequence: record.sequence, silence, is_connected })
     }
 }

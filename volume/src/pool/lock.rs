@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use swapmeet_protocol::limits::{DEAD_HOST_SILENCE, DEAD_SILENCE};
 use swapmeet_protocol::{
-    Account, DonorError, Host, Identity, Incarnation, Kind, Name, Record, Refusal, Request, Serial,
-    Session, VolumeId,
+    DonorError, Host, Identity, Incarnation, Kind, Name, Record, Refusal, Request, Serial, Session,
+    VolumeId, VolumeState,
 };
 use tokio::time::{Instant, sleep};
 
@@ -24,7 +24,7 @@ pub struct Locked {
     /// The newest that any donor in reach has.
     pub(super) record: Record,
     /// Of the donors that have given the lock.
-    pub(super) accounts: BTreeMap<Incarnation, Account>,
+    pub(super) states: BTreeMap<Incarnation, VolumeState>,
     /// Those that have said that they hold nothing of it.
     empty: BTreeSet<Incarnation>,
 }
@@ -42,7 +42,7 @@ pub(super) enum Presence {
 
 impl Pool {
     /// Whether the writer of `generation` is known to have lost `volume`, or else its `name`.
-    pub(crate) fn has_superseded(&self, name: &Name, volume: VolumeId, generation: Serial) -> bool {
+    pub fn has_superseded(&self, name: &Name, volume: VolumeId, generation: Serial) -> bool {
         let namesakes = || self.listings().filter(|it| it.kind == Kind::Named && it.name == *name);
         self.deleted.contains(&volume)
             || namesakes().next().is_some() && namesakes().all(|it| it.volume != volume)
@@ -67,8 +67,8 @@ impl Pool {
         }
         let volume = self.id_of(name)?;
         let record = self.fetch(volume).await.ok_or(VolumeError::NotFound(name.clone()))?;
-        let (accounts, empty) = Default::default();
-        let mut locked = Locked { pool: self, record, accounts, empty };
+        let (states, empty) = Default::default();
+        let mut locked = Locked { pool: self, record, states, empty };
         locked.catch_up().await?;
         Ok(locked)
     }
@@ -94,15 +94,16 @@ impl Locked {
         &self.record
     }
 
-    pub(crate) fn access(&self) -> Access {
+    /// The access to the pool through which the volume was locked.
+    pub fn access(&self) -> Access {
         self.pool.access.clone()
     }
 
     /// For each of the record's donors, its session if it is here.
-    pub(crate) fn sessions(&mut self) -> Vec<Option<&mut Session>> {
+    pub fn sessions(&mut self) -> Vec<Option<&mut Session>> {
         let mut sessions = Vec::from_iter(self.record.donors.iter().map(|_| None));
         for donor in &mut self.pool.present {
-            if self.accounts.contains_key(&donor.identity().incarnation)
+            if self.states.contains_key(&donor.identity().incarnation)
                 && let Some(place) = self.record.donors.iter().position(|it| it == donor.identity())
             {
                 sessions[place] = Some(&mut donor.session);
@@ -114,7 +115,7 @@ impl Locked {
     pub(super) fn presence(&self, donor: &Identity) -> Presence {
         if self.pool.is_gone(donor) || self.empty.contains(&donor.incarnation) {
             Presence::Gone
-        } else if self.accounts.contains_key(&donor.incarnation) {
+        } else if self.states.contains_key(&donor.incarnation) {
             Presence::Here
         } else {
             Presence::Away
@@ -139,11 +140,11 @@ impl Locked {
                     && tried.insert(donor.identity().incarnation)
                 {
                     let (donor, volume) = (&mut self.pool.present[place], self.record.volume);
-                    let answer = donor.session.ask_in_turn(Request::Lock(volume)).await;
+                    let answer = donor.session.ask_retrying_busy(Request::Lock(volume)).await;
                     self.take_answer(place, answer)?;
                 }
             }
-            if self.accounts.is_empty() || self.pool.deleted.contains(&self.record.volume) {
+            if self.states.is_empty() || self.pool.deleted.contains(&self.record.volume) {
                 return Err(VolumeError::NotFound(self.record.name.clone()));
             } else if self.record.sequence == sequence {
                 return Ok(());
@@ -155,17 +156,17 @@ impl Locked {
     pub(super) fn take_answer(
         &mut self,
         place: usize,
-        answer: Result<Account, DonorError>,
+        answer: Result<VolumeState, DonorError>,
     ) -> Result<(), VolumeError> {
         let (donor, name) = (self.pool.present[place].identity().incarnation, &self.record.name);
-        self.accounts.remove(&donor);
+        self.states.remove(&donor);
         match answer {
             Ok(account) => {
                 if account.record.sequence > self.record.sequence {
                     self.record = account.record.clone();
                 }
                 self.empty.remove(&donor);
-                self.accounts.insert(donor, account);
+                self.states.insert(donor, account);
             }
             Err(DonorError::Refused(Refusal::NoSuchVolume)) => drop(self.empty.insert(donor)),
             Err(DonorError::Refused(Refusal::Deleted)) => {
@@ -188,8 +189,8 @@ impl Locked {
     pub(super) async fn is_unserved(&mut self, this: Option<&Host>) -> Result<bool, VolumeError> {
         let (start, mut longest_silence) = (Instant::now(), Duration::ZERO);
         while let Some(writer) = &self.record.host {
-            let silence = self.accounts.values().map(|it| it.silence).min().unwrap_or_default();
-            let is_connected = self.accounts.values().any(|it| it.is_connected)
+            let silence = self.states.values().map(|it| it.silence).min().unwrap_or_default();
+            let is_connected = self.states.values().any(|it| it.is_connected)
                 && !this.is_some_and(|this| this.succeeds(writer));
             if silence >= DEAD_SILENCE && !is_connected {
                 break;

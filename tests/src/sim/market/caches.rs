@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use memserver::SessionId;
-use swapmeet_allocator::{Move, Sampler, Tenant, Valuation};
+use swapmeet_allocator::{Sampler, Valuation};
+use swapmeet_cache::{CacheVolume, Decision, Index, SlabAllocator, Tenant};
 use swapmeet_protocol::{Identity, Name, VolumeId};
-use swapmeet_volume::Cache;
-use swapmeet_volume::machines::{Index, SlabAllocator};
+use swapmeet_queue::DonorIndex;
+use swapmeet_volume::Task;
 
 use super::gossip::Gossip;
 use crate::sim::SLAB_BYTES;
@@ -48,8 +49,8 @@ struct Simulated {
     sampler: Sampler,
     index: Index<()>,
     slab_allocator: SlabAllocator,
-    /// By seat.
-    connected: BTreeMap<usize, Identity>,
+
+    connected: BTreeMap<DonorIndex, Identity>,
 }
 
 impl Market {
@@ -60,7 +61,7 @@ impl Market {
         let cache = |_| {
             let (volume, (index, slab_allocator)) =
                 (VolumeId(world.rng.u128(..).to_le_bytes()), Index::new(slab_pages));
-            let record = Cache::record(volume, Name::lossy("cache"), MAX_SLABS * SLAB_BYTES);
+            let record = CacheVolume::record(volume, Name::lossy("cache"), MAX_SLABS * SLAB_BYTES);
             let (tenant, sampler) = (
                 Tenant::new(record, MAX_SLABS, world.now),
                 Sampler::new(MAX_SLABS * u64::from(slab_pages)),
@@ -109,46 +110,47 @@ impl Simulated {
 
     fn trade(&mut self, world: &mut World, counts: &mut Counts) {
         // A read of a slab that has been taken would break the connection.
-        let is_short = |(_, donor, slabs): &(usize, &Identity, usize)| {
+        let is_short = |(_, donor, slabs): &(DonorIndex, &Identity, usize)| {
             world.donor(donor).gate(self.volume).map_or(0, |it| it.slabs()) < *slabs
         };
-        for seat in Vec::from_iter(self.tenant.donors().filter(is_short).map(|it| it.0)) {
-            [false, true].into_iter().for_each(|is_up| self.tenant.linked(seat, is_up, world.now));
+        for index in Vec::from_iter(self.tenant.donors().filter(is_short).map(|it| it.0)) {
+            [false, true].into_iter().for_each(|is_up| self.tenant.linked(index, is_up, world.now));
         }
         for _ in 0..ROUNDS_PER_STEP {
-            let moves = self.tenant.poll(world.now);
-            if moves.is_empty() {
+            let decisions = self.tenant.poll(world.now);
+            if decisions.is_empty() {
                 break;
             }
-            moves.into_iter().for_each(|next| self.make(next, world, counts));
+            decisions.into_iter().for_each(|next| self.carry_out(next, world, counts));
         }
     }
 
-    fn make(&mut self, next: Move, world: &mut World, counts: &mut Counts) {
+    fn carry_out(&mut self, next: Decision, world: &mut World, counts: &mut Counts) {
         match next {
-            Move::Survey => {
+            Decision::Task(Task::Survey) => {
                 let donors =
                     world.donors.iter().flat_map(|it| &it.ledger).map(memserver::Ledger::describe);
                 self.tenant.surveyed(&Vec::from_iter(donors), world.now);
             }
-            Move::Ask(seat, donor, request) => {
+            Decision::Task(Task::Ask(index, donor, request)) => {
                 let answer = world.donor(&donor).answer_in(self.session, *request);
-                self.tenant.answered(seat, answer, world.now);
+                self.tenant.answered(index, answer, world.now);
             }
-            Move::Connect(seat, donor) => {
-                self.connected.insert(seat, donor);
-                self.tenant.linked(seat, true, world.now);
+            Decision::Task(Task::Connect(index, donor)) => {
+                self.connected.insert(index, donor);
+                self.tenant.linked(index, true, world.now);
             }
-            Move::Disconnect(seat) => {
-                let donor = self.connected.remove(&seat).expect("it was connected");
+            Decision::Task(Task::Disconnect(index)) => {
+                let donor = self.connected.remove(&index).expect("it was connected");
                 world.donor(&donor).ledger.iter_mut().for_each(|it| it.end_session(self.session));
-                self.tenant.disconnected(seat);
+                self.tenant.disconnected(index);
             }
-            Move::Gain(slab, ..) => {
+            Decision::Task(task) => panic!("a tenant has no use for {task:?}"),
+            Decision::Gain(slab, _) => {
                 self.index.gain(self.slab_allocator.parts(slab, ()));
                 counts.slabs_won += 1;
             }
-            Move::Lose(slab) => self.index.lose(slab),
+            Decision::Lose(slab) => self.index.lose(slab),
         }
     }
 }

@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use swapmeet_allocator::Strain;
+use swapmeet_allocator::MemoryPressure;
 use swapmeet_protocol::VolumeId;
 use swapmeet_volume::Geometry;
 
 use super::gossip::Gossip;
 use super::zipf::{Distributions, best_convex_split};
 use super::{Outcome, SLAB_PAGES};
-use crate::sim::SLAB_BYTES;
 use crate::sim::runtime::in_virtual_time;
-use crate::sim::worker::{Machine, QUEUES};
+use crate::sim::worker::Machine;
 use crate::sim::world::World;
+use crate::sim::{QUEUES, SLAB_BYTES};
 
 const DONORS: u16 = 20;
 const VOLUMES: usize = 10;
@@ -68,9 +68,9 @@ async fn run() -> [Outcome; 2] {
                 let ledger = donor.ledger.as_mut().expect("no donor dies");
                 let slabs = ledger.held_bytes() / SLAB_BYTES;
                 moved += slabs.saturating_sub(std::mem::replace(held, slabs));
-                let strain = host.second(HOST_SLABS as u64 - slabs);
-                misses += strain.refaults as f64;
-                ledger.sense(strain);
+                let pressure = host.second(HOST_SLABS as u64 - slabs);
+                misses += pressure.refaults as f64;
+                ledger.observe(pressure);
             }
             for _ in 0..10 {
                 world.run_control(Duration::from_millis(100)).await;
@@ -99,11 +99,11 @@ async fn run() -> [Outcome; 2] {
 
 impl Host {
     #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "they are small")]
-    fn second(&mut self, own_slabs: u64) -> Strain {
+    fn second(&mut self, own_slabs: u64) -> MemoryPressure {
         self.cached_slabs = self.cached_slabs.min(own_slabs as f64);
         let misses = *self.misses.get(self.cached_slabs as usize).unwrap_or(&0.0);
         self.cached_slabs += misses / SLAB_PAGES as f64;
-        Strain {
+        MemoryPressure {
             time: Duration::from_secs(1),
             refaults: misses as u64,
             stalled: Duration::ZERO,

@@ -36,7 +36,7 @@ impl Gossip {
                 donor
                     .ledger
                     .iter_mut()
-                    .for_each(|it| it.set_leads(member.advertise(it.describe().advert(), now)));
+                    .for_each(|it| it.set_adverts(member.advertise(it.describe().advert(), now)));
             }
         }
         // Twice, so that a ping is answered within a step.

@@ -5,10 +5,10 @@
 
 use std::time::Duration;
 
+use swapmeet_mirror::Health;
 use swapmeet_protocol::{Duty, Identity, Kind, Record, Reply, Request};
 use swapmeet_queue::{Command, Op};
 use swapmeet_volume::State;
-use swapmeet_volume::machines::Health;
 
 use super::{SLABS, Simulation};
 use crate::sim::donor::Path;

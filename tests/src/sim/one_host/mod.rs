@@ -7,16 +7,16 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use swapmeet_lab::PAGE;
+use swapmeet_mirror::Copies;
 use swapmeet_protocol::{Duty, Identity, Kind, VolumeId};
 use swapmeet_queue::{Command, Op};
-use swapmeet_volume::machines::{Copies, Location, RecordBlocker};
-use swapmeet_volume::{Geometry, Pool, Takeover};
+use swapmeet_volume::{DonorEntry, Geometry, Location, Pool, RecordBlocker, Takeover};
 
 use self::model::Model;
 use super::pages::{self, SLAB_PAGES, slab_of};
-use super::worker::{Holders, Machine, QUEUES, TAGS, Worker, holders};
+use super::worker::{Holders, Machine, TAGS, Worker, holders};
 use super::world::World;
-use super::{Bug, HEALING_STEPS, SLAB_BYTES, Tally, VOLUME_BYTES};
+use super::{Bug, HEALING_STEPS, QUEUES, SLAB_BYTES, Tally, VOLUME_BYTES};
 
 const SLABS: usize = 8;
 const FAULTY_STEPS: u32 = 300;
@@ -267,7 +267,9 @@ impl Simulation {
 
     fn is_unchanged(&self, slab: usize) -> bool {
         let (copies, controller) = (self.copies_of(slab), self.worker.controller());
-        let holders = copies.each(copies.current).map(|(_, copy)| controller.donor(copy.donor));
+        let holders = copies
+            .each(copies.current)
+            .map(|(_, copy)| controller.donors().get(copy.donor).map(DonorEntry::identity));
         holders
             .map(|it| it.map(|it| it.incarnation))
             .eq(self.holders[slab].iter().map(|it| Some(it.incarnation)))
@@ -287,7 +289,11 @@ impl Simulation {
         look: impl FnOnce(&mut [u8]) -> T,
     ) -> Option<T> {
         let controller = self.worker.controller();
-        let identity = controller.donor(copy.donor).expect("a copy's donor is in the table");
+        let identity = controller
+            .donors()
+            .get(copy.donor)
+            .map(DonorEntry::identity)
+            .expect("a copy's donor is in the table");
         let donor = self.world.donors.iter().find(|donor| donor.is(identity))?;
         let place = copy.region.offset(page % SLAB_PAGES * PAGE as u64);
         Some(

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use swapmeet_lab::PAGE;
+use swapmeet_mirror::Map;
 use swapmeet_queue::{Command, IoError, Op};
 use swapmeet_transport::Tag;
-use swapmeet_volume::machines::Map;
 
 use crate::sim::pages::{RUNS, slab_of, stamp};
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
+use swapmeet_mirror::MirrorVolume;
 use swapmeet_protocol::{Serial, VolumeId};
 use swapmeet_volume::{Access, Geometry, Pool, Takeover, Volume, VolumeError};
 
@@ -63,7 +64,7 @@ impl User {
 }
 
 /// Detaches a volume whose front end has gone. Like the daemon, it tries until it succeeds.
-pub(super) async fn detach(mut volume: Volume) {
+pub(super) async fn detach(mut volume: MirrorVolume) {
     while volume.end().await.is_err() {
         tokio::time::sleep(Duration::from_secs(1)).await;
     }

@@ -11,16 +11,16 @@ use fastrand::Rng;
 use swapmeet_protocol::{Record, VolumeId};
 use swapmeet_queue::{Command, IoError, Op};
 use swapmeet_transport::Tag;
-use swapmeet_volume::{Geometry, Takeover, VolumeError};
+use swapmeet_volume::{Geometry, Takeover, Volume, VolumeError};
 use tokio::task::{JoinHandle, spawn_local};
 
 use self::commands::{Done, Histories, Outcome, User};
 use self::history::Ticket;
 use super::donor::Path;
 use super::pages::{self, RUNS};
-use super::worker::{Machine, QUEUES, Queues, TAGS, Worker};
+use super::worker::{Machine, Queues, TAGS, Worker};
 use super::world::World;
-use super::{Bug, HEALING_STEPS, Tally, VOLUME_BYTES};
+use super::{Bug, HEALING_STEPS, QUEUES, Tally, VOLUME_BYTES};
 
 const HOSTS: usize = 3;
 const FAULTY_STEPS: u32 = 500;

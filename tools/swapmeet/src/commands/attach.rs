@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use swapmeet_cli::{PoolFlags, parse_size};
+use swapmeet_daemon::Job;
+use swapmeet_daemon::layouts;
 use swapmeet_protocol::{Kind, Name};
-use swapmeet_volume::{ClaimOptions, Linux, Pool, Takeover, Volume};
+use swapmeet_volume::{ClaimOptions, Pool, Takeover};
 
 use crate::flags::{ServeFlags, ShapeFlags};
 use crate::output;
-use crate::served::Served;
-use crate::worker::Job;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -48,15 +48,13 @@ pub(crate) fn run(
     let takeover = if *force { Takeover::Anybody } else { Takeover::TheDead };
     let claim = ClaimOptions { takeover, accepts_loss: *accept_loss };
     let spec = size.map(|size| shape.spec(name.clone(), serve.zone.name(), size, None));
-    let job =
-        Job { name, kind: Kind::Named, priority: None, nbd_socket: nbd.as_deref(), pool, serve };
+    let job = Job { nbd_socket: nbd.as_deref(), ..serve.job(name, Kind::Named, pool) };
     job.run(async |inbox, access, options| {
         if let Some(spec) = &spec {
             let made = async { Pool::find(access.clone()).await?.create_if_missing(spec).await };
             output::while_granting(spec, inbox.unless_stopped(made)).await?;
         }
         let locked = inbox.unless_stopped(async { Pool::find(access).await?.lock(name).await });
-        let (volume, queues) = Volume::attach(locked.await?, claim, options, &Linux).await?;
-        Ok((Served::Firm(volume), queues))
+        Ok(layouts::attach(locked.await?, claim, options).await?)
     })
 }

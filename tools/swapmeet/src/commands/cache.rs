@@ -6,19 +6,13 @@ use std::time::Duration;
 use anyhow::ensure;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use swapmeet_cli::{PoolFlags, parse_size};
+use swapmeet_daemon::Job;
+use swapmeet_daemon::layouts;
+use swapmeet_daemon::layouts::CacheOptions;
 use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
 use swapmeet_protocol::{Bytes, Kind, Name};
-use swapmeet_volume::{Cache, CacheOptions, Origin, VolumeError, left_behind};
-use tokio::time::{Instant, sleep};
 
 use crate::flags::{self, ServeFlags};
-use crate::served::Served;
-use crate::worker::Job;
-use swapmeet_ublk_target as ublk;
-
-/// How long its first slabs may take before it is served without them.
-const WARM_UP: Duration = Duration::from_secs(1);
-const WARM_UP_POLL: Duration = Duration::from_millis(5);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -51,39 +45,17 @@ pub(crate) struct Args {
 pub(crate) fn run(
     Args { name, origin: path, max, miss_cost, nbd, pool, serve }: &Args,
 ) -> anyhow::Result<()> {
-    let job =
-        Job { name, kind: Kind::Cache, priority: None, nbd_socket: nbd.as_deref(), pool, serve };
-    job.run(async |_, mut access, mut options| {
-        let origin = Origin::open(path)?;
-        let size_bytes = origin.size_bytes;
-        ensure!(
-            nbd.is_some() || size_bytes.is_multiple_of(origin.block_bytes.into()),
-            "{path:?} ends in the middle of a sector, so it cannot be a block device. Use --nbd"
-        );
-        let left = options.state_file.as_deref().map(left_behind).transpose()?.flatten();
-        // A file that only the parent has cannot be made anew, and need not be.
-        options.state_file.take_if(|path| *path != serve.run_dir.state_file(name));
-        let id = match left {
-            Some(left) if left.kind == Kind::Cache && origin.is_behind(left.volume) => left.volume,
-            Some(left) if left.kind != Kind::Cache || ublk::is_waiting(left.volume) => {
-                return Err(VolumeError::Uncleared(name.clone()).into());
-            }
-            _ => origin.new_id(),
-        };
-        let has_pool = access.addresses().next().is_some();
-        let deadline = Instant::now() + if has_pool { WARM_UP } else { Duration::ZERO };
-        access.keep_looking_up()?;
-        let (record, cache_options) = (
-            Cache::record(id, name.clone(), size_bytes),
-            CacheOptions { max_bytes: *max, miss_cost: *miss_cost },
-        );
-        let (cache, mut queues) =
-            Cache::start(access, record, Some(origin), cache_options, options)?;
-        while !cache.has_enough_slabs() && Instant::now() < deadline {
-            sleep(WARM_UP_POLL).await;
-            queues[0].turn(true, |_, _| {});
-        }
-        Ok((Served::Cache(cache.into()), queues))
+    let job = Job { nbd_socket: nbd.as_deref(), ..serve.job(name, Kind::Cache, pool) };
+    let cache_options = CacheOptions { max_bytes: *max, miss_cost: *miss_cost };
+    job.run(async |_, access, options| {
+        layouts::start_cache(
+            (name, &serve.run_dir),
+            (path, nbd.is_some()),
+            cache_options,
+            access,
+            options,
+        )
+        .await
     })
 }
 

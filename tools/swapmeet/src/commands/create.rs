@@ -1,11 +1,12 @@
 //! `swapmeet create`.
 
 use swapmeet_cli::{PoolFlags, parse_size};
+use swapmeet_daemon::{access, on_control_thread};
 use swapmeet_protocol::Name;
 use swapmeet_volume::Pool;
 
 use crate::flags::{ShapeFlags, ZoneFlag};
-use crate::{access, output};
+use crate::output;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -32,7 +33,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let spec = args.shape.spec(args.name.clone(), args.zone.name(), args.size, None);
-    super::control(async {
+    on_control_thread(async {
         let pool = Pool::find(access::required(&args.pool)?).await?;
         Ok(if args.if_missing {
             output::while_granting(&spec, pool.create_if_missing(&spec)).await

@@ -1,10 +1,9 @@
 //! `swapmeet delete`.
 
 use swapmeet_cli::PoolFlags;
+use swapmeet_daemon::{access, on_control_thread};
 use swapmeet_protocol::Name;
 use swapmeet_volume::Pool;
-
-use crate::access;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -24,7 +23,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
-    super::control(async {
+    on_control_thread(async {
         let mut pool = Pool::find(access::required(&args.pool)?).await?;
         if let Some(donor) = &args.on {
             pool.narrow(&args.name, donor).await?;

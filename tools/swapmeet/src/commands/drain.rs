@@ -9,17 +9,16 @@ use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, Shared};
 use indicatif::ProgressBar;
 use swapmeet_cli::{PoolFlags, parse_duration};
+use swapmeet_daemon::{RunDir, access, layouts, on_control_thread, socket};
 use swapmeet_host::StopSignals;
 use swapmeet_protocol::{Bytes, Identity, Name};
 use swapmeet_volume::{
-    Access, Blocker, ClaimOptions, Linux, Pool, RemovalImpact, ServeOptions, Takeover, Volume,
-    VolumeError, VolumeImpact,
+    Access, Blocker, ClaimOptions, Pool, RemovalImpact, ServeOptions, Takeover, VolumeError,
+    VolumeImpact,
 };
 use tokio::time::sleep;
 
-use crate::flags::{self, Limit};
-use crate::run_dir::RunDir;
-use crate::{access, output, socket};
+use crate::flags::Limit;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
@@ -61,7 +60,7 @@ struct Drain<'a> {
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
-    super::control(async {
+    on_control_thread(async {
         let access = access::required(&args.pool)?;
         let (mut pool, mut donors) = (Pool::find(access.clone()).await?, Vec::new());
         for wanted in &args.donors {
@@ -72,12 +71,12 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
                 (donor, _) => donors.push(donor),
             }
         }
-        let impact = pool.without(&donors).await;
+        let impact = pool.without(&donors, layouts::can_attach).await;
         if args.check {
             return check(&impact);
         }
         let patience = patience(StopSignals::catch()?, args.timeout).boxed_local().shared();
-        let progress = output::progress("moving", impact.held_bytes);
+        let progress = swapmeet_cli::progress_bar("moving", impact.held_bytes);
         let drain = Drain { run_dir: &args.run_dir, access, donors, patience, progress };
         if args.only_detached {
             drain.move_detached(&impact).await
@@ -98,7 +97,7 @@ fn check(impact: &RemovalImpact) -> anyhow::Result<()> {
     if let Some(blocker) = impact.volumes.iter().find_map(VolumeImpact::explain_blocker) {
         bail!("a donor that was told to stop now would stay, because {blocker}");
     }
-    output::print(
+    swapmeet_cli::print(
         "Stopping now would lose nothing: other donors have a current copy of every slab.",
     )
 }
@@ -162,7 +161,7 @@ impl Drain<'_> {
     async fn look(&self) -> anyhow::Result<RemovalImpact> {
         let mut pool = Pool::find(self.access.clone()).await?;
         pool.tidy_all().await;
-        let impact = pool.without(&self.donors).await;
+        let impact = pool.without(&self.donors, layouts::can_attach).await;
         self.progress
             .set_position(self.progress.length().unwrap_or(0).saturating_sub(impact.held_bytes));
         Ok(impact)
@@ -201,11 +200,10 @@ impl Drain<'_> {
         let state_file =
             Some(self.run_dir.state_file(name)).filter(|it| claim.is_ok() && !it.exists());
         let options = ClaimOptions { takeover: Takeover::Nobody, accepts_loss: false };
-        let (mut volume, _) = Volume::attach(
+        let (mut volume, _) = layouts::attach(
             locked,
             options,
-            ServeOptions { state_file, ..flags::unattended() },
-            &Linux,
+            ServeOptions { state_file, ..ServeOptions::unattended() },
         )
         .await?;
         while !volume.is_at_rest() && !volume.is_abandoned() && self.is_patient() {

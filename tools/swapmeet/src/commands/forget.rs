@@ -4,12 +4,9 @@ use std::slice;
 
 use anyhow::{bail, ensure};
 use swapmeet_cli::PoolFlags;
+use swapmeet_daemon::{RunDir, access, layouts, on_control_thread, socket};
 use swapmeet_protocol::{Bytes, Name};
 use swapmeet_volume::{Blocker, Pool, VolumeImpact};
-
-use super::status;
-use crate::run_dir::RunDir;
-use crate::{access, output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -27,18 +24,20 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
-    super::control(async {
+    on_control_thread(async {
         let mut pool = Pool::find(access::required(&args.pool)?).await?;
         pool.find_all().await?;
         let (donor, answers) = pool.donor(&args.donor).await?;
         let name = &donor.name;
         ensure!(!answers, "donor {name} answers, so it is not dead. Use `swapmeet drain {name}`");
-        let volumes = pool.without(slice::from_ref(&donor)).await.volumes;
-        volumes.iter().try_for_each(|volume| output::print(&describe(volume)))?;
+        let volumes = pool.without(slice::from_ref(&donor), layouts::can_attach).await.volumes;
+        volumes.iter().try_for_each(|volume| swapmeet_cli::print(&describe(volume)))?;
         for volume in served_here_from(name, &args.run_dir, &volumes) {
-            output::print(&format!("{volume}, which is served here, loses its copies there."))?;
+            swapmeet_cli::print(&format!(
+                "{volume}, which is served here, loses its copies there."
+            ))?;
         }
-        output::print(
+        swapmeet_cli::print(
             "A volume is not listed here if all its donors are down. It loses its copies too.",
         )?;
         if !args.yes {
@@ -50,7 +49,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
 
 /// The volumes of this host that have copies on `donor`, and are not among those `listed`.
 fn served_here_from(donor: &Name, run_dir: &RunDir, listed: &[VolumeImpact]) -> Vec<Name> {
-    let reports = status::ask_all(run_dir, drop).unwrap_or_default().into_iter();
+    let reports = socket::report_all(run_dir, drop).unwrap_or_default().into_iter();
     let users = reports
         .filter(|it| it.status.donors.iter().any(|it| it.name == *donor && it.held_bytes > 0));
     users.map(|it| it.name).filter(|name| listed.iter().all(|it| it.name != *name)).collect()

@@ -1,9 +1,8 @@
 //! `swapmeet lend`.
 
 use swapmeet_cli::{PoolFlags, parse_size, warn_of_a_tiny_limit};
+use swapmeet_daemon::{access, on_control_thread};
 use swapmeet_volume::Pool;
-
-use crate::access;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -20,7 +19,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
-    super::control(async {
+    on_control_thread(async {
         warn_of_a_tiny_limit("the size", args.size);
         let mut pool = Pool::find(access::required(&args.pool)?).await?;
         let (donor, _) = pool.donor(&args.donor).await?;

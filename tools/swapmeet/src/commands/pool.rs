@@ -2,13 +2,12 @@
 
 use anyhow::ensure;
 use swapmeet_cli::PoolFlags;
+use swapmeet_daemon::{RunDir, access, on_control_thread};
 use swapmeet_protocol::{Bytes, Name};
 use swapmeet_volume::{DonorState, Pool, PoolDonor, PoolStatus, PoolVolume};
 
-use crate::health;
-use crate::health::Ailment;
-use crate::run_dir::RunDir;
-use crate::{access, output};
+use crate::health::{self, Ailment};
+use crate::output;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -27,7 +26,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
-    let status = super::control(async {
+    let status = on_control_thread(async {
         let mut pool = Pool::find(access::required(&args.pool)?).await?;
         if args.check {
             // A donor that is only slow must not fail the check.
@@ -35,7 +34,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         }
         Ok(pool.status().await)
     })?;
-    output::print(&if args.json {
+    swapmeet_cli::print(&if args.json {
         serde_json::to_string_pretty(&status)?
     } else {
         tables(&status)

@@ -2,18 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::time::Duration;
 
 use anyhow::{Context, bail};
+use swapmeet_daemon::RunDir;
+use swapmeet_daemon::socket::{self, DaemonState, Report, Unanswered};
 use swapmeet_protocol::{Bytes, Name};
 use swapmeet_volume::{CacheStatus, DonorStatus, left_behind};
 
 use crate::output;
-use crate::run_dir::RunDir;
-use crate::socket::{self, DaemonState, Report, Unanswered};
-
-/// A host that is swapping hard is slow to run anything.
-const DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -43,23 +39,24 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         return show_one(args, name);
     }
     let (mut unanswered, mut has_warned) = (Vec::new(), false);
-    let reports = ask_all(&args.run_dir, |error| match error.downcast::<Unanswered>() {
-        Ok(daemon) => unanswered.push(daemon),
-        Err(warning) => {
-            has_warned = true;
-            let _ = writeln!(io::stderr(), "warning: {warning}");
-        }
-    })?;
+    let reports =
+        socket::report_all(&args.run_dir, |error| match error.downcast::<Unanswered>() {
+            Ok(daemon) => unanswered.push(daemon),
+            Err(warning) => {
+                has_warned = true;
+                let _ = writeln!(io::stderr(), "warning: {warning}");
+            }
+        })?;
     let (dead, silent): (Vec<_>, Vec<_>) =
         unanswered.iter().partition(|it| matches!(it.state, DaemonState::Dead));
     if args.json {
         let entries = reports.iter().map(Entry::Answered);
         let entries = Vec::from_iter(entries.chain(silent.iter().copied().map(Entry::Unanswered)));
-        output::print(&serde_json::to_string_pretty(&entries)?)?;
+        swapmeet_cli::print(&serde_json::to_string_pretty(&entries)?)?;
     } else if !reports.is_empty() || !unanswered.is_empty() {
-        output::print(&table(&reports, &unanswered))?;
+        swapmeet_cli::print(&table(&reports, &unanswered))?;
     } else if !has_warned {
-        output::print(&none_served(&args.run_dir))?;
+        swapmeet_cli::print(&none_served(&args.run_dir))?;
     }
     dead.iter().for_each(|daemon| drop(writeln!(io::stderr(), "warning: {daemon}")));
     if !silent.is_empty() {
@@ -69,14 +66,14 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 fn show_one(Args { json, run_dir, .. }: &Args, name: &Name) -> anyhow::Result<()> {
-    let report = socket::report(run_dir, name, DEADLINE)
+    let report = socket::report(run_dir, name, socket::STATUS_DEADLINE)
         .and_then(|report| report.ok_or_else(|| socket::not_served(run_dir, name)));
     match report {
-        Ok(report) if *json => output::print(&serde_json::to_string_pretty(&report)?),
-        Ok(report) => output::print(&table(&[report], &[])),
+        Ok(report) if *json => swapmeet_cli::print(&serde_json::to_string_pretty(&report)?),
+        Ok(report) => swapmeet_cli::print(&table(&[report], &[])),
         Err(error) => {
             if let Some(unanswered) = error.downcast_ref::<Unanswered>().filter(|_| *json) {
-                output::print(&serde_json::to_string_pretty(unanswered)?)?;
+                swapmeet_cli::print(&serde_json::to_string_pretty(unanswered)?)?;
             }
             Err(error)
         }
@@ -93,25 +90,12 @@ pub(crate) fn name_of(device: &str, run_dir: &RunDir) -> anyhow::Result<()> {
     };
     let name = match run_dir.names().unwrap_or_default().into_iter().find(is_behind) {
         Some(name) => Some(name),
-        None => {
-            ask_all(run_dir, drop)?.into_iter().find(|it| it.device == device).map(|it| it.name)
-        }
+        None => socket::report_all(run_dir, drop)?
+            .into_iter()
+            .find(|it| it.device == device)
+            .map(|it| it.name),
     };
-    output::print(name.with_context(|| format!("{device:?} is no volume"))?.as_str())
-}
-
-/// `warn` is told of the daemons that do not answer.
-pub(crate) fn ask_all(
-    run_dir: &RunDir,
-    mut warn: impl FnMut(anyhow::Error),
-) -> anyhow::Result<Vec<Report>> {
-    let unreadable = || format!("use sudo, because {:?} cannot be read", run_dir.path());
-    let names = run_dir.names().with_context(unreadable)?;
-    let report = |name| match socket::report(run_dir, name, DEADLINE) {
-        Ok(None) if run_dir.state_file(name).exists() => Err(socket::not_served(run_dir, name)),
-        outcome => outcome,
-    };
-    Ok(names.iter().filter_map(|name| report(name).map_err(&mut warn).ok()?).collect())
+    swapmeet_cli::print(name.with_context(|| format!("{device:?} is no volume"))?.as_str())
 }
 
 pub(crate) fn none_served(run_dir: &RunDir) -> String {

@@ -2,13 +2,13 @@
 
 use clap::value_parser;
 use swapmeet_cli::{PoolFlags, parse_duration, parse_size};
+use swapmeet_daemon::Job;
+use swapmeet_daemon::layouts;
 use swapmeet_protocol::{Kind, Name};
-use swapmeet_volume::{Linux, Pool, Spec, Volume};
+use swapmeet_volume::{Pool, Spec};
 
 use crate::flags::{Limit, ServeFlags, ShapeFlags};
 use crate::output;
-use crate::served::Served;
-use crate::worker::Job;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -47,13 +47,10 @@ pub(crate) fn run(
 ) -> anyhow::Result<()> {
     let pool_name = Name::lossy(&format!("{}.{name}", swapmeet_host::name()));
     let spec = Spec { lease: *lease, ..shape.spec(pool_name, serve.zone.name(), *size, *max) };
-    let job =
-        Job { name, kind: Kind::Swap, priority: Some(*priority), nbd_socket: None, pool, serve };
+    let job = Job { priority: Some(*priority), ..serve.job(name, Kind::Swap, pool) };
     job.run(async |inbox, access, options| {
         let grants =
             inbox.unless_stopped(async { Pool::find(access).await?.grant_swap(&spec).await });
-        let (volume, queues) =
-            Volume::start(output::while_granting(&spec, grants).await?, options, &Linux).await?;
-        Ok((Served::Firm(volume), queues))
+        Ok(layouts::start_swap(output::while_granting(&spec, grants).await?, options).await?)
     })
 }

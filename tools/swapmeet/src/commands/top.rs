@@ -6,16 +6,16 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use swapmeet_cli::PoolFlags;
+use swapmeet_daemon::socket::{self, Report};
+use swapmeet_daemon::{RunDir, access};
 use swapmeet_host::harden;
 use swapmeet_protocol::Bytes;
 use swapmeet_queue::Traffic;
 use swapmeet_volume::Pool;
 
 use super::{pool, status};
-use crate::run_dir::RunDir;
 use crate::screen::Screen;
-use crate::socket::Report;
-use crate::{access, flags, output};
+use crate::{flags, output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -61,7 +61,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         return Ok(Screen::open()?.show(&pages)?);
     }
     let mut pages = pages.iter().take(count.unwrap_or(usize::MAX));
-    output::unless_unread(pages.try_for_each(|page| writeln!(io::stdout(), "{page}\n")))
+    swapmeet_cli::unless_unread(pages.try_for_each(|page| writeln!(io::stdout(), "{page}\n")))
 }
 
 async fn survey(flags: &PoolFlags) -> anyhow::Result<String> {
@@ -72,7 +72,7 @@ async fn survey(flags: &PoolFlags) -> anyhow::Result<String> {
 impl Sample {
     fn take(run_dir: &RunDir) -> Self {
         let mut warnings = Vec::new();
-        let reports = status::ask_all(run_dir, |warning| warnings.push(format!("\n{warning}.")));
+        let reports = socket::report_all(run_dir, |warning| warnings.push(format!("\n{warning}.")));
         Self { reports, warnings, time: Instant::now() }
     }
 

@@ -9,14 +9,14 @@ use futures_util::{StreamExt, stream};
 use socket2::SockRef;
 use swapmeet_cli::PoolFlags;
 use swapmeet_cli::key_file::KeyFileError;
+use swapmeet_daemon::access;
 use swapmeet_host::interface_with;
 use swapmeet_protocol::{ChannelError, DonorError, DonorInfo, Request, Route, Session, Version};
 use swapmeet_volume::{Access, Pool, PoolStatus, Seed};
 use tokio::time::timeout;
 
 use super::{Finding, quoted};
-use crate::health;
-use crate::{access, output};
+use crate::{health, output};
 
 const AT_ONCE: usize = 8;
 const TRIPS: usize = 9;

@@ -1,16 +1,17 @@
 //! What the doctor checks on this host.
 
+use super::Finding;
+use super::quoted;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-
 use swapmeet_cli::key_file::KeyFile;
-use swapmeet_host::{harden, memory};
+use swapmeet_host::harden;
+use swapmeet_host::memory;
 use swapmeet_protocol::Key;
 use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
-use swapmeet_transport::rdma::{self, RdmaError};
-
-use super::{Finding, quoted};
+use swapmeet_transport::rdma;
+use swapmeet_transport::rdma::RdmaError;
 use swapmeet_ublk_target as ublk;
 
 const NEEDED_KERNEL: [u32; 2] = [6, 4];

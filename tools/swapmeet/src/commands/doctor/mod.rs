@@ -7,12 +7,10 @@ use std::fmt::{self, Display};
 
 use anyhow::ensure;
 use swapmeet_cli::PoolFlags;
+use swapmeet_daemon::{RunDir, on_control_thread};
 use swapmeet_volume::State;
 
-use crate::health;
-use crate::health::Ailment;
-use crate::output;
-use crate::run_dir::RunDir;
+use crate::health::{self, Ailment};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -39,10 +37,10 @@ enum Verdict {
 
 pub(crate) fn run(Args { pool, run_dir }: &Args) -> anyhow::Result<()> {
     let mut findings = host::examine(&pool.key_file);
-    findings.extend(super::control(async { Ok(donors::examine(pool).await) })?);
+    findings.extend(on_control_thread(async { Ok(donors::examine(pool).await) })?);
     let ailments = health::served_here(run_dir).into_iter();
     findings.extend(ailments.map(|it| Finding::of_volume(it, "sudo swapmeet status")));
-    output::print(&Vec::from_iter(findings.iter().map(Finding::to_string)).join("\n"))?;
+    swapmeet_cli::print(&Vec::from_iter(findings.iter().map(Finding::to_string)).join("\n"))?;
     let problems = findings.iter().filter(|it| matches!(it.verdict, Verdict::Problem(_)));
     let mut problems = Vec::from_iter(problems.map(|it| &*it.subject));
     problems.dedup();

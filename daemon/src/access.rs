@@ -1,0 +1,55 @@
+//! Turns the pool's flags into the way to it. Looking names up blocks.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use anyhow::ensure;
+use swapmeet_cli::{PoolFlags, wrong_usage};
+use swapmeet_host::{Address, own_addresses};
+use swapmeet_protocol::Key;
+use swapmeet_volume::{Access, Seed};
+
+/// Debian gives a host's own name this address, where no memserver listens.
+const OWN_NAME: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 1, 1));
+
+/// Fails unless some member can be looked up.
+pub fn required(flags: &PoolFlags) -> anyhow::Result<Access> {
+    if flags.join.is_empty() {
+        wrong_usage("no donors are named. Name one with --join or in SWAPMEET_JOIN");
+    }
+    let (key, mut unknown) = (flags.key_file.load()?, Vec::new());
+    let look_up = |name: &Address| {
+        let found = name.resolve().inspect_err(|error| unknown.push(format!("{name}: {error}")));
+        Seed { name: name.to_string(), addresses: with_own(found.unwrap_or_default(), &key) }
+    };
+    let mut access = Access::new(flags.join.iter().map(look_up).collect(), key, None);
+    let all = Vec::from_iter(access.addresses());
+    ensure!(!all.is_empty(), "cannot look up any donor ({}). Check --join", unknown.join("; "));
+    unknown.iter().for_each(|unknown| log::warn!("going on without {unknown}"));
+    access.local = flags.network.as_ref().map(|network| network.own_address(&all)).transpose()?;
+    Ok(access)
+}
+
+/// For a cache, which can do without a pool.
+pub fn optional(flags: &PoolFlags) -> anyhow::Result<Access> {
+    if flags.join.is_empty() {
+        log::warn!("--join names no donor, so every read goes to the origin");
+        return Ok(Access::new(Vec::new(), Key::NONE, None));
+    } else if !flags.resolve().0.is_empty() {
+        return required(flags);
+    }
+    log::warn!("no name in --join can be looked up yet. Until one can, reads go to the origin");
+    let seeds =
+        flags.join.iter().map(|name| Seed { name: name.to_string(), addresses: Vec::new() });
+    let local = flags.network.as_ref().and_then(|network| network.own_address(&[]).ok());
+    Ok(Access::new(seeds.collect(), flags.key_file.load()?, local))
+}
+
+/// Adds this host's addresses to those of its own name.
+fn with_own(mut addresses: Vec<SocketAddr>, key: &Key) -> Vec<SocketAddr> {
+    if let Some(port) = addresses.iter().find(|it| it.ip() == OWN_NAME).map(SocketAddr::port) {
+        let own = own_addresses().unwrap_or_default().into_iter();
+        let allowed = own.filter(|own| own.is_loopback() || *key != Key::NONE);
+        addresses.extend(allowed.map(|own| SocketAddr::new(own, port)));
+    }
+    addresses
+}

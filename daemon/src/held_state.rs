@@ -1,0 +1,76 @@
+//! A parent's hold on its worker's state file, which lasts even if the run directory is removed.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use swapmeet_host::memory;
+use swapmeet_protocol::Name;
+use swapmeet_volume::{RestartState, StateFile};
+
+use crate::run_dir::RunDir;
+
+/// A state file that is open and mapped.
+pub(crate) struct HeldState {
+    file: File,
+    /// While this is mapped, the kernel cannot swap it out to the very device that needs it.
+    state: StateFile,
+}
+
+impl HeldState {
+    /// `None` unless `path` has a volume's state.
+    pub(crate) fn open(path: &Path) -> Option<Self> {
+        let file = File::options().read(true).write(true).open(path).ok()?;
+        let state = StateFile::from_file(&file).ok()??;
+        Some(Self { file, state })
+    }
+
+    /// Whether the file is still the one at `path`.
+    pub(crate) fn is_at(&self, path: &Path) -> bool {
+        let id = |it: fs::Metadata| (it.dev(), it.ino());
+        fs::metadata(path).is_ok_and(|it| self.file.metadata().map(id).ok() == Some(id(it)))
+    }
+
+    /// Whether both are of one volume.
+    pub(crate) fn is_same_volume(&self, other: &Self) -> bool {
+        let volume = |it: &Self| RestartState::read(&it.state).map(|notes| notes.record.volume);
+        volume(self) == volume(other)
+    }
+
+    /// Whether the file was removed because the volume has ended, which leaves the lock file.
+    pub(crate) fn has_ended(&self, run_dir: &RunDir, name: &Name) -> bool {
+        !self.is_at(&run_dir.state_file(name))
+            && !run_dir.has_placeholder(name)
+            && run_dir.lock_file(name).exists()
+            && RestartState::read(&self.state).is_none_or(|notes| notes.is_ending())
+    }
+
+    /// Puts a copy of the file in the run directory, and holds that instead. No worker may be running.
+    pub(crate) fn restore(&mut self, run_dir: &RunDir, name: &Name) -> anyhow::Result<()> {
+        // Swap is stalled, so the copy must fit in the memory that is free now.
+        let bytes = self.file.metadata()?.len();
+        ensure!(2 * bytes <= memory::available_bytes()?, "there is no memory for a copy");
+        let _lock = run_dir.lock(name)?;
+        let path = run_dir.state_file(name);
+        ensure!(!path.exists() || run_dir.has_placeholder(name), "{path:?} is another daemon's");
+        let draft = path.with_extension("draft");
+        let copy = || {
+            let _ = fs::remove_file(&draft);
+            let mut copy = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+            io::copy(&mut File::open(self.path_in_proc())?, &mut copy)?;
+            let restored = Self::open(&draft).ok_or(io::ErrorKind::InvalidData)?;
+            fs::rename(&draft, &path).map(|()| restored)
+        };
+        let copied = copy().inspect_err(|_| drop(fs::remove_file(&draft)));
+        *self = copied.with_context(|| format!("cannot write {path:?}"))?;
+        Ok(())
+    }
+
+    /// A path that leads to the file for as long as this process holds it.
+    pub(crate) fn path_in_proc(&self) -> PathBuf {
+        format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd()).into()
+    }
+}

@@ -1,0 +1,56 @@
+//! Opens a cache's origin, and starts the cache on it.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::ensure;
+use swapmeet_cache::{CacheOptions, CacheVolume, Origin};
+use swapmeet_protocol::{Kind, Name};
+use swapmeet_volume::{Access, ServeOptions, VolumeError, left_behind};
+use tokio::time::{Instant, sleep};
+
+use super::{Opened, boxed};
+use crate::run_dir::RunDir;
+use swapmeet_ublk_target as ublk;
+
+/// How long a cache waits for its first slabs before it is served without them.
+const WARM_UP: Duration = Duration::from_secs(1);
+const WARM_UP_POLL: Duration = Duration::from_millis(5);
+
+/// Starts a cache called `name` for the origin at `path`. If an earlier worker has left a device for
+/// the same origin, the cache keeps that worker's id, and so takes the device over.
+pub async fn start_cache(
+    (name, run_dir): (&Name, &RunDir),
+    (path, is_nbd): (&Path, bool),
+    cache_options: CacheOptions,
+    mut access: Access,
+    mut options: ServeOptions,
+) -> anyhow::Result<Opened> {
+    let origin = Origin::open(path)?;
+    let size_bytes = origin.size_bytes;
+    ensure!(
+        is_nbd || size_bytes.is_multiple_of(origin.block_bytes.into()),
+        "{path:?} ends in the middle of a sector, so it cannot be a block device. Use --nbd"
+    );
+    let left = options.state_file.as_deref().map(left_behind).transpose()?.flatten();
+    // A file that only the parent has cannot be made anew, and need not be.
+    options.state_file.take_if(|path| *path != run_dir.state_file(name));
+    let id = match left {
+        Some(left) if left.kind == Kind::Cache && origin.is_behind(left.volume) => left.volume,
+        Some(left) if left.kind != Kind::Cache || ublk::has_device(left.volume) => {
+            return Err(VolumeError::Uncleared(name.clone()).into());
+        }
+        _ => origin.new_id(),
+    };
+    let has_pool = access.addresses().next().is_some();
+    let deadline = Instant::now() + if has_pool { WARM_UP } else { Duration::ZERO };
+    access.keep_looking_up()?;
+    let record = CacheVolume::record(id, name.clone(), size_bytes);
+    let (cache, mut queues) =
+        CacheVolume::start(access, record, Some(origin), cache_options, options)?;
+    while !cache.has_enough_slabs() && Instant::now() < deadline {
+        sleep(WARM_UP_POLL).await;
+        queues[0].turn(true, |_, _| {});
+    }
+    Ok(boxed((cache, queues)))
+}

@@ -1,0 +1,41 @@
+//! The daemon that serves one volume on a borrower: `swapmeet swap`, `attach` or `cache`.
+//!
+//! A daemon is two processes of the same executable. The *parent* holds the state file in RAM, and
+//! starts a new *worker* whenever the last one dies. The worker joins a layout to a front end, and
+//! answers commands on its socket.
+//!
+//! | Read in this order | For |
+//! |---|---|
+//! | `worker.rs` | [`Job`]: hardens the process, and starts a volume or takes one over |
+//! | `supervisor.rs` | The parent |
+//! | `layouts/` | The only code that knows which layouts there are |
+//! | `serve.rs` | The worker's loop, from opening the front end to ending the volume |
+//! | `front.rs` | ublk and NBD behind one interface |
+//! | `swap_area.rs`, `growth.rs` | Turning swap on and off, and adding areas as it fills |
+//! | `run_dir.rs`, `socket.rs`, `inbox.rs` | How commands find a daemon and talk to it |
+
+#![forbid(unsafe_code)]
+
+pub mod access;
+mod force;
+mod front;
+mod growth;
+mod held_state;
+mod holder;
+mod inbox;
+pub mod layouts;
+mod metrics;
+mod run_dir;
+mod runtime;
+mod serve;
+pub mod socket;
+mod supervisor;
+pub mod swap_area;
+mod worker;
+
+pub use force::{end_by_force, resume_or_kill};
+pub use inbox::Inbox;
+pub use run_dir::{Claim, RunDir};
+pub use runtime::on_control_thread;
+pub use supervisor::{Exit, is_worker};
+pub use worker::Job;

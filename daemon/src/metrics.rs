@@ -1,0 +1,85 @@
+//! What a volume's parent tells Prometheus. It asks its worker, and so outlasts that.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use swapmeet_cli::metrics::Page;
+use swapmeet_protocol::Name;
+use swapmeet_queue::Traffic;
+use swapmeet_volume::{CacheStatus, State, Status};
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+
+use crate::run_dir::RunDir;
+use crate::socket;
+
+const DEADLINE: Duration = Duration::from_secs(2);
+
+/// Asks one worker one thing at a time.
+pub(crate) struct Scraper {
+    name: Name,
+    run_dir: Arc<Mutex<RunDir>>,
+}
+
+impl Scraper {
+    pub(crate) fn new(run_dir: RunDir, name: Name) -> Self {
+        Self { name, run_dir: Arc::new(Mutex::new(run_dir)) }
+    }
+
+    pub(crate) async fn page(&self) -> Page {
+        // The question keeps the lock, since it goes on even if its scraper hangs up.
+        let (run_dir, name) = (self.run_dir.clone().lock_owned().await, self.name.clone());
+        let mut page = Page::default();
+        let report = spawn_blocking(move || socket::report(&run_dir, &name, DEADLINE)).await;
+        let (report, volume) = (report.ok().and_then(Result::ok).flatten(), self.name.as_str());
+        let is_up = report.is_some().into();
+        page.add(("swapmeet_up", "Whether its worker answers."), &[("volume", volume)], is_up);
+        report.into_iter().for_each(|report| describe(&mut page, volume, &report.status));
+        page
+    }
+}
+
+fn describe(page: &mut Page, volume: &str, status: &Status) {
+    let volume = ("volume", volume);
+    for state in [State::Healthy, State::Degraded, State::Waiting, State::Failed] {
+        let labels = [volume, ("state", &state.to_string())];
+        page.add(
+            ("swapmeet_state", "Which state it is in."),
+            &labels,
+            (status.state == state).into(),
+        );
+    }
+    for (name, help, value) in [
+        ("swapmeet_size_bytes", "What it offers.", status.size_bytes),
+        ("swapmeet_max_bytes", "What it could grow to.", status.max_bytes),
+        ("swapmeet_held_bytes", "What donors hold, counting every copy.", status.held_bytes),
+        ("swapmeet_written_bytes", "What is in use.", status.written_bytes),
+        ("swapmeet_repair_bytes", "What is left to copy.", status.repair_bytes),
+        ("swapmeet_lost_bytes", "What has no copy left.", status.lost_bytes),
+        ("swapmeet_checksum_errors_total", "Bad copies of pages.", status.checksum_errors),
+    ] {
+        page.add((name, help), &[volume], value as f64);
+    }
+    for (op, traffic) in [("read", &status.reads), ("write", &status.writes)] {
+        let Traffic { requests, errors, bytes, seconds, latencies } = traffic;
+        let (labels, buckets) = ([volume, ("op", op)], Traffic::bounds().zip(latencies.clone()));
+        page.add(("swapmeet_io_errors_total", "Requests that failed."), &labels, *errors as f64);
+        page.add(("swapmeet_io_bytes_total", "The size of all requests."), &labels, *bytes as f64);
+        let heading = ("swapmeet_io_duration_seconds", "How long the daemon takes over a request.");
+        page.add_histogram(heading, &labels, (*requests, *seconds), buckets);
+    }
+    let unreachable = status.donors.iter().filter(|donor| !donor.reachable).count() as f64;
+    let by_tcp = status.donors.iter().filter(|donor| donor.transport == "tcp").count() as f64;
+    page.add(("swapmeet_donors", "How many it uses."), &[volume], status.donors.len() as f64);
+    page.add(("swapmeet_donors_unreachable", "How many are out of reach."), &[volume], unreachable);
+    page.add(("swapmeet_donors_by_tcp", "How many are not reached by RDMA."), &[volume], by_tcp);
+    if let Some(CacheStatus { hits, misses, bid, .. }) = status.cache {
+        for (name, help, value) in [
+            ("swapmeet_cache_hits_total", "Pages that were read from donors.", hits as f64),
+            ("swapmeet_cache_misses_total", "Pages that were read from the origin.", misses as f64),
+            ("swapmeet_cache_bid", "Seconds of stall per second that a GiB would save.", bid),
+        ] {
+            page.add((name, help), &[volume], value);
+        }
+    }
+}

@@ -1,0 +1,326 @@
+//! A volume that is being served: answers questions about it, and ends it when that is safe.
+
+use std::future::pending;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::time::{Duration, Instant};
+use std::{mem, process};
+
+use anyhow::{anyhow, bail};
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use swapmeet_host::{allocations, heap};
+use swapmeet_protocol::Kind;
+use swapmeet_volume::{Volume, VolumeError};
+use tokio::time::sleep;
+
+use crate::front::{Front, Site};
+use crate::growth::Growth;
+use crate::inbox::Inbox;
+use crate::layouts::Opened;
+use crate::socket::{Answer, Caller, Question, Report};
+use crate::swap_area::{self, Partition};
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const EXPLAIN_AFTER: Duration = Duration::from_millis(500);
+
+pub(crate) struct Daemon {
+    inbox: Inbox,
+    volume: Box<dyn Volume>,
+    /// Where the front end is.
+    device: String,
+    /// The commands that wait for the end.
+    detachers: Vec<Caller>,
+    is_forced: bool,
+}
+
+/// Who wants the volume to end.
+#[derive(PartialEq, Eq)]
+enum Stop {
+    Signal,
+    Detach,
+}
+
+impl Daemon {
+    /// Serves `volume` at `site` until it is detached, as swap if there is a `priority`.
+    pub(crate) async fn run(
+        inbox: Inbox,
+        (volume, queues): Opened,
+        site: Site,
+        priority: Option<u16>,
+    ) -> anyhow::Result<()> {
+        let mut daemon = Self::new(inbox, volume);
+        // A worker may have died between turning swap on and noting that.
+        let is_in_use = daemon.has_opened()
+            || priority.is_some() && swapmeet_ublk_target::has_device(daemon.volume.id());
+        let served = match daemon.volume.is_ending() {
+            true => Ok(()),
+            false => match Front::start(site, &daemon.inbox.name, &*daemon.volume, queues).await {
+                Ok(front) => daemon.serve(front, priority).await,
+                // Its pages are wanted by a device that is waiting.
+                Err(error) if is_in_use || daemon.has_opened() => return Err(error),
+                Err(error) => Err(error),
+            },
+        };
+        served.and(daemon.finish().await)
+    }
+
+    /// Ends a volume by force whose daemon has died, and its device at `site` if it has one.
+    pub(crate) async fn end_by_force(
+        inbox: Inbox,
+        (volume, queues): Opened,
+        site: Option<Site>,
+    ) -> anyhow::Result<()> {
+        let daemon = Self { is_forced: true, ..Self::new(inbox, volume) };
+        daemon.volume.abandon();
+        if let Some(site) = site {
+            let mut front = Front::start(site, &daemon.inbox.name, &*daemon.volume, queues).await?;
+            let _ = front.vacate().await;
+            front.stop();
+            front.removed().await?;
+        }
+        daemon.finish().await
+    }
+
+    fn new(inbox: Inbox, volume: Box<dyn Volume>) -> Self {
+        Self { inbox, volume, device: String::new(), detachers: Vec::new(), is_forced: false }
+    }
+
+    async fn finish(mut self) -> anyhow::Result<()> {
+        let ended = self.end().await;
+        if ended.is_ok() {
+            self.inbox.close()
+        } else {
+            drop(self.inbox)
+        }
+        for caller in self.detachers {
+            let refusal = ended.as_ref().err().map(|error| Answer::Refused(error.to_string()));
+            caller.answer(refusal.unwrap_or(Answer::Detached)).await;
+        }
+        ended
+    }
+
+    /// Returns when the front end is gone.
+    async fn serve(&mut self, mut front: Front, priority: Option<u16>) -> anyhow::Result<()> {
+        self.device = front.location();
+        let is_open = front.is_recovered() && self.has_opened();
+        let stop = match self.open(priority.filter(|_| !is_open)).await {
+            Ok(stop) => stop,
+            Err(error) => {
+                self.volume.abandon();
+                front.stop();
+                return front.removed().await.and(Err(error));
+            }
+        };
+        let device = PathBuf::from(&self.device);
+        let mut growth = self
+            .volume
+            .growth()
+            .zip(priority)
+            .map(|((areas, slabs), priority)| Growth::new(&device, priority, areas, slabs));
+        let mut growing = growth.as_mut().map(|growth| growth.run().boxed_local());
+        let mut vacating = stop.map(|stop| self.vacate(&front, &stop));
+        let mut is_stopping = false;
+        loop {
+            tokio::select! {
+                _ = when_ready(&mut growing), if vacating.is_none() && !is_stopping => {}
+                stop = self.hear() => {
+                    if vacating.is_some() {
+                        log::info!("still detaching. `swapmeet detach --force` gives up the pages");
+                    }
+                    vacating.get_or_insert_with(|| self.vacate(&front, &stop));
+                }
+                vacated = when_ready(&mut vacating) => match vacated {
+                    Err(error) if !self.is_forced => self.refuse(&error),
+                    _ => {
+                        is_stopping = true;
+                        front.stop();
+                    }
+                },
+                removed = front.removed() => return removed,
+            }
+        }
+    }
+
+    /// Returns a request to stop that came too late to prevent swap. After an error, swap is off.
+    async fn open(&mut self, priority: Option<u16>) -> anyhow::Result<Option<Stop>> {
+        let mut stop = None;
+        if let Some(priority) = priority {
+            stop = self.turn_swap_on(priority).await?;
+        } else if self.volume.has_opened() == Some(false) {
+            self.wait_for_resync().await?;
+        }
+        self.volume.note_opened();
+        heap::reserve();
+        log::info!("serving {} as {}", self.inbox.name, self.device);
+        // The parent passes it on, if it lives.
+        let _ = swapmeet_cli::print(&self.device);
+        Ok(stop)
+    }
+
+    /// The kernel may swap pages out before the helper has ended. So I/O is failed only while swap
+    /// is seen to be off, and otherwise a request to stop is left for `swapoff`.
+    async fn turn_swap_on(&mut self, priority: u16) -> anyhow::Result<Option<Stop>> {
+        let first = self.volume.growth().map(|(areas, _)| Partition::of(&areas, 0));
+        let device = PathBuf::from(&self.device);
+        let mut turning_on = pin!(swap_area::turn_on(device.clone(), first, priority));
+        let mut stop = None;
+        let turned_on = loop {
+            tokio::select! {
+                turned_on = &mut turning_on => break turned_on,
+                heard = self.hear() => stop = Some(heard),
+                // The helper waits for ever if the donors have vanished.
+                () = sleep(POLL_INTERVAL), if stop.is_some() => {
+                    if self.volume.is_waiting() && !swap_area::may_be_on(&device) {
+                        self.volume.abandon();
+                    }
+                }
+            }
+        };
+        match turned_on {
+            Err(error) if swap_area::may_be_on(&device) => log::warn!("swap is on, but: {error:#}"),
+            Err(_) if stop.is_some() => bail!("interrupted before swap was on"),
+            turned_on => turned_on?,
+        }
+        Ok(stop)
+    }
+
+    /// After a crash of the last writer's host, waits until the copies agree on every page.
+    async fn wait_for_resync(&mut self) -> anyhow::Result<()> {
+        let size_bytes = self.volume.status().size_bytes;
+        let (progress, start) =
+            (swapmeet_cli::progress_bar("comparing copies", size_bytes), Instant::now());
+        let mut has_explained = false;
+        while self.volume.resync_bytes() > 0 && !self.volume.is_abandoned() {
+            if start.elapsed() > EXPLAIN_AFTER {
+                progress.set_position(size_bytes.saturating_sub(self.volume.resync_bytes()));
+                if !mem::replace(&mut has_explained, true) {
+                    log::info!("bringing the copies of {} into agreement", self.inbox.name);
+                }
+            }
+            tokio::select! {
+                () = sleep(POLL_INTERVAL) => {}
+                _ = self.hear() => bail!("interrupted before {} was served", self.inbox.name),
+            }
+        }
+        progress.finish_and_clear();
+        match self.volume.status().reason {
+            Some(reason) if self.volume.is_abandoned() => bail!(reason),
+            _ => Ok(()),
+        }
+    }
+
+    fn vacate(&self, front: &Front, stop: &Stop) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+        log::info!("detaching {}", self.device);
+        let verdict = if self.volume.kind() == Kind::Named && self.volume.is_waiting() {
+            let reason = self.volume.status().reason.unwrap_or_default();
+            Err(anyhow!("its checksums cannot be saved while it waits: {reason}"))
+        } else if matches!(front, Front::Nbd(_)) && (self.is_forced || *stop == Stop::Signal) {
+            Ok(())
+        } else {
+            return front.vacate();
+        };
+        async { verdict }.boxed_local()
+    }
+
+    /// True if a device may be waiting for the volume. If the layout does not know, the kernel is asked.
+    fn has_opened(&self) -> bool {
+        self.volume
+            .has_opened()
+            .unwrap_or_else(|| swapmeet_ublk_target::has_device(self.volume.id()))
+    }
+
+    fn refuse(&mut self, error: &anyhow::Error) {
+        let reason = format!("{} is still being served: {error:#}", self.inbox.name);
+        log::warn!("{reason}");
+        for caller in mem::take(&mut self.detachers) {
+            tokio::spawn(caller.answer(Answer::Refused(reason.clone())));
+        }
+    }
+
+    /// Only this process has a named volume's checksums, so it stays until a donor has them too.
+    async fn end(&mut self) -> anyhow::Result<()> {
+        let mut last_complaint = String::new();
+        while let Err(error) = self.try_to_end().await {
+            if self.is_forced {
+                bail!(
+                    "{} is no longer served, but stays attached until this is run again: {error}",
+                    self.inbox.name
+                );
+            } else if mem::replace(&mut last_complaint, error.to_string()) != last_complaint {
+                log::warn!("still detaching: {error}");
+            }
+            tokio::select! {
+                () = sleep(RETRY_INTERVAL) => {}
+                _ = self.hear() => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// That can take long with silent donors. `detach --force` must get answers meanwhile, or it
+    /// would kill this worker.
+    async fn try_to_end(&mut self) -> Result<(), VolumeError> {
+        let mut askers = Vec::new();
+        let ended = {
+            let mut ending = pin!(self.volume.end());
+            loop {
+                tokio::select! {
+                    ended = &mut ending => break ended,
+                    Some((question, caller)) = self.inbox.next_question() => match question {
+                        Question::Status if self.is_forced => {
+                            let reason = format!("{} is being detached by force", self.inbox.name);
+                            tokio::spawn(caller.answer(Answer::Refused(reason)));
+                        }
+                        Question::Status => askers.push(caller),
+                        Question::Detach { force } => {
+                            self.is_forced |= force;
+                            self.detachers.push(caller);
+                        }
+                    }
+                }
+            }
+        };
+        for caller in askers.into_iter().filter(|_| ended.is_err()) {
+            tokio::spawn(caller.answer(self.report()));
+        }
+        ended
+    }
+
+    /// Answers questions until somebody wants the volume to end. It may be cancelled.
+    async fn hear(&mut self) -> Stop {
+        loop {
+            let Some((question, caller)) = self.inbox.next().await else { return Stop::Signal };
+            let Question::Detach { force } = question else {
+                tokio::spawn(caller.answer(self.report()));
+                continue;
+            };
+            if force {
+                self.volume.abandon();
+                self.is_forced = true;
+            }
+            self.detachers.push(caller);
+            return Stop::Detach;
+        }
+    }
+
+    fn report(&self) -> Answer {
+        Answer::Status(Box::new(Report {
+            name: self.inbox.name.clone(),
+            kind: self.volume.kind(),
+            device: self.device.clone(),
+            worker_pid: process::id(),
+            queue_allocations: allocations::watched_allocations(),
+            status: self.volume.status(),
+        }))
+    }
+}
+
+/// Waits for the work in `slot`, if there is any, and empties it.
+async fn when_ready<T>(slot: &mut Option<LocalBoxFuture<'_, T>>) -> T {
+    let Some(work) = slot else { return pending().await };
+    let outcome = work.await;
+    *slot = None;
+    outcome
+}

@@ -1,0 +1,180 @@
+//! What `swap`, `attach` and `cache` have in common: a parent, and a worker that starts or takes over.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use anyhow::ensure;
+use swapmeet_cli::PoolFlags;
+use swapmeet_cli::metrics::MetricsFlag;
+use swapmeet_host::{harden, numa, route_to};
+use swapmeet_protocol::limits::MAX_QUEUES;
+use swapmeet_protocol::{Kind, Name};
+use swapmeet_ublk_target::{self as ublk, Prepared};
+use swapmeet_volume::{Access, Pool, ServeOptions, VolumeError, left_behind};
+
+use crate::access;
+use crate::front::Site;
+use crate::inbox::Inbox;
+use crate::layouts::{self, Opened};
+use crate::metrics::Scraper;
+use crate::run_dir::RunDir;
+use crate::runtime::on_control_thread;
+use crate::serve::Daemon;
+use crate::supervisor::{self, WorkerConfig};
+use swapmeet_nbd_target as nbd;
+
+const TMPFS_MAGIC: u32 = 0x0102_1994;
+const RAMFS_MAGIC: u32 = 0x8584_58f6;
+
+/// What a daemon is to serve, and how.
+pub struct Job<'a> {
+    /// The volume's name on this host.
+    pub name: &'a Name,
+    /// What the volume is for.
+    pub kind: Kind,
+    /// The swap priority, if the daemon is to turn swap on.
+    pub priority: Option<u16>,
+    /// The socket of an NBD export. Without one, the volume is a block device.
+    pub nbd_socket: Option<&'a Path>,
+    /// How to reach the pool.
+    pub pool: &'a PoolFlags,
+    /// Where the daemon keeps its lock, socket and state file.
+    pub run_dir: &'a RunDir,
+    /// Where the parent serves metrics, if anywhere.
+    pub metrics: &'a MetricsFlag,
+    /// The command line with which the parent starts its workers.
+    pub arguments: &'a [OsString],
+    /// Makes the volume's options, given the most queues that its front end can have.
+    pub make_options: Box<dyn Fn(u16) -> anyhow::Result<ServeOptions> + 'a>,
+}
+
+/// A block device is refused without every protection. An export goes on with what it gets.
+enum Hardened<'a> {
+    ForUblk(Prepared),
+    ForNbd(&'a Path, Result<(), harden::HardenError>),
+}
+
+impl Job<'_> {
+    /// `start` makes the volume, where there is none to take over.
+    pub fn run(
+        &self,
+        start: impl AsyncFnOnce(&mut Inbox, Access, ServeOptions) -> anyhow::Result<Opened>,
+    ) -> anyhow::Result<()> {
+        supervisor::capture_stderr()?;
+        let config = WorkerConfig::receive()?;
+        let max_queues = if self.nbd_socket.is_some() { MAX_QUEUES } else { ublk::max_queues() };
+        let mut options =
+            (self.make_options)(if self.kind == Kind::Cache { 1 } else { max_queues })?;
+        let hardened = self.harden(&options)?;
+        on_control_thread(async {
+            let Some(config) = config else { return self.supervise(&hardened).await };
+            // The kernel has named it after /proc/self/exe.
+            let _ = rustix::thread::set_name(c"swapmeet");
+            let mut inbox = match &config.removed_state {
+                None => Inbox::open(self.run_dir, self.name)?,
+                Some(path) => {
+                    options.state_file = Some(path.clone());
+                    Inbox::unclaimed(self.run_dir, self.name)?
+                }
+            };
+            let site = match hardened {
+                Hardened::ForUblk(prepared) => Site::Ublk(prepared),
+                Hardened::ForNbd(path, _) => Site::Nbd(nbd::Socket::bind(path)?),
+            };
+            self.spare_a_waiting_device(&options)?;
+            let recovered = match self.kind {
+                Kind::Swap | Kind::Named => self.recover(&config, &options).await?,
+                Kind::Cache => None,
+            };
+            let volume = match recovered {
+                Some(recovered) => recovered,
+                None => start(&mut inbox, config.access()?, options).await?,
+            };
+            Daemon::run(inbox, volume, site, self.priority).await
+        })
+    }
+
+    fn harden(&self, options: &ServeOptions) -> anyhow::Result<Hardened<'_>> {
+        let bytes = layouts::buffer_bytes(self.kind, options.queues);
+        let Some(path) = self.nbd_socket else {
+            ublk::check_host()?;
+            return Ok(Hardened::ForUblk(Prepared::new(bytes)?));
+        };
+        harden::abort_on_panic();
+        let locked = harden::lock_in_ram(bytes + nbd::MAX_MEMORY_BYTES);
+        Ok(Hardened::ForNbd(path, locked.and(harden::become_io_flusher())))
+    }
+
+    async fn supervise(&self, hardened: &Hardened<'_>) -> anyhow::Result<()> {
+        match hardened {
+            Hardened::ForNbd(_, Err(error)) => log::warn!("do not swap to this export: {error}"),
+            // Workers inherit this, and need it from their first moment.
+            _ => harden::reach_into_reserve(),
+        }
+        let access = match self.kind {
+            Kind::Swap | Kind::Named => access::required(self.pool)?,
+            Kind::Cache => access::optional(self.pool)?,
+        };
+        // Workers inherit this too.
+        let local = access.local.or_else(|| access.addresses().find_map(|it| route_to(it).ok()));
+        local.into_iter().for_each(numa::bind_to_nic_node);
+        let scraper = Scraper::new(self.run_dir.clone(), self.name.clone());
+        self.metrics.serve(async move || scraper.page().await)?;
+        supervisor::supervise(access, self.run_dir, self.name, self.arguments).await
+    }
+
+    /// An export would take over the state of a dead daemon's block device, and leave that waiting.
+    fn spare_a_waiting_device(&self, options: &ServeOptions) -> anyhow::Result<()> {
+        let state_file = self.nbd_socket.and(options.state_file.as_deref());
+        let left = state_file.and_then(|path| left_behind(path).ok()?);
+        let is_waiting = left.is_some_and(|record| ublk::has_device(record.volume));
+        ensure!(!is_waiting, VolumeError::Uncleared(self.name.clone()));
+        Ok(())
+    }
+
+    async fn recover(
+        &self,
+        config: &WorkerConfig,
+        options: &ServeOptions,
+    ) -> anyhow::Result<Option<Opened>> {
+        let Some((mut volume, queues)) = layouts::recover(config.access()?, options.clone())?
+        else {
+            self.warn_of_a_disk();
+            return Ok(None);
+        };
+        let (name, kind) = (self.name, volume.kind());
+        if !config.is_replacement {
+            if volume.is_ending() {
+                volume.end().await?;
+                return Ok(None);
+            }
+            let is_another = match (kind, self.kind) {
+                (Kind::Swap, Kind::Swap) => false,
+                (Kind::Named, Kind::Named) => {
+                    let pool = Pool::find(config.access()?).await;
+                    let is_superseded = pool.is_ok_and(|pool| volume.is_superseded_in(&pool));
+                    if is_superseded && !ublk::has_device(volume.id()) {
+                        log::info!("{name} has moved on since its daemon died here");
+                        return Ok(None);
+                    }
+                    is_superseded
+                }
+                _ => true,
+            };
+            ensure!(!is_another, VolumeError::Uncleared(name.clone()));
+        }
+        log::info!("taking {name} over from a worker that has died");
+        Ok(Some((volume, queues)))
+    }
+
+    fn warn_of_a_disk(&self) {
+        let dir = self.run_dir.path();
+        let kind =
+            rustix::fs::statfs(&dir).ok().and_then(|system| u32::try_from(system.f_type).ok());
+        if self.nbd_socket.is_none() && !matches!(kind, Some(TMPFS_MAGIC | RAMFS_MAGIC)) {
+            log::warn!(
+                "{dir:?} is not in RAM, so swap could deadlock on it. Give --run-dir a tmpfs"
+            );
+        }
+    }
+}

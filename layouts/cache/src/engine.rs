@@ -1,0 +1,275 @@
+//! The life of a request to a cache. A cache has one queue, so its index needs no lock.
+//!
+//! ```text
+//! read    Fetching → AtOrigin     what donors did not supply, which then goes to them
+//! write   AtOrigin                its pages leave the cache first, and go back in afterwards
+//! patch   AtOrigin → AtOrigin     reads the page, and writes it changed
+//! ```
+//!
+//! A request waits for the earlier ones that it conflicts with, and a flush for all earlier writes.
+//! So what is put into the cache is always what the origin has.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use swapmeet_protocol::limits::{CACHE_SLAB_BYTES, PAGE_BYTES};
+use swapmeet_queue::{Action, Command, DonorIndex, Engine, IoError, Op, to_bytes, to_usize};
+use swapmeet_transport::{Buffers, Fault, Memory, Tag};
+
+use crate::changes::ChangeReceiver;
+use crate::frames::Frames;
+use crate::origin::{Job, OriginHandle, Work};
+use crate::stats::CacheStats;
+
+pub(crate) struct CacheEngine {
+    pub(crate) size_bytes: u64,
+    /// In the order in which they came.
+    pub(crate) requests: Vec<Request>,
+    pub(crate) frames: Frames,
+    pub(crate) origin: OriginHandle,
+    pub(crate) changes: ChangeReceiver,
+    pub(crate) stats: Arc<CacheStats>,
+    pub(crate) has_news: bool,
+}
+
+pub(crate) struct Request {
+    tag: Tag,
+    command: Command,
+    stage: Stage,
+    /// A bit for each page that a read still lacks.
+    missing: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    New,
+    /// So many pages are on their way from donors.
+    Fetching(u32),
+    AtOrigin,
+    BackFromOrigin,
+    Ended(Result<(), IoError>),
+}
+
+/// What a step works with.
+struct Context<'a> {
+    now: Instant,
+    buffers: &'a mut Buffers,
+    act: &'a mut dyn FnMut(Action),
+}
+
+impl CacheEngine {
+    fn take_news(&mut self, cx: &mut Context<'_>) {
+        self.changes.apply_to(&mut self.frames.index);
+        let requests = &mut self.requests;
+        self.frames.collect(cx.now, |tag, page, bytes| {
+            let Some(request) = requests.iter_mut().find(|it| it.tag == tag) else { return };
+            let Stage::Fetching(left) = &mut request.stage else { return };
+            let place = to_usize(u64::from(page) - request.command.pages.start);
+            *left -= 1;
+            if let Some(bytes) = bytes {
+                cx.buffers.get_mut(tag)[place * PAGE_BYTES..][..PAGE_BYTES].copy_from_slice(bytes);
+                request.missing &= !(1 << place);
+            }
+        });
+        for (tag, outcome) in self.origin.outcomes.try_iter() {
+            let Some(request) = requests.iter_mut().find(|it| it.tag == tag) else { continue };
+            request.stage = match outcome {
+                Ok(_) => Stage::BackFromOrigin,
+                Err(errno) => Stage::Ended(Err(IoError::Origin(errno))),
+            };
+            let time = outcome.ok().filter(|_| request.command.op == Op::Read).unwrap_or_default();
+            self.stats.miss_nanos.fetch_add(time.as_nanos().try_into().unwrap_or(0), Relaxed);
+        }
+    }
+
+    /// The next stage of the request at `place`, unless it must wait.
+    fn step(&mut self, place: usize, cx: &mut Context<'_>) -> Option<Stage> {
+        let Request { tag, ref command, stage, missing } = self.requests[place];
+        let Command { op, pages } = command.clone();
+        Some(match stage {
+            Stage::New if self.stats.is_abandoned.load(Relaxed) => {
+                Stage::Ended(Err(IoError::Abandoned))
+            }
+            Stage::New if self.must_wait(place, cx.now) => return None,
+            Stage::New => self.begin(place, cx),
+            Stage::Fetching(0) => {
+                let misses = missing.count_ones().into();
+                self.stats.hits.fetch_add(pages.end - pages.start - misses, Relaxed);
+                self.stats.misses.fetch_add(misses, Relaxed);
+                let span = missing.trailing_zeros().into()..(64 - missing.leading_zeros()).into();
+                if missing == 0 {
+                    Stage::Ended(Ok(()))
+                } else {
+                    self.read(tag, pages.start, span, cx)
+                }
+            }
+            Stage::BackFromOrigin => match op {
+                Op::Patch { start, end } => {
+                    let [start, end] = [start, end].map(usize::from);
+                    cx.buffers
+                        .get_mut(tag)
+                        .copy_within(PAGE_BYTES + start..PAGE_BYTES + end, start);
+                    self.requests[place].command.op = Op::Write;
+                    self.begin(place, cx)
+                }
+                _ => {
+                    let filled = (0..)
+                        .zip(numbers(&pages))
+                        .take(64)
+                        .filter(|(bit, _)| missing >> bit & 1 == 1);
+                    for (place, page) in filled {
+                        let bytes = &cx.buffers.get_mut(tag)[place * PAGE_BYTES..][..PAGE_BYTES];
+                        self.frames.fill(page, bytes, cx.now, cx.act);
+                    }
+                    Stage::Ended(Ok(()))
+                }
+            },
+            Stage::Fetching(_) | Stage::AtOrigin | Stage::Ended(_) => return None,
+        })
+    }
+
+    fn must_wait(&self, place: usize, now: Instant) -> bool {
+        let Command { op, pages } = &self.requests[place].command;
+        let conflicts = |earlier: &Command| match (earlier.op, *op) {
+            (Op::Read, Op::Read | Op::Flush) | (Op::Flush, _) => false,
+            (_, Op::Flush) => true,
+            _ => earlier.pages.start < pages.end && pages.start < earlier.pages.end,
+        };
+        self.requests[..place].iter().any(|earlier| conflicts(&earlier.command))
+            || matches!(op, Op::Read | Op::Write)
+                && self.frames.is_congested(pages.clone().count().min(64), now)
+    }
+
+    fn begin(&mut self, place: usize, cx: &mut Context<'_>) -> Stage {
+        let (tag, Command { op, pages }) =
+            (self.requests[place].tag, self.requests[place].command.clone());
+        let most = if op == Op::Zero {
+            u64::MAX
+        } else {
+            (cx.buffers.get_mut(tag).len() / PAGE_BYTES) as u64
+        };
+        let is_inside = pages.end <= self.size_bytes.div_ceil(PAGE_BYTES as u64);
+        if op == Op::Flush {
+            return self.send(tag, 0, Work::Flush);
+        } else if pages.is_empty() || pages.end - pages.start > most || !is_inside {
+            return Stage::Ended(Err(IoError::OutOfRange));
+        }
+        let (offset, end) = (to_bytes(pages.start), to_bytes(pages.end).min(self.size_bytes));
+        if matches!(op, Op::Read | Op::Write) {
+            self.requests[place].missing = u64::MAX >> (64 - (pages.end - pages.start));
+            if let Some(mut sampler) = self.stats.sampler.try_lock() {
+                numbers(&pages).for_each(|page| sampler.record(page, op == Op::Read));
+            }
+        }
+        if op != Op::Read {
+            numbers(&pages).for_each(|page| self.frames.index.remove(page));
+        }
+        match op {
+            Op::Read => {
+                let fetch = |page| u32::from(self.frames.fetch(page, tag, cx.now, cx.act));
+                Stage::Fetching(numbers(&pages).map(fetch).sum())
+            }
+            Op::Patch { start, end } if start <= end && usize::from(end) <= PAGE_BYTES => {
+                self.read(tag, pages.start, 0..1, cx)
+            }
+            Op::Write => {
+                self.send(tag, offset, Work::Write(cx.buffers.lend(tag, 0..to_usize(end - offset))))
+            }
+            Op::WriteSectors { skip, bytes }
+                if u64::from(skip) + u64::from(bytes) <= end - offset =>
+            {
+                let loan = cx.buffers.lend(tag, 0..bytes as usize);
+                self.send(tag, offset + u64::from(skip), Work::Write(loan))
+            }
+            Op::Zero => self.send(tag, offset, Work::Zero(end - offset)),
+            _ => Stage::Ended(Err(IoError::OutOfRange)),
+        }
+    }
+
+    /// Has the origin fill a `span` of the pages of a buffer that starts with `first_page`.
+    fn read(&self, tag: Tag, first_page: u64, span: Range<u64>, cx: &mut Context<'_>) -> Stage {
+        let [start, end] = [span.start, span.end].map(|page| to_usize(to_bytes(page)));
+        let stored = end.min(to_usize(self.size_bytes - to_bytes(first_page)));
+        cx.buffers.get_mut(tag)[stored..end].fill(0);
+        self.send(
+            tag,
+            to_bytes(first_page + span.start),
+            Work::Read(cx.buffers.lend(tag, start..stored)),
+        )
+    }
+
+    fn send(&self, tag: Tag, offset: u64, work: Work) -> Stage {
+        let sent = self.origin.jobs.try_send(Job { tag, offset, work });
+        sent.map_or(Stage::Ended(Err(IoError::Origin(Errno::IO))), |()| Stage::AtOrigin)
+    }
+}
+
+impl Engine for CacheEngine {
+    fn submit(&mut self, tag: Tag, command: Command) {
+        assert!(self.requests.iter().all(|it| it.tag != tag), "tag {tag} is in use");
+        self.requests.push(Request { tag, command, stage: Stage::New, missing: 0 });
+    }
+
+    fn transfer_done(&mut self, io_tag: Tag, _: DonorIndex) {
+        self.frames.end_transfer(io_tag, true);
+    }
+
+    fn link_up(&mut self, donor: DonorIndex, _: Instant) {
+        self.stats.links[donor.0].store(true, Relaxed);
+        self.has_news = true;
+    }
+
+    fn link_broke(&mut self, donor: DonorIndex, _: Fault, _: Instant) {
+        self.stats.links[donor.0].store(false, Relaxed);
+        self.has_news = true;
+    }
+
+    fn link_halted(&mut self, donor: DonorIndex) {
+        self.frames.fail_transfers(donor);
+    }
+
+    fn turn(
+        &mut self,
+        now: Instant,
+        buffers: &mut Buffers,
+        act: &mut dyn FnMut(Action),
+    ) -> Option<Duration> {
+        let (cx, mut place) = (&mut Context { now, buffers, act }, 0);
+        self.take_news(cx);
+        while place < self.requests.len() {
+            while let Some(stage) = self.step(place, cx) {
+                self.requests[place].stage = stage;
+            }
+            match self.requests[place].stage {
+                Stage::Ended(result) => {
+                    (cx.act)(Action::Finish(self.requests.remove(place).tag, result))
+                }
+                _ => place += 1,
+            }
+        }
+        let pages = self.frames.index.pages();
+        let slabs = |pages| to_bytes(pages) / CACHE_SLAB_BYTES;
+        self.has_news |= slabs(self.stats.cached_pages.swap(pages, Relaxed)) < slabs(pages);
+        None
+    }
+
+    fn is_busy(&self) -> bool {
+        !self.requests.is_empty()
+    }
+
+    fn take_news_for_controller(&mut self) -> bool {
+        std::mem::take(&mut self.has_news)
+    }
+
+    fn memory(&self, _: &Buffers) -> Memory {
+        self.frames.memory()
+    }
+}
+
+/// An origin has at most 2³² pages.
+fn numbers(pages: &Range<u64>) -> impl Iterator<Item = u32> + use<> {
+    pages.clone().filter_map(|page| page.try_into().ok())
+}

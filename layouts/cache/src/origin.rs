@@ -1,0 +1,208 @@
+//! The file or device behind a cache, and the threads that wait for it so that the queue need not.
+
+use std::fs::{File, TryLockError};
+use std::io::{self, Seek, SeekFrom};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender};
+use rustix::fs::{FallocateFlags, OFlags};
+use rustix::io::Errno;
+use swapmeet_host::harden;
+use swapmeet_protocol::VolumeId;
+use swapmeet_protocol::limits::{PAGE_BYTES, VOLUME_BYTES};
+use swapmeet_queue::{Mailbox, to_usize};
+use swapmeet_transport::{Loan, Tag};
+use twox_hash::XxHash64;
+
+/// How many requests the origin gets at once.
+const THREADS: usize = 16;
+const FILE_BLOCK_BYTES: u32 = 512;
+
+#[repr(align(4096))]
+struct Aligned([u8; 16 * PAGE_BYTES]);
+static ZEROS: Aligned = Aligned([0; _]);
+
+/// An origin that is open, and that nobody else may open exclusively.
+pub struct Origin {
+    file: File,
+    /// The same file, for what it can do without the page cache.
+    direct: Option<File>,
+    /// Its size.
+    pub size_bytes: u64,
+    /// The least that it can write.
+    pub block_bytes: u32,
+    fingerprint: [u8; 8],
+}
+
+/// Why a path cannot be an origin.
+#[derive(Debug, thiserror::Error)]
+pub enum OriginError {
+    /// It is missing, or forbidden.
+    #[error("cannot open the origin {0:?} to read and write: {1}. Check --origin")]
+    Open(PathBuf, io::Error),
+    /// Its writes would bypass the cache.
+    #[error("the origin {0:?} is mounted, or in use by another program. Stop that first")]
+    InUse(PathBuf),
+    /// It breaks a limit.
+    #[error(
+        "{0:?} cannot be an origin. Give --origin a file or block device that is not empty, and \
+         has at most 16 TiB in blocks of at most 4 KiB"
+    )]
+    Unfit(PathBuf),
+}
+
+/// One thing for the origin to do, at an offset in bytes.
+pub struct Job {
+    /// Whose it is.
+    pub tag: Tag,
+    /// Where.
+    pub offset: u64,
+    /// What.
+    pub work: Work,
+}
+
+/// The kinds of [`Job`].
+pub enum Work {
+    /// Fill the buffer.
+    Read(Loan),
+    /// Store it.
+    Write(Loan),
+    /// Make so many bytes zeros.
+    Zero(u64),
+    /// Make all that has been written durable.
+    Flush,
+}
+
+/// The queue's end of the way to the origin.
+pub struct OriginHandle {
+    /// It must have room for every tag.
+    pub jobs: Sender<Job>,
+    /// A job's loan has been returned by the time that its outcome comes.
+    pub outcomes: Receiver<(Tag, Outcome)>,
+}
+
+/// The origin's end of an [`OriginHandle`]. If it is dropped, every job fails.
+pub struct JobQueue {
+    /// The jobs to carry out, in any order.
+    pub jobs: Receiver<Job>,
+    /// Where to report each one's outcome, after its loan has been dropped.
+    pub outcomes: Sender<(Tag, Outcome)>,
+}
+
+impl OriginHandle {
+    /// Both ends of the way to an origin, for a queue with so many `tags`.
+    pub fn channel(tags: Tag) -> (Self, JobQueue) {
+        let (jobs, job_receiver) = crossbeam_channel::bounded(tags.into());
+        let (outcome_sender, outcomes) = crossbeam_channel::bounded(tags.into());
+        (Self { jobs, outcomes }, JobQueue { jobs: job_receiver, outcomes: outcome_sender })
+    }
+}
+
+/// How long a [`Job`] took, or why it failed.
+type Outcome = Result<Duration, Errno>;
+
+impl Origin {
+    /// Opens it exclusively.
+    pub fn open(path: &Path) -> Result<Self, OriginError> {
+        let failed = |error: io::Error| match error.kind() {
+            io::ErrorKind::ResourceBusy => OriginError::InUse(path.into()),
+            _ => OriginError::Open(path.into(), error),
+        };
+        let open = |flags: OFlags| {
+            File::options()
+                .read(true)
+                .write(true)
+                .custom_flags(flags.bits().cast_signed())
+                .open(path)
+        };
+        let kind = path.metadata().map_err(failed)?.file_type();
+        let (mut file, direct) = match (kind.is_block_device(), kind.is_file()) {
+            (true, _) => (open(OFlags::EXCL | OFlags::DIRECT).map_err(failed)?, None),
+            (_, true) => (open(OFlags::empty()).map_err(failed)?, open(OFlags::DIRECT).ok()),
+            _ => return Err(OriginError::Unfit(path.into())),
+        };
+        // On a device, this lock would keep udev from it.
+        if kind.is_file() && matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+            return Err(OriginError::InUse(path.into()));
+        }
+        let size_bytes = file.seek(SeekFrom::End(0)).map_err(failed)?;
+        let block_bytes = rustix::fs::ioctl_blksszget(&file).unwrap_or(FILE_BLOCK_BYTES);
+        if !(1..=*VOLUME_BYTES.end()).contains(&size_bytes) || block_bytes as usize > PAGE_BYTES {
+            return Err(OriginError::Unfit(path.into()));
+        }
+        let node = file.metadata().map_err(failed)?;
+        let page_locks = [node.dev(), node.ino(), node.rdev(), size_bytes].map(u64::to_le_bytes);
+        let fingerprint = XxHash64::oneshot(0, page_locks.as_flattened()).to_le_bytes();
+        Ok(Self { file, direct, size_bytes, block_bytes, fingerprint })
+    }
+
+    /// An id for a new cache of it.
+    pub fn new_id(&self) -> VolumeId {
+        let mut id = VolumeId::random();
+        id.0[8..].copy_from_slice(&self.fingerprint);
+        id
+    }
+
+    /// Whether it is the very one that `cache` was made for.
+    pub fn is_behind(&self, cache: VolumeId) -> bool {
+        cache.0.ends_with(&self.fingerprint)
+    }
+
+    /// Starts its threads, which ring `queue` for each outcome and end with the desk.
+    pub(crate) fn serve(
+        self: &Arc<Self>,
+        JobQueue { jobs: inbox, outcomes: outbox }: JobQueue,
+        queue: &Mailbox,
+    ) -> io::Result<()> {
+        for _ in 0..THREADS {
+            let (origin, inbox, outbox, queue) =
+                (self.clone(), inbox.clone(), outbox.clone(), queue.clone());
+            harden::spawn("origin", move || {
+                for Job { tag, offset, work } in inbox {
+                    let start = Instant::now();
+                    let done = origin.carry_out(offset, work).map_err(|error| {
+                        log::warn!("the origin has failed: {error}");
+                        Errno::from_io_error(&error).unwrap_or(Errno::IO)
+                    });
+                    let _ = outbox.send((tag, done.map(|()| start.elapsed())));
+                    queue.wake();
+                }
+            })?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn carry_out(&self, offset: u64, work: Work) -> io::Result<()> {
+        match work {
+            Work::Read(loan) => self.transfer(|file| loan.read_from(file.as_fd(), offset)),
+            Work::Write(loan) => self.transfer(|file| loan.write_to(file.as_fd(), offset)),
+            Work::Zero(bytes) => self.zero(offset, bytes),
+            Work::Flush => self.file.sync_data(),
+        }
+    }
+
+    /// Direct I/O refuses what is not aligned to the blocks beneath the file.
+    fn transfer(&self, transfer: impl Fn(&File) -> io::Result<()>) -> io::Result<()> {
+        match self.direct.as_ref().map(&transfer) {
+            Some(Err(error)) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
+                transfer(&self.file)
+            }
+            outcome => outcome.unwrap_or_else(|| transfer(&self.file)),
+        }
+    }
+
+    fn zero(&self, offset: u64, bytes: u64) -> io::Result<()> {
+        let flags = FallocateFlags::ZERO_RANGE | FallocateFlags::KEEP_SIZE;
+        if rustix::fs::fallocate(&self.file, flags, offset, bytes).is_ok() {
+            return Ok(());
+        }
+        (0..bytes).step_by(ZEROS.0.len()).try_for_each(|done| {
+            let zeros = &ZEROS.0[..ZEROS.0.len().min(to_usize(bytes - done))];
+            self.transfer(|file| file.write_all_at(zeros, offset + done))
+        })
+    }
+}

@@ -1,0 +1,306 @@
+//! The controller of a mirrored volume: keeps every slab at its number of copies.
+//!
+//! The controller joins five parts, each of which owns its state, and keeps none of consequence
+//! itself. Each poll goes through them in this order:
+//!
+//! 1. The [`DonorTable`] learns from the map which donors the queues can reach.
+//! 2. The [`Planner`] drops the copies that are not needed, and picks donors for new ones from the
+//!    [`PoolView`]. Once the volume is detaching, [`Detach`] takes its place.
+//! 3. The [`RecordLog`] makes a new record if anything has changed.
+//! 4. Each donor that is free is sent its next request: see `rpc.rs`.
+//!
+//! The controller copies no data. It adds an empty copy to the map, and the repairer fills it.
+//!
+//! Invariants: every copy in the map is on a serving donor, and no donor has two copies of one slab.
+//! Whatever a new worker needs is in the state file before a donor or a queue can act on it.
+
+mod orphaned;
+mod restart;
+mod rpc;
+#[cfg(test)]
+mod tests;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use swapmeet_protocol::{DonorInfo, Incarnation, Record};
+use swapmeet_queue::DonorIndex;
+use swapmeet_volume::{
+    Controller, Detach, DonorEntry, DonorTable, DonorTimeouts, PendingRpc, Phase, PoolView,
+    RecordBlocker, RecordLog, RpcResult, SlabMap, Task, Urgency,
+};
+
+use crate::map::{Map, Slab};
+use crate::planner::Context;
+use crate::planner::{Planner, WantedGrant};
+
+const BUSY_TICK: Duration = Duration::from_millis(10);
+const IDLE_TICK: Duration = Duration::from_millis(250);
+const TIMEOUTS: DonorTimeouts = DonorTimeouts {
+    // After this, the donor's copies are rebuilt elsewhere.
+    unreachable: Duration::from_secs(3),
+    // A donor without a copy is kept for a while, in case it is about to get one.
+    idle: Duration::from_secs(10),
+};
+
+/// A mirrored volume's decisions about its donors.
+pub struct MirrorController {
+    map: Arc<Map>,
+    donors: DonorTable,
+    records: RecordLog,
+    pool: PoolView,
+    planner: Planner,
+    detach: Detach,
+    /// How many queues the front end has, for the state file.
+    queues: u16,
+    /// True while a [`Task::ReserveName`] is under way.
+    is_reserving: bool,
+    /// The tasks that the next poll returns.
+    tasks: Vec<Task>,
+}
+
+impl Controller for MirrorController {
+    fn poll(&mut self, now: Instant) -> (Vec<Task>, Duration) {
+        if self.records.is_superseded() {
+            return (std::mem::take(&mut self.tasks), IDLE_TICK);
+        }
+        self.update_reachability(now);
+        let mut grants = Vec::new();
+        match self.detach.has_begun() {
+            false => grants = self.plan(now),
+            true => self.continue_detach(now),
+        }
+        if !self.is_batching_grants(&grants, now)
+            && let Some(acting) = self.records.due(&self.donors, now)
+        {
+            self.append_record(&acting);
+        }
+        for donor in self.donors.indices() {
+            if !self.detach.has_begun() {
+                self.tasks.extend(self.donors.connect(donor));
+            }
+            self.send_next_rpc(donor, grants.iter().find(|it| it.donor == donor), now);
+        }
+        let is_moving = !grants.is_empty() || self.planner.is_busy();
+        let is_recording =
+            self.records.is_pending() || !self.map.has_caught_up_with(self.map.epoch());
+        let is_busy = !self.detach.has_begun()
+            && (is_moving || is_recording)
+            && self.record_blocker(now).is_none();
+        (std::mem::take(&mut self.tasks), if is_busy { BUSY_TICK } else { IDLE_TICK })
+    }
+
+    fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant) {
+        donors.iter().for_each(|donor| self.forget(&donor.forgotten));
+        self.pool.surveyed(donors, self.map.geometry.slab_bytes(), now);
+        self.reserve_name_if_orphaned(now);
+    }
+
+    fn answered(&mut self, donor: DonorIndex, answer: RpcResult, now: Instant) {
+        self.handle_answer(donor, answer, now);
+    }
+
+    fn disconnected(&mut self, donor: DonorIndex) {
+        self.donors.disconnected(donor);
+    }
+
+    fn name_reserved(&mut self, is_reserved: bool, now: Instant) {
+        self.start_again(is_reserved, now);
+    }
+
+    fn keeps_session(&self, donor: DonorIndex) -> bool {
+        self.donors.keeps_session(donor)
+    }
+
+    fn addresses(&self) -> Vec<SocketAddr> {
+        self.donors.addresses()
+    }
+}
+
+impl MirrorController {
+    /// The map that this controller looks after.
+    pub fn map(&self) -> &Arc<Map> {
+        &self.map
+    }
+
+    /// The volume's donors.
+    pub fn donors(&self) -> &DonorTable {
+        &self.donors
+    }
+
+    /// The newest record.
+    pub fn record(&self) -> &Record {
+        self.records.newest()
+    }
+
+    /// What keeps the next record from becoming active, if anything does.
+    pub fn record_blocker(&self, now: Instant) -> Option<RecordBlocker> {
+        self.records.blocker(&self.donors, now)
+    }
+
+    /// True if every reachable donor has answered and has the newest record, and nothing more can be
+    /// rebuilt or moved for now.
+    pub fn is_at_rest(&self, now: Instant) -> bool {
+        let is_settled = |(donor, entry): (_, &DonorEntry)| {
+            entry.is_away(now)
+                || entry.phase() == Phase::Serving
+                    && entry.duty().is_some()
+                    && self.records.has_newest(donor)
+        };
+        self.planner.is_at_rest()
+            && self.records.is_up_to_date()
+            && self.donors.iter().all(is_settled)
+    }
+
+    /// # Panics
+    /// If an invariant of the controller or of one of its parts does not hold.
+    pub fn check_invariants(&self) {
+        self.donors.check_invariants();
+        self.records.check_invariants(&self.donors);
+        self.detach.check_invariants(&self.records);
+        self.planner.check_invariants();
+        for slab in (0..self.map.slab_count()).map(|slab| self.map.snapshot(slab)) {
+            for (place, donor) in slab.donors().enumerate() {
+                assert!(
+                    self.donors.is(donor, |it| it.phase() == Phase::Serving),
+                    "{donor:?} has a copy and is not serving"
+                );
+                assert!(
+                    slab.donors().take(place).all(|it| it != donor),
+                    "{donor:?} has two copies of one slab"
+                );
+            }
+        }
+    }
+
+    pub(crate) fn records(&self) -> &RecordLog {
+        &self.records
+    }
+
+    pub(crate) fn detach(&self) -> &Detach {
+        &self.detach
+    }
+
+    pub(crate) fn planner(&self) -> &Planner {
+        &self.planner
+    }
+
+    pub(crate) fn planner_mut(&mut self) -> &mut Planner {
+        &mut self.planner
+    }
+
+    /// Begins the detach. All queues must have ended, the repair queue too.
+    pub(crate) fn begin_detach(&mut self) {
+        if self.detach.begin(&mut self.records) {
+            self.pool.expect_change();
+            self.disconnect_all();
+            self.save_restart_state();
+        }
+    }
+
+    fn update_reachability(&mut self, now: Instant) {
+        for donor in self.donors.indices() {
+            if let Some(entry) = self.donors.get_mut(donor) {
+                entry.set_reachable(self.map.is_reachable(donor), now);
+            }
+        }
+        self.donors.remove(|entry| entry.phase() == Phase::Gone);
+    }
+
+    /// The planner, and the other parts that it works with.
+    fn planning(&mut self, now: Instant) -> (&mut Planner, Context<'_>) {
+        let Self { planner, donors, records, pool, .. } = self;
+        (planner, Context { donors, records, pool, now })
+    }
+
+    /// Returns the grants to ask for.
+    fn plan(&mut self, now: Instant) -> Vec<WantedGrant> {
+        let (planner, mut cx) = self.planning(now);
+        let review = planner.review(&mut cx);
+        self.dismiss_unused_donors(now);
+        let (planner, mut cx) = self.planning(now);
+        let survey = planner.survey(&review, &mut cx);
+        let grants = planner.place(review, &mut cx);
+        self.tasks.extend(survey);
+        grants
+    }
+
+    /// Takes the place of planning. Nothing is rebuilt now, so donors without a current copy may go.
+    fn continue_detach(&mut self, now: Instant) {
+        self.map.slabs().for_each(Slab::cancel_rebuild);
+        let held = self.map.copies_held();
+        for donor in self.donors.select(|it, _| held[it.0] == 0 && !self.records.is_in_overlap(it))
+        {
+            self.dismiss(donor);
+        }
+        // A donor that the detach waits for may have been forgotten, which only other donors can say.
+        let is_waiting = !self.detach.awaited(&self.donors, &self.records, now).is_empty();
+        self.tasks.extend(self.pool.survey(is_waiting, Urgency::High, now));
+        if let Some(acting) = self.detach.seal(&self.donors, &mut self.records) {
+            self.append_record(&acting);
+        }
+    }
+
+    fn append_record(&mut self, acting: &[DonorIndex]) {
+        self.records.append(acting, &self.donors);
+        self.save_restart_state();
+        self.tasks.push(Task::Wake);
+        self.activate_record();
+    }
+
+    /// If the pending record has become active, lets the writes go on that were waiting for it.
+    fn activate_record(&mut self) {
+        let Some(versions) = self.records.activate(&self.donors) else { return };
+        self.map.slabs().zip(versions).for_each(|(slab, version)| slab.set_recorded(version));
+        self.map.flags.note_active_record();
+        self.save_restart_state();
+        self.tasks.push(Task::Wake);
+    }
+
+    fn dismiss_unused_donors(&mut self, now: Instant) {
+        for (donor, held) in self.donors.indices().zip(self.map.copies_held()) {
+            let Some(entry) = self.donors.get_mut(donor).filter(|it| it.is_listed()) else {
+                continue;
+            };
+            if held > 0 || matches!(entry.pending(), Some(PendingRpc::Grant(_))) {
+                entry.mark_used(now);
+            } else if (entry.is_leaving() || entry.is_idle(now))
+                && !self.records.is_in_overlap(donor)
+            {
+                // A donor that answers, and that the queues cannot reach, would only be chosen again.
+                if entry.is_away(now) && entry.duty().is_some() {
+                    self.pool.exclude(entry.identity().incarnation, now);
+                }
+                self.dismiss(donor);
+            }
+        }
+    }
+
+    /// Drops the copies of the donors that the user has declared `dead`.
+    fn forget(&mut self, dead: &[Incarnation]) {
+        self.pool.forget(dead);
+        let forgotten =
+            self.donors.listed().filter(|(_, it)| dead.contains(&it.identity().incarnation));
+        for (donor, name) in
+            Vec::from_iter(forgotten.map(|(donor, it)| (donor, it.identity().name.clone())))
+        {
+            log::warn!("donor {name} has been forgotten, and its copies with it");
+            self.dismiss(donor);
+        }
+    }
+
+    /// Drops the copies on `donor`, and leaves it out of the next record.
+    fn dismiss(&mut self, donor: DonorIndex) {
+        let Some(entry) = self.donors.get_mut(donor).filter(|it| it.is_listed()) else { return };
+        self.map.lose_donor(donor);
+        entry.set_phase(Phase::Dismissed);
+        self.records.donor_dismissed(donor);
+        self.tasks.extend(self.donors.disconnect(donor));
+        self.save_restart_state();
+    }
+
+    fn disconnect_all(&mut self) {
+        self.tasks.extend(self.donors.indices().filter_map(|donor| self.donors.disconnect(donor)));
+    }
+}

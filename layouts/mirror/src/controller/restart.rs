@@ -1,0 +1,99 @@
+//! Makes a controller from a record or from a dead worker's state file, and saves it for the next.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use swapmeet_protocol::{Identity, Name, Record};
+use swapmeet_queue::DonorIndex;
+use swapmeet_volume::{
+    Detach, DetachPhase, DonorTable, Location, Phase, PoolView, RecordLog, RestartState,
+    SavedDonor, SlabMap,
+};
+
+use super::{MirrorController, TIMEOUTS};
+use crate::map::{Map, Provisioning};
+use crate::planner::Planner;
+
+impl MirrorController {
+    /// Takes charge of a volume whose donors have `record`. `map` must have no copies yet.
+    pub fn new(map: Arc<Map>, record: &Record, zone: Name, queues: u16, now: Instant) -> Self {
+        for (slab, copies) in map.slabs().zip(&record.slabs) {
+            for copy in copies.iter().filter(|copy| copy.is_current) {
+                let location =
+                    Location { donor: DonorIndex(copy.donor.into()), region: copy.region };
+                if let Some(rebuild) = slab.add(location) {
+                    slab.complete(rebuild);
+                }
+            }
+        }
+        for slab in record.vacant_slabs() {
+            map.slab(slab.into()).set_provisioning(Provisioning::Vacant);
+        }
+        let donor = |(place, identity): (u16, &Identity)| {
+            let is_in_overlap = record.acting_set.contains(&place);
+            Some(SavedDonor { identity: identity.clone(), is_listed: true, is_in_overlap })
+        };
+        let donors = (0..).zip(&record.donors).map(donor).collect();
+        let record = Record { zone, ..RecordLog::outline_of(record, record.host.clone()) };
+        Self::resume(
+            map,
+            RestartState { record, queues, donors, phase: DetachPhase::NotBegun },
+            now,
+        )
+    }
+
+    /// Takes the place of a controller whose worker has died. It is a new generation of writer, so
+    /// the donors fence every write that the dead worker sent.
+    pub(crate) fn take_over(map: Arc<Map>, mut state: RestartState, now: Instant) -> Self {
+        // A sealed volume keeps its generation, because its saved checksums are valid only for that.
+        if state.phase != DetachPhase::Sealed {
+            state.record.generation = state.record.generation.next();
+        }
+        let controller = Self::resume(map, state, now);
+        controller.save_restart_state();
+        controller
+    }
+
+    /// Writes all that the next worker's controller needs to the state file.
+    pub(crate) fn save_restart_state(&self) {
+        let save = |donor| {
+            let (entry, is_in_overlap) =
+                (self.donors.get(donor)?, self.records.is_in_overlap(donor));
+            Some(SavedDonor {
+                identity: entry.identity().clone(),
+                is_listed: entry.is_listed(),
+                is_in_overlap,
+            })
+        };
+        let state = RestartState {
+            record: self.records.outline(),
+            queues: self.queues,
+            donors: self.donors.indices().map(save).collect(),
+            phase: self.detach.phase(),
+        };
+        state.write(&self.map.file);
+        self.map.file.set_has_lost_pages(self.records.has_lost_pages());
+    }
+
+    fn resume(map: Arc<Map>, state: RestartState, now: Instant) -> Self {
+        let (mut donors, mut overlap) = (DonorTable::new(map.max_donors(), TIMEOUTS), Vec::new());
+        for (donor, saved) in donors.indices().zip(state.donors) {
+            let Some(SavedDonor { identity, is_listed, is_in_overlap }) = saved else { continue };
+            let phase = if is_listed { Phase::Serving } else { Phase::Dismissed };
+            donors.insert(donor, identity, phase, now);
+            overlap.extend(is_in_overlap.then_some(donor));
+        }
+        let mut records = RecordLog::new(map.clone(), state.record, &overlap);
+        Self {
+            detach: Detach::resume(state.phase, &mut records),
+            planner: Planner::new(map.clone()),
+            map,
+            donors,
+            records,
+            pool: PoolView::default(),
+            queues: state.queues,
+            is_reserving: false,
+            tasks: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! All that a volume's threads share: where slabs are, which copies count, and what pages hold.
+//!
+//! It is flat arrays of atomics, 4⅛ bytes a page, so no queue ever waits for another's lock. What
+//! must outlast a crash of the worker is in the [`StateFile`], and is valid after every store.
+
+mod checksums;
+
+mod flags;
+mod lost;
+mod page_locks;
+mod reachability;
+mod slab;
+mod table;
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use swapmeet_protocol::Kind;
+use swapmeet_queue::DonorIndex;
+use swapmeet_volume::{CopySnapshot, Geometry, SlabMap, SlabSnapshot, StateFile};
+
+use self::flags::SharedFlags;
+use self::slab::Counts;
+pub(crate) use checksums::Checksums;
+pub(crate) use page_locks::{PageLocks, RUN_PAGES, WaitTicket};
+pub(crate) use reachability::Reachability;
+pub use slab::{Copies, CopySet, Provisioning, Slab};
+
+/// A volume's shared state, for one run of its worker.
+pub struct Map {
+    pub(crate) geometry: Geometry,
+    /// Whether the volume must outlast this host, and so its donors must have all that is known of
+    /// it: the record active has every break, and an unwritten page is zeros in every copy.
+    pub(crate) is_durable: bool,
+    pub(crate) file: StateFile,
+    pub(crate) checksums: Checksums,
+    pub(crate) page_locks: PageLocks,
+    /// By slab.
+    counts: Box<[Counts]>,
+    /// By donor.
+    reachability: Box<[Reachability]>,
+    /// Counts the changes of slabs that queues have been asked to catch up with.
+    epoch: AtomicU64,
+    /// By queue: the latest epoch that all its transfers in flight began in.
+    caught_up: Box<[AtomicU64]>,
+    pub(crate) flags: SharedFlags,
+    /// How many pages repair has yet to pass in its search for unsettled ones.
+    pub(crate) resync_pages: AtomicU64,
+}
+
+impl Map {
+    /// For so many `queues`, that of repair included.
+    pub fn new(file: StateFile, kind: Kind, queues: u16) -> Self {
+        let geometry = file.geometry();
+        let checksums = Checksums::new(file.words(), geometry);
+        let count = |slab| Counts::new(checksums.count_written(geometry.pages_of(slab)));
+        Self {
+            geometry,
+            is_durable: kind == Kind::Named,
+            counts: (0..geometry.slabs()).map(count).collect(),
+            checksums,
+            page_locks: PageLocks::new(geometry.pages()),
+            reachability: (0..file.max_donors()).map(|_| Reachability::new(queues)).collect(),
+            epoch: AtomicU64::new(0),
+            caught_up: (0..queues).map(|_| AtomicU64::new(0)).collect(),
+            flags: SharedFlags::default(),
+            resync_pages: AtomicU64::new(geometry.pages()),
+
+            file,
+        }
+    }
+
+    /// About how much RAM a map takes.
+    pub(crate) fn bytes_for(geometry: Geometry) -> u64 {
+        geometry.pages() * 4 + geometry.pages() / 8
+    }
+
+    /// One slab.
+    pub fn slab(&self, number: usize) -> Slab<'_> {
+        Slab::new(self.file.slab(number), &self.counts[number])
+    }
+
+    /// Every slab.
+    pub fn slabs(&self) -> impl Iterator<Item = Slab<'_>> {
+        (0..self.geometry.slabs()).map(|number| self.slab(number))
+    }
+
+    /// How often a copy of a page has failed its checksum.
+    pub(crate) fn checksum_errors(&self) -> u64 {
+        self.file.checksum_errors().load(Relaxed)
+    }
+
+    pub(crate) fn reachability(&self, donor: DonorIndex) -> &Reachability {
+        &self.reachability[donor.0]
+    }
+
+    /// The current copies whose donors every queue is connected to.
+    pub fn usable(&self, copies: &Copies) -> CopySet {
+        copies.current & copies.on(|donor| self.reachability(donor).is_whole())
+    }
+
+    /// Whether some are current, and none of those is in reach.
+    pub(crate) fn is_stranded(&self, copies: &Copies) -> bool {
+        !copies.current.is_empty() && self.usable(copies).is_empty()
+    }
+
+    /// The donor is known to hold nothing of this volume.
+    pub(crate) fn lose_donor(&self, donor: DonorIndex) {
+        self.slabs().for_each(|slab| slab.drop_lost(donor));
+    }
+
+    /// Forgets what a slab holds, which nobody may be writing to.
+    pub(crate) fn erase(&self, number: usize) {
+        self.checksums.clear(self.geometry.pages_of(number));
+        self.counts[number].reset();
+    }
+
+    pub(crate) fn epoch(&self) -> u64 {
+        self.epoch.load(Acquire)
+    }
+
+    pub(crate) fn catch_up(&self, queue: u16, epoch: u64) {
+        self.caught_up[usize::from(queue)].store(epoch, Release);
+    }
+
+    /// Whether a write to a slab that has these `copies` must wait for a record.
+    pub(crate) fn awaits_record(&self, slab: Slab<'_>, copies: &Copies) -> bool {
+        self.is_durable && !slab.is_recorded(copies)
+    }
+
+    /// Whether the witnesses have yet to show that this is still the volume's writer.
+    pub(crate) fn awaits_first_record(&self) -> bool {
+        self.is_durable && !self.flags.has_active_record()
+    }
+}
+
+impl SlabMap for Map {
+    fn slab_count(&self) -> usize {
+        self.geometry.slabs()
+    }
+
+    fn max_donors(&self) -> usize {
+        self.reachability.len()
+    }
+
+    fn version(&self, slab: usize) -> u64 {
+        self.slab(slab).state()
+    }
+
+    fn snapshot(&self, slab: usize) -> SlabSnapshot {
+        let copies = self.slab(slab).copies();
+        let mut each = copies.each(CopySet::ALL).map(|(copy, location)| CopySnapshot {
+            location,
+            is_current: copy != copies.rebuilding,
+        });
+        SlabSnapshot {
+            version: copies.state(),
+            is_offered: copies.provisioning == Provisioning::Offered,
+            copies: std::array::from_fn(|_| each.next()),
+        }
+    }
+
+    fn is_reachable(&self, donor: DonorIndex) -> bool {
+        self.reachability(donor).is_whole()
+    }
+
+    /// An earlier writer's record counts until the resync pass has looked at every slab.
+    fn has_lost_pages(&self, is_recorded: bool) -> bool {
+        is_recorded && self.resync_pages.load(Acquire) > 0
+            || (0..self.geometry.slabs()).any(|slab| self.checksums.lost_pages(slab) > 0)
+    }
+
+    fn next_epoch(&self) -> u64 {
+        self.epoch.fetch_add(1, AcqRel) + 1
+    }
+
+    fn has_caught_up_with(&self, epoch: u64) -> bool {
+        self.caught_up.iter().all(|it| it.load(Acquire) >= epoch)
+    }
+}

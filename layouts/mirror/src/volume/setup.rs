@@ -1,0 +1,68 @@
+//! Makes the map and the queues of a mirrored volume, before it takes anything from the pool.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use swapmeet_host::{harden, memory};
+use swapmeet_protocol::{Record, VolumeId};
+use swapmeet_queue::{BUFFER_BYTES, DEPTH, Engine, QueueCore};
+use swapmeet_transport::Tag;
+use swapmeet_volume::{ControlEnds, Platform, ServeOptions, SlabMap, StateFile, VolumeError, now};
+
+use crate::engine::{MirrorEngine, QueueSpec};
+use crate::map::Map;
+use crate::repair::RepairEngine;
+
+/// A volume's donor table has room for twice its first donors, and this many more.
+const SPARE_DONORS: usize = 48;
+/// One tag for the scrub, and eight for rebuilding and resync.
+const REPAIR_TAGS: Tag = 9;
+
+/// The RAM that the buffers of a mirrored volume take, with so many front-end `queues`.
+pub fn buffer_bytes(queues: u16) -> u64 {
+    (u64::from(queues) * u64::from(DEPTH) + u64::from(REPAIR_TAGS)) * BUFFER_BYTES as u64
+}
+
+/// A map for the volume of `record`, in a new state file, with no copies and nothing written.
+pub(super) fn new_map(record: &Record, options: &ServeOptions) -> Result<Arc<Map>, VolumeError> {
+    let geometry =
+        crate::layout::geometry_of(record).ok_or(VolumeError::BadRecord(record.name.clone()))?;
+    harden::check_growth(Map::bytes_for(geometry))?;
+    let needed_bytes = Map::bytes_for(geometry) + buffer_bytes(options.queues);
+    if memory::available_bytes().is_ok_and(|available| available < needed_bytes) {
+        return Err(VolumeError::NoLocalMemory(needed_bytes));
+    }
+    let (path, max_donors) =
+        (options.state_file.as_deref(), 2 * record.donors.len() + SPARE_DONORS);
+    let file = StateFile::create(path, geometry, max_donors).map_err(|error| {
+        options.remove_state();
+        VolumeError::NoStateFile(path.unwrap_or(Path::new("")).into(), error)
+    })?;
+    Ok(Arc::new(Map::new(file, record.kind, options.queues + 1)))
+}
+
+/// Makes the front end's queues, followed by the repair queue.
+pub(super) fn new_queues<P: Platform>(
+    volume: VolumeId,
+    map: &Arc<Map>,
+    options: &ServeOptions,
+    platform: &P,
+) -> io::Result<(Vec<P::Queue>, ControlEnds)> {
+    let now = now();
+    let core = |number| {
+        let spec = |tags, timeout| QueueSpec { number, tags, buffer_bytes: BUFFER_BYTES, timeout };
+        let (tags, engine): (_, Box<dyn Engine>) = if number < options.queues {
+            (DEPTH, Box::new(MirrorEngine::new(map.clone(), spec(DEPTH, options.io_timeout))))
+        } else {
+            let spec = spec(REPAIR_TAGS, None);
+            (spec.tags, Box::new(RepairEngine::new(map.clone(), spec, options.scrub_period, now)))
+        };
+        QueueCore::new(engine, map.max_donors(), (tags, BUFFER_BYTES), now)
+    };
+    platform.make_queues(
+        volume,
+        (0..=options.queues).map(core).collect::<io::Result<_>>()?,
+        options,
+    )
+}

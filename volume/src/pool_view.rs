@@ -1,0 +1,180 @@
+//! What the last survey found in the pool, and when the next survey is due.
+//!
+//! A survey connects to every donor. So it runs only while the volume needs something, and surveys
+//! that change nothing get rarer, down to about one connection a second in a pool of any size. The
+//! back-off ends when there is a new need, or when a renewal brings word that a donor has gained room.
+//!
+//! At most one survey is under way at a time.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use swapmeet_protocol::limits::MAX_MEMBERS;
+use swapmeet_protocol::{DonorInfo, Identity, Incarnation, Refusal};
+
+use crate::driver::Task;
+
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+/// Each survey that changes nothing makes the next pause this many times as long.
+const BACKOFF_FACTOR: u32 = 8;
+/// How long to pass over a donor that advertises room but has failed the volume.
+const EXCLUSION: Duration = Duration::from_secs(15);
+const MAX_FORGOTTEN: usize = 1024;
+
+/// What the pool has to offer, as one volume knows it.
+#[derive(Default)]
+pub struct PoolView {
+    donors: Vec<DonorInfo>,
+    /// When the survey that found `donors` began.
+    as_of: Option<Instant>,
+    surveying_since: Option<Instant>,
+    /// When the last survey ended.
+    surveyed_at: Option<Instant>,
+    /// How many surveys there have been since there was last a reason to expect a change.
+    fruitless_surveys: u32,
+    /// The donors that had room for a slab, by the last survey or by a later advert.
+    with_room: BTreeSet<Incarnation>,
+    /// How many slabs needed a copy at the last poll.
+    needs: usize,
+    /// Since when the volume has needed something from the pool, if it does.
+    needy_since: Option<Instant>,
+    /// The donors that are being passed over, and until when.
+    excluded: BTreeMap<Incarnation, Instant>,
+    /// The donors that the user has declared dead with `swapmeet forget`.
+    forgotten: BTreeSet<Incarnation>,
+}
+
+/// How far surveys may back off.
+#[derive(Clone, Copy)]
+pub enum Urgency {
+    /// Renewals will bring word of any change.
+    Low,
+    /// Swap is filling up, or no donor answers that could bring word.
+    High,
+}
+
+impl PoolView {
+    /// The donors that answered the last survey in time, with what they have granted since deducted.
+    pub fn donors(&self) -> &[DonorInfo] {
+        &self.donors
+    }
+
+    /// True if the last survey began at `time` or later.
+    pub fn was_surveyed_since(&self, time: Instant) -> bool {
+        self.as_of >= Some(time)
+    }
+
+    /// True if the pool has been surveyed since the volume's need arose.
+    pub fn is_fresh(&self) -> bool {
+        self.as_of >= self.needy_since
+    }
+
+    /// True if `donor` answered the last survey in time.
+    pub fn has(&self, donor: &Identity) -> bool {
+        self.donors.iter().any(|it| it.identity == *donor)
+    }
+
+    /// True if the user has declared `donor` dead.
+    pub fn is_forgotten(&self, donor: Incarnation) -> bool {
+        self.forgotten.contains(&donor)
+    }
+
+    /// True if `donor` is neither forgotten nor being passed over.
+    pub fn admits(&self, donor: Incarnation, now: Instant) -> bool {
+        !self.is_forgotten(donor) && self.excluded.get(&donor).is_none_or(|&until| now >= until)
+    }
+
+    /// Takes the outcome of a survey, for a volume whose slabs have `slab_bytes`.
+    pub fn surveyed(&mut self, donors: Vec<DonorInfo>, slab_bytes: u64, now: Instant) {
+        for donor in &donors {
+            match donor.free_bytes >= slab_bytes {
+                true => self.with_room.insert(donor.identity.incarnation),
+                false => self.with_room.remove(&donor.identity.incarnation),
+            };
+        }
+        (self.donors, self.as_of) = (donors, self.surveying_since.take());
+        self.surveyed_at = Some(now);
+        self.fruitless_surveys = self.fruitless_surveys.saturating_add(1);
+        self.excluded.retain(|_, until| now < *until);
+    }
+
+    /// Ends the back-off, because a survey may now find or decide something new.
+    pub fn expect_change(&mut self) {
+        self.fruitless_surveys = 0;
+    }
+
+    /// Takes in what a donor's renewal says of its own room and of others'. A donor that gains room
+    /// ends the back-off only once, so that one which the volume cannot use does not keep it short.
+    pub fn take_adverts(&mut self, info: &DonorInfo, slab_bytes: u64, now: Instant) {
+        for advert in info.adverts.iter().chain([&info.advert()]) {
+            let is_news = self.surveyed_at.is_some_and(|then| advert.age < now - then);
+            if is_news
+                && advert.free_bytes >= slab_bytes
+                && self.with_room.len() < MAX_MEMBERS
+                && self.with_room.insert(advert.donor.incarnation)
+            {
+                self.expect_change();
+            }
+        }
+    }
+
+    /// Notes how many slabs need a copy now. A change of that number ends the back-off.
+    pub fn count_needs(&mut self, needs: usize) {
+        if std::mem::replace(&mut self.needs, needs) != needs {
+            self.expect_change();
+        }
+    }
+
+    /// Passes `donor` over for a while.
+    pub fn exclude(&mut self, donor: Incarnation, now: Instant) {
+        self.excluded.insert(donor, now + EXCLUSION);
+    }
+
+    /// Deducts `bytes` from the room of `donor`, which has just lent them.
+    pub fn deduct(&mut self, donor: Incarnation, bytes: u64) {
+        let offers = self.donors.iter_mut().filter(|it| it.identity.incarnation == donor);
+        offers.for_each(|offer| offer.free_bytes = offer.free_bytes.saturating_sub(bytes));
+    }
+
+    /// `donor` has not given what it offered, so it counts as full until the next survey.
+    pub fn offer_failed(&mut self, donor: Incarnation, refusal: Option<Refusal>, now: Instant) {
+        self.deduct(donor, u64::MAX);
+        if let Some(refusal @ (Refusal::Failed(_) | Refusal::Invalid)) = refusal {
+            log::warn!("a donor has refused a new copy: {refusal}");
+            self.exclude(donor, now);
+        }
+    }
+
+    /// Notes donors that the user has declared dead.
+    pub fn forget(&mut self, dead: &[Incarnation]) {
+        self.forgotten.extend(dead.iter().take(MAX_FORGOTTEN.saturating_sub(self.forgotten.len())));
+    }
+
+    /// The task for a survey, if one is due. Call this at every poll, and say whether the volume
+    /// needs anything from the pool.
+    pub fn survey(&mut self, is_needy: bool, urgency: Urgency, now: Instant) -> Option<Task> {
+        self.needy_since = is_needy.then(|| self.needy_since.unwrap_or(now));
+        if !is_needy {
+            self.expect_change();
+        }
+        let is_due = self.surveyed_at.is_none_or(|then| now >= then + self.pause(urgency));
+        if !is_needy && is_due {
+            self.donors.clear();
+            self.with_room.clear();
+        }
+        let is_wanted = is_needy && is_due && self.surveying_since.is_none();
+        self.surveying_since = self.surveying_since.or(is_wanted.then_some(now));
+        is_wanted.then_some(Task::Survey)
+    }
+
+    fn pause(&self, urgency: Urgency) -> Duration {
+        let per_donor = Duration::from_millis(match urgency {
+            Urgency::Low => 1000,
+            Urgency::High => 250,
+        });
+        let longest = per_donor.saturating_mul(self.donors.len().try_into().unwrap_or(u32::MAX));
+        let factor = BACKOFF_FACTOR.saturating_pow(self.fruitless_surveys.saturating_sub(1));
+        SHORTEST_PAUSE.saturating_mul(factor).min(longest.clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
+    }
+}

@@ -1,0 +1,95 @@
+//! What the daemon needs of a volume that it serves, whatever its layout.
+
+use std::ops::Range;
+
+use futures_util::future::LocalBoxFuture;
+use swapmeet_allocator::Areas;
+use swapmeet_protocol::{Kind, Price, VolumeId};
+use swapmeet_queue::Shape;
+
+use crate::error::VolumeError;
+use crate::pool::Pool;
+use crate::status::Status;
+
+/// A volume that this process serves. A layout makes one together with its queues, and from then on
+/// the daemon uses only this trait. The defaults suit a volume that can lose no data, as a cache.
+pub trait Volume {
+    /// The volume's id.
+    fn id(&self) -> VolumeId;
+
+    /// What the volume is for.
+    fn kind(&self) -> Kind;
+
+    /// What a front end tells its users about the volume.
+    fn shape(&self) -> Shape;
+
+    /// The volume's health and figures, for `status` and the metrics.
+    fn status(&self) -> Status;
+
+    /// Makes all I/O fail from now on, including the I/O that is waiting.
+    fn abandon(&self);
+
+    /// Gives the volume up once its front end has dropped the queues, and removes its state file.
+    /// After an error, this may be called again.
+    fn end(&mut self) -> LocalBoxFuture<'_, Result<(), VolumeError>>;
+
+    /// True if all I/O fails, because of [`Self::abandon`] or because another host has taken over.
+    fn is_abandoned(&self) -> bool;
+
+    /// True if this worker or an earlier one has called [`Self::end`]. Such a volume must not be
+    /// served again, only ended.
+    fn is_ending(&self) -> bool {
+        false
+    }
+
+    /// True if some of the volume's I/O waits for donors, even if other parts have failed.
+    fn is_waiting(&self) -> bool {
+        false
+    }
+
+    /// True if the volume has rebuilt and moved all that it can for now.
+    fn is_at_rest(&self) -> bool {
+        true
+    }
+
+    /// True if `pool` shows that this host has lost the volume, or that its name is now another's.
+    fn is_superseded_in(&self, _pool: &Pool) -> bool {
+        false
+    }
+
+    /// Notes in the state file that the front end has come into use.
+    fn note_opened(&self) {}
+
+    /// Whether this worker or an earlier one has called [`Self::note_opened`]. `None` if the layout
+    /// does not keep that.
+    fn has_opened(&self) -> Option<bool> {
+        None
+    }
+
+    /// The RAM that the kernel must keep free if it is to swap to this volume. `None` if the volume
+    /// is never swap.
+    fn reserve_bytes(&self) -> Option<u64> {
+        None
+    }
+
+    /// How much is left to resync. After a crash of its host, a volume is not opened until this is 0.
+    fn resync_bytes(&self) -> u64 {
+        0
+    }
+
+    /// The areas of swap that grows by bidding, and the way to get their slabs. `None` if the
+    /// volume's size is fixed.
+    fn growth(&self) -> Option<(Areas, Box<dyn SwapSlabs>)> {
+        None
+    }
+}
+
+/// Gets and gives up the slabs of a swap volume's areas.
+pub trait SwapSlabs {
+    /// Bids for the slabs in `bytes`. Returns true once donors hold them all, so that the kernel may
+    /// write there. Call it again until then.
+    fn occupy(&self, bytes: Range<u64>, bid: Price) -> bool;
+
+    /// Gives up the slabs in `bytes`, and whatever they hold.
+    fn vacate(&self, bytes: Range<u64>);
+}

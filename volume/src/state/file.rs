@@ -1,0 +1,222 @@
+//! The state file: a mapped file whose content outlasts its worker, but never a boot.
+//!
+//! Every change is a store of one word, so the file is valid whenever the worker dies.
+//!
+//! ```text
+//! 8-byte words  "swapstat", version, size, slab size, copies, most donors    only the version changes
+//!               which restart area is current (0 for none, 1 or 2)
+//!               the count of checksum errors, and whether the front end has opened
+//!               restart areas 1 and 2     each a length and bytes; one is written while one holds
+//!               SLAB_WORDS for each slab  the layout's own
+//! 4-byte words  one for each page         the layout's own
+//! ```
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustix::fs::FallocateFlags;
+use swapmeet_host::MappedAtomics;
+use swapmeet_queue::to_usize;
+
+use crate::geometry::Geometry;
+
+/// How many 8-byte words the file has for each slab.
+pub const SLAB_WORDS: usize = 11;
+
+const MAGIC: u64 = u64::from_le_bytes(*b"swapstat");
+const VERSION: u64 = 1;
+/// The same layout, while some pages are lost. Their copies hold markers, which a program that knows
+/// only version 1 could take for data, so it must not take the volume over.
+const VERSION_WITH_LOST_PAGES: u64 = 2;
+const VERSION_WORD: usize = 1;
+
+const FIXED_WORDS: usize = 6;
+const CURRENT_AREA: usize = 6;
+const CHECKSUM_ERRORS: usize = 7;
+const HAS_OPENED: usize = 8;
+const HEADER_WORDS: usize = 9;
+
+const MAX_DONORS: usize = 1 << 14;
+
+/// A volume's lasting state. Clones share it.
+#[derive(Clone)]
+pub struct StateFile {
+    words: Arc<MappedAtomics>,
+    dimensions: Dimensions,
+}
+
+#[derive(Clone, Copy)]
+struct Dimensions {
+    geometry: Geometry,
+    max_donors: usize,
+}
+
+impl StateFile {
+    /// A volume with no copies and nothing written, at `path` or else only in this process.
+    pub fn create(path: Option<&Path>, geometry: Geometry, max_donors: usize) -> io::Result<Self> {
+        let dimensions = Dimensions { geometry, max_donors };
+        let words = match path {
+            None => MappedAtomics::anonymous(dimensions.u64_count(), to_usize(geometry.pages()))?,
+            Some(path) => {
+                // A parent may still have an older file of this name mapped.
+                let _ = std::fs::remove_file(path);
+                let file = File::options()
+                    .read(true)
+                    .write(true)
+                    .create_new(true)
+                    .mode(0o600)
+                    .open(path)?;
+                rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, dimensions.bytes())
+                    .or_else(|errno| {
+                        if errno == rustix::io::Errno::OPNOTSUPP {
+                            file.set_len(dimensions.bytes())
+                        } else {
+                            Err(errno.into())
+                        }
+                    })?;
+                MappedAtomics::map(&file, dimensions.u64_count())?
+            }
+        };
+        let (bytes, slab_bytes) = (geometry.bytes(), geometry.slab_bytes());
+        let fixed =
+            [MAGIC, VERSION, bytes, slab_bytes, geometry.copies().into(), max_donors as u64];
+        words.u64s().iter().zip(fixed).for_each(|(word, value)| word.store(value, SeqCst));
+        Ok(Self { words: Arc::new(words), dimensions })
+    }
+
+    /// Makes a file for a layout that saves no map. The format has no way to say that, so the header
+    /// gives the smallest dimensions that are valid.
+    pub(super) fn create_without_map(path: &Path) -> io::Result<Self> {
+        let smallest = Geometry::new(*swapmeet_protocol::limits::VOLUME_BYTES.start(), None, 1)
+            .map_err(io::Error::other)?;
+        Self::create(Some(path), smallest, 0)
+    }
+
+    /// `None` if there is no file at `path`, or its maker died before it had saved a restart state.
+    pub fn open(path: &Path) -> io::Result<Option<Self>> {
+        match File::options().read(true).write(true).open(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            file => Self::from_file(&file?),
+        }
+    }
+
+    /// As [`Self::open`], for a file that is open for reading and writing.
+    pub fn from_file(file: &File) -> io::Result<Option<Self>> {
+        let mut header = [[0; 8]; HEADER_WORDS];
+        file.read_at(header.as_flattened_mut(), 0)?;
+        let header = header.map(u64::from_ne_bytes);
+        let dimensions = match header[..FIXED_WORDS] {
+            [0 | MAGIC, 0 | VERSION, ..] if header[CURRENT_AREA] == 0 => return Ok(None),
+            [MAGIC, VERSION | VERSION_WITH_LOST_PAGES, bytes, slab_bytes, copies, max_donors] => {
+                let geometry =
+                    Geometry::new(bytes, Some(slab_bytes), copies.try_into().unwrap_or(0));
+                geometry
+                    .ok()
+                    .map(|geometry| Dimensions { geometry, max_donors: to_usize(max_donors) })
+            }
+            [MAGIC, version, ..] => {
+                return Err(io::Error::other(format!("it has version {version}, not 1 or 2")));
+            }
+            _ => None,
+        };
+        let bytes = file.metadata()?.len();
+        let dimensions = dimensions.filter(|dimensions| {
+            dimensions.max_donors <= MAX_DONORS && dimensions.bytes() == bytes
+        });
+        let dimensions =
+            dimensions.ok_or_else(|| io::Error::other("it is damaged, or not a state file"))?;
+        Ok(Some(Self {
+            words: Arc::new(MappedAtomics::map(file, dimensions.u64_count())?),
+            dimensions,
+        }))
+    }
+
+    /// Replaces the restart state, so that a crash at any point leaves either the old or the new.
+    pub(super) fn write_restart_state(&self, bytes: &[u8]) {
+        let next = if self.word(CURRENT_AREA).load(SeqCst) == 1 { 2 } else { 1 };
+        let (length, words) = self.restart_area(next);
+        assert!(bytes.len() <= 8 * words.len(), "there is room for a full donor table");
+        for (word, chunk) in words.iter().zip(bytes.chunks(8)) {
+            word.store(chunk.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)), SeqCst);
+        }
+        length.store(bytes.len() as u64, SeqCst);
+        self.word(CURRENT_AREA).store(next as u64, SeqCst);
+    }
+
+    pub(super) fn read_restart_state(&self) -> Vec<u8> {
+        let (length, words) =
+            self.restart_area(if self.word(CURRENT_AREA).load(SeqCst) == 1 { 1 } else { 2 });
+        let bytes = words.iter().flat_map(|word| word.load(SeqCst).to_le_bytes());
+        bytes.take(to_usize(length.load(SeqCst))).collect()
+    }
+
+    /// Sets the version, by which a released program refuses a volume that has lost pages.
+    pub fn set_has_lost_pages(&self, has_any: bool) {
+        self.word(VERSION_WORD)
+            .store(if has_any { VERSION_WITH_LOST_PAGES } else { VERSION }, SeqCst);
+    }
+
+    /// Counts the copies of pages that have failed their checksums.
+    pub fn checksum_errors(&self) -> &AtomicU64 {
+        self.word(CHECKSUM_ERRORS)
+    }
+
+    /// Not zero once the front end has come into use.
+    pub fn has_opened(&self) -> &AtomicU64 {
+        self.word(HAS_OPENED)
+    }
+
+    /// The geometry of the volume.
+    pub fn geometry(&self) -> Geometry {
+        self.dimensions.geometry
+    }
+
+    /// The most donors that the volume can use at once.
+    pub fn max_donors(&self) -> usize {
+        self.dimensions.max_donors
+    }
+
+    /// The words of the slab with this `number`.
+    #[inline]
+    pub fn slab(&self, number: usize) -> &[AtomicU64] {
+        &self.words.u64s()[self.dimensions.first_slab_word() + number * SLAB_WORDS..][..SLAB_WORDS]
+    }
+
+    /// The whole mapping, whose 4-byte words are one for each page.
+    pub fn words(&self) -> Arc<MappedAtomics> {
+        self.words.clone()
+    }
+
+    fn word(&self, place: usize) -> &AtomicU64 {
+        &self.words.u64s()[place]
+    }
+
+    fn restart_area(&self, number: usize) -> (&AtomicU64, &[AtomicU64]) {
+        let words = self.dimensions.restart_words();
+        let area = &self.words.u64s()[HEADER_WORDS + (number - 1) * words..][..words];
+        (&area[0], &area[1..])
+    }
+}
+
+impl Dimensions {
+    fn restart_words(self) -> usize {
+        64 + 24 * self.max_donors
+    }
+
+    fn first_slab_word(self) -> usize {
+        HEADER_WORDS + 2 * self.restart_words()
+    }
+
+    fn u64_count(self) -> usize {
+        self.first_slab_word() + self.geometry.slabs() * SLAB_WORDS
+    }
+
+    fn bytes(self) -> u64 {
+        MappedAtomics::bytes_for(self.u64_count(), to_usize(self.geometry.pages())) as u64
+    }
+}

@@ -1,0 +1,86 @@
+//! What a controller saves in the state file, so that the next worker's can take its place.
+
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use swapmeet_protocol::{Host, Identity, Record};
+
+use super::file::StateFile;
+use crate::detach::DetachPhase;
+use crate::error::VolumeError;
+
+/// The part of the state file that every layout has. It is encoded by `postcard` under the state
+/// file's version, so the order of the fields is fixed.
+#[derive(Serialize, Deserialize)]
+pub struct RestartState {
+    /// The newest record, with this host, and without its donors and slabs.
+    pub record: Record,
+    /// How many queues the front end has.
+    pub queues: u16,
+    /// The donor table, by `DonorIndex`.
+    pub donors: Vec<Option<SavedDonor>>,
+    /// How far the volume has come in being detached.
+    pub phase: DetachPhase,
+}
+
+/// One entry of the donor table in a [`RestartState`].
+#[derive(Serialize, Deserialize)]
+pub struct SavedDonor {
+    /// Which run of which donor this is.
+    pub identity: Identity,
+    /// False if the donor has been dismissed.
+    pub is_listed: bool,
+    /// True if the donor is in the overlap set.
+    pub is_in_overlap: bool,
+}
+
+/// The record that a worker has left in `state_file` in this boot, of any kind of volume.
+pub fn left_behind(state_file: &Path) -> Result<Option<Record>, VolumeError> {
+    Ok(RestartState::of_boot(state_file, &swapmeet_host::identity())?
+        .map(|(_, state)| state.record))
+}
+
+impl RestartState {
+    /// The state that `file` holds. `None` if it is damaged.
+    pub fn read(file: &StateFile) -> Option<Self> {
+        postcard::from_bytes(&file.read_restart_state()).ok()
+    }
+
+    /// Replaces the state that `file` holds.
+    pub fn write(&self, file: &StateFile) {
+        file.write_restart_state(&postcard::to_stdvec(self).expect("the state is plain data"));
+    }
+
+    /// The state file at `path` and its state, if this boot of `host` wrote it. A file on a disk
+    /// outlasts a boot, but not all that was written to it does, so an older one is ignored.
+    pub fn of_boot(path: &Path, host: &Host) -> Result<Option<(StateFile, Self)>, VolumeError> {
+        let unreadable = |error| VolumeError::BadStateFile(path.into(), error);
+        let Some(file) = StateFile::open(path).map_err(unreadable)? else { return Ok(None) };
+        let state =
+            Self::read(&file).ok_or_else(|| unreadable(io::Error::other("it is damaged")))?;
+        let boot_id = state.record.host.as_ref().map(|host| host.boot_id);
+        Ok((boot_id == Some(host.boot_id)).then_some((file, state)))
+    }
+
+    /// Makes a state file that holds only `record`. That suits a layout whose next worker starts
+    /// empty, and needs only to know which device is its own.
+    pub fn save_record_only(path: &Path, record: Record) -> io::Result<()> {
+        Self { record, queues: 1, donors: Vec::new(), phase: DetachPhase::NotBegun }
+            .write(&StateFile::create_without_map(path)?);
+        Ok(())
+    }
+
+    /// Notes in the state file at `path`, if there is one, that its volume is ending. The worker's
+    /// parent then does not take the file's removal for an accident.
+    pub fn mark_ending(path: &Path) {
+        if let Ok(Some((file, state))) = Self::of_boot(path, &swapmeet_host::identity()) {
+            Self { phase: DetachPhase::Begun, ..state }.write(&file);
+        }
+    }
+
+    /// True if the volume has begun to end.
+    pub fn is_ending(&self) -> bool {
+        self.phase != DetachPhase::NotBegun
+    }
+}
