@@ -62,6 +62,8 @@ impl Export {
         for (number, queue) in queues.into_iter().enumerate() {
             let (mut server, handle) = Server::new(queue, number, fence.clone(), closer.clone())?;
             let ended = ended.clone();
+            // The thread is left to the scheduler. Pinning it, or SCHED_BATCH, gains nothing that
+            // holds across machines and loads.
             harden::spawn(&format!("queue-{number}"), move || {
                 let served = allocations::watch(|| server.run());
                 drop(server);

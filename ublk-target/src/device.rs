@@ -239,7 +239,8 @@ impl Owner {
         let thread = thread.map_err(no_thread)?;
         let Ok(thread_id) = thread_id.recv() else { return join(thread) };
         // Pin the thread to the CPUs that submit to its queue, unless the process is already
-        // confined to some CPUs. Staying on the NIC's NUMA node matters more.
+        // confined to some CPUs. Staying on the NIC's NUMA node matters more. Unpinned threads
+        // are no faster on emulated RDMA.
         if !numa::is_confined() {
             self.control.set_thread_affinity(number, thread_id.as_raw_pid());
         }

@@ -205,6 +205,8 @@ impl<S: Read + Write> Client<S> {
             has_freed = true;
             self.record(step, outcome);
         }
+        // Send replies as soon as they are ready. Holding them back for larger batches gains
+        // nothing that holds across machines and loads.
         while self.output == Readiness::Ready && self.outbox.has_sendable() {
             match self.outbox.send(&mut self.socket).map_err(|error| error.kind()) {
                 Ok(()) | Err(ErrorKind::Interrupted) => has_freed = true,
