@@ -1,4 +1,16 @@
-//! The simulator, the transports' conformance suite, and what every test of real programs needs.
+//! Tests that span several crates, and the code that they share.
+//!
+//! A good order to read them in, from the fastest to the most realistic:
+//!
+//! 1. [`sim`] is a deterministic simulator. It runs the real state machines under random faults,
+//!    and checks the guarantees G1, G2 and so on of `docs/guarantees.md`. Start at `sim/mod.rs`.
+//! 2. [`conformance`] checks that the TCP, RDMA and simulated transports all keep one contract, so
+//!    that the simulator cannot drift from the real transports.
+//! 3. `tests/native` runs the real programs on this host, over loopback and without privilege.
+//! 4. `tests/lab` runs the real programs on real kernels, in the virtual machines of the lab.
+//!
+//! This file and `released.rs` build the programs that the native and lab tests run. `src/bin` has
+//! command lines for the simulator, the market simulator and the engine's benchmark.
 
 pub mod conformance;
 mod released;
@@ -13,7 +25,8 @@ use swapmeet_lab::{Lab, Plan};
 
 pub use self::released::released_programs;
 
-/// Runs `scenario` in a fresh lab. Labs take turns, or their guests would starve each other of CPU.
+/// Runs `scenario` in a fresh lab. Only one lab runs at a time, because the virtual machines of
+/// several would starve each other of CPU.
 pub fn in_lab(plan: Plan, scenario: impl FnOnce(&Lab) -> Result<()>) -> Result<()> {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -28,7 +41,8 @@ pub fn programs() -> &'static Path {
     &PROGRAMS
 }
 
-/// `cargo test` does not build other crates' programs, and debug builds crawl under emulation.
+/// Builds the programs in release mode, and returns their directory. `cargo test` does not build
+/// other crates' programs, and debug builds are too slow under emulation.
 fn build_programs() -> PathBuf {
     let built = Command::new(env!("CARGO"))
         .args(["build", "--release", "--workspace", "--quiet"])
@@ -48,8 +62,8 @@ fn target_directory() -> PathBuf {
     this_test.ancestors().nth(3).expect("a test is in TARGET/PROFILE/deps").into()
 }
 
-/// Calls each named function with the same argument, so that cheap checks can share a boot.
-/// A failure names its check.
+/// Calls each named function with the same argument, so that several cheap checks can share one
+/// boot of a lab. The error of a check that fails has that function's name.
 #[macro_export]
 macro_rules! check {
     ($argument:expr => $($check:ident),+ $(,)?) => {$(

@@ -12,7 +12,8 @@ use swapmeet_lab::text_of;
 const COMMIT: &str = "67b80c0";
 const PROGRAMS: [&str; 2] = ["memserver", "swapmeet"];
 
-/// The directory of the released `memserver` and `swapmeet`. The first call ever builds them.
+/// The directory of the released `memserver` and `swapmeet`. Builds them, unless an earlier run has
+/// left them in the target directory.
 pub fn released_programs() -> &'static Path {
     static DIRECTORY: LazyLock<PathBuf> =
         LazyLock::new(|| obtain().expect("the released programs build"));
@@ -27,13 +28,13 @@ fn obtain() -> Result<PathBuf> {
     lock.lock()?;
     if !directory.exists() {
         let scratch = tempfile::tempdir_in(&target)?;
-        // Only a complete build takes the final name.
+        // The directory gets its final name last, so an interrupted build is never used.
         fs::rename(build(scratch.path())?, &directory)?;
     }
     Ok(directory)
 }
 
-/// Returns a directory within `scratch` that has the programs.
+/// Builds the released programs within `scratch`, and returns the directory that has them.
 fn build(scratch: &Path) -> Result<PathBuf> {
     eprintln!("Building the released programs, from commit {COMMIT}");
     let archive = scratch.join("source.tar");

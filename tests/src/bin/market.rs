@@ -8,7 +8,7 @@ use clap::Parser;
 use swapmeet_lab::chart::Chart;
 use swapmeet_tests::sim::market::{self, Outcome, Trace};
 
-/// How many each tenant makes of its trace.
+/// How many reads each tenant makes from its trace.
 const READS: u32 = 30_000_000;
 
 /// Simulates the market, and compares it with an even split and with the best.

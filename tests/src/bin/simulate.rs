@@ -4,7 +4,7 @@ use std::panic::catch_unwind;
 use std::process::ExitCode;
 
 use clap::Parser;
-use swapmeet_tests::sim::{self, Tally};
+use swapmeet_tests::sim::{self, Stats};
 
 /// Hunts for counterexamples to swapmeet's guarantees.
 #[derive(Parser)]
@@ -18,18 +18,18 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    let (Args { from, seeds }, mut sum) = (Args::parse(), Tally::default());
+    let (Args { from, seeds }, mut sum) = (Args::parse(), Stats::default());
     for seed in from..from.saturating_add(seeds) {
-        let Ok(tally) = catch_unwind(|| sim::run(seed, None)) else {
+        let Ok(stats) = catch_unwind(|| sim::run(seed, None)) else {
             eprintln!("Seed {seed} fails. Replay it with --from {seed} --seeds 1");
             return ExitCode::FAILURE;
         };
-        sum.faults += tally.faults;
-        sum.rebuilds += tally.rebuilds;
-        sum.takeovers += tally.takeovers;
-        sum.reads += tally.reads;
+        sum.faults += stats.faults;
+        sum.rebuilds += stats.rebuilds;
+        sum.takeovers += stats.takeovers;
+        sum.reads += stats.reads;
     }
-    let Tally { faults, rebuilds, takeovers, reads, .. } = sum;
+    let Stats { faults, rebuilds, takeovers, reads, .. } = sum;
     println!(
         "{seeds} seeds passed: {faults} faults, {rebuilds} copies rebuilt, {takeovers} takeovers, \
          {reads} reads checked"

@@ -1,4 +1,4 @@
-//! The two ends of each transport, as the suite needs them.
+//! The donor's and the borrower's end of each transport, behind one trait for the suite to use.
 
 use std::any::Any;
 use std::cell::RefCell;
@@ -15,7 +15,7 @@ use crate::sim::wire;
 
 /// One volume's gate on a donor, and a borrower's way to it.
 pub(super) trait Ends {
-    /// Dropping the first frees the slab.
+    /// Lends a slab, and returns its owner and its address. Dropping the owner frees the slab.
     fn lend(&self, bytes: usize) -> (Box<dyn Any>, RemoteAddr);
     fn admit(&self, queue: u16) -> Ticket;
     fn fence(&self);
@@ -26,13 +26,13 @@ pub(super) struct Real {
     gate: Rc<Gate>,
     route: Route,
     dialer: Dialer,
-    _doorman: JoinSet<()>,
+    _accept_task: JoinSet<()>,
 }
 
 #[derive(Default)]
 pub(super) struct Simulated {
     gate: wire::Gate,
-    couriers: RefCell<JoinSet<()>>,
+    delivery_tasks: RefCell<JoinSet<()>>,
 }
 
 impl Real {
@@ -41,18 +41,18 @@ impl Real {
         let remote = listener.local_addr().expect("it is bound");
         let gate = Rc::new(Gate::open(remote, transport).expect("the transport works here"));
         let mut accept_task = JoinSet::new();
-        accept_task.spawn_local(let_in(listener, gate.clone()));
+        accept_task.spawn_local(accept_connections(listener, gate.clone()));
         let route = Route { local: SocketAddr::new(address, 0), remote, version: Version::NEWEST };
         Self {
             gate,
             route,
             dialer: Dialer::new(VolumeId::random(), memory, transport, None),
-            _doorman: accept_task,
+            _accept_task: accept_task,
         }
     }
 }
 
-async fn let_in(listener: TcpListener, gate: Rc<Gate>) {
+async fn accept_connections(listener: TcpListener, gate: Rc<Gate>) {
     while let Ok((stream, _)) = listener.accept().await {
         if let Ok(Caller::Data(stream, pass)) = Caller::accept(stream, &Key::NONE).await {
             let entered = stream.into_std().and_then(|stream| gate.enter(pass.token, stream));
@@ -96,11 +96,11 @@ impl Ends for Simulated {
     }
 
     async fn redeem(&self, ticket: &Ticket) -> Option<Box<dyn Connection>> {
-        let (connection, pipe) = self.gate.redeem(ticket.token, None, Instant::now())?;
-        self.couriers.borrow_mut().spawn_local(async move {
+        let (connection, wire) = self.gate.redeem(ticket.token, None, Instant::now())?;
+        self.delivery_tasks.borrow_mut().spawn_local(async move {
             loop {
-                pipe.carry_request();
-                pipe.carry_answers();
+                wire.deliver_request();
+                wire.deliver_answers();
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
         });

@@ -1,6 +1,6 @@
 //! The contract of a data connection, as one suite that every transport must pass.
 //!
-//! Both ends are in this process, and use only the transport crate's public face.
+//! Both ends are in this process, and use only the transport crate's public API.
 
 mod ends;
 
@@ -30,12 +30,12 @@ struct Rig<E> {
     _memory: Box<dyn Any>,
 }
 
-/// Runs the suite between two ends at `address`. It panics where the contract is broken.
+/// Runs the suite between two ends at `address`. Panics where the contract is broken.
 pub fn run(address: IpAddr, transport: Transport) {
     run_on(async |memory| Real::new(address, transport, memory).await);
 }
 
-/// Runs it on the simulator's transport.
+/// Runs the suite on the simulator's transport.
 pub fn run_simulated() {
     run_on(async |_| Simulated::default());
 }
@@ -87,7 +87,8 @@ async fn nothing_outside_the_holders_slabs_can_be_reached(
     mut other: Rig<impl Ends>,
 ) {
     let freed = rig.ends.lend(2 * PAGE).1;
-    // Simulated keys are small numbers, so this one is not among the first volume's.
+    // Simulated keys count from 0 in each volume. The other volume gets three more slabs, so that
+    // its last key is not also a key of the first volume.
     let others = [(); 3].map(|()| other.ends.lend(2 * PAGE));
     let own = rig.slab;
     let last_page = own.offset((SLAB_BYTES - PAGE) as u64);
@@ -117,8 +118,8 @@ async fn a_fenced_connection_changes_nothing(mut rig: Rig<impl Ends>) {
             rig.ends.fence()
         }
         assert!(finish(&mut *old, 1).await.is_err());
-        // Its buffer is free once it has halted.
-        let _remains = old.halt();
+        // Halting the connection ends the loan of its buffer, which the next read needs.
+        let _deferred_drop = old.halt();
         assert_eq!(rig.page(rig.slab).await, [0; PAGE]);
     }
 }
@@ -161,7 +162,7 @@ impl<E: Ends> Rig<E> {
     }
 }
 
-/// Drives `connection` until so many transfers are done, and returns their tags.
+/// Drives `connection` until `transfers` transfers are done, and returns their tags.
 async fn finish(connection: &mut dyn Connection, transfers: Tag) -> Result<Vec<Tag>, Fault> {
     let (mut done, deadline) = (Vec::new(), Instant::now() + PATIENCE);
     while done.len() < transfers.into() {

@@ -18,41 +18,43 @@ use super::platform::SimQueue;
 use super::wire::bytes_of;
 use super::worker::Machine;
 use super::world::World;
-use super::{Bug, SLAB_BYTES, Tally, VOLUME_BYTES};
+use super::{Bug, SLAB_BYTES, Stats, VOLUME_BYTES};
 
 const STEPS: u32 = 600;
 const TAGS: Tag = 6;
-/// Whatever the donors do. The origin and the queue are slow here too.
+/// No request may take this long, whatever the donors do. The limit is high because the simulated
+/// origin and queue are slow too.
 const LONGEST_REQUEST: Duration = Duration::from_secs(12);
 
 struct Worker {
     _cache: CacheVolume,
     queue: SimQueue,
     origin: JobQueue,
-    /// Those that the origin has taken and not done.
+    /// Jobs that the origin has received and not yet done.
     slow_jobs: Vec<Job>,
-    /// When each began, and what a read must return.
+    /// For each request in flight: when it began, and the bytes that it must return if it is a
+    /// read.
     pending: BTreeMap<Tag, (Instant, Vec<u8>)>,
 }
 
-pub(super) async fn run(rng: Rng, bug: Option<Bug>) -> Tally {
-    let (mut world, mut tally) = (World::new(rng, bug, 4, 1), Tally::default());
+pub(super) async fn run(rng: Rng, bug: Option<Bug>) -> Stats {
+    let (mut world, mut stats) = (World::new(rng, bug, 4, 1), Stats::default());
     (0..3).for_each(|donor| world.start_donor(donor, 2 * SLAB_BYTES));
     let mut origin =
         BTreeMap::from_iter(RUNS.into_iter().flatten().map(|page| (page, stamp(page, 0))));
-    // What the pages will hold once all that has been submitted is done.
-    let (mut latest, mut worker, calm) =
+    // `latest` is what the pages will hold once every submitted request is done.
+    let (mut latest, mut worker, steps_per_fault) =
         (origin.clone(), Worker::new(&world), world.rng.u32(4..40));
     for version in 1..=STEPS {
-        if world.rng.u32(..calm) == 0 {
-            tally.faults += 1;
+        if world.rng.u32(..steps_per_fault) == 0 {
+            stats.faults += 1;
             match world.rng.u8(..12) {
                 0 => (worker, latest) = (Worker::new(&world), origin.clone()),
                 1..6 => {
                     let (donor, slabs) = (world.rng.usize(..3), world.rng.u64(..3));
                     let _ = world.donors[donor].answer(Request::Lend(slabs * SLAB_BYTES));
                 }
-                _ => world.meddle(true),
+                _ => world.inject_a_fault(true),
             }
         }
         worker.submit(version, &mut latest, &mut world);
@@ -60,9 +62,9 @@ pub(super) async fn run(rng: Rng, bug: Option<Bug>) -> Tally {
         world.run_control(time).await;
         world.catch_up();
         worker.serve_origin(&mut origin, &mut world);
-        worker.turn(&mut world, &mut tally);
+        worker.turn(&mut world, &mut stats);
     }
-    tally
+    stats
 }
 
 impl Worker {
@@ -82,7 +84,7 @@ impl Worker {
         );
         let (mut cache, mut queues) = made.expect("there is memory");
         cache.driver().observe(CacheController::check_invariants);
-        cache.run().expect("it has no state file to write");
+        cache.run().expect("a cache has no state file to write");
         Self {
             _cache: cache,
             queue: queues.remove(0),
@@ -107,7 +109,7 @@ impl Worker {
         self.queue.core.submit(tag, Command { op, pages });
     }
 
-    /// In any order.
+    /// Has the origin do a random part of its jobs, in random order.
     fn serve_origin(&mut self, origin: &mut BTreeMap<u64, Vec<u8>>, world: &mut World) {
         self.slow_jobs.extend(self.origin.jobs.try_iter());
         world.rng.shuffle(&mut self.slow_jobs);
@@ -132,19 +134,19 @@ impl Worker {
         }
     }
 
-    fn turn(&mut self, world: &mut World, tally: &mut Tally) {
+    fn turn(&mut self, world: &mut World, stats: &mut Stats) {
         let mut ended = Vec::new();
         self.queue.halt_some(|| world.is_prompt());
         self.queue.turn(world.now, |tag, result| ended.push((tag, result)));
         for (tag, result) in ended {
-            let (_, expected) = self.pending.remove(&tag).expect("it was begun");
+            let (_, expected) = self.pending.remove(&tag).expect("the command was submitted");
             assert!(result.is_ok(), "G4: a request to a cache failed: {result:?}");
             assert!(
                 self.queue.core.buffers.get_mut(tag).starts_with(&expected),
                 "G1: tag {tag} read wrong"
             );
-            tally.reads += u64::from(!expected.is_empty());
-            tally.digest = tally.digest.rotate_left(7) ^ u64::from(tag);
+            stats.reads += u64::from(!expected.is_empty());
+            stats.digest = stats.digest.rotate_left(7) ^ u64::from(tag);
         }
         let oldest = self.pending.values().map(|it| world.now - it.0).max();
         assert!(oldest < Some(LONGEST_REQUEST), "G4: a cache has waited for {oldest:?}");

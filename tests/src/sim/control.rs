@@ -1,7 +1,7 @@
 //! The simulated control network. The real driver and the real commands open their sessions on it.
 //!
-//! Packets of one session stay in order, as on TCP, and wait while their path is cut. A request whose
-//! sender has given up or died is still delivered, usually very late.
+//! Packets of one session stay in order, as on TCP, and wait while their path is cut. A request
+//! whose sender has given up or died is still delivered, usually very late.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -20,7 +20,7 @@ use tokio::sync::oneshot;
 use super::Bug;
 use super::donor::Donor;
 
-/// How a packet is addressed.
+/// A session and the host and donor at its ends, which together address a packet.
 #[derive(Clone, Copy)]
 struct Ends {
     session: SessionId,
@@ -30,7 +30,7 @@ struct Ends {
     may_reserve: bool,
 }
 
-/// All that has been sent and not delivered. Clones share it.
+/// The control network, with every packet that has been sent and not delivered. Clones share it.
 #[derive(Clone, Default)]
 pub(super) struct Network(Arc<Mutex<InFlight>>);
 
@@ -38,7 +38,8 @@ pub(super) struct Network(Arc<Mutex<InFlight>>);
 struct InFlight {
     last_session: u64,
     packets: Vec<(Ends, Packet)>,
-    /// The run of a donor that each session has reached, or `None` once the session has broken.
+    /// The incarnation of a donor that each session has reached, or `None` once the session has
+    /// broken.
     sessions: BTreeMap<SessionId, Option<Identity>>,
 }
 
@@ -52,11 +53,12 @@ enum Packet {
 struct Client(Ends, Network);
 
 impl Network {
-    /// The access of one boot of a host to `donors`.
+    /// The [`Access`] through which one boot of a host reaches `donors`.
     ///
-    /// A writer that has lost every donor may reserve its name and start again. With rival hosts it
-    /// could then be a writer that had been taken over, which is the one exception that G7 states.
-    /// So the scenario with rivals sets `may_reserve` only for `create`.
+    /// If `may_reserve` is false, donors refuse to reserve the volume's name for this host. A
+    /// writer that has lost every donor may reserve its name and start again. With rival hosts,
+    /// that could be a writer that had been taken over, which is the one exception that G7 states.
+    /// So the `rivals` scenario sets `may_reserve` only for `create`.
     pub(super) fn access(
         &self,
         (host, boot): (usize, u128),
@@ -100,7 +102,7 @@ impl Network {
             .map(|(ends, _)| ends.donor)
     }
 
-    /// Has a donor give up on one session, and so on that session's locks.
+    /// Breaks a random session at its donor, which releases that session's locks.
     pub(super) fn break_one(&self, donors: &mut [Donor], rng: &mut Rng) {
         let sessions = &mut self.0.lock().sessions;
         let place = rng.usize(..sessions.len().max(1));
@@ -112,8 +114,8 @@ impl Network {
         }
     }
 
-    /// Delivers the packets that `is_due` chooses, if their paths are open. `is_due` is told whether
-    /// the packet is a request that its sender has given up on.
+    /// Delivers the packets that `is_due` chooses, if their paths are open. `is_due` is told
+    /// whether the packet is a request that its sender has given up on.
     pub(super) fn deliver_some(
         &self,
         donors: &mut [Donor],
@@ -126,10 +128,10 @@ impl Network {
             let (donor, path) = (&donors[ends.donor], donors[ends.donor].paths[ends.host]);
             let (is_open, is_abandoned) = match &packet {
                 Packet::Request(request, caller) => {
-                    (path.hears && !donor.delays(request), caller.is_closed())
+                    (path.to_donor && !donor.delays(request), caller.is_closed())
                 }
-                Packet::Reply(..) => (path.is_heard, false),
-                Packet::Close => (path.hears, false),
+                Packet::Reply(..) => (path.from_donor, false),
+                Packet::Close => (path.to_donor, false),
             };
             if is_open && !held_up.contains(&ends.session) && is_due(is_abandoned) {
                 left.extend(self.deliver(ends, packet, donors, bug).map(|reply| (ends, reply)));
@@ -141,7 +143,8 @@ impl Network {
         self.0.lock().packets.splice(..0, left);
     }
 
-    /// Returns the reply, if there is one. Without one, the caller sees its session close.
+    /// Delivers one packet, and returns the donor's reply to it, if any. If a request gets no
+    /// reply, its caller sees the session close.
     fn deliver(
         &self,
         ends: Ends,
@@ -167,7 +170,8 @@ impl Network {
                     Request::Delete(volume) if bug == Some(Bug::ForgottenDeletion) => {
                         donor.answer(Request::Release(volume))
                     }
-                    // The first record of a claim is the command's, and the later ones are the writer's.
+                    // Only the writer's records are dropped. Step 0 of a claim is the record that
+                    // the attach command stores.
                     Request::Store(record)
                         if bug == Some(Bug::UnstoredRecord) && record.sequence.step > 0 =>
                     {

@@ -9,32 +9,36 @@ use super::wire::{Gate, Slab};
 
 pub(super) struct Donor {
     pub(super) identity: Identity,
-    /// `None` while it is dead.
+    /// `None` while the donor is not running.
     pub(super) ledger: Option<Ledger<Simulated>>,
-    /// By host.
+    /// The network path to each host, by the host's number.
     pub(super) paths: Vec<Path>,
-    /// Whether it answers surveys too late.
+    /// True if surveys never reach this donor, so that they time out.
     pub(super) is_slow: bool,
-    /// True if requests for slabs never reach it, as if its memserver had frozen in the middle of one.
+    /// True if requests for slabs never reach this donor, as if its memserver had frozen in the
+    /// middle of one.
     pub(super) ignores_grants: bool,
 }
 
-/// Whether what a host sends reaches a donor, and the other way round.
+/// The state of the network between one host and one donor, in each direction.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Path {
-    pub(super) hears: bool,
-    pub(super) is_heard: bool,
+    /// True if what the host sends reaches the donor.
+    pub(super) to_donor: bool,
+    /// True if what the donor sends reaches the host.
+    pub(super) from_donor: bool,
 }
 
 impl Path {
-    pub(super) const WHOLE: Self = Self { hears: true, is_heard: true };
-    pub(super) const CUT: Self = Self { hears: false, is_heard: false };
+    pub(super) const OPEN: Self = Self { to_donor: true, from_donor: true };
+    pub(super) const CUT: Self = Self { to_donor: false, from_donor: false };
 }
 
 pub(super) struct Simulated;
 
 impl Donor {
-    /// It has not been started. Its port is its `number`.
+    /// Makes a donor that has not been started. Its port is `number`, so that an address gives the
+    /// donor's place in `World::donors`.
     pub(super) fn new(number: u16, hosts: usize) -> Self {
         let (name, address) =
             (Name::lossy(&number.to_string()), (Ipv4Addr::LOCALHOST, number).into());
@@ -43,7 +47,7 @@ impl Donor {
         Self {
             identity,
             ledger: None,
-            paths: vec![Path::WHOLE; hosts],
+            paths: vec![Path::OPEN; hosts],
             is_slow: false,
             ignores_grants: false,
         }
@@ -64,7 +68,7 @@ impl Donor {
         self.ledger.iter().flat_map(Ledger::listings).map(|listing| listing.volume)
     }
 
-    /// Whether it is that very run of a donor.
+    /// True if this donor is running, and is the incarnation that `identity` names.
     pub(super) fn is(&self, identity: &Identity) -> bool {
         self.ledger.is_some() && self.identity.incarnation == identity.incarnation
     }
@@ -82,12 +86,12 @@ impl Donor {
         self.ledger.as_ref()?.gate(volume)
     }
 
-    /// For the simulator's own requests.
+    /// Handles a request that the simulator itself makes, with no network in between.
     pub(super) fn answer(&mut self, request: Request) -> Result<Reply, Option<Refusal>> {
         self.answer_in(SessionId(0), request)
     }
 
-    /// One that is dead has no refusal.
+    /// Handles a request of `session` at once. Returns `Err(None)` if the donor is not running.
     pub(super) fn answer_in(
         &mut self,
         session: SessionId,

@@ -1,7 +1,7 @@
-//! Times one queue over a transport that only copies.
+//! A benchmark of the CPU time that one queue takes for a read, over a transport that only copies.
 //!
-//! It reads one page at a time, among a few that are spread over the whole volume. So the time has
-//! no batching in it, and few cache misses.
+//! The benchmark reads one page at a time, among a few that are spread over the whole volume. So
+//! the time gains nothing from batching, and includes few CPU cache misses.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -24,8 +24,9 @@ const PAGES: u16 = 61;
 const BATCHES: usize = 400;
 const READS_IN_A_BATCH: u32 = 5000;
 
+/// A connection whose donor is a few pages in this process.
 struct Memory {
-    /// By a page's place in its slab.
+    /// Indexed by a page's offset in its slab. All slabs share these pages.
     pages: Vec<[u8; PAGE]>,
     work: Vec<Transfer>,
 }
@@ -78,7 +79,8 @@ pub fn time_reads(geometry: Geometry) -> Result<Vec<Duration>> {
     (0..BATCHES).map(time_a_batch).collect()
 }
 
-/// Takes the two turns that a queue's thread would.
+/// Serves one request, in the two turns that a queue's thread would take: one to start the
+/// transfers, and one to finish them.
 fn serve(queue: &mut QueueCore, op: Op, page: u64) -> Result<()> {
     let mut outcome = None;
     queue.submit(0, Command { op, pages: page..page + 1 });

@@ -1,4 +1,5 @@
-//! Swap bids for a further area, and its donors let it down halfway.
+//! Tests of swap that grows: it bids for a second area, and a donor fails or runs short while the
+//! area's slabs are being granted.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -24,7 +25,7 @@ struct Swap {
 }
 
 #[test]
-fn it_grows_although_a_donor_dies_with_the_only_copy_of_a_new_slab() {
+fn swap_grows_although_a_donor_dies_with_the_only_copy_of_a_new_slab() {
     for_each_seed(async |seed| {
         let mut swap = Swap::bidding(seed, 3).await;
         // Requests then take several steps, so a slab can be caught between its two grants.
@@ -42,7 +43,8 @@ fn it_grows_although_a_donor_dies_with_the_only_copy_of_a_new_slab() {
             .unwrap()
             .clone();
         swap.world.donor(&donor).crash();
-        // A large area takes so long that the donor counts as away before the rest is whole.
+        // Hold up the other grants. A large area takes so long that the dead donor counts as away
+        // before the other slabs have all their copies.
         swap.world.donors.iter_mut().for_each(|donor| donor.ignores_grants = true);
         for _ in 0..200 {
             swap.step().await;
@@ -53,7 +55,7 @@ fn it_grows_although_a_donor_dies_with_the_only_copy_of_a_new_slab() {
 }
 
 #[test]
-fn it_gives_up_its_part_of_an_area_if_only_the_donor_that_has_that_part_has_room() {
+fn swap_gives_up_its_part_of_an_area_if_only_the_donor_that_has_that_part_has_room() {
     for_each_seed(async |seed| {
         let mut swap = Swap::bidding(seed, 2).await;
         swap.run_until(|swap| swap.new_slabs().any(|it| !it.current.is_empty())).await;
@@ -63,7 +65,7 @@ fn it_gives_up_its_part_of_an_area_if_only_the_donor_that_has_that_part_has_room
 }
 
 #[test]
-fn it_keeps_its_part_of_an_area_while_surveys_miss_a_donor() {
+fn swap_keeps_its_part_of_an_area_while_surveys_miss_a_donor() {
     for_each_seed(async |seed| {
         let mut swap = Swap::bidding(seed, 2).await;
         swap.run_until(|swap| swap.new_slabs().any(|it| !it.current.is_empty())).await;
@@ -78,14 +80,15 @@ fn it_keeps_its_part_of_an_area_while_surveys_miss_a_donor() {
 }
 
 #[test]
-fn it_grows_without_waiting_for_the_end_of_a_grant_that_a_frozen_donor_has() {
+fn swap_grows_without_waiting_for_the_end_of_a_grant_that_a_frozen_donor_has() {
     for_each_seed(async |seed| {
         let mut swap = Swap::bidding(seed, 3).await;
         // Requests then take several steps, so one can be caught on its way.
         swap.world.promptness = 0.3;
         swap.run_until(|swap| swap.world.control.donor_awaiting_grant().is_some()).await;
         let frozen = swap.world.control.donor_awaiting_grant().unwrap();
-        // The request takes a minute to time out. Over RDMA, the donor's memory even stays in reach.
+        // The grant takes a minute to time out. Over RDMA, a frozen donor's memory even stays in
+        // reach.
         (swap.world.donors[frozen].is_slow, swap.world.donors[frozen].ignores_grants) =
             (true, true);
         swap.world.promptness = 1.0;
@@ -121,11 +124,14 @@ impl Swap {
                 return;
             }
         }
-        panic!("it is stuck with {:?}", Vec::from_iter(self.new_slabs().map(|it| it.current)));
+        panic!(
+            "the new slabs are stuck with {:?}",
+            Vec::from_iter(self.new_slabs().map(|it| it.current))
+        );
     }
 
     async fn step(&mut self) {
-        let (_, slabs) = self.worker.volume.growth().expect("it has two areas");
+        let (_, slabs) = self.worker.volume.growth().expect("the swap has two areas");
         self.has_grown = self.is_bidding && slabs.occupy(AREA, Price::LEAST);
         self.world.run_control(STEP).await;
         self.world.catch_up();

@@ -1,12 +1,15 @@
 //! A deterministic simulator that hunts for counterexamples to the guarantees.
 //!
-//! It runs the real queue cores, engines, control driver, controllers, donor ledgers and commands on
-//! a virtual clock, from a volume's start or attach through recovery to its detach. Only the network
-//! (`control.rs`, `wire.rs`), the threads (`platform.rs`) and the donors' memory are simulated.
+//! The simulator runs the real queue cores, engines, control driver, controllers, donor ledgers and
+//! commands on a virtual clock, from a volume's start or attach through recovery to its detach.
+//! Only the network (`control.rs`, `wire.rs`), the threads (`platform.rs`) and the donors' memory
+//! are simulated. `world.rs` holds all that is outside the borrowers, and `worker.rs` is a
+//! borrower.
 //!
-//! One seed decides the volume, the rates of the faults, and every event. A scenario (`one_host`,
-//! `rivals` or `cache`) first checks safety under the faults. Then it heals them, and demands full
-//! health. It panics where a check fails.
+//! One seed decides the volume, the rates of the faults, and every event. There are three
+//! scenarios: `one_host`, `rivals` and `cache`. Each checks safety under the faults. The first two
+//! then heal the faults, and demand progress. A check that fails panics, with a message that starts
+//! with the number of the broken guarantee in `docs/guarantees.md`, such as "G1:".
 
 mod cache;
 mod control;
@@ -28,8 +31,10 @@ use fastrand::Rng;
 
 const VOLUME_BYTES: u64 = 16 << 20;
 const SLAB_BYTES: u64 = 2 << 20;
-/// How many queues a front end has. The repair queue has this number.
+/// How many queues a front end has. They are numbered from 0, so this is also the number of the
+/// repair queue.
 const QUEUES: u16 = 2;
+/// The most steps that a scenario waits for progress before it fails.
 const HEALING_STEPS: u32 = 3000;
 
 /// A defect to plant where the real code meets the simulated, to show that the checks can fail.
@@ -40,20 +45,21 @@ pub enum Bug {
     /// A write is reported done as soon as it is sent.
     EarlyAcknowledgement,
     /// A copy that has missed a write stays current.
-    SkippedStaleMark,
+    MissedWriteStaysCurrent,
     /// A copy goes stale as soon as its donor is silent.
     StaleOnTimeout,
-    /// The writer takes a record for stored that has not been sent.
+    /// The writer is told that a donor has stored a record, which the donor has not.
     UnstoredRecord,
     /// A donor says that it has deleted a volume, and has only freed its own part.
     ForgottenDeletion,
-    /// A volume is called healthy as soon as its copies are in reach, witnesses or not.
-    HealthyWithoutWitnesses,
+    /// A volume is called healthy as soon as its copies are in reach, even if their donors are not
+    /// yet in the acting set.
+    HealthyWithoutActingSet,
 }
 
-/// What happened in one run.
+/// Counts of what happened in one run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct Stats {
     /// Reads that were checked.
     pub reads: u64,
     /// Faults, other than delays and torn writes.
@@ -64,16 +70,17 @@ pub struct Tally {
     pub takeovers: u64,
     /// Detaches that were carried through.
     pub detaches: u64,
-    /// Times that a healthy volume lost one donor fewer than it has copies.
+    /// Times that a healthy volume had all but one of a slab's donors killed.
     pub healthy_losses: u64,
     /// Slabs that lost every copy, and got new ones.
     pub revivals: u64,
-    /// Sums up the order and the result of all I/O.
+    /// A hash of the order and the results of all I/O, by which two runs can be compared.
     pub digest: u64,
 }
 
-/// Runs the world of one seed. Of every eight, two have rival hosts, and one has a cache.
-pub fn run(seed: u64, bug: Option<Bug>) -> Tally {
+/// Runs the scenario of one seed. Of every eight seeds, two run `rivals`, one runs `cache`, and
+/// five run `one_host`.
+pub fn run(seed: u64, bug: Option<Bug>) -> Stats {
     let rng = Rng::with_seed(seed);
     match seed % 8 {
         3 | 7 => runtime::in_virtual_time(rivals::run(rng, bug)),
@@ -94,12 +101,12 @@ mod tests {
     fn the_guarantees_hold_under_random_faults() {
         let [mut rebuilds, mut takeovers, mut detaches, mut healthy_losses, mut revivals] = [0; 5];
         for seed in SEEDS {
-            let Ok(tally) = catch_unwind(|| run(seed, None)) else { panic!("seed {seed} fails") };
-            rebuilds += tally.rebuilds;
-            takeovers += tally.takeovers;
-            detaches += tally.detaches;
-            healthy_losses += tally.healthy_losses;
-            revivals += tally.revivals;
+            let Ok(stats) = catch_unwind(|| run(seed, None)) else { panic!("seed {seed} fails") };
+            rebuilds += stats.rebuilds;
+            takeovers += stats.takeovers;
+            detaches += stats.detaches;
+            healthy_losses += stats.healthy_losses;
+            revivals += stats.revivals;
         }
         assert!(
             rebuilds > SEEDS.end
@@ -121,9 +128,9 @@ mod tests {
         for (bug, kind_of_seed, guarantees) in [
             (Bug::NoFencing, 0, ["G2", "G4"]),
             (Bug::EarlyAcknowledgement, 0, ["G1", "G2"]),
-            (Bug::SkippedStaleMark, 0, ["G1", "G2"]),
+            (Bug::MissedWriteStaysCurrent, 0, ["G1", "G2"]),
             (Bug::StaleOnTimeout, 0, ["G1", "G2"]),
-            (Bug::HealthyWithoutWitnesses, 0, ["G3", "G3"]),
+            (Bug::HealthyWithoutActingSet, 0, ["G3", "G3"]),
             (Bug::EarlyAcknowledgement, 6, ["G1", "G1"]),
             (Bug::NoFencing, 3, ["G7", "G10"]),
             (Bug::UnstoredRecord, 3, ["G7", "G10"]),

@@ -8,10 +8,11 @@ use swapmeet_queue::{Command, Op};
 
 pub(super) const SLAB_PAGES: u64 = super::SLAB_BYTES / PAGE as u64;
 
-/// The pages that are used. Each run crosses a border between slabs.
+/// The ranges of pages that the scenarios use. Each range crosses a border between two slabs.
 pub(super) const RUNS: [Range<u64>; 2] =
     [SLAB_PAGES - 3..SLAB_PAGES + 3, 3 * SLAB_PAGES - 3..3 * SLAB_PAGES + 3];
 
+/// A random read, write or zeroing of up to three pages within one of [`RUNS`].
 pub(super) fn draw(rng: &mut Rng) -> Command {
     let run = RUNS[rng.usize(..RUNS.len())].clone();
     let start = rng.u64(run.clone());
@@ -20,7 +21,8 @@ pub(super) fn draw(rng: &mut Rng) -> Command {
     Command { op, pages: start..run.end.min(start + rng.u64(1..=3)) }
 }
 
-/// A page that says which it is, all the way through. Version 0 is zeros.
+/// The contents of `version` of `page`. Every 8-byte word holds both numbers, so that a stale,
+/// misplaced or torn page is recognized. Version 0 is all zeros.
 pub(super) fn stamp(page: u64, version: u32) -> Vec<u8> {
     let word = if version == 0 { 0 } else { page << 32 | u64::from(version) };
     word.to_le_bytes().repeat(PAGE / 8)

@@ -18,22 +18,22 @@ use tokio::sync::{mpsc, oneshot};
 
 use swapmeet_protocol::Ticket;
 
-/// One worker's host. Clones share the worker's background queue.
+/// The platform of one simulated worker. Clones share the worker's background queue.
 #[derive(Clone)]
 pub(super) struct SimPlatform {
     host: usize,
     dials: Dials,
     background: Rc<RefCell<Option<Background>>>,
-    /// Told of the writer on whose behalf a connection is made, before each attempt.
+    /// Called with the writer's volume and generation before each attempt to connect.
     on_dial: Rc<dyn Fn(VolumeId, Serial)>,
 }
 
-/// The attempts to make data connections, which the world has yet to decide. Clones share them.
+/// Pending attempts to make data connections. The `World` decides which succeed. Clones share them.
 #[derive(Clone, Default)]
 pub(super) struct Dials {
     pub(super) attempts: Rc<RefCell<Vec<Dial>>>,
-    /// The number of a queue that cannot make connections. It asks for no ticket either, so its old
-    /// connections stay unfenced while the other queues go on.
+    /// The number of a queue that cannot make connections. That queue asks for no ticket either, so
+    /// its old connections stay unfenced while the other queues go on.
     pub(super) stranded_queue: Rc<Cell<Option<u16>>>,
 }
 
@@ -132,7 +132,7 @@ impl Platform for SimPlatform {
 }
 
 impl SimQueue {
-    /// One turn of the queue's thread. Returns the donors that it has found silent.
+    /// Runs one turn of the queue's thread. Returns the donors that the queue has found silent.
     pub(super) fn turn(
         &mut self,
         now: Instant,

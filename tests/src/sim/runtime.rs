@@ -34,6 +34,7 @@ pub(super) fn propagate_panic() {
 }
 
 thread_local! {
-    /// The runtime catches a panic in one of its tasks, such as the driver's, so a hook notes it here.
+    /// The message of this thread's first panic. Tokio catches a panic in a spawned task, such as
+    /// the driver's, so a panic hook saves it here for `propagate_panic`.
     static FIRST_PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
 }

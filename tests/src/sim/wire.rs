@@ -1,7 +1,7 @@
-//! The simulated transport. Nothing moves on it until the simulator says so.
+//! The simulated transport for data connections. Nothing moves on it until the simulator says so.
 //!
-//! It is as unkind as the contract allows: writes land in parts, they go on landing after their
-//! connection is halted, and a freed slab's key is the very next to be used again.
+//! This transport does the worst that the contract allows: writes land in parts, they go on landing
+//! after their connection is halted, and a freed slab's key is the very next to be used again.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::BorrowedFd;
@@ -18,25 +18,27 @@ use swapmeet_transport::{
 
 use super::Bug;
 
-/// One volume's way into a donor's memory.
+/// A simulated gate: one volume's slabs on one donor, and the connections that may reach them.
 #[derive(Clone, Default)]
-pub(crate) struct Gate(Arc<Mutex<Vault>>);
+pub(crate) struct Gate(Arc<Mutex<GateState>>);
 
 #[derive(Default)]
-struct Vault {
-    /// By key: each slab's size, and the pages that have been written, by address.
+struct GateState {
+    /// For each slab's key: the slab's size, and its written pages by address.
     slabs: BTreeMap<u32, (u64, BTreeMap<u64, Vec<u8>>)>,
-    /// By queue: its token, and whether that has been used.
+    /// For each queue: the token of its latest ticket, and whether that token has been used.
     inbound: BTreeMap<u16, (Token, bool)>,
 }
 
+/// A lent slab, as its gate and key. Dropping it frees the slab.
 pub(crate) struct Slab(Gate, u32);
 
-/// The network between the two ends of one connection.
+/// The network between the two ends of one connection. The simulator keeps a clone, with which it
+/// delivers, delays or breaks the traffic.
 #[derive(Clone)]
-pub(crate) struct Pipe(Arc<Mutex<Flow>>);
+pub(crate) struct Wire(Arc<Mutex<WireState>>);
 
-struct Flow {
+struct WireState {
     gate: Gate,
     token: Token,
     bug: Option<Bug>,
@@ -46,10 +48,13 @@ struct Flow {
     arrived: usize,
 }
 
-struct Near {
-    pipe: Pipe,
-    /// A probe has no transfer.
+/// The borrower's end of a connection.
+struct BorrowerEnd {
+    wire: Wire,
+    /// Transfers that have been started and have not ended, oldest first. `None` is a probe, which
+    /// checks that the donor of an idle connection still answers.
     work: VecDeque<Option<Transfer>>,
+    /// How many entries at the front of `work` have been sent.
     sent: usize,
     watchdog: Watchdog,
 }
@@ -81,10 +86,10 @@ impl Gate {
         token: Token,
         bug: Option<Bug>,
         now: Instant,
-    ) -> Option<(Box<dyn Connection>, Pipe)> {
+    ) -> Option<(Box<dyn Connection>, Wire)> {
         self.0.lock().inbound.values_mut().find(|it| **it == (token, false))?.1 = true;
         let (requests, answers, work) = Default::default();
-        let pipe = Pipe(Arc::new(Mutex::new(Flow {
+        let wire = Wire(Arc::new(Mutex::new(WireState {
             gate: self.clone(),
             token,
             bug,
@@ -93,18 +98,19 @@ impl Gate {
             arrived: 0,
         })));
         let watchdog = Watchdog::new(now, Duration::from_secs(1));
-        Some((Box::new(Near { pipe: pipe.clone(), work, sent: 0, watchdog }), pipe))
+        Some((Box::new(BorrowerEnd { wire: wire.clone(), work, sent: 0, watchdog }), wire))
     }
 
-    /// Lets `look` at a page, and change it. `None` if it is in no slab.
+    /// Calls `look` with the page at `place`, which `look` may change. Returns `None` if `place` is
+    /// in no slab.
     pub(crate) fn with_page<T>(
         &self,
         place: RemoteAddr,
         look: impl FnOnce(&mut [u8]) -> T,
     ) -> Option<T> {
-        let mut vault = self.0.lock();
+        let mut state = self.0.lock();
         let (_, pages) =
-            vault.slabs.get_mut(&place.key).filter(|(bytes, _)| place.address < *bytes)?;
+            state.slabs.get_mut(&place.key).filter(|(bytes, _)| place.address < *bytes)?;
         if let Some(page) = pages.get_mut(&place.address) {
             return Some(look(page));
         }
@@ -123,8 +129,8 @@ impl Drop for Slab {
     }
 }
 
-impl Pipe {
-    /// Whether anything can still come of it.
+impl Wire {
+    /// True if the borrower still has its end, or if requests that it sent may still land.
     pub(crate) fn is_alive(&self) -> bool {
         Arc::strong_count(&self.0) > 1 || !self.0.lock().requests.is_empty()
     }
@@ -133,47 +139,53 @@ impl Pipe {
         Arc::strong_count(&self.0) == 1
     }
 
-    /// Whether the borrower's end has a fault coming to it.
+    /// True if a fault is on its way to the borrower's end.
     pub(crate) fn is_failing(&self) -> bool {
         !self.is_halted() && self.0.lock().answers.iter().any(Result::is_err)
     }
 
-    /// Has the donor carry out the oldest request, if there is one.
-    pub(crate) fn carry_request(&self) -> bool {
-        let mut flow = self.0.lock();
-        let Some((direction, remote, mut bytes)) = flow.requests.pop_front() else { return false };
-        let answer = flow.apply(direction, remote, &mut bytes).map(|()| bytes);
+    /// Has the donor carry out the oldest request. Returns false if there is none.
+    pub(crate) fn deliver_request(&self) -> bool {
+        let mut traffic = self.0.lock();
+        let Some((direction, remote, mut bytes)) = traffic.requests.pop_front() else {
+            return false;
+        };
+        let answer = traffic.apply(direction, remote, &mut bytes).map(|()| bytes);
         if answer.is_err() {
-            flow.requests.clear();
+            traffic.requests.clear();
         }
-        if direction == Direction::Read || flow.bug != Some(Bug::EarlyAcknowledgement) {
-            flow.answers.push_back(answer);
+        if direction == Direction::Read || traffic.bug != Some(Bug::EarlyAcknowledgement) {
+            traffic.answers.push_back(answer);
         }
         true
     }
 
-    /// Lands only the first `bytes` of the oldest request, for now.
+    /// If the oldest request is a write, lands only its first `bytes`. The request stays queued,
+    /// and may land in full later.
     pub(crate) fn tear(&self, bytes: usize) {
-        let flow = self.0.lock();
-        if let Some((Direction::Write, remote, data)) = flow.requests.front() {
-            let _ =
-                flow.apply(Direction::Write, *remote, &mut data[..bytes.min(data.len())].to_vec());
+        let traffic = self.0.lock();
+        if let Some((Direction::Write, remote, data)) = traffic.requests.front() {
+            let _ = traffic.apply(
+                Direction::Write,
+                *remote,
+                &mut data[..bytes.min(data.len())].to_vec(),
+            );
         }
     }
 
-    pub(crate) fn carry_answers(&self) {
-        let mut flow = self.0.lock();
-        flow.arrived = flow.answers.len();
+    pub(crate) fn deliver_answers(&self) {
+        let mut traffic = self.0.lock();
+        traffic.arrived = traffic.answers.len();
     }
 
-    /// Has the borrower's end fail at once. What it has sent may still land.
+    /// Makes the borrower's end fail at its next poll. Requests that it has sent may still land.
     pub(crate) fn fail(&self, fault: Fault) {
-        let mut flow = self.0.lock();
-        (flow.answers, flow.arrived) = ([Err(fault)].into(), 1);
+        let mut traffic = self.0.lock();
+        (traffic.answers, traffic.arrived) = ([Err(fault)].into(), 1);
     }
 }
 
-impl Flow {
+impl WireState {
     fn apply(
         &self,
         direction: Direction,
@@ -198,7 +210,7 @@ impl Flow {
     }
 }
 
-impl Near {
+impl BorrowerEnd {
     fn finish(&mut self, answer: &[u8], done: &mut dyn FnMut(Tag)) {
         self.sent -= 1;
         if let Some(Transfer { tag, direction, mut local, .. }) = self.work.pop_front().flatten() {
@@ -215,7 +227,7 @@ impl Near {
     }
 }
 
-impl Connection for Near {
+impl Connection for BorrowerEnd {
     fn fd(&self) -> Option<BorrowedFd<'_>> {
         None
     }
@@ -228,10 +240,11 @@ impl Connection for Near {
         if self.sent == 0 && !self.work.is_empty() {
             self.watchdog.begin(now);
         }
-        self.pipe.0.lock().requests.extend(self.work.range(self.sent..).map(|work| match work {
+        self.wire.0.lock().requests.extend(self.work.range(self.sent..).map(|work| match work {
             None => (Direction::Read, RemoteAddr::default(), Vec::new()),
             Some(Transfer { direction, remote, local, .. }) => {
-                // SAFETY: the loan gives these bytes to the device, which this is.
+                // SAFETY: the loan reserves these bytes for this connection, and the transfer in
+                // `work` keeps the loan alive while they are copied.
                 let bytes = unsafe { slice::from_raw_parts(local.start(), local.bytes()) };
                 (*direction, *remote, bytes.to_vec())
             }
@@ -241,15 +254,15 @@ impl Connection for Near {
     }
 
     fn poll(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
-        let pipe = self.pipe.clone();
-        let mut flow = pipe.0.lock();
+        let wire = self.wire.clone();
+        let mut traffic = wire.0.lock();
         let mut health = Ok(());
         while health.is_ok() {
-            if flow.bug == Some(Bug::EarlyAcknowledgement) && self.is_writing() {
+            if traffic.bug == Some(Bug::EarlyAcknowledgement) && self.is_writing() {
                 self.finish(&[], done);
-            } else if let Some(left) = flow.arrived.checked_sub(1) {
-                flow.arrived = left;
-                let answer = flow.answers.pop_front().unwrap_or(Err(Fault::Refused));
+            } else if let Some(left) = traffic.arrived.checked_sub(1) {
+                traffic.arrived = left;
+                let answer = traffic.answers.pop_front().unwrap_or(Err(Fault::Refused));
                 health = answer.map(|answer| self.finish(&answer, done));
                 self.watchdog.progress(now);
             } else {
@@ -260,7 +273,10 @@ impl Connection for Near {
             self.work.push_back(None);
         }
         health = health.and(if self.sent > 0 { self.watchdog.check(now) } else { Ok(()) });
-        while health.is_err() && flow.bug == Some(Bug::SkippedStaleMark) && self.is_writing() {
+        while health.is_err()
+            && traffic.bug == Some(Bug::MissedWriteStaysCurrent)
+            && self.is_writing()
+        {
             self.finish(&[], done);
         }
         health
@@ -271,8 +287,9 @@ impl Connection for Near {
     }
 }
 
-/// For a simulated device to fill.
+/// The bytes of `loan`, for a simulated NIC or origin to read or fill.
 pub(crate) fn bytes_of(loan: &mut Loan) -> &mut [u8] {
-    // SAFETY: the loan gives these bytes to the device, and the simulator has one thread.
+    // SAFETY: the loan reserves these bytes for its holder, the slice borrows the loan mutably, and
+    // the simulator has only one thread.
     unsafe { slice::from_raw_parts_mut(loan.start(), loan.bytes()) }
 }

@@ -20,7 +20,7 @@ use super::{Bug, QUEUES};
 
 /// How many of each queue's tags the scenarios use.
 pub(super) const TAGS: Tag = 3;
-/// Few pages are written, so this comes to a read or two a second.
+/// The scenarios write few pages, so with this period the scrub makes a read or two a second.
 const SCRUB_PERIOD: Duration = Duration::from_secs(600);
 
 /// One boot of a simulated host: what its workers and commands start from.
@@ -48,7 +48,8 @@ pub(super) struct Queues {
     platform: SimPlatform,
 }
 
-/// What was seen after the controller's polls. Clones share it.
+/// A log of the controller's changes to the current copies, for a scenario to check. Clones share
+/// it.
 #[derive(Clone, Default)]
 pub(super) struct Decisions {
     /// The holders after each poll that found them changed.
@@ -128,7 +129,8 @@ impl Machine {
         ))
     }
 
-    /// The worker that a parent would start once the last one has died, if that left a state file.
+    /// Starts a worker from the state file, as a parent does once its last worker has died. Returns
+    /// `None` if there is no state file.
     pub(super) fn recover(&self) -> Option<Worker> {
         let platform = self.platform();
         let recovered = MirrorVolume::recover(self.access.clone(), self.options.clone(), &platform);
@@ -158,7 +160,7 @@ impl Worker {
 }
 
 impl Queues {
-    /// One turn of a queue's thread, and of the halter. Returns the commands that have ended.
+    /// Runs one turn of a queue's thread, and of the halter. Returns the commands that have ended.
     pub(super) fn run(
         &mut self,
         number: u16,

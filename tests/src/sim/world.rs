@@ -1,4 +1,5 @@
-//! All that is outside the hosts: the clock, the donors, the network, and the dice.
+//! Everything outside the borrowers: the clock, the donors, the network, and the source of
+//! randomness. Faults of donors and of the network are injected and healed here.
 
 use std::time::{Duration, Instant};
 
@@ -11,10 +12,11 @@ use tokio::time::sleep_until;
 use super::control::Network;
 use super::donor::{Donor, Path};
 use super::platform::{Dial, Dials};
-use super::wire::Pipe;
+use super::wire::Wire;
 use super::{Bug, QUEUES, SLAB_BYTES, VOLUME_BYTES};
 
-/// An exchange takes two deliveries, and a command takes many exchanges.
+/// How often control packets are delivered in one step of a scenario. An RPC takes two deliveries,
+/// and a command takes many RPCs.
 const DELIVERIES_PER_STEP: u32 = 6;
 /// The mean delay, in steps, of a request or a write that its sender has given up on.
 const LATE_STEPS: u32 = 25;
@@ -26,17 +28,19 @@ pub(super) struct World {
     pub(super) donors: Vec<Donor>,
     pub(super) control: Network,
     pub(super) dials: Dials,
-    /// How many donors have lost what they held or knew.
+    /// How many times a donor may have lost slabs, records or its list of deleted volumes. Checks
+    /// excuse some losses only if this is not 0.
     pub(super) deaths: u32,
 
-    /// With the numbers of the host, the queue and the donor at their ends.
-    pipes: Vec<((usize, u16, usize), Pipe)>,
-    /// The chance that anything that could happen in a step does.
+    /// Every data connection, with the numbers of the host, the queue and the donor at its ends.
+    wires: Vec<((usize, u16, usize), Wire)>,
+    /// The chance that a pending event, such as a delivery or a queue's turn, is not put off. At
+    /// 1.0, only what its sender has given up on is delayed.
     pub(super) promptness: f32,
 }
 
 impl World {
-    /// None of the donors has been started.
+    /// Makes a world whose donors have not been started. See [`Self::start_donor`].
     pub(super) fn new(mut rng: Rng, bug: Option<Bug>, donors: u16, hosts: usize) -> Self {
         let (donors, promptness) =
             ((0..donors).map(|it| Donor::new(it, hosts)).collect(), 0.4 + 0.6 * rng.f32());
@@ -49,7 +53,7 @@ impl World {
             dials: Dials::default(),
             deaths: 0,
 
-            pipes: Vec::new(),
+            wires: Vec::new(),
 
             promptness,
         }
@@ -59,12 +63,13 @@ impl World {
         self.rng.f32() < self.promptness
     }
 
-    /// For what has been given up on, which is at its most dangerous when it is very late.
+    /// Decides whether a halted connection's requests land in this step. They rarely do, because an
+    /// abandoned write is most dangerous when it is very late.
     pub(super) fn is_late_due(&mut self) -> bool {
         self.rng.u32(..LATE_STEPS) == 0
     }
 
-    /// Whichever donor is at that address now.
+    /// The donor that is now at `identity`'s address. It may be dead, or a later incarnation.
     pub(super) fn donor(&mut self, identity: &Identity) -> &mut Donor {
         &mut self.donors[usize::from(identity.address.port())]
     }
@@ -123,30 +128,32 @@ impl World {
         let donor = self.donor(&identity);
         if !is_stranded
             && donor.is(&identity)
-            && donor.paths[host] == Path::WHOLE
-            && let Some((connection, pipe)) =
+            && donor.paths[host] == Path::OPEN
+            && let Some((connection, wire)) =
                 donor.gate(volume).and_then(|it| it.redeem(token, bug, now()))
         {
-            self.pipes.push(((host, queue, identity.address.port().into()), pipe));
+            self.wires.push(((host, queue, identity.address.port().into()), wire));
             let _unless_the_worker_has_died = outcome.send(connection);
         }
     }
 
-    /// Moves the clock, and some of what is on the network.
+    /// Advances the donors' clock by `time`, and delivers a random part of the data connections'
+    /// traffic. A donor that is stopping exits here once it holds nothing.
     pub(super) fn pass(&mut self, time: Duration) {
         self.now += time;
-        for (ends @ (host, _, number), pipe) in std::mem::take(&mut self.pipes) {
-            let Path { hears, is_heard } = self.donors[number].paths[host];
-            let is_due = if pipe.is_halted() { self.is_late_due() } else { self.is_prompt() };
-            while hears && is_due && self.rng.u8(..8) > 0 && pipe.carry_request() {}
-            // A write that has all but landed early can do no harm by landing late.
-            if hears && self.rng.u8(..if pipe.is_halted() { 100 } else { 8 }) == 0 {
-                pipe.tear(8 * self.rng.usize(..1500));
+        for (ends @ (host, _, number), wire) in std::mem::take(&mut self.wires) {
+            let Path { to_donor, from_donor } = self.donors[number].paths[host];
+            let is_due = if wire.is_halted() { self.is_late_due() } else { self.is_prompt() };
+            while to_donor && is_due && self.rng.u8(..8) > 0 && wire.deliver_request() {}
+            // Halted connections rarely tear a write, because a write that has mostly landed early
+            // could show no harm by landing late.
+            if to_donor && self.rng.u8(..if wire.is_halted() { 100 } else { 8 }) == 0 {
+                wire.tear(8 * self.rng.usize(..1500));
             }
-            if is_heard && self.is_prompt() {
-                pipe.carry_answers();
+            if from_donor && self.is_prompt() {
+                wire.deliver_answers();
             }
-            self.pipes.extend(pipe.is_alive().then_some((ends, pipe)));
+            self.wires.extend(wire.is_alive().then_some((ends, wire)));
         }
         for donor in &mut self.donors {
             let Some(ledger) = &mut donor.ledger else { continue };
@@ -160,9 +167,11 @@ impl World {
         }
     }
 
-    /// Does one thing to one donor, or to one connection.
-    pub(super) fn meddle(&mut self, is_destructive: bool) {
-        // The last is kept for the healing, which needs a donor that has not been told to stop.
+    /// Injects one random event: a cut or restored path, a broken connection, or a donor that is
+    /// drained, resized, stopped, forgotten or started. Donors crash or restart only if
+    /// `is_destructive`.
+    pub(super) fn inject_a_fault(&mut self, is_destructive: bool) {
+        // The last donor is never chosen: healing needs one that has not been told to stop.
         let (number, slabs) = (self.rng.usize(..self.donors.len() - 1), self.rng.u64(..=8));
         let donor = &mut self.donors[number];
         let (host, fault) = (self.rng.usize(..donor.paths.len()), self.rng.u8(..22));
@@ -170,13 +179,13 @@ impl World {
         match fault {
             0 => donor.paths.fill(Path::CUT),
             1 => donor.paths[host] = Path::CUT,
-            2 => donor.paths[host].hears = false,
-            3 => donor.paths[host].is_heard = false,
+            2 => donor.paths[host].to_donor = false,
+            3 => donor.paths[host].from_donor = false,
             4 => self.donors.iter_mut().for_each(|it| it.paths[host] = Path::CUT),
-            5..8 => self.mend_network(),
-            8..11 if !self.pipes.is_empty() => {
+            5..8 => self.restore_network(),
+            8..11 if !self.wires.is_empty() => {
                 let fault = [Fault::Local(5), Fault::HungUp][self.rng.usize(..2)];
-                self.pipes[self.rng.usize(..self.pipes.len())].1.fail(fault);
+                self.wires[self.rng.usize(..self.wires.len())].1.fail(fault);
             }
             11 => drop(donor.answer(Request::Drain)),
             12 => drop(donor.answer(Request::Lend(slabs * SLAB_BYTES))),
@@ -190,17 +199,18 @@ impl World {
             18..20 => {
                 let queue = self.rng.u16(..=QUEUES);
                 self.dials.stranded_queue.set(Some(queue));
-                let stranded = self.pipes.iter().filter(|it| it.0.1 == queue);
-                stranded.for_each(|(_, pipe)| pipe.fail(Fault::Silent));
+                let stranded = self.wires.iter().filter(|it| it.0.1 == queue);
+                stranded.for_each(|(_, wire)| wire.fail(Fault::Silent));
             }
             _ if donor.ledger.is_none() => self.start_donor(number, VOLUME_BYTES),
             _ => {}
         }
     }
 
-    /// Leaves a whole network, and every donor running with room for the whole volume.
+    /// Ends all faults: restores the network, and has every dead donor start. Each donor is asked
+    /// to lend enough for the whole volume.
     pub(super) fn heal(&mut self) {
-        self.mend_network();
+        self.restore_network();
         self.promptness = 1.0;
         for number in 0..self.donors.len() {
             if let Err(None) = self.donors[number].answer(Request::Lend(VOLUME_BYTES)) {
@@ -209,15 +219,15 @@ impl World {
         }
     }
 
-    /// Whether nothing is cut off, and no connection is about to fail.
-    pub(super) fn is_network_sound(&self) -> bool {
+    /// True if no path or queue is cut off, and no connection is about to fail.
+    pub(super) fn is_network_healthy(&self) -> bool {
         self.dials.stranded_queue.get().is_none()
-            && self.donors.iter().flat_map(|donor| &donor.paths).all(|&path| path == Path::WHOLE)
-            && !self.pipes.iter().any(|(_, pipe)| pipe.is_failing())
+            && self.donors.iter().flat_map(|donor| &donor.paths).all(|&path| path == Path::OPEN)
+            && !self.wires.iter().any(|(_, wire)| wire.is_failing())
     }
 
-    pub(super) fn mend_network(&mut self) {
+    pub(super) fn restore_network(&mut self) {
         self.dials.stranded_queue.set(None);
-        self.donors.iter_mut().for_each(|donor| donor.paths.fill(Path::WHOLE));
+        self.donors.iter_mut().for_each(|donor| donor.paths.fill(Path::OPEN));
     }
 }

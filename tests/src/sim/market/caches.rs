@@ -1,4 +1,5 @@
-//! Caches that read at steady rates, and trade with donors that have no work of their own.
+//! A simulated market of caches that read at steady rates, and bid for slabs from donors whose
+//! hosts have no workload of their own.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,7 +17,7 @@ use crate::sim::SLAB_BYTES;
 use crate::sim::world::World;
 
 const STEPS_PER_SECOND: u32 = 10;
-/// A request to a donor takes 10 ms.
+/// How many times a tenant is polled in one step. This makes an RPC to a donor take 10 ms.
 const ROUNDS_PER_STEP: u32 = 10;
 const MISS_COST: Duration = Duration::from_micros(100);
 const MAX_SLABS: u64 = 2048;
@@ -28,13 +29,13 @@ pub(super) struct Market {
     slab_pages: u32,
 }
 
-/// What one cache does.
+/// The reads of one cache: their rate, and a source of their page numbers.
 pub(super) struct Workload<'a> {
     pub(super) reads_per_second: u32,
     pub(super) pages: Box<dyn FnMut() -> u32 + 'a>,
 }
 
-/// Since the market last ran.
+/// Totals over all caches, for one call of `Market::run`.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Counts {
     pub(super) reads: u64,
@@ -54,7 +55,8 @@ struct Simulated {
 }
 
 impl Market {
-    /// A slab stands for 2 MiB whatever its number of pages, so that a run can be scaled down.
+    /// Makes a market of `caches` caches. A slab is priced and lent as 2 MiB but holds `slab_pages`
+    /// pages, so that a run can be scaled down.
     pub(super) fn new(donors: u16, lend_bytes: u64, caches: usize, slab_pages: u32) -> Self {
         let mut world = World::new(Rng::with_seed(1), None, donors, 0);
         (0..donors).for_each(|donor| world.start_donor(donor.into(), lend_bytes));
@@ -109,7 +111,8 @@ impl Simulated {
     }
 
     fn trade(&mut self, world: &mut World, counts: &mut Counts) {
-        // A read of a slab that has been taken would break the connection.
+        // A real cache learns that a donor has taken a slab back when a read of it breaks the
+        // connection. Simulate that by reconnecting to each donor that has taken one.
         let is_short = |(_, donor, slabs): &(DonorIndex, &Identity, usize)| {
             world.donor(donor).gate(self.volume).map_or(0, |it| it.slabs()) < *slabs
         };
@@ -141,7 +144,7 @@ impl Simulated {
                 self.tenant.linked(index, true, world.now);
             }
             Decision::Task(Task::Disconnect(index)) => {
-                let donor = self.connected.remove(&index).expect("it was connected");
+                let donor = self.connected.remove(&index).expect("the donor was connected");
                 world.donor(&donor).ledger.iter_mut().for_each(|it| it.end_session(self.session));
                 self.tenant.disconnected(index);
             }

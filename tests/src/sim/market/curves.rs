@@ -26,9 +26,11 @@ impl Trace {
         Ok(Self(pages))
     }
 
-    /// LRU's miss ratio with each number of slabs, up to the footprint, in the last of so many loops.
+    /// LRU's miss ratio with each number of slabs, up to the trace's footprint. The trace is played
+    /// `loops` times, and only the last time counts.
     pub(super) fn exact_curve(&self, loops: usize) -> Vec<f64> {
-        // A Fenwick tree counts the reads that are the latest of their pages.
+        // A Fenwick tree marks the time of each page's latest read. The marks after a page's last
+        // read count the distinct pages read since, which is its depth in the LRU stack.
         let (mut tree, mut latest) = (vec![0i64; loops * self.0.len()], HashMap::new());
         let count = |tree: &mut [i64], mut place: usize, change| {
             while let Some(node) = tree.get_mut(place) {
@@ -58,7 +60,8 @@ impl Trace {
     }
 }
 
-/// The mean absolute error after one pass, at every slab up to the trace's footprint.
+/// The mean absolute error of the sampler's miss-ratio curve after one pass of `trace`, over every
+/// number of slabs up to the trace's footprint.
 pub fn estimate_error(trace: &Trace) -> f64 {
     let mut sampler = Sampler::new(u64::MAX);
     trace.0.iter().for_each(|&page| sampler.record(page, true));

@@ -1,4 +1,5 @@
-//! Firm volumes on donors whose hosts have unequal workloads of their own.
+//! The market scenario for firm memory: swap volumes, whose slabs a donor can only have moved and
+//! never take back, on donors whose hosts have unequal workloads of their own.
 
 use std::time::Duration;
 
@@ -18,21 +19,23 @@ use crate::sim::{QUEUES, SLAB_BYTES};
 const DONORS: u16 = 20;
 const VOLUMES: usize = 10;
 const VOLUME_SLABS: usize = 260;
-/// Each host's RAM, and what it keeps of that whatever the price.
+/// Each donor host's RAM, in slabs.
 const HOST_SLABS: usize = 384;
+/// The RAM that a host never lends, whatever the price.
 const FLOOR_SLABS: usize = 40;
 const REFAULT_SECONDS: f64 = 100e-6;
-const SETTLING_SECONDS: u32 = 600;
+const WARM_UP_SECONDS: u32 = 600;
 
-/// A donor's own work.
+/// The workload of a donor's own host.
 struct Host {
-    /// Per second, with each number of slabs.
+    /// The workload's misses per second, indexed by the number of slabs that it has cached.
     misses: Vec<f64>,
-    /// RAM that it is given helps only as its misses fill it.
+    /// How much the workload has cached. RAM that the host gets back helps only as misses fill it.
     cached_slabs: f64,
 }
 
-/// Once settled from an even spread, and again after the load has shifted.
+/// Returns two outcomes: once the market has converged from an even spread, and again after the
+/// hosts' workloads have shifted.
 pub fn firm_volumes() -> [Outcome; 2] {
     in_virtual_time(run())
 }
@@ -43,7 +46,7 @@ async fn run() -> [Outcome; 2] {
     (0..DONORS).for_each(|donor| world.start_donor(donor.into(), lend_bytes));
     world.promptness = 1.0;
     let geometry = Geometry::new(VOLUME_SLABS as u64 * SLAB_BYTES, Some(SLAB_BYTES), 2)
-        .expect("it is within the limits");
+        .expect("the geometry is valid");
     let mut workers = Vec::new();
     for host in 0..VOLUMES {
         let machine = Machine::new(host, 0, false, &world);
@@ -60,8 +63,8 @@ async fn run() -> [Outcome; 2] {
         };
         let mut hosts = Vec::from_iter((0..DONORS.into()).map(host));
         let (mut misses, mut moved, mut held) = (0.0, 0, vec![0; hosts.len()]);
-        for second in 0..SETTLING_SECONDS + 60 {
-            if second == SETTLING_SECONDS {
+        for second in 0..WARM_UP_SECONDS + 60 {
+            if second == WARM_UP_SECONDS {
                 (misses, moved) = (0.0, 0);
             }
             for ((host, donor), held) in hosts.iter_mut().zip(&mut world.donors).zip(&mut held) {
@@ -98,6 +101,8 @@ async fn run() -> [Outcome; 2] {
 }
 
 impl Host {
+    /// Runs the workload for one second in `own_slabs` of RAM, and returns the pressure that its
+    /// donor would measure.
     #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "they are small")]
     fn second(&mut self, own_slabs: u64) -> MemoryPressure {
         self.cached_slabs = self.cached_slabs.min(own_slabs as f64);

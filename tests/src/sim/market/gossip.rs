@@ -19,7 +19,7 @@ pub(super) struct Gossip {
 }
 
 impl Gossip {
-    /// Of donors that are running, and have all met.
+    /// Starts gossip among `donors`, which are running and all know each other.
     pub(super) fn new(donors: &[Donor], now: Instant) -> Self {
         let mut members = Vec::from_iter(
             donors.iter().map(|it| Membership::new(it.identity.clone(), &Key::NONE)),
@@ -39,7 +39,7 @@ impl Gossip {
                     .for_each(|it| it.set_adverts(member.advertise(it.describe().advert(), now)));
             }
         }
-        // Twice, so that a ping is answered within a step.
+        // Each donor gets two turns, so that a ping is answered within a step.
         for from in
             (0..donors.len()).chain(0..donors.len()).filter(|&it| donors[it].ledger.is_some())
         {
@@ -55,7 +55,7 @@ impl Gossip {
     }
 }
 
-/// What one donor sends in a settled pool of so many.
+/// The bytes per second that one donor gossips in a stable pool of `donors` donors.
 pub fn gossip_bytes_per_second(donors: u16) -> f64 {
     let mut world = World::new(Rng::with_seed(1), None, donors, 0);
     (0..donors).for_each(|donor| world.start_donor(donor.into(), 1 << 30));

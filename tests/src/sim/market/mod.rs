@@ -1,4 +1,9 @@
-//! A simulator of the market, on the real samplers, tenants, indexes, controllers, ledgers and gossip.
+//! A simulator of the market, on the real samplers, tenants, indexes, controllers, ledgers and
+//! gossip.
+//!
+//! A tenant is one cache that bids for slabs. Each scenario compares the market with an even split
+//! of the memory and with the best fixed split: `traces.rs` for a few caches on recorded reads,
+//! `zipf.rs` for many caches, and `firm.rs` for swap volumes. `replay.rs` uses the real programs.
 
 mod caches;
 mod curves;
@@ -21,24 +26,26 @@ const SLAB_PAGES: u64 = super::pages::SLAB_PAGES;
 /// What three ways of sharing the memory cost: misses per read, or seconds of stall per second.
 #[derive(Clone, Copy, Debug)]
 pub struct Outcome {
-    /// An even split.
+    /// The cost with the memory split evenly.
     pub even: f64,
-    /// The market.
+    /// The cost with the memory shared by the market.
     pub market: f64,
-    /// The best fixed split.
+    /// The cost with the best split that never changes.
     pub best: f64,
     /// The share of the slabs that changed hands in the last minute, if that is known.
     pub moved: Option<f64>,
 }
 
 impl Outcome {
-    /// The share that the market gains of what the best split does.
+    /// The market's saving over an even split, as a share of the best split's saving. 1.0 means
+    /// that the market does as well as the best split.
     pub fn gain(&self) -> f64 {
         (self.even - self.market) / (self.even - self.best)
     }
 }
 
-/// The least sum of `costs`, which have one for each size of each holder, within `total` size.
+/// The least total cost of sharing at most `total` slabs. `costs[holder][slabs]` is that holder's
+/// cost with that many slabs.
 fn best_split(costs: &[Vec<f64>], total: usize) -> f64 {
     let add = |least: Vec<f64>, costs: &Vec<f64>| {
         let best = |size: usize| {
@@ -58,7 +65,8 @@ mod tests {
 
     use super::*;
 
-    /// Hot pages, and loops of some MiB, so that its curve has a slope and then a cliff.
+    /// A trace that mixes a few hot pages with a loop over `loop_mib` MiB, so that its miss-ratio
+    /// curve has a slope and then a cliff.
     fn trace(loop_mib: u32, seed: u64) -> Trace {
         let (mut rng, mut pages) = (Rng::with_seed(seed), (0..loop_mib * 256).cycle());
         let read = |_| {

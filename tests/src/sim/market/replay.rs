@@ -1,4 +1,4 @@
-//! The tenants on traces again, with real memservers and real caches that are read over NBD.
+//! The scenario of `traces.rs`, run on real memservers and on real caches that are read over NBD.
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
@@ -12,12 +12,13 @@ use swapmeet_lab::local::{LocalPool, Nbd};
 use super::Outcome;
 use super::caches::Counts;
 use super::curves::Trace;
-use super::traces::{DONORS, judge};
+use super::traces::{DONORS, compare_with_splits};
 
 /// How many reads each tenant has under way.
 const DEPTH: usize = 4;
 
-/// Keeps `one_in` so many pages, and divides the pool and the reads to match.
+/// Replays `traces` on the real programs. To keep the run short, it keeps one page in every
+/// `one_in`, and divides `pool_mib` and `reads` by `one_in` to match.
 pub fn replay(
     programs: &Path,
     traces: &[Trace],
@@ -59,11 +60,12 @@ pub fn replay(
     let (warm, start) = (run(2 * rounds)?, Instant::now());
     let all = run(rounds)?;
     let counts = Counts { reads: all.reads - warm.reads, misses: all.misses - warm.misses, ..all };
-    let outcome = judge(&traces, pool_mib, counts, start.elapsed().as_secs_f64());
+    let outcome = compare_with_splits(&traces, pool_mib, counts, start.elapsed().as_secs_f64());
     Ok(Outcome { moved: None, ..outcome })
 }
 
-/// The pages that are kept get new numbers, in the order of their first use.
+/// Keeps the reads of one page in every `one_in`. The kept pages are renumbered in the order of
+/// their first use.
 fn sample(Trace(pages): &Trace, one_in: u64) -> Trace {
     let is_kept = |page: &&u32| fastrand::Rng::with_seed((**page).into()).u64(..one_in) == 0;
     let (mut numbers, mut unused) = (HashMap::new(), 0..);

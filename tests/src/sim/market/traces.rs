@@ -1,4 +1,4 @@
-//! A few tenants that loop over traces, on one pool.
+//! The market scenario in which a few caches share one pool, and each loops over a trace of reads.
 
 use super::caches::{Counts, Market, Workload};
 use super::curves::Trace;
@@ -7,7 +7,8 @@ use super::{MIB, Outcome, SLAB_PAGES, best_split};
 pub(super) const DONORS: u16 = 4;
 const READS_PER_SECOND: u32 = 100_000;
 
-/// Each makes so many `reads`, of which the last third count.
+/// Runs one cache for each trace. Each makes `reads` reads, of which only the last third are
+/// measured.
 pub fn tenants_on_traces(traces: &[Trace], pool_mib: u16, reads: u32) -> Outcome {
     let (lend_bytes, slab_pages) =
         (u64::from(pool_mib / DONORS) * MIB, SLAB_PAGES.try_into().unwrap_or(1));
@@ -22,11 +23,17 @@ pub fn tenants_on_traces(traces: &[Trace], pool_mib: u16, reads: u32) -> Outcome
     let seconds = reads / READS_PER_SECOND / 3;
     market.run(2 * seconds, &mut workloads);
     let counts = market.run(seconds, &mut workloads);
-    judge(traces, pool_mib, counts, seconds.into())
+    compare_with_splits(traces, pool_mib, counts, seconds.into())
 }
 
-/// Compares what a market did in so many `seconds` with the fixed splits of its pool.
-pub(super) fn judge(traces: &[Trace], pool_mib: u16, counts: Counts, seconds: f64) -> Outcome {
+/// Compares a market's `counts`, taken over `seconds`, with the even and the best split of its
+/// pool.
+pub(super) fn compare_with_splits(
+    traces: &[Trace],
+    pool_mib: u16,
+    counts: Counts,
+    seconds: f64,
+) -> Outcome {
     let (curves, slabs) =
         (Vec::from_iter(traces.iter().map(|it| it.exact_curve(2))), usize::from(pool_mib / 2));
     let even = curves.iter().map(|curve| curve.get(slabs / traces.len()).unwrap_or(&0.0));

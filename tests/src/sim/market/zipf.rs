@@ -1,4 +1,5 @@
-//! Many tenants whose pages have Zipf distributions, and Che's approximation of LRU on those.
+//! The market scenario with many caches whose reads have Zipf distributions. Their miss ratios
+//! under LRU come from Che's approximation.
 
 use fastrand::Rng;
 
@@ -9,15 +10,15 @@ const EXPONENTS: [f64; 3] = [0.7, 0.9, 1.1];
 const SIZES_MIB: [u32; 4] = [64, 128, 384, 768];
 const READS_PER_SECOND: [u32; 5] = [1000, 2000, 4000, 8000, 16_000];
 const DONOR_SLABS: usize = 256;
-const SETTLING_SECONDS: u32 = 600;
+const WARM_UP_SECONDS: u32 = 600;
 
 /// The twelve distributions that workloads have.
 pub(super) struct Distributions(Vec<Zipf>);
 
 pub(super) struct Zipf {
-    /// For each page, the chance of it or a lower one, out of 2³².
+    /// For each page, the chance of drawing that page or a lower one, out of 2³².
     cumulative: Vec<u32>,
-    /// With each number of slabs, up to all that it reads.
+    /// LRU's miss ratio with each number of slabs, up to the workload's whole footprint.
     pub(super) miss_ratios: Vec<f64>,
 }
 
@@ -30,12 +31,12 @@ impl Distributions {
         )
     }
 
-    /// That of workload `number`, and its rate.
+    /// The distribution of workload `number`, and its reads per second.
     pub(super) fn of(&self, number: usize) -> (&Zipf, u32) {
         (&self.0[number % 12], READS_PER_SECOND[number % 5])
     }
 
-    /// Misses per second with each number of slabs.
+    /// The misses per second of workload `number`, with each number of slabs.
     pub(super) fn misses(&self, number: usize) -> Vec<f64> {
         let (zipf, rate) = self.of(number);
         zipf.miss_ratios.iter().map(|ratio| ratio * f64::from(rate)).collect()
@@ -53,7 +54,8 @@ impl Zipf {
             sum += chance;
             (sum * f64::from(u32::MAX)) as u32
         });
-        // A page is cached if it was read within a time that just fills the cache.
+        // Che's approximation: a page is cached if it was read within the last `time` reads, where
+        // `time` is just long enough to fill the cache.
         let mut time = 0.0;
         let miss_ratio = |size: u32| loop {
             let absent = chances.iter().map(|chance| (chance, (-chance * time).exp()));
@@ -72,13 +74,14 @@ impl Zipf {
     }
 
     fn draw(&self, rng: &mut Rng) -> u32 {
-        let dice = rng.u32(..).min(self.cumulative[self.cumulative.len() - 1]);
-        self.cumulative.partition_point(|&it| it < dice).try_into().unwrap_or(0)
+        let roll = rng.u32(..).min(self.cumulative[self.cumulative.len() - 1]);
+        self.cumulative.partition_point(|&it| it < roll).try_into().unwrap_or(0)
     }
 }
 
-/// Two tenants for each donor: once settled, after the load has shifted, and with a tenth of the
-/// donors dead. All sizes and rates are divided by `scale`, which is a power of two.
+/// Runs two caches for each donor, and returns three outcomes: once the market has converged, after
+/// the load has shifted, and with a tenth of the donors dead. All sizes and rates are divided by
+/// `scale`, which is a power of two.
 pub fn many_tenants(donors: u16, scale: u32) -> [Outcome; 3] {
     let (tenants, distributions) = (2 * usize::from(donors), Distributions::new(512 / scale));
     let mut market = Market::new(donors, 2 * DONOR_SLABS as u64 * MIB, tenants, 512 / scale);
@@ -92,7 +95,7 @@ pub fn many_tenants(donors: u16, scale: u32) -> [Outcome; 3] {
             }
         }));
         market.world.donors[..dead.into()].iter_mut().for_each(|donor| donor.crash());
-        market.run(SETTLING_SECONDS, &mut workloads);
+        market.run(WARM_UP_SECONDS, &mut workloads);
         let counts = market.run(60, &mut workloads);
 
         let (slabs, misses) = (
@@ -110,7 +113,8 @@ pub fn many_tenants(donors: u16, scale: u32) -> [Outcome; 3] {
     })
 }
 
-/// As `best_split`, for costs that fall ever more slowly.
+/// The least total cost of sharing `total` slabs, where `costs[holder][slabs]` is one holder's
+/// cost. Faster than `best_split`, but right only if each further slab saves less than the last.
 pub(super) fn best_convex_split(costs: &[Vec<f64>], total: usize) -> f64 {
     let mut savings = Vec::from_iter(
         costs.iter().flat_map(|it| it.array_windows().map(|[less, more]| less - more)),

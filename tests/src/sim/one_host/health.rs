@@ -1,7 +1,8 @@
-//! G3: whenever a volume says that it is healthy, all but one of a slab's donors can die, and I/O
-//! goes on with no wait for them.
+//! Checks of G3: whenever a volume says that it is healthy, all but one of a slab's donors can die,
+//! and I/O goes on with no wait for them.
 //!
-//! Each step checks what the donors know. Some steps also kill the donors, and see what happens.
+//! Every step checks the records that the donors hold. Some steps also kill donors, and check that
+//! writes go on.
 
 use std::time::Duration;
 
@@ -15,10 +16,10 @@ use crate::sim::donor::Path;
 use crate::sim::{Bug, HEALING_STEPS, pages};
 
 impl Simulation {
-    /// A named volume can go on with a donor alone only if that is a witness. So each donor of a
-    /// healthy volume must itself have a record that names it as one, and none a later record that
-    /// does not.
-    pub(super) fn check_that_every_holder_is_a_witness(&mut self) {
+    /// Checks that every slab of a healthy named volume has all its copies on acting donors,
+    /// because the volume can go on with one donor alone only if that donor is in the acting set.
+    /// Both the donor's own record and the newest record on any donor must list it.
+    pub(super) fn check_that_every_holder_is_acting(&mut self) {
         let Record { volume, kind, .. } = *self.worker.controller().record();
         if kind != Kind::Named || self.copies == 1 || !self.says_healthy() {
             return;
@@ -31,7 +32,8 @@ impl Simulation {
         let records = Vec::from_iter(self.world.donors.iter_mut().filter_map(fetch));
         let newest = records.iter().map(|(_, record)| record).max_by_key(|it| it.sequence);
         let may_count = |holder: &&Identity| {
-            // The volume cannot know of a death at once.
+            // A holder with no record has died. It still counts, because the volume cannot know of
+            // a death at once.
             let own = records.iter().find(|(donor, _)| donor == *holder).map(|(_, record)| record);
             own.is_none_or(|own| {
                 [own].into_iter().chain(newest).all(|it| it.acting_set().any(|it| it == *holder))
@@ -40,20 +42,20 @@ impl Simulation {
         for (slab, holders) in self.holders.iter().enumerate() {
             assert!(
                 holders.iter().filter(may_count).count() as u64 >= self.copies,
-                "G3: the volume is healthy, but a donor of slab {slab} is no witness"
+                "G3: the volume is healthy, but a donor of slab {slab} is not acting"
             );
         }
     }
 
-    /// Cuts one donor off while nothing is written, so that its copies stay current. Returns at the
-    /// very step in which the volume is healthy again.
+    /// Cuts one donor off while nothing is written, so that its copies stay current, and then
+    /// restores the network. Returns at the very step in which the volume is healthy again.
     pub(super) async fn interrupt_a_donor(&mut self) {
         let donor = self.world.rng.usize(..self.world.donors.len());
         self.world.donors[donor].paths.fill(Path::CUT);
         for _ in 0..self.world.rng.u32(..80) {
             self.step().await;
         }
-        self.world.mend_network();
+        self.world.restore_network();
         for _ in 0..HEALING_STEPS {
             self.step().await;
             if self.says_healthy() && self.has_no_other_fault() {
@@ -62,7 +64,8 @@ impl Simulation {
         }
     }
 
-    /// If the volume says that it is healthy, kills one donor fewer than it has copies, for good.
+    /// If the volume says that it is healthy, kills all but one of a random slab's donors, and
+    /// checks that every page can still be written.
     pub(super) async fn kill_donors_if_healthy(&mut self) {
         if self.copies == 1 || !self.says_healthy() || !self.has_no_other_fault() {
             return;
@@ -73,7 +76,7 @@ impl Simulation {
             self.world.donor(victim).crash();
             self.world.deaths += 1;
         }
-        self.tally.healthy_losses += 1;
+        self.stats.healthy_losses += 1;
         let promptness = std::mem::replace(&mut self.world.promptness, 1.0);
         self.write_every_page().await;
         self.world.promptness = promptness;
@@ -102,7 +105,7 @@ impl Simulation {
     }
 
     fn says_healthy(&self) -> bool {
-        if self.world.bug == Some(Bug::HealthyWithoutWitnesses) {
+        if self.world.bug == Some(Bug::HealthyWithoutActingSet) {
             let is_linked =
                 |slab| self.worker.queues.map.usable(&self.copies_of(slab)).len() >= self.copies;
             return (0..SLABS).all(is_linked);
@@ -110,9 +113,10 @@ impl Simulation {
         Health::of(&self.worker.controller(), self.world.now).state == State::Healthy
     }
 
-    /// A fault that the volume has had no time to notice would be one loss more than G3 allows.
+    /// True if the network works, and no holder of a copy is dead or stopping. A fault that the
+    /// volume has had no time to notice would be one loss more than G3 allows.
     fn has_no_other_fault(&self) -> bool {
         let is_staying = |it: &Identity| self.duty_of(it).is_some_and(|it| it != Duty::Stopping);
-        self.world.is_network_sound() && self.holders.iter().flatten().all(is_staying)
+        self.world.is_network_healthy() && self.holders.iter().flatten().all(is_staying)
     }
 }

@@ -1,4 +1,8 @@
-//! One host serves a volume throughout, while its worker, its donors and the network fail.
+//! The scenario in which one host serves a swap or named volume throughout, while its worker, its
+//! donors and the network fail.
+//!
+//! Every result is checked against `model.rs`. After the faulty steps, the scenario heals the
+//! faults, reads every page back, and demands that repair restores every copy.
 
 mod health;
 mod model;
@@ -16,7 +20,7 @@ use self::model::Model;
 use super::pages::{self, SLAB_PAGES, slab_of};
 use super::worker::{Holders, Machine, TAGS, Worker, holders};
 use super::world::World;
-use super::{Bug, HEALING_STEPS, QUEUES, SLAB_BYTES, Tally, VOLUME_BYTES};
+use super::{Bug, HEALING_STEPS, QUEUES, SLAB_BYTES, Stats, VOLUME_BYTES};
 
 const SLABS: usize = 8;
 const FAULTY_STEPS: u32 = 300;
@@ -29,15 +33,15 @@ struct Simulation {
     copies: u64,
     /// For each slab, the donors of its current copies as of the last check.
     holders: Holders,
-    tally: Tally,
+    stats: Stats,
 }
 
-pub(super) async fn run(rng: Rng, bug: Option<Bug>) -> Tally {
+pub(super) async fn run(rng: Rng, bug: Option<Bug>) -> Stats {
     let mut simulation = Simulation::new(rng, bug).await;
     let rng = &mut simulation.world.rng;
-    let (calm, is_destructive) = (rng.u32(4..40), rng.bool());
+    let (steps_per_fault, is_destructive) = (rng.u32(4..40), rng.bool());
     for _ in 0..FAULTY_STEPS {
-        if simulation.world.rng.u32(..calm) == 0 {
+        if simulation.world.rng.u32(..steps_per_fault) == 0 {
             simulation.inject_a_fault(is_destructive);
         }
         let command = pages::draw(&mut simulation.world.rng);
@@ -52,7 +56,7 @@ pub(super) async fn run(rng: Rng, bug: Option<Bug>) -> Tally {
         simulation.submit(Command { op: Op::Read, pages: page..page + 1 });
         simulation.heal_until(Simulation::is_idle).await;
     }
-    simulation.heal_until(Simulation::is_whole).await;
+    simulation.heal_until(Simulation::is_fully_replicated).await;
     if simulation.worker.controller().record_blocker(simulation.world.now).is_none() {
         // Even the pages that were lost can be written again.
         simulation.write_every_page().await;
@@ -60,7 +64,7 @@ pub(super) async fn run(rng: Rng, bug: Option<Bug>) -> Tally {
         simulation.kill_donors_if_healthy().await;
     }
     let Model { reads, digest, .. } = simulation.model;
-    Tally { reads, digest, ..simulation.tally }
+    Stats { reads, digest, ..simulation.stats }
 }
 
 impl Simulation {
@@ -71,7 +75,7 @@ impl Simulation {
             (rng.u8(..3) == 0).then(|| Duration::from_millis(rng.u64(..3000))),
         );
         let mut world = World::new(rng, bug, first_donors + 3, 1);
-        let geometry = Geometry::new(VOLUME_BYTES, None, copies).expect("it is within the limits");
+        let geometry = Geometry::new(VOLUME_BYTES, None, copies).expect("the geometry is valid");
         (0..first_donors).for_each(|donor| world.start_donor(donor.into(), VOLUME_BYTES));
         let kind = [Kind::Swap, Kind::Named][world.rng.usize(..2)];
         let mut machine = Machine::new(0, 0, true, &world);
@@ -93,16 +97,16 @@ impl Simulation {
             model,
             copies: copies.into(),
             holders,
-            tally: Tally::default(),
+            stats: Stats::default(),
         }
     }
 
     fn inject_a_fault(&mut self, is_destructive: bool) {
-        self.tally.faults += 1;
+        self.stats.faults += 1;
         match self.world.rng.u8(..10) {
             0 => self.replace_the_worker(),
             1 if is_destructive => self.corrupt_a_copy(),
-            _ => self.world.meddle(is_destructive),
+            _ => self.world.inject_a_fault(is_destructive),
         }
     }
 
@@ -120,7 +124,7 @@ impl Simulation {
             return;
         }
         victim.and_then(|(_, copy)| self.with_page(copy, page, |bytes| bytes[byte] ^= 1));
-        self.model.pages.entry(page).and_modify(|page| page.is_tainted = true);
+        self.model.pages.entry(page).and_modify(|page| page.is_corrupted = true);
     }
 
     fn submit(&mut self, command: Command) {
@@ -157,7 +161,7 @@ impl Simulation {
         }
         let differs = self.find_a_differing_copy(false);
         assert!(differs.is_none(), "G2: a current copy of page {differs:?} is not the last write");
-        self.check_that_every_holder_is_a_witness();
+        self.check_that_every_holder_is_acting();
     }
 
     async fn heal_until(&mut self, is_done: fn(&Self) -> bool) {
@@ -168,7 +172,7 @@ impl Simulation {
             if controller.record_blocker(now) == Some(RecordBlocker::Orphaned)
                 && !controller.must_start_again(now)
             {
-                assert!(self.world.deaths > 0, "G3: no witness is left, though no donor has died");
+                assert!(self.world.deaths > 0, "G3: no acting donor is left, though none has died");
                 return;
             } else if is_done(self) {
                 return;
@@ -184,14 +188,15 @@ impl Simulation {
         self.model.is_idle()
     }
 
-    /// Every slab has all its copies, they agree, and donors hold nothing else.
-    fn is_whole(&self) -> bool {
+    /// True if every slab has all its copies, the copies agree, the controller is at rest, and
+    /// donors hold nothing else.
+    fn is_fully_replicated(&self) -> bool {
         let is_lending = |it: &Identity| self.duty_of(it) == Some(Duty::Lending);
-        let is_whole =
+        let is_fully_replicated =
             |it: &Vec<Identity>| it.len() as u64 == self.copies && it.iter().all(is_lending);
         let held =
             self.world.donors.iter().flat_map(|it| &it.ledger).map(memserver::Ledger::held_bytes);
-        self.holders.iter().all(is_whole)
+        self.holders.iter().all(is_fully_replicated)
             && held.sum::<u64>() == self.holders.iter().flatten().count() as u64 * SLAB_BYTES
             && self.worker.controller().is_at_rest(self.world.now)
             && self.find_a_differing_copy(true).is_none()
@@ -208,7 +213,10 @@ impl Simulation {
         }
     }
 
-    /// G2 and G3: a living donor's copy goes only by missing a write, or once it has been replaced.
+    /// Checks a change of the current copies against G2 and G3, and records it in `holders`. A
+    /// living donor's copy may go only if it missed a write, if it has been replaced, or if its
+    /// donor is stopping and there was another copy. `may_write` says whether a slab may have had a
+    /// write.
     fn check_drops(&mut self, new_holders: Holders, may_write: impl Fn(usize) -> bool) {
         for (slab, holders) in new_holders.into_iter().enumerate() {
             if holders.is_empty() {
@@ -220,7 +228,8 @@ impl Simulation {
             let before = &self.holders[slab];
             let dropped = before.iter().filter(|it| !holders.contains(it));
             let living = Vec::from_iter(dropped.filter_map(|it| self.duty_of(it)));
-            // The copies that were counted on may have died just after they were last heard.
+            // The copies from before the change are counted, dead or not: a donor that the
+            // controller relied on may have died just after it was last heard.
             let is_justified = match living[..] {
                 [] => true,
                 [Duty::Stopping] if before.len() > 1 => true,
@@ -231,16 +240,17 @@ impl Simulation {
                 is_justified,
                 "G2: slab {slab} went from {before:?} to {holders:?} for no reason"
             );
-            self.tally.rebuilds +=
+            self.stats.rebuilds +=
                 holders.iter().filter(|it| !self.holders[slab].contains(it)).count() as u64;
-            self.tally.revivals += u64::from(self.holders[slab].is_empty());
+            self.stats.revivals += u64::from(self.holders[slab].is_empty());
             self.holders[slab] = holders;
         }
     }
 
-    /// A page with a current copy that differs from the model. One that was corrupted counts only
-    /// if it `must_be_mended` and can be.
-    fn find_a_differing_copy(&self, must_be_mended: bool) -> Option<u64> {
+    /// Finds a page with a current copy that differs from the model. A page that the scenario has
+    /// corrupted counts only if `must_be_repaired` is set and a good copy is left to repair it
+    /// from.
+    fn find_a_differing_copy(&self, must_be_repaired: bool) -> Option<u64> {
         let differs = |&(&number, page): &(&u64, &model::Page)| {
             let Some(content) = page
                 .content
@@ -255,7 +265,7 @@ impl Simulation {
                     .each(copies.current)
                     .filter_map(|(_, it)| self.with_page(it, number, |it| it == content))
             };
-            (!page.is_tainted || must_be_mended && are_right().any(|it| it))
+            (!page.is_corrupted || must_be_repaired && are_right().any(|it| it))
                 && are_right().any(|it| !it)
         };
         self.model.pages.iter().find(differs).map(|(&number, _)| number)
@@ -275,13 +285,14 @@ impl Simulation {
             .eq(self.holders[slab].iter().map(|it| Some(it.incarnation)))
     }
 
-    /// `None` if that run of the donor has ended.
+    /// The duty of the donor that `identity` names, or `None` if that incarnation has ended.
     fn duty_of(&self, identity: &Identity) -> Option<Duty> {
         let donor = self.world.donors.iter().find(|donor| donor.is(identity))?;
         donor.ledger.as_ref().map(|ledger| ledger.describe().duty)
     }
 
-    /// `None` if the copy's donor has died.
+    /// Calls `look` with the bytes of `page` in `copy`. Returns `None` if the copy's donor has
+    /// died.
     fn with_page<T>(
         &self,
         copy: Location,

@@ -1,4 +1,4 @@
-//! What every page should hold, and the checks of the volume against that.
+//! A model of what every page should hold, against which each result of the volume is checked.
 
 use std::collections::BTreeMap;
 
@@ -11,24 +11,25 @@ use crate::sim::pages::{RUNS, slab_of, stamp};
 
 pub(super) struct Model {
     pub(super) pages: BTreeMap<u64, Page>,
-    /// By queue and tag.
+    /// The commands in flight and their versions, by queue and tag.
     pending: BTreeMap<(u16, Tag), (Command, u32)>,
     versions: u32,
     may_time_out: bool,
-    /// Sums up every result, so that two runs can be compared.
+    /// A hash of every result, so that two runs can be compared.
     pub(super) digest: u64,
     pub(super) reads: u64,
 }
 
 pub(super) struct Page {
-    /// `None` from a write that was not acknowledged until the next read.
+    /// The bytes that a read must return. `None` after a write that was not acknowledged, until the
+    /// next read shows what the page holds.
     pub(super) content: Option<Vec<u8>>,
     /// The version of the last write that was acknowledged.
-    floor: u32,
+    acknowledged_version: u32,
     pub(super) is_busy: bool,
-    /// Whether a copy has been corrupted since it was last overwritten.
-    pub(super) is_tainted: bool,
-    /// Whether its slab has been without a copy since it was last overwritten.
+    /// True if the scenario has corrupted a copy of the page since the page was last overwritten.
+    pub(super) is_corrupted: bool,
+    /// True if the page's slab has been without a copy since the page was last overwritten.
     pub(super) may_be_lost: bool,
 }
 
@@ -39,9 +40,9 @@ impl Model {
                 page,
                 Page {
                     content: Some(stamp(page, 0)),
-                    floor: 0,
+                    acknowledged_version: 0,
                     is_busy: false,
-                    is_tainted: false,
+                    is_corrupted: false,
                     may_be_lost: false,
                 },
             )
@@ -50,7 +51,8 @@ impl Model {
         Self { pages, pending: BTreeMap::new(), versions: 0, may_time_out, digest: 0, reads: 0 }
     }
 
-    /// Whether `command` can begin now. The engine's own tests cover commands that overlap.
+    /// True if `slot` is free and `command` overlaps no command in flight. The engine's own tests
+    /// cover commands that overlap.
     pub(super) fn allows(&self, slot: (u16, Tag), command: &Command) -> bool {
         !self.pending.contains_key(&slot)
             && self.pages.range(command.pages.clone()).all(|(_, it)| !it.is_busy)
@@ -74,7 +76,8 @@ impl Model {
         buffer: &[u8],
         map: &Map,
     ) {
-        let (Command { op, pages }, version) = self.pending.remove(&slot).expect("it was begun");
+        let (Command { op, pages }, version) =
+            self.pending.remove(&slot).expect("the command was submitted");
         self.digest =
             self.digest.rotate_left(7) ^ u64::from(version) << 1 ^ u64::from(result.is_ok());
         let is_lost = |page: u64| {
@@ -84,7 +87,7 @@ impl Model {
         let is_justified = match result {
             Ok(()) => true,
             Err(IoError::Lost) => pages.clone().any(is_lost),
-            Err(IoError::Corrupt) => self.pages.range(pages.clone()).any(|(_, it)| it.is_tainted),
+            Err(IoError::Corrupt) => self.pages.range(pages.clone()).any(|(_, it)| it.is_corrupted),
             Err(error) => error == IoError::TimedOut && self.may_time_out,
         };
         assert!(is_justified, "G4: {op:?} of {pages:?} failed for no reason: {result:?}");
@@ -95,13 +98,14 @@ impl Model {
                 (Op::Read, Err(_)) => {}
                 (_, Ok(())) => {
                     let content = Some(stamp(number, if op == Op::Zero { 0 } else { version }));
-                    // Zeroing passes over a page that is unwritten, whatever its copies hold.
-                    let is_tainted = page.is_tainted && op == Op::Zero;
+                    // The engine skips the zeroing of an unwritten page, so a corrupt copy of one
+                    // stays corrupt.
+                    let is_corrupted = page.is_corrupted && op == Op::Zero;
                     *page = Page {
                         content,
-                        floor: version,
+                        acknowledged_version: version,
                         is_busy: false,
-                        is_tainted,
+                        is_corrupted,
                         may_be_lost: false,
                     };
                 }
@@ -111,7 +115,7 @@ impl Model {
         self.reads += u64::from(op == Op::Read && result.is_ok());
     }
 
-    /// The slab has no copy left.
+    /// Records that `slab` has no copy left, so that its pages may be lost.
     pub(super) fn lose(&mut self, slab: usize) {
         let pages = self.pages.iter_mut().filter(|(number, _)| slab_of(**number) == slab);
         pages.for_each(|(_, page)| page.may_be_lost = true);
@@ -123,10 +127,11 @@ impl Model {
 
     /// Whether a write to `page` that began after that of `version` has been acknowledged.
     pub(super) fn is_newer_than(&self, page: u64, version: u32) -> bool {
-        self.pages[&page].floor > version
+        self.pages[&page].acknowledged_version > version
     }
 
-    /// The worker has died.
+    /// Forgets the commands in flight, as the worker's death does. Pages that were being written
+    /// have unknown contents afterwards.
     pub(super) fn abandon_all(&mut self) {
         for (Command { op, pages }, _) in std::mem::take(&mut self.pending).into_values() {
             for (_, page) in self.pages.range_mut(pages) {
@@ -149,7 +154,7 @@ impl Model {
             || self
                 .pages
                 .iter()
-                .any(|(number, it)| is_there(number) && (it.is_tainted || it.content.is_none()))
+                .any(|(number, it)| is_there(number) && (it.is_corrupted || it.content.is_none()))
     }
 }
 
@@ -157,11 +162,14 @@ impl Page {
     fn check(&mut self, number: u64, found: &[u8]) {
         let is_old_or_new = |word: &[u8; 8]| match u64::from_le_bytes(*word) {
             0 => true,
-            word => word >> 32 == number && word & u64::from(u32::MAX) >= self.floor.into(),
+            word => {
+                word >> 32 == number
+                    && word & u64::from(u32::MAX) >= self.acknowledged_version.into()
+            }
         };
         let is_right = match &self.content {
             Some(content) => content == found,
-            None => self.is_tainted || found.as_chunks().0.iter().all(is_old_or_new),
+            None => self.is_corrupted || found.as_chunks().0.iter().all(is_old_or_new),
         };
         assert!(is_right, "G1: page {number} was read wrong");
         self.content.get_or_insert_with(|| found.to_vec());

@@ -1,4 +1,5 @@
-//! What simulated users run, as the command line would.
+//! The commands that simulated users run: create, attach, delete and detach, as the command line
+//! does them.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -12,7 +13,7 @@ use swapmeet_volume::{Access, Geometry, Pool, Takeover, Volume, VolumeError};
 use super::history::History;
 use crate::sim::worker::{Machine, Worker};
 
-/// Of every volume that has had the name.
+/// The history of every volume that has had the scenario's one name.
 pub(super) type Histories = Rc<RefCell<BTreeMap<VolumeId, History>>>;
 
 pub(super) type Outcome = Result<Done, VolumeError>;
@@ -56,7 +57,7 @@ impl User {
     pub(super) async fn delete(self, force: bool) -> Outcome {
         let locked = self.machine.lock().await?;
         let volume = locked.record().volume;
-        self.histories.borrow_mut().entry(volume).or_default().is_doomed = true;
+        self.histories.borrow_mut().entry(volume).or_default().is_delete_started = true;
         locked.delete(force).await?;
         self.histories.borrow_mut().entry(volume).or_default().is_deleted = true;
         Ok(Done::Other)

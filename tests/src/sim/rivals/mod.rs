@@ -1,4 +1,7 @@
-//! Hosts create, attach, take over, detach and delete one name, and crash, across partitions.
+//! The scenario in which several hosts compete for one volume name. They create, attach, take over,
+//! detach and delete it, while they crash and the network is partitioned.
+//!
+//! `commands.rs` has what their users run, and `history.rs` checks their I/O.
 
 mod commands;
 mod history;
@@ -15,12 +18,12 @@ use swapmeet_volume::{Geometry, Takeover, Volume, VolumeError};
 use tokio::task::{JoinHandle, spawn_local};
 
 use self::commands::{Done, Histories, Outcome, User};
-use self::history::Ticket;
+use self::history::CommandId;
 use super::donor::Path;
 use super::pages::{self, RUNS};
 use super::worker::{Machine, Queues, TAGS, Worker};
 use super::world::World;
-use super::{Bug, HEALING_STEPS, QUEUES, Tally, VOLUME_BYTES};
+use super::{Bug, HEALING_STEPS, QUEUES, Stats, VOLUME_BYTES};
 
 const HOSTS: usize = 3;
 const FAULTY_STEPS: u32 = 500;
@@ -33,7 +36,7 @@ struct Simulation {
     histories: Histories,
     /// Why the last command failed, if it did.
     refusal: Option<VolumeError>,
-    tally: Tally,
+    stats: Stats,
 }
 
 struct Host {
@@ -43,24 +46,24 @@ struct Host {
     worker: Option<Worker>,
     /// A worker that is detaching its volume, and its repair queue until that has stopped.
     detaching: Option<(JoinHandle<()>, Queues)>,
-    /// By queue and tag.
-    pending: BTreeMap<(u16, Tag), (Ticket, Range<u64>)>,
+    /// The I/O in flight and its pages, by queue and tag.
+    pending: BTreeMap<(u16, Tag), (CommandId, Range<u64>)>,
 }
 
-pub(super) async fn run(rng: Rng, bug: Option<Bug>) -> Tally {
+pub(super) async fn run(rng: Rng, bug: Option<Bug>) -> Stats {
     let mut simulation = Simulation::new(rng, bug);
     let rng = &mut simulation.world.rng;
-    let (calm, is_destructive) = (rng.u32(5..50), rng.u8(..3) == 0);
+    let (steps_per_fault, is_destructive) = (rng.u32(5..50), rng.u8(..3) == 0);
     for _ in 0..FAULTY_STEPS {
-        if simulation.world.rng.u32(..calm) == 0 {
+        if simulation.world.rng.u32(..steps_per_fault) == 0 {
             simulation.inject_a_fault(is_destructive);
         }
         (0..HOSTS).for_each(|host| simulation.act(host));
         simulation.step().await;
     }
     simulation.read_all_back().await;
-    simulation.tally.reads = simulation.histories.borrow().values().map(|it| it.judge()).sum();
-    simulation.tally
+    simulation.stats.reads = simulation.histories.borrow().values().map(|it| it.check()).sum();
+    simulation.stats
 }
 
 impl Host {
@@ -76,7 +79,8 @@ impl Host {
         }
     }
 
-    /// Returns whether there was a worker.
+    /// Kills the host's worker, whether it is serving or detaching. Returns false if there was
+    /// none.
     fn kill_worker(&mut self) -> bool {
         self.pending.clear();
         let was_detaching = self.detaching.take().inspect(|(task, _)| task.abort()).is_some();
@@ -107,14 +111,14 @@ impl Simulation {
         let donors = u16::from(copies) + rng.u16(1..=2);
         let mut world = World::new(rng, bug, donors, HOSTS);
         (0..donors).for_each(|donor| world.start_donor(donor.into(), VOLUME_BYTES));
-        let geometry = Geometry::new(VOLUME_BYTES, None, copies).expect("it is within the limits");
+        let geometry = Geometry::new(VOLUME_BYTES, None, copies).expect("the geometry is valid");
         let hosts = std::array::from_fn(|number| Host::boot(number, 0, &world));
-        let (histories, tally) = Default::default();
-        Self { world, geometry, hosts, histories, refusal: None, tally }
+        let (histories, stats) = Default::default();
+        Self { world, geometry, hosts, histories, refusal: None, stats }
     }
 
     fn inject_a_fault(&mut self, is_destructive: bool) {
-        self.tally.faults += 1;
+        self.stats.faults += 1;
         let number = self.world.rng.usize(..HOSTS);
         match self.world.rng.u8(..12) {
             0 => self.crash(number),
@@ -122,11 +126,11 @@ impl Simulation {
             2 => self.world.control.break_one(&mut self.world.donors, &mut self.world.rng),
             3 | 4 => {
                 for path in self.world.donors.iter_mut().flat_map(|donor| &mut donor.paths) {
-                    *path = if self.world.rng.u8(..3) == 0 { Path::CUT } else { Path::WHOLE };
+                    *path = if self.world.rng.u8(..3) == 0 { Path::CUT } else { Path::OPEN };
                 }
             }
-            5 | 6 => self.world.mend_network(),
-            _ => self.world.meddle(is_destructive),
+            5 | 6 => self.world.restore_network(),
+            _ => self.world.inject_a_fault(is_destructive),
         }
     }
 
@@ -137,27 +141,28 @@ impl Simulation {
         *host = Host::boot(number, host.boot + 1, &self.world);
     }
 
-    /// What the user of one host does in a step.
+    /// Has the user of one host do something random: I/O or a detach if the host has the volume
+    /// attached, and otherwise perhaps a create, delete or attach.
     fn act(&mut self, number: usize) {
         let (host, rng) = (&mut self.hosts[number], &mut self.world.rng);
-        let (dice, volume) = (rng.u16(..400), VolumeId(rng.u128(..).to_le_bytes()));
+        let (roll, volume) = (rng.u16(..400), VolumeId(rng.u128(..).to_le_bytes()));
         let is_free = self.world.donors.iter().all(|donor| donor.volumes().next().is_none());
         match &host.worker {
-            Some(worker) if dice < 4 || dice < 40 && worker.volume.is_abandoned() => host.detach(),
+            Some(worker) if roll < 4 || roll < 40 && worker.volume.is_abandoned() => host.detach(),
             Some(_) => {
                 let command = pages::draw(rng);
                 self.submit(number, command);
             }
             None if host.command.is_some() || host.detaching.is_some() => {}
-            None if dice < 2 || is_free && dice < 200 => {
+            None if roll < 2 || is_free && roll < 200 => {
                 let access =
                     self.world.control.access((number, host.boot), &self.world.donors, true);
                 let geometry = self.geometry;
                 self.start(number, |it| it.create(access, volume, geometry));
             }
-            None if dice < 3 => self.start(number, |it| it.delete(volume.0[0] < 100)),
-            None if dice < 6 => self.start(number, |it| it.attach(Takeover::TheDead)),
-            None if dice < 14 => self.start(number, |it| it.attach(Takeover::Anybody)),
+            None if roll < 3 => self.start(number, |it| it.delete(volume.0[0] < 100)),
+            None if roll < 6 => self.start(number, |it| it.attach(Takeover::TheDead)),
+            None if roll < 14 => self.start(number, |it| it.attach(Takeover::Anybody)),
             None => {}
         }
     }
@@ -181,9 +186,8 @@ impl Simulation {
             let queue = worker.queues.core(queue);
             let mut histories = self.histories.borrow_mut();
             let history = histories.entry(volume).or_default();
-            let ticket =
-                history.begin(generation.claim, command.clone(), queue.buffers.get_mut(tag));
-            pending.insert(slot, (ticket, command.pages.clone()));
+            let id = history.begin(generation.claim, command.clone(), queue.buffers.get_mut(tag));
+            pending.insert(slot, (id, command.pages.clone()));
             queue.submit(tag, command);
         }
     }
@@ -203,11 +207,11 @@ impl Simulation {
     }
 
     fn finish(&mut self, number: usize, outcome: Outcome) {
-        self.tally.digest = self.tally.digest.rotate_left(7) ^ u64::from(outcome.is_ok());
+        self.stats.digest = self.stats.digest.rotate_left(7) ^ u64::from(outcome.is_ok());
         self.refusal = None;
         match outcome {
             Ok(Done::Attached { worker, is_takeover }) => {
-                self.tally.takeovers += u64::from(is_takeover);
+                self.stats.takeovers += u64::from(is_takeover);
                 self.hosts[number].worker = Some(*worker);
             }
             Ok(Done::Other) => {}
@@ -218,7 +222,7 @@ impl Simulation {
     fn run_worker(&mut self, number: usize) {
         let Host { worker, pending, detaching, .. } = &mut self.hosts[number];
         if detaching.take_if(|(task, _)| task.is_finished()).is_some() {
-            self.tally.detaches += 1;
+            self.stats.detaches += 1;
         }
         if let Some((_, queues)) = detaching
             && self.world.is_prompt()
@@ -233,19 +237,18 @@ impl Simulation {
                 continue;
             }
             for (tag, result) in worker.queues.run(queue, &mut self.world) {
-                let (ticket, _) = pending.remove(&(queue, tag)).expect("it was begun");
-                self.tally.digest = self.tally.digest.rotate_left(7) ^ u64::from(ticket.1);
+                let (id, _) = pending.remove(&(queue, tag)).expect("the command was submitted");
+                self.stats.digest = self.stats.digest.rotate_left(7) ^ u64::from(id.1);
                 match result {
-                    Ok(()) => {
-                        history.succeed(ticket, worker.queues.core(queue).buffers.get_mut(tag))
-                    }
+                    Ok(()) => history.succeed(id, worker.queues.core(queue).buffers.get_mut(tag)),
                     Err(IoError::Abandoned) => {}
                     Err(error) => {
-                        let may_be_lost =
-                            self.world.deaths > 0 || history.is_doomed || ticket.0 < history.claim;
+                        let may_be_lost = self.world.deaths > 0
+                            || history.is_delete_started
+                            || id.0 < history.claim;
                         assert!(
                             error == IoError::Lost && may_be_lost,
-                            "G10: {ticket:?} failed: {error}"
+                            "G10: {id:?} failed: {error}"
                         );
                     }
                 }
@@ -253,7 +256,8 @@ impl Simulation {
         }
     }
 
-    /// With the faults healed and all the hosts rebooted, a plain `attach` finds every page.
+    /// Heals the faults, reboots every host, and checks that an `attach` without `--force` finds
+    /// every page.
     async fn read_all_back(&mut self) {
         (0..HOSTS).for_each(|host| self.crash(host));
         self.step().await;
@@ -270,7 +274,10 @@ impl Simulation {
                     !history.is_deleted || !held.contains(volume),
                     "G10: deleted, {volume:?} is back"
                 );
-                assert!(history.is_doomed || held.contains(volume), "G10: {volume:?} has vanished");
+                assert!(
+                    history.is_delete_started || held.contains(volume),
+                    "G10: {volume:?} has vanished"
+                );
             }
             let is_unused =
                 |volume| self.histories.borrow().get(volume).is_none_or(|it| it.claim == 0);
