@@ -4,7 +4,9 @@ use anyhow::Result;
 use swapmeet_lab::{Guest, Plan};
 use swapmeet_tests::{in_lab, programs};
 
-/// The host's root is read-only, and the kernel's modules may be under `/root`.
+/// A script that gives a guest a writable `/root` and `/usr/local/lib`. A guest's root file system
+/// is the host's, read-only. The kernel's modules may be under `/root`, so they are bound elsewhere
+/// first.
 const MAKE_ROOM: &str =
     "mkdir /run/kept; mount --bind /run/kernel/ /run/kept; ln -sfn kept /run/kernel
      for it in /root /usr/local/lib; do mount -t tmpfs -o mode=700 tmpfs $it; done

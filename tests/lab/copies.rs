@@ -1,4 +1,4 @@
-//! What the donors really hold, seen in their own memory.
+//! Checks of the copies that donors really hold, made by searching the donors' own memory.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -19,7 +19,8 @@ fn one_to_four_copies_lie_on_as_many_donors_over_ipv6() -> Result<()> {
         for copies in 1..=4 {
             let swap = pool.raw_device(&format!("--size 16M --copies {copies}"))?;
             assert_eq!(swap.status()?.held_bytes, copies * 16 * MIB);
-            // A version of its own shows up any page that an earlier volume left in a slab.
+            // Each volume writes another version, which exposes any page that an earlier volume
+            // left in a slab.
             let version = copies;
             swap.write(pages.clone(), version)?;
             swap.verify(pages.clone(), version)?;
@@ -46,7 +47,7 @@ fn copies_agree_and_a_corrupt_one_never_reaches_the_reader() -> Result<()> {
         let pool = Pool::start(lab, 16)?;
         check!((lab, &pool) =>
             racing_writes_from_two_queues_leave_the_copies_equal,
-            a_corrupt_copy_is_bypassed_and_mended,
+            a_corrupt_copy_is_bypassed_and_repaired,
             a_page_that_is_corrupt_in_every_copy_is_an_io_error,
         );
         Ok(())
@@ -61,14 +62,14 @@ fn racing_writes_from_two_queues_leave_the_copies_equal((lab, pool): (&Lab, &Poo
     let held = pages_held(lab, pool, 0)?;
     assert!(held.iter().map(|&(page, _)| page).eq(pages), "some page is torn or missing");
     assert!(held == pages_held(lab, pool, 1)?, "the copies differ");
-    // The checksums must be the winners' too.
+    // Each page's checksum must also be that of the write which won the race.
     swap.borrower.run(&format!("dd if={} of=/dev/null bs=128k iflag=direct", swap.device))?;
     assert_eq!(swap.status()?.checksum_errors, 0);
     swap.detach()?;
     wait_until_no_slab_is_held(lab, pool)
 }
 
-fn a_corrupt_copy_is_bypassed_and_mended((lab, pool): (&Lab, &Pool)) -> Result<()> {
+fn a_corrupt_copy_is_bypassed_and_repaired((lab, pool): (&Lab, &Pool)) -> Result<()> {
     let swap = pool.raw_device("--size 16M")?;
     swap.write(0..64, 1)?;
     // One request reads all of these, so it meets bad pages whichever copy it tries first.
@@ -78,7 +79,7 @@ fn a_corrupt_copy_is_bypassed_and_mended((lab, pool): (&Lab, &Pool)) -> Result<(
 
     let errors = swap.status()?.checksum_errors;
     assert!(errors > 0);
-    wait_until("the bad pages that were met are mended", || {
+    wait_until("the bad pages that were met are repaired", || {
         Ok(pages_held(lab, pool, 0)?.len() == 64 || pages_held(lab, pool, 1)?.len() == 64)
     })?;
     swap.verify(0..64, 1)?;

@@ -1,4 +1,5 @@
-//! Swap keeps its pages when the daemon's log, run directory, worker or queue lets it down.
+//! Swap keeps its pages when the daemon's log blocks, its run directory is removed, or its worker
+//! or a queue fails.
 
 use anyhow::{Result, ensure};
 use swapmeet_lab::{Exit, Guest, Lab, PATIENCE, Plan, Pool, Served, Signal, State, wait_until};
@@ -31,7 +32,8 @@ fn recovery_does_not_wait_for_a_log_that_is_swapped_out() -> Result<()> {
         wait_for_lines(borrower, "serving swap", 2)?;
 
         println!("checking that the same command recovers while the dead parent is still writing");
-        // A line that was logged before the cut would bring the page back, so the parent is held.
+        // Freeze the parent until the link is cut, because a line logged before that would bring
+        // the log's page back into RAM.
         freeze(borrower, swap.daemon.pid())?;
         swap_out_the_log(borrower)?;
         borrower.cut_link();
@@ -102,7 +104,7 @@ fn a_queue_error_and_a_removed_run_directory_lose_no_page(
 ) -> Result<()> {
     let (borrower, mut swap) = (lab.borrower(), pool.swap(VOLUME)?);
     let workload = Parked::start(&swap)?;
-    // strace ends with the thread.
+    // The injected error ends the queue's thread, and strace then exits.
     borrower.run(&format!(
         "thread=$(basename $(dirname $(grep -l queue-0 /proc/{}/task/*/comm)))
          strace -p $thread -e trace=io_uring_enter -e inject=io_uring_enter:error=EIO",
@@ -119,7 +121,7 @@ fn a_queue_error_and_a_removed_run_directory_lose_no_page(
 
 fn a_signal_just_after_swapon_loses_no_page((lab, pool): (&Lab, &Pool)) -> Result<()> {
     let borrower = lab.borrower();
-    // The real swapon, in a process that is slow to end.
+    // Wrap the real swapon in a script that does not exit until the test lets it.
     borrower.run(
         r#"printf '#!/bin/sh\n/sbin/swapon "$@"; read _ </run/gate\n' >/run/bin/swapon
            chmod +x /run/bin/swapon; mkfifo /run/gate"#,
@@ -128,7 +130,7 @@ fn a_signal_just_after_swapon_loses_no_page((lab, pool): (&Lab, &Pool)) -> Resul
     wait_until("swap is on", || Ok(borrower.run("cat /proc/swaps")?.contains("ublkb")))?;
     let workload = Parked::on(borrower)?;
     daemon.signal(Signal::TERM)?;
-    // The question gives the worker time to act on the signal.
+    // The `status` command gives the worker time to act on the signal.
     borrower.run("swapmeet status swap || true; echo >/run/gate; rm /run/bin/swapon")?;
     let ended = daemon.wait(PATIENCE)?;
     workload.finish(lab)?;

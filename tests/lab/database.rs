@@ -70,8 +70,9 @@ fn postgresql_recovers_on_another_host_with_every_transaction(
 ) -> Result<()> {
     let blocks = Vec::from_iter(MANUAL.split("```").filter_map(|it| it.strip_prefix("sh\n")));
     let [volume, set_up, start, tablespace, recover] = blocks[..] else { panic!("{blocks:?}") };
-    let (create, attach) = volume.trim().split_once("\nswapmeet ").context("it is attached")?;
-    let (client, victim, heir) = (&lab.donors()[0], &lab.donors()[1], &lab.donors()[2]);
+    let (create, attach) =
+        volume.trim().split_once("\nswapmeet ").context("the manual attaches the volume")?;
+    let (client, victim, next_host) = (&lab.donors()[0], &lab.donors()[1], &lab.donors()[2]);
 
     borrower.run(&pool.command(create.trim_start_matches("swapmeet ")))?;
     let first = pool.serve(borrower, "pg", attach)?;
@@ -84,24 +85,24 @@ END
 echo 'host all all 192.0.2.0/24 trust' >>/srv/pg/data/pg_hba.conf";
     let fill =
         format!("{AS_POSTGRES} pgbench -qi -I dtGp --tablespace fast --index-tablespace fast");
-    follow(&first, &["mount -t tmpfs tmpfs /srv", set_up, settings, start, tablespace, &fill])?;
+    run_steps(&first, &["mount -t tmpfs tmpfs /srv", set_up, settings, start, tablespace, &fill])?;
 
     let mut bench = start_clients(client, borrower)?;
     let committed = |volume: &Served, client| -> Result<u64> {
         let query = format!("SELECT count(*) FROM pgbench_history WHERE filler = '{client}'");
-        Ok(follow(volume, &[&format!("{AS_POSTGRES} psql -Atc \"{query}\"")])?.trim().parse()?)
+        Ok(run_steps(volume, &[&format!("{AS_POSTGRES} psql -Atc \"{query}\"")])?.trim().parse()?)
     };
     wait_until("transactions commit", || Ok(committed(&first, 0)? > 20))?;
     victim.kill();
     thread::sleep(Duration::from_secs(6));
     let before = committed(&first, 0)?;
-    wait_until("more commit", || Ok(committed(&first, 0)? > before + 20))?;
+    wait_until("more transactions commit", || Ok(committed(&first, 0)? > before + 20))?;
     expect_no_failed_request(borrower)?;
     borrower.kill();
     bench.wait(PATIENCE)?;
 
-    let second = pool.serve(heir, "pg", attach)?;
-    follow(&second, &["mount -t tmpfs tmpfs /srv", recover, start])?;
+    let second = pool.serve(next_host, "pg", attach)?;
+    run_steps(&second, &["mount -t tmpfs tmpfs /srv", recover, start])?;
     for number in CLIENTS {
         let seen = client.run(&format!("grep -c '^{number} ' /run/pgbench_log.*"))?;
         let (seen, found) = (seen.trim().parse::<u64>()?, committed(&second, number)?);
@@ -110,8 +111,8 @@ echo 'host all all 192.0.2.0/24 trust' >>/srv/pg/data/pg_hba.conf";
     }
     let sums =
         "SELECT sum(abalance) = (SELECT sum(delta) FROM pgbench_history) FROM pgbench_accounts";
-    assert_eq!(follow(&second, &[&format!("{AS_POSTGRES} psql -Atc '{sums}'")])?, "t\n");
-    follow(
+    assert_eq!(run_steps(&second, &[&format!("{AS_POSTGRES} psql -Atc '{sums}'")])?, "t\n");
+    run_steps(
         &second,
         &[&format!(
             "{AS_POSTGRES} pg_amcheck --install-missing --heapallindexed postgres
@@ -119,15 +120,17 @@ echo 'host all all 192.0.2.0/24 trust' >>/srv/pg/data/pg_hba.conf";
          {AS_POSTGRES} pg_checksums --check -D /srv/pg/data"
         )],
     )?;
-    expect_no_failed_request(heir)
+    expect_no_failed_request(next_host)
 }
 
-/// Runs `steps` where `volume` is served.
-fn follow(volume: &Served, steps: &[&str]) -> Result<String> {
+/// Runs the shell commands `steps` on the guest that serves `volume`, with `$DEVICE` set to its
+/// device.
+fn run_steps(volume: &Served, steps: &[&str]) -> Result<String> {
     volume.borrower.run(&format!("{PRELUDE}; DEVICE={}\n{}", volume.device, steps.join("\n")))
 }
 
-/// They run the usual script, but sign their rows, and log each commit on their own guest.
+/// Starts pgbench's clients on `guest`. They run the usual script, but put their number in each
+/// history row, and log each commit on `guest`, which outlives the server.
 fn start_clients<'lab>(guest: &'lab Guest, server: &Guest) -> Result<swapmeet_lab::Process<'lab>> {
     guest.run(&format!(
         "{PRELUDE}; pgbench --show-script tpcb-like 2>&1 |

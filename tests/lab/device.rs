@@ -14,7 +14,7 @@ fn the_device_keeps_what_is_written_without_the_donors_cpu() -> Result<()> {
         let pool = Pool::start(lab, 64)?;
         let swap = pool.raw_device("--size 64M --queues 2 --transport rdma")?;
         check!(&swap =>
-            it_is_described_as_asked_for,
+            the_device_is_described_as_asked_for,
             unwritten_pages_read_as_zeros,
             requests_may_cross_slabs,
             discarded_and_zeroed_pages_read_as_zeros,
@@ -31,7 +31,7 @@ fn the_device_keeps_what_is_written_without_the_donors_cpu() -> Result<()> {
     })
 }
 
-fn it_is_described_as_asked_for(swap: &Served) -> Result<()> {
+fn the_device_is_described_as_asked_for(swap: &Served) -> Result<()> {
     let status = swap.status()?;
     assert_eq!((&status.device, status.state), (&swap.device, State::Healthy));
     assert_eq!((status.size_bytes, status.copies, status.held_bytes), (64 * MIB, 2, 128 * MIB));
@@ -64,7 +64,8 @@ fn requests_may_cross_slabs(swap: &Served) -> Result<()> {
 }
 
 fn discarded_and_zeroed_pages_read_as_zeros(swap: &Served) -> Result<()> {
-    // Without this the kernel would write the zeros itself.
+    // If this limit were 0, the kernel would write the zeros itself, and `--zeroout` would test
+    // nothing.
     let limit = swap.borrower.run(&format!("cat {}/queue/write_zeroes_max_bytes", sysfs(swap)))?;
     assert_ne!(limit, "0\n");
 

@@ -6,7 +6,7 @@ use swapmeet_tests::in_lab;
 
 use crate::observe::{expect_no_device, expect_no_failed_request};
 
-/// The commands that make each, and that check it.
+/// For each file system: the command that makes it, and the command that checks it.
 const FILE_SYSTEMS: [[&str; 2]; 2] =
     [["mkfs.ext4 -q", "e2fsck -fn"], ["mkfs.xfs -qf", "xfs_repair -n"]];
 

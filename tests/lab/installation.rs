@@ -13,7 +13,8 @@ const README: &str = include_str!("../../README.md");
 const OPERATING: &str = include_str!("../../docs/operating.md");
 const PLAN: Plan =
     Plan { borrower_mib: 384, donor_mib: 1280, has_systemd: true, ..Plan::with_donors(2) };
-/// A mount that may fail is still waited for by `is-system-running`, and not by this.
+/// A script that waits until the guest has booted. `systemctl is-system-running` would not do,
+/// because it also waits for a `nofail` mount.
 const BOOTED: &str = "until systemctl -q is-active multi-user.target; do sleep 2; done";
 
 #[test]
@@ -28,12 +29,13 @@ fn the_package_gives_swap_and_a_volume_at_boot_through_crashes_upgrades_and_rebo
             package.display(),
             block(README, "/etc/swapmeet/config.toml")?
         );
-        all_do(&[node1, node2, borrower], &format!("{BOOTED}; {install}"))?;
+        run_on_all(&[node1, node2, borrower], &format!("{BOOTED}; {install}"))?;
         let key = node1.run(&format!("{}\ncat /etc/swapmeet/key", block(README, "keygen")?))?;
-        all_do(&[node2, borrower], &format!("umask 077; echo '{key}' >/etc/swapmeet/key"))?;
-        all_do(&[node1, node2], block(README, "swapmeet-memserver")?)?;
+        run_on_all(&[node2, borrower], &format!("umask 077; echo '{key}' >/etc/swapmeet/key"))?;
+        run_on_all(&[node1, node2], block(README, "swapmeet-memserver")?)?;
         println!("{}", borrower.run(block(README, "swapmeet-swap")?)?);
-        // Its own name leads to loopback, where it does not listen.
+        // `node1`'s own name resolves to loopback, where its memserver does not listen. Commands on
+        // `node1` must work all the same.
         node1.run(
             "swapmeet doctor; swapmeet create it --size 16M --if-missing; swapmeet delete it",
         )?;
@@ -49,7 +51,7 @@ fn the_package_gives_swap_and_a_volume_at_boot_through_crashes_upgrades_and_rebo
         node1.run(&block(OPERATING, "sudo reboot")?.replace("sudo reboot", ""))?;
         node1.shut_down()?;
         let node1 = &node1.reboot()?;
-        ["swap", "db"].into_iter().try_for_each(|name| wait_until_whole(borrower, name))?;
+        ["swap", "db"].into_iter().try_for_each(|name| wait_until_healthy(borrower, name))?;
         borrower.run("touch /run/go")?;
         workload.succeed()?;
 
@@ -87,7 +89,8 @@ fn apt_installs_the_package_and_needrestart_is_told_to_spare_its_units() -> Resu
         assert!(upgrade.contains("Unpacking swapmeet"), "{upgrade}");
         assert!(guest.run("dpkg-query -W -f '${Recommends}' swapmeet")?.contains("rdma-core"));
 
-        // As needrestart reads its settings, and matches a unit against them.
+        // This script reads needrestart's settings and matches each unit against them, as
+        // needrestart does.
         let verdicts = guest.run(
             r#"units=$(dpkg -L swapmeet | sed -n 's|.*/\(.*\.service\)$|\1|p' | sed s/@/@db/)
                perl -e 'use strict; my %nrconf = (override_rc => {qr(^dbus) => 0});
@@ -116,7 +119,7 @@ fn swap_survives_a_killed_worker_a_killed_parent_and_an_upgrade(
     let parent = || borrower.run("systemctl show --value -p MainPID swapmeet-swap");
     let memserver = || donor.run("systemctl show --value -p MainPID swapmeet-memserver");
     let (before, worker) = ((parent()?, memserver()?), status(borrower, "swap")?.worker_pid);
-    all_do(&[borrower, donor], &format!("cd /root; {}", block(OPERATING, "swapmeet_*.deb")?))?;
+    run_on_all(&[borrower, donor], &format!("cd /root; {}", block(OPERATING, "swapmeet_*.deb")?))?;
     assert_eq!(status(borrower, "swap")?.worker_pid, worker);
     assert!(donor.attempt("dpkg --remove swapmeet")?.stderr.contains("in use"));
     let kill_the_worker = || {
@@ -131,7 +134,7 @@ fn swap_survives_a_killed_worker_a_killed_parent_and_an_upgrade(
 
     let worker = status(borrower, "swap")?.worker_pid;
     borrower.run(&format!("kill -9 {}; sleep 3", before.0.trim()))?;
-    assert_eq!(status(borrower, "swap")?.worker_pid, worker, "it goes on without its parent");
+    assert_eq!(status(borrower, "swap")?.worker_pid, worker, "the worker outlives its parent");
     kill_the_worker()?;
     borrower.run("touch /run/go")?;
     workload.succeed()?;
@@ -142,7 +145,8 @@ fn the_doctor_finds_an_mtu_that_differs((borrower, _): (&Guest, &Guest)) -> Resu
     let findings = borrower.run("ip link set eth0 mtu 4400; swapmeet doctor")?;
     assert!(findings.contains("ok       RDMA rxe0/1"), "{findings}");
     let fix = findings.lines().find_map(|line| line.split_once("$ sudo ip link"));
-    borrower.run(&format!("ip link{}", fix.context("it is not found")?.1))?;
+    borrower
+        .run(&format!("ip link{}", fix.context("the doctor suggests no `ip link` command")?.1))?;
     assert!(borrower.run("swapmeet doctor")?.contains("at an MTU of 4200"));
     Ok(())
 }
@@ -151,7 +155,7 @@ fn with_swap_full_the_borrower_shuts_down_cleanly(
     (borrower, donor): (&Guest, &Guest),
 ) -> Result<()> {
     let mib = |field| Ok::<_, anyhow::Error>(borrower.memory_figure("/proc/meminfo", field)? / MIB);
-    // Each is slow to stop, so that swapoff has nowhere to put the pages at first.
+    // Each memory hog is slow to stop, so that swapoff has nowhere to put the pages at first.
     let hog = |name: &str, limit: &str, mib: u64| {
         borrower.run(&format!(
             "systemd-run -u {name} -p {limit} -p 'ExecStop=sleep 15' \
@@ -164,7 +168,7 @@ fn with_swap_full_the_borrower_shuts_down_cleanly(
     assert!(mib("SwapFree")? < mib("SwapTotal")? / 10);
     let refusal = borrower.attempt("swapmeet detach swap")?;
     assert!(refusal.exit == Exit::Code(1) && refusal.stderr.contains("free some memory"));
-    // A worker that has lost its parent must be stopped as gently.
+    // The shutdown must also cleanly detach a volume whose worker has lost its parent.
     borrower.run("kill -9 $(systemctl show --value -p MainPID swapmeet-volume@db)")?;
     borrower.shut_down()?;
     let pool: PoolStatus = serde_json::from_str(&donor.run("swapmeet pool --json")?)?;
@@ -177,11 +181,11 @@ fn expect_swap_and_the_mount(borrower: &Guest) -> Result<()> {
     wait_until("the volume is mounted", || {
         Ok(borrower.attempt("sleep 2; cat /srv/db/file")?.stdout == "kept\n")
     })?;
-    wait_until_whole(borrower, "swap")?;
+    wait_until_healthy(borrower, "swap")?;
     borrower.run("grep $(realpath /dev/swapmeet/swap) /proc/swaps").map(drop)
 }
 
-/// A workload with most of its pages in swap, which verifies them once `/run/go` exists.
+/// Starts a workload with most of its pages in swap. It verifies them once `/run/go` exists.
 fn park_pages(borrower: &Guest) -> Result<swapmeet_lab::Process<'_>> {
     borrower.run("rm -f /run/go")?;
     let mut workload =
@@ -190,12 +194,12 @@ fn park_pages(borrower: &Guest) -> Result<swapmeet_lab::Process<'_>> {
     Ok(workload)
 }
 
-fn wait_until_whole(borrower: &Guest, name: &str) -> Result<()> {
-    wait_until(&format!("{name} is whole, by RDMA"), || {
-        let is_whole = |it: Status| {
+fn wait_until_healthy(borrower: &Guest, name: &str) -> Result<()> {
+    wait_until(&format!("{name} is healthy over RDMA"), || {
+        let is_healthy = |it: Status| {
             it.state == State::Healthy && it.donors.iter().all(|donor| donor.transport == "rdma")
         };
-        Ok(status(borrower, name).is_ok_and(is_whole))
+        Ok(status(borrower, name).is_ok_and(is_healthy))
     })
 }
 
@@ -203,15 +207,15 @@ fn status(borrower: &Guest, name: &str) -> Result<Status> {
     Ok(serde_json::from_str(&borrower.run(&format!("sleep 1; swapmeet status {name} --json"))?)?)
 }
 
-/// At the same time.
-fn all_do(guests: &[&Guest], script: &str) -> Result<()> {
+/// Runs `script` on all of `guests` at the same time.
+fn run_on_all(guests: &[&Guest], script: &str) -> Result<()> {
     std::thread::scope(|scope| {
         let runs = Vec::from_iter(guests.iter().map(|guest| scope.spawn(|| guest.run(script))));
         runs.into_iter().try_for_each(|run| run.join().expect("it has panicked").map(drop))
     })
 }
 
-/// The first block of commands on a `page` that has `words`.
+/// The first `sh` code block of the Markdown `page` that contains `words`.
 fn block<'a>(page: &'a str, words: &str) -> Result<&'a str> {
     let mut blocks = page.split("```").filter_map(|it| it.strip_prefix("sh\n"));
     blocks.find(|block| block.contains(words)).with_context(|| format!("no block has {words}"))

@@ -82,7 +82,8 @@ fn a_new_worker_takes_over_a_released_workers_device((lab, pool): (&Lab, &Pool))
     verify_and_detach(workload, swap)
 }
 
-/// A workload with most of its pages in swap, which verifies and rewrites them until `/run/go`.
+/// Starts a workload with most of its pages in swap. It verifies and rewrites them until `/run/go`
+/// exists.
 fn start_swapping(borrower: &Guest) -> Result<Process<'_>> {
     borrower.run("rm -f /run/go")?;
     let mut workload =

@@ -1,4 +1,7 @@
-//! Scenarios that run the real programs on real kernels, in the guests of the lab.
+//! Scenarios that run the real programs on real kernels, in the lab's guests (virtual machines).
+//!
+//! Booting a lab is slow, so one `#[test]` often runs several checks with `check!`. Those checks
+//! run in order, and a check may rely on the state that the one before has left.
 
 mod benchmark;
 mod copies;

@@ -57,7 +57,7 @@ fn a_sudden_job_gets_a_donors_ram_which_is_lent_again_afterwards(
     (lab, pool): (&Lab, &Pool),
 ) -> Result<()> {
     let (donor, mut jobs) = (&lab.donors()[1], Vec::new());
-    // Together they take more than it had to spare.
+    // Together the two jobs take more RAM than the donor had to spare.
     for _ in 0..2 {
         let (held_bytes, mib) =
             (listing(lab, pool, donor)?.held_bytes, available_bytes(donor)? / MIB);
@@ -113,7 +113,8 @@ fn a_cache_keeps_the_sectors_and_flushes_of_its_origin((lab, pool): (&Lab, &Pool
     guest.run("swapmeet detach slow\nlosetup --detach /dev/loop0\nrm /run/origin").map(drop)
 }
 
-/// The third donor is drained by now, and borrows instead.
+/// Two borrowers each grow their swap in turn, to more than the pool could give both at once. The
+/// third donor has been drained by now, and is the second borrower.
 fn two_borrowers_get_their_peaks_in_turn((lab, pool): (&Lab, &Pool)) -> Result<()> {
     let start = |guest| pool.swap_on(guest, "--size 48M --max 120M");
     let swaps = [start(lab.borrower())?, start(&lab.donors()[2])?];
@@ -122,14 +123,14 @@ fn two_borrowers_get_their_peaks_in_turn((lab, pool): (&Lab, &Pool)) -> Result<(
             .borrower
             .spawn("lab-guest workload 100 --limit-mib 12 --fill-seconds 60 --rewrites 0 --wait-for /run/go")?;
         job.line_with("fill 100%")?;
-        // In one reading, since it may still be growing.
+        // Read the size and the use together, since the swap may still be growing.
         let sums = swap
             .borrower
             .run("awk '{ size += $3; used += $4 } END { print size, used }' /proc/swaps")?;
         let (offered, used) = sums.trim().split_once(' ').context("there are no sums")?;
         let (offered_bytes, used_bytes) =
             (offered.parse::<u64>()? << 10, used.parse::<u64>()? << 10);
-        assert!(2 * offered_bytes <= swap.status()?.held_bytes, "it offers what nobody holds");
+        assert!(2 * offered_bytes <= swap.status()?.held_bytes, "swap is larger than its slabs");
         swap.borrower.run("touch /run/go")?;
         job.succeed()?;
         wait_until("the swap has shrunk", || Ok(swap.status()?.held_bytes == 2 * 48 * MIB))?;
@@ -142,7 +143,7 @@ fn two_borrowers_get_their_peaks_in_turn((lab, pool): (&Lab, &Pool)) -> Result<(
 
 fn listing(lab: &Lab, pool: &Pool, donor: &Guest) -> Result<PoolDonor> {
     let all: PoolStatus = serde_json::from_str(&lab.borrower().run(&pool.command("pool --json"))?)?;
-    all.donors.into_iter().find(|it| it.name == donor.name()).context("it is not listed")
+    all.donors.into_iter().find(|it| it.name == donor.name()).context("the donor is not listed")
 }
 
 fn available_bytes(guest: &Guest) -> Result<u64> {

@@ -17,7 +17,8 @@ use tokio::task::{LocalSet, spawn_local};
 
 use crate::observe::{Pages, expect_no_failed_request, pages_held};
 
-/// RoCE is UDP. A routing rule would not stop Soft-RoCE.
+/// A script that blocks RDMA but not TCP, by dropping incoming UDP, which carries RoCE. A routing
+/// rule would not stop Soft-RoCE.
 const DROP_UDP: &str = "modprobe -a sch_ingress cls_u32 act_gact; tc qdisc add dev eth0 clsact
     tc filter add dev eth0 ingress protocol ip u32 match ip protocol 17 0xff action drop";
 
@@ -48,7 +49,8 @@ fn connections_return_from_tcp_under_load_and_the_log_says_so(lab: &Lab) -> Resu
          done >/dev/null; echo $version'",
         volume.device
     ))?;
-    // An attempt fails in this time, and must leave TCP alone.
+    // An attempt to return to RDMA fails during this time, and must not disturb the TCP
+    // connections.
     thread::sleep(Duration::from_secs(12));
     borrower.run("tc qdisc delete dev eth0 clsact")?;
     wait_until_all_use(&volume, "rdma")?;
@@ -70,7 +72,7 @@ fn connections_return_from_tcp_under_load_and_the_log_says_so(lab: &Lab) -> Resu
         let fell_back = format!("fell back to TCP for donor {donor}: the RDMA connection failed");
         assert_eq!(log.matches(&fell_back).count(), 1);
         assert_eq!(log.matches(&format!("donor {donor} is reached by RDMA now")).count(), 1);
-        // Those of the queue and of repair, when RDMA failed.
+        // Two connections broke when RDMA failed: the front end's queue's and the repair queue's.
         assert_eq!(log.matches(&format!("lost its connection to donor {donor}")).count(), 2);
     }
     assert!(!log.contains("wants its memory back"));
@@ -118,8 +120,10 @@ struct Ends {
     route: Route,
 }
 
-/// Soft-RoCE cannot be removed while it is open. So in place of a reset, which also ends in a new
-/// device, the address moves to another.
+/// A gate offers RDMA when a device appears, after a bond's failover, and after a NIC is replaced.
+///
+/// A NIC's reset ends in a new RDMA device, but a Soft-RoCE device cannot be removed while it is
+/// open. So the test moves the address to another device instead.
 #[test]
 #[ignore = "it changes its host's network: the scenario above runs it in a guest"]
 fn gate_conformance_in_a_guest() -> Result<()> {

@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use swapmeet_lab::{Exit, Guest, Lab, MIB, PAGE, PATIENCE, Pool, Process, Served, wait_until};
 
-/// Twice what it takes to notice a silent donor, so a wrong answer has had its chance.
+/// Twice the time that a borrower takes to notice a silent donor. I/O that would wrongly end has
+/// ended by then.
 pub(crate) const LONG_SILENCE: Duration = Duration::from_secs(10);
 
 /// The version of a page that reads as zeros.
@@ -47,14 +48,15 @@ pub(crate) fn expect_io_error(mut process: Process) -> Result<()> {
     Ok(())
 }
 
-/// Fails if `process` ends, well or badly, during a long silence.
+/// Fails if `process` ends, with any status, within [`LONG_SILENCE`].
 pub(crate) fn expect_waiting(process: &mut Process) -> Result<()> {
     thread::sleep(LONG_SILENCE);
     ensure!(process.is_running(), "{process} did not wait: {:?}", process.wait(Duration::ZERO)?);
     Ok(())
 }
 
-/// Fails if the guest's kernel has seen a block request fail. Swap survives a failed write unseen.
+/// Fails if the guest's kernel has logged a failed block request. Only the log shows a failed write
+/// to swap, because the kernel keeps the page and carries on.
 pub(crate) fn expect_no_failed_request(guest: &Guest) -> Result<()> {
     let log = guest.run("dmesg")?;
     let failure = log.lines().find(|line| {
@@ -128,10 +130,12 @@ pub(crate) fn threads(guest: &Guest, pid: u32) -> Result<Vec<Thread>> {
     guest.run(&format!("cat /proc/{pid}/task/*/stat"))?.lines().map(parse).collect()
 }
 
-/// Returns once none of its threads can run.
+/// Stops process `pid` with SIGSTOP, and returns once none of its threads can run.
 pub(crate) fn freeze(guest: &Guest, pid: u32) -> Result<()> {
     guest.run(&format!("kill -STOP {pid}"))?;
-    wait_until("it has stopped", || Ok(threads(guest, pid)?.iter().all(|it| it.state == "T")))
+    wait_until("the process has stopped", || {
+        Ok(threads(guest, pid)?.iter().all(|it| it.state == "T"))
+    })
 }
 
 pub(crate) fn major_faults(guest: &Guest, pid: u32) -> Result<u64> {

@@ -31,7 +31,7 @@ fn a_donor_that_restarts_with_the_only_copy_fails_its_pages_until_they_are_writt
         expect_io_error(swap.start("verify", 0..64, 1)?)?;
         swap.wait_for(State::Failed)?;
         // The donor has room again, so the slab gets a new copy.
-        wait_until("it can be written", || Ok(swap.write(0..32, 2).is_ok()))?;
+        wait_until("the lost pages can be written", || Ok(swap.write(0..32, 2).is_ok()))?;
         swap.verify(0..32, 2)?;
         expect_io_error(swap.start("verify", 32..64, 1)?)?;
         assert_eq!(swap.status()?.lost_bytes, 32 * PAGE as u64);
@@ -106,7 +106,7 @@ fn a_copy_that_missed_a_write_is_never_read(
     write.succeed()?;
     swap.verify(SLAB_PAGES..SLAB_PAGES + 8, 4)?;
 
-    // The checksums would catch a stale page too, but it must not come to that.
+    // The checksums would catch a stale page too, but a stale copy must not even be read.
     assert_eq!(swap.status()?.checksum_errors, 0);
     swap.wait_for(State::Healthy)
 }

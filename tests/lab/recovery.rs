@@ -17,11 +17,11 @@ use crate::observe::{
 const VOLUME: &str = "--size 96M --queues 2";
 const LONG_OUTAGE: Duration = Duration::from_secs(60);
 
-struct Setting<'lab> {
+struct Fixture<'lab> {
     lab: &'lab Lab,
     pool: Pool<'lab>,
     swap: Served<'lab>,
-    /// It verifies and rewrites its pages, over and over.
+    /// A workload that verifies and rewrites its pages, over and over.
     workload: Process<'lab>,
 }
 
@@ -37,8 +37,8 @@ fn every_page_verifies_through_crashes_cuts_and_a_drain() -> Result<()> {
             .borrower()
             .spawn(&format!("lab-guest workload {mib} --rewrites 1000 --until /run/go"))?;
         workload.line_with("fill 100%")?;
-        let mut setting = Setting { lab, pool, swap, workload };
-        check!(&mut setting =>
+        let mut fixture = Fixture { lab, pool, swap, workload };
+        check!(&mut fixture =>
             the_worker_is_killed_ten_times,
             parent_and_worker_are_killed_together,
             every_connection_breaks_at_once,
@@ -48,119 +48,124 @@ fn every_page_verifies_through_crashes_cuts_and_a_drain() -> Result<()> {
             a_donor_is_killed_and_its_copies_are_rebuilt,
         );
         lab.borrower().run("touch /run/go")?;
-        ensure!(setting.workload.succeed()?.ends_with("pages are right\n"));
-        let status = setting.swap.status()?;
+        ensure!(fixture.workload.succeed()?.ends_with("pages are right\n"));
+        let status = fixture.swap.status()?;
         assert_eq!((status.checksum_errors, status.queue_allocations), (0, 0));
         expect_no_failed_request(lab.borrower())
     })
 }
 
-fn the_worker_is_killed_ten_times(setting: &mut Setting) -> Result<()> {
-    let (borrower, parent) = (setting.lab.borrower(), setting.swap.daemon.pid());
+fn the_worker_is_killed_ten_times(fixture: &mut Fixture) -> Result<()> {
+    let (borrower, parent) = (fixture.lab.borrower(), fixture.swap.daemon.pid());
     let faults = major_faults(borrower, parent)?;
     for kill in 1..=10 {
         borrower.run(&format!(
             "read worker </proc/{parent}/task/{parent}/children || true; kill -9 $worker"
         ))?;
-        setting.swap.daemon.wait_for_logs("serving swap", kill + 1)?;
-        setting.goes_on()?;
+        fixture.swap.daemon.wait_for_logs("serving swap", kill + 1)?;
+        fixture.wait_for_more_swapping()?;
     }
     assert_eq!(major_faults(borrower, parent)?, faults);
     Ok(())
 }
 
-fn parent_and_worker_are_killed_together(setting: &mut Setting) -> Result<()> {
-    let (borrower, worker) = (setting.lab.borrower(), setting.swap.status()?.worker_pid);
-    // A command needs memory to start, so the workload rests, and the kernel's reserve is let go.
-    setting.workload.signal(Signal::STOP)?;
+fn parent_and_worker_are_killed_together(fixture: &mut Fixture) -> Result<()> {
+    let (borrower, worker) = (fixture.lab.borrower(), fixture.swap.status()?.worker_pid);
+    // A command needs memory to start, so pause the workload and lower the kernel's reserve of free
+    // memory.
+    fixture.workload.signal(Signal::STOP)?;
     borrower.run(&format!(
         "kill -9 {} {worker}; echo 4096 >/proc/sys/vm/min_free_kbytes",
-        setting.swap.daemon.pid()
+        fixture.swap.daemon.pid()
     ))?;
-    setting.workload.signal(Signal::CONT)?;
-    setting.swap.daemon.wait(PATIENCE)?;
-    let recovered = setting.pool.swap(VOLUME)?;
-    assert_eq!(recovered.device, setting.swap.device);
-    setting.swap = recovered;
-    setting.goes_on()
+    fixture.workload.signal(Signal::CONT)?;
+    fixture.swap.daemon.wait(PATIENCE)?;
+    let recovered = fixture.pool.swap(VOLUME)?;
+    assert_eq!(recovered.device, fixture.swap.device);
+    fixture.swap = recovered;
+    fixture.wait_for_more_swapping()
 }
 
-fn every_connection_breaks_at_once(setting: &mut Setting) -> Result<()> {
-    setting.lab.borrower().cut_link();
-    for donor in setting.swap.status()?.donors {
-        setting
+fn every_connection_breaks_at_once(fixture: &mut Fixture) -> Result<()> {
+    fixture.lab.borrower().cut_link();
+    for donor in fixture.swap.status()?.donors {
+        fixture
             .swap
             .daemon
             .wait_for_log(&format!("lost its connection to donor {}", donor.name))?;
     }
-    setting.lab.borrower().restore_link();
-    setting.goes_on()?;
-    setting.is_repaired_without("")
+    fixture.lab.borrower().restore_link();
+    fixture.wait_for_more_swapping()?;
+    fixture.wait_for_repair_without("")
 }
 
-fn every_donor_is_cut_off_for_a_minute(setting: &mut Setting) -> Result<()> {
-    let borrower = setting.lab.borrower();
-    let worker = setting.swap.status()?.worker_pid;
-    // A disk that takes what overflows, and that nothing should overflow to.
+fn every_donor_is_cut_off_for_a_minute(fixture: &mut Fixture) -> Result<()> {
+    let borrower = fixture.lab.borrower();
+    let worker = fixture.swap.status()?.worker_pid;
+    // Add a second swap device of lower priority. Nothing may overflow to it during the outage.
     borrower.run("swapon --priority 1 /dev/ram0")?;
     let disk_writes = || {
         borrower
             .run("read reads merged sectors ticks writes rest </sys/block/ram0/stat; echo $writes")
     };
     let (writes, faults) = (disk_writes()?, major_faults(borrower, worker)?);
-    setting.lab.donors().iter().for_each(Guest::cut_link);
+    fixture.lab.donors().iter().for_each(Guest::cut_link);
     thread::sleep(LONG_OUTAGE);
-    assert!(setting.workload.is_running(), "I/O did not wait");
-    setting.lab.donors().iter().for_each(Guest::restore_link);
-    setting.goes_on()?;
+    assert!(fixture.workload.is_running(), "I/O did not wait");
+    fixture.lab.donors().iter().for_each(Guest::restore_link);
+    fixture.wait_for_more_swapping()?;
     assert_eq!((disk_writes()?, major_faults(borrower, worker)?), (writes, faults));
-    setting.is_repaired_without("")
+    fixture.wait_for_repair_without("")
 }
 
-fn a_link_is_cut_and_restored(setting: &mut Setting) -> Result<()> {
-    let victim = setting.a_donor_in_use()?;
+fn a_link_is_cut_and_restored(fixture: &mut Fixture) -> Result<()> {
+    let victim = fixture.a_donor_in_use()?;
     victim.cut_link();
-    setting.swap.wait_for(State::Degraded)?;
-    setting.goes_on()?;
+    fixture.swap.wait_for(State::Degraded)?;
+    fixture.wait_for_more_swapping()?;
     victim.restore_link();
-    setting.is_repaired_without("")
+    fixture.wait_for_repair_without("")
 }
 
-fn a_donor_is_drained(setting: &mut Setting) -> Result<()> {
-    let victim = setting.a_donor_in_use()?;
-    victim.run(&setting.pool.command(&format!("drain {}", victim.name())))?;
-    setting.is_repaired_without(victim.name())?;
-    setting.goes_on()
+fn a_donor_is_drained(fixture: &mut Fixture) -> Result<()> {
+    let victim = fixture.a_donor_in_use()?;
+    victim.run(&fixture.pool.command(&format!("drain {}", victim.name())))?;
+    fixture.wait_for_repair_without(victim.name())?;
+    fixture.wait_for_more_swapping()
 }
 
-fn a_donor_is_killed_and_its_copies_are_rebuilt(setting: &mut Setting) -> Result<()> {
-    let victim = setting.a_donor_in_use()?;
+fn a_donor_is_killed_and_its_copies_are_rebuilt(fixture: &mut Fixture) -> Result<()> {
+    let victim = fixture.a_donor_in_use()?;
     victim.kill();
-    setting.is_repaired_without(victim.name())?;
-    // What is left must come from the rebuilt copies.
-    setting.a_donor_in_use()?.kill();
+    fixture.wait_for_repair_without(victim.name())?;
+    // Kill a second donor, so that the rest of the run must read the rebuilt copies.
+    fixture.a_donor_in_use()?.kill();
     Ok(())
 }
 
-impl<'lab> Setting<'lab> {
+impl<'lab> Fixture<'lab> {
     /// Waits until more pages have come back from swap, each of which the workload verifies.
-    fn goes_on(&mut self) -> Result<()> {
+    fn wait_for_more_swapping(&mut self) -> Result<()> {
         let before = mib_swapped_in(self.lab.borrower())?;
         wait_until("swapping goes on", || Ok(mib_swapped_in(self.lab.borrower())? > before + 1))?;
         ensure!(self.workload.is_running(), "{:?}", self.workload.wait(PATIENCE)?);
         Ok(())
     }
 
-    /// The one that holds least, which keeps repair short.
+    /// The donor in use that holds the least, so that its repair is short.
     fn a_donor_in_use(&self) -> Result<&'lab Guest> {
         let donors = self.swap.status()?.donors.into_iter().filter(|it| it.held_bytes > 0);
         let name =
             donors.min_by_key(|donor| donor.held_bytes).context("no donor holds anything")?.name;
-        self.lab.donors().iter().find(|guest| guest.name() == name).context("it is no guest")
+        self.lab
+            .donors()
+            .iter()
+            .find(|guest| guest.name() == name)
+            .context("no guest has that name")
     }
 
-    fn is_repaired_without(&self, donor: &str) -> Result<()> {
-        wait_until("the volume is whole again", || {
+    fn wait_for_repair_without(&self, donor: &str) -> Result<()> {
+        wait_until("the volume is healthy again", || {
             thread::sleep(Duration::from_secs(1));
             let status = self.swap.status()?;
             Ok(status.state == State::Healthy
@@ -231,7 +236,7 @@ fn an_export_does_not_displace_a_dead_daemons_device((lab, pool): (&Lab, &Pool))
 
 fn swap_of_an_earlier_boot_is_freed((lab, pool): (&Lab, &Pool)) -> Result<()> {
     kill_both(&mut pool.raw_device(WHOLE_POOL)?)?;
-    // This is all that a reboot changes for the next command.
+    // Imitate a reboot. To the next command, that is an empty run directory and a new boot id.
     lab.borrower().run(
         "rm -r /run/swapmeet; cat /proc/sys/kernel/random/uuid >/run/boot_id
          mount --bind /run/boot_id /proc/sys/kernel/random/boot_id",

@@ -1,4 +1,4 @@
-//! Stopping either daemon loses no page and leaves nothing behind.
+//! Stopping a borrower's daemon or a memserver loses no page and leaves nothing behind.
 
 use anyhow::Result;
 use swapmeet_lab::{
@@ -21,13 +21,13 @@ fn stopping_loses_no_page_and_leaves_nothing_behind() -> Result<()> {
     in_lab(Plan::with_donors(1), |lab| {
         let mut pool = Pool::start(lab, POOL_MIB)?;
         check!((lab, &pool) =>
-            sigterm_brings_the_pages_home_first,
-            detach_brings_the_pages_home_first_even_while_the_device_is_open,
+            sigterm_swaps_the_pages_in_first,
+            detach_swaps_the_pages_in_first_even_while_the_device_is_open,
             a_failed_swapoff_leaves_the_volume_serving,
         );
         expect_no_failed_request(lab.borrower())?;
         check!((lab, &mut pool) =>
-            sigint_under_load_ends_it_cleanly,
+            sigint_under_load_ends_the_daemon_cleanly,
             a_memserver_in_use_ends_only_on_a_second_signal,
             a_forced_detach_fails_the_waiting_io,
         );
@@ -35,7 +35,7 @@ fn stopping_loses_no_page_and_leaves_nothing_behind() -> Result<()> {
     })
 }
 
-fn sigterm_brings_the_pages_home_first((lab, pool): (&Lab, &Pool)) -> Result<()> {
+fn sigterm_swaps_the_pages_in_first((lab, pool): (&Lab, &Pool)) -> Result<()> {
     let mut swap = pool.swap(WHOLE_POOL)?;
     let workload = Parked::start(&swap)?;
     // A terminal's other signals must neither end the daemon nor freeze it.
@@ -49,7 +49,7 @@ fn sigterm_brings_the_pages_home_first((lab, pool): (&Lab, &Pool)) -> Result<()>
     workload.finish(lab)
 }
 
-fn detach_brings_the_pages_home_first_even_while_the_device_is_open(
+fn detach_swaps_the_pages_in_first_even_while_the_device_is_open(
     (lab, pool): (&Lab, &Pool),
 ) -> Result<()> {
     let swap = pool.swap(WHOLE_POOL)?;
@@ -87,10 +87,10 @@ fn a_failed_swapoff_leaves_the_volume_serving((lab, pool): (&Lab, &Pool)) -> Res
     expect_nothing_left(lab, pool)
 }
 
-fn sigint_under_load_ends_it_cleanly((lab, pool): (&Lab, &mut Pool)) -> Result<()> {
+fn sigint_under_load_ends_the_daemon_cleanly((lab, pool): (&Lab, &mut Pool)) -> Result<()> {
     let mut swap = pool.raw_device(WHOLE_POOL)?;
     let mut load = swap.start("write", 0..8192, 1)?;
-    wait_until("it has begun", || Ok(swap.status()?.written_bytes > MIB))?;
+    wait_until("the writes have begun", || Ok(swap.status()?.written_bytes > MIB))?;
     swap.daemon.signal(Signal::INT)?;
     swap.daemon.succeed()?;
     load.wait(PATIENCE)?;
@@ -147,7 +147,7 @@ impl<'lab> Parked<'lab> {
         Ok(Self(workload))
     }
 
-    /// Has it verify its pages.
+    /// Has the workload verify its pages and exit.
     pub(crate) fn finish(mut self, lab: &Lab) -> Result<()> {
         lab.borrower().run("touch /run/go")?;
         self.0.succeed()?;

@@ -90,7 +90,7 @@ fn the_queue_threads_never_allocated(swap: &Served) -> Result<()> {
 }
 
 fn start_swap(lab: &Lab) -> Result<Served<'_>> {
-    // There is no room for repair, so the volume stays as a death leaves it.
+    // The pool has no room for repair, so the volume stays degraded once a donor has been killed.
     Pool::start(lab, 2 * VOLUME_MIB / 3 + 2)?
         .swap(&format!("--size {VOLUME_MIB}M --queues {QUEUES}"))
 }

@@ -10,7 +10,7 @@ use swapmeet_transport::Transport;
 
 use crate::observe::{Pages, expect_no_failed_request, major_faults, mib_swapped_in};
 
-/// How much more than fits a workload takes.
+/// How much a workload takes beyond the guest's available RAM.
 const EXCESS_MIB: u64 = 32;
 const VOLUME: &str = "--size 192M";
 
@@ -21,7 +21,8 @@ fn swap_under_global_pressure_verifies_on_every_kind_of_path() -> Result<()> {
         check!(lab => the_transport_contract_holds_over_rdma);
         lab.donors()[1].run("rdma link delete rxe0")?;
         let pool = Pool::start(lab, 192 + 16)?;
-        // A device must keep its buffers while it is idle, and this is a good time to be.
+        // A ublk device must keep its buffers while it is idle. This one idles during the other
+        // checks, and is used again after them.
         lab.borrower().run(&pool.command("create idle --size 16M"))?;
         let (idle, idle_since) = (pool.attach(&lab.donors()[0], "idle")?, Instant::now());
         idle.write(0..64, 1)?;
@@ -79,7 +80,7 @@ fn conformance_in_a_guest() -> Result<()> {
 fn over_tcp((_, pool): (&Lab, &Pool)) -> Result<()> {
     let swap = pool.swap(&format!("{VOLUME} --transport tcp"))?;
     assert_eq!(transports(&swap)?, ["donor1 tcp", "donor2 tcp"]);
-    endure(&swap)?;
+    swap_under_pressure(&swap)?;
     swap.detach()
 }
 
@@ -92,7 +93,7 @@ fn over_a_mix_of_tcp_and_rdma_with_delay_and_loss((lab, pool): (&Lab, &Pool)) ->
     let guests = || lab.donors().iter().chain([lab.borrower()]);
     let add = "tc qdisc add dev eth0 root netem delay 2ms loss 0.1%";
     guests().try_for_each(|guest| guest.run(add).map(drop))?;
-    endure(&swap)?;
+    swap_under_pressure(&swap)?;
     let counts = lab.borrower().run("tc -statistics qdisc show dev eth0")?;
     assert!(counts.contains("dropped") && !counts.contains("dropped 0"), "{counts}");
     guests().try_for_each(|guest| guest.run("tc qdisc delete dev eth0 root").map(drop))?;
@@ -110,11 +111,12 @@ fn under_dm_crypt((lab, pool): (&Lab, &Pool)) -> Result<()> {
          swapon /dev/mapper/secret",
         volume.device
     ))?;
-    endure(&volume)
+    swap_under_pressure(&volume)
 }
 
-/// Overloads the borrower, whose daemon must neither fault nor allocate on its queues.
-fn endure(swap: &Served) -> Result<()> {
+/// Makes the borrower swap, and checks that its worker takes no major page fault, that its queues
+/// do not allocate, and that none of the daemon is swapped out.
+fn swap_under_pressure(swap: &Served) -> Result<()> {
     let faults = major_faults(swap.borrower, swap.status()?.worker_pid)?;
     overload(swap.borrower)?;
     assert_eq!(major_faults(swap.borrower, swap.status()?.worker_pid)?, faults);

@@ -1,4 +1,4 @@
-//! A cache always answers with what its origin has, whatever becomes of its donors or of itself.
+//! A cache always returns what its origin holds, whatever happens to its donors or to its daemon.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -11,24 +11,25 @@ use swapmeet_lab::{MIB, PAGE, Signal, State, text_of, wait_until};
 
 use crate::{PAGES, pool, refuses};
 
-/// A pool, and the cache `slow` with all of version 1 in it.
+/// Starts a pool and the cache `slow`, and waits until every page of the origin is cached. The
+/// pages have version 1.
 fn warm_cache() -> Result<(LocalPool, File, Daemon)> {
     let pool = pool(&[16; 2])?;
     let origin = pool.make_origin("slow", 16 * MIB)?;
-    write_behind_its_back(&origin, 1)?;
+    write_to_origin(&origin, 1)?;
     let daemon = pool.cache("slow", "")?;
     wait_until_all_hit(&pool, 1)?;
     Ok((pool, origin, daemon))
 }
 
-fn write_behind_its_back(origin: &File, version: u64) -> Result<()> {
+fn write_to_origin(origin: &File, version: u64) -> Result<()> {
     let mut bytes = vec![0; PAGES.count() * PAGE];
     stamped(&mut bytes, PAGES, version).for_each(|(stamp, page)| stamp.write(page));
     Ok(origin.write_all_at(&bytes, 0)?)
 }
 
 fn wait_until_all_hit(pool: &LocalPool, version: u64) -> Result<()> {
-    wait_until("a whole pass hits", || {
+    wait_until("every read of a pass is a hit", || {
         let before = pool.status("slow")?;
         pool.connect("slow")?.verify(PAGES, version)?;
         let after = pool.status("slow")?;
@@ -53,7 +54,7 @@ fn writes_reach_the_origin_before_they_are_acknowledged_and_are_then_read_from_d
     assert_eq!(pool.survey()?.volumes[0].kind, "cache");
     pool.run("detach slow")?;
     assert!(daemon.wait()?.success());
-    wait_until("its slabs are free", || Ok(pool.survey()?.held_bytes() == 0))
+    wait_until("the cache's slabs are free", || Ok(pool.survey()?.held_bytes() == 0))
 }
 
 #[test]
@@ -80,12 +81,12 @@ fn an_origin_of_any_size_keeps_it_and_takes_any_request() -> Result<()> {
 fn a_restart_never_serves_what_the_origin_had_before() -> Result<()> {
     let (pool, origin, mut daemon) = warm_cache()?;
     daemon.kill();
-    write_behind_its_back(&origin, 2)?;
+    write_to_origin(&origin, 2)?;
     let daemon = pool.cache("slow", "")?;
     wait_until_all_hit(&pool, 2)?;
 
     daemon.signal_worker(Signal::STOP)?;
-    write_behind_its_back(&origin, 3)?;
+    write_to_origin(&origin, 3)?;
     daemon.kill_worker()?;
     wait_until("a new worker serves", || Ok(pool.status("slow").is_ok()))?;
     wait_until_all_hit(&pool, 3)
@@ -112,7 +113,7 @@ fn a_cache_serves_with_every_donor_frozen_or_dead_and_uses_the_next_that_comes()
 #[test]
 fn a_cache_needs_no_pool_but_an_origin_that_nobody_else_has() -> Result<()> {
     let pool = pool(&[])?;
-    write_behind_its_back(&pool.make_origin("slow", 16 * MIB)?, 1)?;
+    write_to_origin(&pool.make_origin("slow", 16 * MIB)?, 1)?;
     let _daemon = pool.cache("slow", "")?;
     pool.connect("slow")?.verify(PAGES, 1)?;
     pool.make_origin("empty", 0)?;

@@ -13,7 +13,7 @@ fn a_worker_that_is_killed_in_mid_write_is_replaced() -> Result<()> {
         let (mut export, worker) = (pool.connect("db")?, pool.status("db")?.worker_pid);
         export.write(PAGES, version)?;
         in_mid_write(export, || daemon.kill_worker())?;
-        wait_until("there is another", || Ok(pool.status("db")?.worker_pid != worker))?;
+        wait_until("a new worker answers", || Ok(pool.status("db")?.worker_pid != worker))?;
         pool.connect("db")?.verify(1024..PAGES.end, version)?;
         assert!(first_pages(&pool)? == first_pages(&pool)?);
     }
@@ -44,7 +44,7 @@ fn the_same_command_recovers_from_the_death_of_both_and_goes_on_with_a_repair() 
 }
 
 #[test]
-fn a_forced_detach_after_both_have_died_leaves_the_volume_whole_for_another_host() -> Result<()> {
+fn a_forced_detach_after_both_have_died_leaves_the_volume_intact_for_another_host() -> Result<()> {
     let (mut pool, mut daemon) = served_volume(&[16; 2], "", "")?;
     daemon.kill();
     pool.run("detach db --force")?;
@@ -59,9 +59,9 @@ fn a_parent_keeps_trying_while_something_stops_its_workers() -> Result<()> {
     std::fs::remove_file(pool.path("db.nbd"))?;
     std::fs::write(pool.path("db.nbd"), "in the way")?;
     daemon.kill_worker()?;
-    wait_until("two have failed", || Ok(daemon.log()?.matches("error: ").count() >= 2))?;
+    wait_until("two workers have failed", || Ok(daemon.log()?.matches("error: ").count() >= 2))?;
     std::fs::remove_file(pool.path("db.nbd"))?;
-    wait_until("one serves", || Ok(pool.connect("db").is_ok()))?;
+    wait_until("a worker serves", || Ok(pool.connect("db").is_ok()))?;
     pool.connect("db")?.verify(PAGES, 1)
 }
 
@@ -92,12 +92,14 @@ fn a_cache_outlasts_the_removal_of_its_state_file_and_its_socket() -> Result<()>
     let mut daemon = pool.cache("slow", "")?;
     pool.connect("slow")?.write(0..8, 1)?;
     std::fs::remove_file(pool.path("slow.nbd"))?;
-    wait_until("its socket is back", || Ok(pool.connect("slow").is_ok()))?;
+    wait_until("the cache's socket is back", || Ok(pool.connect("slow").is_ok()))?;
 
     daemon.signal_worker(Signal::STOP)?;
     std::fs::remove_file(pool.path("run/slow.state"))?;
     daemon.kill_worker()?;
-    wait_until("another serves", || Ok(pool.connect("slow").is_ok() || !daemon.is_running()))?;
+    wait_until("another worker serves", || {
+        Ok(pool.connect("slow").is_ok() || !daemon.is_running())
+    })?;
     pool.connect("slow")?.verify(0..8, 1)?;
     pool.run("detach slow")?;
     assert!(daemon.wait()?.success());
@@ -112,9 +114,9 @@ fn a_worker_is_replaced_after_the_run_directory_has_been_removed() -> Result<()>
     replace_worker(&mut daemon)?;
     pool.connect("db")?.verify(PAGES, 1)?;
 
-    // A worker that lives makes its files again, and what it writes afterwards is kept too.
+    // A running worker recreates its files, and the new state file records later writes too.
     std::fs::rename(pool.path("run"), pool.path("removed"))?;
-    wait_until("it is listed", || Ok(pool.run("status")?.contains("healthy")))?;
+    wait_until("the volume is listed", || Ok(pool.run("status")?.contains("healthy")))?;
     refuses(&pool, "attach db --nbd other.nbd", &["already served"]);
     pool.connect("db")?.write(PAGES, 2)?;
     replace_worker(&mut daemon)?;
@@ -123,7 +125,7 @@ fn a_worker_is_replaced_after_the_run_directory_has_been_removed() -> Result<()>
     // The restored state file serves a new parent as well.
     daemon.kill();
     let daemon = pool.attach("db", "")?;
-    wait_until("it has said so", || Ok(daemon.log()?.contains("taking db over")))?;
+    wait_until("the recovery is logged", || Ok(daemon.log()?.contains("taking db over")))?;
     pool.connect("db")?.verify(PAGES, 2)?;
     assert_eq!(pool.status("db")?.checksum_errors, 0);
     Ok(())
@@ -147,7 +149,9 @@ fn a_worker_is_replaced_though_the_run_directory_cannot_be_made_again() -> Resul
     pool.connect("slow")?.verify(0..64, 1)?;
 
     std::fs::remove_file(pool.path("run"))?;
-    wait_until("both are listed", || Ok(pool.run("status")?.matches("nbd+unix").count() == 2))?;
+    wait_until("both volumes are listed", || {
+        Ok(pool.run("status")?.matches("nbd+unix").count() == 2)
+    })?;
     for (name, mut daemon) in [("db", volume), ("slow", cache)] {
         pool.run(&format!("detach {name}"))?;
         assert!(daemon.wait()?.success());

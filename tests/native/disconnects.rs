@@ -15,11 +15,12 @@ use crate::{PAGES, pool, served_volume};
 
 const OLD: u64 = 2;
 const NEW: u64 = 3;
-/// Time for the export to do whatever it would. Too little could only hide a fault.
+/// Time for the export to act on what it has been sent. Too short a pause could hide a bug, but
+/// cannot fail a test.
 const PAUSE: Duration = Duration::from_millis(200);
 
-/// A volume with one copy, whose `page` is on a donor that answers, and whose page before that is on
-/// one that is frozen.
+/// A volume with one copy, split over two donors of which one is frozen. `page` is on the donor
+/// that answers, and the page before it is on the frozen donor.
 struct Split {
     pool: LocalPool,
     _daemon: Daemon,
@@ -42,14 +43,16 @@ impl Split {
         self.pool.donors[self.frozen].signal(Signal::CONT)
     }
 
-    /// Waits for the frozen donor's pages, and so for all that was waiting for them.
+    /// Checks that `page` ends up with `version`. First reads a page of the donor that was frozen,
+    /// so that the requests which waited for that donor have had time to land.
     fn expect_in_the_end(&self, export: &mut Nbd, version: u64) -> Result<()> {
         export.verify(0..1, 1)?;
         thread::sleep(PAUSE + PAUSE);
         export.verify(self.page..self.page + 1, version)
     }
 
-    /// Leaves a write in flight that waits for the frozen donor before it comes to `page`.
+    /// Sends a write of two pages and closes its connection. The write waits for the frozen donor
+    /// before it reaches `page`.
     fn leave_a_write(&self) -> Result<()> {
         let mut export = self.pool.connect("db")?;
         export.send_write(self.page - 1..self.page + 1, OLD)?;
@@ -69,7 +72,7 @@ fn close(export: Nbd) -> std::io::Result<()> {
 fn a_write_that_waited_for_a_tag_does_not_land_after_the_next_connections() -> Result<()> {
     let split = Split::new(2)?;
     let page = split.page..split.page + 1;
-    // Connections go to the queues in turn, so the even ones share one.
+    // Connections are given to the two queues in turn, so the even-numbered ones share a queue.
     let mut old = (0..5).map(|_| split.pool.connect("db")).collect::<Result<Vec<_>>>()?;
     for filler in [0, 2] {
         old[filler].0.write_all(&Nbd::header(0, 0, 4096).repeat(30))?;
@@ -77,7 +80,8 @@ fn a_write_that_waited_for_a_tag_does_not_land_after_the_next_connections() -> R
     thread::sleep(PAUSE);
     old[4].send_write(page.clone(), OLD)?;
     thread::sleep(PAUSE);
-    // Once the export has let the odd ones go, the next connection gets their queue.
+    // Once the export has closed the odd-numbered connections, the next connection gets their
+    // queue.
     for idle in [1, 3] {
         old[idle].0.shutdown(Shutdown::Write)?;
         std::io::copy(&mut old[idle].0, &mut std::io::sink())?;
@@ -153,18 +157,18 @@ fn a_close_counts_before_its_queue_has_seen_it_for_volumes_and_caches() -> Resul
 #[test]
 fn a_client_that_has_only_stopped_sending_is_served_and_holds_up_nobody() -> Result<()> {
     let (pool, _daemon) = served_volume(&[16; 2], "", "--queues 2")?;
-    let goodbyes: [fn(&mut Nbd) -> std::io::Result<()>; 2] =
+    let half_closes: [fn(&mut Nbd) -> std::io::Result<()>; 2] =
         [|it| it.0.shutdown(Shutdown::Write), |it| it.0.write_all(&Nbd::header(2, 0, 0))];
-    for (version, goodbye) in (2..).zip(goodbyes) {
-        // Its writes are stuck behind a reply that it does not read yet.
-        let mut leaver = pool.connect("db")?;
-        leaver.0.write_all(&Nbd::header(0, 8 * MIB, 4 << 20))?;
-        (0..4).try_for_each(|page| leaver.send_write(page..page + 1, version))?;
-        goodbye(&mut leaver)?;
+    for (version, half_close) in (2..).zip(half_closes) {
+        // The closing client's writes are stuck behind a large reply that it does not read yet.
+        let mut closing_client = pool.connect("db")?;
+        closing_client.0.write_all(&Nbd::header(0, 8 * MIB, 4 << 20))?;
+        (0..4).try_for_each(|page| closing_client.send_write(page..page + 1, version))?;
+        half_close(&mut closing_client)?;
         let mut export = pool.connect("db")?;
         export.write(0..8, 9)?;
 
-        let replies = std::io::copy(&mut leaver.0, &mut std::io::sink())?;
+        let replies = std::io::copy(&mut closing_client.0, &mut std::io::sink())?;
         assert_eq!(replies, 5 * 16 + 4 * MIB);
         export.verify(0..4, version)?;
     }
@@ -180,7 +184,7 @@ fn a_write_of_a_dead_worker_does_not_land_after_its_successors() -> Result<()> {
     old.send_write(WRITTEN, OLD)?;
     thread::sleep(PAUSE);
     daemon.kill_worker()?;
-    wait_until("there is another", || {
+    wait_until("a new worker answers", || {
         Ok(pool.status("db").is_ok_and(|it| it.worker_pid != worker))
     })?;
     let mut export = pool.connect("db")?;

@@ -1,4 +1,4 @@
-//! A donor on a host that is not as it should be, or with flags that cannot be what was meant.
+//! A donor copes with running out of file descriptors, and warns of sizes that are surely mistakes.
 
 use std::process::Command;
 use std::thread;
@@ -21,7 +21,7 @@ fn nothing_moves_while_a_donor_has_no_descriptor_to_spare() -> Result<()> {
     thread::sleep(Duration::from_secs(4));
     limit_descriptors(1024)?;
 
-    wait_until("it takes calls again", || Ok(pool.survey()?.up() == "abc"))?;
+    wait_until("the donor accepts connections again", || Ok(pool.survey()?.up() == "abc"))?;
     let held = Vec::from_iter(pool.survey()?.donors.iter().map(|it| it.held_bytes / MIB));
     assert_eq!(held, [16, 16, 0]);
     assert!(!pool.donors[0].log()?.contains("wanting"));
@@ -38,8 +38,8 @@ fn a_size_that_cannot_be_meant_gets_a_warning_that_says_how_it_was_read() -> Res
     ] {
         pool.add_donor(name, &format!("{options} --listen 127.0.0.1:0"))?;
         let donor = pool.donors.last().unwrap();
-        // The log has a thread of its own, and this line comes after the warnings.
-        wait_until("it has started", || Ok(donor.log()?.contains("donor a is up")))?;
+        // The log is written by another thread, so wait for a line that follows the warnings.
+        wait_until("the donor has started", || Ok(donor.log()?.contains("donor a is up")))?;
         let log = donor.log()?;
         assert!(words.iter().all(|words| log.contains(words)), "{options}: {log}");
     }

@@ -1,4 +1,4 @@
-//! Donors get their memory back without costing a page.
+//! Draining or stopping a donor, or lowering its limit, moves its slabs and loses no page.
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
@@ -86,7 +86,7 @@ fn a_donor_that_goes_silent_is_not_taken_for_drained() -> Result<()> {
     pool.join = pool.donors[1].line.clone();
     thread::scope(|scope| {
         scope.spawn(|| refuses(&pool, "drain a --timeout 3s", &["donor a does not answer"]));
-        wait_until("it drains", || Ok(pool.survey()?.donors[0].state == "draining"))?;
+        wait_until("the donor is draining", || Ok(pool.survey()?.donors[0].state == "draining"))?;
         pool.donors[0].signal(Signal::STOP)
     })?;
     assert!(!pool.swapmeet("drain a --check").output()?.status.success());
@@ -111,14 +111,14 @@ fn a_volume_whose_drain_is_killed_can_be_attached() -> Result<()> {
 fn a_lower_limit_moves_the_excess_once_there_is_room_for_it() -> Result<()> {
     let (mut pool, daemon) = served_volume(&[16], "--copies 1", "")?;
     pool.run("lend a 10M")?;
-    wait_until("it says so", || Ok(daemon.log()?.contains("no other has room")))?;
+    wait_until("the lack of room is logged", || Ok(daemon.log()?.contains("no other has room")))?;
     pool.add_donor("b", SPARE)?;
     let held = || {
         Ok::<_, anyhow::Error>(Vec::from_iter(
             pool.survey()?.donors.iter().map(|it| it.held_bytes / MIB),
         ))
     };
-    wait_until("it has moved", || Ok(held()? == [10, 6]))?;
+    wait_until("the excess has moved", || Ok(held()? == [10, 6]))?;
     pool.connect("db")?.verify(PAGES, 1)
 }
 
@@ -137,14 +137,16 @@ fn several_donors_given_sigterm_at_once_lose_nothing() -> Result<()> {
 }
 
 #[test]
-fn of_two_that_stop_with_nowhere_to_move_one_stays_until_there_is() -> Result<()> {
+fn of_two_donors_that_stop_with_nowhere_to_move_one_stays_until_there_is() -> Result<()> {
     for is_attached in [true, false] {
         let (mut pool, _daemon) = served_volume(&[16; 2], "", "")?;
         if !is_attached {
             pool.run("detach db")?;
         }
         pool.donors.iter().try_for_each(|donor| donor.signal(Signal::TERM))?;
-        wait_until("one has gone", || Ok(pool.donors.iter_mut().any(|donor| !donor.is_running())))?;
+        wait_until("one donor has exited", || {
+            Ok(pool.donors.iter_mut().any(|donor| !donor.is_running()))
+        })?;
         pool.donors.retain_mut(|donor| donor.is_running());
         assert!(pool.donors[0].log()?.contains("could lose pages of db"));
 

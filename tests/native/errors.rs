@@ -1,4 +1,4 @@
-//! An NBD request that fails gets an error which says why, on a connection that lives.
+//! An NBD request that fails gets an error which says why, and its connection stays usable.
 
 use std::fs;
 use std::io::{ErrorKind, Read, Write};

@@ -1,4 +1,4 @@
-//! The NBD export works with the clients that people have.
+//! The NBD export works with the usual clients: libnbd's tools, QEMU and fio.
 
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::process::Command;
@@ -27,14 +27,14 @@ fn the_usual_clients_pass_before_and_after_a_move_to_another_run_directory() -> 
         let mut daemon = pool.attach("db", "--queues 2")?;
         let export = Export { pool: &pool, uri: &daemon.line };
         if round > 0 {
-            check!(&export => it_equals_the_image);
+            check!(&export => the_export_equals_the_image);
         }
         check!(&export =>
-            nbdinfo_shows_its_abilities,
+            nbdinfo_shows_the_exports_abilities,
             qemu_io_passes_unaligned_and_large_requests,
             fio_verifies_on_several_connections,
             nbdcopy_stores_random_and_sparse_data,
-            it_equals_the_image,
+            the_export_equals_the_image,
         );
         let status = pool.status("db")?;
         assert_eq!(
@@ -128,7 +128,7 @@ fn the_socket_is_private_may_have_any_name_and_replaces_no_file() -> Result<()> 
     Ok(())
 }
 
-fn nbdinfo_shows_its_abilities(export: &Export) -> Result<()> {
+fn nbdinfo_shows_the_exports_abilities(export: &Export) -> Result<()> {
     let info: serde_json::Value =
         serde_json::from_str(&export.run("nbdinfo --json --list \"$URI\"")?)?;
     assert_eq!(info["protocol"], "newstyle-fixed");
@@ -179,7 +179,7 @@ fn nbdcopy_stores_random_and_sparse_data(export: &Export) -> Result<()> {
     export.run("nbdcopy --flush image \"$URI\"").map(drop)
 }
 
-fn it_equals_the_image(export: &Export) -> Result<()> {
+fn the_export_equals_the_image(export: &Export) -> Result<()> {
     export
         .run("nbdcopy \"$URI\" copy; cmp image copy; qemu-img compare -f raw -F raw image \"$URI\"")
         .map(drop)

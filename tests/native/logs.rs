@@ -19,7 +19,7 @@ fn nothing_waits_for_a_full_pipe() -> Result<()> {
     nothing_waits_for(&filled(log.into())?)
 }
 
-/// That is what a stopped journald is to a service.
+/// A service's log is such a socket while journald is stopped.
 #[test]
 fn nothing_waits_for_a_socket_that_nobody_reads() -> Result<()> {
     let (_unread, log) = UnixStream::pair()?;
@@ -33,7 +33,7 @@ fn nothing_waits_for(log: &File) -> Result<()> {
     };
     pool.run("create db --size 16M")?;
     let mut daemon = spawn("attach db --nbd db.nbd")?;
-    wait_until("it serves", || Ok(pool.connect("db").is_ok()))?;
+    wait_until("the volume is served", || Ok(pool.connect("db").is_ok()))?;
     pool.connect("db")?.write(PAGES, 1)?;
 
     // Workers fail, each with an error to print, until the socket's path is free again.
@@ -74,7 +74,7 @@ fn a_worker_is_replaced_while_systemd_reads_nothing() -> Result<()> {
     let mut attach = pool.swapmeet("attach db --nbd db.nbd");
     attach.env("NOTIFY_SOCKET", pool.path("notify"));
     let daemon = Daemon::spawn(attach)?;
-    wait_until("it serves", || Ok(daemon.log()?.contains("serving db")))?;
+    wait_until("the volume is served", || Ok(daemon.log()?.contains("serving db")))?;
     pool.connect("db")?.write(PAGES, 1)?;
     daemon.kill_worker()?;
     wait_until("another worker serves", || Ok(daemon.log()?.matches("serving db").count() == 2))?;

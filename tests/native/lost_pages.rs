@@ -38,7 +38,7 @@ fn lost_pages_fail_until_they_are_written_through_crashes_and_moves() -> Result<
     check(&pool, &expected)?;
 
     daemon.kill_worker()?;
-    wait_until("another serves", || Ok(pool.connect("db").is_ok()))?;
+    wait_until("another worker serves", || Ok(pool.connect("db").is_ok()))?;
     check(&pool, &expected)?;
 
     pool.add_donor("f", "--lend 32M --listen 127.0.0.1:0")?;
@@ -46,7 +46,8 @@ fn lost_pages_fail_until_they_are_written_through_crashes_and_moves() -> Result<
     pool.run("detach db")?;
     daemon.wait()?;
     refuses(&pool, "pool --check", &["db is failed"]);
-    // The released program would take the markers for data once the checksums were gone.
+    // The released program must refuse this volume. It would read the markers of lost pages as data
+    // once the checksums were gone.
     pool.programs = released_programs().into();
     refuses(&pool, "attach db --nbd db.nbd", &["Use the one that made it"]);
     pool.programs = programs().into();
@@ -63,7 +64,7 @@ fn lost_pages_fail_until_they_are_written_through_crashes_and_moves() -> Result<
 
     pool.connect("db")?.write(PAGES, 3)?;
     pool.wait_for_repair("db", &[])?;
-    wait_until("the pool knows", || Ok(pool.run("pool --check").is_ok()))?;
+    wait_until("the pool's check passes", || Ok(pool.run("pool --check").is_ok()))?;
     pool.run("detach db")?;
     pool.programs = released_programs().into();
     let _daemon = pool.attach("db", "")?;
@@ -83,18 +84,18 @@ fn a_volume_that_loses_all_its_donors_starts_again_once_the_whole_pool_answers()
     assert!(pool.run("forget a --yes")?.contains("db, which is served here"));
     pool.run("forget b --yes")?;
 
-    // For all that anybody knows, `e` has the volume of another writer.
+    // While `e` is silent, the volume must not start again: `e` might hold it for another writer.
     pool.donors[4].kill();
     pool.run("lend c 16M")?;
     pool.run("lend d 16M")?;
-    wait_until("it has failed", || Ok(pool.status("db")?.state == State::Failed))?;
+    wait_until("the volume has failed", || Ok(pool.status("db")?.state == State::Failed))?;
     thread::sleep(Duration::from_secs(5));
     let mut export = pool.connect("db")?;
     assert!(export.write(0..1, 2).is_err());
     assert!(pool.status("db")?.reason.unwrap().contains("every donor of the pool answers"));
 
     pool.run("forget e --yes")?;
-    wait_until("it can be written", || Ok(export.write(0..1, 2).is_ok()))?;
+    wait_until("a lost page can be written", || Ok(export.write(0..1, 2).is_ok()))?;
     wait_until_copied(&pool)?;
     drop(export);
     pool.run("detach db")?;
@@ -111,11 +112,11 @@ fn a_writer_that_was_taken_over_does_not_start_again() -> Result<()> {
     let _new = Daemon::start(pool.swapmeet("attach db --nbd new.nbd --force"))?;
     pool.run("drain a")?;
     pool.restart_donor(0, "a", "--lend 16M")?;
-    wait_until("it has rejoined", || Ok(pool.survey()?.up() == "ab"))?;
+    wait_until("the donor has rejoined", || Ok(pool.survey()?.up() == "ab"))?;
 
     old.signal_worker(Signal::CONT)?;
     pool.run_dir = "run";
-    wait_until("it has failed", || Ok(pool.status("db")?.state == State::Failed))?;
+    wait_until("the volume has failed", || Ok(pool.status("db")?.state == State::Failed))?;
     thread::sleep(Duration::from_secs(5));
     assert!(pool.connect("db")?.write(0..1, 2).is_err());
     assert_eq!(pool.survey()?.donors[0].held_bytes, 0);
@@ -127,7 +128,7 @@ fn a_write_that_fails_leaves_its_pages_lost_and_a_detach_is_refused_while_io_wai
     let (mut pool, _daemon) = served_volume(&[16], "--copies 1", "--io-timeout 1s")?;
     pool.restart_donor(0, "a", "--lend 16M")?;
     let mut export = pool.connect("db")?;
-    wait_until("it can be written", || Ok(export.write(0..1, 2).is_ok()))?;
+    wait_until("a lost page can be written", || Ok(export.write(0..1, 2).is_ok()))?;
     wait_until_copied(&pool)?;
     pool.donors[0].signal(Signal::STOP)?;
     assert!(export.write(1..2, 2).is_err());
@@ -135,16 +136,16 @@ fn a_write_that_fails_leaves_its_pages_lost_and_a_detach_is_refused_while_io_wai
     assert!(pool.status("db")?.reason.unwrap().contains("I/O waits: cannot reach a"));
     refuses(&pool, "detach db", &["while it waits"]);
     pool.donors[0].signal(Signal::CONT)?;
-    wait_until("it is back", || Ok(pool.status("db")?.donors[0].reachable))?;
+    wait_until("the donor is reachable", || Ok(pool.status("db")?.donors[0].reachable))?;
     check(&pool, &PAGES.map(|page| (page == 0).then_some(2)).collect())
 }
 
 fn wait_until_copied(pool: &LocalPool) -> Result<()> {
     wait_until("every slab has its copies", || {
         let status = pool.status("db")?;
-        let is_whole =
+        let has_all_copies =
             status.held_bytes == status.copies * status.size_bytes && status.repair_bytes == 0;
-        Ok(is_whole && status.reason.is_some_and(|it| !it.contains("copy left")))
+        Ok(has_all_copies && status.reason.is_some_and(|it| !it.contains("copy left")))
     })
 }
 
@@ -155,7 +156,7 @@ fn lose_two_donors(pool: &mut LocalPool) -> Result<BTreeSet<u64>> {
     pool.donors[1..].iter_mut().for_each(Daemon::kill);
     pool.run("forget b --yes")?;
     pool.run("forget c --yes")?;
-    wait_until("it has failed", || Ok(pool.status("db")?.state == State::Failed))?;
+    wait_until("the volume has failed", || Ok(pool.status("db")?.state == State::Failed))?;
     Ok(PAGES.filter(|page| !kept.contains(page)).collect())
 }
 

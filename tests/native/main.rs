@@ -31,12 +31,14 @@ use swapmeet_volume::{Access, Seed};
 /// The pages of a volume of 16 MiB.
 const PAGES: std::ops::Range<u64> = 0..4096;
 
-/// Donors `a`, `b` and so on, which lend so many MiB.
+/// Starts a pool with one donor for each entry of `lend_mib`, which lends that many MiB. The donors
+/// are named `a`, `b` and so on.
 fn pool(lend_mib: &[u64]) -> Result<LocalPool> {
     LocalPool::start(swapmeet_tests::programs(), lend_mib)
 }
 
-/// Such a pool, and its volume `db` of 16 MiB with version 1 on every page, given further options.
+/// Starts a pool as [`pool`] does, and attaches a new volume `db` of 16 MiB with version 1 on every
+/// page. `create` and `attach` are further options for those commands.
 fn served_volume(lend_mib: &[u64], create: &str, attach: &str) -> Result<(LocalPool, Daemon)> {
     let pool = pool(lend_mib)?;
     pool.run(&format!("create db --size 16M {create}"))?;
@@ -45,7 +47,7 @@ fn served_volume(lend_mib: &[u64], create: &str, attach: &str) -> Result<(LocalP
     Ok((pool, daemon))
 }
 
-/// The way to `pool` by one name, which has the addresses of these donors.
+/// Access to `pool` through one `--join` name, which resolves to the addresses of `donors`.
 fn access(pool: &LocalPool, donors: &[usize]) -> Result<Access> {
     let addresses = donors.iter().map(|&it| pool.donors[it].line.parse());
     let seed = Seed { name: "node".into(), addresses: addresses.collect::<Result<_, _>>()? };
@@ -56,7 +58,7 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
     swapmeet_host::harden::runtime().expect("a runtime starts").block_on(work)
 }
 
-/// Has `crash` come while the first 1,024 pages are being written over and over.
+/// Calls `crash` while another thread writes the first 1,024 pages over and over.
 fn in_mid_write<T>(mut export: Nbd, crash: impl FnOnce() -> T) -> T {
     let (wrote, passes) = mpsc::channel();
     thread::scope(|scope| {

@@ -1,4 +1,4 @@
-//! Real caches and firm volumes compete for a pool.
+//! Real caches and a named volume compete for the memory of one pool.
 
 use std::os::unix::fs::FileExt;
 use std::thread;
@@ -13,14 +13,15 @@ use swapmeet_lab::{MIB, PAGE, wait_until};
 use crate::{PAGES, pool};
 
 const POOL_MIB: u64 = 16;
-/// The promise is that memory changes hands this soon.
+/// Memory must move to the cache that values it most within this time.
 const DEADLINE: Duration = Duration::from_secs(30);
 const PAGES_PER_READ: u64 = 8;
 
 struct Tenant {
     name: &'static str,
     export: Nbd,
-    /// It reads at random among so many stamped pages, or else scans an origin of zeros.
+    /// How many stamped pages the tenant reads at random. With `None` it scans an origin of zeros,
+    /// which no cache can help.
     pages: Option<u64>,
     reads: u64,
     _daemon: Daemon,
@@ -79,17 +80,17 @@ fn the_higher_miss_cost_wins_a_contested_pool_and_a_firm_volume_displaces_it() -
     let pool = pool(&[POOL_MIB / 2; 2])?;
     let cheap = &mut Tenant::start(&pool, "cheap", "1ms", Some(PAGES.end))?;
     the_first_wins(&pool, &mut [cheap])?;
-    let dear = &mut Tenant::start(&pool, "dear", "5ms", Some(PAGES.end))?;
-    the_first_wins(&pool, &mut [dear, cheap])?;
-    (0..20).try_for_each(|_| read_a_while(&mut [dear, cheap]))?;
-    assert!(pool.status("dear")?.held_bytes >= POOL_MIB * MIB * 3 / 4);
+    let costly = &mut Tenant::start(&pool, "costly", "5ms", Some(PAGES.end))?;
+    the_first_wins(&pool, &mut [costly, cheap])?;
+    (0..20).try_for_each(|_| read_a_while(&mut [costly, cheap]))?;
+    assert!(pool.status("costly")?.held_bytes >= POOL_MIB * MIB * 3 / 4);
 
     pool.run("create db --size 16M --copies 1")?;
     let _daemon = pool.attach("db", "")?;
     pool.connect("db")?.write(PAGES, 1)?;
     wait_until("the caches hold nothing", || {
-        read_a_while(&mut [dear, cheap])?;
-        Ok(pool.status("dear")?.held_bytes + pool.status("cheap")?.held_bytes == 0)
+        read_a_while(&mut [costly, cheap])?;
+        Ok(pool.status("costly")?.held_bytes + pool.status("cheap")?.held_bytes == 0)
     })?;
     pool.connect("db")?.verify(PAGES, 1)
 }

@@ -45,7 +45,7 @@ fn a_donor_that_comes_back_with_no_join_of_its_own_is_found() -> Result<()> {
     pool.join.clear();
     pool.add_donor("c", &format!("--lend 64M --listen {}", pool.donors[2].line))?;
     pool.join = pool.donors[3].line.clone();
-    wait_until("it knows the others", || Ok(pool.survey()?.up() == "abc"))
+    wait_until("the donor knows the others", || Ok(pool.survey()?.up() == "abc"))
 }
 
 #[test]
@@ -56,7 +56,7 @@ fn a_frozen_donor_is_passed_over_and_is_back_when_it_thaws() -> Result<()> {
     assert_eq!(pool.survey()?.up(), "ab");
     wait_for_log(&pool.donors[0], "donor c is down")?;
     pool.donors[2].signal(Signal::CONT)?;
-    wait_until("it is back", || Ok(pool.survey()?.up() == "abc"))
+    wait_until("the donor is back", || Ok(pool.survey()?.up() == "abc"))
 }
 
 #[test]
@@ -119,8 +119,8 @@ fn donors_that_start_before_their_names_resolve_become_one_pool() -> Result<()> 
     assert_eq!(pool.survey()?.up(), "c");
 
     fs::write(&hosts, "127.0.0.1 first.test\n")?;
-    wait_until("they are one pool", || Ok(pool.survey()?.up() == "abc"))?;
-    wait_until("the cache has found it", || Ok(!pool.status("slow")?.donors.is_empty()))
+    wait_until("the donors are one pool", || Ok(pool.survey()?.up() == "abc"))?;
+    wait_until("the cache has found the pool", || Ok(!pool.status("slow")?.donors.is_empty()))
 }
 
 #[test]
@@ -128,13 +128,13 @@ fn a_donor_that_is_drained_and_stopped_has_left_the_pool() -> Result<()> {
     let (mut pool, _daemon) = served_volume(&[16; 3], "", "")?;
     pool.join = Vec::from_iter(pool.donors.iter().map(|it| it.line.as_str())).join(",");
     pool.run("drain c")?;
-    // `b` is not told by the donor that leaves.
+    // `b` is frozen while `c` leaves, so it must learn of that from another donor.
     pool.donors[1].signal(Signal::STOP)?;
     pool.donors[2].signal(Signal::TERM)?;
     assert!(pool.donors[2].wait()?.success());
     pool.donors[1].signal(Signal::CONT)?;
-    wait_until("it has heard", || knows_of_a_departure(&pool, 1))?;
-    wait_until("all is well", || Ok(pool.run("pool --check").is_ok()))?;
+    wait_until("b knows that c has left", || knows_of_a_departure(&pool, 1))?;
+    wait_until("the pool's check passes", || Ok(pool.run("pool --check").is_ok()))?;
     assert_eq!(pool.survey()?.donors.len(), 2);
     assert!(pool.run("doctor")?.contains("it has left the pool"));
     pool.run("detach db")?;
@@ -142,19 +142,19 @@ fn a_donor_that_is_drained_and_stopped_has_left_the_pool() -> Result<()> {
     pool.run("create other --size 16M --if-missing")?;
     pool.run("delete other")?;
 
-    // The donors that were told pass it on, so it outlasts a restart of each.
+    // Donors pass on the news that `c` has left, so it outlasts a restart of each in turn.
     for (donor, name) in ["a", "b"].into_iter().enumerate() {
         pool.restart_donor(donor, name, "--lend 16M")?;
-        wait_until("it knows", || knows_of_a_departure(&pool, donor))?;
+        wait_until("the donor knows that c has left", || knows_of_a_departure(&pool, donor))?;
     }
     pool.run("pool --check")?;
 
-    // One that is only stopped is expected back.
+    // A donor that is stopped without a drain stays in the pool, as down.
     pool.donors[1].signal(Signal::TERM)?;
     assert!(pool.donors[1].wait()?.success());
     assert_eq!(pool.survey()?.donors[1].state, "down");
     pool.restart_donor(2, "c", "--lend 16M")?;
-    wait_until("the one that left is back", || Ok(pool.survey()?.up() == "ac"))
+    wait_until("the donor that left is back", || Ok(pool.survey()?.up() == "ac"))
 }
 
 fn knows_of_a_departure(pool: &LocalPool, donor: usize) -> Result<bool> {

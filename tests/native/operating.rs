@@ -49,7 +49,7 @@ fn a_unit_needs_only_the_file_which_its_workers_never_read() -> Result<()> {
 
     assert!(pool.run("status --config config")?.contains("healthy"));
 
-    // The environment beats the example's donors.
+    // The donors named in the environment override those of the example file.
     pool.join = join;
     assert!(text_of(pool.swapmeet("pool --config").arg(EXAMPLE))?.contains("db"));
     assert!(text_of(pool.swapmeet("pool").env("SWAPMEET_CONFIG", ""))?.contains("db"));
@@ -75,11 +75,11 @@ fn metrics_follow_the_volume_and_have_all_that_the_example_alerts_use() -> Resul
         assert!(both.contains(&format!("\n{name}{{")), "there is no {name}");
     }
     pool.donors[0].kill();
-    wait_until("it is degraded", || Ok(scrape(&daemon)?.contains("state=\"degraded\"} 1")))
+    wait_until("the volume is degraded", || Ok(scrape(&daemon)?.contains("state=\"degraded\"} 1")))
 }
 
 fn metrics_address(daemon: &Daemon) -> Result<String> {
-    wait_until("it is logged", || Ok(daemon.log()?.contains("/metrics")))?;
+    wait_until("the metrics address is logged", || Ok(daemon.log()?.contains("/metrics")))?;
     let log = daemon.log()?;
     let address = log.split_once("http://").and_then(|(_, rest)| rest.split_once('/'));
     Ok(address.context("there is no address")?.0.to_owned())
@@ -102,7 +102,7 @@ fn top_shows_the_load_and_every_table_survives_a_closed_pipe() -> Result<()> {
         Ok(())
     })?;
     let row = page.lines().find(|line| line.starts_with("db")).context("there is no row")?;
-    let reads: u64 = row.split_whitespace().nth(4).context("it is short")?.parse()?;
+    let reads: u64 = row.split_whitespace().nth(4).context("the row is short")?.parse()?;
     assert!(reads > 0 && page.contains("PRICE") && page.contains(&pool.join), "{page}");
     for command in ["status", "pool", "top", "doctor", "completions bash"] {
         let (reader, writer) = std::io::pipe()?;
@@ -115,23 +115,24 @@ fn top_shows_the_load_and_every_table_survives_a_closed_pipe() -> Result<()> {
 
 #[test]
 fn the_doctor_gives_each_problem_a_command() -> Result<()> {
-    let (mut pool, stranger) = (pool(&[16; 2])?, pool(&[16])?);
+    let (mut pool, other_pool) = (pool(&[16; 2])?, pool(&[16])?);
     let examine = |pool: &LocalPool| -> Result<(bool, String)> {
         let output = pool.swapmeet("doctor").output()?;
         Ok((output.status.success(), String::from_utf8(output.stdout)?))
     };
-    let (is_well, findings) = examine(&pool)?;
-    assert!(is_well && findings.matches("It answers").count() == 2, "{findings}");
+    let (has_passed, findings) = examine(&pool)?;
+    assert!(has_passed && findings.matches("It answers").count() == 2, "{findings}");
 
     fs::set_permissions(pool.path("key"), Permissions::from_mode(0o644))?;
     pool.donors[1].kill();
-    pool.join =
-        [&pool.donors[0].line, &pool.donors[1].line, &stranger.join].map(String::as_str).join(",");
-    let (is_well, findings) = examine(&pool)?;
+    pool.join = [&pool.donors[0].line, &pool.donors[1].line, &other_pool.join]
+        .map(String::as_str)
+        .join(",");
+    let (has_passed, findings) = examine(&pool)?;
     let lines = Vec::from_iter(findings.lines());
     let problems = lines.array_windows().filter(|[line, _]| line.starts_with("PROBLEM"));
     let mut fixes = Vec::from_iter(problems.filter_map(|[_, fix]| fix.split_whitespace().nth(2)));
     fixes.sort_unstable();
-    assert!(!is_well && fixes == ["127.0.0.1", "chmod", "scp"], "{findings}");
+    assert!(!has_passed && fixes == ["127.0.0.1", "chmod", "scp"], "{findings}");
     Ok(())
 }

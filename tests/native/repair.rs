@@ -1,4 +1,4 @@
-//! Lost copies are rebuilt, and what cannot be is said plainly.
+//! Lost copies are rebuilt, and the commands say plainly when one cannot be.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -25,13 +25,15 @@ fn a_donor_that_returns_is_used_again_and_until_then_status_says_what_is_short()
     pool.donors[1].signal(Signal::STOP)?;
     pool.connect("db")?.write(PAGES, 2)?;
     let is_explained = |reason: String| reason.contains("lacks 16 MiB for repair");
-    wait_until("it says so", || Ok(pool.status("db")?.reason.is_some_and(is_explained)))?;
+    wait_until("status explains the lack of room", || {
+        Ok(pool.status("db")?.reason.is_some_and(is_explained))
+    })?;
     assert_eq!(pool.status("db")?.repair_bytes, 16 * MIB);
     refuses(&pool, "pool --check", &["db is degraded"]);
 
     pool.donors[1].signal(Signal::CONT)?;
     pool.wait_for_repair("db", &[])?;
-    wait_until("the pool knows", || Ok(pool.run("pool --check").is_ok()))?;
+    wait_until("the pool's check passes", || Ok(pool.run("pool --check").is_ok()))?;
     pool.donors[0].signal(Signal::KILL)?;
     pool.connect("db")?.verify(PAGES, 2)
 }
@@ -42,7 +44,7 @@ fn a_donor_that_returns_too_late_frees_what_it_had() -> Result<()> {
     pool.donors[1].signal(Signal::STOP)?;
     pool.wait_for_repair("db", &["b"])?;
     pool.donors[1].signal(Signal::CONT)?;
-    wait_until("it has", || {
+    wait_until("the donor has freed its slabs", || {
         Ok(pool.survey().is_ok_and(|it| it.up() == "abc" && it.held_bytes() == 32 * MIB))
     })
 }
@@ -109,7 +111,7 @@ fn a_forgotten_donor_that_comes_back_gets_nothing() -> Result<()> {
     pool.donors[1].signal(Signal::STOP)?;
     pool.run("forget b --yes")?;
     pool.donors[1].signal(Signal::CONT)?;
-    wait_until("it is back", || Ok(pool.survey()?.donors.len() == 2))?;
+    wait_until("the donor is back", || Ok(pool.survey()?.donors.len() == 2))?;
     pool.run("create db --size 16M --copies 1")?;
     assert_eq!(pool.survey()?.volumes[0].donors, ["a"]);
     Ok(())
@@ -121,9 +123,9 @@ fn a_volume_whose_known_donors_all_die_learns_from_another_that_they_are_forgott
     pool.run("create db --size 16M")?;
     pool.add_donor("c", "--lend 2M --listen 127.0.0.1:0")?;
     let access = access(&pool, &[0])?;
-    wait_until("gossip has brought word of it", || {
+    wait_until("a has c's advert", || {
         let first = block_on(access.open(pool.donors[0].line.parse()?))?.donor;
-        Ok(first.adverts.iter().any(|lead| lead.donor.name.as_str() == "c"))
+        Ok(first.adverts.iter().any(|advert| advert.donor.name.as_str() == "c"))
     })?;
     let _daemon = pool.attach("db", "")?;
     pool.connect("db")?.write(PAGES, 1)?;
@@ -131,7 +133,7 @@ fn a_volume_whose_known_donors_all_die_learns_from_another_that_they_are_forgott
     pool.join = pool.donors[2].line.clone();
     pool.run("forget a --yes")?;
     pool.run("forget b --yes")?;
-    wait_until("it has failed", || Ok(pool.status("db")?.state == State::Failed))
+    wait_until("the volume has failed", || Ok(pool.status("db")?.state == State::Failed))
 }
 
 #[test]
@@ -149,7 +151,7 @@ fn io_fails_after_the_io_timeout_and_works_again_when_the_donors_do() -> Result<
 }
 
 #[test]
-fn the_scrub_mends_copies_that_nobody_reads() -> Result<()> {
+fn the_scrub_repairs_copies_that_nobody_reads() -> Result<()> {
     let (pool, _daemon) = served_volume(&[16; 2], "", "--scrub-period 1s")?;
     for (donor, victim) in pool.donors.iter().zip([7, 4000]) {
         let (address, _) =
@@ -159,9 +161,9 @@ fn the_scrub_mends_copies_that_nobody_reads() -> Result<()> {
             .open(format!("/proc/{}/mem", donor.pid()))?
             .write_all_at(b"rot", address + 99)?;
     }
-    wait_until("both are found", || Ok(pool.status("db")?.checksum_errors == 2))?;
+    wait_until("both corrupt pages are found", || Ok(pool.status("db")?.checksum_errors == 2))?;
     for donor in &pool.donors {
-        wait_until("it is mended", || Ok(held_by(donor.pid())?.len() as u64 == PAGES.end))?;
+        wait_until("the page is repaired", || Ok(held_by(donor.pid())?.len() as u64 == PAGES.end))?;
     }
     Ok(())
 }
@@ -169,12 +171,14 @@ fn the_scrub_mends_copies_that_nobody_reads() -> Result<()> {
 #[test]
 fn a_silent_donor_delays_only_its_own_slabs() -> Result<()> {
     let (pool, _daemon) = served_volume(&[8; 2], "--copies 1", "--queues 1")?;
-    let [near, far] = [0, 1].map(|donor| held_by(pool.donors[donor].pid()).unwrap()[0].1.page);
+    let [on_live_donor, on_frozen_donor] =
+        [0, 1].map(|donor| held_by(pool.donors[donor].pid()).unwrap()[0].1.page);
     pool.donors[1].signal(Signal::STOP)?;
     thread::scope(|scope| {
-        let delayed = scope.spawn(|| pool.connect("db")?.verify(far..far + 1, 1));
-        wait_until("it waits", || Ok(pool.status("db")?.state == State::Waiting))?;
-        pool.connect("db")?.verify(near..near + 1, 1)?;
+        let delayed =
+            scope.spawn(|| pool.connect("db")?.verify(on_frozen_donor..on_frozen_donor + 1, 1));
+        wait_until("the volume is waiting", || Ok(pool.status("db")?.state == State::Waiting))?;
+        pool.connect("db")?.verify(on_live_donor..on_live_donor + 1, 1)?;
         assert!(!delayed.is_finished());
         pool.donors[1].signal(Signal::CONT)?;
         delayed.join().unwrap()
@@ -192,7 +196,8 @@ fn a_dead_donor_is_called_at_a_bounded_rate() -> Result<()> {
         calls += std::iter::from_fn(|| listener.accept().ok()).count();
         thread::sleep(Duration::from_millis(1));
     }
-    // Three queues, the steward, its survey and the other donor each call about once a second.
+    // The three queues, the controller, its survey and the other donor each connect about once a
+    // second.
     assert!((1..100).contains(&calls), "{calls} calls");
     Ok(())
 }
@@ -201,7 +206,7 @@ fn a_dead_donor_is_called_at_a_bounded_rate() -> Result<()> {
 fn surveys_get_rare_while_there_is_no_room_and_new_room_is_still_found() -> Result<()> {
     let mut pool = crate::pool(&[&[16; 2][..], &[0; 18]].concat())?;
     pool.run("create db --size 16M")?;
-    // Each survey calls every address in --join, so this one counts them.
+    // Each survey connects to every address in --join, so this listener counts the surveys.
     let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
     let join = format!("--join {},{}", pool.join, listener.local_addr()?);
     let surveys = Arc::new(AtomicU32::new(0));
@@ -210,7 +215,9 @@ fn surveys_get_rare_while_there_is_no_room_and_new_room_is_still_found() -> Resu
     let _daemon = pool.attach("db", &join)?;
     pool.donors[1].kill();
     let is_explained = |reason: String| reason.contains("for repair");
-    wait_until("it lacks room", || Ok(pool.status("db")?.reason.is_some_and(is_explained)))?;
+    wait_until("the volume lacks room", || {
+        Ok(pool.status("db")?.reason.is_some_and(is_explained))
+    })?;
 
     let before = surveys.load(Relaxed);
     thread::sleep(Duration::from_secs(10));

@@ -1,4 +1,5 @@
-//! A named volume goes from a dead or living writer to the next, with the newest of every page.
+//! A named volume passes from a dead or living writer to the next, with the newest version of every
+//! page.
 
 use std::process::{Child, Stdio};
 use std::thread;
@@ -15,7 +16,7 @@ const WRITE_ZEROES: u16 = 6;
 #[test]
 fn after_a_crash_in_mid_write_the_copies_agree_and_have_checksums_again() -> Result<()> {
     let (mut pool, mut daemon) = served_volume(&[16; 2], "", "")?;
-    // The checksums that this saves must not be trusted after the writes that follow.
+    // The checksums that this detach saves must not be trusted after the writes that follow.
     pool.run("detach db")?;
     daemon.wait()?;
     daemon = pool.attach("db", "")?;
@@ -55,7 +56,8 @@ fn a_stale_copy_is_served_only_to_one_who_accepts_the_loss() -> Result<()> {
         refuses(&pool, &format!("attach db --nbd db.nbd {flag}"), &[&needed, "--accept-loss"]);
     }
 
-    // One that has restarted cannot say what it had.
+    // A donor that has restarted cannot say whether it had a newer record, so the attach is still
+    // refused.
     pool.donors[0].kill();
     pool.add_donor("a", &format!("--lend 16M --listen {}", pool.donors[0].line))?;
     refuses(&pool, "attach db --nbd db.nbd --force", &[&needed]);
@@ -130,7 +132,7 @@ fn a_dead_daemons_state_is_not_used_once_another_host_has_had_the_volume() -> Re
 }
 
 #[test]
-fn a_recovered_daemon_serves_no_copy_until_a_witness_has_said_that_it_is_still_the_writer()
+fn a_recovered_daemon_serves_no_copy_until_an_acting_donor_confirms_that_it_is_the_writer()
 -> Result<()> {
     let (mut pool, mut daemon) = served_volume(&[16; 2], "", "")?;
     pool.donors[1].signal(Signal::STOP)?;
@@ -142,7 +144,8 @@ fn a_recovered_daemon_serves_no_copy_until_a_witness_has_said_that_it_is_still_t
     pool.donors[0].signal(Signal::STOP)?;
     pool.donors[1].signal(Signal::CONT)?;
     pool.join = pool.donors[1].line.clone();
-    // It is refused outright if the second donor has heard of the new claim.
+    // The old daemon's attach is refused outright if `b` has heard of the new claim. Otherwise its
+    // reads must fail.
     match pool.attach("db", "--io-timeout 2s") {
         Ok(_old) => assert!(pool.connect("db")?.verify(4000..4001, 1).is_err()),
         Err(error) => assert!(error.to_string().contains("error: db "), "{error}"),
@@ -158,7 +161,7 @@ fn a_deleted_volume_does_not_come_back_with_a_donor_that_was_away() -> Result<()
     pool.run("delete db")?;
     pool.donors[1].signal(Signal::CONT)?;
     pool.join = pool.donors[1].line.clone();
-    wait_until("both answer", || Ok(pool.survey()?.up() == "ab"))?;
+    wait_until("both donors answer", || Ok(pool.survey()?.up() == "ab"))?;
     let survey = pool.survey()?;
     assert_eq!((survey.volumes.len(), survey.held_bytes()), (0, 0));
     pool.run("create db --size 16M")?;
@@ -183,7 +186,7 @@ fn a_volume_is_made_if_missing_only_where_it_surely_is() -> Result<()> {
     Ok(())
 }
 
-/// Attaches `db` as a host would that has no state of it.
+/// Attaches `db` with another run directory, as a host would that has no state file for it.
 fn elsewhere(pool: &mut LocalPool, options: &str) -> Result<Daemon> {
     pool.run_dir = "elsewhere";
     pool.attach("db", options)

@@ -1,4 +1,4 @@
-//! What `status` says of the way to each donor.
+//! What `status` reports as the transport to each donor.
 
 use anyhow::Result;
 use swapmeet_lab::wait_until;
@@ -11,13 +11,13 @@ fn a_donor_that_was_never_reached_has_no_transport() -> Result<()> {
     let worker = pool.status("db")?.worker_pid;
     pool.donors[1].kill();
     daemon.kill_worker()?;
-    wait_until("a new worker has reached the other", || {
+    wait_until("a new worker has reached the living donor", || {
         let status = pool.status("db")?;
         Ok(status.worker_pid != worker && status.donors.iter().any(|it| it.reachable))
     })?;
     let donors = pool.status("db")?.donors;
-    let mut ways = Vec::from_iter(donors.iter().map(|it| (&*it.name, &*it.transport)));
-    ways.sort_unstable();
-    assert_eq!(ways, [("a", "tcp"), ("b", "none")]);
+    let mut transports = Vec::from_iter(donors.iter().map(|it| (&*it.name, &*it.transport)));
+    transports.sort_unstable();
+    assert_eq!(transports, [("a", "tcp"), ("b", "none")]);
     Ok(())
 }

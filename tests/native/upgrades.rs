@@ -15,7 +15,8 @@ use crate::{PAGES, access, block_on, in_mid_write, refuses};
 
 const DONOR: &str = "--lend 64M --listen 127.0.0.1:0";
 
-/// Donors `a` and `b` are released, and `c` and `d` are new. Commands are new.
+/// A pool in which donors `a` and `b` run the released programs, and `c` and `d` this checkout's.
+/// Commands run this checkout's.
 fn mixed_pool() -> Result<LocalPool> {
     let mut pool = LocalPool::start(released_programs(), &[64; 2])?;
     pool.programs = programs().into();
@@ -24,7 +25,7 @@ fn mixed_pool() -> Result<LocalPool> {
     Ok(pool)
 }
 
-/// The released programs and then the new, and the other way round.
+/// Both orders of the released programs and this checkout's.
 fn both_ways() -> [[&'static Path; 2]; 2] {
     [[released_programs(), programs()], [programs(), released_programs()]]
 }
@@ -47,7 +48,7 @@ fn a_loaded_pool_is_upgraded_donor_by_donor_and_rolled_back() -> Result<()> {
     Ok(())
 }
 
-/// Restarts each donor in turn from `release`, as the docs say to.
+/// Restarts each donor in turn with the programs in `release`, as the docs say to upgrade.
 fn replace_all(pool: &mut LocalPool, release: &Path) -> Result<()> {
     for (donor, name) in ["a", "b", "c"].into_iter().enumerate() {
         pool.donors[donor].signal(Signal::TERM)?;
@@ -57,7 +58,7 @@ fn replace_all(pool: &mut LocalPool, release: &Path) -> Result<()> {
         pool.restart_donor(donor, name, "--lend 16M")?;
         for command in [released_programs(), programs()] {
             pool.programs = command.into();
-            wait_until("the pool is whole", || {
+            wait_until("every donor is up and the pool's check passes", || {
                 Ok(pool.run("pool --check").is_ok() && pool.survey()?.up() == "abc")
             })?;
         }
@@ -108,7 +109,9 @@ fn each_sides_worker_takes_over_the_state_file_of_the_other() -> Result<()> {
 
         pool.programs = second.into();
         let daemon = pool.attach("db", "")?;
-        wait_until("it says so", || Ok(daemon.log()?.contains("taking db over from a worker")))?;
+        wait_until("the recovery is logged", || {
+            Ok(daemon.log()?.contains("taking db over from a worker"))
+        })?;
         pool.connect("db")?.verify(1024..PAGES.end, 1)?;
         pool.connect("db")?.write(PAGES, 2)?;
         pool.connect("db")?.verify(PAGES, 2)?;
@@ -122,7 +125,7 @@ fn gossip_passes_both_ways_and_each_pair_speaks_the_newest_version_that_it_can()
     let pool = mixed_pool()?;
     for (donor, version) in [(0, Version::FIRST), (2, Version::NEWEST)] {
         // Adverts travel only in gossip's datagrams.
-        wait_until("it has every other's advert", || {
+        wait_until("the donor has every other's advert", || {
             let session = block_on(session_with(&pool, donor))?;
             assert_eq!(session.route.version, version);
             Ok(session.donor.adverts.len() == 3)
@@ -140,7 +143,7 @@ fn a_dead_borrower_is_noticed_through_released_donors_too() -> Result<()> {
     pool.programs = programs().into();
     pool.run("create db --size 16M")?;
     let mut daemon = pool.attach("db", "")?;
-    wait_until("it is healthy", || Ok(pool.run("pool --check").is_ok()))?;
+    wait_until("the volume is healthy", || Ok(pool.run("pool --check").is_ok()))?;
     daemon.kill();
     pool.run_dir = "elsewhere";
     refuses(&pool, "pool --check", &["db is degraded", "not heard from"]);
@@ -148,7 +151,7 @@ fn a_dead_borrower_is_noticed_through_released_donors_too() -> Result<()> {
 }
 
 #[test]
-fn a_volume_of_a_later_layout_is_kept_whole_and_disturbs_no_other() -> Result<()> {
+fn a_volume_of_a_later_layout_is_kept_intact_and_disturbs_no_other() -> Result<()> {
     let mut pool = mixed_pool()?;
     let record = block_on(async {
         let (mut released, mut new) =
@@ -188,7 +191,7 @@ async fn session_with(pool: &LocalPool, donor: usize) -> Result<Session> {
     Ok(access(pool, &[donor])?.open(pool.donors[donor].line.parse()?).await?)
 }
 
-/// Does what a later release would, to make the volume `later` of one slab on one donor.
+/// Makes the volume `later`, of one slab on one donor, in a layout that only a later release knows.
 async fn make_a_later_volume(session: &mut Session) -> Result<Record> {
     let (volume, sequence, bytes) = (VolumeId::random(), Serial::first(1), 2 * MIB);
     session.tell(Request::Open(volume)).await?;

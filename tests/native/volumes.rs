@@ -140,7 +140,7 @@ fn a_name_that_two_pools_each_had_is_refused_until_one_volume_is_deleted() -> Re
         pool.run(&format!("create db --size 16M --copies 1 --join {}", donor.line))?;
     }
     pool.join = format!("{first},{}", pool.donors[1].line);
-    wait_until("both answer", || Ok(pool.survey()?.volumes.len() == 2))?;
+    wait_until("both donors answer", || Ok(pool.survey()?.volumes.len() == 2))?;
     refuses(&pool, "attach db --nbd db.nbd", &["more than one", "--on DONOR"]);
     pool.run("delete db --on a")?;
     assert_eq!(pool.survey()?.volumes[0].donors, ["b"]);
@@ -256,7 +256,7 @@ fn a_detach_waits_for_a_donor_to_take_the_checksums() -> Result<()> {
     pool.connect("db")?.write(PAGES, 2)?;
     pool.donors.iter().try_for_each(|donor| donor.signal(Signal::STOP))?;
     daemon.signal(Signal::TERM)?;
-    wait_until("it says so", || Ok(daemon.log()?.contains("still detaching")))?;
+    wait_until("the delay is logged", || Ok(daemon.log()?.contains("still detaching")))?;
     pool.donors.iter().try_for_each(|donor| donor.signal(Signal::CONT))?;
     assert!(daemon.wait()?.success());
     let _daemon = pool.attach("db", "")?;
@@ -287,7 +287,7 @@ fn what_the_pool_cannot_hold_is_refused_with_how_much_it_can() -> Result<()> {
     Ok(())
 }
 
-/// Two donors, and `db` with version 1 on every page, detached.
+/// A pool of two donors with the detached volume `db`, which has version 1 on every page.
 fn written_volume() -> Result<LocalPool> {
     let (pool, _daemon) = served_volume(&[16; 2], "", "")?;
     pool.run("detach db")?;

@@ -34,8 +34,8 @@ pub(super) struct World {
 
     /// Every data connection, with the numbers of the host, the queue and the donor at its ends.
     wires: Vec<((usize, u16, usize), Wire)>,
-    /// The chance that a pending event, such as a delivery or a queue's turn, is not put off. At
-    /// 1.0, only what its sender has given up on is delayed.
+    /// The chance that a pending event, such as a delivery or a queue's turn, happens now and is
+    /// not put off.
     pub(super) promptness: f32,
 }
 
