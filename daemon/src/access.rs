@@ -1,4 +1,5 @@
-//! Turns the pool's flags into the way to it. Looking names up blocks.
+//! Builds an [`Access`] to the pool from `--join`, `--key-file` and `--network`. These functions
+//! block while they look up host names.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -8,10 +9,10 @@ use swapmeet_host::{Address, own_addresses};
 use swapmeet_protocol::Key;
 use swapmeet_volume::{Access, Seed};
 
-/// Debian gives a host's own name this address, where no memserver listens.
+/// Debian's `/etc/hosts` maps a host's own name to this address, where no memserver listens.
 const OWN_NAME: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 1, 1));
 
-/// Fails unless some member can be looked up.
+/// Access for a command that needs a pool. Fails unless some name in `--join` can be looked up.
 pub fn required(flags: &PoolFlags) -> anyhow::Result<Access> {
     if flags.join.is_empty() {
         wrong_usage("no donors are named. Name one with --join or in SWAPMEET_JOIN");
@@ -29,7 +30,8 @@ pub fn required(flags: &PoolFlags) -> anyhow::Result<Access> {
     Ok(access)
 }
 
-/// For a cache, which can do without a pool.
+/// Access for a cache, which can work without a pool. `--join` may be empty, or have only names
+/// that cannot be looked up yet.
 pub fn optional(flags: &PoolFlags) -> anyhow::Result<Access> {
     if flags.join.is_empty() {
         log::warn!("--join names no donor, so every read goes to the origin");
@@ -44,7 +46,8 @@ pub fn optional(flags: &PoolFlags) -> anyhow::Result<Access> {
     Ok(Access::new(seeds.collect(), flags.key_file.load()?, local))
 }
 
-/// Adds this host's addresses to those of its own name.
+/// If a name has resolved to [`OWN_NAME`], it means this host, so this adds the host's real
+/// addresses. Without a key, only loopback addresses are added.
 fn with_own(mut addresses: Vec<SocketAddr>, key: &Key) -> Vec<SocketAddr> {
     if let Some(port) = addresses.iter().find(|it| it.ip() == OWN_NAME).map(SocketAddr::port) {
         let own = own_addresses().unwrap_or_default().into_iter();

@@ -9,8 +9,8 @@ use swapmeet_protocol::Name;
 use swapmeet_ublk_target::{self as ublk, Prepared};
 use swapmeet_volume::{Access, ServeOptions};
 
-use crate::front::Site;
-use crate::holder::Holder;
+use crate::front::FrontSetup;
+use crate::holder::LockHolder;
 use crate::inbox::Inbox;
 use crate::layouts;
 use crate::run_dir::RunDir;
@@ -18,20 +18,22 @@ use crate::serve::Daemon;
 use crate::socket::{self, Unanswered};
 
 /// How long a worker may leave a question unanswered before `--force` kills it.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a worker may leave a status request unanswered before `detach --force` kills it.
+const KILL_AFTER: Duration = Duration::from_secs(10);
 
-/// Resumes a worker that is stopped, and kills one that answers nothing. The next worker, or else
-/// this command, then ends the volume.
+/// Resumes the worker that serves `name` if a signal has stopped it, or kills it if it does not
+/// answer in time. After a kill, the parent's next worker ends the volume, or else [`end_by_force`]
+/// does.
 pub fn resume_or_kill(run_dir: &RunDir, name: &Name) -> anyhow::Result<()> {
-    let worker = Holder::of(&run_dir.lock_file(name));
-    let signal = |worker: &Holder, signal| {
+    let worker = LockHolder::of(&run_dir.lock_file(name));
+    let signal = |worker: &LockHolder, signal| {
         let context = || format!("use sudo, because process {} cannot be signalled", worker.pid);
         worker.signal(signal).with_context(context)
     };
     if let Some(worker) = worker.as_ref().filter(|worker| worker.is_stopped()) {
         return signal(worker, Signal::CONT);
     }
-    let Err(error) = socket::report(run_dir, name, PATIENCE) else { return Ok(()) };
+    let Err(error) = socket::report(run_dir, name, KILL_AFTER) else { return Ok(()) };
     match (error.downcast_ref::<Unanswered>(), worker) {
         (None, _) => Ok(()),
         (Some(Unanswered { worker_pid: None, .. }), _) => bail!(
@@ -45,7 +47,8 @@ pub fn resume_or_kill(run_dir: &RunDir, name: &Name) -> anyhow::Result<()> {
     }
 }
 
-/// Takes the place of a daemon that is dead, only to end its volume.
+/// Takes over the state file of a dead daemon, only in order to remove its device and end its
+/// volume.
 pub async fn end_by_force(name: &Name, run_dir: &RunDir, key_file: &KeyFile) -> anyhow::Result<()> {
     if !run_dir.state_file(name).exists() {
         return Err(socket::not_served(run_dir, name));
@@ -61,7 +64,8 @@ pub async fn end_by_force(name: &Name, run_dir: &RunDir, key_file: &KeyFile) -> 
     let Some((volume, queues)) = layouts::recover_to_end(access, options)? else {
         bail!("{name} has not been served since this host booted, so there is nothing to detach");
     };
-    let site =
-        ublk::has_device(volume.id()).then(|| Prepared::new(0).map(Site::Ublk)).transpose()?;
-    Daemon::end_by_force(inbox, (volume, queues), site).await
+    let setup = ublk::has_device(volume.id())
+        .then(|| Prepared::new(0).map(FrontSetup::Ublk))
+        .transpose()?;
+    Daemon::end_by_force(inbox, (volume, queues), setup).await
 }

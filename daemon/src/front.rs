@@ -1,4 +1,4 @@
-//! The two front ends, behind one face.
+//! The two front ends, a ublk block device and an NBD export, behind one interface.
 
 use std::time::Duration;
 
@@ -15,16 +15,19 @@ use tokio::time::{sleep, timeout};
 
 use crate::swap_area;
 
-/// How long a client that has just finished may take to be noticed.
-const FAREWELL: Duration = Duration::from_secs(1);
-const FAREWELL_POLL: Duration = Duration::from_millis(5);
+/// How long a detach waits for NBD clients to go. The export may not yet have noticed that a client
+/// has just disconnected.
+const DISCONNECT_GRACE: Duration = Duration::from_secs(1);
+const DISCONNECT_POLL: Duration = Duration::from_millis(5);
 
-/// Where a front end will be, made ready before the volume is touched.
-pub(crate) enum Site {
+/// The resources that a front end needs in order to start. They are acquired before the volume is
+/// touched, so that a failure to get them changes nothing.
+pub(crate) enum FrontSetup {
     Ublk(Prepared),
     Nbd(Socket),
 }
 
+/// A running front end.
 pub(crate) enum Front {
     Ublk(Device),
     Nbd(Export),
@@ -32,24 +35,27 @@ pub(crate) enum Front {
 
 impl Front {
     pub(crate) async fn start(
-        site: Site,
+        setup: FrontSetup,
         name: &Name,
         volume: &dyn Volume,
         queues: Vec<Queue>,
     ) -> anyhow::Result<Self> {
         let shape = volume.shape();
-        Ok(match site {
-            Site::Ublk(prepared) => {
+        Ok(match setup {
+            FrontSetup::Ublk(prepared) => {
                 volume.reserve_bytes().map_or(Ok(()), memory::raise_reserve).context(
                     "make /proc/sys writable, because vm.min_free_kbytes must be raised",
                 )?;
                 Self::Ublk(Device::start(&prepared, volume.id(), shape, queues).await?)
             }
-            Site::Nbd(socket) => Self::Nbd(Export::start(socket, name.clone(), shape, queues)?),
+            FrontSetup::Nbd(socket) => {
+                Self::Nbd(Export::start(socket, name.clone(), shape, queues)?)
+            }
         })
     }
 
-    /// Whether it is the very one that an earlier worker served.
+    /// True if this is a block device that an earlier worker served, and that this one has taken
+    /// over.
     pub(crate) fn is_recovered(&self) -> bool {
         matches!(self, Self::Ublk(device) if device.is_recovered())
     }
@@ -62,7 +68,7 @@ impl Front {
         }
     }
 
-    /// Turns swap off, and fails if anything else is using the volume.
+    /// Turns swap off if the device is swap, and fails if anything else is using the volume.
     pub(crate) fn vacate(&self) -> LocalBoxFuture<'static, anyhow::Result<()>> {
         match self {
             Self::Ublk(device) => swap_area::vacate(device.path().to_owned()).boxed_local(),
@@ -70,7 +76,8 @@ impl Front {
         }
     }
 
-    /// Starts to remove it, which takes until its I/O has ended.
+    /// Starts to remove the front end. It is gone only once its I/O has ended: see
+    /// [`Self::removed`].
     pub(crate) fn stop(&mut self) {
         match self {
             Self::Ublk(device) => device.stop(),
@@ -78,7 +85,8 @@ impl Front {
         }
     }
 
-    /// Waits until it is gone. It may be cancelled, but returns once.
+    /// Waits until the front end is gone. The wait may be cancelled and begun again, but must not
+    /// be repeated once it has returned.
     pub(crate) async fn removed(&mut self) -> anyhow::Result<()> {
         match self {
             Self::Ublk(device) => Ok(device.removed().await?),
@@ -88,9 +96,9 @@ impl Front {
 }
 
 async fn until_unused(clients: impl Fn() -> usize) -> anyhow::Result<()> {
-    let left = timeout(FAREWELL, async {
+    let left = timeout(DISCONNECT_GRACE, async {
         while clients() > 0 {
-            sleep(FAREWELL_POLL).await;
+            sleep(DISCONNECT_POLL).await;
         }
     });
     ensure!(left.await.is_ok(), "NBD clients are connected to it. Stop them first, or use --force");

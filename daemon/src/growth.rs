@@ -1,7 +1,22 @@
-//! Grows and shrinks swap that has a `--max`. Each area is a partition of its device.
+//! Grows and shrinks swap that has a `--max`, by turning its areas on and off.
 //!
-//! An area is turned on only once donors hold it, and its slabs go only once the kernel has no
-//! partition there. What the kernel lists is the truth, so a new worker needs no notes of this.
+//! Each area is a partition of the volume's device. Area 0 is always on. [`Areas`] decides when
+//! another is needed or can go, and this module takes that area through these states:
+//!
+//! ```text
+//! Clear ──grow──▶ Bidding ──donors hold it──▶ On
+//!   ▲                │ no longer needed       │ shrink: swapoff
+//!   │                ▼                        │
+//!   └────────────── Off ◀─────────────────────┘
+//!    delete any partition, then give up the slabs
+//! ```
+//!
+//! Invariants:
+//!
+//! - An area is turned on only once donors hold all its slabs.
+//! - An area's slabs are given up only once the kernel has no partition there.
+//! - The kernel's list of swap areas says which are on, so the state file keeps nothing of this. A
+//!   new worker treats each area that is not on as `Off`, and clears it.
 
 use std::convert::Infallible;
 use std::mem;
@@ -18,18 +33,18 @@ use crate::swap_area::{self, Partition};
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const BUSY_POLL_INTERVAL: Duration = Duration::from_millis(20);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
-const COMPLAIN_AFTER: Duration = Duration::from_secs(5);
+const WARN_AFTER: Duration = Duration::from_secs(5);
 
 pub(crate) struct Growth<'a> {
     device: &'a Path,
     priority: u16,
     areas: Areas,
     swap_slabs: Box<dyn SwapSlabs>,
-    /// By area: whether it is known to have neither a partition nor slabs.
+    /// For each area: true if it is known to have neither a partition nor slabs.
     is_clear: Vec<bool>,
-    /// Since when it has been bidding for an area.
-    wanting_since: Option<Instant>,
-    has_complained: bool,
+    /// When the bidding for the next area began, if it is under way.
+    bidding_since: Option<Instant>,
+    has_warned: bool,
 }
 
 impl<'a> Growth<'a> {
@@ -46,12 +61,12 @@ impl<'a> Growth<'a> {
             areas,
             swap_slabs,
             is_clear,
-            wanting_since: None,
-            has_complained: false,
+            bidding_since: None,
+            has_warned: false,
         }
     }
 
-    /// It may be cancelled, and run again.
+    /// Resizes swap for ever. The future may be dropped, and `run` called again.
     pub(crate) async fn run(&mut self) -> Infallible {
         loop {
             let pause =
@@ -60,7 +75,8 @@ impl<'a> Growth<'a> {
         }
     }
 
-    /// Returns how soon to look again.
+    /// Takes one step towards the size that swap should have. Returns how long to wait before the
+    /// next.
     async fn step(&mut self) -> anyhow::Result<Duration> {
         let used = swap_area::usage(self.device.into(), self.is_clear.len()).await?;
         let change = self.areas.decide(&used, Instant::now());
@@ -74,26 +90,28 @@ impl<'a> Growth<'a> {
             }
         }
         let Some(Change::Grow(area, bid)) = change else {
-            self.wanting_since = None;
+            self.bidding_since = None;
             return given_back.map(|()| POLL_INTERVAL);
         };
         let Partition { bytes, .. } = self.partition(area);
         self.is_clear[area] = false;
         if self.swap_slabs.occupy(bytes.clone(), bid) {
-            // Later areas fill last, so they are the first to be empty again.
+            // Give each later area a lower priority. The kernel then fills it last, so it is the
+            // first to be empty again.
             let priority = self.priority.saturating_sub(area.try_into()?);
             swap_area::turn_on(self.device.into(), Some(self.partition(area)), priority).await?;
             log::info!("swap has grown by {}", Bytes(bytes.end - bytes.start));
-            self.wanting_since = None;
+            self.bidding_since = None;
             return Ok(Duration::ZERO);
         }
-        let is_late = self.wanting_since.get_or_insert(Instant::now()).elapsed() >= COMPLAIN_AFTER;
-        if !mem::replace(&mut self.has_complained, is_late) && is_late {
+        let is_late = self.bidding_since.get_or_insert(Instant::now()).elapsed() >= WARN_AFTER;
+        if !mem::replace(&mut self.has_warned, is_late) && is_late {
             log::warn!("swap is filling up, and the pool has no room for it yet. Lend more");
         }
         Ok(if is_late { POLL_INTERVAL } else { BUSY_POLL_INTERVAL })
     }
 
+    /// Turns `area` off, deletes its partition, and only then gives up its slabs.
     async fn give_back(&mut self, area: usize) -> anyhow::Result<()> {
         let partition = self.partition(area);
         if swap_area::remove(self.device.into(), partition.clone()).await? {

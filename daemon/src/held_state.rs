@@ -1,4 +1,5 @@
-//! A parent's hold on its worker's state file, which lasts even if the run directory is removed.
+//! The parent's open handle to its worker's state file. It keeps the file's content available to
+//! the next worker even if the run directory is removed.
 
 use std::fs::{self, File};
 use std::io;
@@ -16,41 +17,45 @@ use crate::run_dir::RunDir;
 /// A state file that is open and mapped.
 pub(crate) struct HeldState {
     file: File,
-    /// While this is mapped, the kernel cannot swap it out to the very device that needs it.
+    /// The mapping keeps the file in RAM. Otherwise, with no worker alive, the kernel could swap
+    /// the file out to the very device that needs it in order to recover.
     state: StateFile,
 }
 
 impl HeldState {
-    /// `None` unless `path` has a volume's state.
+    /// Opens and maps the state file at `path`. `None` if there is no valid one.
     pub(crate) fn open(path: &Path) -> Option<Self> {
         let file = File::options().read(true).write(true).open(path).ok()?;
         let state = StateFile::from_file(&file).ok()??;
         Some(Self { file, state })
     }
 
-    /// Whether the file is still the one at `path`.
+    /// True if `path` still leads to the held file.
     pub(crate) fn is_at(&self, path: &Path) -> bool {
         let id = |it: fs::Metadata| (it.dev(), it.ino());
         fs::metadata(path).is_ok_and(|it| self.file.metadata().map(id).ok() == Some(id(it)))
     }
 
-    /// Whether both are of one volume.
+    /// True if both state files belong to the same volume.
     pub(crate) fn is_same_volume(&self, other: &Self) -> bool {
-        let volume = |it: &Self| RestartState::read(&it.state).map(|notes| notes.record.volume);
+        let volume = |it: &Self| RestartState::read(&it.state).map(|state| state.record.volume);
         volume(self) == volume(other)
     }
 
-    /// Whether the file was removed because the volume has ended, which leaves the lock file.
+    /// True if the state file was removed because its volume has ended, and not by accident. A
+    /// volume that ends marks its restart state so, and leaves the lock file and no placeholder
+    /// behind.
     pub(crate) fn has_ended(&self, run_dir: &RunDir, name: &Name) -> bool {
         !self.is_at(&run_dir.state_file(name))
             && !run_dir.has_placeholder(name)
             && run_dir.lock_file(name).exists()
-            && RestartState::read(&self.state).is_none_or(|notes| notes.is_ending())
+            && RestartState::read(&self.state).is_none_or(|state| state.is_ending())
     }
 
-    /// Puts a copy of the file in the run directory, and holds that instead. No worker may be running.
+    /// Copies the held file, which has been removed, back into the run directory, and holds the
+    /// copy instead. No worker may be running, since its changes would not reach the copy.
     pub(crate) fn restore(&mut self, run_dir: &RunDir, name: &Name) -> anyhow::Result<()> {
-        // Swap is stalled, so the copy must fit in the memory that is free now.
+        // With no worker, nothing can be swapped out, so the copy must fit in the RAM that is free.
         let bytes = self.file.metadata()?.len();
         ensure!(2 * bytes <= memory::available_bytes()?, "there is no memory for a copy");
         let _lock = run_dir.lock(name)?;

@@ -1,5 +1,5 @@
-//! The process that holds a name's lock. It is found in `/proc`, so it need not answer, and may be
-//! of any release.
+//! Finds the process that holds a volume name's lock in the run directory. The search uses only
+//! `/proc`, so it works for a process that does not answer, and for one of any release.
 
 use std::fs;
 use std::os::fd::OwnedFd;
@@ -8,15 +8,15 @@ use std::path::Path;
 
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-/// A worker, or a command that stands in for one.
-pub(crate) struct Holder {
+/// The process that holds a name's lock: a worker, or a command such as `drain` that acts as one.
+pub(crate) struct LockHolder {
     pub(crate) pid: u32,
-    /// Signals go through this, so that they cannot reach a later process with the same id.
+    /// Signals go through this pidfd, so that they cannot reach a later process with the same id.
     pidfd: OwnedFd,
 }
 
-impl Holder {
-    /// `None` if no process that this one can see has locked the file `lock`.
+impl LockHolder {
+    /// Finds the swapmeet process that has locked the file `lock`. `None` if none can be seen.
     pub(crate) fn of(lock: &Path) -> Option<Self> {
         let lock = fs::metadata(lock).ok()?;
         let processes = fs::read_dir("/proc").ok()?.flatten();
@@ -29,13 +29,13 @@ impl Holder {
         })
     }
 
-    /// Whether a signal such as SIGSTOP has stopped it.
+    /// True if a signal such as SIGSTOP has stopped the process.
     pub(crate) fn is_stopped(&self) -> bool {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid));
         status.is_ok_and(|status| status.contains("\nState:\tT"))
     }
 
-    /// It is no error if the process has ended.
+    /// Sends `signal` to the process. It is no error if the process has ended.
     pub(crate) fn signal(&self, signal: Signal) -> rustix::io::Result<()> {
         match pidfd_send_signal(&self.pidfd, signal) {
             Err(rustix::io::Errno::SRCH) => Ok(()),
@@ -44,10 +44,12 @@ impl Holder {
     }
 }
 
+/// True if the process `pid` has the file `lock` open, and holds an `flock` on it.
 fn holds(pid: u32, lock: &fs::Metadata) -> bool {
     let is_the_lock = |descriptor: fs::DirEntry| {
         let (link, number) = (descriptor.path(), descriptor.file_name());
-        // The name comes first, since a look at any other file could wait for its file system.
+        // Check the link's name first, since a `stat` of any other open file could block on its
+        // file system.
         fs::read_link(&link).is_ok_and(|target| target.extension() == Some("lock".as_ref()))
             && fs::metadata(&link).is_ok_and(|it| (it.dev(), it.ino()) == (lock.dev(), lock.ino()))
             && fs::read_to_string(format!("/proc/{pid}/fdinfo/{}", number.display()))

@@ -1,4 +1,6 @@
-//! A name on this host, and the signals and questions that come for it.
+//! A worker's input from this host: stop signals, and the questions that commands send to its
+//! socket. The inbox also holds the volume's name in the run directory, and makes its files again
+//! if they are removed.
 
 use std::time::Duration;
 use std::{fs, mem};
@@ -13,10 +15,10 @@ use tokio::time::{Interval, MissedTickBehavior, interval};
 use crate::run_dir::{Claim, RunDir};
 use crate::socket::{self, Caller, Question, Questions};
 
-/// How often a daemon looks whether its files are still in the run directory.
+/// How often a worker checks that its files are still in the run directory.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A worker's claim on its name, and the signals and commands that reach it.
+/// A worker's lock on its volume's name, and the signals and commands that reach the worker.
 pub struct Inbox {
     pub(crate) name: Name,
     run_dir: RunDir,
@@ -24,18 +26,19 @@ pub struct Inbox {
     questions: Questions,
     claim: Option<Claim>,
     checks: Interval,
-    has_complained: bool,
+    has_warned: bool,
 }
 
 impl Inbox {
+    /// Locks `name` in the run directory, and listens on its socket.
     pub(crate) fn open(run_dir: &RunDir, name: &Name) -> anyhow::Result<Self> {
         let mut inbox = Self::unclaimed(run_dir, name)?;
         inbox.claim()?;
         Ok(inbox)
     }
 
-    /// For a worker that must take over though the run directory cannot be used. It takes the name
-    /// as soon as it can.
+    /// An inbox that has not locked `name` yet, for a worker that must take over even though the
+    /// run directory cannot be used. [`Self::next`] keeps trying to lock the name.
     pub(crate) fn unclaimed(run_dir: &RunDir, name: &Name) -> anyhow::Result<Self> {
         let mut checks = interval(CHECK_INTERVAL);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -46,11 +49,12 @@ impl Inbox {
             questions: mpsc::channel(1).1,
             claim: None,
             checks,
-            has_complained: false,
+            has_warned: false,
         })
     }
 
-    /// For the part of a start that leaves nothing behind if it is cut short.
+    /// Runs `work`, but cancels it and fails if a stop signal comes first. Use this only for steps
+    /// of startup that leave nothing behind when they are cancelled.
     pub async fn unless_stopped<T>(
         &mut self,
         work: impl Future<Output = Result<T, VolumeError>>,
@@ -61,7 +65,8 @@ impl Inbox {
         }
     }
 
-    /// The next question, or `None` for a signal. It may be cancelled.
+    /// Waits for the next question, or returns `None` for a stop signal. Meanwhile it restores any
+    /// files that are removed from the run directory. It is safe to cancel.
     pub(crate) async fn next(&mut self) -> Option<(Question, Caller)> {
         loop {
             tokio::select! {
@@ -72,12 +77,14 @@ impl Inbox {
         }
     }
 
-    /// As [`Self::next`], for a volume that is ending, and so removes its own state file.
+    /// Waits for the next question. Unlike [`Self::next`], this takes no signals and restores no
+    /// files, because it is for a volume that is ending, and so removes its own state file.
     pub(crate) async fn next_question(&mut self) -> Option<(Question, Caller)> {
         self.questions.recv().await
     }
 
-    /// Gives up the name of a volume that has ended.
+    /// Releases the name of a volume that has ended, and removes any placeholder for its state
+    /// file.
     pub(crate) fn close(self) {
         let has_name = self.claim.as_ref().is_some_and(Claim::is_valid);
         if has_name && self.run_dir.has_placeholder(&self.name) {
@@ -85,7 +92,7 @@ impl Inbox {
         }
     }
 
-    /// Takes the name and makes its socket, unless it has both.
+    /// Locks the name and makes its socket, unless both are still in place.
     fn claim(&mut self) -> anyhow::Result<()> {
         let listener = match self.claim.as_ref().filter(|claim| claim.is_valid()) {
             Some(claim) if claim.has_socket() => return Ok(()),
@@ -100,14 +107,15 @@ impl Inbox {
         Ok(())
     }
 
-    /// Makes again what has been removed from the run directory. The state file is in use, so a
-    /// copy of it would go stale: the parent restores that when this worker has died.
+    /// Makes the lock file and the socket again if they have been removed from the run directory. A
+    /// removed state file gets only an empty placeholder, because it is in use and a copy would go
+    /// stale. The parent restores the real file after this worker has died.
     fn restore_files(&mut self) {
         let claimed = self.claim();
-        let had_complained = mem::replace(&mut self.has_complained, claimed.is_err());
+        let had_warned = mem::replace(&mut self.has_warned, claimed.is_err());
         let name = &self.name;
         match claimed {
-            Err(error) if !had_complained => log::warn!(
+            Err(error) if !had_warned => log::warn!(
                 "commands cannot reach {name}, since its files in the run directory are gone: {error:#}"
             ),
             Ok(()) if self.run_dir.add_placeholder(name) => log::warn!(

@@ -1,4 +1,5 @@
-//! What a volume's parent tells Prometheus. It asks its worker, and so outlasts that.
+//! A volume's Prometheus metrics. The parent serves them, and asks its worker for each scrape, so
+//! the endpoint stays up when a worker dies.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,9 +14,10 @@ use tokio::task::spawn_blocking;
 use crate::run_dir::RunDir;
 use crate::socket;
 
+/// How long a scrape waits for the worker before it reports `swapmeet_up` as 0.
 const DEADLINE: Duration = Duration::from_secs(2);
 
-/// Asks one worker one thing at a time.
+/// Makes the metrics page from the worker's status. Only one request to the worker runs at a time.
 pub(crate) struct Scraper {
     name: Name,
     run_dir: Arc<Mutex<RunDir>>,
@@ -27,7 +29,8 @@ impl Scraper {
     }
 
     pub(crate) async fn page(&self) -> Page {
-        // The question keeps the lock, since it goes on even if its scraper hangs up.
+        // The blocking task owns the lock guard, since it keeps running even if the HTTP client
+        // hangs up and this future is dropped.
         let (run_dir, name) = (self.run_dir.clone().lock_owned().await, self.name.clone());
         let mut page = Page::default();
         let report = spawn_blocking(move || socket::report(&run_dir, &name, DEADLINE)).await;

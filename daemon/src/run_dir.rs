@@ -22,7 +22,8 @@ pub struct RunDir {
     run_dir: Option<PathBuf>,
 }
 
-/// The right to serve one name on this host.
+/// The lock that lets one process serve a volume name on this host. Dropping it removes the name's
+/// socket and releases the lock.
 pub struct Claim {
     socket: PathBuf,
     lock_file: PathBuf,
@@ -40,7 +41,8 @@ impl RunDir {
         self.run_dir.clone().unwrap_or(default)
     }
 
-    /// For a user who has found nothing here.
+    /// A hint for a user who has found no volume in their own default run directory, if root's
+    /// exists.
     pub fn advice(&self) -> Option<&'static str> {
         let is_hidden = self.run_dir.is_none() && self.path() != Path::new(SYSTEM_DIR);
         (is_hidden && Path::new(SYSTEM_DIR).exists()).then_some("Use sudo to see root's")
@@ -55,7 +57,7 @@ impl RunDir {
         self.path().join(format!("{name}.lock"))
     }
 
-    /// Keeps others from taking `name` until the file is closed.
+    /// Locks `name`, so that no other process can serve it until the returned file is closed.
     pub(crate) fn lock(&self, name: &Name) -> anyhow::Result<File> {
         let unusable = || self.unusable();
         DirBuilder::new().recursive(true).mode(0o700).create(self.path()).with_context(unusable)?;
@@ -69,20 +71,21 @@ impl RunDir {
         }
     }
 
-    /// Takes `name`, and listens on its socket.
+    /// Locks `name`, and listens on its socket.
     pub fn claim(&self, name: &Name) -> anyhow::Result<(Claim, UnixListener)> {
         let (lock, socket) = (self.lock(name)?, self.path().join(socket_name(name)));
         let claim = Claim { socket, lock_file: self.lock_file(name), lock };
         Ok((claim, self.listen(name)?))
     }
 
-    /// Makes the socket of `name`, which the caller must have taken.
+    /// Makes the socket of `name`, replacing any old one. The caller must hold the name's lock.
     pub(crate) fn listen(&self, name: &Name) -> anyhow::Result<UnixListener> {
         let _ = fs::remove_file(self.path().join(socket_name(name)));
         self.with_socket(name, UnixListener::bind).with_context(|| self.unusable())
     }
 
-    /// Connecting, and each read and write, fails with `WouldBlock` after `timeout`.
+    /// Connects to the socket of `name`. The connect, and each later read and write, fails with
+    /// `WouldBlock` after `timeout`.
     pub(crate) fn connect(&self, name: &Name, timeout: Duration) -> io::Result<UnixStream> {
         let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
         socket.set_read_timeout(Some(timeout))?;
@@ -92,7 +95,7 @@ impl RunDir {
     }
 
     /// Puts an empty file in place of a state file that has been removed, so that commands still
-    /// list `name`. Returns whether it was missing.
+    /// list `name`. Returns true if the file was missing and the placeholder has been made.
     pub(crate) fn add_placeholder(&self, name: &Name) -> bool {
         File::options().write(true).create_new(true).mode(0o600).open(self.state_file(name)).is_ok()
     }
@@ -105,7 +108,7 @@ impl RunDir {
         format!("change --run-dir, because {:?} cannot be used", self.path())
     }
 
-    /// The names that have a state file, in order.
+    /// The sorted names of the volumes that have a state file in the run directory.
     pub fn names(&self) -> io::Result<Vec<Name>> {
         let entries = match fs::read_dir(self.path()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -118,7 +121,8 @@ impl RunDir {
         Ok(names)
     }
 
-    /// A socket's path may have only 107 bytes, so the directory goes by its descriptor.
+    /// Calls `open` with a short path to the socket of `name`. A Unix socket's path may have only
+    /// 107 bytes, so the path goes through a descriptor of the directory in `/proc/self/fd`.
     fn with_socket<T>(
         &self,
         name: &Name,
@@ -134,7 +138,8 @@ fn socket_name(name: &Name) -> String {
 }
 
 impl Claim {
-    /// Whether its lock file is still in the run directory. If not, another may take the name.
+    /// True if the locked file is still in the run directory. If it has been removed, another
+    /// process could lock the same name.
     pub(crate) fn is_valid(&self) -> bool {
         let id = |file: fs::Metadata| (file.dev(), file.ino());
         let found = fs::metadata(&self.lock_file).map(id);

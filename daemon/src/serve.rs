@@ -1,4 +1,26 @@
-//! A volume that is being served: answers questions about it, and ends it when that is safe.
+//! The worker's serve loop: runs a volume's front end, answers commands, and ends the volume when
+//! that is safe.
+//!
+//! ```text
+//!                       a signal or `detach`
+//! Opening ──▶ Serving ──────────────────────▶ Vacating ──▶ Stopping ──▶ Ending
+//!                ▲                               │
+//!                └─── still in use, not forced ──┘
+//! ```
+//!
+//! - *Opening* (`open`): turn swap on or wait for a resync, and then print the device.
+//! - *Serving* (`serve`): answer status requests, and resize swap that has a `--max`.
+//! - *Vacating* (`vacate`): turn swap off, and check that nothing else uses the volume.
+//! - *Stopping*: wait for the front end to finish its I/O and go.
+//! - *Ending* (`end`): free or detach the volume on its donors, and retry until that succeeds.
+//!
+//! A worker that takes over a volume which was already ending goes straight to *Ending*.
+//! Invariants:
+//!
+//! - While swap may be on, the loop abandons the volume, which fails its I/O, only for `--force`.
+//! - If the front end fails to start while an earlier worker's device may be waiting for the
+//!   volume's pages, the volume is not ended. The next worker can then try again.
+//! - `detach` is told of success only after the volume has ended and its name is free.
 
 use std::future::pending;
 use std::path::PathBuf;
@@ -14,7 +36,7 @@ use swapmeet_protocol::Kind;
 use swapmeet_volume::{Volume, VolumeError};
 use tokio::time::sleep;
 
-use crate::front::{Front, Site};
+use crate::front::{Front, FrontSetup};
 use crate::growth::Growth;
 use crate::inbox::Inbox;
 use crate::layouts::Opened;
@@ -23,19 +45,21 @@ use crate::swap_area::{self, Partition};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// How long a resync may take before the user is shown its progress.
 const EXPLAIN_AFTER: Duration = Duration::from_millis(500);
 
+/// The state of the serve loop.
 pub(crate) struct Daemon {
     inbox: Inbox,
     volume: Box<dyn Volume>,
-    /// Where the front end is.
+    /// The block device's path, or the NBD export's URI.
     device: String,
-    /// The commands that wait for the end.
+    /// The `detach` commands that are waiting for the volume to end.
     detachers: Vec<Caller>,
     is_forced: bool,
 }
 
-/// Who wants the volume to end.
+/// The source of a request to stop serving.
 #[derive(PartialEq, Eq)]
 enum Stop {
     Signal,
@@ -43,22 +67,24 @@ enum Stop {
 }
 
 impl Daemon {
-    /// Serves `volume` at `site` until it is detached, as swap if there is a `priority`.
+    /// Starts the front end and serves `volume` until it is detached. With a `priority`, the device
+    /// is also turned on as swap.
     pub(crate) async fn run(
         inbox: Inbox,
         (volume, queues): Opened,
-        site: Site,
+        setup: FrontSetup,
         priority: Option<u16>,
     ) -> anyhow::Result<()> {
         let mut daemon = Self::new(inbox, volume);
-        // A worker may have died between turning swap on and noting that.
+        // An earlier worker may have died after it turned swap on and before it recorded that, so
+        // any existing swap device counts as in use.
         let is_in_use = daemon.has_opened()
             || priority.is_some() && swapmeet_ublk_target::has_device(daemon.volume.id());
         let served = match daemon.volume.is_ending() {
             true => Ok(()),
-            false => match Front::start(site, &daemon.inbox.name, &*daemon.volume, queues).await {
+            false => match Front::start(setup, &daemon.inbox.name, &*daemon.volume, queues).await {
                 Ok(front) => daemon.serve(front, priority).await,
-                // Its pages are wanted by a device that is waiting.
+                // Do not end the volume: an earlier worker's device is waiting for its pages.
                 Err(error) if is_in_use || daemon.has_opened() => return Err(error),
                 Err(error) => Err(error),
             },
@@ -66,16 +92,18 @@ impl Daemon {
         served.and(daemon.finish().await)
     }
 
-    /// Ends a volume by force whose daemon has died, and its device at `site` if it has one.
+    /// Ends a volume whose daemon has died, failing any I/O that waits. Pass `setup` if the volume
+    /// still has a block device, so that the device is removed first.
     pub(crate) async fn end_by_force(
         inbox: Inbox,
         (volume, queues): Opened,
-        site: Option<Site>,
+        setup: Option<FrontSetup>,
     ) -> anyhow::Result<()> {
         let daemon = Self { is_forced: true, ..Self::new(inbox, volume) };
         daemon.volume.abandon();
-        if let Some(site) = site {
-            let mut front = Front::start(site, &daemon.inbox.name, &*daemon.volume, queues).await?;
+        if let Some(setup) = setup {
+            let mut front =
+                Front::start(setup, &daemon.inbox.name, &*daemon.volume, queues).await?;
             let _ = front.vacate().await;
             front.stop();
             front.removed().await?;
@@ -87,6 +115,7 @@ impl Daemon {
         Self { inbox, volume, device: String::new(), detachers: Vec::new(), is_forced: false }
     }
 
+    /// Ends the volume, releases its name, and then answers the `detach` commands that are waiting.
     async fn finish(mut self) -> anyhow::Result<()> {
         let ended = self.end().await;
         if ended.is_ok() {
@@ -101,7 +130,7 @@ impl Daemon {
         ended
     }
 
-    /// Returns when the front end is gone.
+    /// Opens and serves the front end, and returns when it is gone.
     async fn serve(&mut self, mut front: Front, priority: Option<u16>) -> anyhow::Result<()> {
         self.device = front.location();
         let is_open = front.is_recovered() && self.has_opened();
@@ -125,7 +154,7 @@ impl Daemon {
         loop {
             tokio::select! {
                 _ = when_ready(&mut growing), if vacating.is_none() && !is_stopping => {}
-                stop = self.hear() => {
+                stop = self.wait_for_stop() => {
                     if vacating.is_some() {
                         log::info!("still detaching. `swapmeet detach --force` gives up the pages");
                     }
@@ -143,7 +172,8 @@ impl Daemon {
         }
     }
 
-    /// Returns a request to stop that came too late to prevent swap. After an error, swap is off.
+    /// Brings the front end into use, and prints where it is. Returns any request to stop that came
+    /// too late to keep swap from being turned on. After an error, swap is off.
     async fn open(&mut self, priority: Option<u16>) -> anyhow::Result<Option<Stop>> {
         let mut stop = None;
         if let Some(priority) = priority {
@@ -154,13 +184,17 @@ impl Daemon {
         self.volume.note_opened();
         heap::reserve();
         log::info!("serving {} as {}", self.inbox.name, self.device);
-        // The parent passes it on, if it lives.
+        // The parent reads this line as the sign that the worker is ready, and prints it in turn.
+        // The write fails if the parent has died, which does no harm.
         let _ = swapmeet_cli::print(&self.device);
         Ok(stop)
     }
 
-    /// The kernel may swap pages out before the helper has ended. So I/O is failed only while swap
-    /// is seen to be off, and otherwise a request to stop is left for `swapoff`.
+    /// Turns swap on through a helper process, and returns any request to stop that came meanwhile.
+    ///
+    /// The kernel may swap pages out before the helper has ended. So a request to stop fails the
+    /// volume's I/O only while swap is seen to be off. Otherwise the caller handles it by
+    /// `swapoff`.
     async fn turn_swap_on(&mut self, priority: u16) -> anyhow::Result<Option<Stop>> {
         let first = self.volume.growth().map(|(areas, _)| Partition::of(&areas, 0));
         let device = PathBuf::from(&self.device);
@@ -169,8 +203,9 @@ impl Daemon {
         let turned_on = loop {
             tokio::select! {
                 turned_on = &mut turning_on => break turned_on,
-                heard = self.hear() => stop = Some(heard),
-                // The helper waits for ever if the donors have vanished.
+                request = self.wait_for_stop() => stop = Some(request),
+                // If the donors have vanished, the helper would wait for ever for its I/O. Fail
+                // that I/O, so that the request to stop can take effect.
                 () = sleep(POLL_INTERVAL), if stop.is_some() => {
                     if self.volume.is_waiting() && !swap_area::may_be_on(&device) {
                         self.volume.abandon();
@@ -201,7 +236,7 @@ impl Daemon {
             }
             tokio::select! {
                 () = sleep(POLL_INTERVAL) => {}
-                _ = self.hear() => bail!("interrupted before {} was served", self.inbox.name),
+                _ = self.wait_for_stop() => bail!("interrupted before {} was served", self.inbox.name),
             }
         }
         progress.finish_and_clear();
@@ -211,9 +246,11 @@ impl Daemon {
         }
     }
 
+    /// Starts to take the volume out of use. The future fails if the volume cannot be detached now.
+    /// NBD clients prevent only an unforced `detach`: a signal or `--force` cuts them off.
     fn vacate(&self, front: &Front, stop: &Stop) -> LocalBoxFuture<'static, anyhow::Result<()>> {
         log::info!("detaching {}", self.device);
-        let verdict = if self.volume.kind() == Kind::Named && self.volume.is_waiting() {
+        let outcome = if self.volume.kind() == Kind::Named && self.volume.is_waiting() {
             let reason = self.volume.status().reason.unwrap_or_default();
             Err(anyhow!("its checksums cannot be saved while it waits: {reason}"))
         } else if matches!(front, Front::Nbd(_)) && (self.is_forced || *stop == Stop::Signal) {
@@ -221,16 +258,18 @@ impl Daemon {
         } else {
             return front.vacate();
         };
-        async { verdict }.boxed_local()
+        async { outcome }.boxed_local()
     }
 
-    /// True if a device may be waiting for the volume. If the layout does not know, the kernel is asked.
+    /// True if a device may be waiting for the volume. If the layout does not know, the kernel is
+    /// asked.
     fn has_opened(&self) -> bool {
         self.volume
             .has_opened()
             .unwrap_or_else(|| swapmeet_ublk_target::has_device(self.volume.id()))
     }
 
+    /// Tells the waiting `detach` commands that the volume is still being served, and why.
     fn refuse(&mut self, error: &anyhow::Error) {
         let reason = format!("{} is still being served: {error:#}", self.inbox.name);
         log::warn!("{reason}");
@@ -239,30 +278,31 @@ impl Daemon {
         }
     }
 
-    /// Only this process has a named volume's checksums, so it stays until a donor has them too.
+    /// Ends the volume, retrying until that succeeds, unless the detach is forced. Only this
+    /// process has a named volume's checksums, so it must not exit before a donor has them too.
     async fn end(&mut self) -> anyhow::Result<()> {
-        let mut last_complaint = String::new();
+        let mut last_error = String::new();
         while let Err(error) = self.try_to_end().await {
             if self.is_forced {
                 bail!(
                     "{} is no longer served, but stays attached until this is run again: {error}",
                     self.inbox.name
                 );
-            } else if mem::replace(&mut last_complaint, error.to_string()) != last_complaint {
+            } else if mem::replace(&mut last_error, error.to_string()) != last_error {
                 log::warn!("still detaching: {error}");
             }
             tokio::select! {
                 () = sleep(RETRY_INTERVAL) => {}
-                _ = self.hear() => {}
+                _ = self.wait_for_stop() => {}
             }
         }
         Ok(())
     }
 
-    /// That can take long with silent donors. `detach --force` must get answers meanwhile, or it
-    /// would kill this worker.
+    /// Makes one attempt to end the volume, which can take long if donors are silent. Meanwhile
+    /// `detach --force` must get answers to its status requests, or it would kill this worker.
     async fn try_to_end(&mut self) -> Result<(), VolumeError> {
-        let mut askers = Vec::new();
+        let mut status_callers = Vec::new();
         let ended = {
             let mut ending = pin!(self.volume.end());
             loop {
@@ -273,7 +313,7 @@ impl Daemon {
                             let reason = format!("{} is being detached by force", self.inbox.name);
                             tokio::spawn(caller.answer(Answer::Refused(reason)));
                         }
-                        Question::Status => askers.push(caller),
+                        Question::Status => status_callers.push(caller),
                         Question::Detach { force } => {
                             self.is_forced |= force;
                             self.detachers.push(caller);
@@ -282,14 +322,15 @@ impl Daemon {
                 }
             }
         };
-        for caller in askers.into_iter().filter(|_| ended.is_err()) {
+        for caller in status_callers.into_iter().filter(|_| ended.is_err()) {
             tokio::spawn(caller.answer(self.report()));
         }
         ended
     }
 
-    /// Answers questions until somebody wants the volume to end. It may be cancelled.
-    async fn hear(&mut self) -> Stop {
+    /// Answers status requests until a signal or a `detach` command asks the daemon to stop. A
+    /// forced `detach` abandons the volume at once. This is safe to cancel.
+    async fn wait_for_stop(&mut self) -> Stop {
         loop {
             let Some((question, caller)) = self.inbox.next().await else { return Stop::Signal };
             let Question::Detach { force } = question else {
@@ -317,7 +358,7 @@ impl Daemon {
     }
 }
 
-/// Waits for the work in `slot`, if there is any, and empties it.
+/// Waits for the future in `slot`, and then empties the slot. If it is empty, this waits for ever.
 async fn when_ready<T>(slot: &mut Option<LocalBoxFuture<'_, T>>) -> T {
     let Some(work) = slot else { return pending().await };
     let outcome = work.await;

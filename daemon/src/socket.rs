@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::holder::Holder;
+use crate::holder::LockHolder;
 use crate::run_dir::RunDir;
 
 /// How long a command waits for a status. A host that is swapping hard is slow to run anything.
@@ -23,12 +23,14 @@ pub const STATUS_DEADLINE: Duration = Duration::from_secs(30);
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const QUESTION_DEADLINE: Duration = Duration::from_secs(10);
 /// For a parent to replace a worker that has died.
-const RESTART_PATIENCE: Duration = Duration::from_secs(3);
-/// How long a command waits before it looks whether the daemon is stopped.
-const SILENCE: Duration = Duration::from_millis(500);
+/// How long a command waits for a parent to replace a worker that has died.
+const RESTART_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a command waits on the socket before each check of why no answer has come.
+const SILENCE_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
-/// A daemon outlives upgrades of the command, so every question says which version it is in.
+/// A [`Question`] with its version. A running daemon may be older than the command that asks it, so
+/// every question carries a version.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Versioned {
@@ -43,7 +45,7 @@ pub enum Question {
     Status,
     /// Stop serving the volume.
     Detach {
-        /// Fail the waiting I/O and cut off any users.
+        /// True to fail the waiting I/O and cut off any users of the volume.
         force: bool,
     },
 }
@@ -83,14 +85,15 @@ pub(crate) type Questions = mpsc::Receiver<(Question, Caller)>;
 /// A command that is waiting for its answer.
 pub(crate) struct Caller(UnixStream);
 
-/// A volume whose daemon gives no answer. `swapmeet status --json` prints this in place of a report.
+/// A volume whose daemon gives no answer. `swapmeet status --json` prints this in place of a
+/// report.
 #[derive(Debug, Serialize)]
 pub struct Unanswered {
     /// The volume's name on this host.
     pub name: Name,
     /// What is wrong with the daemon.
     pub state: DaemonState,
-    /// The same in words, with the remedy.
+    /// A message that says what is wrong with the daemon, and what to do about it.
     pub reason: String,
     /// The process id of the worker, if there is one and it can be seen.
     pub worker_pid: Option<u32>,
@@ -100,11 +103,11 @@ pub struct Unanswered {
 #[derive(Clone, Copy, Debug, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum DaemonState {
-    /// A signal such as SIGSTOP has stopped its worker.
+    /// A signal such as SIGSTOP has stopped the daemon's worker.
     Stopped,
-    /// Its worker runs, and has not answered in time.
+    /// The worker is running, but has not answered in time.
     Unresponsive,
-    /// It has died and left its state file behind.
+    /// The daemon has died and left its state file behind.
     Dead,
 }
 
@@ -122,7 +125,7 @@ pub fn ask(
             None if run_dir.state_file(name).exists()
                 && Instant::now()
                     < *deadline_for_a_new_worker
-                        .get_or_insert(Instant::now() + RESTART_PATIENCE) =>
+                        .get_or_insert(Instant::now() + RESTART_TIMEOUT) =>
             {
                 std::thread::sleep(PAUSE_AFTER_ERROR);
             }
@@ -131,12 +134,17 @@ pub fn ask(
     }
 }
 
-/// As [`ask`], for its status. A daemon that is stopped, or silent for `patience`, is [`Unanswered`].
-pub fn report(run_dir: &RunDir, name: &Name, patience: Duration) -> anyhow::Result<Option<Report>> {
+/// Asks the daemon that serves `name` for its status. Returns `None` if there is no daemon. Fails
+/// with [`Unanswered`] if the worker is stopped, or has not answered within `time_limit`.
+pub fn report(
+    run_dir: &RunDir,
+    name: &Name,
+    time_limit: Duration,
+) -> anyhow::Result<Option<Report>> {
     let start = Instant::now();
     let on_silence = || {
         ensure_not_stopped(run_dir, name)?;
-        if start.elapsed() < patience {
+        if start.elapsed() < time_limit {
             return Ok(());
         }
         bail!(Unanswered {
@@ -146,7 +154,7 @@ pub fn report(run_dir: &RunDir, name: &Name, patience: Duration) -> anyhow::Resu
                 "the daemon that serves {name} did not answer. See its log, or use `swapmeet \
                  detach {name} --force`"
             ),
-            worker_pid: Holder::of(&run_dir.lock_file(name)).map(|worker| worker.pid),
+            worker_pid: LockHolder::of(&run_dir.lock_file(name)).map(|worker| worker.pid),
         })
     };
     Ok(match ask(run_dir, name, Question::Status, on_silence)? {
@@ -155,7 +163,7 @@ pub fn report(run_dir: &RunDir, name: &Name, patience: Duration) -> anyhow::Resu
     })
 }
 
-/// The reports of all daemons on this host. `warn` is told of those that do not answer.
+/// The reports of all daemons in `run_dir`. `warn` gets an error for each that does not answer.
 pub fn report_all(
     run_dir: &RunDir,
     mut warn: impl FnMut(anyhow::Error),
@@ -171,8 +179,8 @@ pub fn report_all(
 
 /// Fails with [`Unanswered`] if the worker that serves `name` is stopped.
 pub fn ensure_not_stopped(run_dir: &RunDir, name: &Name) -> anyhow::Result<()> {
-    let worker = Holder::of(&run_dir.lock_file(name)).filter(Holder::is_stopped);
-    let Some(Holder { pid, .. }) = worker else { return Ok(()) };
+    let worker = LockHolder::of(&run_dir.lock_file(name)).filter(LockHolder::is_stopped);
+    let Some(LockHolder { pid, .. }) = worker else { return Ok(()) };
     bail!(Unanswered {
         name: name.clone(),
         state: DaemonState::Stopped,
@@ -194,9 +202,9 @@ fn ask_once(
         BrokenPipe, ConnectionRefused, ConnectionReset, Interrupted, NotFound, WouldBlock,
     };
     let mut stream = loop {
-        match run_dir.connect(name, SILENCE) {
+        match run_dir.connect(name, SILENCE_CHECK_INTERVAL) {
             Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => return Ok(None),
-            // Questions that the daemon has not taken fill its backlog.
+            // The socket's backlog is full of connections that the daemon has not accepted.
             Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => on_silence()?,
             stream => {
                 break stream
@@ -237,7 +245,7 @@ pub fn not_served(run_dir: &RunDir, name: &Name) -> anyhow::Error {
     anyhow!("no volume called {name} is served on this host. {advice}")
 }
 
-/// The questions that arrive on `listener`.
+/// Accepts connections on `listener`, and yields their questions until the receiver is dropped.
 pub(crate) fn questions(listener: net::UnixListener) -> io::Result<Questions> {
     listener.set_nonblocking(true)?;
     let (listener, (sender, receiver)) = (UnixListener::from_std(listener)?, mpsc::channel(1));
@@ -245,7 +253,7 @@ pub(crate) fn questions(listener: net::UnixListener) -> io::Result<Questions> {
         loop {
             tokio::select! {
                 accepted = listener.accept() => match accepted {
-                    Ok((stream, _)) => drop(tokio::spawn(hear(Caller(stream), sender.clone()))),
+                    Ok((stream, _)) => drop(tokio::spawn(read_question(Caller(stream), sender.clone()))),
                     Err(_) => sleep(PAUSE_AFTER_ERROR).await,
                 },
                 () = sender.closed() => return,
@@ -255,7 +263,7 @@ pub(crate) fn questions(listener: net::UnixListener) -> io::Result<Questions> {
     Ok(receiver)
 }
 
-/// Answers them all with `reason`, until the task is dropped.
+/// Refuses every question on `listener` with `reason`, until the returned set is dropped.
 pub fn refuse_all(listener: net::UnixListener, reason: String) -> io::Result<JoinSet<()>> {
     let mut questions = questions(listener)?;
     Ok(JoinSet::from_iter([async move {
@@ -265,7 +273,8 @@ pub fn refuse_all(listener: net::UnixListener, reason: String) -> io::Result<Joi
     }]))
 }
 
-async fn hear(mut caller: Caller, questions: mpsc::Sender<(Question, Caller)>) {
+/// Reads one question from `caller` and passes it on, or refuses it if it cannot be parsed.
+async fn read_question(mut caller: Caller, questions: mpsc::Sender<(Question, Caller)>) {
     let mut line = String::new();
     let mut reader = BufReader::new((&mut caller.0).take(1024));
     let _ = timeout(QUESTION_DEADLINE, reader.read_line(&mut line)).await;

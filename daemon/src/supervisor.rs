@@ -1,7 +1,28 @@
-//! The parent of a worker: keeps its state file in RAM, and starts another when it dies (G6).
+//! The parent process: keeps the state file in RAM, and starts a new worker when one dies (G6).
 //!
-//! A worker is this program again, with the same arguments. By then the kernel may be unable to
-//! swap anything in, so the parent hands it the key and the addresses, and it looks up nothing.
+//! A worker is this program run again with the same arguments. When a worker has died, the kernel
+//! may be unable to swap anything in. So the parent hands each worker the key and the donors'
+//! addresses on its standard input, and the worker looks up nothing.
+//!
+//! ```text
+//! Starting ──the worker prints its device──▶ Ready
+//!   ▲   │ the worker ends                      │ the worker ends
+//!   │   ▼                                      │
+//! Between workers ◀────────────────────────────┘
+//!       │
+//!       ▼
+//!     Exit
+//! ```
+//!
+//! Between workers, the parent starts another if the volume has not ended, and either a signal
+//! killed the last worker, or that was a replacement which failed before it was ready. Otherwise
+//! the parent exits, with the worker's status if it gave one. Invariants:
+//!
+//! - At most one worker runs at a time.
+//! - From the time that a worker is first ready until the volume ends, the parent holds the state
+//!   file open and mapped. It restores a removed state file only while no worker runs.
+//! - A stop signal is passed on to the worker. Once the volume has been served, a worker that is
+//!   taking over gets the signal only when it is ready.
 
 use std::ffi::OsString;
 use std::io::{self, Read};
@@ -25,25 +46,28 @@ use tokio::time::sleep;
 use crate::held_state::HeldState;
 use crate::run_dir::RunDir;
 
-/// Set in a worker's environment.
+/// The environment variable that tells a process that it is a worker.
 const WORKER: &str = "SWAPMEET_WORKER";
-/// Between workers that die before they are ready.
+/// The pause before another attempt, when a replacement worker fails before it is ready.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-/// What a parent hands its worker.
+/// What a parent sends its worker, as JSON on standard input. The field names are part of that
+/// format.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct WorkerConfig {
     join: Vec<Seed>,
     key: String,
     local: Option<IpAddr>,
-    /// Whether an earlier worker of this parent had the volume.
+    /// True if this worker replaces an earlier worker of the same parent.
     pub(crate) is_replacement: bool,
-    /// Where the state file is, if it has been removed from the run directory and cannot be put back.
+    /// A path in `/proc` to the parent's descriptor of the state file. Set only if the file has
+    /// been removed from the run directory and cannot be put back.
     #[serde(default)]
     pub(crate) removed_state: Option<PathBuf>,
 }
 
-/// The status of a worker that has said what went wrong.
+/// The error by which the parent exits with a failed worker's status. The worker has already
+/// printed what went wrong, so the parent prints nothing more.
 #[derive(Debug)]
 pub struct Exit(pub u8);
 
@@ -53,16 +77,17 @@ struct Parent<'a> {
     arguments: &'a [OsString],
     state: Option<HeldState>,
     signals: StopSignals,
-    /// The line that has been printed.
+    /// The device path or NBD URI that the parent last printed. `None` until a worker has been
+    /// ready.
     location: Option<String>,
-    /// A signal has come that no worker is known to have heard.
-    owes_a_stop: bool,
-    /// The present worker has the state file from this process, not from the run directory.
+    /// True if a stop signal came while no worker was ready. It is sent to the next that is.
+    is_stop_pending: bool,
+    /// True if the current worker got the state file from this process, not from the run directory.
     has_passed_removed_state: bool,
 }
 
 impl WorkerConfig {
-    /// `None` unless this process is a worker.
+    /// Reads the configuration from standard input. Returns `None` if this process is not a worker.
     pub(crate) fn receive() -> anyhow::Result<Option<Self>> {
         let config = is_worker().then(|| serde_json::from_reader(io::stdin().take(1 << 20)));
         config.transpose().with_context(|| format!("unset {WORKER}, because this is no worker"))
@@ -78,18 +103,19 @@ pub fn is_worker() -> bool {
     env::var_os(WORKER).is_some()
 }
 
-/// Takes over standard error, so that nothing that this parent or worker prints waits for the log.
+/// Redirects standard error, so that nothing that this parent or worker prints can block on the
+/// log.
 pub(crate) fn capture_stderr() -> io::Result<()> {
     let relay = || {
         let mut command = std::process::Command::new("/proc/self/exe");
-        // Ctrl-C is meant for the worker alone.
+        // The relay gets a process group of its own, because Ctrl-C is meant for the worker alone.
         command.arg0("swapmeet").arg("relay-log").process_group(0).stdout(Stdio::null());
         command
     };
     if is_worker() { logging::capture_in_worker(relay) } else { logging::capture() }
 }
 
-/// Runs workers until one ends by its own choice.
+/// Runs one worker after another, until the volume has ended or a worker has failed for good.
 pub(crate) async fn supervise(
     Access { join, key, local, .. }: Access,
     run_dir: &RunDir,
@@ -113,14 +139,15 @@ pub(crate) async fn supervise(
         state: None,
         signals,
         location: None,
-        owes_a_stop: false,
+        is_stop_pending: false,
         has_passed_removed_state: false,
     };
     loop {
         let outcome = parent.run_worker(&serde_json::to_vec(&config)?).await;
         let had_state = parent.state.is_some();
         parent.review_state();
-        // Whatever stopped it from taking over may pass, and a device is waiting.
+        // Keep retrying a replacement that fails to take over: the cause may pass, and a device is
+        // waiting for it.
         let is_needed = config.is_replacement && parent.state.is_some();
         match outcome.map(|(status, was_ready)| (status.code(), was_ready)) {
             Ok((Some(0), _)) => return Ok(()),
@@ -133,7 +160,7 @@ pub(crate) async fn supervise(
             Ok((None, _)) if parent.state.is_some() => {
                 log::warn!("the worker has died. Starting another")
             }
-            // The volume has ended.
+            // The worker was killed, but only after it had ended the volume.
             Ok((None, _)) if had_state => return Ok(()),
             Ok((None, _)) if parent.location.is_some() => {
                 return Err(anyhow!("the worker has died, and its state file is gone"));
@@ -152,7 +179,7 @@ pub(crate) async fn supervise(
 }
 
 impl Parent<'_> {
-    /// Returns how the worker ended, and whether it had become ready.
+    /// Runs one worker to its end. Returns its exit status, and whether it had become ready.
     async fn run_worker(&mut self, config: &[u8]) -> io::Result<(ExitStatus, bool)> {
         let (mut command, mut arguments) =
             (std::process::Command::new("/proc/self/exe"), self.arguments.iter());
@@ -175,13 +202,14 @@ impl Parent<'_> {
                 Ok(Some(location)) = lines.next_line(), if !is_ready => {
                     is_ready = true;
                     self.announce(location);
-                    if std::mem::take(&mut self.owes_a_stop) {
+                    if std::mem::take(&mut self.is_stop_pending) {
                         stop(&worker);
                     }
                 }
                 () = self.signals.next() => {
-                    self.owes_a_stop = !is_ready;
-                    // One that is taking over must not be disturbed.
+                    self.is_stop_pending = !is_ready;
+                    // Do not interrupt a worker that is taking over. It gets the signal once it is
+                    // ready.
                     if is_ready || self.location.is_none() {
                         stop(&worker);
                     }
@@ -190,8 +218,11 @@ impl Parent<'_> {
         }
     }
 
+    /// Handles a worker's becoming ready: holds its state file, tells the service manager the first
+    /// time, and prints the device or URI if that has changed.
     fn announce(&mut self, location: String) {
-        // A worker that was given a removed file has not looked at the run directory's.
+        // If the worker was given a removed state file, any file in the run directory is not the
+        // one that it uses.
         let path = self.run_dir.state_file(self.name);
         if !self.has_passed_removed_state && !self.state.as_ref().is_some_and(|it| it.is_at(&path))
         {
@@ -206,8 +237,8 @@ impl Parent<'_> {
         }
     }
 
-    /// Between workers: takes up a state file that the last one has made, and lets go of one whose
-    /// volume has ended.
+    /// Updates the held state file between workers: opens a file that the last worker has made, and
+    /// drops one whose volume has ended.
     fn review_state(&mut self) {
         let path = self.run_dir.state_file(self.name);
         if self.state.as_ref().is_some_and(|held| held.is_at(&path)) {
@@ -220,7 +251,8 @@ impl Parent<'_> {
         };
     }
 
-    /// Puts a state file that has been removed back. If it cannot, it returns another path to it.
+    /// Puts the state file back in the run directory if it has been removed. If that fails, this
+    /// returns a path in `/proc` by which the next worker can open the held file.
     fn restore_state(&mut self) -> Option<PathBuf> {
         self.has_passed_removed_state = false;
         let path = self.run_dir.state_file(self.name);
@@ -235,7 +267,8 @@ impl Parent<'_> {
     }
 }
 
-/// A worker that is stopped acts on SIGTERM only once it is continued.
+/// Sends SIGTERM and then SIGCONT, since a stopped worker acts on SIGTERM only once it is
+/// continued.
 fn stop(worker: &Child) {
     let pid = worker.id().and_then(|pid| Pid::from_raw(pid.cast_signed()));
     let _ = pid.map(|pid| kill_process(pid, Signal::TERM).and(kill_process(pid, Signal::CONT)));

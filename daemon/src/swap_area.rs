@@ -1,7 +1,9 @@
-//! Turns swap on a device or its partitions on and off, in a process of its own.
+//! Turns swap on and off on a device or its partitions, in a helper process.
 //!
-//! These calls wait for the device's I/O, which the daemon must be free to serve. And whoever calls
-//! `swapoff(2)` becomes the OOM killer's first choice, which must never be the daemon.
+//! The helper is this program, run as `swapmeet swap-area`. It is a separate process for two
+//! reasons. These calls wait for the device's I/O, which the daemon must be free to serve. And
+//! whoever calls `swapoff(2)` becomes the OOM killer's first choice, which must never be the
+//! daemon.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -29,13 +31,15 @@ pub struct Args {
     order: String,
 }
 
-/// One area of swap that grows.
+/// The partition that holds one area of swap that grows. Area `n` is partition `n + 1`.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Partition {
     number: usize,
     pub(crate) bytes: Range<u64>,
 }
 
+/// What the helper process is to do. It is passed as JSON, so the variants' names are part of the
+/// format.
 #[derive(Serialize, Deserialize)]
 enum Order {
     TurnOn(PathBuf, Option<Partition>, u16),
@@ -54,28 +58,35 @@ impl Partition {
     }
 }
 
-/// Swaps to a partition, which it makes, or else to the whole device.
+/// Turns swap on for `partition`, which is created if need be, or with `None` for the whole device.
 pub(crate) async fn turn_on(
     device: PathBuf,
     partition: Option<Partition>,
     priority: u16,
 ) -> anyhow::Result<()> {
-    delegate(Order::TurnOn(device, partition, priority)).await
+    run_helper(Order::TurnOn(device, partition, priority)).await
 }
 
-/// Brings a partition's pages back and deletes it. Returns whether it was there.
+/// Turns swap off for `partition`, which brings its pages back, and deletes it. Returns false if
+/// the partition did not exist.
 pub(crate) async fn remove(device: PathBuf, partition: Partition) -> anyhow::Result<bool> {
     let path = node(&device, partition.number);
     let exists = spawn_blocking(move || exists(&path)).await??;
-    if exists { delegate(Order::Remove(device, partition)).await.map(|()| true) } else { Ok(false) }
+    if exists {
+        run_helper(Order::Remove(device, partition)).await.map(|()| true)
+    } else {
+        Ok(false)
+    }
 }
 
-/// Brings every page back, if the device is swap, and checks that nothing else has claimed it.
+/// Turns swap off for the device and all its partitions, and then fails if the device is mounted or
+/// otherwise held exclusively.
 pub(crate) async fn vacate(device: PathBuf) -> anyhow::Result<()> {
-    delegate(Order::Vacate(device)).await
+    run_helper(Order::Vacate(device)).await
 }
 
-/// The bytes in use of each of so many partitions, if it is on.
+/// The bytes of swap in use on each of the device's first `partitions` partitions. `None` for a
+/// partition that is not on.
 pub(crate) async fn usage(device: PathBuf, partitions: usize) -> anyhow::Result<Vec<Option<u64>>> {
     let used = move || {
         let areas = areas()?;
@@ -86,21 +97,22 @@ pub(crate) async fn usage(device: PathBuf, partitions: usize) -> anyhow::Result<
     spawn_blocking(used).await?
 }
 
-/// Whether the device or its first partition is swap, or that cannot be found out.
+/// True if the device or its first partition is on as swap, or if that cannot be found out.
 pub(crate) fn may_be_on(device: &Path) -> bool {
     [device.to_owned(), node(device, 1)].iter().any(|area| is_swap(area).unwrap_or(true))
 }
 
-async fn delegate(order: Order) -> anyhow::Result<()> {
+/// Runs a helper process for `order`, and turns what it prints on failure into an error.
+async fn run_helper(order: Order) -> anyhow::Result<()> {
     let mut child = Command::new("/proc/self/exe");
     child.arg("swap-area").arg(serde_json::to_string(&order)?);
-    // A second Ctrl-C is meant for the daemon alone.
+    // The helper gets a process group of its own: a second Ctrl-C is meant for the daemon alone.
     child.process_group(0).stdin(Stdio::null());
     let output = spawn_blocking(move || child.output()).await?.context("cannot start a process")?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    match complaint.trim().strip_prefix("error: ") {
+    let message = String::from_utf8_lossy(&output.stderr);
+    match message.trim().strip_prefix("error: ") {
         _ if output.status.success() => Ok(()),
-        Some(complaint) => bail!("{complaint}"),
+        Some(message) => bail!("{message}"),
         None => bail!("free some memory, because a helper ended with {}", output.status),
     }
 }
@@ -152,11 +164,13 @@ fn swap_to(area: &Path, priority: u16) -> anyhow::Result<()> {
     util_linux("swapon", area, &["--discard=pages".into(), format!("--priority={priority}")])
 }
 
-/// Turns off those of `paths` that are on, unless their pages would not all fit elsewhere.
+/// Turns swap off for each of `paths` that is on. Fails without turning any off if their pages
+/// would not all fit in free RAM and other swap.
 fn turn_off(paths: &[PathBuf]) -> anyhow::Result<()> {
     let mut areas = areas()?;
     let on = Vec::from_iter(paths.iter().filter_map(|it| Some((it, areas.remove(&number(it)?)?))));
-    // The kernel would try all the same, and stall the host until it had to kill something.
+    // Check for room first. The kernel would try without it, and stall the host until it had to
+    // kill a process.
     let used_bytes: u64 = on.iter().map(|(_, usage)| usage.used_bytes).sum();
     let elsewhere: u64 = areas.values().map(|other| other.free_bytes).sum();
     let room = memory::available_bytes()? + memory::swap_cached_bytes()? + elsewhere;
@@ -175,17 +189,18 @@ fn is_swap(device: &Path) -> anyhow::Result<bool> {
     number(device).map_or(Ok(false), |number| Ok(areas()?.contains_key(&number)))
 }
 
-/// Each swap area, by its device's number.
+/// The usage of each swap area in `/proc/swaps`, by its device number.
 fn areas() -> anyhow::Result<BTreeMap<u64, Usage>> {
     let areas = fs::read_to_string("/proc/swaps").context("cannot list the swap areas")?;
     let parse = |line: &str| {
         let mut words = line.split_whitespace();
-        // One that was turned on in another mount namespace is listed without its `/dev`.
+        // An area that was turned on in another mount namespace is listed without its `/dev`
+        // prefix.
         let path = Path::new(words.next()?);
         let number = number(path).or_else(|| number(&Path::new("/dev").join(path.file_name()?)))?;
         let mut figures = words.skip(1).map(|kib| Some(kib.parse::<u64>().ok()? << 10));
         let (bytes, used_bytes) = (figures.next()??, figures.next()??);
-        // What goes to zram takes RAM all the same.
+        // Free zram is not counted as room, because pages that go there still take RAM.
         let is_in_ram = path.file_name()?.as_encoded_bytes().starts_with(b"zram");
         let free_bytes = if is_in_ram { 0 } else { bytes.saturating_sub(used_bytes) };
         Some((number, Usage { used_bytes, free_bytes }))
@@ -193,15 +208,18 @@ fn areas() -> anyhow::Result<BTreeMap<u64, Usage>> {
     Ok(areas.lines().skip(1).filter_map(parse).collect())
 }
 
-/// Asks the kernel, since a partition may be in use even if its node has been removed.
+/// True if the kernel has this partition. The check uses sysfs, since a partition may be in use
+/// even if its node in `/dev` has been removed.
 fn exists(partition: &Path) -> io::Result<bool> {
     Path::new("/sys/class/block").join(partition.file_name().unwrap_or_default()).try_exists()
 }
 
+/// The device number of the node at `device`, if there is such a node.
 fn number(device: &Path) -> Option<u64> {
     fs::metadata(device).map(|node| node.rdev()).ok()
 }
 
+/// The path of a partition's node, such as `/dev/ublkb0p1`.
 fn node(device: &Path, partition: usize) -> PathBuf {
     format!("{}p{partition}", device.display()).into()
 }
@@ -209,12 +227,13 @@ fn node(device: &Path, partition: usize) -> PathBuf {
 fn util_linux(program: &str, device: &Path, options: &[String]) -> anyhow::Result<()> {
     let output = Command::new(find(program)?).arg(device).args(options).output();
     let output = output.with_context(|| format!("cannot run {program}"))?;
-    let (status, complaint) = (output.status, String::from_utf8_lossy(&output.stderr));
-    ensure!(status.success(), "{program} ended with {status}: {}", complaint.trim());
+    let (status, message) = (output.status, String::from_utf8_lossy(&output.stderr));
+    ensure!(status.success(), "{program} ended with {status}: {}", message.trim());
     Ok(())
 }
 
-/// They live in `sbin`, which is not on every `PATH`.
+/// Finds a util-linux program. `/usr/sbin` and `/sbin` are searched too, since not every `PATH` has
+/// them.
 fn find(program: &str) -> anyhow::Result<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let dirs = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);

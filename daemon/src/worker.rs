@@ -1,4 +1,5 @@
-//! What `swap`, `attach` and `cache` have in common: a parent, and a worker that starts or takes over.
+//! The startup that `swap`, `attach` and `cache` share. It hardens the process, and then runs
+//! either as the parent, or as a worker that starts a volume or takes over a dead worker's.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -13,7 +14,7 @@ use swapmeet_ublk_target::{self as ublk, Prepared};
 use swapmeet_volume::{Access, Pool, ServeOptions, VolumeError, left_behind};
 
 use crate::access;
-use crate::front::Site;
+use crate::front::FrontSetup;
 use crate::inbox::Inbox;
 use crate::layouts::{self, Opened};
 use crate::metrics::Scraper;
@@ -48,14 +49,17 @@ pub struct Job<'a> {
     pub make_options: Box<dyn Fn(u16) -> anyhow::Result<ServeOptions> + 'a>,
 }
 
-/// A block device is refused without every protection. An export goes on with what it gets.
+/// The result of hardening the process against deadlock on swap. A block device is not served
+/// unless every protection is in place. An NBD export is served regardless, with a warning.
 enum Hardened<'a> {
     ForUblk(Prepared),
     ForNbd(&'a Path, Result<(), harden::HardenError>),
 }
 
 impl Job<'_> {
-    /// `start` makes the volume, where there is none to take over.
+    /// Runs the daemon until its volume has ended, as the parent or as a worker. A worker calls
+    /// `start` to make the volume if there is none to take over. For a cache it always calls
+    /// `start`.
     pub fn run(
         &self,
         start: impl AsyncFnOnce(&mut Inbox, Access, ServeOptions) -> anyhow::Result<Opened>,
@@ -68,7 +72,7 @@ impl Job<'_> {
         let hardened = self.harden(&options)?;
         on_control_thread(async {
             let Some(config) = config else { return self.supervise(&hardened).await };
-            // The kernel has named it after /proc/self/exe.
+            // The kernel has named this process `exe`, because it was run as /proc/self/exe.
             let _ = rustix::thread::set_name(c"swapmeet");
             let mut inbox = match &config.removed_state {
                 None => Inbox::open(self.run_dir, self.name)?,
@@ -77,11 +81,11 @@ impl Job<'_> {
                     Inbox::unclaimed(self.run_dir, self.name)?
                 }
             };
-            let site = match hardened {
-                Hardened::ForUblk(prepared) => Site::Ublk(prepared),
-                Hardened::ForNbd(path, _) => Site::Nbd(nbd::Socket::bind(path)?),
+            let setup = match hardened {
+                Hardened::ForUblk(prepared) => FrontSetup::Ublk(prepared),
+                Hardened::ForNbd(path, _) => FrontSetup::Nbd(nbd::Socket::bind(path)?),
             };
-            self.spare_a_waiting_device(&options)?;
+            self.ensure_no_waiting_device(&options)?;
             let recovered = match self.kind {
                 Kind::Swap | Kind::Named => self.recover(&config, &options).await?,
                 Kind::Cache => None,
@@ -90,7 +94,7 @@ impl Job<'_> {
                 Some(recovered) => recovered,
                 None => start(&mut inbox, config.access()?, options).await?,
             };
-            Daemon::run(inbox, volume, site, self.priority).await
+            Daemon::run(inbox, volume, setup, self.priority).await
         })
     }
 
@@ -105,17 +109,19 @@ impl Job<'_> {
         Ok(Hardened::ForNbd(path, locked.and(harden::become_io_flusher())))
     }
 
+    /// Runs as the parent: looks up the pool, serves the metrics, and runs workers.
     async fn supervise(&self, hardened: &Hardened<'_>) -> anyhow::Result<()> {
         match hardened {
             Hardened::ForNbd(_, Err(error)) => log::warn!("do not swap to this export: {error}"),
-            // Workers inherit this, and need it from their first moment.
+            // Workers inherit the right to use the kernel's memory reserve, and need it from the
+            // moment they start.
             _ => harden::reach_into_reserve(),
         }
         let access = match self.kind {
             Kind::Swap | Kind::Named => access::required(self.pool)?,
             Kind::Cache => access::optional(self.pool)?,
         };
-        // Workers inherit this too.
+        // Bind to the NUMA node of the NIC that leads to the donors. Workers inherit the binding.
         let local = access.local.or_else(|| access.addresses().find_map(|it| route_to(it).ok()));
         local.into_iter().for_each(numa::bind_to_nic_node);
         let scraper = Scraper::new(self.run_dir.clone(), self.name.clone());
@@ -123,8 +129,9 @@ impl Job<'_> {
         supervisor::supervise(access, self.run_dir, self.name, self.arguments).await
     }
 
-    /// An export would take over the state of a dead daemon's block device, and leave that waiting.
-    fn spare_a_waiting_device(&self, options: &ServeOptions) -> anyhow::Result<()> {
+    /// Fails if this job is an NBD export, and a dead daemon has left a block device under the same
+    /// name. The export would take over that device's state, and leave the device's I/O waiting.
+    fn ensure_no_waiting_device(&self, options: &ServeOptions) -> anyhow::Result<()> {
         let state_file = self.nbd_socket.and(options.state_file.as_deref());
         let left = state_file.and_then(|path| left_behind(path).ok()?);
         let is_waiting = left.is_some_and(|record| ublk::has_device(record.volume));
@@ -132,6 +139,9 @@ impl Job<'_> {
         Ok(())
     }
 
+    /// Takes over the volume that a dead worker has left under this name. Returns `None` if a
+    /// volume must be started afresh. A parent's first worker must also check that what was left is
+    /// what this job asks for, since it comes from an earlier command.
     async fn recover(
         &self,
         config: &WorkerConfig,
@@ -139,7 +149,7 @@ impl Job<'_> {
     ) -> anyhow::Result<Option<Opened>> {
         let Some((mut volume, queues)) = layouts::recover(config.access()?, options.clone())?
         else {
-            self.warn_of_a_disk();
+            self.warn_if_run_dir_is_on_disk();
             return Ok(None);
         };
         let (name, kind) = (self.name, volume.kind());
@@ -167,7 +177,8 @@ impl Job<'_> {
         Ok(Some((volume, queues)))
     }
 
-    fn warn_of_a_disk(&self) {
+    /// Warns if a block device's run directory is not in RAM.
+    fn warn_if_run_dir_is_on_disk(&self) {
         let dir = self.run_dir.path();
         let kind =
             rustix::fs::statfs(&dir).ok().and_then(|system| u32::try_from(system.f_type).ok());

@@ -5,8 +5,9 @@
 //! ```
 //!
 //! Once sealed, the volume makes a last record that names the same acting set and no host. A new
-//! writer replaces that record on every acting donor that lives, before it writes a byte. So whoever
-//! finds it on even one of them has found the newest record, and checksums that are still right.
+//! writer replaces that record on every acting donor that lives, before it writes a byte. So
+//! whoever finds it on even one of them has found the newest record, and checksums that are still
+//! right.
 //!
 //! Invariants: the phase never goes back, not even in a new worker, and a record names no host only
 //! once the volume is sealed.
@@ -86,8 +87,8 @@ impl Detach {
         self.saved_slabs[donor.0] = slab + 1;
     }
 
-    /// Seals the volume if the active record is up to date and every slab's checksums are saved. If so,
-    /// returns the acting set of the last record, which the caller must then append.
+    /// Seals the volume if the active record is up to date and every slab's checksums are saved. If
+    /// so, returns the acting set of the last record, which the caller must then append.
     pub fn seal(
         &mut self,
         donors: &DonorTable,

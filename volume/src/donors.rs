@@ -178,7 +178,7 @@ impl DonorTable {
         }
     }
 
-    /// Notes that `request` is being sent to `donor`, and returns the task that sends it.
+    /// Records that `request` is being sent to `donor`, and returns the task that sends it.
     pub fn ask(
         &mut self,
         donor: DonorIndex,
@@ -250,7 +250,8 @@ impl DonorEntry {
         self.pending
     }
 
-    /// Whether the donor lends, drains or stops, and since when that is known. `None` until it says.
+    /// Whether the donor lends, drains or stops, and since when that is known. `None` until it
+    /// says.
     pub fn duty(&self) -> Option<(Duty, Instant)> {
         self.duty
     }
@@ -285,8 +286,9 @@ impl DonorEntry {
         self.unreachable_since.is_some_and(|since| now >= since + self.timeouts.unreachable)
     }
 
-    /// True if no new slab should be expected from the donor: it is away, or sits on a request. Over
-    /// RDMA a frozen memserver's memory stays reachable, and a grant takes a minute to time out.
+    /// True if no new slab should be expected from the donor: it is away, or sits on a request.
+    /// Over RDMA a frozen memserver's memory stays reachable, and a grant takes a minute to time
+    /// out.
     pub fn is_unresponsive(&self, now: Instant) -> bool {
         self.is_away(now)
             || self.pending.is_some() && now >= self.asked_at + self.timeouts.unreachable
@@ -322,7 +324,7 @@ impl DonorEntry {
         self.phase = phase;
     }
 
-    /// Notes whether every queue has a connection to the donor.
+    /// Records whether every queue has a connection to the donor.
     pub fn set_reachable(&mut self, is_reachable: bool, now: Instant) {
         self.unreachable_since = (!is_reachable).then(|| self.unreachable_since.unwrap_or(now));
     }
@@ -332,7 +334,7 @@ impl DonorEntry {
         (self.phase, self.unreachable_since) = (Phase::Serving, Some(now));
     }
 
-    /// Notes that the donor has a slab, or is about to.
+    /// Records that the donor has a slab, or is about to.
     pub fn mark_used(&mut self, now: Instant) {
         self.last_used = now;
     }

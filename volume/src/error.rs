@@ -1,4 +1,4 @@
-//! Why something could not be done to a volume, and what to do about it.
+//! The errors of operations on a volume or a pool. Each message also tells the user what to do.
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,130 +11,138 @@ use swapmeet_transport::DialError;
 /// Why a volume could not be made, attached, detached or deleted.
 #[derive(Debug, thiserror::Error)]
 pub enum VolumeError {
-    /// Nobody is at any of the addresses.
+    /// No donor answered at any address of `--join`. Holds the cause for each address, as text.
     #[error("no donor answered ({0}). Start `memserver` there, or name other donors with --join")]
     NoAnswer(String),
-    /// There is no key, and the pool is not on this host.
+    /// This host has no key, and the donor at this address is not on loopback.
     #[error(
         "without a key, anybody could pose as the donor at {0}. Copy the pool's key to \
          /etc/swapmeet/key, or name it with --key-file"
     )]
     NoKey(SocketAddr),
-    /// A donor is of another pool.
+    /// The donor at this address has a different key, and so belongs to another pool.
     #[error(
         "the donor at {0} has a different key. Give every member of the pool the same file, with \
          --key-file"
     )]
     WrongKey(SocketAddr),
-    /// A donor is of another release.
+    /// The donor at this address has no protocol version in common with this program.
     #[error("the donor at {0} is refused: {1}. To use it, upgrade the older of the two")]
     Version(SocketAddr, DonorError),
-    /// Every donor would fail along with the borrower.
+    /// Swap cannot be placed, because every donor is in the borrower's own zone, named here, and so
+    /// could fail along with the borrower.
     #[error(
         "every donor is in this host's own zone, {0}, and swap never goes there. Add donors on \
          other hosts, or set --zone"
     )]
     OwnZone(Name),
-    /// Each copy needs a donor of its own.
+    /// Fewer donors can be used than the volume has copies. Each copy needs a donor of its own.
     #[error(
         "{copies} copies need {copies} donors, and only {donors} can be used. Add donors, or use \
          --copies {donors}. With --copies 1, a donor's reboot loses its pages and kills the \
          processes that need them"
     )]
     TooFewDonors {
-        /// How many were asked for.
+        /// The number of copies that was asked for.
         copies: u8,
-        /// How many are possible.
+        /// The number of donors that can be used.
         donors: usize,
     },
-    /// The donors lack the room.
+    /// The donors have too little free memory for the new volume.
     #[error(
         "the pool has room for {} with --copies {copies}, and not for {}. Lower --size, or lend \
          more",
         Bytes(*.room_bytes), Bytes(*.size_bytes)
     )]
     PoolTooSmall {
-        /// The largest volume that would fit.
+        /// The size of the largest volume that would fit.
         room_bytes: u64,
-        /// The one that was asked for.
+        /// The size that was asked for.
         size_bytes: u64,
-        /// With this many copies.
+        /// The number of copies that both sizes assume.
         copies: u8,
     },
-    /// The name is in use.
+    /// The pool already has a named volume with this name.
     #[error("a volume called {0} already exists. Attach it, or choose another name")]
     Exists(Name),
-    /// Somebody else is creating, attaching or deleting it.
+    /// Another command is creating, attaching or deleting the volume with this name.
     #[error("another command is creating, attaching or deleting {0}. Try again when it has ended")]
     Busy(Name),
-    /// No donor that answered has it.
+    /// The pool has no volume with this name, as far as its donors know.
     #[error(
         "there is no volume called {0} in the pool. `swapmeet pool` lists those that there are"
     )]
     NotFound(Name),
-    /// The same, but others did not answer.
+    /// No donor that answered has a volume with this name, but some donors did not answer. The
+    /// string lists those donors.
     #[error("no donor that answered has a volume called {0}. It may be on one that did not ({1})")]
     NotInReach(Name, String),
-    /// Creators that shared no donor have each made one.
+    /// Several volumes have this name. That can happen if their creators reached no donor in
+    /// common.
     #[error(
         "more than one volume is called {0}. Find their donors in `swapmeet pool`, and free the \
          wrong one with `swapmeet delete {0} --on DONOR`"
     )]
     Ambiguous(Name),
-    /// It is the swap of some host.
+    /// The volume is some host's swap, which cannot be attached.
     #[error("{0} is swap, and ends with its borrower. Make a named volume with `swapmeet create`")]
     IsSwap(Name),
-    /// It has a writer, alive or not.
+    /// The volume's record names a writer, which may be alive or dead.
     #[error("{name} is attached on {host}. Detach it there first, or take it away with --force")]
     Attached {
-        /// The volume.
+        /// The volume's name.
         name: Name,
-        /// Its writer.
+        /// The host of the volume's writer.
         host: Name,
     },
-    /// It cannot be done safely without some donors.
+    /// The volume cannot be attached or detached safely without the listed donors, which do not
+    /// answer.
     #[error(
         "{0} needs donors that do not answer: {1}. Bring them back, or give up their copies with \
          `swapmeet forget`"
     )]
     NeedsDonors(Name, String),
-    /// They alone could show that its record is the newest.
+    /// `attach` cannot prove that it has found the volume's newest record, because the listed
+    /// acting donors do not answer or have lost the volume.
     #[error(
         "{0} may have newer data than the donors in reach know of, and only these could tell: {1}. \
          Bring them back. If they have restarted or are dead for good, use --accept-loss"
     )]
     Unproven(Name, String),
-    /// The same, for a volume that is to be deleted.
+    /// `delete` cannot prove that the volume is detached, because none of its acting donors
+    /// answers.
     #[error(
         "the donors that would know whether {0} is in use do not answer. Bring them back, or use \
          --force"
     )]
     MayBeAttached(Name),
-    /// It may be on a donor that does not answer.
+    /// A volume with this name may exist on one of the listed donors, which do not answer. So it is
+    /// not safe to create one.
     #[error(
         "{0} may exist on a donor that does not answer ({1}). Bring that back, or use `swapmeet \
          forget` and take it out of --join"
     )]
     MayExist(Name, String),
-    /// The donors in reach have only its record.
+    /// The donors that answer have the volume's record, but none of its data.
     #[error("no donor in reach has any of the data of {0}. Bring its donors back, or delete it")]
     NothingLeft(Name),
-    /// Its creator or a donor died before it was first attached.
+    /// The volume lacks slabs, because its creator or a donor died before it was first attached.
     #[error("{0} lacks some slabs, and was never written. Delete it, and create it again")]
     Unfinished(Name),
-    /// Its record has a later layout, or breaks this release's limits.
+    /// The volume's record names a layout of a later release, or breaks this release's limits.
     #[error("the record of {0} makes no sense to this release. Use the one that made it")]
     BadRecord(Name),
-    /// No donor has that name or address.
+    /// No donor has this name or address.
     #[error("there is no donor {0:?} in the pool. `swapmeet pool` lists those that there are")]
     NoSuchDonor(String),
-    /// Several have.
+    /// Several donors have this name.
     #[error("several donors are called {0:?}. Give the address of one, from `swapmeet pool`")]
     AmbiguousDonor(String),
-    /// It is known, but does not answer.
+    /// The donor is a known member of the pool, but does not answer.
     #[error("donor {0} does not answer. If it is dead for good, use `swapmeet forget {0}`")]
     DonorDown(Name),
-    /// A daemon has died and left its name on this host taken.
+    /// A dead daemon has left a different volume under this name on this host. The name cannot be
+    /// used again until `detach --force` has ended that volume.
     #[error(
         "what was served here as {0} when its daemon died is not what is asked for now. Clear it \
          away with `swapmeet detach {0} --force`"
@@ -149,22 +157,22 @@ pub enum VolumeError {
          the volume up"
     )]
     BadStateFile(PathBuf, io::Error),
-    /// A donor failed in the middle.
+    /// A request to this donor failed partway through an operation.
     #[error("donor {0} failed: {1}. Try again")]
     Donor(Name, DonorError),
-    /// A donor will not take on a new limit.
+    /// A donor has refused the new limit that `swapmeet lend` gave it.
     #[error("donor {0} cannot lend that much: {1}")]
     CannotLend(Name, Refusal),
-    /// A donor answers, but its memory cannot be reached.
+    /// A donor answers on its control channel, but no data connection to it can be made.
     #[error("cannot connect to donor {0}: {1}")]
     Dial(Name, DialError),
-    /// This host lacks the RAM for the checksums and buffers.
+    /// This host lacks the RAM for the volume's checksums and buffers, which need this many bytes.
     #[error("this volume needs {} of this host's own RAM. Free some", Bytes(*.0))]
     NoLocalMemory(u64),
-    /// This process may not lock them.
+    /// This process may not lock the volume's checksums and buffers in RAM.
     #[error(transparent)]
     Memlock(#[from] HardenError),
-    /// This host failed.
+    /// A system call failed on this host while the volume's queues were being set up.
     #[error("cannot set up the volume's queues: {0}. Free some memory, or lower --queues")]
     Host(#[from] io::Error),
 }

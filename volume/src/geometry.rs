@@ -6,7 +6,8 @@ use swapmeet_protocol::Bytes;
 use swapmeet_protocol::limits::{MAX_COPIES, MAX_SLABS, PAGE_BYTES, SLAB_BYTES, VOLUME_BYTES};
 use swapmeet_queue::{to_bytes, to_usize};
 
-/// Enough slabs to spread evenly, and few enough to grant quickly.
+/// By default a volume has at most this many slabs, where the limits on slab size allow. That is
+/// enough to spread evenly over donors, and few enough to grant quickly.
 const PREFERRED_SLABS: u64 = 256;
 
 /// A volume's size, slab size and number of copies, all within the limits.
@@ -20,26 +21,27 @@ pub struct Geometry {
 /// The limit that a volume would break.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum GeometryError {
-    /// It is too small or too large.
+    /// The volume's size, given here in bytes, is too small or too large.
     #[error(
         "a volume is {} to {}, and {} is not. Change --size",
         Bytes(*VOLUME_BYTES.start()), Bytes(*VOLUME_BYTES.end()), Bytes(*.0)
     )]
     Size(u64),
-    /// Its slabs are.
+    /// The slab size is not a power of two, is out of range, or would make too many slabs.
     #[error(
         "a slab is a power of two from {} to {}, and a volume has at most {MAX_SLABS} of them. \
          Change --slab-size, or leave it out",
         Bytes(*SLAB_BYTES.start()), Bytes(*SLAB_BYTES.end())
     )]
     SlabSize,
-    /// It has too few or too many copies.
+    /// The number of copies is 0 or too large.
     #[error("a volume has 1 to {MAX_COPIES} copies. Change --copies")]
     Copies,
 }
 
 impl Geometry {
-    /// Rounds `bytes` down to whole pages. Without `slab_bytes`, it is chosen from the size.
+    /// Checks a volume's dimensions against the limits, and rounds its size, `bytes`, down to whole
+    /// pages. If `slab_bytes` is `None`, the slab size is chosen from the volume's size.
     pub fn new(bytes: u64, slab_bytes: Option<u64>, copies: u8) -> Result<Self, GeometryError> {
         if !VOLUME_BYTES.contains(&bytes) {
             return Err(GeometryError::Size(bytes));
@@ -60,7 +62,7 @@ impl Geometry {
         Ok(Self { pages: bytes / page_bytes, slab_pages: slab_bytes / page_bytes, copies })
     }
 
-    /// The size of its device.
+    /// The volume's size, which is also the size of its device.
     pub fn bytes(&self) -> u64 {
         to_bytes(self.pages)
     }
@@ -81,7 +83,7 @@ impl Geometry {
         to_usize(self.pages.div_ceil(self.slab_pages))
     }
 
-    /// The size of every slab but perhaps the last.
+    /// The size of a slab. Only the volume's last slab may be smaller.
     pub fn slab_bytes(&self) -> u64 {
         to_bytes(self.slab_pages)
     }
@@ -98,7 +100,7 @@ impl Geometry {
         to_bytes(page & (self.slab_pages - 1))
     }
 
-    /// The slabs that hold any of `bytes`.
+    /// The numbers of the slabs that overlap the byte range `bytes` of the volume.
     pub fn slabs_of(&self, bytes: Range<u64>) -> Range<usize> {
         to_usize(bytes.start / self.slab_bytes())
             ..to_usize(bytes.end.div_ceil(self.slab_bytes())).min(self.slabs())

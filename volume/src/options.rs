@@ -10,19 +10,20 @@ use swapmeet_transport::Transport;
 /// How to serve a volume.
 #[derive(Clone, Debug)]
 pub struct ServeOptions {
-    /// How many threads will.
+    /// How many queues the front end has. Each is served by its own thread.
     pub queues: u16,
-    /// How they reach the donors.
+    /// The transport by which the queues reach the donors.
     pub transport: Transport,
-    /// That of RDMA packets, unless it is the device's own.
+    /// The traffic class of RDMA packets. `None` leaves the RDMA device's default.
     pub traffic_class: Option<u8>,
     /// This host's zone.
     pub zone: Name,
-    /// How long I/O may wait for donors, if not for ever.
+    /// How long I/O may wait for donors before it fails. `None` means for ever.
     pub io_timeout: Option<Duration>,
-    /// How long it may take to read and check every copy once.
+    /// The time within which the scrub should read and check every copy once.
     pub scrub_period: Duration,
-    /// Where to keep what a later worker needs in order to take over.
+    /// The path of the state file, from which a later worker can take over. With `None`, the state
+    /// is kept only in this process.
     pub state_file: Option<PathBuf>,
 }
 
@@ -30,7 +31,8 @@ impl ServeOptions {
     /// The default of `--scrub-period`.
     pub const DEFAULT_SCRUB_PERIOD: Duration = Duration::from_secs(24 * 60 * 60);
 
-    /// The options for a volume that has no front end, and is held only to be moved or ended.
+    /// The options for a volume that has no front end, because it is opened only to be moved by
+    /// `drain` or ended by `detach --force`.
     pub fn unattended() -> Self {
         Self {
             queues: 0,

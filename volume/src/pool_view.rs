@@ -2,7 +2,8 @@
 //!
 //! A survey connects to every donor. So it runs only while the volume needs something, and surveys
 //! that change nothing get rarer, down to about one connection a second in a pool of any size. The
-//! back-off ends when there is a new need, or when a renewal brings word that a donor has gained room.
+//! back-off ends when there is a new need, or when a renewal brings word that a donor has gained
+//! room.
 //!
 //! At most one survey is under way at a time.
 
@@ -55,7 +56,8 @@ pub enum Urgency {
 }
 
 impl PoolView {
-    /// The donors that answered the last survey in time, with what they have granted since deducted.
+    /// The donors that answered the last survey in time, with what they have granted since
+    /// deducted.
     pub fn donors(&self) -> &[DonorInfo] {
         &self.donors
     }
@@ -119,7 +121,7 @@ impl PoolView {
         }
     }
 
-    /// Notes how many slabs need a copy now. A change of that number ends the back-off.
+    /// Records how many slabs need a copy now. A change of that number ends the back-off.
     pub fn count_needs(&mut self, needs: usize) {
         if std::mem::replace(&mut self.needs, needs) != needs {
             self.expect_change();
@@ -146,7 +148,7 @@ impl PoolView {
         }
     }
 
-    /// Notes donors that the user has declared dead.
+    /// Records donors that the user has declared dead.
     pub fn forget(&mut self, dead: &[Incarnation]) {
         self.forgotten.extend(dead.iter().take(MAX_FORGOTTEN.saturating_sub(self.forgotten.len())));
     }

@@ -12,7 +12,8 @@ use crate::pool::Pool;
 use crate::status::Status;
 
 /// A volume that this process serves. A layout makes one together with its queues, and from then on
-/// the daemon uses only this trait. The defaults suit a volume that can lose no data, as a cache.
+/// the daemon uses only this trait. The default methods suit a volume that can lose no data, such
+/// as a cache.
 pub trait Volume {
     /// The volume's id.
     fn id(&self) -> VolumeId;
@@ -57,7 +58,7 @@ pub trait Volume {
         false
     }
 
-    /// Notes in the state file that the front end has come into use.
+    /// Records in the state file that the front end has come into use.
     fn note_opened(&self) {}
 
     /// Whether this worker or an earlier one has called [`Self::note_opened`]. `None` if the layout
@@ -72,7 +73,8 @@ pub trait Volume {
         None
     }
 
-    /// How much is left to resync. After a crash of its host, a volume is not opened until this is 0.
+    /// How much is left to resync. After a crash of its host, a volume is not opened until this is
+    /// 0.
     fn resync_bytes(&self) -> u64 {
         0
     }
@@ -86,8 +88,8 @@ pub trait Volume {
 
 /// Gets and gives up the slabs of a swap volume's areas.
 pub trait SwapSlabs {
-    /// Bids for the slabs in `bytes`. Returns true once donors hold them all, so that the kernel may
-    /// write there. Call it again until then.
+    /// Bids for the slabs in `bytes`. Returns true once donors hold them all, so that the kernel
+    /// may write there. Call it again until then.
     fn occupy(&self, bytes: Range<u64>, bid: Price) -> bool;
 
     /// Gives up the slabs in `bytes`, and whatever they hold.

@@ -6,85 +6,94 @@ use serde::{Deserialize, Serialize};
 use swapmeet_protocol::Name;
 use swapmeet_queue::Traffic;
 
-/// How a volume is doing.
+/// A volume's health and figures, as its worker reports them. The field names are part of `swapmeet
+/// status --json`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
-    /// The state of its worst slab.
+    /// The state of the volume's worst slab.
     pub state: State,
-    /// Why it is not healthy.
+    /// Why the volume is not healthy. `None` if it is.
     pub reason: Option<String>,
-    /// What it offers.
+    /// The size that the volume offers now.
     pub size_bytes: u64,
-    /// What it could grow to.
+    /// The size that the volume could grow to.
     pub max_bytes: u64,
-    /// How many copies it should have.
+    /// How many copies each slab should have.
     pub copies: u8,
-    /// What donors hold for it, counting every copy.
+    /// The memory that donors hold for the volume, counting every copy.
     pub held_bytes: u64,
-    /// What has been written and not discarded, or what a cache has in it.
+    /// How much has been written and not discarded. For a cache, how much is cached.
     pub written_bytes: u64,
-    /// What is left to copy.
+    /// How much repair has yet to copy.
     pub repair_bytes: u64,
-    /// What was lost with its last copy, and has not been written or discarded since.
+    /// How much was lost with its last copy, and has not been written or discarded since.
     pub lost_bytes: u64,
     /// How often a copy of a page has failed its checksum.
     pub checksum_errors: u64,
-    /// Since its worker started.
+    /// The reads that the current worker has served since it started.
     pub reads: Traffic,
-    /// Likewise.
+    /// The writes that the current worker has served since it started.
     pub writes: Traffic,
-    /// The donors that it uses.
+    /// The donors that the volume uses.
     pub donors: Vec<DonorStatus>,
-    /// What only a cache has.
+    /// The figures that only a cache has. `None` for swap and named volumes.
     #[serde(flatten)]
     pub cache: Option<CacheStatus>,
 }
 
-/// How a cache is doing.
+/// The part of a [`Status`] that only a cache has.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CacheStatus {
     /// Pages that were read from donors.
     pub hits: u64,
     /// Pages that were read from the origin.
     pub misses: u64,
-    /// What it would pay for more, in seconds of stall per second and GiB.
+    /// The cache's bid for more memory: the seconds of stall per second that one more GiB would
+    /// save.
     pub bid: f64,
-    /// The stall that it takes a miss to cause.
+    /// The stall that the cache assumes one miss to cause. Its bids scale with this.
     pub miss_cost_seconds: f64,
 }
 
-/// From best to worst.
+/// The health of a volume or of one slab. The variants are ordered from best to worst, so a
+/// volume's state is the maximum of its slabs' states.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
-    /// Every slab has all its copies, and could go on with any one of them.
+    /// Every slab has all its copies, and I/O could go on with any one of them.
     Healthy,
-    /// Some slab has fewer.
+    /// All I/O is served, but some slab has less redundancy than it should.
     Degraded,
-    /// Some slab has no reachable copy, or no witness to a change, and its I/O waits.
+    /// Some I/O is held up until a donor is back: a slab has no reachable copy, or no acting donor
+    /// can store the record that a write depends on.
     Waiting,
-    /// Some data is lost, or this host has lost the volume.
+    /// Some I/O fails, because pages are lost or this host is no longer the volume's writer.
     Failed,
 }
 
 /// One donor, as a volume sees it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DonorStatus {
-    /// Its name.
+    /// The donor's name.
     pub name: Name,
-    /// How it is reached: `tcp` if any queue uses that, `none` until one has connected, and else `rdma`.
+    /// The transport to the donor: `none` until a queue has connected, `tcp` if any queue uses TCP,
+    /// and otherwise `rdma`.
     pub transport: String,
-    /// Why that is not `rdma`.
+    /// Why `transport` is not `rdma`. `None` if it is.
     pub why_not_rdma: Option<String>,
-    /// What it holds for this volume.
+    /// The memory that the donor holds for this volume.
     pub held_bytes: u64,
-    /// Whether every queue has a connection to it.
+    /// True if every queue has a connection to the donor.
     pub reachable: bool,
 }
 
 impl State {
-    /// Of a slab that should have so many `copies`. Of its `current` ones, the `usable` are in reach,
-    /// and of those the `confirmed` are on donors that the volume could go on with alone.
+    /// The state of a slab that should have `copies` copies, from three counts of the copies it
+    /// has.
+    ///
+    /// - `current`: the copies that hold every acknowledged write.
+    /// - `usable`: the current copies whose donors can be reached.
+    /// - `confirmed`: the usable copies on donors with any one of which the volume could go on.
     pub fn of_slab([current, usable, confirmed]: [u64; 3], copies: u8) -> Self {
         match usable {
             _ if current == 0 => Self::Failed,

@@ -17,8 +17,8 @@ use swapmeet_ublk_target as ublk;
 const WARM_UP: Duration = Duration::from_secs(1);
 const WARM_UP_POLL: Duration = Duration::from_millis(5);
 
-/// Starts a cache called `name` for the origin at `path`. If an earlier worker has left a device for
-/// the same origin, the cache keeps that worker's id, and so takes the device over.
+/// Starts a cache called `name` for the origin at `path`. If an earlier worker has left a device
+/// for the same origin, the cache keeps that worker's id, and so takes the device over.
 pub async fn start_cache(
     (name, run_dir): (&Name, &RunDir),
     (path, is_nbd): (&Path, bool),
@@ -33,7 +33,8 @@ pub async fn start_cache(
         "{path:?} ends in the middle of a sector, so it cannot be a block device. Use --nbd"
     );
     let left = options.state_file.as_deref().map(left_behind).transpose()?.flatten();
-    // A file that only the parent has cannot be made anew, and need not be.
+    // If the state file is not the run directory's, it was removed and only the parent holds it. It
+    // cannot be created again at that path, and need not be.
     options.state_file.take_if(|path| *path != run_dir.state_file(name));
     let id = match left {
         Some(left) if left.kind == Kind::Cache && origin.is_behind(left.volume) => left.volume,

@@ -14,11 +14,12 @@ use swapmeet_protocol::{Kind, Name, VolumeId};
 use swapmeet_transport::rdma;
 use swapmeet_volume::{Geometry, ServeOptions, Spec};
 
-/// Each queue costs a thread, its buffers and a connection to every donor, and fewer get larger
-/// batches.
+/// The most queues that a volume gets by default. Each queue costs a thread, its buffers and a
+/// connection to every donor, and with fewer queues each gets larger batches.
 const DEFAULT_MAX_QUEUES: u16 = 4;
 
-/// A duration, or never. Under its own name, clap does not take it for a flag that may be left out.
+/// A duration, or `None` for `never`. The alias hides the `Option` from clap, which would otherwise
+/// treat the flag as optional instead of letting its parser return `None`.
 pub(crate) type Limit = Option<Duration>;
 
 /// How to lay a new volume out.
@@ -75,7 +76,8 @@ pub(crate) struct ServeFlags {
 }
 
 impl ShapeFlags {
-    /// For a volume of `size_bytes` that may grow to `max_bytes`.
+    /// Describes a new volume of `size_bytes` that may grow to `max_bytes`. Exits with a usage
+    /// error if the sizes break a limit.
     pub(crate) fn spec(
         &self,
         name: Name,
@@ -127,7 +129,7 @@ impl ServeFlags {
         }
     }
 
-    /// For a front end that can have at most `max_queues`.
+    /// The options for serving the volume `name` on a front end that can have at most `max_queues`.
     fn options(&self, name: &Name, max_queues: u16) -> anyhow::Result<ServeOptions> {
         if self.transport == TransportFlag::Rdma {
             rdma::check_devices()?;

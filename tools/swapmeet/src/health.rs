@@ -8,32 +8,34 @@ use swapmeet_daemon::socket::{self, Report};
 use swapmeet_volume::{PoolStatus, PoolVolume, State};
 
 /// What is wrong with one volume.
-pub(crate) struct Ailment {
+pub(crate) struct VolumeProblem {
     pub(crate) state: State,
-    /// A clause that names the volume.
+    /// A message that names the volume and says what is wrong.
     pub(crate) text: String,
 }
 
-/// By this host's daemons. A volume whose daemon is dead or does not answer counts as waiting.
-pub(crate) fn served_here(run_dir: &RunDir) -> Vec<Ailment> {
-    let mut ailments = Vec::new();
+/// The problems that this host's daemons report. A volume whose daemon is dead or does not answer
+/// counts as waiting.
+pub(crate) fn served_here(run_dir: &RunDir) -> Vec<VolumeProblem> {
+    let mut problems = Vec::new();
     let reports = socket::report_all(run_dir, |error| {
-        ailments.push(Ailment { state: State::Waiting, text: format!("{error:#}") });
+        problems.push(VolumeProblem { state: State::Waiting, text: format!("{error:#}") });
     });
-    // Like other hosts' daemons, those of other users are known only through the donors.
+    // An unreadable run directory is only a warning. Other users' volumes are then known only
+    // through the donors, as other hosts' volumes are.
     let reports = reports
         .inspect_err(|error| log::warn!("this host's own volumes were not asked: {error:#}"));
     for Report { name, status, .. } in reports.unwrap_or_default() {
         if let Some(reason) = status.reason {
             let text = format!("{name} is {} on this host: {reason}", status.state);
-            ailments.push(Ailment { state: status.state, text });
+            problems.push(VolumeProblem { state: status.state, text });
         }
     }
-    ailments
+    problems
 }
 
-/// By the donors.
-pub(crate) fn in_pool(pool: &PoolStatus) -> Vec<Ailment> {
+/// The problems of the volumes that the donors report as not healthy.
+pub(crate) fn in_pool(pool: &PoolStatus) -> Vec<VolumeProblem> {
     let describe = |&PoolVolume { ref name, state, served, ref host, .. }| {
         let advice = match host {
             None if state == State::Failed => {
@@ -45,7 +47,7 @@ pub(crate) fn in_pool(pool: &PoolStatus) -> Vec<Ailment> {
                 "Its borrower, {host}, is not heard from. Bring that back, attach it elsewhere, or delete it"
             ),
         };
-        Ailment { state, text: format!("{name} is {state}. {advice}") }
+        VolumeProblem { state, text: format!("{name} is {state}. {advice}") }
     };
     pool.volumes.iter().filter(|volume| volume.state != State::Healthy).map(describe).collect()
 }

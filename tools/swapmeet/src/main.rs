@@ -1,4 +1,19 @@
-//! The borrower's command line.
+//! `swapmeet`, the command that borrows memory and manages a pool. Donors run `memserver` instead.
+//!
+//! This crate only parses flags and prints results. `swap`, `attach` and `cache` hand a `Job` to
+//! the `daemon` crate, and keep running. `status` and `detach` talk to such a daemon over its
+//! socket. Commands such as `create`, `pool` and `drain` talk to donors through the `volume`
+//! crate's `Pool`.
+//!
+//! | Read in this order | For |
+//! |---|---|
+//! | `main.rs` | The list of subcommands |
+//! | `flags.rs` | The flags that several subcommands share |
+//! | `commands/` | One module for each main subcommand. Start with `create.rs` and `swap.rs` |
+//! | `health.rs` | Which volumes are not healthy, for `pool --check` and `doctor` |
+//! | `output.rs`, `screen.rs` | Tables, progress bars, and the full-screen display of `top` |
+//!
+//! Doc comments on clap's items are the text of `--help` and of the man pages.
 
 #![forbid(unsafe_code)]
 
@@ -23,7 +38,7 @@ use crate::commands::{
     attach, cache, create, delete, detach, doctor, drain, forget, lend, pool, status, swap, top,
 };
 
-/// Lets `status` show that the queue threads never allocate.
+/// Counts allocations, so that `status` can show that the queue threads never allocate.
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;
 
@@ -96,8 +111,9 @@ enum Command {
     RelayLog,
 }
 
-/// With the flags of the configuration file. A worker has those from its parent, since the file may
-/// have changed, or be out of reach while swap waits.
+/// The command line, with the flags from the configuration file added. A worker does not read that
+/// file, and gets the full command line from its parent instead: the file may have changed, or be
+/// unreadable while swap waits for the worker.
 static ARGUMENTS: LazyLock<Vec<OsString>> = LazyLock::new(|| {
     if swapmeet_daemon::is_worker() {
         std::env::args_os().collect()

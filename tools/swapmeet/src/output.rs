@@ -24,7 +24,8 @@ pub(crate) fn table<const N: usize>(
     table.trim_fmt()
 }
 
-/// Shows how far `work` has come with the slabs of `spec`, once it has taken a while.
+/// Awaits `work`, which creates the volume of `spec`. If that takes a while, a progress bar shows
+/// how much the donors have granted.
 pub(crate) async fn while_granting<T>(spec: &Spec, work: impl Future<Output = T>) -> T {
     let copies = spec.layout.copies();
     let (bytes, mut work) = (spec.base_bytes * u64::from(copies), pin!(work));
@@ -42,7 +43,8 @@ pub(crate) async fn while_granting<T>(spec: &Spec, work: impl Future<Output = T>
     }
 }
 
-/// With three digits or so. That of no requests is a dash.
+/// Formats a duration with about three digits. NaN, which is the mean latency of no requests, is
+/// shown as a dash.
 pub(crate) fn time(seconds: f64) -> String {
     match seconds {
         ..1e-3 => format!("{:.0} µs", seconds * 1e6),
@@ -52,7 +54,8 @@ pub(crate) fn time(seconds: f64) -> String {
     }
 }
 
-/// Seconds of stall per second and GiB.
+/// Formats a price, in seconds of stall per second for one GiB. The highest price, which swap and
+/// named volumes have, is shown as `any`.
 pub(crate) fn price(seconds: f64) -> String {
     if seconds >= Price::FIRM.seconds() { "any".to_owned() } else { format!("{seconds:.3}") }
 }

@@ -1,4 +1,4 @@
-//! Shows pages of text on the whole terminal until the user has seen enough.
+//! The full-screen display of `swapmeet top`: shows pages of text until the user quits.
 
 use std::io::{self, Write};
 use std::sync::mpsc::Receiver;
@@ -10,7 +10,7 @@ use crossterm::{cursor, execute, queue, style};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// It puts the terminal back as it was when it is dropped.
+/// The terminal, in raw mode and on its alternate screen. Dropping this restores the terminal.
 pub(crate) struct Screen(());
 
 impl Screen {
@@ -21,12 +21,12 @@ impl Screen {
         Ok(screen)
     }
 
-    /// Always the latest of `pages`. Returns on q, Escape or Ctrl-C.
+    /// Keeps showing the latest page from `pages`, until the user presses q, Escape or Ctrl-C.
     pub(crate) fn show(&self, pages: &Receiver<String>) -> io::Result<()> {
         let mut page = String::new();
         loop {
             match event::poll(POLL_INTERVAL)?.then(event::read).transpose()? {
-                Some(Event::Key(key)) if is_farewell(key) => return Ok(()),
+                Some(Event::Key(key)) if is_quit_key(key) => return Ok(()),
                 Some(Event::Resize(..)) => draw(&page)?,
                 _ => {}
             }
@@ -45,7 +45,7 @@ impl Drop for Screen {
     }
 }
 
-fn is_farewell(KeyEvent { code, modifiers, .. }: KeyEvent) -> bool {
+fn is_quit_key(KeyEvent { code, modifiers, .. }: KeyEvent) -> bool {
     matches!(
         (code, modifiers),
         (KeyCode::Char('q') | KeyCode::Esc, _) | (KeyCode::Char('c'), KeyModifiers::CONTROL)

@@ -48,8 +48,8 @@ pub enum Task {
     Connect(DonorIndex, Identity),
     /// Stop connecting to a donor. The task ends when its connections have all been halted.
     Disconnect(DonorIndex),
-    /// Reserve the volume's name for long enough to store a record. This succeeds only if every donor
-    /// of the pool answers that no other writer has the name.
+    /// Reserve the volume's name for long enough to store a record. This succeeds only if every
+    /// donor of the pool answers that no other writer has the name.
     ReserveName(Name),
     /// Make every queue take a turn, because something that it may be waiting for has changed.
     Wake,

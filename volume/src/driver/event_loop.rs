@@ -1,5 +1,8 @@
 //! The driver's loop: polls the controller, starts its tasks, and reports their outcomes to it.
 //!
+//! The loop polls again when a task ends, when an engine has news, when a poll is requested through
+//! the [`ControllerHandle`], or when the pause that the controller asked for is over.
+//!
 //! Every `select!` of the driver is biased, so that a seed of the simulator replays exactly.
 
 use std::cell::RefCell;
@@ -24,10 +27,11 @@ use crate::pool::{Access, Pool};
 
 /// How many addresses of other donors to remember, for when those in `--join` have all died.
 const SEEDS: usize = 64;
-/// How long the answer to one renewal waits for the others. Each poll looks at every slab, so it is
-/// cheaper to take them together.
+/// After a donor has answered a lease renewal, the next poll waits this long for other donors'
+/// answers. Each poll looks at every slab, so one poll for all the answers is cheaper.
 const RENEWAL_BATCH: Duration = Duration::from_millis(2);
-/// How long a reserved name is kept: long enough to open a session, and to store a record or time out.
+/// How long the volume's name stays reserved after a [`Task::ReserveName`]. That is long enough for
+/// the controller to open a session, and to store a record or time out.
 const RESERVATION: Duration = Duration::from_secs(20);
 
 /// Data connections, by donor and queue.
@@ -50,11 +54,13 @@ pub(super) struct EventLoop<C> {
     work: FuturesUnordered<LocalBoxFuture<'static, Outcome>>,
 }
 
+/// The result of one of the futures in [`EventLoop::work`].
 enum Outcome {
     Surveyed(Vec<DonorInfo>),
     Answered(DonorIndex, Option<Box<Session>>, Box<RpcResult>),
     Disconnected(DonorIndex),
-    /// The name stays reserved for as long as these sessions are open.
+    /// The name stays reserved for as long as this pool's sessions are open. `None` means that the
+    /// name could not be reserved.
     Reserved(Option<Box<Pool>>),
     ReservationEnded,
 }
@@ -153,13 +159,13 @@ impl<C: Controller> EventLoop<C> {
         let mut controller = handle.borrow_mut();
         match outcome {
             Outcome::Surveyed(donors) => {
-                donors.iter().take(SEEDS).for_each(|donor| self.hear_of(&donor.identity));
+                donors.iter().take(SEEDS).for_each(|donor| self.remember_address(&donor.identity));
                 controller.surveyed(donors, now);
             }
             Outcome::Answered(donor, session, answer) => {
                 self.sessions.extend(session.map(|it| (donor, it)));
                 if let Ok(Reply::Donor(info)) = &*answer {
-                    info.adverts.iter().for_each(|lead| self.hear_of(&lead.donor));
+                    info.adverts.iter().for_each(|advert| self.remember_address(&advert.donor));
                 }
                 controller.answered(donor, *answer, now);
             }
@@ -172,7 +178,8 @@ impl<C: Controller> EventLoop<C> {
                 self.work.push(sleep(RESERVATION).map(release).boxed_local());
             }
             Outcome::ReservationEnded => {}
-            // Reconnectors also end when their queues do. That is not a `Task::Disconnect`.
+            // Reconnectors also end when their queues do. The donor is then still in `stops`, and
+            // the controller is not told, because it gave no `Task::Disconnect`.
             Outcome::Disconnected(donor) if self.stops.contains_key(&donor) => {}
             Outcome::Disconnected(donor) => controller.disconnected(donor),
         }
@@ -187,7 +194,8 @@ impl<C: Controller> EventLoop<C> {
         access
     }
 
-    fn hear_of(&mut self, donor: &Identity) {
+    /// Remembers the address of `donor` for later surveys, dropping the oldest if the list is full.
+    fn remember_address(&mut self, donor: &Identity) {
         if !self.seeds.contains(&donor.address) {
             self.seeds.truncate(SEEDS - 1);
             self.seeds.push_front(donor.address);
@@ -195,7 +203,8 @@ impl<C: Controller> EventLoop<C> {
     }
 }
 
-/// Sends `request`, on a new session if there is none. Returns the session too, unless it has broken.
+/// Sends `request`, on a new session if there is none. Returns the session too, unless it has
+/// broken.
 async fn ask(
     access: Access,
     session: Option<Box<Session>>,

@@ -1,36 +1,47 @@
-//! What a volume remembers in order to move its connections from TCP back to RDMA.
+//! The state that reconnectors share in order to move connections from TCP back to RDMA: when to
+//! try RDMA next, and under which number a donor knows each connection.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::Incarnation;
 
-/// The least age of a TCP connection that is replaced. Writes wait for the successor of an idle
-/// connection only if it has lasted for the engine's patience.
+/// The shortest wait before RDMA is tried, and so the least age of a TCP connection that is
+/// replaced.
+///
+/// This must exceed the 5 s for which the mirror engine waits for a reconnection. The engine holds
+/// writes for the replacement of an idle connection only if that connection lasted so long.
 pub(super) const FIRST_PAUSE: Duration = Duration::from_secs(6);
+/// The longest wait between failed attempts at RDMA.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// RDMA that fails again within this time is unreliable, and each failure holds up I/O.
+/// If RDMA fails again within this time of its return, it counts as unreliable and the volume stays
+/// on TCP for longer, because each failure holds up I/O.
 const PROBATION: Duration = Duration::from_secs(600);
+/// The longest that a volume stays on TCP before it tries unreliable RDMA again.
 const LONGEST_HOLD: Duration = Duration::from_secs(3600);
 
-/// When to try RDMA to one donor.
+/// The schedule of attempts to reach one donor by RDMA again, after a fallback to TCP.
 pub(super) struct Backoff {
     pub(super) due: Instant,
-    /// After an attempt that has failed.
+    /// The wait after a failed attempt. It doubles with each failure.
     pause: Duration,
-    /// After a fall back to TCP.
+    /// The wait between a fallback to TCP and the first attempt. It grows fourfold each time that
+    /// RDMA fails within [`PROBATION`] of its return.
     hold: Duration,
     returned_at: Option<Instant>,
 }
 
-/// The number under which a donor knows each queue's connection.
+/// The number under which each donor knows each queue's connection.
 ///
-/// A ticket fences the connection that has its number. So RDMA is tried under a spare number while
-/// TCP goes on, and on success the two numbers change places. They are kept for as long as the
-/// worker runs, since a queue's next ticket must always fence its last connection.
+/// When a donor issues a ticket for a number, it fences the previous connection with that number.
+/// So RDMA is tried under a spare number while the TCP connection stays in use, and on success the
+/// two numbers are swapped. The numbers are kept for as long as the worker runs, since a queue's
+/// next ticket must always fence that queue's last connection.
 pub(super) struct Numbers {
     queues: u16,
-    /// By queue, and then the spare. A donor that is not here has them in order.
+    /// For each donor: the number of each queue, followed by the spare number. For a donor with no
+    /// entry, queue `n` has number `n`, and the spare is `queues`.
     changed: BTreeMap<Incarnation, Vec<u16>>,
 }
 
@@ -39,6 +50,7 @@ impl Backoff {
         Self { due: now + FIRST_PAUSE, pause: FIRST_PAUSE, hold: FIRST_PAUSE, returned_at: None }
     }
 
+    /// Schedules the first attempt at RDMA after a queue has fallen back to TCP.
     pub(super) fn fell_back(&mut self, now: Instant) {
         self.hold = match self.returned_at.take() {
             Some(then) if now < then + PROBATION => LONGEST_HOLD.min(4 * self.hold),
@@ -48,11 +60,13 @@ impl Backoff {
         (self.due, self.pause) = (now + self.hold, FIRST_PAUSE);
     }
 
+    /// Schedules the next attempt at RDMA after one has failed.
     pub(super) fn failed(&mut self, now: Instant) {
         self.pause = LONGEST_PAUSE.min(2 * self.pause);
         self.due = now + self.pause;
     }
 
+    /// Records that a queue has moved back to RDMA, which starts the probation.
     pub(super) fn returned(&mut self, now: Instant) {
         self.returned_at = Some(now);
     }
@@ -71,7 +85,8 @@ impl Numbers {
         self.of(donor, self.queues)
     }
 
-    /// Gives `queue` the spare number. The connection under its old one must have been fenced.
+    /// Swaps the number of `queue` with the spare number. The connection under the queue's old
+    /// number must have been fenced.
     pub(super) fn take_spare(&mut self, donor: Incarnation, queue: u16) {
         let numbers = self.changed.entry(donor).or_insert_with(|| (0..=self.queues).collect());
         numbers.swap(queue.into(), self.queues.into());
@@ -94,7 +109,7 @@ mod tests {
         let lasts = |seconds| {
             move |backoff: &mut Backoff, now: Instant| {
                 backoff.returned(now - Duration::from_secs(seconds));
-                // Each queue falls back on its own.
+                // Two queues each report the fallback, but the wait must grow only once.
                 (0..2).for_each(|_| backoff.fell_back(now));
             }
         };

@@ -80,7 +80,8 @@ impl<C: Controller + 'static> Driver<C> {
     }
 
     /// Connects each of `queues` to each donor that has a session. `sessions` is in the order of
-    /// [`DonorIndex`]. A donor that fails is left out from then on, and the first failure is returned.
+    /// [`DonorIndex`]. A donor that fails is left out from then on, and the first failure is
+    /// returned.
     pub async fn connect<P: Platform>(
         &mut self,
         mut sessions: Vec<Option<&mut Session>>,

@@ -1,11 +1,26 @@
-//! Keeps one queue connected to one donor.
+//! The reconnector: a task that keeps one queue connected to one donor.
 //!
-//! Every connection starts with a ticket, and the donor fences the queue's old connection before it
-//! issues one. So a write that is tried again on the new connection cannot be overtaken by itself.
+//! ```text
+//! Reconnecting ──a dial succeeds──▶ Installed ◀────────────────────────────┐
+//!      ▲                             │     │ on TCP, and RDMA works again  │ the donor has
+//!      ├───the connection breaks─────┘     ▼                               │ fenced TCP
+//!      └───the donor does not fence─── Switching ──────────────────────────┘
+//! ```
 //!
-//! A connection that has fallen back to TCP goes on until an RDMA one has been made and has carried
-//! a page. Making a queue pair can wait for swap, so swap must not be waiting for it. Writes then
-//! wait for one request to the donor, which fences the TCP connection, and no copy goes stale.
+//! - *Reconnecting* (`reconnect`): the queue has no connection. Dial, with a growing back-off.
+//! - *Installed* (`take_back`): the queue has the connection. If that has fallen back to TCP, try
+//!   now and then to make a standby connection by RDMA.
+//! - *Switching* (`switch_to`): the TCP connection is halted. Have the donor fence it, and then
+//!   give the queue the standby. Writes wait for that one request, and no copy goes stale.
+//!
+//! The task ends when its queue does, or when the controller disconnects the donor. Invariants:
+//!
+//! - The queue gets a new connection only after the donor has fenced the old one, which the donor
+//!   does before it issues a ticket. So a write from the old connection cannot land after its
+//!   retry.
+//! - A TCP connection stays in use until an RDMA one has been made and has carried a page. Making
+//!   an RDMA queue pair can wait for swap, so swap must not be waiting for it.
+//! - Only one of a volume's reconnectors tries to return to RDMA at a time.
 
 use std::cell::{Cell, RefMut};
 use std::future::pending;
@@ -33,7 +48,7 @@ pub(super) struct Reconnector {
     pub(super) queue: u16,
 }
 
-/// A connection that is out with its queue.
+/// The reconnector's end of a connection that its queue is using.
 pub(super) struct Installed {
     hangup: Hangup,
     halted: oneshot::Receiver<(Fault, DeferredDrop)>,
@@ -41,11 +56,12 @@ pub(super) struct Installed {
     fallback: Option<Cancel>,
 }
 
-/// An RDMA connection that works, under the spare number.
+/// A working RDMA connection that is ready to replace a TCP one. The donor knows it under the spare
+/// number, and the lock guard keeps other reconnectors from using that number.
 struct Standby<'a> {
     dialed: Dialed,
     session: Session,
-    _turn: MutexGuard<'a, ()>,
+    _guard: MutexGuard<'a, ()>,
 }
 
 /// Adds one to a count until it is dropped.
@@ -90,7 +106,7 @@ impl Reconnector {
         self.network.backoffs.borrow_mut().remove(&self.donor);
     }
 
-    /// Gives the queue a connection, and logs it if that changes the donor's transport.
+    /// Gives the queue a connection, and logs any resulting change of the transport to the donor.
     fn install(&self, dialed: Dialed, route: Route) -> Installed {
         let (Dialed { connection, hangup, fallback_reason, fallback }, (reconnector, halted)) =
             (dialed, oneshot::channel());
@@ -119,7 +135,9 @@ impl Reconnector {
         Installed { hangup, halted, route, fallback }
     }
 
-    /// Waits until the queue has given up its connection, because it broke or has a successor.
+    /// Waits until the queue has halted its connection, and then frees the connection. Returns why
+    /// it ended, and the RDMA standby if one is ready to replace it. Returns `None` if the queue
+    /// has ended or the reconnector has been told to stop.
     async fn take_back(
         &self,
         Installed { hangup, mut halted, route, fallback }: Installed,
@@ -147,23 +165,25 @@ impl Reconnector {
                 halted.await.ok()?
             }
         };
-        // The next connection is made only after this, so that it can reuse the kernel memory.
+        // Free the old connection first, so that the next can reuse its kernel memory.
         self.handle().destroy(old).await;
         stop.has_changed().is_ok().then_some((fault, standby))
     }
 
+    /// Tries RDMA on the donor's back-off schedule, until a connection works.
     async fn wait_for_rdma(&self, route: Route) -> Standby<'_> {
         loop {
             let due = self.backoff().due.max(now() + FIRST_PAUSE);
             sleep_until(due.into()).await;
-            let turn = self.network.returning.lock().await;
-            // Swap may be waiting for a keeper that is reconnecting, and so for this thread.
+            let guard = self.network.returning.lock().await;
+            // Start no attempt while another reconnector has no connection. Swap may be waiting for
+            // that reconnector, and so for this thread, which an attempt can make wait for swap.
             if now() < self.backoff().due || self.network.reconnecting.get() > 0 {
                 continue;
             }
             if self.handle().has_rdma_at(route.local) {
                 match self.try_rdma().await {
-                    Ok((dialed, session)) => return Standby { dialed, session, _turn: turn },
+                    Ok((dialed, session)) => return Standby { dialed, session, _guard: guard },
                     Err(error) => {
                         error.fallback_reason().iter().for_each(|why| self.explain_tcp(why))
                     }
@@ -188,7 +208,7 @@ impl Reconnector {
         Ok(self.install(standby.dialed, standby.session.route))
     }
 
-    /// Makes `why` the reason of each queue that reaches this donor by TCP.
+    /// Records `why` as the reason that status shows for each queue that reaches this donor by TCP.
     fn explain_tcp(&self, why: &FallbackReason) {
         let mut all = self.network.transports.borrow_mut();
         for (_, transport) in all.range_mut((self.donor, 0)..=(self.donor, u16::MAX)) {
@@ -198,9 +218,11 @@ impl Reconnector {
         }
     }
 
+    /// Dials until a connection is made. Only queue 0 logs failures, and only when the error
+    /// changes.
     async fn reconnect(&self) -> Installed {
         let _counted = Counted::among(&self.network.reconnecting);
-        let (mut backoff, mut last_complaint) = (FIRST_BACKOFF, String::new());
+        let (mut backoff, mut last_error) = (FIRST_BACKOFF, String::new());
         loop {
             sleep(backoff).await;
             backoff = LAST_BACKOFF.min(backoff * 2);
@@ -209,8 +231,8 @@ impl Reconnector {
             };
             match attempt.await {
                 Ok(installed) => return installed,
-                Err(error) if self.queue == 0 && error.to_string() != last_complaint => {
-                    last_complaint = error.to_string();
+                Err(error) if self.queue == 0 && error.to_string() != last_error => {
+                    last_error = error.to_string();
                     log::warn!("still trying donor {}: {error}", self.identity.name);
                 }
                 Err(_) => {}
@@ -227,6 +249,7 @@ impl Reconnector {
         Request::Connect { volume, generation, queue: number }
     }
 
+    /// The number under which the donor knows this queue's connection.
     fn number(&self) -> u16 {
         self.network.numbers.borrow().of(self.identity.incarnation, self.queue)
     }

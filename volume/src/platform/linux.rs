@@ -121,7 +121,8 @@ impl QueueHandle for Handle {
 }
 
 /// Starts the thread that frees halted connections. It starts in advance, because there may be no
-/// memory for a thread once a connection has broken. It is not the halter, which failover waits for.
+/// memory for a thread once a connection has broken. It is not the halter, which failover waits
+/// for.
 fn start_teardown_thread() -> io::Result<Sender<Teardown>> {
     let (sender, teardowns) = crossbeam_channel::unbounded::<Teardown>();
     // A tuple drops its fields in order, so the connection is gone before its sender.

@@ -35,8 +35,8 @@ pub trait Platform {
     /// Gives one turn to a queue that no thread serves yet, so that it takes its new connections.
     fn turn(&self, queue: &mut Self::Queue);
 
-    /// Runs a queue that has no front end, on a thread called `name`, until `stop` loses its sender.
-    /// Drops the queue then, and `stopped` after it.
+    /// Runs a queue that has no front end, on a thread called `name`, until `stop` loses its
+    /// sender. Drops the queue then, and `stopped` after it.
     fn run_in_background(
         &self,
         name: &str,

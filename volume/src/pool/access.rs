@@ -1,4 +1,4 @@
-//! Opens sessions with donors.
+//! Opens control sessions with donors, over TCP or over the simulator's network.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -10,32 +10,33 @@ use swapmeet_protocol::{
     ChannelError, DonorError, Host, Identity, Key, Refusal, RpcChannel, Session,
 };
 
-/// The way to a pool.
+/// What a host needs in order to reach a pool: some donors' addresses, and the key.
 #[derive(Clone)]
 pub struct Access {
-    /// Some of its members.
+    /// The donors that `--join` names, through which the rest of the pool is found.
     pub join: Vec<Seed>,
-    /// Its key.
+    /// The pool's key.
     pub key: Key,
-    /// This host's address, if the route is not to choose it.
+    /// The local address to connect from. With `None`, the kernel's routing chooses it.
     pub local: Option<IpAddr>,
     simulated: Option<(Host, Arc<Network>)>,
     resolver: Option<Resolver>,
 }
 
-/// A member as the user has named it. It listens on only one of its addresses.
+/// One donor that `--join` names. The name may resolve to several addresses, of which the donor
+/// listens on only one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Seed {
-    /// What was typed.
+    /// The name or address as the user gave it.
     pub name: String,
-    /// It has none if it could not be looked up.
+    /// The addresses that `name` resolved to. Empty if the lookup failed.
     pub addresses: Vec<SocketAddr>,
 }
 
 type Network = dyn Fn(SocketAddr) -> Box<dyn RpcChannel> + Send + Sync;
 
 impl Access {
-    /// By TCP.
+    /// Access to a real pool, whose sessions go over TCP.
     pub fn new(join: Vec<Seed>, key: Key, local: Option<IpAddr>) -> Self {
         Self { join, key, local, simulated: None, resolver: None }
     }
@@ -45,13 +46,15 @@ impl Access {
         Self { join, key: Key::NONE, local: None, simulated: Some((host, network)), resolver: None }
     }
 
-    /// This boot of this host, as records name it.
+    /// The identity of this host in its current boot, as a record names its writer's host.
     pub fn host(&self) -> Host {
         self.simulated.as_ref().map_or_else(swapmeet_host::identity, |(host, _)| host.clone())
     }
 
-    /// Goes on looking up the seeds that have no address yet. A worker on the path to swap must not,
-    /// since a lookup may wait for pages. It needs none, because it starts with donors to ask.
+    /// Keeps looking up, in the background, the seeds that have no address yet.
+    ///
+    /// A worker that may serve swap must not call this, since a lookup can wait for swapped-out
+    /// pages. Such a worker needs no lookup, because it starts with donors' addresses.
     pub fn keep_looking_up(&mut self) -> io::Result<()> {
         let unknown = self.join.iter().filter(|seed| seed.addresses.is_empty());
         let names = unknown.filter_map(|seed| seed.name.parse().ok()).collect();
@@ -59,13 +62,13 @@ impl Access {
         Ok(())
     }
 
-    /// Those of all its seeds.
+    /// The addresses of all seeds, including any that [`Self::keep_looking_up`] has found since.
     pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
         let found_later = self.resolver.iter().flat_map(Resolver::addresses);
         self.join.iter().flat_map(|seed| &seed.addresses).copied().chain(found_later)
     }
 
-    /// Greets one donor.
+    /// Opens a control session with the donor at the address `donor`.
     pub async fn open(&self, donor: SocketAddr) -> Result<Session, DonorError> {
         if !self.allows(donor) {
             return Err(ChannelError::WrongKey.into());
@@ -77,7 +80,9 @@ impl Access {
         }
     }
 
-    /// A new session with a known donor. If that has restarted, it no longer holds the volume.
+    /// Opens a new session with a known donor, and checks that it is still the same run of that
+    /// donor. A donor that has restarted holds nothing, which is reported as
+    /// [`Refusal::NoSuchVolume`].
     pub(crate) async fn reopen(&self, donor: &Identity) -> Result<Session, DonorError> {
         let session = self.open(donor.address).await?;
         if session.donor.identity.succeeds(donor) {
@@ -89,6 +94,7 @@ impl Access {
         }
     }
 
+    /// True if this host may talk to `donor`. Without a key, only loopback addresses are allowed.
     pub(super) fn allows(&self, donor: SocketAddr) -> bool {
         donor.ip().is_loopback() || self.key != Key::NONE
     }

@@ -1,9 +1,23 @@
-//! Makes this host a named volume's only writer (G7), with its newest record (G10).
+//! The claim: makes this host a named volume's only writer (G7), with its newest record (G10).
 //!
-//! 1. *Judge* whether the record can be shown to be the newest. See `controller/acting_set.rs`.
-//! 2. *Fence* its donors with a higher claim, so that the old writer can change nothing more, and
-//!    judge again, since it may have got a last record in.
-//! 3. *Store* a record of the new claim on every witness, before a byte is written.
+//! ```text
+//! Locked ──▶ Checked ──▶ Fenced ──▶ Restored ──▶ Claimed
+//!               ▲          │
+//!               └──────────┘ until no donor that answers is left to fence
+//! ```
+//!
+//! 1. *Check* that the volume may be taken from its writer, and that the record can be shown to be
+//!    the newest. `records/acting_set.rs` explains why reaching the acting set shows that.
+//! 2. *Fence* the donors with a higher claim number, so that the old writer can change nothing
+//!    more. Then check the record again, since the old writer may have stored a last one.
+//! 3. *Restore* the checksums that the last writer saved, if it detached cleanly.
+//! 4. *Store* the first record of the new claim on every acting donor.
+//!
+//! Invariants:
+//!
+//! - The new claim number is higher than any that a locked donor has seen.
+//! - Acting donors are fenced before other donors.
+//! - The claim succeeds, and so the caller may write, only once the new acting set has the record.
 
 use std::collections::BTreeSet;
 
@@ -17,36 +31,39 @@ use super::lock::Presence::{self, Away, Gone, Here};
 use super::{ConnectedDonor, donor_error};
 use crate::error::VolumeError;
 
-/// Puts a claim above any that donors out of reach may have seen.
-const LEAP: u64 = 1 << 32;
+/// What the claim number rises by, instead of 1, when the claim goes on without donors that it
+/// needs. That puts it above any claim number that those donors may have seen.
+const CLAIM_STEP_AFTER_LOSS: u64 = 1 << 32;
 
 /// What a new writer may do in order to get a volume.
 #[derive(Clone, Copy, Debug)]
 pub struct ClaimOptions {
-    /// Whom it may take it from.
+    /// Which kind of writer the volume may be taken from.
     pub takeover: Takeover,
-    /// Whether it goes on without the donors that it needs.
+    /// True to go on without donors that may have a newer record or the only copies of some slabs.
+    /// This is `attach --accept-loss`.
     pub accepts_loss: bool,
 }
 
 /// Whom a volume may be taken from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Takeover {
-    /// It must be detached.
+    /// Take the volume only if it is detached.
     Nobody,
-    /// A writer that has died.
+    /// Also take the volume from a writer that has died.
     TheDead,
-    /// Any writer.
+    /// Take the volume even from a live writer. This is `attach --force`.
     Anybody,
 }
 
-/// Takes in the checksums that a volume's last writer saved on its donors. A layout implements this.
+/// Takes in the checksums that a volume's last writer saved on its donors. A layout implements
+/// this.
 pub trait ChecksumRestore {
-    /// Loads one slab's `table`, if it is intact and is the one that `id` names. Returns whether it was
-    /// loaded. If not, nothing has changed.
+    /// Loads one slab's `table`, if it is intact and is the one that `id` names. Returns whether it
+    /// was loaded. If not, nothing has changed.
     fn load_checksums(&self, id: ChecksumTableId, table: &[u8]) -> bool;
 
-    /// Notes that `slab` has no usable table, so that its pages are whatever its donors hold.
+    /// Records that `slab` has no usable table, so that its pages are whatever its donors hold.
     fn lose_checksums(&self, slab: usize);
 }
 
@@ -63,9 +80,9 @@ pub struct ChecksumTableId {
 
 /// The donors that a safe claim needs, and does not have.
 struct MissingDonors {
-    /// They may have a later record.
+    /// The missing acting donors, any of which may have or have had a later record.
     acting_set: Vec<Identity>,
-    /// They have the only copies of some slabs.
+    /// The donors that do not answer and have the only current copies of some slabs.
     holders: Vec<Identity>,
     stranded_slabs: u64,
 }
@@ -80,12 +97,12 @@ impl Locked {
     ) -> Result<(), VolumeError> {
         let host = self.pool.access.host();
         self.check_options(&host, options).await?;
-        let leap = if self.missing_donors().is_some() { LEAP } else { 1 };
-        let claim = self.states.values().map(|it| it.claim).max().unwrap_or(0) + leap;
+        let step = if self.missing_donors().is_some() { CLAIM_STEP_AFTER_LOSS } else { 1 };
+        let claim = self.states.values().map(|it| it.claim).max().unwrap_or(0) + step;
         let mut fenced = Vec::new();
         while self.fence(claim, &host, &mut fenced).await? {
             self.catch_up().await?;
-            self.judge(options)?;
+            self.check_donors(options)?;
         }
         let missing_donors =
             self.missing_donors().inspect(|missing_donors| missing_donors.warn(&self.record));
@@ -96,10 +113,10 @@ impl Locked {
             }
         }
 
-        let claimed = self.successor(Serial::first(claim), host, is_clean);
+        let claimed = self.first_record_of_claim(Serial::first(claim), host, is_clean);
         let stored = self.store(&claimed, &claimed).await;
         if stored.is_ok() {
-            self.pool.tidy(&claimed).await;
+            self.pool.free_leftovers(&claimed).await;
         } else if is_clean {
             let restored = Record { sequence: claimed.sequence.next(), ..self.record.clone() };
             let _ = self.store(&restored, &claimed).await;
@@ -108,6 +125,7 @@ impl Locked {
         stored
     }
 
+    /// Fails unless `options` allow this claim, given the volume's writer and its missing donors.
     async fn check_options(
         &mut self,
         host: &Host,
@@ -121,7 +139,7 @@ impl Locked {
             Takeover::TheDead => self.is_unserved(Some(host)).await?,
             Takeover::Anybody => true,
         };
-        match (self.judge(options), &self.record.host) {
+        match (self.check_donors(options), &self.record.host) {
             (Err(missing_donors), _) if options.takeover != Takeover::Nobody => Err(missing_donors),
             (_, Some(writer)) if !may_take => Err(VolumeError::Attached {
                 name: self.record.name.clone(),
@@ -131,7 +149,9 @@ impl Locked {
         }
     }
 
-    fn judge(&self, options: ClaimOptions) -> Result<(), VolumeError> {
+    /// Fails if the volume was never fully created, or if the claim lacks donors that it needs and
+    /// `options` do not accept the loss.
+    fn check_donors(&self, options: ClaimOptions) -> Result<(), VolumeError> {
         let is_gone = |copy: &SlabCopy| self.presence_of(copy.donor) == Gone;
         if self.record.generation == Serial::default()
             && self.record.slabs.iter().any(|copies| copies.iter().all(is_gone))
@@ -143,16 +163,20 @@ impl Locked {
             return Ok(());
         };
         let needed = || missing_donors.acting_set.iter().chain(&missing_donors.holders);
-        // Forgetting a witness helps only where another says that the volume is detached.
+        // Advise `swapmeet forget` only where it would help. Forgetting an acting donor helps only
+        // if another acting donor answers and shows that the volume is detached.
         let may_forget = missing_donors.acting_set.is_empty()
             || self.record.host.is_none() && self.acting_set(Here).next().is_some();
         let error = if may_forget { VolumeError::NeedsDonors } else { VolumeError::Unproven };
         Err(error(self.record.name.clone(), list(needed())))
     }
 
+    /// The donors that a safe claim lacks, if any. An acting donor that has lost the volume counts
+    /// as missing too, unless another acting donor shows that the volume is detached.
     fn missing_donors(&self) -> Option<MissingDonors> {
-        let is_vouched_for = self.record.host.is_none() && self.acting_set(Here).next().is_some();
-        let gone = self.acting_set(Gone).filter(|_| !is_vouched_for);
+        let is_known_detached =
+            self.record.host.is_none() && self.acting_set(Here).next().is_some();
+        let gone = self.acting_set(Gone).filter(|_| !is_known_detached);
         let acting_set = self.acting_set(Away).chain(gone).cloned().collect();
         let mut missing_donors =
             MissingDonors { acting_set, holders: Vec::new(), stranded_slabs: 0 };
@@ -173,9 +197,11 @@ impl Locked {
             .then_some(missing_donors)
     }
 
-    /// Returns whether there was a donor left to fence.
+    /// Fences one batch of the donors that have given the lock, and adds them to `fenced`. Returns
+    /// false if none was left to fence.
     ///
-    /// Witnesses come first. Were a claim to reach only others, a later one might not outrank it.
+    /// Acting donors are fenced first, in a batch of their own. If an interrupted claim had reached
+    /// only other donors, a later claim might not see its number, and so might not outrank it.
     async fn fence(
         &mut self,
         claim: u64,
@@ -201,7 +227,9 @@ impl Locked {
         Ok(!due.is_empty())
     }
 
-    /// Returns whether any copy of `slab` has a table that the last writer saved.
+    /// Loads into `map` the checksums of `slab` that the last writer saved, from any donor of the
+    /// slab. Returns false if none has a valid table. A volume that was never attached needs no
+    /// table.
     async fn load_checksums(&mut self, slab: usize, map: &impl ChecksumRestore) -> bool {
         let Record { volume, generation, .. } = self.record;
         if generation == Serial::default() {
@@ -221,8 +249,9 @@ impl Locked {
         false
     }
 
-    /// The first record of a claim. After a crash, only the copies that have been fenced count.
-    fn successor(&self, serial: Serial, host: Host, is_clean: bool) -> Record {
+    /// Builds the first record of a claim from the newest record. Unless the last writer detached
+    /// cleanly (`is_clean`), only the copies on donors that this claim has fenced are kept.
+    fn first_record_of_claim(&self, serial: Serial, host: Host, is_clean: bool) -> Record {
         let places = (0..).take(self.record.donors.len());
         let kept = Vec::from_iter(places.filter(|&donor| self.presence_of(donor) != Gone));
         let renumber = |donor| kept.binary_search(&donor).ok()?.try_into().ok();
@@ -254,7 +283,7 @@ impl Locked {
         }
     }
 
-    /// Gives `record` to the witnesses of `claimed`.
+    /// Stores `record` on every donor in the acting set of `claimed`.
     async fn store(&mut self, record: &Record, claimed: &Record) -> Result<(), VolumeError> {
         if claimed.acting_set.is_empty() {
             return Err(VolumeError::NothingLeft(claimed.name.clone()));
@@ -262,12 +291,13 @@ impl Locked {
         let store = async |it: &mut Session| {
             it.tell(Request::Store(record.clone())).await.map_err(donor_error(it))
         };
-        let is_witness =
-            |it: &&mut Session| claimed.acting_set().any(|witness| *witness == it.donor.identity);
-        let acting_set = self.sessions().into_iter().flatten().filter(is_witness);
+        let is_acting =
+            |it: &&mut Session| claimed.acting_set().any(|donor| *donor == it.donor.identity);
+        let acting_set = self.sessions().into_iter().flatten().filter(is_acting);
         join_all(acting_set.map(store)).await.into_iter().collect()
     }
 
+    /// The acting donors that have the given `presence`.
     fn acting_set(&self, presence: Presence) -> impl Iterator<Item = &Identity> {
         self.record.acting_set().filter(move |donor| self.presence(donor) == presence)
     }
@@ -278,6 +308,7 @@ impl Locked {
 }
 
 impl MissingDonors {
+    /// Logs what may be lost by going on without these donors.
     fn warn(&self, record: &Record) {
         if !self.acting_set.is_empty() {
             let writer = record.host.as_ref().map_or("a later writer", |host| host.name.as_str());

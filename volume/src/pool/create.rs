@@ -16,38 +16,42 @@ use super::{ConnectedDonor, Pool, donor_error};
 use crate::error::VolumeError;
 use crate::geometry::Geometry;
 
-/// What to make.
+/// The description of a volume that is to be created.
 pub struct Spec {
-    /// An id that nobody has used.
+    /// The new volume's id, which no other volume may have had.
     pub volume: VolumeId,
     /// The volume's name in the pool.
     pub name: Name,
-    /// Its size and copies.
+    /// The volume's size, slab size and number of copies.
     pub geometry: Geometry,
-    /// The layout that its record names.
+    /// The layout that the volume's record will name.
     pub layout: Layout,
-    /// How much of it gets slabs now. That is all, except for swap that is to grow.
+    /// How many bytes at the start of the volume get slabs now. That is the whole volume, except
+    /// for swap that may grow.
     pub base_bytes: u64,
     /// The borrower's zone.
     pub zone: Name,
-    /// How long the borrower of swap may be silent before donors may take its memory back.
+    /// How long the borrower of swap may be silent before donors may take its memory back. `None`
+    /// means no limit.
     pub lease: Option<Duration>,
-    /// Counts what donors have granted so far, with every copy.
+    /// The bytes that donors have granted so far, counting every copy. It drives a progress bar.
     pub granted_bytes: AtomicU64,
 }
 
-/// A new volume, which its donors hold only for as long as this lasts.
+/// The slabs that donors have granted to a new volume. Until [`Self::commit`], dropping this closes
+/// the sessions, and the donors then free the slabs.
 pub struct Grants {
     access: Access,
     record: Record,
-    /// In the record's order.
+    /// One session for each donor, in the order of `record.donors`.
     sessions: Vec<Session>,
 }
 
+/// Where the slabs of a new volume go.
 struct Choice {
-    /// The donors that get any slabs, by their places in the pool.
+    /// The donors that get any slabs, as indices into `Pool::present`.
     donors: Vec<usize>,
-    /// For each slab those that get it, by their places in `donors`.
+    /// For each slab, the donors that get a copy of it, as indices into `donors`.
     slabs: Vec<Vec<u16>>,
     shares_zones: bool,
 }
@@ -55,18 +59,20 @@ struct Choice {
 impl Pool {
     /// Makes a named volume.
     pub async fn create(mut self, spec: &Spec) -> Result<(), VolumeError> {
-        // Any of them may have the name.
+        // Wait for every donor that is thought to be alive, since any of them may have the name.
         self.find_members().await?;
         if self.choose(spec, Kind::Named).is_err() {
             self.find_all().await?;
         }
         self.reserve(&spec.name).await?;
         let mut grants = self.grant(spec, Kind::Named).await?;
-        // The other donors keep the name reserved until now.
+        // `self` is still alive here, so the donors that got no slab keep the name reserved until
+        // the commit is done.
         grants.commit().await
     }
 
-    /// Makes a named volume only if no donor can have one of that name.
+    /// Makes a named volume, or succeeds without change if one of that name exists. Otherwise it
+    /// fails if any donor does not answer, since that donor might have the volume.
     pub async fn create_if_missing(mut self, spec: &Spec) -> Result<(), VolumeError> {
         let exists =
             |pool: &Self| pool.listings().any(|it| it.kind == Kind::Named && it.name == spec.name);
@@ -85,8 +91,9 @@ impl Pool {
         created
     }
 
-    /// Reserves `name` for as long as the result lasts, for the writer of a volume that has lost all
-    /// its donors. It is `None` unless every donor answers that no other writer has the name.
+    /// Reserves `name` on every donor, for the writer of a volume that has lost all its donors. The
+    /// reservation lasts until the returned pool is dropped. Returns `None` unless every donor
+    /// answers that no other writer has the name.
     pub(crate) async fn reserve_for_writer(
         access: Access,
         name: Name,
@@ -97,7 +104,7 @@ impl Pool {
         if pool.absences().is_some() || pool.has_superseded(&name, volume, generation) {
             return None;
         }
-        // One that has this writer's own record keeps the name for it already.
+        // Skip the donors that have this writer's own record: that already holds the name there.
         let has_own_record = |donor: &ConnectedDonor| {
             donor
                 .volumes
@@ -111,7 +118,7 @@ impl Pool {
         Some(pool)
     }
 
-    /// Gets the slabs of a swap volume.
+    /// Gets the slabs of a new swap volume, after freeing any swap of this host's earlier boots.
     pub async fn grant_swap(mut self, spec: &Spec) -> Result<Grants, VolumeError> {
         self.find_all().await?;
         let host = self.access.host();
@@ -120,7 +127,8 @@ impl Pool {
         self.grant(spec, Kind::Swap).await
     }
 
-    /// Takes `name` on every donor in reach, so that any two creators that share one will meet.
+    /// Reserves `name` on every donor that answers. Two creators that reach any donor in common
+    /// therefore cannot both succeed.
     async fn reserve(&mut self, name: &Name) -> Result<(), VolumeError> {
         let reserve = async |donor: &mut ConnectedDonor| {
             donor.session.ask_retrying_busy(Request::Reserve(name.clone())).await.map_err(|error| {
@@ -136,6 +144,7 @@ impl Pool {
         try_join_all(rest.iter_mut().map(reserve)).await.map(drop)
     }
 
+    /// Chooses donors, has them grant the slabs, and stores the volume's first record on each.
     async fn grant(&mut self, spec: &Spec, kind: Kind) -> Result<Grants, VolumeError> {
         let Choice { donors, slabs, shares_zones } = self.choose(spec, kind)?;
         if shares_zones {
@@ -169,6 +178,7 @@ impl Pool {
         Ok(Grants { access: self.access.clone(), record, sessions })
     }
 
+    /// Decides which donors get each slab. Swap never goes to a donor in the borrower's own zone.
     fn choose(&self, spec: &Spec, kind: Kind) -> Result<Choice, VolumeError> {
         let (geometry, copies) = (spec.geometry, spec.geometry.copies());
         let offer =
@@ -204,6 +214,7 @@ impl Pool {
 }
 
 impl ConnectedDonor {
+    /// Has this donor free the swap volumes that the host `here` left behind when it rebooted.
     async fn free_swap_of_earlier_boots(&mut self, here: &Host) -> Result<(), DonorError> {
         let is_earlier = |it: &Host| here.succeeds(it);
         for swap in self
@@ -239,7 +250,8 @@ impl Grants {
         self.sessions.iter_mut().map(Some).collect()
     }
 
-    /// Has the donors keep the volume, or else give it all up.
+    /// Has the donors keep the volume after these sessions close. If any donor fails, all of them
+    /// are told to release it.
     pub async fn commit(&mut self) -> Result<(), VolumeError> {
         let volume = self.record.volume;
         let commit = async |it: &mut Session| {
@@ -254,9 +266,10 @@ impl Grants {
     }
 }
 
-/// It has no slabs yet.
+/// The first record of a new volume. The caller fills in its slabs.
 fn first_record(spec: &Spec, kind: Kind, host: Host, sessions: &[Session]) -> Record {
-    // The first generation of a named volume is nobody's, and says that it was never written.
+    // A named volume starts with generation zero, which no writer ever has. That shows that the
+    // volume has never been attached, and so never written.
     let (serial, host, acting_set) = if kind == Kind::Named {
         (Serial::default(), None, (0..).take(sessions.len()).collect())
     } else {
@@ -281,6 +294,7 @@ fn first_record(spec: &Spec, kind: Kind, host: Host, sessions: &[Session]) -> Re
     }
 }
 
+/// Opens the volume on one donor, and has it grant `slabs`. Returns their addresses, in order.
 async fn request(
     session: &mut Session,
     &Record { volume, sequence, .. }: &Record,

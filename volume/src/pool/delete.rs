@@ -1,7 +1,8 @@
-//! Frees a volume for good.
+//! Deletes a volume from its donors for good.
 //!
-//! Every donor in reach remembers its id, and they tell each other. So one that was away frees its
-//! part when it meets any of them, or when a command finds it beside one.
+//! Every donor that answers remembers the deleted volume's id, and donors pass these ids to each
+//! other. So a donor that missed the deletion frees its part later: when it meets a donor that
+//! knows, or when a command reaches both.
 
 use futures_util::future::join_all;
 use swapmeet_protocol::{DonorError, Kind, Request, VolumeId};
@@ -23,7 +24,9 @@ impl Locked {
         let delete = async |it: &mut ConnectedDonor| {
             it.session.tell(request.clone()).await.map_err(donor_error(&it.session))
         };
-        // Had a rival's lock come first anywhere, no other donor may think the volume deleted.
+        // Delete on the donors that gave the lock first, and tell the rest only if one of those
+        // succeeds. If a rival command got the lock first, no other donor may think the volume
+        // deleted.
         let is_holder =
             |it: &&mut ConnectedDonor| self.states.contains_key(&it.identity().incarnation);
         let (holders, others): (Vec<_>, Vec<_>) = self.pool.present.iter_mut().partition(is_holder);
@@ -36,7 +39,8 @@ impl Locked {
     async fn check_that_nobody_serves(&mut self) -> Result<(), VolumeError> {
         let is_here = |donor| self.presence(donor) == Presence::Here;
         let is_certain = match self.record.host {
-            // Any later writer would have replaced the record on every witness.
+            // One acting donor is enough to show that the volume is detached, because any later
+            // writer would have replaced the record on every acting donor.
             None => self.record.acting_set().any(is_here),
             Some(_) => self.record.kind == Kind::Named && self.record.acting_set().all(is_here),
         };
@@ -52,13 +56,14 @@ impl Locked {
 }
 
 impl Pool {
-    /// Takes deleted volumes out of sight, and off the donors that still have them.
+    /// Removes deleted volumes from this pool's listings, and tells the donors that still hold any
+    /// to free them.
     pub(super) async fn purge(&mut self) {
         let purge = async |donor: &mut ConnectedDonor| {
-            let doomed = donor.volumes.extract_if(.., |it| self.deleted.contains(&it.volume));
-            let doomed = Vec::from_iter(doomed.map(|it| it.volume));
-            if !doomed.is_empty() {
-                let _: Vec<VolumeId> = donor.session.ask(Request::Deleted(doomed)).await?;
+            let deleted = donor.volumes.extract_if(.., |it| self.deleted.contains(&it.volume));
+            let deleted = Vec::from_iter(deleted.map(|it| it.volume));
+            if !deleted.is_empty() {
+                let _: Vec<VolumeId> = donor.session.ask(Request::Deleted(deleted)).await?;
                 donor.session.donor = donor.session.ask(Request::Describe).await?;
             }
             Ok::<_, DonorError>(())

@@ -1,4 +1,4 @@
-//! What the user can ask of donors: to lend more or less, to drain, and to forget one of their own.
+//! The operations behind `swapmeet lend`, `drain` and `forget`, which act on a donor.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use super::{ConnectedDonor, Pool, donor_error};
 use crate::error::VolumeError;
 
 impl Pool {
-    /// The donor that has this name or address, and whether it answers.
+    /// Finds the donor whose name or address is `wanted`. Also returns true if that donor answers.
     pub async fn donor(&mut self, wanted: &str) -> Result<(Identity, bool), VolumeError> {
         let is_wanted =
             |it: &&Identity| it.name.as_str() == wanted || it.address.to_string() == wanted;
@@ -44,7 +44,7 @@ impl Pool {
         })
     }
 
-    /// Has a donor ask for all its memory back.
+    /// Tells a donor to drain: to lend no more, and to ask its borrowers to move their slabs away.
     pub async fn drain(&mut self, donor: &Identity) -> Result<(), VolumeError> {
         self.tell(donor, Request::Drain).await
     }

@@ -8,52 +8,58 @@ use swapmeet_protocol::{
 
 use super::Pool;
 
-/// What it would mean to do without some donors.
+/// What would happen if some donors, the *leaving* donors, were removed from the pool.
 #[derive(Debug, Default)]
 pub struct RemovalImpact {
-    /// What they hold.
+    /// The memory that the leaving donors have lent.
     pub held_bytes: u64,
-    /// How much of that the other donors have no room for.
+    /// How much of that memory the remaining donors have no room for.
     pub shortfall_bytes: u64,
-    /// The volumes that they have any of.
+    /// The volumes that have a copy of any slab on a leaving donor.
     pub volumes: Vec<VolumeImpact>,
-    /// Those of them that do not answer, and so may hold more than is known.
+    /// The leaving donors that do not answer, and so may hold more than is known.
     pub silent: Vec<Name>,
-    /// Those of them that have not been told to drain, or have since been told to lend.
+    /// The leaving donors that still lend: they have not been told to drain, or have since been
+    /// told to lend again.
     pub lending: Vec<Name>,
 }
 
-/// One volume's part in an [`RemovalImpact`].
+/// One volume's part in a [`RemovalImpact`].
 #[derive(Debug)]
 pub struct VolumeImpact {
-    /// Its name.
+    /// The volume's name.
     pub name: Name,
-    /// Whether nobody serves it, and so nobody moves it.
+    /// True if no host has the volume attached, so that no borrower will move its slabs.
     pub is_detached: bool,
-    /// The size of its slabs that have no current copy on another donor that answers.
+    /// The total size of the volume's slabs that are on a leaving donor, and have no current copy
+    /// on a remaining donor that answers.
     pub at_risk_bytes: u64,
-    /// Why its copies cannot be moved or given up now, so that a donor which was told to stop would stay.
+    /// Why the volume's copies cannot be moved or given up now, if so. A donor that was told to
+    /// stop would then keep running.
     pub blocker: Option<Blocker>,
 }
 
 /// What keeps a volume from letting a donor go.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Blocker {
-    /// It is attached on this host, whose daemon is dead, frozen or cut off.
+    /// The volume is attached on the named host, whose daemon is dead, frozen or cut off.
     SilentBorrower(Name),
-    /// It is detached, and cannot be attached without this witness.
-    SilentWitness(Name),
-    /// It is detached, and this release cannot attach it.
+    /// The volume is detached, and cannot be attached without the named acting donor, which does
+    /// not answer.
+    SilentActingDonor(Name),
+    /// The volume is detached, and has a layout that this release cannot attach.
     NewerLayout,
-    /// It is detached and has lost pages, so the first release, which this donor runs, cannot attach it.
+    /// The volume is detached and has lost pages. The named donor runs the first release, which
+    /// cannot attach such a volume in order to move it.
     OlderDonor(Name),
-    /// The donors that would be left have its pages, but have yet to confirm its record.
+    /// Some slab would be left without a current copy on a donor that has confirmed the volume's
+    /// newest record.
     Unconfirmed,
 }
 
 impl Pool {
-    /// What it would mean to do without `leaving`. `can_attach` says whether this program knows a
-    /// layout, and so could move a detached volume that has it.
+    /// Works out what would happen if the donors in `leaving` were removed. `can_attach` says
+    /// whether this program knows a layout, and so could move a detached volume that has it.
     pub async fn without(
         &mut self,
         leaving: &[Identity],
@@ -90,6 +96,7 @@ impl Pool {
         impact
     }
 
+    /// What keeps the volume of `record` from giving up its copies on `leaving`, if anything does.
     fn blocker(
         &self,
         record: &Record,
@@ -109,11 +116,12 @@ impl Pool {
                 true => record
                     .acting_set()
                     .find(is_silent)
-                    .map(|it| Blocker::SilentWitness(it.name.clone())),
+                    .map(|it| Blocker::SilentActingDonor(it.name.clone())),
             };
         };
         if !self.is_served(record) {
-            // A donor takes swap back by itself once the lease has run out.
+            // Swap whose lease has run out blocks nothing, since a donor can take it back by
+            // itself.
             let has_expired = |lease| self.inspections(record).all(|it| it.silence > lease);
             return (!record.lease.is_some_and(has_expired))
                 .then(|| Blocker::SilentBorrower(host.name.clone()));
@@ -137,7 +145,7 @@ impl VolumeImpact {
             Blocker::SilentBorrower(host) => format!(
                 "{name} is attached on {host}, which is not heard from. Bring that back, attach {name} elsewhere, or delete it"
             ),
-            Blocker::SilentWitness(donor) => format!(
+            Blocker::SilentActingDonor(donor) => format!(
                 "{name} cannot be moved without donor {donor}, which does not answer. Bring that back, or use `swapmeet forget {donor}`"
             ),
             Blocker::OlderDonor(donor) => format!(
@@ -154,8 +162,11 @@ impl VolumeImpact {
 }
 
 impl RemovalImpact {
-    /// Gives each copy that must move to the roomiest donor that could take it, as a borrower would.
-    /// Returns the volume's stake, if it has one.
+    /// Simulates moving one volume off `leaving`. Each missing copy goes to the eligible donor with
+    /// the most room, as a borrower would place it, or else adds to the shortfall. `rooms` has each
+    /// remaining donor's free bytes and zone, and is updated.
+    ///
+    /// Returns the impact on the volume, or `None` if it has no copy on a leaving donor.
     fn add(
         &mut self,
         record: &Record,

@@ -9,26 +9,28 @@ use super::access::Access;
 use super::{ConnectedDonor, Pool};
 
 impl Pool {
-    /// The newest record of every volume. Until the next call, the methods below can judge them.
+    /// Returns the newest record of every volume, and asks each donor about the volumes' writers.
+    /// [`Self::inspections`], [`Self::is_served`] and [`Self::is_confirmed`] use those answers.
     pub(super) async fn inspected_records(&mut self) -> Vec<Record> {
-        // Records come first, so that a donor which has one is not taken to lag behind it.
+        // Fetch the records before inspecting. In the other order, a record stored in between would
+        // make the donors seem to lag behind it.
         let records = self.records().await;
         join_all(self.present.iter_mut().map(|donor| donor.inspect(&self.access))).await;
         records
     }
 
-    /// What the donors in reach say of the volume.
+    /// What each donor that answers has said about the writer of the volume of `record`.
     pub(super) fn inspections(&self, record: &Record) -> impl Iterator<Item = &Inspection> {
         self.present.iter().filter_map(|donor| donor.inspection(record))
     }
 
-    /// Whether it is attached, and some donor hears from its writer.
+    /// True if the volume of `record` is attached, and some donor hears from its writer.
     pub(super) fn is_served(&self, record: &Record) -> bool {
         record.host.is_some() && self.inspections(record).any(Inspection::is_served)
     }
 
-    /// Whether the volume could go on with `donor` alone. A named volume needs a witness of its
-    /// newest record for that.
+    /// True if the volume of `record` could go on with `donor` alone. For a named volume, `donor`
+    /// must be in the acting set and have stored `record` or a later one.
     pub(super) fn is_confirmed(&self, record: &Record, donor: &Identity) -> bool {
         let inspection = self.place_of(donor).and_then(|it| self.present[it].inspection(record));
         record.kind != Kind::Named
@@ -42,21 +44,21 @@ impl ConnectedDonor {
         self.inspections.iter().find(|it| it.volume == record.volume)
     }
 
-    /// A donor that fails to answer vouches for nothing.
+    /// Asks this donor about the writers of its volumes. If it fails to answer, it has no
+    /// inspections, and so is no evidence that any writer is alive.
     async fn inspect(&mut self, access: &Access) {
         self.inspections = match self.session.ask(Request::Inspect).await {
             Err(DonorError::TooOld { .. }) => {
                 let mut inspections = Vec::new();
                 for listing in &self.volumes {
                     let (donor, volume) = (&self.identity().name, &listing.name);
-                    let complain = |error: &_| {
+                    let warn = |error: &_| {
                         log::warn!(
                             "donor {donor} cannot say whether the borrower of {volume} is alive, so that may be wrongly shown as silent: {error}"
                         )
                     };
-                    inspections.extend(
-                        self.inspect_in_version_1(access, listing).await.inspect_err(complain),
-                    );
+                    inspections
+                        .extend(self.inspect_in_version_1(access, listing).await.inspect_err(warn));
                 }
                 inspections
             }
@@ -64,8 +66,9 @@ impl ConnectedDonor {
         };
     }
 
-    /// Version 1 tells only the holder of a volume's lock. A lock ends with its session, so this
-    /// opens one for the purpose, and holds up no other command for longer than a round trip.
+    /// Inspects one volume on a donor of protocol version 1, which reports on a writer only to the
+    /// holder of the volume's lock. A lock ends with its session, so this opens a short session of
+    /// its own, and holds up no other command for longer than a round trip.
     async fn inspect_in_version_1(
         &self,
         access: &Access,

@@ -1,4 +1,5 @@
-//! Finds a volume by its name, and keeps other commands off it while it is attached or deleted.
+//! Finds a volume by its name, and locks it on its donors, so that only one command at a time can
+//! attach or delete it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -14,42 +15,47 @@ use super::access::Access;
 use super::{Pool, donor_error};
 use crate::error::VolumeError;
 
+/// How often to ask the donors while waiting to see whether a writer is dead.
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
-/// How far a donor's count of a silence may lag behind this host's clock.
+/// How far a donor's measure of a writer's silence may lag behind this host's clock.
 const SLACK: Duration = Duration::from_secs(2);
 
-/// A volume that no other command can lock for as long as this lasts.
+/// A volume that is locked on all its donors that answer. Dropping this closes the sessions, which
+/// releases the locks.
 pub struct Locked {
     pub(super) pool: Pool,
-    /// The newest that any donor in reach has.
+    /// The newest record of the volume that any donor has returned.
     pub(super) record: Record,
-    /// Of the donors that have given the lock.
+    /// The latest answer of each donor that has given the lock.
     pub(super) states: BTreeMap<Incarnation, VolumeState>,
-    /// Those that have said that they hold nothing of it.
+    /// The donors that have answered that they hold nothing of the volume.
     empty: BTreeSet<Incarnation>,
 }
 
 /// What has become of one of a volume's donors.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Presence {
-    /// It holds the volume, and has given the lock.
+    /// The donor holds the volume, and has given the lock.
     Here,
-    /// It does not answer.
+    /// The donor does not answer, and may still hold its copies.
     Away,
-    /// It surely holds nothing of the volume any more.
+    /// The donor holds nothing of the volume any more: it says so, or it has restarted, left the
+    /// pool or been forgotten.
     Gone,
 }
 
 impl Pool {
-    /// Whether the writer of `generation` is known to have lost `volume`, or else its `name`.
+    /// True if the donors show that the writer of `generation` has lost `volume`: the volume was
+    /// deleted, it has a later claim, or `name` now belongs only to other volumes.
     pub fn has_superseded(&self, name: &Name, volume: VolumeId, generation: Serial) -> bool {
-        let namesakes = || self.listings().filter(|it| it.kind == Kind::Named && it.name == *name);
+        let same_name = || self.listings().filter(|it| it.kind == Kind::Named && it.name == *name);
         self.deleted.contains(&volume)
-            || namesakes().next().is_some() && namesakes().all(|it| it.volume != volume)
+            || same_name().next().is_some() && same_name().all(|it| it.volume != volume)
             || self.listings().any(|it| it.volume == volume && it.sequence.claim > generation.claim)
     }
 
-    /// Sees only those volumes called `name` that `donor` has a part of.
+    /// Hides every volume called `name` of which `donor` holds no part. `delete --on` uses this to
+    /// choose among several volumes with one name.
     pub async fn narrow(&mut self, name: &Name, donor: &Name) -> Result<(), VolumeError> {
         self.find_all().await?;
         let named = self.present.iter().filter(|it| it.identity().name == *donor);
@@ -75,7 +81,8 @@ impl Pool {
 
     fn id_of(&self, name: &Name) -> Result<VolumeId, VolumeError> {
         let called = |kind| self.listings().filter(move |it| it.name == *name && it.kind == kind);
-        // Swap is not found by its name except to be deleted, so it cannot make a name ambiguous.
+        // A named volume takes precedence over swap of the same name. Swap is looked up by name
+        // only to be deleted, and must not make a named volume's name ambiguous.
         let kind = if called(Kind::Named).next().is_some() { Kind::Named } else { Kind::Swap };
         match (called(kind).next(), self.absences()) {
             (Some(first), _) if called(kind).all(|it| it.volume == first.volume) => {
@@ -89,7 +96,7 @@ impl Pool {
 }
 
 impl Locked {
-    /// The newest record so far.
+    /// The newest record of the volume that has been found so far.
     pub fn record(&self) -> &Record {
         &self.record
     }
@@ -99,7 +106,8 @@ impl Locked {
         self.pool.access.clone()
     }
 
-    /// For each of the record's donors, its session if it is here.
+    /// The session with each of the record's donors, in the record's order. `None` for a donor that
+    /// has not given the lock.
     pub fn sessions(&mut self) -> Vec<Option<&mut Session>> {
         let mut sessions = Vec::from_iter(self.record.donors.iter().map(|_| None));
         for donor in &mut self.pool.present {
@@ -122,7 +130,8 @@ impl Locked {
         }
     }
 
-    /// Hears every donor anew, until no record names one that has not been tried.
+    /// Asks each of the volume's donors for the lock and its current record. A newer record may
+    /// name more donors, so this repeats until no newer record turns up.
     pub(super) async fn catch_up(&mut self) -> Result<(), VolumeError> {
         let mut tried = BTreeSet::new();
         loop {
@@ -152,7 +161,8 @@ impl Locked {
         }
     }
 
-    /// Takes in what the donor at `place` in the pool says of the volume.
+    /// Takes in the answer to a lock or fence request from the donor at index `place` of
+    /// `Pool::present`, and adopts its record if that is newer.
     pub(super) fn take_answer(
         &mut self,
         place: usize,
@@ -161,12 +171,12 @@ impl Locked {
         let (donor, name) = (self.pool.present[place].identity().incarnation, &self.record.name);
         self.states.remove(&donor);
         match answer {
-            Ok(account) => {
-                if account.record.sequence > self.record.sequence {
-                    self.record = account.record.clone();
+            Ok(state) => {
+                if state.record.sequence > self.record.sequence {
+                    self.record = state.record.clone();
                 }
                 self.empty.remove(&donor);
-                self.states.insert(donor, account);
+                self.states.insert(donor, state);
             }
             Err(DonorError::Refused(Refusal::NoSuchVolume)) => drop(self.empty.insert(donor)),
             Err(DonorError::Refused(Refusal::Deleted)) => {
@@ -176,16 +186,18 @@ impl Locked {
             Err(error @ DonorError::Refused(_)) => {
                 return Err(donor_error(&self.pool.present[place].session)(error));
             }
-            // Its session is of no further use, so it stays away.
+            // The session has broken. The donor is not in `states`, and so counts as away.
             Err(_) => {}
         }
         Ok(())
     }
 
-    /// Whether it is detached, or its writer proves dead within a few seconds.
+    /// True if the volume is detached, or if its writer proves to be dead within a few seconds.
     ///
-    /// A frozen writer is silent too, but its kernel keeps its channels open. Those of an earlier
-    /// boot of `this` host only seem so.
+    /// A writer is dead if every donor has long heard nothing from it, and none has a control
+    /// channel open to it. A frozen writer is silent too, but its kernel keeps its channels open.
+    /// If the writer ran in an earlier boot of `this` host, its channels only seem open, and are
+    /// ignored.
     pub(super) async fn is_unserved(&mut self, this: Option<&Host>) -> Result<bool, VolumeError> {
         let (start, mut longest_silence) = (Instant::now(), Duration::ZERO);
         while let Some(writer) = &self.record.host {

@@ -1,7 +1,16 @@
-//! The pool, as one command finds it.
+//! Finds the donors of a pool, and holds a control session with each for the length of one command.
 //!
-//! A borrower does not gossip. It greets the members that it was given, then all that those know,
-//! and hangs up on the donors that it has no use for.
+//! A borrower does not gossip. It connects to the donors that `--join` names, then to all the
+//! donors that those know of, and later closes the sessions that it has no use for.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `access.rs` | Opens a session with one donor |
+//! | `create.rs` | Places and creates a volume |
+//! | `lock.rs`, `claim.rs`, `delete.rs` | Locks a volume by name, then claims or deletes it |
+//! | `records.rs`, `inspect.rs` | Fetches records, and asks whether their writers are alive |
+//! | `donors.rs`, `impact.rs` | Drains or forgets a donor, and predicts the effect |
+//! | `report.rs` | Gathers what `swapmeet pool` shows |
 
 mod access;
 mod claim;
@@ -34,36 +43,41 @@ pub use impact::{Blocker, RemovalImpact, VolumeImpact};
 pub use lock::Locked;
 pub use report::{DonorState, PoolDonor, PoolStatus, PoolVolume};
 
-/// Once one donor has answered, the others get at least this long, and more on a slow network.
+/// Once one donor has answered, discovery ends when no other has been heard for a grace period.
+/// This is the shortest such period. It is longer if the first donor was slow to answer.
 const MIN_GRACE: Duration = Duration::from_millis(250);
 
-/// Control channels to the donors that answer.
+/// One command's view of the pool: a control session with each donor that answers, and what is
+/// known of the rest.
 pub struct Pool {
     access: Access,
-    /// Whether a mismatch with a member that the user has named is an error.
+    /// True if it is an error for a donor in `--join` to have another key or no common protocol
+    /// version. If false, such a donor only counts as not answering.
     is_strict: bool,
     present: Vec<ConnectedDonor>,
-    /// All that anybody has heard of.
+    /// Every donor that some donor has listed as a member, whether or not it answers.
     members: BTreeMap<SocketAddr, Member>,
     called: BTreeSet<SocketAddr>,
-    calls: JoinSet<(SocketAddr, Result<Greeting, DonorError>)>,
-    /// Why calls have failed.
+    calls: JoinSet<(SocketAddr, Result<Handshake, DonorError>)>,
+    /// Why the attempt to connect failed, for each address where it did.
     failures: BTreeMap<SocketAddr, DonorError>,
-    /// All that any donor remembers.
+    /// The ids of all deleted volumes that any donor remembers.
     deleted: BTreeSet<VolumeId>,
 }
 
+/// A donor that has answered, with the volumes that it holds.
 struct ConnectedDonor {
     session: Session,
     volumes: Vec<Listing>,
-    /// Empty until it has been inspected.
+    /// What the donor says about its volumes' writers. Empty until `Pool::inspected_records`.
     inspections: Vec<Inspection>,
 }
 
-type Greeting = (ConnectedDonor, Vec<Member>, Vec<VolumeId>);
+type Handshake = (ConnectedDonor, Vec<Member>, Vec<VolumeId>);
 
 impl Pool {
-    /// Finds the donors that answer promptly. One that has just gone silent holds up nothing.
+    /// Connects to the donors that answer promptly. A donor that has just gone silent delays this
+    /// only by a short grace period. [`Self::find_all`] waits for the rest.
     pub async fn find(access: Access) -> Result<Self, VolumeError> {
         if let Some(remote) = access.addresses().find(|&donor| !access.allows(donor)) {
             return Err(VolumeError::NoKey(remote));
@@ -71,7 +85,7 @@ impl Pool {
         Self::gather(access, true).await
     }
 
-    /// What the donors that answer promptly say of themselves.
+    /// Returns the room and prices of the donors that answer promptly, and closes the sessions.
     pub(crate) async fn survey(access: Access) -> Vec<DonorInfo> {
         let present =
             Self::gather(access, false).await.map(|pool| pool.present).unwrap_or_default();
@@ -85,49 +99,53 @@ impl Pool {
         let start = Instant::now();
         Vec::from_iter(pool.access.addresses()).into_iter().for_each(|donor| pool.call(donor));
         while pool.present.is_empty() {
-            if !pool.hear_one().await? {
+            if !pool.await_one_call().await? {
                 return Err(VolumeError::NoAnswer(pool.absences().unwrap_or_default()));
             }
         }
         let grace = MIN_GRACE.max(3 * start.elapsed());
-        while timeout(grace, pool.hear_one()).await.unwrap_or(Ok(false))? {}
+        while timeout(grace, pool.await_one_call()).await.unwrap_or(Ok(false))? {}
         pool.purge().await;
         Ok(pool)
     }
 
-    /// Waits for the slow donors too.
+    /// Waits until every attempt to connect has succeeded or failed, however slow the donor.
     pub async fn find_all(&mut self) -> Result<(), VolumeError> {
-        while self.hear_one().await? {}
+        while self.await_one_call().await? {}
         self.purge().await;
         Ok(())
     }
 
-    /// Waits for the slow donors that gossip takes to be alive.
+    /// Waits for the slow donors that gossip reports as alive, but not for those it reports as
+    /// down.
     async fn find_members(&mut self) -> Result<(), VolumeError> {
         let is_awaited = |pool: &Self, Member { identity, is_up, .. }: &Member| {
             *is_up
                 && pool.place_of(identity).is_none()
                 && !pool.failures.contains_key(&identity.address)
         };
-        while self.members.values().any(|it| is_awaited(self, it)) && self.hear_one().await? {}
+        while self.members.values().any(|it| is_awaited(self, it)) && self.await_one_call().await? {
+        }
         self.purge().await;
         Ok(())
     }
 
+    /// Starts to connect to `donor` in the background, unless that has been tried already.
     fn call(&mut self, donor: SocketAddr) {
         if self.access.allows(donor) && self.called.len() < MAX_MEMBERS && self.called.insert(donor)
         {
             let access = self.access.clone();
-            self.calls.spawn(async move { (donor, greet(&access, donor).await) });
+            self.calls.spawn(async move { (donor, handshake(&access, donor).await) });
         }
     }
 
-    /// Returns whether any call was still under way.
-    async fn hear_one(&mut self) -> Result<bool, VolumeError> {
+    /// Waits for one attempt to connect to end, and takes in its result. Returns false if no
+    /// attempt was under way.
+    async fn await_one_call(&mut self) -> Result<bool, VolumeError> {
         let Some(Ok((address, outcome))) = self.calls.join_next().await else { return Ok(false) };
         let is_named = self.is_strict && self.access.addresses().any(|it| it == address);
         match outcome {
-            Ok(greeting) => self.add_donor(greeting),
+            Ok(handshake) => self.add_donor(handshake),
             Err(DonorError::Channel(ChannelError::WrongKey)) if is_named => {
                 return Err(VolumeError::WrongKey(address));
             }
@@ -139,13 +157,14 @@ impl Pool {
         Ok(true)
     }
 
-    fn add_donor(&mut self, (donor, members, deleted): Greeting) {
+    fn add_donor(&mut self, (donor, members, deleted): Handshake) {
         self.deleted.extend(deleted);
         if self.place_of(donor.identity()).is_some() {
             return;
         }
         self.called.insert(donor.identity().address);
-        // Every command takes locks in this order, so that of two rivals one gets them all.
+        // Keep `present` sorted by incarnation. Every command takes its locks in this order, so of
+        // two rival commands one gets them all.
         let incarnation = donor.identity().incarnation;
         let place = self.present.partition_point(|it| it.identity().incarnation < incarnation);
         self.present.insert(place, donor);
@@ -154,7 +173,8 @@ impl Pool {
             if member.is_up {
                 self.call(address);
             }
-            // A donor that has left must not hide a later one at its address.
+            // Keep the member with the later epoch, so that a donor which has left does not hide a
+            // newer one at the same address.
             let is_later = |known: &Member| member.epoch > known.epoch;
             if self.members.get(&address).map_or(self.members.len() < MAX_MEMBERS, is_later) {
                 self.members.insert(address, member);
@@ -162,17 +182,19 @@ impl Pool {
         }
     }
 
+    /// The index of `donor` in `present`, if it has answered.
     fn place_of(&self, donor: &Identity) -> Option<usize> {
         self.present.binary_search_by_key(&donor.incarnation, |it| it.identity().incarnation).ok()
     }
 
-    /// Whether `donor` has restarted, left or been forgotten, so that its copies are surely gone.
+    /// True if `donor` has restarted, left or been forgotten, so that its copies are surely gone.
     fn is_gone(&self, donor: &Identity) -> bool {
         let mut others = self.present.iter().map(|it| &it.session.donor);
         others.any(|it| it.identity.succeeds(donor) || it.forgotten.contains(&donor.incarnation))
     }
 
-    /// The donors that have not answered and may yet live, in words, if there are any.
+    /// Lists, for a message, the donors that have not answered and may still be alive, each with
+    /// the cause. `None` if there are none.
     fn absences(&self) -> Option<String> {
         let has_answered = |address: &SocketAddr| {
             let is_at = |it: &ConnectedDonor| {
@@ -204,7 +226,8 @@ impl ConnectedDonor {
     }
 }
 
-async fn greet(access: &Access, donor: SocketAddr) -> Result<Greeting, DonorError> {
+/// Opens a session with `donor`, and asks for the pool's members, its volumes and the deleted ones.
+async fn handshake(access: &Access, donor: SocketAddr) -> Result<Handshake, DonorError> {
     let mut session = access.open(donor).await?;
     let members = session.ask(Request::Meet(Vec::new())).await?;
     let volumes = session.ask(Request::List).await?;
@@ -212,7 +235,7 @@ async fn greet(access: &Access, donor: SocketAddr) -> Result<Greeting, DonorErro
     Ok((ConnectedDonor { session, volumes, inspections: Vec::new() }, members, deleted))
 }
 
-/// Blames the donor at the other end of `session`.
+/// Returns a function that wraps an error with the name of the donor of `session`.
 pub(crate) fn donor_error(session: &Session) -> impl Fn(DonorError) -> VolumeError + use<> {
     let name = session.donor.identity.name.clone();
     move |error| VolumeError::Donor(name.clone(), error)

@@ -1,4 +1,5 @@
-//! The records that donors hold: finds the newest, and passes it to those that it has left out.
+//! Fetches volumes' newest records from donors, and sends them to donors that the records no longer
+//! list, so that those free their leftover slabs.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -18,8 +19,8 @@ impl Pool {
         records
     }
 
-    /// Frees what donors still hold of volumes that went on without them while they were away.
-    pub async fn tidy_all(&mut self) {
+    /// Frees the slabs that donors still hold for volumes that dropped them while they were away.
+    pub async fn free_all_leftovers(&mut self) {
         for record in self.records().await {
             let has_it = |donor| {
                 let mut listings =
@@ -27,13 +28,15 @@ impl Pool {
                 listings.any(|it| (it.volume, it.sequence) == (record.volume, record.sequence))
             };
             if record.host.is_none() || record.acting_set().all(has_it) {
-                self.tidy(&record).await;
+                self.free_leftovers(&record).await;
             }
         }
     }
 
-    /// The record must be active, or the next writer could be left with one that needs them.
-    pub(super) async fn tidy(&mut self, record: &Record) {
+    /// Sends `record` to each donor that holds part of its volume but is not listed in it, so that
+    /// the donor frees that part. `record` must be active. Otherwise the next writer could be left
+    /// with an older record that still needs the freed slabs.
+    pub(super) async fn free_leftovers(&mut self, record: &Record) {
         let is_left_over = |donor: &&mut ConnectedDonor| {
             !record.donors.contains(donor.identity()) && donor.holds(record.volume)
         };
@@ -41,7 +44,8 @@ impl Pool {
         join_all(left_over.map(|donor| donor.session.tell(Request::Store(record.clone())))).await;
     }
 
-    /// The newest record of `volume` that a donor will give.
+    /// Fetches the record of `volume` from the donor that lists the newest one. If that donor
+    /// fails, the one with the next newest is asked, and so on.
     pub(super) async fn fetch(&mut self, volume: VolumeId) -> Option<Record> {
         let mut holders: Vec<_> = (self.present.iter_mut())
             .filter_map(|it| Some((it.volumes.iter().find(|it| it.volume == volume)?.sequence, it)))

@@ -10,14 +10,15 @@ use swapmeet_protocol::{DonorInfo, Duty, Identity, Kind, Name, Price, Record, Sl
 use super::Pool;
 use crate::status::State;
 
-/// Every donor and volume, by name.
+/// Every donor and volume of a pool, sorted by name. `swapmeet pool --json` prints this.
 #[derive(Debug, Default, Serialize)]
 pub struct PoolStatus {
-    /// The donors.
+    /// Every known donor, including those that do not answer.
     pub donors: Vec<PoolDonor>,
     /// The volumes that any donor in reach holds.
     pub volumes: Vec<PoolVolume>,
-    /// The donors that do not answer, in words. A volume that only they hold is not among `volumes`.
+    /// A description of the donors that do not answer, if any. A volume that only they hold is
+    /// missing from `volumes`.
     #[serde(skip)]
     pub absences: Option<String>,
     /// The addresses of the donors that have left or been forgotten.
@@ -28,60 +29,62 @@ pub struct PoolStatus {
 /// One donor of a pool.
 #[derive(Debug, Serialize)]
 pub struct PoolDonor {
-    /// Its name.
+    /// The donor's name.
     pub name: Name,
-    /// Where it listens.
+    /// The address on which the donor listens.
     pub address: SocketAddr,
-    /// Its zone.
+    /// The donor's zone.
     pub zone: Name,
-    /// Whether it lends.
+    /// Whether the donor lends, drains or is down.
     pub state: DonorState,
-    /// The most that it lends, or 0 if it is down.
+    /// The most that the donor will lend, or 0 if it is down.
     pub lend_bytes: u64,
-    /// What it has lent, or 0 if it is down.
+    /// How much the donor has lent, or 0 if it is down.
     pub held_bytes: u64,
-    /// What a GiB is worth to its own host, in seconds of stall per second.
+    /// What one GiB is worth to the donor's own host, in seconds of stall per second.
     pub ask: f64,
-    /// What a cache must bid there for its next slab, if any can be had.
+    /// The least bid with which a cache wins a slab on this donor. `None` if no bid would.
     pub price: Option<f64>,
 }
 
-/// Whether a donor lends.
+/// Whether a donor lends, drains or is down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum DonorState {
-    /// It does.
+    /// The donor answers, and lends.
     Up,
-    /// It keeps what it has, and takes no more.
+    /// The donor is draining or stopping. It still serves the slabs that it has, but grants no
+    /// more.
     Draining,
-    /// It does not answer.
+    /// The donor does not answer, or has been forgotten.
     Down,
 }
 
 /// One volume of a pool.
 #[derive(Debug, Serialize)]
 pub struct PoolVolume {
-    /// Its name in the pool.
+    /// The volume's name in the pool.
     pub name: Name,
-    /// What it is for.
+    /// Whether the volume is swap, a named volume or a cache.
     pub kind: Kind,
-    /// The state of its worst slab, by its record and the donors that answer. It is at best degraded
-    /// if it is attached and not served, since nobody would repair it or record a donor's loss.
+    /// The state of the volume's worst slab, going by its record and the donors that answer. A
+    /// volume that is attached but not served is at best degraded, since nobody would repair it or
+    /// record a donor's loss.
     pub state: State,
-    /// Whether it is attached, and its borrower is alive and running.
+    /// True if the volume is attached, and its borrower is alive and running.
     pub served: bool,
-    /// Where it is attached.
+    /// The host that has the volume attached. `None` if it is detached.
     pub host: Option<Name>,
-    /// What it offers.
+    /// The size that the volume offers now.
     pub size_bytes: u64,
-    /// How many copies it should have.
+    /// How many copies each slab should have.
     pub copies: u8,
-    /// The donors that it uses.
+    /// The names of the donors that the volume uses.
     pub donors: Vec<Name>,
 }
 
 impl Pool {
-    /// Describes it.
+    /// Describes every donor and volume of the pool.
     pub async fn status(mut self) -> PoolStatus {
         let records = self.inspected_records().await;
         let mut volumes: Vec<_> = records.iter().map(|record| self.describe(record)).collect();
@@ -114,7 +117,8 @@ impl Pool {
 
     fn describe(&self, record: &Record) -> PoolVolume {
         let (copies, slab_bytes) = (record.layout.copies(), record.layout.slab_bytes());
-        // For each donor: whether its copies may still exist, can be reached, and are confirmed.
+        // Three flags for each donor, in the order that `State::of_slab` takes its counts: the
+        // donor's copies may still exist, they can be reached, and the donor is confirmed.
         let presence = |donor| match self.place_of(donor).map(|place| &self.present[place]) {
             Some(present) => {
                 let holds = present.holds(record.volume) && !self.is_gone(donor);

@@ -1,14 +1,15 @@
-//! Chooses a named volume's acting set, so that its next writer can tell which record is the newest.
+//! Chooses a named volume's acting set, so that its next writer can tell which record is the
+//! newest.
 //!
-//! Each record names an *acting set* of donors, and becomes *active* when all of them have stored it.
-//! Only then may a write be acknowledged that depends on it. The *overlap set* is the donors that are
-//! in the acting set of the active record and of every later one. Each new record must name at least
-//! one donor of the overlap set.
+//! Each record names an *acting set* of donors, and becomes *active* when all of them have stored
+//! it. Only then may a write be acknowledged that depends on it. The *overlap set* is the donors
+//! that are in the acting set of the active record and of every later one. Each new record must
+//! name at least one donor of the overlap set.
 //!
-//! Suppose that a new writer fences the whole acting set of some record, and finds no later record on
-//! those donors. The next record to become active would have had to be stored on one of them. So none
-//! has become active, and none ever will. This takes no majority, so a volume can go on with a single
-//! donor (G3, G10).
+//! Suppose that a new writer fences the whole acting set of some record, and finds no later record
+//! on those donors. The next record to become active would have had to be stored on one of them. So
+//! none has become active, and none ever will. This takes no majority, so a volume can go on with a
+//! single donor (G3, G10).
 //!
 //! [`RecordLog::start_again_on`] is the one exception, for a volume that has nothing left to lose.
 
@@ -91,8 +92,9 @@ impl RecordLog {
         self.is_in_overlap(donor) && entry.heard_as_of() < self.doubt_since
     }
 
-    /// Makes `donor` the overlap set of a volume that has lost its own. The caller must have reserved
-    /// the volume's name on every donor of the pool, which shows that there is no other writer.
+    /// Makes `donor` the overlap set of a volume that has lost its own. The caller must have
+    /// reserved the volume's name on every donor of the pool, which shows that there is no other
+    /// writer.
     pub fn start_again_on(&mut self, donor: DonorIndex) {
         self.progress[donor.0].is_in_overlap = true;
     }
@@ -112,7 +114,8 @@ impl RecordLog {
         }
         let held = self.map.copies_held();
         let is_fit = |donor: DonorIndex, entry: &DonorEntry| {
-            // While a record is pending the acting set only shrinks, so one is sure to become active.
+            // While a record is pending the acting set only shrinks, so one is sure to become
+            // active.
             let may_join = !self.is_pending && self.is_reachable(donor);
             self.answers(donor, donors, now)
                 && (self.is_in_overlap(donor) || self.is_acting(entry) || may_join)
@@ -122,8 +125,8 @@ impl RecordLog {
             chosen = donors
                 .select(|it, entry| is_fit(it, entry) && (held[it.0] > 0 || overlap.contains(&it)));
         }
-        // When donors fall silent, this host may be the one that is cut off, and must then stay free
-        // to go on with any of them. So it drops none until another has answered since.
+        // When donors fall silent, this host may be the one that is cut off, and must then stay
+        // free to go on with any of them. So it drops none until another has answered since.
         let is_narrower = !overlap.iter().all(|donor| chosen.contains(donor));
         self.doubt_since = is_narrower.then(|| self.doubt_since.unwrap_or(now));
         let has_answered_since = |&donor: &DonorIndex| {

@@ -74,8 +74,8 @@ struct Progress {
     outdated: Serial,
     /// How many slabs the donor has in the newest record, plus those that it has granted since.
     lent_slabs: u64,
-    /// The epoch of the last record that frees a slab on this donor. While the volume is served, the
-    /// donor gets no record until every queue has caught up with that epoch.
+    /// The epoch of the last record that frees a slab on this donor. While the volume is served,
+    /// the donor gets no record until every queue has caught up with that epoch.
     frees_in_epoch: u64,
 }
 
@@ -183,18 +183,19 @@ impl RecordLog {
         self.is_outdated = true;
     }
 
-    /// `donor` has stored the record with this `sequence`. Returns true if that record is later than
-    /// the donor's last grant and its dismissal.
+    /// `donor` has stored the record with this `sequence`. Returns true if that record is later
+    /// than the donor's last grant and its dismissal.
     pub fn stored(&mut self, donor: DonorIndex, sequence: Serial) -> bool {
         self.progress[donor.0].stored = Some(sequence);
         sequence > self.progress[donor.0].outdated
     }
 
-    /// The acting set for a new record, if one is due. While a record is pending, changes to the map
-    /// wait for it, and only a change of the acting set does not.
+    /// The acting set for a new record, if one is due. While a record is pending, changes to the
+    /// map wait for it, and only a change of the acting set does not.
     pub fn due(&mut self, donors: &DonorTable, now: Instant) -> Option<Vec<DonorIndex>> {
         let acting = self.choose_acting_set(donors, now)?;
-        // A record that was made while an acting donor was granting a slab can never go to that donor.
+        // A record that was made while an acting donor was granting a slab can never go to that
+        // donor.
         let is_stuck = |donor: &DonorIndex| {
             let Progress { outdated, stored, .. } = self.progress[donor.0];
             outdated >= self.newest.sequence && stored < Some(outdated)
@@ -264,8 +265,9 @@ impl RecordLog {
 
     /// The record that `donor` should be sent now, if any.
     ///
-    /// A donor outside the acting set gets only active records. A record may make it free all that it
-    /// has, and the next writer must not be left with an older record that still needs those slabs.
+    /// A donor outside the acting set gets only active records. A record may make it free all that
+    /// it has, and the next writer must not be left with an older record that still needs those
+    /// slabs.
     pub fn record_for(&self, donor: DonorIndex, entry: &DonorEntry) -> Option<&Record> {
         let record = match &self.active {
             _ if self.is_acting(entry) => &self.newest,

@@ -1,14 +1,18 @@
-//! The state file: a mapped file whose content outlasts its worker, but never a boot.
+//! The state file: a memory-mapped file from which a new worker takes over after a crash. Its
+//! content outlasts a worker, but is of no use after a reboot.
 //!
-//! Every change is a store of one word, so the file is valid whenever the worker dies.
+//! Every change is a store of one word, so the file is valid at whatever moment the worker dies.
 //!
 //! ```text
-//! 8-byte words  "swapstat", version, size, slab size, copies, most donors    only the version changes
-//!               which restart area is current (0 for none, 1 or 2)
-//!               the count of checksum errors, and whether the front end has opened
-//!               restart areas 1 and 2     each a length and bytes; one is written while one holds
-//!               SLAB_WORDS for each slab  the layout's own
-//! 4-byte words  one for each page         the layout's own
+//! 8-byte words  "swapstat", version, size, slab size, copies, most donors
+//!                   (of these six, only the version ever changes)
+//!               which restart area is current: 1, 2, or 0 for neither
+//!               the count of checksum errors
+//!               whether the front end has come into use
+//!               restart areas 1 and 2, each a length and then an encoded `RestartState`
+//!                   (a new state goes to the area that is not current)
+//!               SLAB_WORDS words for each slab, whose meaning is up to the layout
+//! 4-byte words  one for each page, whose meaning is up to the layout
 //! ```
 
 use std::fs::File;
@@ -30,8 +34,9 @@ pub const SLAB_WORDS: usize = 11;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"swapstat");
 const VERSION: u64 = 1;
-/// The same layout, while some pages are lost. Their copies hold markers, which a program that knows
-/// only version 1 could take for data, so it must not take the volume over.
+/// The version that the file has while some pages are lost. The format is that of version 1, but
+/// the copies of lost pages hold markers. A program that knows only version 1 could take those for
+/// data, so it must refuse to take the volume over.
 const VERSION_WITH_LOST_PAGES: u64 = 2;
 const VERSION_WORD: usize = 1;
 
@@ -43,13 +48,14 @@ const HEADER_WORDS: usize = 9;
 
 const MAX_DONORS: usize = 1 << 14;
 
-/// A volume's lasting state. Clones share it.
+/// A handle to a volume's mapped state file. Clones share the mapping.
 #[derive(Clone)]
 pub struct StateFile {
     words: Arc<MappedAtomics>,
     dimensions: Dimensions,
 }
 
+/// The parameters that determine the file's size and where its parts lie.
 #[derive(Clone, Copy)]
 struct Dimensions {
     geometry: Geometry,
@@ -57,13 +63,14 @@ struct Dimensions {
 }
 
 impl StateFile {
-    /// A volume with no copies and nothing written, at `path` or else only in this process.
+    /// Creates the state of a volume that has no copies and no written pages. It goes in a new file
+    /// at `path`, or in anonymous memory if `path` is `None`.
     pub fn create(path: Option<&Path>, geometry: Geometry, max_donors: usize) -> io::Result<Self> {
         let dimensions = Dimensions { geometry, max_donors };
         let words = match path {
             None => MappedAtomics::anonymous(dimensions.u64_count(), to_usize(geometry.pages()))?,
             Some(path) => {
-                // A parent may still have an older file of this name mapped.
+                // Unlink an older file instead of truncating it, since a parent may have it mapped.
                 let _ = std::fs::remove_file(path);
                 let file = File::options()
                     .read(true)
@@ -89,15 +96,16 @@ impl StateFile {
         Ok(Self { words: Arc::new(words), dimensions })
     }
 
-    /// Makes a file for a layout that saves no map. The format has no way to say that, so the header
-    /// gives the smallest dimensions that are valid.
+    /// Makes a file for a layout that saves no map. The format has no way to say that, so the
+    /// header gives the smallest dimensions that are valid.
     pub(super) fn create_without_map(path: &Path) -> io::Result<Self> {
         let smallest = Geometry::new(*swapmeet_protocol::limits::VOLUME_BYTES.start(), None, 1)
             .map_err(io::Error::other)?;
         Self::create(Some(path), smallest, 0)
     }
 
-    /// `None` if there is no file at `path`, or its maker died before it had saved a restart state.
+    /// Maps an existing state file. Returns `None` if there is no file at `path`, or if the worker
+    /// that made it died before it had saved a restart state.
     pub fn open(path: &Path) -> io::Result<Option<Self>> {
         match File::options().read(true).write(true).open(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -105,7 +113,8 @@ impl StateFile {
         }
     }
 
-    /// As [`Self::open`], for a file that is open for reading and writing.
+    /// Maps a state file that is already open for reading and writing. Returns `None` if no restart
+    /// state has been saved in it.
     pub fn from_file(file: &File) -> io::Result<Option<Self>> {
         let mut header = [[0; 8]; HEADER_WORDS];
         file.read_at(header.as_flattened_mut(), 0)?;
@@ -155,7 +164,8 @@ impl StateFile {
         bytes.take(to_usize(length.load(SeqCst))).collect()
     }
 
-    /// Sets the version, by which a released program refuses a volume that has lost pages.
+    /// Sets the file's version to 2 while the volume has lost pages, and back to 1 when it has
+    /// none. Releases that know nothing of lost pages refuse version 2.
     pub fn set_has_lost_pages(&self, has_any: bool) {
         self.word(VERSION_WORD)
             .store(if has_any { VERSION_WITH_LOST_PAGES } else { VERSION }, SeqCst);
@@ -166,7 +176,7 @@ impl StateFile {
         self.word(CHECKSUM_ERRORS)
     }
 
-    /// Not zero once the front end has come into use.
+    /// A flag that is nonzero once the volume's front end has come into use.
     pub fn has_opened(&self) -> &AtomicU64 {
         self.word(HAS_OPENED)
     }
@@ -181,13 +191,13 @@ impl StateFile {
         self.dimensions.max_donors
     }
 
-    /// The words of the slab with this `number`.
+    /// The [`SLAB_WORDS`] words in which the layout keeps the state of the slab with this `number`.
     #[inline]
     pub fn slab(&self, number: usize) -> &[AtomicU64] {
         &self.words.u64s()[self.dimensions.first_slab_word() + number * SLAB_WORDS..][..SLAB_WORDS]
     }
 
-    /// The whole mapping, whose 4-byte words are one for each page.
+    /// The whole mapping. Its 4-byte words are the layout's, one for each page of the volume.
     pub fn words(&self) -> Arc<MappedAtomics> {
         self.words.clone()
     }
@@ -196,6 +206,7 @@ impl StateFile {
         &self.words.u64s()[place]
     }
 
+    /// The length word and the data words of restart area 1 or 2.
     fn restart_area(&self, number: usize) -> (&AtomicU64, &[AtomicU64]) {
         let words = self.dimensions.restart_words();
         let area = &self.words.u64s()[HEADER_WORDS + (number - 1) * words..][..words];

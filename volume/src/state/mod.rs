@@ -1,7 +1,7 @@
 //! What a worker leaves in the run directory, so that the next worker can take its place (G6).
 //!
-//! `file.rs` maps the file and knows where its parts lie. `restart.rs` is the part that every layout
-//! has. The rest of the file is the layout's own map.
+//! `file.rs` maps the file and knows where its parts lie. `restart.rs` is the part that every
+//! layout has. The rest of the file is the layout's own map.
 
 mod file;
 mod restart;

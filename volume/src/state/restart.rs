@@ -71,8 +71,8 @@ impl RestartState {
         Ok(())
     }
 
-    /// Notes in the state file at `path`, if there is one, that its volume is ending. The worker's
-    /// parent then does not take the file's removal for an accident.
+    /// Records in the state file at `path`, if there is one, that its volume is ending. The
+    /// worker's parent then does not take the file's removal for an accident.
     pub fn mark_ending(path: &Path) {
         if let Ok(Some((file, state))) = Self::of_boot(path, &swapmeet_host::identity()) {
             Self { phase: DetachPhase::Begun, ..state }.write(&file);

@@ -59,7 +59,8 @@ pub(crate) fn run(
     })
 }
 
-/// The cache has its origin's content, so udev may point a link that goes by that at either.
+/// Refuses an origin that is named by its label or UUID. The cache's device has the same content as
+/// the origin, so udev may point such a link at either of them.
 fn check_origin(path: PathBuf) -> anyhow::Result<PathBuf> {
     ensure!(
         !["/dev/disk/by-label", "/dev/disk/by-uuid"].iter().any(|dir| path.starts_with(dir)),

@@ -1,4 +1,4 @@
-//! `swapmeet create`.
+//! `swapmeet create`: makes a named volume on the donors, without attaching it.
 
 use swapmeet_cli::{PoolFlags, parse_size};
 use swapmeet_daemon::{access, on_control_thread};

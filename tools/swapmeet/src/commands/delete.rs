@@ -1,4 +1,4 @@
-//! `swapmeet delete`.
+//! `swapmeet delete`: frees a volume on its donors for good.
 
 use swapmeet_cli::PoolFlags;
 use swapmeet_daemon::{access, on_control_thread};

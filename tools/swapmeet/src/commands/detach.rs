@@ -1,4 +1,4 @@
-//! `swapmeet detach`.
+//! `swapmeet detach`: asks the daemon on this host to stop serving a volume.
 
 use swapmeet_cli::key_file::KeyFile;
 use swapmeet_daemon::socket::{self, Question};
@@ -25,7 +25,8 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let Args { name, force, run_dir, .. } = args;
     if !force {
-        // A stopped worker would act on the request once resumed, long after this had failed.
+        // Send nothing to a stopped worker. It would act on the request when it was resumed,
+        // perhaps long after this command had been given up.
         socket::ensure_not_stopped(run_dir, name)?;
     }
     // No deadline: swapoff takes as long as there are pages to bring back.

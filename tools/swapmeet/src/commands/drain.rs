@@ -1,4 +1,7 @@
-//! `swapmeet drain`: has borrowers move everything off some donors, and stands in for absent ones.
+//! `swapmeet drain`: tells donors to drain, and waits until everything has moved off them.
+//!
+//! The borrower of an attached volume moves its slabs by itself. A detached volume has no borrower,
+//! so this command attaches it for as long as the move takes.
 
 use std::collections::BTreeSet;
 use std::future::pending;
@@ -22,7 +25,8 @@ use crate::flags::Limit;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
-/// Room comes and goes while slabs move, so a shortfall counts only after so many polls in a row.
+/// A lack of room fails the drain only after this many polls in a row, because free room comes and
+/// goes while slabs move.
 const SHORT_POLLS: u32 = 25;
 
 #[derive(clap::Args)]
@@ -54,8 +58,8 @@ struct Drain<'a> {
     run_dir: &'a RunDir,
     access: Access,
     donors: Vec<Identity>,
-    /// Ends when the user has had enough, with the reason.
-    patience: Shared<LocalBoxFuture<'static, &'static str>>,
+    /// Resolves, with the reason, when a stop signal comes or `--timeout` runs out.
+    give_up: Shared<LocalBoxFuture<'static, &'static str>>,
     progress: ProgressBar,
 }
 
@@ -75,9 +79,9 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         if args.check {
             return check(&impact);
         }
-        let patience = patience(StopSignals::catch()?, args.timeout).boxed_local().shared();
+        let give_up = give_up(StopSignals::catch()?, args.timeout).boxed_local().shared();
         let progress = swapmeet_cli::progress_bar("moving", impact.held_bytes);
-        let drain = Drain { run_dir: &args.run_dir, access, donors, patience, progress };
+        let drain = Drain { run_dir: &args.run_dir, access, donors, give_up, progress };
         if args.only_detached {
             drain.move_detached(&impact).await
         } else {
@@ -86,6 +90,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     })
 }
 
+/// `drain --check`: fails unless the donors could stop now without loss.
 fn check(impact: &RemovalImpact) -> anyhow::Result<()> {
     if let Some(donor) = impact.silent.first() {
         bail!("there is no telling, because donor {donor} does not answer. Try again when it does");
@@ -102,7 +107,7 @@ fn check(impact: &RemovalImpact) -> anyhow::Result<()> {
     )
 }
 
-async fn patience(mut signals: StopSignals, timeout: Limit) -> &'static str {
+async fn give_up(mut signals: StopSignals, timeout: Limit) -> &'static str {
     let time_is_up = async {
         match timeout {
             Some(timeout) => sleep(timeout).await,
@@ -125,7 +130,7 @@ impl Drain<'_> {
         log::info!("moving {}", Bytes(first.held_bytes));
         let (mut short_polls, mut explained) = (0, BTreeSet::new());
         loop {
-            let impact = self.look().await?;
+            let impact = self.poll_impact().await?;
             if impact.held_bytes == 0 && impact.volumes.is_empty() && impact.silent.is_empty() {
                 self.progress.finish_and_clear();
                 log::info!("drained. `swapmeet lend` brings a donor back into use");
@@ -150,7 +155,7 @@ impl Drain<'_> {
             self.move_detached(&impact).await?;
             tokio::select! {
                 biased;
-                reason = self.patience.clone() => {
+                reason = self.give_up.clone() => {
                     bail!("{reason}, and {}. The donors go on draining", what_is_left(&impact));
                 }
                 () = sleep(POLL_INTERVAL) => {}
@@ -158,21 +163,25 @@ impl Drain<'_> {
         }
     }
 
-    async fn look(&self) -> anyhow::Result<RemovalImpact> {
+    /// Asks the pool what is left on the draining donors, and updates the progress bar. This also
+    /// has donors free the slabs that their volumes no longer list.
+    async fn poll_impact(&self) -> anyhow::Result<RemovalImpact> {
         let mut pool = Pool::find(self.access.clone()).await?;
-        pool.tidy_all().await;
+        pool.free_all_leftovers().await;
         let impact = pool.without(&self.donors, layouts::can_attach).await;
         self.progress
             .set_position(self.progress.length().unwrap_or(0).saturating_sub(impact.held_bytes));
         Ok(impact)
     }
 
-    /// One that cannot be moved does not hold up the rest.
+    /// Moves each detached volume in `impact`. A volume that cannot be moved does not hold up the
+    /// rest: the first error is returned at the end.
     async fn move_detached(&self, impact: &RemovalImpact) -> anyhow::Result<()> {
         let (mut outcome, detached) = (Ok(()), impact.volumes.iter().filter(|it| it.is_detached));
-        for volume in detached.take_while(|_| self.is_patient()) {
-            match self.stand_in(&volume.name).await {
-                // Somebody else has it now, and moves it.
+        for volume in detached.take_while(|_| self.should_continue()) {
+            match self.attach_and_move(&volume.name).await {
+                // These errors are harmless: the volume has been deleted, or another process has it
+                // now and will move it.
                 Ok(())
                 | Err(
                     VolumeError::Attached { .. } | VolumeError::Busy(_) | VolumeError::NotFound(_),
@@ -185,17 +194,19 @@ impl Drain<'_> {
         outcome
     }
 
-    fn is_patient(&self) -> bool {
-        self.patience.clone().now_or_never().is_none()
+    fn should_continue(&self) -> bool {
+        self.give_up.clone().now_or_never().is_none()
     }
 
-    /// Attaches a volume with no front end, for as long as its controller has work.
-    async fn stand_in(&self, name: &Name) -> Result<(), VolumeError> {
+    /// Attaches the volume `name` with no front end, waits until its controller has moved all that
+    /// it can, and detaches it again.
+    async fn attach_and_move(&self, name: &Name) -> Result<(), VolumeError> {
         let locked = Pool::find(self.access.clone()).await?.lock(name).await?;
-        // If this process is killed, `attach` or `detach --force` on this host finds the state.
+        // Use the run directory if possible. If this process is killed, `attach` or `detach
+        // --force` on this host then finds the state file.
         let claim = self.run_dir.claim(name).and_then(|(claim, listener)| {
-            let excuse = format!("{name} is being moved by `swapmeet drain`. Wait for that");
-            Ok((claim, socket::refuse_all(listener, excuse)?))
+            let reason = format!("{name} is being moved by `swapmeet drain`. Wait for that");
+            Ok((claim, socket::refuse_all(listener, reason)?))
         });
         let state_file =
             Some(self.run_dir.state_file(name)).filter(|it| claim.is_ok() && !it.exists());
@@ -206,11 +217,11 @@ impl Drain<'_> {
             ServeOptions { state_file, ..ServeOptions::unattended() },
         )
         .await?;
-        while !volume.is_at_rest() && !volume.is_abandoned() && self.is_patient() {
+        while !volume.is_at_rest() && !volume.is_abandoned() && self.should_continue() {
             sleep(POLL_INTERVAL).await;
-            let _only_for_the_progress_bar = self.look().await;
+            let _only_for_the_progress_bar = self.poll_impact().await;
         }
-        // Only this process has the checksums of what has moved.
+        // Keep trying to detach, because only this process has the checksums of what has moved.
         while let Err(error) = volume.end().await {
             log::warn!("still detaching: {error}");
             sleep(RETRY_INTERVAL).await;

@@ -1,4 +1,4 @@
-//! `swapmeet forget`.
+//! `swapmeet forget`: lists what would be lost with a dead donor, and with `--yes` gives it up.
 
 use std::slice;
 

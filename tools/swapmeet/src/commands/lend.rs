@@ -1,4 +1,4 @@
-//! `swapmeet lend`.
+//! `swapmeet lend`: changes how much a donor lends, and ends its drain.
 
 use swapmeet_cli::{PoolFlags, parse_size, warn_of_a_tiny_limit};
 use swapmeet_daemon::{access, on_control_thread};

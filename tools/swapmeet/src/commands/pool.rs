@@ -1,4 +1,4 @@
-//! `swapmeet pool`.
+//! `swapmeet pool`: shows every donor and volume, and with `--check` fails unless all are well.
 
 use anyhow::ensure;
 use swapmeet_cli::PoolFlags;
@@ -6,7 +6,7 @@ use swapmeet_daemon::{RunDir, access, on_control_thread};
 use swapmeet_protocol::{Bytes, Name};
 use swapmeet_volume::{DonorState, Pool, PoolDonor, PoolStatus, PoolVolume};
 
-use crate::health::{self, Ailment};
+use crate::health::{self, VolumeProblem};
 use crate::output;
 
 #[derive(clap::Args)]
@@ -43,12 +43,12 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 fn check(status: &PoolStatus, run_dir: &RunDir) -> anyhow::Result<()> {
-    let ailments = health::served_here(run_dir).into_iter().chain(health::in_pool(status));
-    let mut complaints = Vec::from_iter(ailments.map(|Ailment { text, .. }| text));
-    complaints.extend(status.absences.iter().map(|absences| format!(
+    let problems = health::served_here(run_dir).into_iter().chain(health::in_pool(status));
+    let mut messages = Vec::from_iter(problems.map(|VolumeProblem { text, .. }| text));
+    messages.extend(status.absences.iter().map(|absences| format!(
 "some donors do not answer ({absences}), so a volume that only they hold cannot be checked. \
              Bring them back, or use `swapmeet forget` and take them out of --join")));
-    ensure!(complaints.is_empty(), complaints.join(". Also, "));
+    ensure!(messages.is_empty(), messages.join(". Also, "));
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! `swapmeet status`.
+//! `swapmeet status`: shows the volumes that this host's daemons serve.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -24,7 +24,7 @@ pub(crate) struct Args {
     run_dir: RunDir,
 }
 
-/// An element of the JSON.
+/// One element of the array that `swapmeet status --json` prints.
 #[derive(serde::Serialize)]
 #[serde(untagged)]
 enum Entry<'a> {
@@ -32,8 +32,8 @@ enum Entry<'a> {
     Unanswered(&'a Unanswered),
 }
 
-/// Fails, after it has shown every volume, if a daemon is there and gives no answer. One that is
-/// dead is only a warning, since that is all that there is to know of it.
+/// Shows the volumes, and then fails if any daemon is stopped or unresponsive. In the list of all
+/// volumes a dead daemon is only a warning, since there is nothing more to learn about it.
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     if let Some(name) = &args.name {
         return show_one(args, name);
@@ -80,8 +80,9 @@ fn show_one(Args { json, run_dir, .. }: &Args, name: &Name) -> anyhow::Result<()
     }
 }
 
-/// Prints the name of the volume that `device` is. The device's label and the state files show
-/// that without a worker. Only a worker knows it if its state file has been removed.
+/// Prints the name of the volume behind the block device `device`, for udev. The device's label and
+/// the state files give the name without a worker. The workers are asked only if that fails, as it
+/// does when a state file has been removed.
 pub(crate) fn name_of(device: &str, run_dir: &RunDir) -> anyhow::Result<()> {
     let is_behind = |name: &Name| {
         let record = left_behind(&run_dir.state_file(name)).ok().flatten();
@@ -103,7 +104,7 @@ pub(crate) fn none_served(run_dir: &RunDir) -> String {
     format!("No volumes are served on this host.{}", advice.unwrap_or_default())
 }
 
-/// A line that says why the volume is not healthy.
+/// A line that says why the volume is not healthy. `None` if it is healthy.
 pub(crate) fn health(Report { name, status, .. }: &Report) -> Option<String> {
     status.reason.as_ref().map(|reason| format!("\n{name} is {}: {reason}.", status.state))
 }
@@ -126,11 +127,12 @@ fn table(reports: &[Report], unanswered: &[Unanswered]) -> String {
         [name.as_str(), "-", &state.to_string(), "-", "-", "-", "-", "-"].map(str::to_owned)
     });
     output::table(header, reports.iter().map(row).chain(unanswered))
-        + &String::from_iter(reports.iter().map(notes))
+        + &String::from_iter(reports.iter().map(footnotes))
 }
 
-/// Why the volume is not healthy, and why it does not use RDMA.
-fn notes(report @ Report { name, status, .. }: &Report) -> String {
+/// The lines below the table for one volume: why it is not healthy, a cache's hits and bid, and why
+/// any donor is reached by TCP.
+fn footnotes(report @ Report { name, status, .. }: &Report) -> String {
     let mut by_reason = BTreeMap::<_, Vec<_>>::new();
     for donor in status.donors.iter().filter(|donor| donor.reachable) {
         if let Some(reason) = &donor.why_not_rdma {
@@ -148,6 +150,6 @@ fn notes(report @ Report { name, status, .. }: &Report) -> String {
 }
 
 fn describe(donor: &DonorStatus) -> String {
-    let way = if donor.reachable { &donor.transport } else { "unreachable" };
-    format!("{} ({way})", donor.name)
+    let transport = if donor.reachable { &donor.transport } else { "unreachable" };
+    format!("{} ({transport})", donor.name)
 }

@@ -1,4 +1,4 @@
-//! `swapmeet top`: `status` and `pool`, live.
+//! `swapmeet top`: shows this host's volumes and the pool, and refreshes them at an interval.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::mpsc;
@@ -37,14 +37,14 @@ pub(crate) struct Args {
 /// The volumes served here, at one moment.
 struct Sample {
     reports: anyhow::Result<Vec<Report>>,
-    /// About the daemons that give no answer.
+    /// One message for each daemon that gave no answer.
     warnings: Vec<String>,
     time: Instant,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let (count, (sender, pages), runtime) = (args.count, mpsc::sync_channel(0), harden::runtime()?);
-    // A donor that is slow to answer must not hold up the keyboard.
+    // Gather the pages on another thread, so that a slow donor does not hold up the keyboard.
     thread::spawn(move || {
         let (mut last, mut pause) = (Sample::take(&args.run_dir), args.interval / 4);
         loop {
@@ -76,14 +76,16 @@ impl Sample {
         Self { reports, warnings, time: Instant::now() }
     }
 
+    /// Formats this sample as a table, with the request rates and latencies since the sample
+    /// `last`.
     fn since(&self, last: &Self, run_dir: &RunDir) -> String {
         let (host, seconds) = (swapmeet_host::name(), (self.time - last.time).as_secs_f64());
         let row = |Report { name, status, worker_pid, .. }: &Report| {
             let mut earlier = last.reports.iter().flatten();
             let earlier =
                 earlier.find(|it| it.worker_pid == *worker_pid).map_or(status, |it| &it.status);
-            let [reads, read_time] = pace(&status.reads, &earlier.reads, seconds);
-            let [writes, write_time] = pace(&status.writes, &earlier.writes, seconds);
+            let [reads, read_time] = rate_and_latency(&status.reads, &earlier.reads, seconds);
+            let [writes, write_time] = rate_and_latency(&status.writes, &earlier.writes, seconds);
             let [written, repair] =
                 [status.written_bytes, status.repair_bytes].map(|it| Bytes(it).to_string());
             let bid = status.cache.as_ref().map_or("-".into(), |cache| output::price(cache.bid));
@@ -116,8 +118,9 @@ impl Sample {
     }
 }
 
-/// The requests in each of so many `seconds`, and their mean latency.
-fn pace(now: &Traffic, earlier: &Traffic, seconds: f64) -> [String; 2] {
+/// Formats the requests per second and their mean latency, between two readings of a counter that
+/// are `seconds` apart.
+fn rate_and_latency(now: &Traffic, earlier: &Traffic, seconds: f64) -> [String; 2] {
     let requests = now.requests.saturating_sub(earlier.requests) as f64;
     [format!("{:.0}", requests / seconds), output::time((now.seconds - earlier.seconds) / requests)]
 }

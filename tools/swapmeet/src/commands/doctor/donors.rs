@@ -1,4 +1,4 @@
-//! What the doctor checks of each donor: its key, its version, its MTU and its distance.
+//! What `swapmeet doctor` checks of each donor: its key, version, MTU and round-trip time.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -18,16 +18,21 @@ use tokio::time::timeout;
 use super::{Finding, quoted};
 use crate::{health, output};
 
+/// How many donors are checked at a time.
 const AT_ONCE: usize = 8;
+/// How many requests are timed for each donor.
 const TRIPS: usize = 9;
-const FAR: Duration = Duration::from_millis(2);
+/// A donor whose round trip takes longer than this is reported as slower than a disk.
+const SLOW_ROUND_TRIP: Duration = Duration::from_millis(2);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
-/// Those of IP and of TCP with timestamps.
+/// The size of the IP and TCP headers, with TCP timestamps, for IPv4 and for IPv6. A connection's
+/// MSS plus these is its MTU.
 const HEADER_BYTES: [u32; 2] = [52, 72];
-/// On loopback, the window limits a segment before the MTU does.
+/// An MTU that is inferred from the MSS is trusted only below this. On loopback, the TCP window
+/// limits a segment before the MTU does.
 const LARGEST_MTU: u32 = 9216;
 
-pub(super) async fn examine(flags: &PoolFlags) -> Vec<Finding> {
+pub(super) async fn check_all(flags: &PoolFlags) -> Vec<Finding> {
     if flags.join.is_empty() {
         return vec![Finding::warning("pool", "no donor is named", "swapmeet doctor --join node1")];
     }
@@ -37,7 +42,7 @@ pub(super) async fn examine(flags: &PoolFlags) -> Vec<Finding> {
     }));
     let access = match access::required(flags) {
         Ok(access) => access,
-        // That is among the findings on this host.
+        // `host.rs` already reports a bad key file.
         Err(error) if error.is::<KeyFileError>() => return findings,
         Err(error) => {
             findings.push(Finding::problem("pool", format!("{error:#}"), "ip address"));
@@ -46,7 +51,7 @@ pub(super) async fn examine(flags: &PoolFlags) -> Vec<Finding> {
     };
     let status = match Pool::find(access.clone()).await {
         Ok(pool) => pool.status().await,
-        // The visits below say why.
+        // The check of each donor below reports why the pool cannot be reached.
         Err(_) => PoolStatus::default(),
     };
     let listed = Vec::from_iter(status.donors.iter().map(|donor| donor.address));
@@ -63,14 +68,15 @@ pub(super) async fn examine(flags: &PoolFlags) -> Vec<Finding> {
     let unlisted = unknown.iter().flat_map(|seed| &seed.addresses);
     let donors = BTreeSet::from_iter(unlisted.chain(&listed).copied());
     let key = quoted(flags.key_file.path_or_default().display());
-    let visits = stream::iter(donors).map(|donor| visit(&access, donor, &key)).buffered(AT_ONCE);
-    findings.extend(visits.collect::<Vec<_>>().await);
-    let ailments = health::in_pool(&status).into_iter();
-    findings.extend(ailments.map(|it| Finding::of_volume(it, "sudo swapmeet pool")));
+    let checks =
+        stream::iter(donors).map(|donor| check_donor(&access, donor, &key)).buffered(AT_ONCE);
+    findings.extend(checks.collect::<Vec<_>>().await);
+    let problems = health::in_pool(&status).into_iter();
+    findings.extend(problems.map(|it| Finding::of_volume(it, "sudo swapmeet pool")));
     findings
 }
 
-async fn visit(access: &Access, address: SocketAddr, key: &str) -> Finding {
+async fn check_donor(access: &Access, address: SocketAddr, key: &str) -> Finding {
     let (subject, host) = (format!("donor {address}"), address.ip());
     let (session, trip) = match measure(access, address).await {
         Ok(measured) => measured,
@@ -106,7 +112,7 @@ async fn visit(access: &Access, address: SocketAddr, key: &str) -> Finding {
             format!("{text}. Its own MTU is {theirs}, and RDMA needs the same at both ends"),
             format!("sudo ip link set {} mtu {theirs}  # or raise it there", quoted(interface)),
         ),
-        _ if trip > FAR => Finding::warning(
+        _ if trip > SLOW_ROUND_TRIP => Finding::warning(
             subject,
             format!("{text}, which is slower than a disk"),
             format!("sudo swapmeet drain {address}  # if the others are nearer"),
@@ -120,7 +126,7 @@ async fn visit(access: &Access, address: SocketAddr, key: &str) -> Finding {
     }
 }
 
-/// Also returns the median time of a request.
+/// Opens a session with `donor`, and returns it with the median round-trip time of a request.
 async fn measure(access: &Access, donor: SocketAddr) -> Result<(Session, Duration), DonorError> {
     let (mut session, mut trips) = (access.open(donor).await?, [Duration::ZERO; TRIPS]);
     for trip in &mut trips {
@@ -132,7 +138,8 @@ async fn measure(access: &Access, donor: SocketAddr) -> Result<(Session, Duratio
     Ok((session, trips[TRIPS / 2]))
 }
 
-/// This host's interface, its MTU, and the donor's if that is lower. TCP agrees on the lower.
+/// Returns this host's interface to a donor, with that interface's MTU and the lower of the two
+/// hosts' MTUs. The lower one is inferred from a TCP connection's MSS, which both ends agree on.
 async fn mtus(route: Route) -> Option<(String, [u32; 2])> {
     let interface = interface_with(route.local.ip())?;
     let ours = fs::read_to_string(format!("/sys/class/net/{interface}/mtu")).ok()?;

@@ -1,4 +1,4 @@
-//! What the doctor checks on this host.
+//! What `swapmeet doctor` checks on this host: the kernel, ublk, RDMA, limits, the key and swap.
 
 use super::Finding;
 use super::quoted;
@@ -20,7 +20,7 @@ const RDMA_PACKAGES: &str =
     "sudo apt install rdma-core librdmacm1 ibverbs-providers && sudo modprobe rdma_ucm";
 const UBUNTU_MODULES: &str = "Ubuntu may need linux-modules-extra-$(uname -r) first";
 
-pub(super) fn examine(key_file: &KeyFile) -> Vec<Finding> {
+pub(super) fn check_all(key_file: &KeyFile) -> Vec<Finding> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let mut findings = vec![kernel(&release), ublk(), io_uring()];
     findings.extend(rdma_links(Path::new("/sys/class/infiniband")));
@@ -159,7 +159,7 @@ fn sysctls(value_of: impl Fn(&str) -> Option<u64>) -> Vec<Finding> {
             "packets may fail when memory runs out. A borrower raises it itself",
         ),
     ];
-    let judge = |(name, good, best, harm): (_, std::ops::RangeInclusive<_>, _, _)| {
+    let check = |(name, good, best, harm): (_, std::ops::RangeInclusive<_>, _, _)| {
         let (value, subject) = (value_of(name)?, format!("vm.{name}"));
         Some(match good.contains(&value) {
             true => Finding::fine(subject, value),
@@ -170,7 +170,7 @@ fn sysctls(value_of: impl Fn(&str) -> Option<u64>) -> Vec<Finding> {
             ),
         })
     };
-    rules.into_iter().filter_map(judge).collect()
+    rules.into_iter().filter_map(check).collect()
 }
 
 fn disk_swap(swaps: &str) -> Vec<Finding> {
@@ -204,7 +204,7 @@ mod tests {
     }
 
     #[test]
-    fn only_what_is_amiss_gets_a_fix_that_can_be_pasted() {
+    fn only_a_failed_check_gets_a_fix_that_can_be_pasted() {
         assert_eq!(fixes(["6.1.0-37-amd64", "6.4", "6.12.9+deb12", "7.0.1"].map(kernel)).len(), 1);
         let values = |name: &str| {
             Some(if name == "page-cluster" { 3 } else { 100 }).filter(|_| !name.contains('_'))

@@ -1,4 +1,5 @@
-//! `swapmeet doctor`: checks this host, its donors and their volumes, and says how to mend what it finds.
+//! `swapmeet doctor`: checks this host, its donors and their volumes, and says how to fix what it
+//! finds.
 
 mod donors;
 mod host;
@@ -10,7 +11,7 @@ use swapmeet_cli::PoolFlags;
 use swapmeet_daemon::{RunDir, on_control_thread};
 use swapmeet_volume::State;
 
-use crate::health::{self, Ailment};
+use crate::health::{self, VolumeProblem};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -20,26 +21,27 @@ pub(crate) struct Args {
     run_dir: RunDir,
 }
 
+/// The result of one check, which is printed as one line and perhaps a fix.
 struct Finding {
     subject: String,
     text: String,
     verdict: Verdict,
 }
 
-/// What is amiss comes with the command that mends it.
+/// How bad a finding is. A warning or a problem holds the shell command that fixes it.
 enum Verdict {
     Fine,
-    /// It limits what this host can do, or how well.
+    /// Something limits what this host can do, or how well. `doctor` still succeeds.
     Warning(String),
-    /// The pool is not safe, or cannot be used.
+    /// The pool is not safe, or cannot be used. `doctor` fails.
     Problem(String),
 }
 
 pub(crate) fn run(Args { pool, run_dir }: &Args) -> anyhow::Result<()> {
-    let mut findings = host::examine(&pool.key_file);
-    findings.extend(on_control_thread(async { Ok(donors::examine(pool).await) })?);
-    let ailments = health::served_here(run_dir).into_iter();
-    findings.extend(ailments.map(|it| Finding::of_volume(it, "sudo swapmeet status")));
+    let mut findings = host::check_all(&pool.key_file);
+    findings.extend(on_control_thread(async { Ok(donors::check_all(pool).await) })?);
+    let problems = health::served_here(run_dir).into_iter();
+    findings.extend(problems.map(|it| Finding::of_volume(it, "sudo swapmeet status")));
     swapmeet_cli::print(&Vec::from_iter(findings.iter().map(Finding::to_string)).join("\n"))?;
     let problems = findings.iter().filter(|it| matches!(it.verdict, Verdict::Problem(_)));
     let mut problems = Vec::from_iter(problems.map(|it| &*it.subject));
@@ -49,8 +51,9 @@ pub(crate) fn run(Args { pool, run_dir }: &Args) -> anyhow::Result<()> {
 }
 
 impl Finding {
-    /// A volume that is only degraded still serves all its I/O.
-    fn of_volume(Ailment { state, text }: Ailment, fix: &str) -> Self {
+    /// The finding for an unhealthy volume. A degraded volume is only a warning, because it still
+    /// serves all its I/O.
+    fn of_volume(VolumeProblem { state, text }: VolumeProblem, fix: &str) -> Self {
         match state {
             State::Waiting | State::Failed => Self::problem("a volume", text, fix),
             State::Healthy | State::Degraded => Self::warning("a volume", text, fix),
@@ -82,7 +85,7 @@ impl Display for Finding {
     }
 }
 
-/// As one word for a shell.
+/// Quotes `text` so that a shell takes it as one word.
 fn quoted(text: impl Display) -> String {
     shlex::try_quote(&text.to_string()).map(String::from).unwrap_or_default()
 }
