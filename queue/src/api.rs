@@ -32,7 +32,7 @@ impl Shape {
 pub struct Command {
     /// What to do.
     pub op: Op,
-    /// Which pages to do it to.
+    /// The numbers of the volume's pages that the command applies to.
     pub pages: Range<u64>,
 }
 
@@ -46,32 +46,32 @@ pub enum Op {
     /// Change part of one page, with no other write in between. The new bytes are at the same
     /// offsets in the second page of the tag's buffer.
     Patch {
-        /// The offset of the first.
+        /// The offset in the page of the first byte to change.
         start: u16,
-        /// The offset after the last.
+        /// The offset in the page after the last byte to change.
         end: u16,
     },
     /// Store bytes from the start of the tag's buffer that are whole blocks of a cache's origin,
     /// but not whole pages.
     WriteSectors {
-        /// How far into the first page they go.
+        /// The offset in the first page at which the bytes go.
         skip: u16,
-        /// How many there are.
+        /// How many bytes to store.
         bytes: u32,
     },
     /// Make the pages read as zeros: both discard and write-zeroes.
     Zero,
-    /// Make the earlier writes durable. Only a cache has anything to do for that.
+    /// Make the earlier writes durable. Only a cache has anything to do: it flushes its origin.
     Flush,
 }
 
 /// Why a command failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum IoError {
-    /// It reaches past the volume or past its buffer.
+    /// The command reaches past the end of the volume or of its buffer.
     #[error("the request is out of range")]
     OutOfRange,
-    /// No donor has a current copy any more.
+    /// The data is lost, because its slab lost every current copy.
     #[error("every copy is lost")]
     Lost,
     /// Every current copy of a page fails its checksum.
@@ -80,10 +80,10 @@ pub enum IoError {
     /// The user said to stop waiting, or gave the volume to another writer.
     #[error("the volume is no longer served here")]
     Abandoned,
-    /// It has waited for donors for as long as it may.
+    /// The command has waited for donors for longer than the I/O timeout.
     #[error("no copy could be reached in time")]
     TimedOut,
-    /// A cache's origin has failed it, with this error.
+    /// A cache's origin failed the command with this error.
     #[error("the origin failed: {0}")]
     Origin(rustix::io::Errno),
 }

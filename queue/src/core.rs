@@ -1,4 +1,8 @@
-//! One queue's engine with its buffers and connections. It makes no system call of its own.
+//! Joins one queue's engine to its buffers and connections.
+//!
+//! [`QueueCore`] passes commands and finished transfers to the layout's [`Engine`], and starts the
+//! transfers that the engine asks for. It makes no system call of its own, so the simulator can run
+//! it. For swap and named volumes, a page's path goes on in `layouts/mirror/src/engine/mod.rs`.
 
 use std::collections::VecDeque;
 use std::io;
@@ -8,30 +12,34 @@ use swapmeet_transport::{Buffers, Connection, Fault, Memory, Tag};
 
 use crate::api::{Action, Command, DonorIndex, Engine, IoError};
 
-/// How often every connection is polled, in case a wake-up was lost or a deadline has passed.
+/// How often every connection is polled while a command is unfinished, in case a wake-up was lost
+/// or a deadline has passed.
 const BUSY_TICK: Duration = Duration::from_millis(25);
+/// How often every connection is polled while the queue has no command.
 const IDLE_TICK: Duration = Duration::from_millis(500);
 
 /// Carries out what a queue's engine decides.
 pub struct QueueCore {
     engine: Box<dyn Engine>,
-    /// The donors that have one, in no order.
+    /// The working connections, at most one for each donor, in no order.
     connections: Vec<(DonorIndex, Box<dyn Connection>)>,
+    /// The connections that have broken, until [`Self::take_broken`] hands them out to be halted.
     broken: VecDeque<Broken>,
-    /// The front end's while their tags are free.
+    /// One buffer for each tag. The front end may use a buffer while its tag has no command.
     pub buffers: Buffers,
-    /// The most donors that it can have.
+    /// The most donors that the queue can be connected to.
     max_donors: usize,
     last_tick: Instant,
 }
 
-/// A connection that must be halted. Call [`QueueCore::halted`] afterwards.
+/// A broken connection, which must be halted so that nothing touches its buffers any more. Call
+/// [`QueueCore::halted`] afterwards.
 pub struct Broken {
-    /// Where it went.
+    /// The donor at the other end of the connection.
     pub donor: DonorIndex,
-    /// It still has loans.
+    /// The connection, whose transfers still have their buffers on loan.
     pub connection: Box<dyn Connection>,
-    /// What happened.
+    /// Why the connection broke.
     pub fault: Fault,
 }
 
@@ -49,7 +57,6 @@ impl QueueCore {
             engine,
             max_donors,
             buffers: Buffers::new(tags, buffer_bytes)?,
-
             last_tick: now,
         })
     }
@@ -59,35 +66,38 @@ impl QueueCore {
         self.engine.submit(tag, command);
     }
 
-    /// Takes a connection to a donor whose last one, if any, has been halted.
+    /// Starts to use a new connection to `donor`. Any earlier connection to that donor must have
+    /// been halted.
     pub fn connected(&mut self, donor: DonorIndex, connection: Box<dyn Connection>, now: Instant) {
         self.connections.push((donor, connection));
         self.engine.link_up(donor, now);
     }
 
-    /// Gives up the connection to `donor`, if there is one.
+    /// Stops using the connection to `donor`, if there is one, and sets it aside to be halted.
     pub fn break_off(&mut self, donor: DonorIndex, fault: Fault, now: Instant) {
-        if let Some(place) = self.place_of(donor) {
-            let (donor, connection) = self.connections.swap_remove(place);
+        if let Some(position) = self.position_of(donor) {
+            let (donor, connection) = self.connections.swap_remove(position);
             self.engine.link_broke(donor, fault, now);
             self.broken.push_back(Broken { donor, connection, fault });
         }
     }
 
-    /// The next connection that has been given up.
+    /// Removes and returns the next broken connection, which the caller must have halted.
     pub fn take_broken(&mut self) -> Option<Broken> {
         self.broken.pop_front()
     }
 
-    /// The broken connection to `donor` has returned its loans.
+    /// Tells the engine that the broken connection to `donor` has been halted, so its transfers no
+    /// longer use their buffers.
     pub fn halted(&mut self, donor: DonorIndex) {
         self.engine.link_halted(donor);
     }
 
-    /// Takes in what has come from `donor`.
+    /// Tells the engine of the transfers that have finished on the connection to `donor`. Breaks
+    /// the connection off if it has failed.
     pub fn poll(&mut self, donor: DonorIndex, now: Instant) {
-        if let Some(place) = self.place_of(donor)
-            && let Err(fault) = self.connections[place]
+        if let Some(position) = self.position_of(donor)
+            && let Err(fault) = self.connections[position]
                 .1
                 .poll(now, &mut |tag| self.engine.transfer_done(tag, donor))
         {
@@ -95,10 +105,11 @@ impl QueueCore {
         }
     }
 
-    /// Takes in what can be had with no system call.
+    /// For busy polling: tells the engine of the finished transfers, on any connection, that can be
+    /// seen without a system call.
     pub(crate) fn poll_without_syscall(&mut self, now: Instant) {
-        for place in (0..self.connections.len()).rev() {
-            let (donor, connection) = &mut self.connections[place];
+        for position in (0..self.connections.len()).rev() {
+            let (donor, connection) = &mut self.connections[position];
             let donor = *donor;
             if let Err(fault) = connection
                 .poll_without_syscall(now, &mut |tag| self.engine.transfer_done(tag, donor))
@@ -108,8 +119,8 @@ impl QueueCore {
         }
     }
 
-    /// Does all that can be done now, reports the commands that have ended to `finish`, and returns
-    /// how soon to call again even without news.
+    /// Lets the engine advance its commands, sends the transfers that it starts, and reports the
+    /// commands that have ended to `finish`. Returns how soon to call again even if no event comes.
     pub fn turn(
         &mut self,
         now: Instant,
@@ -118,8 +129,8 @@ impl QueueCore {
         let mut since_tick = now - self.last_tick;
         if since_tick >= self.tick() {
             (self.last_tick, since_tick) = (now, Duration::ZERO);
-            for place in (0..self.connections.len()).rev() {
-                self.poll(self.connections[place].0, now);
+            for position in (0..self.connections.len()).rev() {
+                self.poll(self.connections[position].0, now);
             }
         }
         let retry = self.engine.turn(now, &mut self.buffers, &mut |action| match action {
@@ -129,9 +140,9 @@ impl QueueCore {
                 link.expect("the link is up").1.start(transfer);
             }
         });
-        for place in (0..self.connections.len()).rev() {
-            if let Err(fault) = self.connections[place].1.flush(now) {
-                self.break_off(self.connections[place].0, fault, now);
+        for position in (0..self.connections.len()).rev() {
+            if let Err(fault) = self.connections[position].1.flush(now) {
+                self.break_off(self.connections[position].0, fault, now);
             }
         }
         let until_tick = self.tick().saturating_sub(since_tick);
@@ -152,8 +163,9 @@ impl QueueCore {
         self.engine.take_news_for_controller()
     }
 
-    /// Whether it has connections, and can send on all of them with no new kernel memory.
-    pub(crate) fn sends_for_free(&self) -> bool {
+    /// True if the queue has connections, and none makes the kernel allocate memory to send, as TCP
+    /// does.
+    pub(crate) fn sends_without_allocating(&self) -> bool {
         !self.connections.is_empty()
             && self.connections.iter().all(|(_, it)| !it.allocates_to_send())
     }
@@ -162,7 +174,7 @@ impl QueueCore {
         if self.engine.is_busy() { BUSY_TICK } else { IDLE_TICK }
     }
 
-    fn place_of(&self, donor: DonorIndex) -> Option<usize> {
+    fn position_of(&self, donor: DonorIndex) -> Option<usize> {
         self.connections.iter().position(|(connected, _)| *connected == donor)
     }
 }

@@ -1,7 +1,10 @@
-//! The loop of one queue thread: waits for its connections, and for word from the control side.
+//! One queue's event loop: waits on `epoll` for its connections and for notices from other threads.
 //!
-//! Nothing here blocks or allocates. A connection that breaks is halted by a helper thread, and the
-//! control side sends a new one.
+//! A page's path starts here. A front end calls [`Queue::submit`] and then [`Queue::turn`], which
+//! collects finished transfers and lets the [`QueueCore`] (`core.rs`) do the rest.
+//!
+//! Nothing here blocks or allocates. So a connection that breaks is handed to the halter thread,
+//! and the control thread sends a new one through the mailbox.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -21,16 +24,17 @@ use crate::mailbox::{Mailbox, Notice, ReturnChannel};
 use crate::traffic::{Counters, Stopwatch};
 use crate::units::to_usize;
 
-/// In `epoll`, connections go by their donor's index, and the mailbox by this.
+/// The mailbox's key in `epoll`. A connection's key is its donor's index.
 const MAILBOX: u64 = u64::MAX;
 
 /// Serves one thread's share of a volume's requests, each under a tag with its own buffer.
 ///
-/// Call [`turn`](Self::turn) after submitting, when the descriptor is readable, and when the time
-/// that the last turn returned is up.
+/// Call [`turn`](Self::turn) after submitting, when the queue's descriptor ([`AsFd`]) is readable,
+/// and when the time that the last turn returned is up.
 pub struct Queue {
     core: QueueCore,
-    /// By donor.
+    /// By donor index: the channel that tells the task which made the current connection that it
+    /// has been halted, so that the task makes a new one.
     reconnectors: Box<[Option<ReturnChannel>]>,
     epoll: OwnedFd,
     mailbox: Mailbox,
@@ -38,12 +42,14 @@ pub struct Queue {
     halter: Halter,
     /// Wakes the control thread.
     controller: EventFd,
-    /// Whether its thread has given up real-time scheduling.
+    /// True while the thread has given up real-time scheduling. See [`Self::relax`].
     is_relaxed: bool,
-    /// Whether its thread starts out with that.
+    /// True if the queue's thread starts out with real-time scheduling.
     is_real_time: bool,
     stopwatch: Stopwatch,
     adaptive_poll: AdaptivePoll,
+    /// True while the thread busy-polls instead of sleeping. A real-time thread never does, because
+    /// it would keep every ordinary thread off its CPU.
     is_polling: bool,
 }
 
@@ -74,36 +80,36 @@ impl Queue {
         })
     }
 
-    /// The way to give the queue connections, and to wake it.
+    /// A handle by which other threads give the queue connections, and wake it.
     pub fn mailbox(&self) -> Mailbox {
         self.mailbox.clone()
     }
 
-    /// The counters of its reads and of its writes.
+    /// The queue's traffic counters: first for reads, then for writes.
     pub fn counters(&self) -> Arc<[Counters; 2]> {
         self.stopwatch.counters.clone()
     }
 
-    /// The memory that its connections must be able to reach.
+    /// The memory that this queue's transfers use, which its connections must be able to reach.
     pub fn memory(&self) -> Memory {
         self.core.memory()
     }
 
-    /// Where a tag's buffer is. It is the queue's from the command's submission to its end, and
-    /// the front end's at all other times.
+    /// The address of a tag's buffer. The buffer belongs to the queue from a command's submission
+    /// to its end, and to the front end at all other times.
     pub fn buffer_address(&self, tag: Tag) -> *const u8 {
         self.core.buffers.address(tag)
     }
 
-    /// A tag's buffer, while it is the front end's.
+    /// A tag's buffer, for the front end to use while the tag has no command.
     ///
     /// # Panics
-    /// If a transfer is using it.
+    /// If a transfer is using the buffer.
     pub fn buffer(&mut self, tag: Tag) -> &mut [u8] {
         self.core.buffers.get_mut(tag)
     }
 
-    /// Accepts a command.
+    /// Accepts a command, which starts at the next [`turn`](Self::turn).
     ///
     /// # Panics
     /// If the tag is in use.
@@ -112,8 +118,9 @@ impl Queue {
         self.core.submit(tag, command);
     }
 
-    /// Does all that can be done now, reports the commands that have ended to `finish`, and returns
-    /// how long the thread may sleep.
+    /// Collects finished transfers, starts new ones, and reports the commands that have ended to
+    /// `finish`. `is_readable` says whether the queue's descriptor is readable. Returns how long
+    /// the thread may sleep.
     pub fn turn(
         &mut self,
         is_readable: bool,
@@ -143,15 +150,19 @@ impl Queue {
         if self.is_polling { Duration::ZERO } else { sleep }
     }
 
-    /// Gives up this thread's reach into the kernel's reserve, for as long as no connection needs it.
-    /// A real-time thread preempts whoever submits a request, and so never gets a batch of them.
+    /// Turns off this thread's real-time scheduling until a connection needs it again.
+    ///
+    /// Real-time scheduling lets a thread allocate from the kernel's memory reserve, which TCP
+    /// needs in order to send when memory has run out. But a real-time thread preempts whoever
+    /// submits a request, and so never gets requests in batches.
     pub fn relax(&mut self) {
-        if !self.is_relaxed && self.core.sends_for_free() {
+        if !self.is_relaxed && self.core.sends_without_allocating() {
             harden::set_reach_into_reserve(false);
             self.is_relaxed = true;
         }
     }
 
+    /// Handles each connection that `epoll` reports as ready, and the mailbox. Never waits.
     fn poll_ready(&mut self, now: Instant) {
         let mut events = [MaybeUninit::uninit(); 128];
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))
@@ -180,6 +191,7 @@ impl Queue {
         }
     }
 
+    /// Starts to use a new connection, with real-time scheduling again if the connection needs it.
     fn install(&mut self, donor: DonorIndex, connection: Box<dyn Connection>, now: Instant) {
         if connection.allocates_to_send() && std::mem::take(&mut self.is_relaxed) {
             harden::set_reach_into_reserve(true);

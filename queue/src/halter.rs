@@ -1,8 +1,8 @@
 //! The thread that halts broken connections, so that their requests can go to other donors.
 //!
-//! Halting can block, so a queue thread must not do it. Nor may the control thread: connecting needs
-//! new memory, and so may wait for the very swap-out that a broken connection is holding up. This
-//! thread is started in advance and needs no new memory.
+//! Halting can block, so a queue thread must not do it. Nor may the control thread: connecting
+//! needs new memory, and so may wait for the very swap-out that a broken connection is holding up.
+//! This thread is started in advance and needs no new memory.
 
 use std::io;
 
@@ -30,7 +30,8 @@ impl Halter {
         Ok(Self(sender))
     }
 
-    /// Has `broken` halted, and then its queue and its reconnector told. It never blocks.
+    /// Asks the halter thread to halt `broken`, and then to tell its queue and its reconnector.
+    /// Never blocks.
     pub(crate) fn halt(
         &self,
         broken: Broken,

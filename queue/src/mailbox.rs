@@ -7,16 +7,17 @@ use tokio::sync::oneshot;
 
 use crate::api::DonorIndex;
 
-/// Tells the task that made a connection that it has been halted, and why.
+/// Tells the reconnector that made a connection that the connection has been halted, and why it
+/// broke.
 pub type ReturnChannel = oneshot::Sender<(Fault, DeferredDrop)>;
 
-/// A message to a queue. For each donor they come in this order, over and over.
+/// A message to a queue. For each donor, the variants come in this order, once per connection.
 pub enum Notice {
     /// Use this new connection.
     Connected(DonorIndex, Box<dyn Connection>, ReturnChannel),
-    /// Give the connection up. This one is left out if the queue finds the fault by itself.
+    /// Stop using the connection to this donor. Not sent if the queue finds the fault by itself.
     HungUp(DonorIndex),
-    /// The connection that the queue gave up has returned its loans.
+    /// The broken connection to this donor has been halted, and no longer uses any buffer.
     Halted(DonorIndex),
 }
 
@@ -30,7 +31,8 @@ pub struct Mailbox {
 impl Mailbox {
     /// A mailbox for a queue with at most `max_donors`, and its receiving end.
     pub(crate) fn new(max_donors: usize) -> std::io::Result<(Self, Receiver<Notice>)> {
-        // It cannot fill: a donor's notices start no new round until the queue has read `Connected`.
+        // The channel cannot fill up, because no new connection to a donor is made until the queue
+        // has read the last `Connected` for that donor.
         let (notices, receiver) = crossbeam_channel::bounded(4 * max_donors);
         Ok((Self { notices, event_fd: EventFd::new()? }, receiver))
     }

@@ -13,22 +13,24 @@ use crate::units::to_bytes;
 
 const BUCKETS: usize = 21;
 
-/// The reads or the writes that a worker has served.
+/// Totals for either the reads or the writes that a worker has served.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Traffic {
-    /// How many, those that failed too.
+    /// How many requests have ended, including those that failed.
     pub requests: u64,
-    /// How many failed.
+    /// How many requests failed.
     pub errors: u64,
-    /// The size of their pages.
+    /// The total size of the pages that the requests covered.
     pub bytes: u64,
-    /// How long they took together.
+    /// The sum of the requests' latencies.
     pub seconds: f64,
-    /// How many took less than each of [`Traffic::bounds`], and no less than the one before.
+    /// A histogram that is not cumulative. Entry `n` counts the requests that took less than bound
+    /// `n` of [`Traffic::bounds`], and no less than the bound before it.
     pub latencies: Vec<u64>,
 }
 
-/// Only the queue's thread changes them.
+/// One queue's running totals for either reads or writes. Only the queue's thread changes them, so
+/// it needs no atomic read-modify-write.
 #[derive(Default)]
 pub struct Counters {
     requests: AtomicU64,
@@ -38,12 +40,13 @@ pub struct Counters {
     latencies: [AtomicU64; BUCKETS],
 }
 
+/// Times one queue's reads and writes. It uses the time of each turn, and reads no clock itself.
 pub(crate) struct Stopwatch {
-    /// Those of reads and of writes.
+    /// The counters for reads, and then for writes.
     pub(crate) counters: Arc<[Counters; 2]>,
-    /// By tag.
+    /// By tag: the latest command, if it is a read or a write.
     requests: [Option<Request>; crate::api::DEPTH as usize],
-    /// A bit for each tag that has been submitted since the last turn.
+    /// A bit for each tag on which a read or a write has been submitted since the last turn.
     unstarted: u64,
 }
 
@@ -55,7 +58,7 @@ struct Request {
 }
 
 impl Traffic {
-    /// They double from 4 µs to 4 s.
+    /// The upper bounds of the latency histogram's buckets, which double from 4 µs to 4 s.
     pub fn bounds() -> impl Iterator<Item = Duration> {
         (0..BUCKETS).map(|bucket| Duration::from_micros(4 << bucket))
     }
@@ -65,7 +68,7 @@ impl Traffic {
         let sum = |counter: &dyn Fn(&Counters) -> &AtomicU64| {
             queues.clone().map(|it| counter(it).load(Relaxed)).sum::<u64>()
         };
-        // In this order, the buckets never add up to more than the requests.
+        // The buckets are read before `requests`, so that they never add up to more than it.
         Self {
             latencies: (0..BUCKETS).map(|bucket| sum(&|it| &it.latencies[bucket])).collect(),
             requests: sum(&|it| &it.requests),
@@ -89,7 +92,7 @@ impl Stopwatch {
         self.unstarted |= u64::from(is_write || *op == Op::Read) << tag;
     }
 
-    /// Returns whether any read or write has been submitted.
+    /// Starts timing the reads and writes submitted since the last turn. True if there are any.
     pub(crate) fn start(&mut self, now: Instant) -> bool {
         let has_any = self.unstarted != 0;
         while self.unstarted != 0 {
@@ -100,7 +103,7 @@ impl Stopwatch {
         has_any
     }
 
-    /// Returns whether it was a read or a write.
+    /// Counts the command that has ended on `tag`, if it was a read or a write. True if it was.
     pub(crate) fn stop(&mut self, tag: Tag, has_failed: bool, now: Instant) -> bool {
         let Some(Request { is_write, bytes, start }) = self.requests[usize::from(tag)] else {
             return false;
