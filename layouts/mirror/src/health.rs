@@ -1,8 +1,10 @@
-//! A mirrored volume's state, and the reason for it.
+//! Works out a mirrored volume's state, and the reason for it.
 //!
-//! `healthy` promises that all but one of a slab's donors could die now and I/O would go on (G3).
-//! So a copy counts only if it is current, every queue is connected to its donor, and for a named
-//! volume that donor is a witness, without which no write could be acknowledged.
+//! `healthy` promises that all but one of a slab's donors could die now and I/O would go on (G3 in
+//! `docs/guarantees.md`). So a copy counts only if it is current and every queue is connected to
+//! its donor. For a named volume the donor must also be *confirmed*: able to take the next record
+//! by itself, as an acting donor. Otherwise no write could be acknowledged once the others had
+//! died.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -14,12 +16,13 @@ use swapmeet_volume::{RecordBlocker, State};
 use crate::controller::MirrorController;
 use crate::map::{CopySet, Provisioning};
 
-/// How a mirrored volume's slabs are, taken together.
+/// The health of a mirrored volume, summed up over its slabs.
 #[derive(Debug)]
 pub struct Health {
-    /// That of its worst slab.
+    /// The state of the volume's worst slab, or a worse one if pages are lost or records are
+    /// blocked.
     pub state: State,
-    /// Whether some I/O waits for donors, which a worse state may hide.
+    /// True if some I/O waits for donors. `state` does not show that if it is `Failed`.
     pub(crate) is_waiting: bool,
     pub(crate) reason: Option<String>,
     pub(crate) size_bytes: u64,
@@ -33,16 +36,18 @@ pub struct Health {
 struct Causes {
     /// Donors that have a copy, and that some queue has no connection to.
     unreachable: BTreeSet<DonorIndex>,
-    /// Donors that have a usable copy, and that are not witnesses.
+    /// Donors that have a usable copy, but that could not take the volume's next record by
+    /// themselves.
     unconfirmed: BTreeSet<DonorIndex>,
     lacks_a_copy: bool,
     has_a_slab_without_copies: bool,
-    /// Whether writes to some slab wait for a record.
+    /// True if writes to some slab wait for a record to become active.
     awaits_record: bool,
 }
 
 impl Health {
-    /// Looks at every slab that the volume offers.
+    /// Works out the volume's health from every slab that is in use, which leaves out the areas
+    /// that growing swap has not turned on.
     pub fn of(controller: &MirrorController, now: Instant) -> Self {
         let (map, mut causes) = (&**controller.map(), Causes::default());
         let wanted = map.geometry.copies();
@@ -84,7 +89,9 @@ impl Health {
             health.repair_bytes += written_bytes * missing.max(copies.rebuilding.len());
 
             let donors = |set| copies.each(set).map(|(_, copy)| copy.donor);
-            causes.unreachable.extend(donors(copies.on(|it| !map.reachability(it).is_whole())));
+            causes
+                .unreachable
+                .extend(donors(copies.on(|it| !map.reachability(it).is_fully_connected())));
             causes.unconfirmed.extend(donors(usable - confirmed));
             causes.lacks_a_copy |= missing > 0;
             causes.awaits_record |= map.awaits_record(slab, &copies);
@@ -104,7 +111,7 @@ impl Health {
             _ => (health.state, health.explain(&causes, controller, now)),
         };
         health.is_waiting = match record_blocker {
-            // All I/O fails at once.
+            // The volume was taken over or deleted, so all I/O fails at once and none waits.
             Some(RecordBlocker::Superseded(_)) => false,
             Some(RecordBlocker::Silent(_)) => true,
             Some(RecordBlocker::Orphaned) | None => {
@@ -114,6 +121,7 @@ impl Health {
         health
     }
 
+    /// The reason for the state, in words for the user. `None` if the volume is healthy.
     fn explain(
         &self,
         causes: &Causes,

@@ -1,8 +1,8 @@
 //! The mirrored layout: every copy of a slab holds all its pages, as they are.
 //!
-//! Three state machines decide, and they share only the map. Each queue's *engine* chooses the copies
-//! to read and write. The *controller*, on the control thread, chooses donors for new copies and
-//! drops old ones. The *repairer*, on a queue of its own, fills the new copies.
+//! Three state machines decide, and they share only the map. Each queue's *engine* chooses the
+//! copies to read and write. The *controller*, on the control thread, chooses donors for new copies
+//! and drops old ones. The *repairer*, on a queue of its own, fills the new copies.
 //!
 //! | Read in this order | For |
 //! |---|---|

@@ -11,8 +11,8 @@
 //!
 //! The controller copies no data. It adds an empty copy to the map, and the repairer fills it.
 //!
-//! Invariants: every copy in the map is on a serving donor, and no donor has two copies of one slab.
-//! Whatever a new worker needs is in the state file before a donor or a queue can act on it.
+//! Invariants: every copy in the map is on a serving donor, and no donor has two copies of one
+//! slab. Whatever a new worker needs is in the state file before a donor or a queue can act on it.
 
 mod orphaned;
 mod restart;
@@ -139,10 +139,10 @@ impl MirrorController {
         self.records.blocker(&self.donors, now)
     }
 
-    /// True if every reachable donor has answered and has the newest record, and nothing more can be
-    /// rebuilt or moved for now.
+    /// True if every reachable donor has answered and has the newest record, and nothing more can
+    /// be rebuilt or moved for now.
     pub fn is_at_rest(&self, now: Instant) -> bool {
-        let is_settled = |(donor, entry): (_, &DonorEntry)| {
+        let is_up_to_date = |(donor, entry): (_, &DonorEntry)| {
             entry.is_away(now)
                 || entry.phase() == Phase::Serving
                     && entry.duty().is_some()
@@ -150,7 +150,7 @@ impl MirrorController {
         };
         self.planner.is_at_rest()
             && self.records.is_up_to_date()
-            && self.donors.iter().all(is_settled)
+            && self.donors.iter().all(is_up_to_date)
     }
 
     /// # Panics
@@ -226,7 +226,8 @@ impl MirrorController {
         grants
     }
 
-    /// Takes the place of planning. Nothing is rebuilt now, so donors without a current copy may go.
+    /// Takes the place of planning. Nothing is rebuilt now, so donors without a current copy may
+    /// go.
     fn continue_detach(&mut self, now: Instant) {
         self.map.slabs().for_each(Slab::cancel_rebuild);
         let held = self.map.copies_held();
@@ -234,7 +235,8 @@ impl MirrorController {
         {
             self.dismiss(donor);
         }
-        // A donor that the detach waits for may have been forgotten, which only other donors can say.
+        // A donor that the detach waits for may have been forgotten, which only other donors can
+        // say.
         let is_waiting = !self.detach.awaited(&self.donors, &self.records, now).is_empty();
         self.tasks.extend(self.pool.survey(is_waiting, Urgency::High, now));
         if let Some(acting) = self.detach.seal(&self.donors, &mut self.records) {
@@ -268,7 +270,8 @@ impl MirrorController {
             } else if (entry.is_leaving() || entry.is_idle(now))
                 && !self.records.is_in_overlap(donor)
             {
-                // A donor that answers, and that the queues cannot reach, would only be chosen again.
+                // A donor that answers, and that the queues cannot reach, would only be chosen
+                // again.
                 if entry.is_away(now) && entry.duty().is_some() {
                     self.pool.exclude(entry.identity().incarnation, now);
                 }
@@ -290,7 +293,7 @@ impl MirrorController {
         }
     }
 
-    /// Drops the copies on `donor`, and leaves it out of the next record.
+    /// Drops the copies on `donor`, and leaves that donor out of the next record.
     fn dismiss(&mut self, donor: DonorIndex) {
         let Some(entry) = self.donors.get_mut(donor).filter(|it| it.is_listed()) else { return };
         self.map.lose_donor(donor);

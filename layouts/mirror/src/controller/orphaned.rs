@@ -1,9 +1,10 @@
 //! Starts a named volume again on new donors, once it has lost its overlap set and every copy.
 //!
-//! With an empty overlap set no record may become active, because any of the lost donors may have let
-//! another writer in. But a volume with no copy left is in the position of `create --if-missing`, and
-//! follows the same rule: every donor of the pool must answer that it knows no other writer's volume
-//! of this name, and must reserve the name. The first record goes out while that reservation lasts.
+//! With an empty overlap set no record may become active, because any of the lost donors may have
+//! let another writer in. But a volume with no copy left is in the position of `create
+//! --if-missing`, and follows the same rule: every donor of the pool must answer that it knows no
+//! other writer's volume of this name, and must reserve the name. The first record goes out while
+//! that reservation lasts.
 
 use std::time::Instant;
 
@@ -34,7 +35,8 @@ impl MirrorController {
         self.is_reserving = false;
         let first = self.first_donor().filter(|_| is_reserved && self.must_start_again(now));
         let Some(identity) = first.cloned() else { return };
-        // If this donor was dismissed, it has had no record since, and can simply be enlisted again.
+        // If this donor was dismissed, it has had no record since, and can simply be enlisted
+        // again.
         self.donors.remove(|entry| *entry.identity() == identity);
         let (planner, mut cx) = self.planning(now);
         let Some(donor) = planner.enlist(&identity, &mut cx) else { return };

@@ -1,4 +1,5 @@
-//! Makes a controller from a record or from a dead worker's state file, and saves it for the next.
+//! Makes a controller from a record or from a dead worker's state file, and saves the restart state
+//! that the next worker will need.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -45,7 +46,8 @@ impl MirrorController {
     /// Takes the place of a controller whose worker has died. It is a new generation of writer, so
     /// the donors fence every write that the dead worker sent.
     pub(crate) fn take_over(map: Arc<Map>, mut state: RestartState, now: Instant) -> Self {
-        // A sealed volume keeps its generation, because its saved checksums are valid only for that.
+        // A sealed volume keeps its generation, because its saved checksums are valid only for
+        // that.
         if state.phase != DetachPhase::Sealed {
             state.record.generation = state.record.generation.next();
         }

@@ -17,7 +17,8 @@ use crate::planner::WantedGrant;
 use swapmeet_protocol::Request;
 
 impl MirrorController {
-    /// Sends `donor` its next request, if it is free and one is due. `grant` is the planner's wish.
+    /// Sends `donor` its next request, if one is due and none is pending. `grant` is the slab that
+    /// the planner wants from this donor, if any.
     pub(super) fn send_next_rpc(
         &mut self,
         donor: DonorIndex,
@@ -60,8 +61,9 @@ impl MirrorController {
         }
     }
 
-    /// True if the next record should wait, because swap is growing and more of its grants can be had
-    /// first. No grant is asked for while a record is pending, so one record for each would be slow.
+    /// True if the next record should wait, because swap is growing and more of its grants can be
+    /// had first. No grant is asked for while a record is pending, so one record for each would be
+    /// slow.
     pub(super) fn is_batching_grants(&self, grants: &[WantedGrant], now: Instant) -> bool {
         let is_for_growth =
             |slab| self.map.slab(slab).copies().provisioning == Provisioning::Wanted;
@@ -148,7 +150,7 @@ impl MirrorController {
         }
     }
 
-    /// `donor` has said that it holds nothing of the volume.
+    /// Drops `donor` and its copies, after it has said that it holds nothing of the volume.
     fn lose(&mut self, donor: DonorIndex) {
         if let Some(entry) = self.donors.get(donor).filter(|it| it.phase() == Phase::Serving) {
             log::warn!(

@@ -1,4 +1,5 @@
-//! The controller's decisions are tested by the simulator. This is about what it leaves its successor.
+//! Tests the state file that a controller leaves for the next worker. The controller's decisions
+//! are tested by the simulator.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::{fs, iter};
@@ -102,11 +103,11 @@ fn a_state_file_that_is_damaged_or_from_a_later_release_is_refused() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("state");
     sample(&path, "db", 2).0.save_restart_state();
-    let whole = fs::read(&path).unwrap();
+    let intact = fs::read(&path).unwrap();
     for (byte, words) in
         [(0, "not a state file"), (8, "version 3"), (20, "damaged"), (41, "damaged")]
     {
-        let mut changed = whole.clone();
+        let mut changed = intact.clone();
         changed[byte] ^= 2;
         fs::write(&path, changed).unwrap();
         assert!(
@@ -114,6 +115,6 @@ fn a_state_file_that_is_damaged_or_from_a_later_release_is_refused() {
             "{byte}"
         );
     }
-    fs::write(&path, &whole[..1000]).unwrap();
+    fs::write(&path, &intact[..1000]).unwrap();
     assert!(StateFile::open(&path).is_err());
 }

@@ -28,7 +28,8 @@ pub(crate) enum MirrorOp {
     Flush,
     /// Copy the written pages to the copy that is being rebuilt.
     Rebuild,
-    /// Make all copies agree on the pages that have a write intent.
+    /// Make all copies agree on the pages that have a write intent, which is left by a write that
+    /// was begun and never acknowledged.
     Resync,
     /// Read the pages from this copy, and correct those that fail their checksums.
     Scrub {

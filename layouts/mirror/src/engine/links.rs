@@ -1,7 +1,17 @@
 //! Which donors a queue can reach, and which of the others a write should still wait for.
 //!
-//! Going on without a copy makes it stale, which costs a repair. Waiting costs a pause. So a write
-//! waits only where the fault was probably this host's, and a new connection is moments away.
+//! A *link* is the queue's connection to one donor. Links start out down.
+//!
+//! ```text
+//! Down ──came_up──▶ Up ──broke──▶ Down
+//! ```
+//!
+//! A write that goes on without a copy makes that copy stale, which costs a repair. Waiting costs a
+//! pause. So a link that is down is *awaited*, for [`RECONNECT_GRACE`], only if the fault was
+//! probably this host's and a new connection is moments away.
+//!
+//! Invariant: the map's `Reachability` of a donor counts this queue as down exactly while the link
+//! is `Down`, and as having unfenced writes exactly while the link says so.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,20 +22,23 @@ use swapmeet_volume::SlabMap;
 
 use crate::map::Map;
 
-/// Long enough for a donor that is there to be dialled again.
-pub(super) const PATIENCE: Duration = Duration::from_secs(5);
+/// How long writes wait for an awaited link. It is long enough to reconnect to a donor that is up.
+pub(super) const RECONNECT_GRACE: Duration = Duration::from_secs(5);
 
 pub(super) struct Links {
     map: Arc<Map>,
-    /// By donor.
+    /// By donor index.
     links: Box<[Link]>,
-    /// The donor of the latest read. Reads keep to it where they can, and so travel in batches.
+    /// The donor of the latest read. Reads prefer this donor, so that they travel in batches.
     pub(super) source: DonorIndex,
 }
 
 #[derive(Clone, Copy)]
 enum Link {
+    /// `has_worked` is true once a transfer has succeeded on this connection.
     Up { since: Instant, has_worked: bool },
+    /// Writes wait for the link until `awaited_until`. `has_unfenced_writes` is true if a write
+    /// that the queue has given up on may still land on the donor.
     Down { awaited_until: Option<Instant>, has_unfenced_writes: bool },
 }
 
@@ -39,10 +52,13 @@ impl Links {
         matches!(self.links[donor.0], Link::Up { .. })
     }
 
+    /// True if the link is up, and no queue has an unfenced write that could land on top of a new
+    /// one.
     pub(super) fn takes_writes(&self, donor: DonorIndex) -> bool {
         self.is_up(donor) && !self.map.reachability(donor).has_unfenced_writes()
     }
 
+    /// True if the link is down, and writes should wait for it rather than drop the donor's copies.
     pub(super) fn is_awaited(&self, donor: DonorIndex, now: Instant) -> bool {
         matches!(self.links[donor.0], Link::Down { awaited_until: Some(until), .. } if now < until)
     }
@@ -52,7 +68,7 @@ impl Links {
         if self.links.iter().all(|link| matches!(link, Link::Down { .. })) {
             for link in &mut self.links {
                 if let Link::Down { awaited_until, .. } = link {
-                    *awaited_until = Some(now + PATIENCE);
+                    *awaited_until = Some(now + RECONNECT_GRACE);
                 }
             }
         }
@@ -71,14 +87,16 @@ impl Links {
     pub(super) fn broke(&mut self, donor: DonorIndex, fault: Fault, now: Instant) {
         let Link::Up { since, has_worked } = self.links[donor.0] else { return };
         // A link that connects and then fails every transfer must not hold up writes for ever.
-        let was_sound = has_worked || now >= since + PATIENCE;
-        let is_worth_waiting = was_sound && matches!(fault, Fault::Local(_));
-        let awaited_until = is_worth_waiting.then(|| now + PATIENCE);
+        let was_working = has_worked || now >= since + RECONNECT_GRACE;
+        let is_worth_waiting = was_working && matches!(fault, Fault::Local(_));
+        let awaited_until = is_worth_waiting.then(|| now + RECONNECT_GRACE);
         self.links[donor.0] = Link::Down { awaited_until, has_unfenced_writes: false };
         self.map.reachability(donor).broke();
     }
 
-    /// A write that may have gone to `donor` is being given up, though its copy there still counts.
+    /// Notes that a write which may still land on `donor` is being given up, although the copy
+    /// there has not been dropped. No queue then writes to `donor` until this queue has
+    /// reconnected, which fences the old write. Does nothing if the link is up.
     pub(super) fn note_unfenced_writes(&mut self, donor: DonorIndex) {
         if let Link::Down { has_unfenced_writes: has_unfenced_writes @ false, .. } =
             &mut self.links[donor.0]

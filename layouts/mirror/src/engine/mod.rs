@@ -1,7 +1,21 @@
-//! One queue's decisions: which copies to read and write, when to wait, and when to go on without.
+//! One queue's engine for a mirrored volume: holds a request for each tag, and advances them.
 //!
-//! The engine does no I/O and reads no clock. It is told of requests, transfers and links, and
-//! [`MirrorEngine::advance`] turns that into [`Action`]s. It allocates only when it is made.
+//! `request.rs` has the stages of one request, `transfers.rs` chooses the copies that it reads and
+//! writes, and `links.rs` knows which donors the queue can reach. Each tag is in one of three
+//! states:
+//!
+//! ```text
+//! free ──submit──▶ idle ──a turn starts transfers──▶ in flight
+//!  ▲               │  ▲                                  │
+//!  └─a turn ends it┘  └───────its last transfer ends─────┘
+//! ```
+//!
+//! Invariants:
+//! - A tag is in the `idle` list exactly when it has a request with no transfer in flight. Only
+//!   [`Engine::turn`] advances requests, and only those.
+//! - The queue reports an epoch of the map as reached only once every transfer that it began in an
+//!   earlier epoch has ended. The controller waits for that before it lets a donor free a slab.
+//! - The engine does no I/O, reads no clock, and allocates only when it is made.
 
 mod command;
 mod links;
@@ -23,16 +37,16 @@ use self::request::Request;
 use self::transfers::{Context, Step, Wait};
 use crate::map::Map;
 
-/// Which queue it is, and how it works.
+/// The settings of one queue's engine.
 #[derive(Clone, Copy)]
 pub struct QueueSpec {
-    /// Its number among the map's.
+    /// The queue's number among the volume's queues, counting from 0.
     pub number: u16,
-    /// How many commands it takes at once.
+    /// How many commands the queue takes at once. At most 64.
     pub tags: Tag,
     /// The size of each tag's buffer.
     pub buffer_bytes: usize,
-    /// How long a command may wait for donors, if not for ever.
+    /// How long a command may wait without progress before it fails. `None` means for ever.
     pub timeout: Option<Duration>,
 }
 
@@ -40,16 +54,17 @@ pub struct QueueSpec {
 pub struct MirrorEngine {
     map: Arc<Map>,
     links: Links,
-    /// By tag.
+    /// By tag: the unfinished request, if there is one.
     requests: Box<[Option<Request>]>,
-    /// The requests that have no transfer in flight.
+    /// The tags of the requests that have no transfer in flight, which the next turn advances.
     idle: VecDeque<Tag>,
     /// How many requests are unfinished.
     unfinished: usize,
     spec: QueueSpec,
-    /// The latest epoch that it has seen.
+    /// The latest epoch of the map that this queue has seen.
     epoch: u64,
-    /// Until it has caught up with that, a bit for each tag whose transfers began before it.
+    /// A bit for each tag with transfers in flight that began before `epoch`. `None` once the queue
+    /// has reported that it has caught up with `epoch`.
     lagging: Option<u64>,
 }
 
@@ -81,6 +96,8 @@ impl MirrorEngine {
         self.idle.push_back(tag);
     }
 
+    /// Tells the map once the transfers from before `self.epoch` have all ended, and then moves on
+    /// to the map's latest epoch.
     fn catch_up(&mut self) {
         loop {
             if self.lagging.take_if(|tags| *tags == 0).is_some() {
@@ -99,11 +116,14 @@ impl MirrorEngine {
         }
     }
 
+    /// Ends the transfer between `tag` and `donor`, if there is one. `is_done` is true if it
+    /// succeeded.
     fn end_transfer(&mut self, tag: Tag, donor: DonorIndex, is_done: bool) {
         let request = self.requests[usize::from(tag)].as_mut();
         if request.is_some_and(|request| request.transfers.end(donor, is_done)) {
             self.lagging = self.lagging.map(|tags| tags & !(1 << tag));
-            // In front, because others may be waiting for the marks that it is about to release.
+            // The request goes first, since others may be waiting for page locks that it is about
+            // to release.
             self.idle.push_front(tag);
         }
     }
@@ -162,7 +182,8 @@ impl Engine for MirrorEngine {
                 }
             }
         });
-        // Page locks and copies change on other threads, which send no wake-up, so retry on a timer.
+        // Page locks and copies change on other threads, which send no wake-up. So a waiting
+        // request is retried on a timer.
         soonest.map(|wait| Duration::from_millis(if wait == Wait::Locks { 1 } else { 50 }))
     }
 

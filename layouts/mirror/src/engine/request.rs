@@ -1,23 +1,29 @@
-//! The life of one request.
+//! The stages of one request to a mirrored volume.
 //!
-//! A request is served one *piece* at a time, each within one slab:
+//! A request is served one *piece* at a time. A piece lies within one aligned run of [`RUN_PAGES`]
+//! pages, and so within one slab. After `New`, each piece goes through these stages:
 //!
 //! ```text
-//! write        Claiming → Writing                 to every live copy, then record the checksums
-//! zero         Claiming → Writing                 then forget the checksums. Swap writes nothing
-//! read, scrub  Reading                            from one copy, with no marks
-//!                └ on a mismatch: Claiming → Checking
-//! patch        Claiming → Checking → Writing
-//! settle       Claiming → Checking
-//! rebuild      Claiming → Gathering → Filling     read from one copy, and write to the new one
-//!                            └ on a mismatch: Checking → Filling
+//! write        Locking → Writing                 to every live copy, then record the checksums
+//! zero         Locking → Writing                 then clear the checksums. Swap sends nothing
+//! read, scrub  Reading                           from one copy, with no page locks
+//!                └ on a mismatch: Locking → Checking
+//! patch        Locking → Checking → Writing
+//! resync       Locking → Checking
+//! rebuild      Locking → Gathering → Filling     read from one copy, and write to the new one
+//!                           └ on a mismatch: Checking → Filling
 //!
-//! Checking ⇄ Mending, Settling                    page by page, copy by copy
+//! Checking ⇄ Correcting, Resyncing               page by page, copy by copy
 //! ```
 //!
-//! A slab with no copy left is rebuilt from nothing: see `map/lost.rs`.
+//! A slab with no current copy is rebuilt with markers for its lost pages: see `map/lost.rs`. Which
+//! copies each transfer goes to is decided in `transfers.rs`.
 //!
-//! It moves on only while it has no transfer in flight, so its buffer is then its own.
+//! Invariants:
+//! - A request advances only while it has no transfer in flight, so it may then use its buffer.
+//! - A request holds its piece's page locks in every stage but `New`, `Reading` and `Locking`.
+//! - A written page's checksum is replaced by a write intent before a write to it is sent. The new
+//!   checksum is recorded only once every live copy has the write.
 
 use std::mem;
 use std::ops::{ControlFlow, Range};
@@ -35,43 +41,42 @@ const NONE: CopySet = CopySet::NONE;
 
 pub(super) struct Request {
     command: MirrorCommand,
+    /// The part of the command's pages that is being served now.
     piece: Range<u64>,
     stage: Stage,
     pub(super) transfers: Transfers,
-    /// When its piece was begun.
+    /// When the current piece was begun. The I/O timeout counts from then.
     since: Option<Instant>,
 }
 
+/// What a request is doing with its current piece.
 #[derive(Clone, Copy)]
 enum Stage {
+    /// No piece has been begun.
     New,
+    /// Reading the piece from one copy, without page locks.
     Reading,
+    /// Taking the piece's page locks. The ticket is the request's place in line, once it has had to
+    /// wait.
     Locking(Option<WaitTicket>),
-    /// `holders` have the piece.
-    Writing {
-        holders: CopySet,
-    },
-    /// The pages before `page` are right, and the `bad` copies have been tried for this one.
-    Checking {
-        page: u64,
-        bad: CopySet,
-    },
-    /// The buffer and `holders` have the right page, and the `bad` copies need it.
-    Correcting {
-        page: u64,
-        bad: CopySet,
-        holders: CopySet,
-    },
-    /// The run of pages from `page` is unsettled. What the buffer and `holders` have is its content.
-    Resyncing {
-        page: u64,
-        holders: CopySet,
-    },
+    /// Writing the piece to every live copy. The copies in `holders` have it already.
+    Writing { holders: CopySet },
+    /// Looking for a copy of `page` that matches its checksum. The piece's earlier pages are done,
+    /// and the copies in `bad` have failed for this page.
+    Checking { page: u64, bad: CopySet },
+    /// Rewriting `page` on the copies in `bad`. The buffer and the copies in `holders` have the
+    /// right bytes.
+    Correcting { page: u64, bad: CopySet, holders: CopySet },
+    /// Making all copies agree on the run of pages from `page` that have write intents. The bytes
+    /// in the buffer, which the copies in `holders` have too, become the content of those pages.
+    Resyncing { page: u64, holders: CopySet },
+    /// Reading the piece from a current copy, with page locks held, for a rebuild.
     Gathering,
+    /// Writing the piece to the copy that is being rebuilt.
     Filling,
 }
 
-/// The next stage, or a stop.
+/// The outcome of one step: continue with the next stage, or break off to wait or to finish.
 type Flow = ControlFlow<Step, Stage>;
 
 impl Request {
@@ -86,7 +91,9 @@ impl Request {
         }
     }
 
-    /// Once one piece has taken `timeout`, it fails rather than wait.
+    /// Takes the request as far as it can go now. Once one piece has taken `timeout`, the request
+    /// fails rather than wait for donors, page locks or a record. A repair command never waits for
+    /// donors: it fails at once with [`IoError::TimedOut`].
     pub(super) fn advance(&mut self, timeout: Option<Duration>, cx: &mut Context<'_>) -> Step {
         let is_repair = self.command.op.is_repair();
         let result = loop {
@@ -113,7 +120,7 @@ impl Request {
             _ if cx.map.flags.is_abandoned() => fail(IoError::Abandoned),
             Stage::New => self.begin(cx),
             Stage::Reading | Stage::Gathering => self.read(arrived, cx),
-            Stage::Locking(turn) => self.lock(turn, cx),
+            Stage::Locking(ticket) => self.lock(ticket, cx),
             Stage::Writing { holders } => self.write(holders | arrived, cx),
             Stage::Checking { page, bad } => self.check(page, bad, arrived, cx),
             Stage::Correcting { page, bad, holders } => {
@@ -129,11 +136,13 @@ impl Request {
         }
     }
 
+    /// Checks that the command is valid, and starts its first piece.
     fn begin(&mut self, cx: &mut Context<'_>) -> Flow {
         let Range { start, end } = self.command.pages;
-        let is_sound = match self.command.op {
+        let is_valid = match self.command.op {
             MirrorOp::Flush => return Flow::Break(Step::Finish(Ok(()))),
-            // An earlier worker's copies may have gone stale under another host since.
+            // Another host may have attached the volume since the last worker died, and made this
+            // map's copies stale. An active record proves that none has.
             _ if cx.map.awaits_first_record() => return Flow::Break(Step::Wait(Wait::Record)),
             _ if start > end || end > cx.map.geometry.pages() => false,
             MirrorOp::Zero | MirrorOp::Rebuild | MirrorOp::Resync => true,
@@ -145,15 +154,16 @@ impl Request {
                 to_usize(to_bytes(end - start)) <= cx.buffer_bytes
             }
         };
-        if is_sound { self.next_piece(cx) } else { fail(IoError::OutOfRange) }
+        if is_valid { self.next_piece(cx) } else { fail(IoError::OutOfRange) }
     }
 
+    /// Ends the current piece, and starts the next or finishes the request.
     fn next_piece(&mut self, cx: &mut Context<'_>) -> Flow {
         self.unlock(cx);
         self.since = Some(cx.now);
         let start = self.piece.end;
         self.piece = start..self.command.pages.end.min((start + 1).next_multiple_of(RUN_PAGES));
-        // These may be longer than the buffer that they pass through.
+        // These commands may be longer than the buffer, so each piece reuses it from its start.
         if matches!(self.command.op, MirrorOp::Rebuild | MirrorOp::Resync) || self.writes_zeros(cx)
         {
             self.piece.end = self.piece.end.min(start + (cx.buffer_bytes / PAGE_BYTES) as u64);
@@ -166,11 +176,11 @@ impl Request {
         }
     }
 
-    /// Gives up the piece's marks, or its place in line for them.
+    /// Releases the piece's page locks, or gives up the request's place in line for them.
     fn unlock(&mut self, cx: &mut Context<'_>) {
         match mem::replace(&mut self.stage, Stage::New) {
             Stage::New | Stage::Reading | Stage::Locking(None) => {}
-            Stage::Locking(Some(turn)) => cx.map.page_locks.leave(turn),
+            Stage::Locking(Some(ticket)) => cx.map.page_locks.leave(ticket),
             _ => {
                 self.transfers.note_abandoned_writes(self.piece.start, cx);
                 cx.map.page_locks.release(&self.piece);
@@ -178,6 +188,8 @@ impl Request {
         }
     }
 
+    /// Serves `Reading` and `Gathering`: fetches the piece's written pages, and verifies them once
+    /// they have `arrived`.
     fn read(&mut self, arrived: CopySet, cx: &mut Context<'_>) -> Flow {
         let written = cx.map.checksums.written_span(self.piece.clone());
         let is_gathering = matches!(self.stage, Stage::Gathering);
@@ -202,9 +214,9 @@ impl Request {
         }
     }
 
-    fn lock(&mut self, turn: Option<WaitTicket>, cx: &Context<'_>) -> Flow {
-        if let Err(turn) = cx.map.page_locks.take(&self.piece, turn) {
-            self.stage = Stage::Locking(Some(turn));
+    fn lock(&mut self, ticket: Option<WaitTicket>, cx: &Context<'_>) -> Flow {
+        if let Err(ticket) = cx.map.page_locks.take(&self.piece, ticket) {
+            self.stage = Stage::Locking(Some(ticket));
             return Flow::Break(Step::Wait(Wait::Locks));
         }
         match self.command.op {
@@ -216,6 +228,8 @@ impl Request {
         }
     }
 
+    /// Serves `Writing`: sends the piece to the live copies, and updates its checksums once they
+    /// all have it.
     fn write(&mut self, holders: CopySet, cx: &mut Context<'_>) -> Flow {
         self.stage = Stage::Writing { holders };
         let (piece, map, slab) = (self.piece.clone(), cx.map, cx.slab_of(self.piece.start));
@@ -223,12 +237,13 @@ impl Request {
             if self.writes_zeros(cx) {
                 cx.buffer()[self.transfers.local(&pages)].fill(0);
             }
-            // The write cannot land, so its pages must stay as they are: unwritten, or lost.
+            // With no current copy the write cannot land. Fail before setting a write intent, so
+            // that its pages stay as they are: unwritten, or lost.
             if slab.copies().current.is_empty() {
                 return fail(IoError::Lost);
             }
-            let stay = !map.is_durable || self.writes_zeros(cx);
-            slab.add_written_pages(map.checksums.set_write_intent(pages.clone(), stay));
+            let keep_unwritten = !map.is_durable || self.writes_zeros(cx);
+            slab.add_written_pages(map.checksums.set_write_intent(pages.clone(), keep_unwritten));
             self.transfers.replicate(pages, CopySet::ALL, holders, cx)?;
         }
         slab.add_written_pages(match self.command.op {
@@ -238,22 +253,27 @@ impl Request {
         self.next_piece(cx)
     }
 
+    /// True if this command zeroes pages of a named volume. Donors must then store the zeros,
+    /// because the checksums that call a page unwritten do not survive a crash of this host.
     fn writes_zeros(&self, cx: &Context<'_>) -> bool {
         self.command.op == MirrorOp::Zero && cx.map.is_durable
     }
 
+    /// The pages of the piece that must be sent to donors, if any.
     fn pages_to_write(&self, cx: &Context<'_>) -> Option<Range<u64>> {
         let Range { start, end } = self.piece;
         match self.command.op {
             MirrorOp::Zero if !cx.map.is_durable => None,
-            // Only a donor can tell that the volume has not been taken over, so one page always goes.
+            // Only a donor can tell that the volume has not been taken over. So the first piece
+            // sends one page even if all of its pages are unwritten.
             MirrorOp::Zero => (cx.map.checksums.written_span(start..end))
                 .or((start == self.command.pages.start).then_some(start..start + 1)),
             _ => Some(start..end),
         }
     }
 
-    /// With the marks held, a mismatch can only be a bad copy.
+    /// Serves `Checking`: verifies `page`, and fetches it from another copy if it fails. The page
+    /// locks are held, so a mismatch means a bad copy and not a write in flight.
     fn check(&mut self, page: u64, bad: CopySet, arrived: CopySet, cx: &mut Context<'_>) -> Flow {
         if page == self.piece.end {
             return self.use_checked(cx);
@@ -262,7 +282,7 @@ impl Request {
         } else if self.verify(page..page + 1, cx) {
             return Flow::Continue(Stage::Correcting { page, bad, holders: arrived });
         } else if self.confirm_lost(page, !arrived.is_empty(), cx) {
-            // Repair copies and mends a marker as it would any page.
+            // Repair copies and corrects a lost page's marker as it would any other page.
             return match self.command.op.is_repair() {
                 true => Flow::Continue(Stage::Correcting { page, bad, holders: arrived }),
                 false => fail(IoError::Lost),
@@ -272,7 +292,8 @@ impl Request {
         self.stage = Stage::Checking { page, bad: bad | arrived };
         match self.fetch(cx.map.checksums.write_intent_run(page..self.piece.end), bad | arrived, cx)
         {
-            // Its neighbours still need their new copy, or their scrubbing.
+            // Repair skips a page that is corrupt in every copy, because the pages after it still
+            // need to be rebuilt or scrubbed.
             Flow::Break(Step::Finish(Err(IoError::Corrupt))) if self.command.op.is_repair() => {
                 checking(page + 1)
             }
@@ -280,6 +301,7 @@ impl Request {
         }
     }
 
+    /// Goes on with the command once every page of the piece has been checked.
     fn use_checked(&mut self, cx: &mut Context<'_>) -> Flow {
         match self.command.op {
             MirrorOp::Rebuild => Flow::Continue(Stage::Filling),
@@ -292,6 +314,8 @@ impl Request {
         }
     }
 
+    /// Serves `Resyncing`: writes the bytes that were read to the other copies, and then replaces
+    /// the pages' write intents with checksums.
     fn resync(&mut self, page: u64, holders: CopySet, cx: &mut Context<'_>) -> Flow {
         self.stage = Stage::Resyncing { page, holders };
         let pages = cx.map.checksums.write_intent_run(page..self.piece.end);
@@ -302,11 +326,13 @@ impl Request {
         checking(pages.clone().find(is_lost).unwrap_or(pages.end))
     }
 
+    /// Serves `Correcting`: overwrites the `bad` copies of `page`, if their donors can be reached.
     fn correct(&mut self, page: u64, bad: CopySet, holders: CopySet, cx: &mut Context<'_>) -> Flow {
         self.stage = Stage::Correcting { page, bad, holders };
         match self.transfers.replicate(page..page + 1, bad, holders, cx) {
             ControlFlow::Break(wait @ Step::Wait(Wait::Transfers)) => Flow::Break(wait),
-            // The reader has the right page, and need not wait for a donor that has a wrong one.
+            // The buffer has the right page, so the request need not wait for an unreachable donor
+            // that has a wrong one.
             _ => checking(page + 1),
         }
     }

@@ -1,4 +1,8 @@
 //! One request's transfers: which copies to send them to, and what has become of them.
+//!
+//! A read goes to one current copy ([`Transfers::fetch`]), and a write to every live copy
+//! ([`Transfers::replicate`]). Each transfer leaves as an [`Action::Start`], which the queue hands
+//! to the donor's connection. G2, G4 and G10 are promises in `docs/guarantees.md`.
 
 use std::mem;
 use std::ops::{ControlFlow, Range};
@@ -14,15 +18,17 @@ use crate::map::{Copies, CopySet, Map, Slab};
 pub(super) struct Transfers {
     /// The page that the tag's buffer starts with.
     pub(super) first_page: u64,
-    /// By slot. A slot may have another donor by the time that its transfer ends.
+    /// By the copy's slot in its slab: the donor with which a transfer is in flight. The donor is
+    /// kept here because the map may give the slot to another before the transfer ends.
     donors: [Option<DonorIndex>; MAX_COPIES_IN_A_MOVE],
-    /// The copies whose transfers have succeeded since the request last moved.
+    /// The copies whose transfers have succeeded since the request last advanced.
     arrived: CopySet,
     direction: Direction,
-    has_lost_a_write: bool,
+    /// True if a write of this piece was in flight on a link that broke, and so may still land.
+    has_interrupted_write: bool,
 }
 
-/// What a request works with.
+/// The parts of the engine and the queue that a request uses during one turn.
 pub(super) struct Context<'a> {
     pub(super) map: &'a Map,
     pub(super) links: &'a mut Links,
@@ -34,18 +40,23 @@ pub(super) struct Context<'a> {
     pub(super) act: &'a mut dyn FnMut(Action),
 }
 
-/// Where a request has to stop.
+/// Why a request can go no further in this turn.
 pub(super) enum Step {
     Wait(Wait),
     Finish(Result<(), IoError>),
 }
 
-/// What it waits for, the shortest wait first.
+/// What a request waits for. The order matters: the least of all requests' waits decides how soon
+/// the engine retries.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Wait {
+    /// Page locks that another request holds.
     Locks,
+    /// A named volume's next record, which has yet to become active.
     Record,
+    /// A link to a donor that the request needs.
     Donors,
+    /// The request's own transfers, which are in flight.
     Transfers,
 }
 
@@ -63,21 +74,22 @@ impl<'a> Context<'a> {
 impl Transfers {
     pub(super) fn new(first_page: u64) -> Self {
         let (donors, arrived, direction) = (Default::default(), CopySet::NONE, Direction::Read);
-        Self { first_page, donors, arrived, direction, has_lost_a_write: false }
+        Self { first_page, donors, arrived, direction, has_interrupted_write: false }
     }
 
     pub(super) fn is_idle(&self) -> bool {
         self.donors.iter().all(Option::is_none)
     }
 
-    /// Returns whether there was a transfer to `donor`, and now is none at all.
+    /// Ends the transfer with `donor`, which succeeded if `is_done`. Returns true if there was such
+    /// a transfer and it was the request's last in flight.
     pub(super) fn end(&mut self, donor: DonorIndex, is_done: bool) -> bool {
         let Some(slot) = self.donors.iter().position(|&it| it == Some(donor)) else { return false };
         self.donors[slot] = None;
         if is_done {
             self.arrived = self.arrived | CopySet::only(slot);
         }
-        self.has_lost_a_write |= !is_done && self.direction == Direction::Write;
+        self.has_interrupted_write |= !is_done && self.direction == Direction::Write;
         self.is_idle()
     }
 
@@ -85,10 +97,11 @@ impl Transfers {
         mem::replace(&mut self.arrived, CopySet::NONE)
     }
 
-    /// Comes before the marks of `page` are released. A lost write is harmless once its link is
-    /// fenced or its copy dropped, and until then no other write may go to that donor.
+    /// Call this before releasing the page lock of `page`. A write that was in flight on a broken
+    /// link may land until that link is fenced. Unless its copy has been dropped, no other write
+    /// may go to that donor meanwhile, because the old one could land on top of it.
     pub(super) fn note_abandoned_writes(&mut self, page: u64, cx: &mut Context<'_>) {
-        if mem::take(&mut self.has_lost_a_write) {
+        if mem::take(&mut self.has_interrupted_write) {
             let copies = cx.slab_of(page).copies();
             copies
                 .each(CopySet::ALL)
@@ -97,6 +110,7 @@ impl Transfers {
     }
 
     /// Reads `pages` from one current copy that is not `bad`, or waits until one can be reached.
+    /// The first choice is the `preferred` copy, and the second is the donor of the last read.
     pub(super) fn fetch(
         &mut self,
         pages: Range<u64>,
@@ -113,20 +127,23 @@ impl Transfers {
                 IoError::Corrupt
             }));
         }
-        // What is read of an unsettled page becomes its content, so no stray write may follow.
+        // The bytes read from a page with a write intent become its content. So they must come from
+        // a donor on which no unfenced write can still change them.
         let has_write_intent = cx.map.checksums.has_write_intent(pages.start);
         let is_fit =
             |it| if has_write_intent { cx.links.takes_writes(it) } else { cx.links.is_up(it) };
         let reachable = sources & copies.on(is_fit);
-        let customary = reachable & copies.on(|it| it == cx.links.source);
-        let chosen = (reachable & preferred).or(customary).or(reachable).first();
+        let last_used = reachable & copies.on(|it| it == cx.links.source);
+        let chosen = (reachable & preferred).or(last_used).or(reachable).first();
         chosen.slots().for_each(|slot| cx.links.source = copies.at(slot).donor);
         self.start(Direction::Read, pages, &copies, chosen, cx)
     }
 
-    /// Continues only once every one of `targets` holds `pages` or has been dropped. A copy is
-    /// dropped only while one of the `holders` is current (G2), and the next writer must be
-    /// sure to learn of that (G10).
+    /// Writes `pages` to the live copies among `targets`, except the `holders`, which have them
+    /// already. Returns `Continue` only once every target holds the pages or has been dropped.
+    ///
+    /// An unreachable copy is dropped only while one of the `holders` is current (G2). A named
+    /// volume then waits for a record, so that its next writer is sure to learn of the drop (G10).
     pub(super) fn replicate(
         &mut self,
         pages: Range<u64>,
@@ -160,13 +177,14 @@ impl Transfers {
         self.start(Direction::Write, pages, &copies, target, cx)
     }
 
-    /// Where `pages` are in the buffer.
+    /// The byte range that `pages` take in the tag's buffer.
     pub(super) fn local(&self, pages: &Range<u64>) -> Range<usize> {
         let offset = |page| to_usize(to_bytes(page - self.first_page));
         offset(pages.start)..offset(pages.end)
     }
 
-    /// Starts a transfer with each of `chosen`. If there are none, the request waits (G4).
+    /// Starts a transfer with each copy in `chosen`. If there is none, the request waits for donors
+    /// rather than fail (G4).
     fn start(
         &mut self,
         direction: Direction,

@@ -1,7 +1,8 @@
 //! The checksum of each page's last acknowledged write.
 //!
-//! Bytes that match it are the right ones, wherever they came from. So a read needs no mark unless
-//! it finds a mismatch, which a write in flight can cause as well as a bad copy.
+//! Bytes that match a page's checksum are the right ones, whichever copy they came from. So a read
+//! takes no page lock unless it finds a mismatch, which a write in flight can cause as well as a
+//! bad copy. Whoever changes the checksum of a page that is in use must hold its page lock.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,16 +15,17 @@ use swapmeet_volume::{Geometry, checksum};
 
 use super::lost::{self, LOST, LostCount};
 
-/// Stands for a page that reads as zeros, whatever the donors have there.
+/// In place of a checksum: the page reads as zeros, whatever the donors have there.
 pub(super) const UNWRITTEN: u32 = 0;
 
-/// Stands for a page whose last write was begun and not acknowledged. Its copies may differ.
+/// In place of a checksum: the page's last write was begun and not acknowledged, so its copies may
+/// differ.
 pub(super) const WRITE_INTENT: u32 = 1;
 
 pub(crate) struct Checksums {
     words: Arc<MappedAtomics>,
     geometry: Geometry,
-    /// By slab.
+    /// By slab number.
     lost: Box<[LostCount]>,
 }
 
@@ -41,14 +43,15 @@ impl Checksums {
         pages.map(|page| i64::from(self.get(page) != UNWRITTEN)).sum()
     }
 
-    /// The part of `pages` from its first written page to its last.
+    /// The part of `pages` from the first written page to the last. `None` if none is written.
     pub(crate) fn written_span(&self, pages: Range<u64>) -> Option<Range<u64>> {
         let mut written = pages.filter(|&page| self.get(page) != UNWRITTEN);
         let first = written.next()?;
         Some(first..written.next_back().unwrap_or(first) + 1)
     }
 
-    /// Whether `data` is the pages from `first_page`, once the unwritten ones have been zeroed.
+    /// True if `data`, the pages from `first_page`, matches their checksums. Unwritten pages always
+    /// match, and are zeroed in `data`.
     pub(crate) fn verify(&self, first_page: u64, data: &mut [u8]) -> bool {
         for (bytes, page) in data.chunks_exact_mut(PAGE_BYTES).zip(first_page..) {
             match self.get(page) {
@@ -60,14 +63,16 @@ impl Checksums {
         true
     }
 
-    /// Makes `data` the content of the marked pages from `first_page`. Returns how many are new.
+    /// Stores the checksums of `data` for the locked pages from `first_page`. Returns how many of
+    /// those pages were unwritten before.
     pub(crate) fn record(&self, first_page: u64, data: &[u8]) -> i64 {
         let pages = data.chunks_exact(PAGE_BYTES).zip(first_page..);
         pages.map(|(bytes, page)| self.set(page, checksum(bytes))).sum()
     }
 
-    /// As [`Self::record`], for what every copy holds. Pages of zeros become unwritten, and markers
-    /// become lost pages.
+    /// Stores the checksums of `data`, which every copy now holds, for the locked pages from
+    /// `first_page`. A page of zeros becomes unwritten, and a lost page's marker makes the page
+    /// lost. Returns the change in the number of written pages.
     pub(crate) fn resync(&self, first_page: u64, data: &[u8]) -> i64 {
         let judge = |bytes: &[u8], page| match bytes {
             _ if bytes == [0; PAGE_BYTES] => UNWRITTEN,
@@ -78,8 +83,8 @@ impl Checksums {
         pages.map(|(bytes, page)| self.set(page, judge(bytes, page))).sum()
     }
 
-    /// Makes lost the written ones of the marked pages from `first_page`, and fills `data` with what
-    /// their slab's new copy must hold.
+    /// Declares each written page lost, among the locked pages from `first_page`. Fills `data` with
+    /// what the slab's new copy must hold: a marker for each lost page, and zeros for the others.
     pub(crate) fn lose(&self, first_page: u64, data: &mut [u8]) {
         for (bytes, page) in data.chunks_exact_mut(PAGE_BYTES).zip(first_page..) {
             if self.get(page) == UNWRITTEN {
@@ -92,8 +97,12 @@ impl Checksums {
         }
     }
 
-    /// Whether `page` is lost, given the `bytes` of one of its copies. If so, it is counted. A copy
-    /// that `is_mismatch` counts too: a write that was not acknowledged may have replaced its marker.
+    /// True if `page` is lost, given the `bytes` of one of its copies. If so, its slab's lost pages
+    /// are counted from now on.
+    ///
+    /// The page's checksum must be [`LOST`], and `bytes` must be its marker. Any other copy that
+    /// has failed the checksum (`is_mismatch`) is proof too, because a write that was not
+    /// acknowledged may have replaced the marker.
     pub(crate) fn confirm_lost(&self, page: u64, bytes: &[u8], is_mismatch: bool) -> bool {
         let is_lost = self.get(page) == LOST && (is_mismatch || lost::is_marker(page, bytes));
         if is_lost {
@@ -102,7 +111,7 @@ impl Checksums {
         is_lost
     }
 
-    /// Whether `page` has to be read in order to know if its slab has lost pages.
+    /// True if `page` has to be read in order to know whether its slab has lost pages.
     pub(crate) fn may_be_uncounted_loss(&self, page: u64) -> bool {
         self.get(page) == LOST && self.lost_count(page).pages() == 0
     }
@@ -112,12 +121,14 @@ impl Checksums {
         self.lost[slab].pages()
     }
 
-    /// Notes that marked `pages` are about to change. Returns how many were unwritten, unless those
-    /// are to `stay` so for now, and go on reading as zeros whatever lands on them. Lost pages
-    /// stay lost until the write is acknowledged.
-    pub(crate) fn set_write_intent(&self, pages: Range<u64>, stay: bool) -> i64 {
+    /// Gives the locked `pages` a write intent, before a write to them is sent. Returns how many
+    /// pages thereby stop being unwritten.
+    ///
+    /// With `keep_unwritten`, unwritten pages get no intent, and go on reading as zeros whatever
+    /// lands on them. Lost pages never get one: they stay lost until the write is acknowledged.
+    pub(crate) fn set_write_intent(&self, pages: Range<u64>, keep_unwritten: bool) -> i64 {
         let pages = pages.filter(|&page| match self.get(page) {
-            UNWRITTEN => !stay,
+            UNWRITTEN => !keep_unwritten,
             checksum => checksum != LOST,
         });
         pages.map(|page| self.set(page, WRITE_INTENT)).sum()
@@ -127,13 +138,14 @@ impl Checksums {
         self.get(page) == WRITE_INTENT
     }
 
-    /// The first of `pages`, and those that are unsettled like it in a row.
+    /// The run of pages with write intents at the start of `pages`, or just the first page if that
+    /// has none.
     pub(crate) fn write_intent_run(&self, pages: Range<u64>) -> Range<u64> {
         let run = pages.clone().take_while(|&page| self.has_write_intent(page));
         pages.start..run.last().unwrap_or(pages.start) + 1
     }
 
-    /// Makes marked `pages` unwritten. Returns the change in the number of written ones.
+    /// Makes the locked `pages` unwritten. Returns the change in the number of written pages.
     pub(crate) fn clear(&self, pages: Range<u64>) -> i64 {
         pages.map(|page| self.set(page, UNWRITTEN)).sum()
     }
@@ -142,6 +154,7 @@ impl Checksums {
         self.words.u32s()[to_usize(page)].load(Acquire)
     }
 
+    /// Stores a page's checksum. Returns the change in the number of written pages: -1, 0 or 1.
     pub(super) fn set(&self, page: u64, new: u32) -> i64 {
         let slot = &self.words.u32s()[to_usize(page)];
         let old = slot.load(Acquire);

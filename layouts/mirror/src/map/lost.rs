@@ -1,28 +1,32 @@
-//! Lost pages: those that were written to a slab before it lost its last copy.
+//! Lost pages: the pages that had been written to a slab when it lost its last current copy.
 //!
-//! Such a slab gets new copies, so that it can be written again. Each lost page must go on failing
-//! until it is written, and that is stored twice:
+//! Such a slab gets new copies, so that it can be written again. Reading a lost page must go on
+//! failing until the page is written, so the loss is stored twice:
 //!
-//! - Its checksum is [`LOST`], which its copies do not match. Every release fails such a read.
-//! - Its copies hold a *marker*. That outlasts a crash of the host, which forfeits the checksums.
+//! - The page's checksum is [`LOST`], which its copies do not match. So every release of swapmeet
+//!   fails the read, even one that knows nothing of lost pages.
+//! - The page's copies hold a *marker*, which outlasts a crash of the host. The checksums do not.
 //!
 //! One real page in four billion has the checksum [`LOST`] too. So a page is lost only if a copy
-//! fails that checksum, and a slab's pages are counted as lost only once one has been found in it.
+//! fails that checksum, and a slab's pages are counted as lost only once one such page is found in
+//! it.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-/// The checksum of a lost page. It is part of the stored formats.
+/// The checksum of a lost page. This value is part of the stored formats.
 pub(super) const LOST: u32 = u32::from_be_bytes(*b"LOST");
-/// A marker is this and the page's number, over and over. It is part of the stored formats.
+/// A lost page's marker is this text and the page's number, repeated to fill the page. The marker
+/// is part of the stored formats.
 const MARKER_TEXT: &[u8; 24] = b"swapmeet lost page, v1: ";
 const MARKER_UNIT_BYTES: usize = 32;
 
 /// Counts one slab's lost pages.
 #[derive(Default)]
 pub(super) struct LostCount {
-    /// The pages whose checksum is [`LOST`].
+    /// How many of the slab's pages have the checksum [`LOST`].
     candidates: AtomicU32,
+    /// True once one of the slab's pages has proved to be lost. Until then none is counted.
     is_confirmed: AtomicBool,
 }
 

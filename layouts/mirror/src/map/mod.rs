@@ -1,10 +1,10 @@
-//! All that a volume's threads share: where slabs are, which copies count, and what pages hold.
+//! The map: all that a mirrored volume's threads share. It says where each slab's copies are, which
+//! are current, and what each page's checksum is.
 //!
-//! It is flat arrays of atomics, 4⅛ bytes a page, so no queue ever waits for another's lock. What
+//! The map is flat arrays of atomics, 4⅛ bytes a page, so no queue ever blocks on a mutex. What
 //! must outlast a crash of the worker is in the [`StateFile`], and is valid after every store.
 
 mod checksums;
-
 mod flags;
 mod lost;
 mod page_locks;
@@ -29,27 +29,29 @@ pub use slab::{Copies, CopySet, Provisioning, Slab};
 /// A volume's shared state, for one run of its worker.
 pub struct Map {
     pub(crate) geometry: Geometry,
-    /// Whether the volume must outlast this host, and so its donors must have all that is known of
-    /// it: the record active has every break, and an unwritten page is zeros in every copy.
+    /// True for a named volume, which must outlast this host. Its donors must then have all that
+    /// the next writer needs: writes wait until the active record shows each dropped copy, and an
+    /// unwritten page is zeros in every copy.
     pub(crate) is_durable: bool,
     pub(crate) file: StateFile,
     pub(crate) checksums: Checksums,
     pub(crate) page_locks: PageLocks,
-    /// By slab.
+    /// By slab number.
     counts: Box<[Counts]>,
-    /// By donor.
+    /// By donor index.
     reachability: Box<[Reachability]>,
-    /// Counts the changes of slabs that queues have been asked to catch up with.
+    /// Advanced for each new record. A donor may free a dropped copy only once every queue has
+    /// caught up with the record's epoch, so that no transfer still uses the memory.
     epoch: AtomicU64,
-    /// By queue: the latest epoch that all its transfers in flight began in.
+    /// By queue: an epoch such that all of the queue's transfers from earlier epochs have ended.
     caught_up: Box<[AtomicU64]>,
     pub(crate) flags: SharedFlags,
-    /// How many pages repair has yet to pass in its search for unsettled ones.
+    /// How many pages the resync has yet to get through in its search for write intents.
     pub(crate) resync_pages: AtomicU64,
 }
 
 impl Map {
-    /// For so many `queues`, that of repair included.
+    /// A map over the state in `file`. `queues` counts the front end's queues and the repair queue.
     pub fn new(file: StateFile, kind: Kind, queues: u16) -> Self {
         let geometry = file.geometry();
         let checksums = Checksums::new(file.words(), geometry);
@@ -65,17 +67,16 @@ impl Map {
             caught_up: (0..queues).map(|_| AtomicU64::new(0)).collect(),
             flags: SharedFlags::default(),
             resync_pages: AtomicU64::new(geometry.pages()),
-
             file,
         }
     }
 
-    /// About how much RAM a map takes.
+    /// About how much RAM the map of a volume with this `geometry` takes.
     pub(crate) fn bytes_for(geometry: Geometry) -> u64 {
         geometry.pages() * 4 + geometry.pages() / 8
     }
 
-    /// One slab.
+    /// The slab with this number.
     pub fn slab(&self, number: usize) -> Slab<'_> {
         Slab::new(self.file.slab(number), &self.counts[number])
     }
@@ -96,20 +97,21 @@ impl Map {
 
     /// The current copies whose donors every queue is connected to.
     pub fn usable(&self, copies: &Copies) -> CopySet {
-        copies.current & copies.on(|donor| self.reachability(donor).is_whole())
+        copies.current & copies.on(|donor| self.reachability(donor).is_fully_connected())
     }
 
-    /// Whether some are current, and none of those is in reach.
+    /// True if a slab has current copies, but none on a donor that every queue is connected to.
     pub(crate) fn is_stranded(&self, copies: &Copies) -> bool {
         !copies.current.is_empty() && self.usable(copies).is_empty()
     }
 
-    /// The donor is known to hold nothing of this volume.
+    /// Drops every copy on `donor`, even a slab's last. The donor must be known to hold nothing
+    /// that the volume can still use.
     pub(crate) fn lose_donor(&self, donor: DonorIndex) {
         self.slabs().for_each(|slab| slab.drop_lost(donor));
     }
 
-    /// Forgets what a slab holds, which nobody may be writing to.
+    /// Makes every page of a slab unwritten. No queue may be writing to the slab.
     pub(crate) fn erase(&self, number: usize) {
         self.checksums.clear(self.geometry.pages_of(number));
         self.counts[number].reset();
@@ -119,16 +121,19 @@ impl Map {
         self.epoch.load(Acquire)
     }
 
+    /// Notes that `queue` has ended all the transfers that it began before `epoch`.
     pub(crate) fn catch_up(&self, queue: u16, epoch: u64) {
         self.caught_up[usize::from(queue)].store(epoch, Release);
     }
 
-    /// Whether a write to a slab that has these `copies` must wait for a record.
+    /// True if a write to a slab with these `copies` may not be acknowledged yet, because the named
+    /// volume's active record does not show the slab's latest break (see `slab.rs`).
     pub(crate) fn awaits_record(&self, slab: Slab<'_>, copies: &Copies) -> bool {
         self.is_durable && !slab.is_recorded(copies)
     }
 
-    /// Whether the witnesses have yet to show that this is still the volume's writer.
+    /// True if a named volume's acting donors have yet to store a record of this worker, which
+    /// would prove that it is still the volume's writer.
     pub(crate) fn awaits_first_record(&self) -> bool {
         self.is_durable && !self.flags.has_active_record()
     }
@@ -161,10 +166,11 @@ impl SlabMap for Map {
     }
 
     fn is_reachable(&self, donor: DonorIndex) -> bool {
-        self.reachability(donor).is_whole()
+        self.reachability(donor).is_fully_connected()
     }
 
-    /// An earlier writer's record counts until the resync pass has looked at every slab.
+    /// True if any page is lost. A record that says so (`is_recorded`) is believed until the resync
+    /// has searched every slab, and so has counted the lost pages.
     fn has_lost_pages(&self, is_recorded: bool) -> bool {
         is_recorded && self.resync_pages.load(Acquire) > 0
             || (0..self.geometry.slabs()).any(|slab| self.checksums.lost_pages(slab) > 0)

@@ -1,7 +1,8 @@
-//! Marks on pages that are being changed.
+//! Page locks: one bit for each page, shared by all of a volume's queues.
 //!
-//! Donors are passive and connections are not ordered, so two writes to one page could leave its
-//! copies different. Whoever changes or judges a page holds its mark, across all queues.
+//! Donors do not order the writes of different connections, so two writes to one page could leave
+//! its copies different. So whoever writes a page, rebuilds it or decides that a copy of it is bad
+//! holds its lock. Taking a lock never blocks: a caller that is refused tries again later.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -10,21 +11,25 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use swapmeet_protocol::limits::{PAGE_BYTES, SLAB_BYTES};
 use swapmeet_queue::to_usize;
 
-/// Pages that are marked together lie within one aligned run of this many, and so in one slab.
+/// Pages that are locked together lie within one aligned *run* of this many pages. A run is the
+/// size of the smallest slab, so it never spans two slabs.
 pub(crate) const RUN_PAGES: u64 = *SLAB_BYTES.start() / PAGE_BYTES as u64;
 
 const NOBODY: u64 = u64::MAX;
 
 pub(crate) struct PageLocks {
-    /// One bit a page.
+    /// One bit for each page, set while the page is locked.
     words: Box<[AtomicU64]>,
-    /// The [`WaitTicket`] of whoever has waited longest. Nobody else may mark pages in its run, or else a
-    /// busy queue could pass a page from one of its requests to the next for ever.
+    /// The [`WaitTicket`] of the request that has waited longest. No later request may lock pages
+    /// in the run that it wants, or a busy queue could pass a page between its own requests for
+    /// ever.
     longest_waiting: AtomicU64,
-    turns: AtomicU32,
+    /// The serial number of the next [`WaitTicket`].
+    next_serial: AtomicU32,
 }
 
-/// A place in line: a serial number above the number of the run that is wanted.
+/// A request's place in line for page locks. The upper 32 bits are a serial number, and the lower
+/// 32 bits are the number of the run that the request wants.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WaitTicket(u64);
 
@@ -33,32 +38,34 @@ impl PageLocks {
         Self {
             words: (0..pages.div_ceil(64)).map(|_| AtomicU64::new(0)).collect(),
             longest_waiting: AtomicU64::new(NOBODY),
-            turns: AtomicU32::new(0),
+            next_serial: AtomicU32::new(0),
         }
     }
 
-    /// Marks all of `pages` or none. A caller that is refused tries again with the turn it was
-    /// given, or [leaves](Self::leave).
+    /// Locks all of `pages` or none. A caller that is refused gets a ticket, and must either try
+    /// again with that ticket or [`leave`](Self::leave).
     pub(crate) fn take(
         &self,
         pages: &Range<u64>,
-        turn: Option<WaitTicket>,
+        ticket: Option<WaitTicket>,
     ) -> Result<(), WaitTicket> {
         let run = pages.start / RUN_PAGES;
         let first = self.longest_waiting.load(Relaxed);
-        let must_yield = first & u64::from(u32::MAX) == run && turn.is_none_or(|it| it.0 > first);
+        let must_yield = first & u64::from(u32::MAX) == run && ticket.is_none_or(|it| it.0 > first);
         if !must_yield && self.set(pages) {
-            turn.into_iter().for_each(|turn| self.leave(turn));
+            ticket.into_iter().for_each(|ticket| self.leave(ticket));
             return Ok(());
         }
-        let turn = turn
-            .unwrap_or_else(|| WaitTicket(u64::from(self.turns.fetch_add(1, Relaxed)) << 32 | run));
-        self.longest_waiting.fetch_min(turn.0, Relaxed);
-        Err(turn)
+        let ticket = ticket.unwrap_or_else(|| {
+            WaitTicket(u64::from(self.next_serial.fetch_add(1, Relaxed)) << 32 | run)
+        });
+        self.longest_waiting.fetch_min(ticket.0, Relaxed);
+        Err(ticket)
     }
 
-    pub(crate) fn leave(&self, turn: WaitTicket) {
-        let _ = self.longest_waiting.compare_exchange(turn.0, NOBODY, Relaxed, Relaxed);
+    /// Gives up a place in line.
+    pub(crate) fn leave(&self, ticket: WaitTicket) {
+        let _ = self.longest_waiting.compare_exchange(ticket.0, NOBODY, Relaxed, Relaxed);
     }
 
     pub(crate) fn release(&self, pages: &Range<u64>) {
@@ -83,7 +90,8 @@ impl PageLocks {
     }
 }
 
-/// For each word that `pages` touch: the first of them in it, and their bits.
+/// For each 64-bit word of locks that `pages` touch: the first of `pages` in that word, and the
+/// mask of their bits.
 fn bits_of(pages: &Range<u64>) -> impl Iterator<Item = (u64, u64)> {
     (pages.start / 64..pages.end.div_ceil(64)).filter_map(|word| {
         let (start, end) = (pages.start.max(word * 64), pages.end.min(word * 64 + 64));
@@ -99,7 +107,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_refused_claim_leaves_no_mark() {
+    fn a_refused_request_leaves_no_page_locked() {
         let page_locks = PageLocks::new(1024);
         page_locks.take(&(130..131), None).unwrap();
         page_locks.leave(page_locks.take(&(60..140), None).unwrap_err());
@@ -130,9 +138,9 @@ mod tests {
             for _ in 0..5000 {
                 let start = rng.u64(..199);
                 let pages = start..rng.u64(start + 1..200);
-                let mut turn = None;
-                while let Err(given) = page_locks.take(&pages, turn) {
-                    turn = Some(given);
+                let mut ticket = None;
+                while let Err(given) = page_locks.take(&pages, ticket) {
+                    ticket = Some(given);
                     thread::yield_now();
                 }
                 assert!(pages.clone().all(|page| !held[to_usize(page)].swap(true, Relaxed)));

@@ -1,16 +1,17 @@
-//! How the queues, taken together, stand with one donor.
+//! The state of all queues' connections to one donor, summed up in one atomic word.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-/// Three counts in one word, from the lowest bits up.
+/// Three counts in one word, so that they change together. [`DOWN`], [`UNFENCED`] and [`FAULTS`]
+/// are their units.
 pub(crate) struct Reachability(AtomicU64);
 
-/// The queues that have no connection.
+/// Bits 0 to 15 count the queues that have no connection to the donor.
 const DOWN: u64 = 1;
-/// Those of them that have given up on a write which may still land.
+/// Bits 16 to 31 count the disconnected queues that have given up on a write which may still land.
 const UNFENCED: u64 = 1 << 16;
-/// How many connections have ever broken.
+/// Bits 32 to 63 count the connections to the donor that have ever broken.
 const FAULTS: u64 = 1 << 32;
 
 impl Reachability {
@@ -18,7 +19,7 @@ impl Reachability {
         Self(AtomicU64::new(u64::from(queues) * DOWN))
     }
 
-    /// A queue has connected, so the donor has fenced all that it sent before.
+    /// Notes that a queue has connected. The donor has then fenced all that the queue sent before.
     pub(crate) fn came_up(&self, had_unfenced_writes: bool) {
         self.0.fetch_sub(DOWN + u64::from(had_unfenced_writes) * UNFENCED, SeqCst);
     }
@@ -31,16 +32,19 @@ impl Reachability {
         self.0.fetch_add(UNFENCED, SeqCst);
     }
 
-    /// If so, no write may go to the donor, since an older one could overtake it.
+    /// True if an abandoned write to this donor is not yet fenced. Send no new write: the old one
+    /// could land on top of it.
     pub(crate) fn has_unfenced_writes(&self) -> bool {
         self.0.load(SeqCst) % FAULTS >= UNFENCED
     }
 
-    pub(crate) fn is_whole(&self) -> bool {
+    /// True if every queue is connected to the donor.
+    pub(crate) fn is_fully_connected(&self) -> bool {
         self.unbroken_since().is_some()
     }
 
-    /// If every queue is connected, a number that stays the same until one is not.
+    /// `None` unless every queue is connected to the donor. Otherwise a number, not a time: two
+    /// calls return the same one only if no connection broke between them.
     pub(crate) fn unbroken_since(&self) -> Option<u64> {
         Some(self.0.load(SeqCst)).filter(|word| word.is_multiple_of(FAULTS))
     }

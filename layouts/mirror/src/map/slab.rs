@@ -1,11 +1,26 @@
-//! One slab: where its copies are, and which of them count.
+//! One slab's entry in the map: where its copies are, and which of them are current.
 //!
-//! Each copy has a *slot*. One word says which slots are current and which one is being rebuilt, so
-//! every change is a single atomic step. A copy that goes stale just loses its slot, and its donor
-//! frees it on seeing the next record.
+//! Each copy has a *slot*, which goes through these states. A *live* copy is a rebuilding or a
+//! current one, and gets every write.
 //!
-//! The word also counts *breaks*: the changes after which a write no longer reaches the copies that
-//! an earlier record calls current. A named volume acknowledges nothing until the latest is recorded.
+//! ```text
+//! free ──add──▶ rebuilding ──complete──▶ current
+//!  ▲                │ cancel_rebuild, drop_*   │ drop_*
+//!  └────────────────┴──────────────────────────┘
+//! ```
+//!
+//! A copy that goes stale just loses its slot, and its donor frees it on seeing the next record.
+//!
+//! A *break* is a change after which writes no longer reach the copies that an earlier record calls
+//! current: a current copy is dropped, or a slab that had none gets one.
+//!
+//! Invariants:
+//! - One *state word* has the states of all slots and the count of breaks, so every change is a
+//!   single compare-and-swap.
+//! - At most one copy is being rebuilt.
+//! - Only `drop_lost` can drop the last current copy of a slab that is in use.
+//! - A named volume acknowledges no write to the slab until the active record shows its latest
+//!   break.
 
 use std::iter;
 use std::ops::{BitAnd, BitOr, Sub};
@@ -17,7 +32,8 @@ use swapmeet_protocol::limits::MAX_COPIES_IN_A_MOVE as SLOTS;
 use swapmeet_queue::DonorIndex;
 use swapmeet_volume::{Location, SLAB_WORDS};
 
-// A slab's words are its state, and for each slot an address, and a donor above a key.
+// A slab has its state word, and then two words for each slot: the copy's address, and its donor's
+// index (upper half) with its remote key (lower half).
 const _: () = assert!(SLAB_WORDS == 1 + 2 * SLOTS);
 
 /// A slab's part of the map.
@@ -27,40 +43,42 @@ pub struct Slab<'a> {
     counts: &'a Counts,
 }
 
-/// What a new worker finds out anew about a slab.
+/// The counts for one slab that are not in the state file. A new worker works them out again.
 pub(super) struct Counts {
     written_pages: AtomicI64,
-    /// Its breaks as of the latest record active, or more than there can be.
+    /// The slab's count of breaks as of the active record. Until this worker has an active record
+    /// it is `u32::MAX`, which matches no 16-bit count.
     recorded_breaks: AtomicU32,
 }
 
 /// A slab's copies at one moment.
 #[derive(Clone, Copy, Debug)]
 pub struct Copies {
-    /// Those that hold every acknowledged write. If none does, its written pages are lost.
+    /// The copies that hold every acknowledged write. If there is none, the slab's written pages
+    /// are lost.
     pub current: CopySet,
-    /// At most one. It gets every write, and is not read.
+    /// The copy that is being rebuilt, if any. It gets every write, and is not read.
     pub rebuilding: CopySet,
-    /// How many have ever been added, which tells one rebuild from the next.
+    /// How many copies have ever been added to the slab, which tells one rebuild from the next.
     pub(crate) added: u32,
-    /// Whether the volume offers the slab.
+    /// Whether the slab is in use, is getting its first copies, or is unused.
     pub provisioning: Provisioning,
     breaks: u16,
     slots: [Location; SLOTS],
 }
 
-/// Only swap that grows by bidding has slabs that it does not offer.
+/// Whether a slab is in use. Every slab is `Offered`, except in swap that grows by bidding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Provisioning {
-    /// It may be written.
+    /// The slab is in use: the front end may write to it.
     Offered = 0,
-    /// It is getting its copies.
+    /// Swap is growing into the slab, which is getting its copies and holds no data yet.
     Wanted = 1,
-    /// It needs none.
+    /// The slab is not in use, and needs no copies.
     Vacant = 2,
 }
 
-/// Some of one slab's slots.
+/// A set of one slab's copies, with a bit for each slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CopySet(u8);
 
@@ -79,7 +97,7 @@ impl<'a> Slab<'a> {
         Self { words, counts }
     }
 
-    /// Its copies now.
+    /// A consistent snapshot of the slab's copies.
     pub fn copies(self) -> Copies {
         loop {
             let state = self.state();
@@ -96,13 +114,14 @@ impl<'a> Slab<'a> {
         }
     }
 
-    /// Changes whenever its copies do.
+    /// The slab's state word, which changes whenever its copies do.
     pub fn state(self) -> u64 {
         self.words[0].load(SeqCst)
     }
 
-    /// Starts to rebuild a copy at `location`, and returns the rebuild's number. Only one thread may
-    /// call this. It fails while another copy is being rebuilt or all slots are taken.
+    /// Adds a copy at `location` as the one being rebuilt, and returns the rebuild's number.
+    /// Returns `None` while another copy is being rebuilt or all slots are taken. Only one thread
+    /// may call this.
     pub(crate) fn add(self, Location { donor, region }: Location) -> Option<u32> {
         let copies = self.copies();
         let slot = (CopySet::ALL - copies.live())
@@ -138,32 +157,35 @@ impl<'a> Slab<'a> {
         self.drop_if(self.copies().on(|holder| holder == donor), |_| true);
     }
 
-    /// Drops `copies` of a slab that the volume does not offer, and which therefore holds no data.
+    /// Drops `copies`, unless the slab is `Offered`. Any other slab holds no data, so it may lose
+    /// every copy.
     pub(crate) fn drop_unoffered(self, copies: CopySet) {
         self.drop_if(copies, |left| left.provisioning != Provisioning::Offered);
     }
 
-    /// Drops the `stale` copies, which have missed a write, if one of the `holders` of that write stays
-    /// current (G2). This is the only drop that a queue thread makes. Returns whether it was made.
+    /// Drops the `stale` copies, which have missed a write, if one of the `holders` of that write
+    /// stays current (G2 in `docs/guarantees.md`). Returns true if they were dropped. This is the
+    /// only drop that a queue thread makes.
     pub fn drop_stale(self, stale: CopySet, holders: CopySet) -> bool {
         self.drop_if(stale, |left| !(left.current & holders).is_empty())
     }
 
-    /// Drops a `copy` that has been replaced, if `wanted` copies stay current and one of them is among
-    /// those `findable` by the next writer. Returns whether it was dropped.
+    /// Drops a `copy` that has been replaced, if `wanted` copies stay current and one of them is
+    /// among those `findable` by the next writer. Returns whether it was dropped.
     pub(crate) fn drop_surplus(self, copy: CopySet, wanted: u64, findable: CopySet) -> bool {
         self.drop_if(copy, |left| {
             left.current.len() >= wanted && !(left.current & findable).is_empty()
         })
     }
 
-    /// Drops the `copy` of a stopping donor without a replacement, if one of `others` stays current.
+    /// Drops the `copy` of a stopping donor without a replacement, if one of `others` stays
+    /// current.
     pub(crate) fn drop_for_stopping_donor(self, copy: CopySet, others: CopySet) {
         self.drop_if(copy, |left| !(left.current & others).is_empty());
     }
 
-    /// Drops `copies` if `guard` accepts what would be left. The guard runs inside the compare-and-swap,
-    /// so two threads cannot each drop the copy that the other counts on.
+    /// Drops `copies` if `guard` accepts what would be left. The guard runs inside the
+    /// compare-and-swap, so two threads cannot each drop the copy that the other counts on.
     fn drop_if(self, copies: CopySet, guard: impl Fn(&Copies) -> bool) -> bool {
         self.change(|old| {
             let (current, rebuilding) = (old.current - copies, old.rebuilding - copies);
@@ -175,12 +197,12 @@ impl<'a> Slab<'a> {
         self.change(|copies| Some(Copies { provisioning, ..copies }));
     }
 
-    /// Whether the record active knows of every break up to `copies`.
+    /// True if the active record shows every break up to the snapshot `copies`, and no later one.
     pub(crate) fn is_recorded(self, copies: &Copies) -> bool {
         self.counts.recorded_breaks.load(SeqCst) == copies.breaks.into()
     }
 
-    /// A record has come into force that was made when the slab had this `state`.
+    /// Notes that a record has become active which was made when the slab had this `state` word.
     pub(crate) fn set_recorded(self, state: u64) {
         self.counts.recorded_breaks.store(Copies::of(state).breaks.into(), SeqCst);
     }
@@ -195,6 +217,8 @@ impl<'a> Slab<'a> {
         }
     }
 
+    /// Applies `change` to the state word by compare-and-swap, and counts a break if it is one.
+    /// Returns false, and changes nothing, if `change` returns `None`.
     fn change(self, change: impl Fn(Copies) -> Option<Copies>) -> bool {
         let update = |state| {
             let (old, new) = (Copies::of(state), change(Copies::of(state))?);
@@ -207,18 +231,18 @@ impl<'a> Slab<'a> {
 }
 
 impl Copies {
-    /// Those that get writes.
+    /// The copies that get writes: the current ones, and the one being rebuilt.
     pub fn live(&self) -> CopySet {
         self.current | self.rebuilding
     }
 
-    /// The live ones whose donors are wanted.
+    /// The live copies on the donors for which `is_wanted` returns true.
     pub fn on(&self, is_wanted: impl Fn(DonorIndex) -> bool) -> CopySet {
         let wanted = self.live().slots().filter(|&slot| is_wanted(self.slots[slot].donor));
         wanted.map(CopySet::only).fold(CopySet::NONE, BitOr::bitor)
     }
 
-    /// Each of `copies`, and where it is.
+    /// Each live copy in `copies`, as a set of one, with its location.
     pub fn each(&self, copies: CopySet) -> impl Iterator<Item = (CopySet, Location)> + use<> {
         let slots = self.slots;
         (copies & self.live()).slots().map(move |slot| (CopySet::only(slot), slots[slot]))
@@ -229,6 +253,7 @@ impl Copies {
         self.slots[slot]
     }
 
+    /// Decodes a state word. The copies' locations are not in it, and are left empty.
     fn of(state: u64) -> Self {
         let ([current, rebuilding, low, high, ..], (added, _)) =
             (state.to_le_bytes(), halves(state));
@@ -239,7 +264,8 @@ impl Copies {
         Self { current, rebuilding, added, provisioning, breaks, slots: Default::default() }
     }
 
-    /// That of the slab at that moment.
+    /// Encodes this snapshot as a state word. From the lowest bits up, that has `current` (8 bits),
+    /// `rebuilding` (6), `provisioning` (2), `breaks` (16) and `added` (32).
     pub(crate) fn state(&self) -> u64 {
         let ([low, high], added) = (self.breaks.to_le_bytes(), u64::from(self.added));
         let rebuilding = (self.provisioning as u8) << 6 | self.rebuilding.0;
@@ -260,12 +286,12 @@ impl CopySet {
         Self(1 << slot)
     }
 
-    /// Whether there are none.
+    /// True if the set has no copy.
     pub fn is_empty(self) -> bool {
         self == Self::NONE
     }
 
-    /// How many there are.
+    /// How many copies the set has.
     pub fn len(self) -> u64 {
         self.0.count_ones().into()
     }
@@ -275,12 +301,12 @@ impl CopySet {
         rests.take_while(|rest| !rest.is_empty()).map(|rest| rest.0.trailing_zeros() as usize)
     }
 
-    /// Only the first of them, if there is one.
+    /// The set of just the copy in the lowest slot. Empty if this set is.
     pub(crate) fn first(self) -> Self {
         Self(self.0 & self.0.wrapping_neg())
     }
 
-    /// These, or else `others`.
+    /// This set, or `others` if this set is empty. For the union, use `|`.
     pub(crate) fn or(self, others: Self) -> Self {
         if self.is_empty() { others } else { self }
     }

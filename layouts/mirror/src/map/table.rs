@@ -1,8 +1,8 @@
-//! A slab's checksums, as they rest on its donors while the volume is detached.
+//! The format in which a slab's checksums are saved on its donors while the volume is detached.
 //!
-//! A table is a format number, the checksums up to the last written page, and a digest, all
-//! little-endian. A wrong checksum could pass a written page off as zeros, so the digest also covers
-//! which slab of which volume it is for, and which writer saved it.
+//! A *table* is a format number, the checksums up to the last written page, and a digest, all
+//! little-endian. A wrong checksum could pass a written page off as zeros, so the digest also
+//! covers which slab of which volume the table is for, and which writer saved it.
 
 use std::hash::Hasher;
 
@@ -68,7 +68,7 @@ mod tests {
         generation: Serial { claim: 3, step: 1 },
         slab: 1,
     };
-    /// Page 513 holds sevens.
+    /// The table of slab 1 when only page 513 is written, and is filled with the byte 7.
     const VERSION_1: [u8; 17] =
         [1, 0, 0, 0, 0, 135, 191, 166, 99, 56, 245, 229, 119, 235, 89, 11, 185];
 

@@ -25,8 +25,9 @@ impl Planner {
             self.map.erase(slab);
             self.map.slab(slab).set_provisioning(Provisioning::Wanted);
         }
-        let is_whole = |slab| self.map.usable(&self.map.slab(slab).copies()).len() >= copies.into();
-        let is_ready = slabs.clone().all(is_whole);
+        let has_all_copies =
+            |slab| self.map.usable(&self.map.slab(slab).copies()).len() >= copies.into();
+        let is_ready = slabs.clone().all(has_all_copies);
         let bytes = slabs.len() as u64 * self.map.geometry.slab_bytes();
         self.demand = (!is_ready).then_some(Demand { bid, bytes });
         slabs
@@ -59,15 +60,16 @@ impl Planner {
         }
     }
 
-    /// The demand for which donors should keep room. If the pool has too little for it anyway, there is
-    /// none, and the room is left to lower bidders.
+    /// The demand for which donors should keep room. If the pool has too little for it anyway,
+    /// there is none, and the room is left to lower bidders.
     pub(crate) fn standing_demand(&self) -> Option<Demand> {
         self.demand.filter(|_| !self.is_room_too_small)
     }
 
-    /// True if `candidates` have room for every wanted slab. If they surely have not, which `is_certain`
-    /// says, the volume gives up the wanted slabs that it has: part of an area is of no use, and two
-    /// volumes that each held a part could wait for each other for ever.
+    /// True if `candidates` have room for every wanted slab. If they have not, and `is_certain`
+    /// says that the survey was complete, the volume gives up the copies of its wanted slabs. Part
+    /// of an area is of no use, and two volumes that each held a part could wait for each other for
+    /// ever.
     pub(super) fn can_grow(&mut self, candidates: &[Candidate], is_certain: bool) -> bool {
         let wanted =
             || self.map.slabs().filter(|slab| slab.copies().provisioning == Provisioning::Wanted);

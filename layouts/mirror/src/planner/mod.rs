@@ -1,8 +1,8 @@
 //! The planner: decides which slabs get a new copy and where, and which copies are dropped.
 //!
-//! Repair, draining and moving for a price are one mechanism. A current copy is *lasting* unless its
-//! donor is away or wants it back. A slab with too few lasting copies gets another, and only when
-//! that one is current is an old one dropped:
+//! Repair, draining and moving for a price are one mechanism. A current copy is *lasting* unless
+//! its donor is away or wants it back. A slab with too few lasting copies gets another, and only
+//! when that one is current is an old one dropped:
 //!
 //! ```text
 //! enough lasting copies ──a donor goes away, or wants one back──▶ needs a copy
@@ -38,19 +38,19 @@ const MAX_MOVES: usize = 16;
 /// The state of the planning for one volume.
 pub(crate) struct Planner {
     map: Arc<Map>,
-    /// By [`DonorIndex`].
+    /// How much each donor wants back, by [`DonorIndex`].
     reclaims: Vec<Reclaim>,
     /// For each slab that is moving for its price, the donor that it is leaving.
     moves: BTreeMap<usize, DonorIndex>,
     /// What growing swap is bidding for, if it is.
     demand: Option<Demand>,
-    /// True if the pool has some room for that demand, but not enough.
+    /// True if the pool has some room for `demand`, but not enough.
     is_room_too_small: bool,
     /// How many slabs were gaining or losing a copy at the last poll.
     busy_slabs: u64,
     /// How many slabs needed a copy that no donor has room for.
     unplaced_slabs: u64,
-    /// The donors that have asked for copies of those slabs back.
+    /// The donors that have asked for copies back which no other donor has room for.
     waiting_donors: BTreeSet<DonorIndex>,
     is_at_rest: bool,
 }
@@ -58,11 +58,12 @@ pub(crate) struct Planner {
 /// How much one donor wants back, as of its last renewal.
 #[derive(Clone, Copy)]
 struct Reclaim {
-    /// The slabs that it must have back, because it holds more than it lends or is short of RAM.
+    /// How many slabs the donor must have back, because it holds more than it lends or is short of
+    /// RAM.
     excess_slabs: u64,
-    /// What its memory is worth to its own host.
+    /// What the donor's memory is worth to its own host.
     ask: Price,
-    /// How many slabs may be moved off it for their price. See `moves.rs`.
+    /// How many slabs may be moved off the donor because of its price. See `moves.rs`.
     credit: f64,
 }
 
@@ -76,13 +77,14 @@ pub(crate) struct Context<'a> {
 
 /// What `review` hands on to `place`.
 pub(crate) struct Review {
-    /// The most urgent first.
+    /// The slabs that need a copy, the most urgent first.
     needs: Vec<Need>,
     /// True if some donor has credit for a move.
     has_credit: bool,
 }
 
-/// A slab that lacks a lasting copy.
+/// A slab with too few *lasting* copies: current ones whose donors are not away and do not want
+/// them back.
 struct Need {
     slab: usize,
     copies: Copies,

@@ -1,8 +1,8 @@
 //! Moves copies off a donor whose own host values its memory clearly more than another's does.
 //!
-//! The donor sets the pace, because its ask shows the effect of a move only seconds later. With each
-//! renewal it says how much it would like back. A borrower earns *credit* for its share of that, and
-//! spends one credit on each slab that it moves.
+//! The donor sets the pace, because its ask shows the effect of a move only seconds later. With
+//! each renewal it says how much it would like back. A borrower earns *credit* for its share of
+//! that, and spends one credit on each slab that it moves.
 
 use swapmeet_allocator::{Offer, is_worth_moving};
 use swapmeet_protocol::Name;
@@ -47,7 +47,8 @@ impl Planner {
         }
     }
 
-    /// True if `offer` is cheaper than donor `from`, and moving there puts no more of `copies` in one zone.
+    /// True if `offer` is cheaper than donor `from`, and moving there puts no more of `copies` in
+    /// one zone.
     pub(super) fn is_better(
         &self,
         offer: &Offer,

@@ -27,7 +27,8 @@ impl Planner {
         cx.pool.survey(is_needy, urgency, cx.now)
     }
 
-    /// Chooses donors for the needs of `review`, enlists the new ones, and returns the grants to ask for.
+    /// Chooses donors for the needs of `review`, enlists the new ones, and returns the grants to
+    /// ask for.
     pub(crate) fn place(
         &mut self,
         Review { mut needs, .. }: Review,
@@ -71,9 +72,9 @@ impl Planner {
         grants
     }
 
-    /// Drops a stopping donor's copy that has nowhere to move, if another copy is reachable. That takes
-    /// a survey from after the stop. One planner decides for all the slab's donors, so two that stop
-    /// together cannot each count on the other.
+    /// Drops a stopping donor's copy that has nowhere to move, if another copy is reachable. That
+    /// takes a survey from after the stop. One planner decides for all the slab's donors, so two
+    /// that stop together cannot each count on the other.
     fn let_a_donor_stop(&self, Need { slab, copies, .. }: &Need, cx: &Context<'_>) {
         let is_stopping = |donor| {
             cx.donors
@@ -83,7 +84,8 @@ impl Planner {
         };
         let stopping = copies.each(copies.current & copies.on(is_stopping));
         if let Some((copy, _)) = stopping.min_by_key(|(_, copy)| copy.donor) {
-            // A link can seem up for seconds after its donor has died, and the survey is more recent.
+            // A link can seem up for seconds after its donor has died, and the survey is more
+            // recent.
             let is_alive = |donor| cx.donors.is(donor, |entry| cx.pool.has(entry.identity()));
             let others = self.map.usable(copies)
                 & copies.on(|it| is_alive(it) && cx.records.is_findable(it));
@@ -130,8 +132,8 @@ impl Planner {
     }
 }
 
-/// True if every donor of the volume that is not away answered the last survey. A survey leaves out a
-/// donor that is slow to answer, which says nothing about its room.
+/// True if every donor of the volume that is not away answered the last survey. A survey leaves out
+/// a donor that is slow to answer, which says nothing about its room.
 fn is_survey_complete(cx: &Context<'_>) -> bool {
     cx.donors.listed().all(|(_, entry)| entry.is_away(cx.now) || cx.pool.has(entry.identity()))
 }

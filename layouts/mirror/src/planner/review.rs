@@ -1,4 +1,5 @@
-//! Looks at every slab: drops the copies that it no longer needs, and lists it if it needs one more.
+//! Looks at every slab: drops the copies that it no longer needs, and lists it if it needs one
+//! more.
 
 use swapmeet_protocol::Price;
 use swapmeet_volume::{DonorEntry, Location, PendingRpc};
@@ -18,7 +19,8 @@ impl Planner {
         let slabs = 0..self.map.geometry.slabs();
         let mut needs =
             Vec::from_iter(slabs.filter_map(|slab| self.review_slab(slab, &mut excess, cx)));
-        // Room goes first to the data that is most at risk, and last to slabs that have none to lose.
+        // Room goes first to the data that is most at risk, and last to slabs that have none to
+        // lose.
         needs.sort_by_key(|Need { copies, .. }| {
             (
                 copies.provisioning == Provisioning::Wanted,
@@ -54,7 +56,8 @@ impl Planner {
             slab.drop_unoffered(CopySet::ALL);
             return None;
         } else if copies.provisioning == Provisioning::Wanted && !away.is_empty() {
-            // The slab has no data yet, and would get no other copy while its only one is unreachable.
+            // The slab has no data yet, and would get no other copy while its only one is
+            // unreachable.
             slab.drop_unoffered(away);
         } else if !copies.rebuilding.is_empty() {
             if lasting.len() >= wanted || !(copies.rebuilding & (away | leaving)).is_empty() {
@@ -91,7 +94,8 @@ impl Planner {
             .or(copies.current)
             .first();
         let findable = copies.on(|donor| cx.records.is_findable(donor));
-        // The new copy's donor is about to join the acting set. Waiting for that keeps the volume healthy.
+        // The new copy's donor is about to join the acting set. Waiting for that keeps the volume
+        // healthy.
         let answering = copies.on(|donor| cx.records.answers(donor, cx.donors, cx.now));
         let is_early = !((usable - worst - findable) & answering).is_empty();
         if !is_early && slab.drop_surplus(worst, self.wanted_copies(), findable) {

@@ -1,11 +1,21 @@
-//! Fills the copies that are being rebuilt, and settles and scrubs the current ones, on its own queue.
+//! The repairer: decides which pages to rebuild, resync and scrub next, on a queue of its own.
 //!
-//! From the moment that a copy is added, every write goes to it too, or else drops it. A *pass* then
-//! moves a watermark through the slab, copying the written pages under their marks. So each page is
-//! either copied after its last write or written after it was copied.
+//! One tag is for the scrub. Each other tag is free, runs a resync command (`resync.rs`), or
+//! belongs to a *pass*, which fills one new copy of one slab:
 //!
-//! That leaves writes which a queue lost on a broken link, and which may land at any time until the
-//! link is made again. So a pass counts only if every link to the donor was up from start to end.
+//! ```text
+//! free ──a slab has a copy to rebuild──▶ pass ──the watermark reaches the end──▶ copy is current
+//!  ▲                                      │
+//!  └──a command fails, the copy is dropped, or a link to its donor breaks
+//! ```
+//!
+//! Invariants:
+//! - From the moment that a copy is added, every write goes to it too, or else drops it. A pass
+//!   moves a watermark through the slab, copying the written pages under their page locks. So each
+//!   page is either copied after its last write, or written after it was copied.
+//! - A pass counts only if every queue's link to the copy's donor was up from start to end, because
+//!   a write on a broken link may land at any time until that link is made again.
+//! - A slab has at most one pass, and a pass has at most one command in flight.
 
 mod engine;
 mod resync;
@@ -22,54 +32,67 @@ use self::resync::Resync;
 use crate::engine::{MirrorCommand, MirrorOp};
 use crate::map::{CopySet, Map};
 
-/// How far a watermark moves at a time.
+/// The most pages that one rebuild or resync command covers.
 const STRIDE_PAGES: u64 = 128;
-/// While the volume is in use, rebuilding takes no more than this each second, and these many tags.
+/// The most that rebuilding copies each second while the volume serves user I/O.
 const BUSY_BYTES_PER_SECOND: f64 = (200 << 20) as f64;
+/// How many tags may start a pass while the volume serves user I/O.
 const BUSY_TAGS: usize = 2;
+/// How long rebuilding stays throttled after user I/O.
 const BUSY_FOR: Duration = Duration::from_millis(200);
+/// How often to search the slabs for copies to rebuild.
 const SCAN_INTERVAL: Duration = Duration::from_millis(500);
 
 const SCRUB_TAG: Tag = 0;
+/// How many pages one scrub command reads.
 const SCRUB_PAGES: u64 = 8;
-/// How many reads in a row may be skipped as unwritten before the scrub pauses all the same.
+/// How many ranges in a row the scrub may skip as unwritten before it pauses anyway. This bounds
+/// the work of one turn.
 const SCRUB_SKIPS: usize = 4096;
 const LONGEST_SCRUB_PAUSE: Duration = Duration::from_secs(1);
 
 /// Decides what the repair queue does next.
 struct Repairer {
     map: Arc<Map>,
-    /// By tag. The scrub's tag has none.
+    /// By tag: the pass that uses the tag, if any. The scrub's tag never has one.
     passes: Box<[Option<Pass>]>,
-    /// When to look for new work, unless the map's epoch has moved on from this one.
+    /// When to search for copies to rebuild next, and the map's epoch at the last search. A new
+    /// epoch starts a search at once.
     next_scan: (Instant, u64),
+    /// Rebuilding is throttled until this time, because of user I/O.
     busy_until: Instant,
+    /// The earliest time for the next rebuild command while rebuilding is throttled.
     next_stride: Instant,
     resync: Resync,
     scrub: Scrub,
 }
 
+/// One attempt to fill the copy of a slab that is being rebuilt.
 struct Pass {
     slab: usize,
+    /// The rebuild's number from `Slab::add`, which tells this copy from any later one.
     rebuild: u32,
     donor: DonorIndex,
+    /// The donor's `Reachability::unbroken_since` when the pass began. It changes if a link breaks.
     unbroken_since: u64,
-    /// From the watermark on.
+    /// The pages that remain to be copied. The start of this range is the watermark.
     left: Range<u64>,
     is_in_flight: bool,
 }
 
+/// The position of the scrub, which cycles through the written pages of every reachable copy.
 struct Scrub {
     page: u64,
-    /// The copies whose pages from `page` have been read.
+    /// The copies in which the range that starts at `page` has been read.
     done: CopySet,
     pause: Duration,
-    /// `None` while a read is in flight.
+    /// When the scrub's next read is due. `None` while a read is in flight.
     due: Option<Instant>,
 }
 
 impl Repairer {
-    /// It uses the first `tags`, whose buffers must have 32 KiB, and scrubs all once a `period`.
+    /// A repairer that uses the tags below `tags`, whose buffers must have at least 32 KiB. The
+    /// scrub is paced to read every copy once in each `period`.
     fn new(map: Arc<Map>, tags: Tag, period: Duration, now: Instant) -> Self {
         let reads = map.geometry.pages() / SCRUB_PAGES * u64::from(map.geometry.copies());
         let pause = period.div_f64(reads as f64).min(LONGEST_SCRUB_PAUSE);
@@ -84,7 +107,7 @@ impl Repairer {
         }
     }
 
-    /// Gives `submit` the commands that are due, and returns how soon to call again without news.
+    /// Gives `submit` the commands that are due. Returns how soon to call again if no event comes.
     fn poll(&mut self, now: Instant, mut submit: impl FnMut(Tag, MirrorCommand)) -> Duration {
         if self.map.flags.take_user_io() {
             self.busy_until = now + BUSY_FOR;
@@ -120,7 +143,7 @@ impl Repairer {
         self.scrub.due.map_or(wake, |due| due.min(wake)).saturating_duration_since(now)
     }
 
-    /// A command has ended. Poll again at once.
+    /// Takes the result of the command on `tag`. Call [`Self::poll`] again at once.
     fn handle(&mut self, tag: Tag, result: Result<(), IoError>, now: Instant) {
         if self.resync.uses(tag) {
             return self.resync.handle(tag, result, &self.map, now);
@@ -143,7 +166,8 @@ impl Repairer {
         }
     }
 
-    /// Those for the slabs with the fewest copies first.
+    /// Starts passes on the free ones of the first `most` tags after the scrub's, if a search is
+    /// due. Slabs with the fewest reachable copies go first.
     fn start_passes(&mut self, now: Instant, most: usize) {
         if now < self.next_scan.0 && self.map.epoch() == self.next_scan.1 {
             return;
@@ -158,7 +182,7 @@ impl Repairer {
         }
     }
 
-    /// A pass that could start, and how many copies its slab has in reach.
+    /// A pass for `slab`, if one could start now, and how many current copies of it are reachable.
     fn pass_for(&self, slab: usize) -> Option<(u64, Pass)> {
         let copies = self.map.slab(slab).copies();
         let (_, target) = copies.each(copies.rebuilding).next()?;

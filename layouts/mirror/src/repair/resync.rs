@@ -1,9 +1,18 @@
-//! Settles the pages that an earlier writer may have left different in different copies.
+//! Finds the pages that an earlier writer may have left different between copies, and resyncs them.
 //!
-//! After a crash of its host that is every page. They can be read and written meanwhile, since a
-//! read settles what it meets.
+//! Such a page has a write intent in place of its checksum. After a crash of the writer's host,
+//! every page has one. The pages can be read and written meanwhile, since a read resyncs those it
+//! meets. The same search reads one page of each slab that may have lost pages, so that they are
+//! counted.
 //!
-//! The same pass reads one page of each slab that may have lost pages, so that they are counted.
+//! ```text
+//! searching ──reaches the end──▶ done
+//!   ▲   │ reaches the end, and some command has timed out
+//!   └───┘ after a pause, search again from the first such command
+//! ```
+//!
+//! Invariant: the map's `resync_pages` covers every page from the first that is unsearched, in
+//! flight or due for a retry. So it is 0 only when the resync is done.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Release;
@@ -16,17 +25,18 @@ use super::STRIDE_PAGES;
 use crate::engine::{MirrorCommand, MirrorOp};
 use crate::map::Map;
 
-/// How many pages to look at in one turn.
+/// The most pages to search in one call, so that a turn of the repair queue stays short.
 const SEARCH_PAGES: u64 = 1 << 16;
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 
-/// One pass over the volume, and then again over whatever could not be reached.
+/// One pass over the volume, and then further passes from the first page whose donors could not be
+/// reached.
 pub(super) struct Resync {
-    /// What this pass has yet to look at.
+    /// The pages that this pass has yet to search.
     left: Range<u64>,
-    /// Where the next must start.
+    /// The lowest page whose command has timed out, where the next pass must start.
     first_failure: Option<u64>,
-    /// By tag, the first page of its command.
+    /// By tag: the first page of the resync command in flight, if there is one.
     in_flight: Box<[Option<u64>]>,
     due: Instant,
 }
@@ -41,12 +51,12 @@ impl Resync {
         self.in_flight[usize::from(tag)].is_some()
     }
 
-    /// When it next has work for a free tag.
+    /// When the resync next has work for a free tag. `None` if it has no pages left to search.
     pub(super) fn due(&self) -> Option<Instant> {
         (!self.left.is_empty()).then_some(self.due)
     }
 
-    /// A command for `tag`, which is free.
+    /// Searches on, and returns a command for the free `tag` if it finds pages that need one.
     pub(super) fn next(&mut self, tag: Tag, map: &Map, now: Instant) -> Option<MirrorCommand> {
         self.due().filter(|&due| due <= now)?;
         let searched = self.left.start..self.left.end.min(self.left.start + SEARCH_PAGES);

@@ -38,7 +38,7 @@ use crate::controller::MirrorController;
 use crate::health::Health;
 use crate::map::Map;
 
-/// A mirrored volume that this process serves. It needs a `LocalSet`.
+/// A mirrored volume that this process serves. Use it within a Tokio `LocalSet`.
 pub struct MirrorVolume {
     driver: Driver<MirrorController>,
     map: Arc<Map>,
@@ -51,7 +51,8 @@ type Opened<P> = (MirrorVolume, Vec<<P as Platform>::Queue>);
 struct Growth(ControllerHandle<MirrorController>);
 
 impl MirrorVolume {
-    /// Starts a swap volume, with every queue connected. If one cannot be, no donor keeps any of it.
+    /// Starts a swap volume, with every queue connected. If one cannot be, no donor keeps any of
+    /// it.
     pub async fn start<P: Platform>(
         mut grants: Grants,
         options: ServeOptions,

@@ -19,7 +19,7 @@ const SPARE_DONORS: usize = 48;
 /// One tag for the scrub, and eight for rebuilding and resync.
 const REPAIR_TAGS: Tag = 9;
 
-/// The RAM that the buffers of a mirrored volume take, with so many front-end `queues`.
+/// The RAM that the buffers of a mirrored volume take, if its front end has `queues` queues.
 pub fn buffer_bytes(queues: u16) -> u64 {
     (u64::from(queues) * u64::from(DEPTH) + u64::from(REPAIR_TAGS)) * BUFFER_BYTES as u64
 }

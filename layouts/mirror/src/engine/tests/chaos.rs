@@ -1,4 +1,5 @@
-//! Overlapping requests on two queues, while links break and abandoned writes land late and torn.
+//! Tests overlapping requests on two queues, while links break at random and abandoned writes land
+//! late or in part.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,7 +14,7 @@ use crate::engine::command::MirrorOp;
 
 const QUEUES: usize = 2;
 const DONORS: usize = 4;
-/// Few enough to collide on, and across the border of two slabs.
+/// The pages that the test uses: few enough for requests to collide, and spanning two slabs.
 const PAGES: Range<u64> = 504..520;
 
 /// A command, and the steps at which it began and ended.
@@ -30,7 +31,7 @@ struct Chaos {
     rng: Rng,
     step: u32,
     history: Vec<Record>,
-    /// Places in `history`.
+    /// By queue and tag: the index in `history` of the unfinished command.
     pending: BTreeMap<(usize, Tag), usize>,
 }
 
@@ -97,7 +98,8 @@ impl Chaos {
         self.step += 1;
     }
 
-    /// G1: a read may find any write that no acknowledged one had replaced when the read began.
+    /// Checks G1 of `docs/guarantees.md`: a read may find any write that no acknowledged write had
+    /// replaced when the read began.
     fn check_read(&self, page: u64, found: u32, began: u32) {
         let writes =
             || self.history.iter().filter(|it| it.op != MirrorOp::Read && it.pages.contains(&page));
@@ -114,7 +116,8 @@ impl Chaos {
                 self.world.connect(queue, donor);
             }
         }
-        // A request that waits for marks may need several rounds, as each before it gets its turn.
+        // Requests that wait for the same page locks get them one after another, so they may need
+        // several rounds.
         for _ in 0..QUEUES * usize::from(TAGS) {
             self.world.deliver_all();
         }
@@ -122,7 +125,8 @@ impl Chaos {
         assert!(self.pending.is_empty(), "some request never ended");
     }
 
-    /// G2, seen in the donors' memory, since the checksums would hide a lapse from readers.
+    /// Checks that all current copies hold the version that a read finds (G2). It looks in the
+    /// donors' memory, because the checksums would hide a stale copy from readers.
     fn check_copies(&mut self) {
         for page in PAGES {
             let version = self.world.read(page..page + 1)[0];

@@ -1,4 +1,5 @@
-//! The engine keeps G1, G2 and G4 in chosen cases here, and under random faults in `chaos`.
+//! Tests that the engine keeps G1, G2 and G4 of `docs/guarantees.md` in chosen cases. `chaos.rs`
+//! does so under random faults.
 
 mod chaos;
 mod world;
@@ -6,7 +7,7 @@ mod world;
 use swapmeet_protocol::Kind;
 
 use self::world::{TIMEOUT, World};
-use super::links::PATIENCE;
+use super::links::RECONNECT_GRACE;
 use swapmeet_queue::IoError;
 use swapmeet_volume::SlabMap;
 
@@ -17,7 +18,7 @@ const DONE: Option<Result<(), IoError>> = Some(Ok(()));
 const WAITING: Option<Result<(), IoError>> = None;
 const OUT_OF_MEMORY: Fault = Fault::Local(5);
 
-/// One queue and two donors, with version 1 on pages 0 to 7.
+/// A swap volume with one queue and two copies on two donors. Pages 0 to 7 hold version 1.
 fn mirror() -> World {
     let mut world = World::new(1, 2, 2);
     assert_eq!(world.run(MirrorOp::Write, 0..8, 1), DONE);
@@ -97,7 +98,7 @@ fn after_a_cut_of_every_link_a_write_waits_for_all_of_them() {
     let mut world = mirror();
     (0..2).for_each(|donor| world.break_link(0, donor, Fault::Silent));
     assert_eq!(world.run(MirrorOp::Write, 0..1, 2), WAITING);
-    world.wait(100 * PATIENCE);
+    world.wait(100 * RECONNECT_GRACE);
     world.connect(0, 0);
     assert_eq!(world.deliver_all(), WAITING);
     world.connect(0, 1);
@@ -109,7 +110,7 @@ fn a_local_fault_is_waited_out_but_not_for_ever() {
     let mut world = mirror();
     world.break_link(0, 0, OUT_OF_MEMORY);
     assert_eq!(world.run(MirrorOp::Write, 0..1, 2), WAITING);
-    world.wait(PATIENCE);
+    world.wait(RECONNECT_GRACE);
     assert_eq!((world.deliver_all(), world.current(0)), (DONE, vec![1]));
     assert_eq!(world.run(MirrorOp::Write, 512..513, 2), DONE, "it delays only once");
 }
@@ -117,14 +118,14 @@ fn a_local_fault_is_waited_out_but_not_for_ever() {
 #[test]
 fn a_local_fault_in_the_first_write_is_waited_out_too() {
     let mut world = World::new(1, 2, 2);
-    world.wait(PATIENCE);
+    world.wait(RECONNECT_GRACE);
     world.submit(0, 0, MirrorOp::Write, 0..1, 1);
     world.break_link(0, 0, OUT_OF_MEMORY);
     assert_eq!(world.deliver_all(), WAITING);
 }
 
 #[test]
-fn a_read_that_has_its_page_does_not_wait_to_mend_it() {
+fn a_read_that_has_its_page_does_not_wait_to_correct_a_bad_copy() {
     let mut world = World::new(1, 3, 3);
     world.run(MirrorOp::Write, 0..1, 1);
     world.corrupt(0, 0);
@@ -150,7 +151,7 @@ fn a_link_that_never_works_holds_up_no_write() {
 }
 
 #[test]
-fn bad_pages_are_bypassed_and_mended_whichever_copies_they_are_in() {
+fn bad_pages_are_bypassed_and_corrected_whichever_copies_they_are_in() {
     let mut world = World::new(1, 3, 3);
     world.run(MirrorOp::Write, 0..4, 1);
     for (donor, page) in [(0, 1), (0, 2), (1, 2), (2, 1)] {
@@ -264,7 +265,7 @@ fn a_write_that_timed_out_cannot_overtake_a_later_one() {
 }
 
 #[test]
-fn a_page_is_not_settled_from_a_copy_that_a_timed_out_write_may_yet_change() {
+fn a_page_is_not_resynced_from_a_copy_that_a_timed_out_write_may_yet_change() {
     let mut world = World::new(2, 1, 1);
     world.run(MirrorOp::Write, 0..1, 1);
     world.submit(1, 0, MirrorOp::Write, 0..1, 2);
@@ -278,7 +279,7 @@ fn a_page_is_not_settled_from_a_copy_that_a_timed_out_write_may_yet_change() {
 }
 
 #[test]
-fn a_scrub_mends_the_copy_that_reads_never_use() {
+fn a_scrub_corrects_the_copy_that_reads_never_use() {
     let mut world = mirror();
     world.corrupt(1, 5);
     assert_eq!((world.read(0..8), world.held(1, 5)), (vec![1; 8], None));

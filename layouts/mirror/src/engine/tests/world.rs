@@ -1,4 +1,4 @@
-//! Engines and donors joined by a network that the test moves by hand.
+//! A test bed of engines and donors, in which the test decides when each transfer is delivered.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,14 +19,16 @@ pub(super) const BUFFER_PAGES: u64 = 8;
 pub(super) const TIMEOUT: Duration = Duration::from_secs(1_000_000);
 const VOLUME_BYTES: u64 = 16 << 20;
 
-/// Slab `n` has its copies on donors `n`, `n + 1` and so on, at the same address as in the volume.
+/// A volume with its queues and donors. Slab `n` has its copies on donors `n`, `n + 1` and so on,
+/// at the same address as in the volume.
 pub(super) struct World {
     pub(super) map: Arc<Map>,
     pub(super) now: Instant,
     pub(super) queues: Vec<Queue>,
     pub(super) donors: Vec<Vec<u8>>,
     pub(super) in_flight: Vec<InFlight>,
-    /// Writes whose links broke. They may land until the donor is asked for a new link.
+    /// The writes that were in flight when their links broke, with their bytes. Each may land until
+    /// its queue reconnects to its donor.
     pub(super) unfenced_writes: Vec<(InFlight, Vec<u8>)>,
 }
 
@@ -170,9 +172,9 @@ impl World {
         }
     }
 
-    pub(super) fn deliver(&mut self, flight: usize) {
+    pub(super) fn deliver(&mut self, transfer: usize) {
         let InFlight { queue, donor, tag, direction, local, remote } =
-            self.in_flight.remove(flight);
+            self.in_flight.remove(transfer);
         let Queue { engine, buffers, .. } = &mut self.queues[queue];
         let (local, remote) = (&mut buffers.get_mut(tag)[local], &mut self.donors[donor][remote]);
         match direction {
@@ -189,17 +191,17 @@ impl World {
     pub(super) fn break_link(&mut self, queue: usize, donor: usize, fault: Fault) {
         let Queue { engine, buffers, .. } = &mut self.queues[queue];
         engine.link_broke(DonorIndex(donor), fault, self.now);
-        for flight in self.in_flight.extract_if(.., |it| (it.queue, it.donor) == (queue, donor)) {
-            let bytes = &mut buffers.get_mut(flight.tag)[flight.local.clone()];
-            match flight.direction {
+        for transfer in self.in_flight.extract_if(.., |it| (it.queue, it.donor) == (queue, donor)) {
+            let bytes = &mut buffers.get_mut(transfer.tag)[transfer.local.clone()];
+            match transfer.direction {
                 Direction::Read => bytes.fill(0xdd),
-                Direction::Write => self.unfenced_writes.push((flight, bytes.to_vec())),
+                Direction::Write => self.unfenced_writes.push((transfer, bytes.to_vec())),
             }
         }
         engine.link_halted(DonorIndex(donor));
     }
 
-    /// Lands the first `bytes` of a stray write.
+    /// Lands the first `bytes` of the write at this index in `unfenced_writes`.
     pub(super) fn land(&mut self, unfenced_write: usize, bytes: usize) {
         let (InFlight { donor, remote, .. }, data) = self.unfenced_writes.remove(unfenced_write);
         self.donors[donor][remote]
@@ -225,7 +227,8 @@ impl World {
     }
 }
 
-/// A page that says which it is, all the way through. Version 0 is zeros.
+/// A page filled with its own number and `version`, so that a stale or misplaced page shows.
+/// Version 0 is zeros.
 fn stamp(page: u64, version: u32) -> Vec<u8> {
     let word = if version == 0 { 0 } else { page << 32 | u64::from(version) };
     word.to_le_bytes().repeat(PAGE_BYTES / 8)
