@@ -10,10 +10,10 @@ use swapmeet_volume::Location;
 
 use crate::index::{Index, Parts, Unused};
 
-/// Each batch wakes the queue, so few ever wait.
+/// The most batches that may wait for the queue. Each batch wakes the queue, so few ever do.
 const MAX_BATCHES: usize = 64;
 
-/// What the controller tells the queue.
+/// A change to the cache's slabs, which the queue applies to its index.
 pub(crate) enum Change {
     Gain(Parts<Location>),
     Lose(u32),
@@ -21,18 +21,19 @@ pub(crate) enum Change {
 
 struct Batch {
     changes: Vec<Change>,
-    /// It has room for what each change leaves.
+    /// The memory that the index gives up. The controller reserves one element for each change, so
+    /// that the queue need not allocate.
     unused: Vec<Unused<Location>>,
 }
 
-/// The controller's end.
+/// The controller's end of the channel for changes.
 pub(crate) struct ChangeSender {
     unsent: Vec<Change>,
     batches: Sender<Batch>,
     applied: Receiver<Batch>,
 }
 
-/// The queue's end.
+/// The queue's end of the channel for changes.
 pub(crate) struct ChangeReceiver {
     batches: Receiver<Batch>,
     applied: Sender<Batch>,
@@ -40,7 +41,8 @@ pub(crate) struct ChangeReceiver {
 
 pub(crate) fn channel() -> (ChangeSender, ChangeReceiver) {
     let (to_queue, from_controller) = crossbeam_channel::bounded(MAX_BATCHES);
-    // Between two flushes there come back at most those that waited, one in hand, and one new.
+    // The return channel must never fill, or the queue would free a batch. Between two flushes it
+    // gets at most the batches that waited, the one being applied, and one new one.
     let (to_controller, from_queue) = crossbeam_channel::bounded(MAX_BATCHES + 2);
     (
         ChangeSender { unsent: Vec::new(), batches: to_queue, applied: from_queue },
@@ -53,8 +55,9 @@ impl ChangeSender {
         self.unsent.push(change);
     }
 
-    /// Frees what has come back, and sends what was pushed, unless the queue is too far behind: then
-    /// the next call does. Returns whether to wake the queue.
+    /// Frees the batches that have come back, and sends the changes that were pushed. If the queue
+    /// is too far behind, they are kept for the next call. Returns true if the queue should be
+    /// woken.
     pub(crate) fn flush(&mut self) -> bool {
         self.applied.try_iter().for_each(drop);
         if self.unsent.is_empty() {

@@ -1,4 +1,5 @@
-//! Joins a cache's queue to its [`Tenant`]: measurements go one way, and slabs the other.
+//! The cache's controller: passes the queue's measurements to the [`Tenant`], which bids for slabs,
+//! and passes the slabs that it gains and loses back to the queue.
 
 use std::io;
 use std::net::SocketAddr;
@@ -23,22 +24,23 @@ use crate::stats::CacheStats;
 
 const SLAB_PAGES: u64 = CACHE_SLAB_BYTES / PAGE_BYTES as u64;
 const TICK: Duration = Duration::from_millis(250);
+/// How often the cache estimates again what each slab is worth to it.
 const APPRAISAL_INTERVAL: Duration = Duration::from_secs(1);
-/// Until the origin has been timed.
+/// The cost of a missed page that is assumed until the origin has been timed.
 const FIRST_MISS_COST: Duration = Duration::from_micros(100);
-/// The measured cost moves this far toward that of each second's misses.
+/// The weight of the latest second's misses in the moving average of the cost of a miss.
 const COST_GAIN: f64 = 0.2;
 
-/// How much a cache wants.
+/// The user's settings for a cache's size and bids.
 #[derive(Clone, Copy, Debug)]
 pub struct CacheOptions {
-    /// The most that it holds, if not all its origin.
+    /// The most that the cache may hold. `None` means up to the size of its origin.
     pub max_bytes: Option<u64>,
-    /// The stall that a missed page causes, unless that is to be measured.
+    /// The stall that one missed page causes. `None` means that the cache measures it.
     pub miss_cost: Option<Duration>,
 }
 
-/// A cache's decisions about its donors.
+/// A cache's controller, which joins its [`Tenant`] to its queue.
 pub struct CacheController {
     pub(crate) tenant: Tenant,
     pub(crate) stats: Arc<CacheStats>,
@@ -47,7 +49,7 @@ pub struct CacheController {
     max_slabs: u64,
     slab_allocator: SlabAllocator,
     changes: ChangeSender,
-    /// When the last appraisal was, and the misses and their nanoseconds by then.
+    /// The time of the last appraisal, and the counters `misses` and `miss_nanos` at that time.
     appraised: (Instant, [u64; 2]),
 }
 
@@ -98,6 +100,7 @@ impl CacheController {
         self.tenant.check_invariants();
     }
 
+    /// Updates the cost of a miss, and tells the tenant what each slab is now worth.
     fn appraise(&mut self, now: Instant) {
         let counts = [&self.stats.misses, &self.stats.miss_nanos].map(|it| it.load(Relaxed));
         let (since, earlier) = std::mem::replace(&mut self.appraised, (now, counts));

@@ -1,13 +1,19 @@
-//! The life of a request to a cache. A cache has one queue, so its index needs no lock.
+//! The cache's engine: the stages of each request. A cache has one queue, so its index needs no
+//! lock.
 //!
 //! ```text
-//! read    Fetching → AtOrigin     what donors did not supply, which then goes to them
-//! write   AtOrigin                its pages leave the cache first, and go back in afterwards
-//! patch   AtOrigin → AtOrigin     reads the page, and writes it changed
+//! read    New → Fetching → Ended                    donors had every page
+//!                  └→ AtOrigin → BackFromOrigin → Ended      the misses are then cached
+//! write   New → AtOrigin → BackFromOrigin → Ended   the pages are then cached
+//! patch   New → AtOrigin → BackFromOrigin           reads the page, and goes on as a write of it
+//! others  New → AtOrigin → BackFromOrigin → Ended   nothing is cached
 //! ```
 //!
-//! A request waits for the earlier ones that it conflicts with, and a flush for all earlier writes.
-//! So what is put into the cache is always what the origin has.
+//! Invariants, which keep every cached page equal to the origin's:
+//! - A request stays `New` while an earlier one overlaps it, unless both are reads. A flush waits
+//!   for all earlier writes.
+//! - A page leaves the cache before a change to it is sent to the origin, and enters the cache only
+//!   with bytes that the origin has returned or stored.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -26,12 +32,14 @@ use crate::stats::CacheStats;
 
 pub(crate) struct CacheEngine {
     pub(crate) size_bytes: u64,
-    /// In the order in which they came.
+    /// The unfinished requests, oldest first.
     pub(crate) requests: Vec<Request>,
     pub(crate) frames: Frames,
     pub(crate) origin: OriginHandle,
     pub(crate) changes: ChangeReceiver,
     pub(crate) stats: Arc<CacheStats>,
+    /// True if the controller should poll at once: a link has changed, or another slab's worth of
+    /// pages is cached.
     pub(crate) has_news: bool,
 }
 
@@ -39,21 +47,25 @@ pub(crate) struct Request {
     tag: Tag,
     command: Command,
     stage: Stage,
-    /// A bit for each page that a read still lacks.
+    /// A bit for each of the command's pages that no donor has supplied: a read's misses, or all of
+    /// a write's pages. These pages are put into the cache once the origin has answered.
     missing: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
+    /// The request has not begun, and may be waiting for earlier ones.
     New,
-    /// So many pages are on their way from donors.
+    /// This many of a read's pages are still on their way from donors.
     Fetching(u32),
+    /// The origin is carrying out the request's job.
     AtOrigin,
+    /// The origin's job has succeeded.
     BackFromOrigin,
     Ended(Result<(), IoError>),
 }
 
-/// What a step works with.
+/// The parts of the queue that requests use during one turn.
 struct Context<'a> {
     now: Instant,
     buffers: &'a mut Buffers,
@@ -61,6 +73,7 @@ struct Context<'a> {
 }
 
 impl CacheEngine {
+    /// Takes in the controller's changes to slabs, the pages from donors, and the origin's results.
     fn take_news(&mut self, cx: &mut Context<'_>) {
         self.changes.apply_to(&mut self.frames.index);
         let requests = &mut self.requests;
@@ -85,7 +98,7 @@ impl CacheEngine {
         }
     }
 
-    /// The next stage of the request at `place`, unless it must wait.
+    /// The next stage of `self.requests[place]`. `None` if the request must wait or has ended.
     fn step(&mut self, place: usize, cx: &mut Context<'_>) -> Option<Stage> {
         let Request { tag, ref command, stage, missing } = self.requests[place];
         let Command { op, pages } = command.clone();
@@ -131,6 +144,8 @@ impl CacheEngine {
         })
     }
 
+    /// True if `self.requests[place]` conflicts with an earlier request, or if too few transfer
+    /// buffers are free for it.
     fn must_wait(&self, place: usize, now: Instant) -> bool {
         let Command { op, pages } = &self.requests[place].command;
         let conflicts = |earlier: &Command| match (earlier.op, *op) {
@@ -189,7 +204,8 @@ impl CacheEngine {
         }
     }
 
-    /// Has the origin fill a `span` of the pages of a buffer that starts with `first_page`.
+    /// Asks the origin to read part of the tag's buffer, which starts with `first_page`. `span`
+    /// counts pages from the start of the buffer. Bytes past the end of the origin are zeroed.
     fn read(&self, tag: Tag, first_page: u64, span: Range<u64>, cx: &mut Context<'_>) -> Stage {
         let [start, end] = [span.start, span.end].map(|page| to_usize(to_bytes(page)));
         let stored = end.min(to_usize(self.size_bytes - to_bytes(first_page)));
@@ -269,7 +285,8 @@ impl Engine for CacheEngine {
     }
 }
 
-/// An origin has at most 2³² pages.
+/// The numbers of `pages` as the index stores them. They fit, since an origin has at most 2³²
+/// pages.
 fn numbers(pages: &Range<u64>) -> impl Iterator<Item = u32> + use<> {
     pages.clone().filter_map(|page| page.try_into().ok())
 }

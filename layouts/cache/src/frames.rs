@@ -1,8 +1,19 @@
-//! Moves a cache's pages to and from its donors, and never waits long for one.
+//! Moves a cache's pages to and from its donors, and never waits long for a donor.
 //!
-//! Every transfer goes through a one-page buffer of its own, a *slip*. So a request can end while
-//! its pages are still on their way to a donor, or give up on a donor that still has its slips.
-//! Whatever happens to a frame, its page counts only if it has the checksum that the index expects.
+//! A *frame* is the room for one page in a donor's slab. Every transfer has a [`FrameIo`] and a
+//! one-page buffer of its own. So a request can end while its pages are still on their way to a
+//! donor, and can give up on a donor whose transfers still hold their buffers. Each buffer has
+//! these states:
+//!
+//! ```text
+//! free ──fetch, fill──▶ in flight ──end_transfer──▶ ended ──collect──▶ free
+//! ```
+//!
+//! Invariants:
+//! - A page from a donor is used only if it has the checksum that the index had when the read
+//!   began. So nothing that happens to a frame can cause more than a miss.
+//! - A *stalled* donor, one past [`STALL_TIMEOUT`] or [`MAX_LAG`], gets no new transfer, and the
+//!   reads that wait for it go to the origin instead.
 
 use std::collections::VecDeque;
 use std::io;
@@ -18,31 +29,37 @@ use swapmeet_volume::{Location, checksum};
 use crate::index::{Entry, Index};
 use crate::stats::CacheStats;
 
+/// The most transfers that a cache can have in flight, each of one page.
 pub(crate) const FRAME_IOS: Tag = 1024;
-/// A donor that has finished nothing for this long is passed over until it does.
-const PATIENCE: Duration = Duration::from_millis(250);
-/// So is one that finishes things, but has had one of them for this long.
+/// A donor that has transfers and finishes none for this long is stalled until it finishes one.
+const STALL_TIMEOUT: Duration = Duration::from_millis(250);
+/// A donor that has had any one transfer for this long is stalled until it has finished them all.
 const MAX_LAG: Duration = Duration::from_secs(1);
 
 pub(crate) struct Frames {
     pub(crate) index: Index<Location>,
     buffers: Buffers,
+    /// By the tag of a buffer in `buffers`: the transfer that uses it. These tags are not those of
+    /// the front end's requests.
     frame_ios: Box<[Option<FrameIo>]>,
+    /// The tags of the buffers that no transfer uses.
     free: Vec<Tag>,
-    /// Those whose transfers have ended, and whether well.
+    /// The tags of the transfers that have ended, each with true if it succeeded.
     ended: VecDeque<(Tag, bool)>,
-    /// By donor.
+    /// By donor index.
     links: Box<[Link]>,
     stats: Arc<CacheStats>,
+    /// When to look for lagging donors next.
     next_review: Option<Instant>,
 }
 
+/// One transfer of one page to or from a frame.
 #[derive(Clone, Copy)]
 struct FrameIo {
     donor: DonorIndex,
     page: u32,
     entry: Entry,
-    /// The request that waits for it, if any does.
+    /// The request that waits for this page. `None` for a write, or once the request has given up.
     reader: Option<Tag>,
     in_flight_since: Option<Instant>,
 }
@@ -53,11 +70,13 @@ enum FrameOp<'a> {
     Write(&'a [u8]),
 }
 
+/// The progress of the cache's transfers with one donor.
 #[derive(Clone, Copy, Default)]
 struct Link {
     transfers: u32,
-    /// Since when it has had some and finished none.
+    /// Since when the donor has had transfers in flight and finished none.
     waiting_since: Option<Instant>,
+    /// True from when a transfer has taken [`MAX_LAG`] until the donor has none in flight.
     is_lagging: bool,
 }
 
@@ -79,12 +98,14 @@ impl Frames {
         self.buffers.memory()
     }
 
-    /// Whether a request for so many `pages` should wait for slips that will soon be free.
+    /// True if a request for this many `pages` should wait for buffers to come free. It should not
+    /// while a donor is stalled, because that donor may hold its buffers for long.
     pub(crate) fn is_congested(&self, pages: usize, now: Instant) -> bool {
         self.free.len() < pages && !self.links.iter().any(|link| link.is_stalled(now))
     }
 
-    /// Starts to read `page` for `reader`, and returns whether it could.
+    /// Starts to read `page` from its donor for the request `reader`. Returns false if the page is
+    /// not cached, its donor is disconnected or stalled, or no buffer is free.
     pub(crate) fn fetch(
         &mut self,
         page: u32,
@@ -96,7 +117,8 @@ impl Frames {
         entry.is_some_and(|entry| self.start(page, entry, FrameOp::ReadFor(reader), now, act))
     }
 
-    /// Makes `bytes` the content of `page`, or else leaves that out of the cache.
+    /// Starts to store `bytes` as `page` on a donor. If that cannot start now, the page is left out
+    /// of the cache.
     pub(crate) fn fill(
         &mut self,
         page: u32,
@@ -129,7 +151,9 @@ impl Frames {
         }
     }
 
-    /// Tells `deliver` of each page that a reader need wait for no longer, with its bytes if any.
+    /// Calls `deliver` with the request's tag and the page's number, for each page that a read need
+    /// no longer wait for. The bytes are `None` if the transfer failed, the checksum is wrong, or
+    /// the donor is stalled.
     pub(crate) fn collect(
         &mut self,
         now: Instant,
@@ -143,7 +167,8 @@ impl Frames {
             };
             let bytes = &*self.buffers.get_mut(io_tag);
             let is_right = is_done && (reader.is_none() || checksum(bytes) == entry.checksum);
-            // The frame may have been given to another page while it was being read.
+            // Drop the page only if it still has this entry. Its frame may have been given to
+            // another page during the read, and a mismatch is then no error.
             if !is_right && self.index.get(page) == Some(entry) {
                 self.index.remove(page);
                 self.stats.checksum_errors.fetch_add(is_done.into(), Relaxed);
@@ -157,24 +182,24 @@ impl Frames {
             link.waiting_since.get_or_insert(now);
             is_any_stalled |= link.is_stalled(now);
         }
-        for io_tag in self.frame_ios.iter_mut().take_while(|_| is_any_stalled).flatten() {
+        for frame_io in self.frame_ios.iter_mut().take_while(|_| is_any_stalled).flatten() {
             if let Some(reader) =
-                io_tag.reader.take_if(|_| self.links[io_tag.donor.0].is_stalled(now))
+                frame_io.reader.take_if(|_| self.links[frame_io.donor.0].is_stalled(now))
             {
-                deliver(reader, io_tag.page, None);
+                deliver(reader, frame_io.page, None);
             }
         }
     }
 
-    /// They count as stalled until they have finished all that they have.
+    /// Flags each donor that has had a transfer in flight for [`MAX_LAG`].
     fn find_lagging_donors(&mut self, now: Instant) {
         if self.next_review.is_some_and(|due| now < due) {
             return;
         }
-        self.next_review = Some(now + PATIENCE);
-        for io_tag in self.frame_ios.iter().flatten() {
-            self.links[io_tag.donor.0].is_lagging |=
-                io_tag.in_flight_since.is_some_and(|since| now >= since + MAX_LAG);
+        self.next_review = Some(now + STALL_TIMEOUT);
+        for frame_io in self.frame_ios.iter().flatten() {
+            self.links[frame_io.donor.0].is_lagging |=
+                frame_io.in_flight_since.is_some_and(|since| now >= since + MAX_LAG);
         }
     }
 
@@ -210,7 +235,7 @@ impl Frames {
 
 impl Link {
     fn is_stalled(&self, now: Instant) -> bool {
-        self.is_lagging || self.waiting_since.is_some_and(|since| now >= since + PATIENCE)
+        self.is_lagging || self.waiting_since.is_some_and(|since| now >= since + STALL_TIMEOUT)
     }
 }
 

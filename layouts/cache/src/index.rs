@@ -1,30 +1,35 @@
-//! Which page is in which frame of a cache's slabs, and which was used least recently.
+//! A cache's index: which page is in which frame, and which page was used least recently.
 //!
-//! It takes 24 bytes a frame. Each slab arrives with its own share of that, so the index grows and
-//! shrinks with the cache, and its thread never allocates or frees. The hash table changes its size
-//! by linear hashing.
+//! A *frame* is the room for one page in one of the cache's slabs. Every frame is in one LRU list,
+//! and a frame that holds a page is also in a chained hash table.
+//!
+//! The index takes 24 bytes a frame. Each slab arrives with its own share of that memory, so the
+//! index grows and shrinks with the cache, and the queue's thread never allocates or frees. The
+//! hash table changes its size by linear hashing, one segment of buckets for each slab.
 
+/// In place of a frame's number: the end of a list or of a hash chain.
 const NONE: u32 = u32::MAX;
-/// No page has this checksum.
+/// The checksum of a frame that holds no page. No real page has this checksum.
 const EMPTY: u32 = 0;
 
-/// The pages of a cache. Each slab has a `T` that says where it is.
+/// The index of a cache's pages. For each slab it keeps a `T` that says where the slab is.
 pub struct Index<T> {
     slab_pages: u32,
     tables: Tables<T>,
+    /// The most recently used frame.
     newest: u32,
-    /// Frames that are empty are the oldest.
+    /// The frame to reuse next. Empty frames are kept at this end of the LRU list.
     oldest: u32,
     pages: u64,
 }
 
-/// Makes, on another thread, the memory that an [`Index`] needs.
+/// Allocates the memory that an [`Index`] needs for each slab, on a thread that may allocate.
 pub struct SlabAllocator {
     slab_pages: u32,
     capacity: usize,
 }
 
-/// What one more slab takes.
+/// The memory that an [`Index`] needs for one more slab.
 pub struct Parts<T> {
     number: u32,
     slab: Box<Slab<T>>,
@@ -43,14 +48,15 @@ pub struct Unused<T> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
     frame: u32,
-    /// That of its content.
+    /// The checksum of the page's content.
     pub checksum: u32,
 }
 
 struct Tables<T> {
-    /// By number.
+    /// By slab number.
     slabs: Vec<Option<Box<Slab<T>>>>,
-    /// One segment for each slab that there is.
+    /// The hash table: one segment of buckets for each slab that the cache has. A bucket holds the
+    /// first frame of its chain.
     buckets: Vec<Box<[u32]>>,
 }
 
@@ -65,12 +71,12 @@ struct Frame {
     checksum: u32,
     newer: u32,
     older: u32,
-    /// In its bucket.
+    /// The next frame in the same hash chain.
     next: u32,
 }
 
 impl SlabAllocator {
-    /// The parts for slab `number`, which is at `place`.
+    /// Allocates what [`Index::gain`] needs for slab `number`, which is at `place`.
     pub fn parts<T>(&mut self, number: u32, place: T) -> Parts<T> {
         let frame = Frame { page: 0, checksum: EMPTY, newer: NONE, older: NONE, next: NONE };
         let pages = self.slab_pages as usize;
@@ -87,14 +93,14 @@ impl SlabAllocator {
 }
 
 impl<T: Copy> Index<T> {
-    /// It has no slabs. `slab_pages` is a power of two.
+    /// An index with no slabs, and its allocator. `slab_pages` must be a power of two.
     pub fn new(slab_pages: u32) -> (Self, SlabAllocator) {
         let tables = Tables { slabs: Vec::new(), buckets: Vec::new() };
         let index = Self { slab_pages, tables, newest: NONE, oldest: NONE, pages: 0 };
         (index, SlabAllocator { slab_pages, capacity: 0 })
     }
 
-    /// How many pages it has.
+    /// How many pages are cached.
     pub fn pages(&self) -> u64 {
         self.pages
     }
@@ -121,12 +127,12 @@ impl<T: Copy> Index<T> {
         Unused { _slab: None, _buckets: None, _tables: smaller_tables }
     }
 
-    /// Takes a slab away, and the pages that are in it.
+    /// Removes a slab and the pages that are in it, and frees the slab's part of the index.
     pub fn lose(&mut self, number: u32) {
         self.take_out(number);
     }
 
-    /// As [`Self::lose`], for a thread that may not free the slab's memory.
+    /// Removes a slab and the pages that are in it. Returns the memory for another thread to free.
     pub(crate) fn take_out(&mut self, number: u32) -> Unused<T> {
         for frame in self.frames_of(number) {
             self.clear(frame);
@@ -159,7 +165,8 @@ impl<T: Copy> Index<T> {
         })
     }
 
-    /// Gives `page` a frame, if there are any. `checksum` is not 0.
+    /// Gives `page` an empty frame, or else evicts the least recently used page for it. Returns
+    /// `None` if the cache has no slabs. `checksum` must not be 0.
     pub fn insert(&mut self, page: u32, checksum: u32) -> Option<Entry> {
         self.remove(page);
         let frame = Some(self.oldest).filter(|&it| it != NONE)?;
@@ -181,7 +188,7 @@ impl<T: Copy> Index<T> {
         }
     }
 
-    /// The place of an entry's slab, and how many pages into that it is.
+    /// Where an entry's slab is, and the offset of its frame within that slab, in pages.
     pub fn locate(&mut self, entry: Entry) -> (T, u32) {
         (self.slab(entry.frame).place, entry.frame & (self.slab_pages - 1))
     }
@@ -203,9 +210,9 @@ impl<T: Copy> Index<T> {
     fn bucket(&mut self, page: u32) -> Option<&mut u32> {
         let hash = (u64::from(page).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize;
         let (segments, shift) = (self.tables.buckets.len(), self.slab_pages.trailing_zeros());
-        let whole = segments.next_power_of_two();
-        let segment = hash >> shift & (whole - 1);
-        let segment = if segment < segments { segment } else { segment - whole / 2 };
+        let rounded_up = segments.next_power_of_two();
+        let segment = hash >> shift & (rounded_up - 1);
+        let segment = if segment < segments { segment } else { segment - rounded_up / 2 };
         Some(&mut self.tables.buckets.get_mut(segment)?[hash & ((1 << shift) - 1)])
     }
 
@@ -219,7 +226,7 @@ impl<T: Copy> Index<T> {
         }
     }
 
-    /// Takes a frame's page out of its bucket.
+    /// Empties `frame` and takes it out of its hash chain. Its place in the LRU list stays.
     fn clear(&mut self, frame: u32) {
         let Frame { page, next, checksum, .. } = *self.frame(frame);
         let Some(head) = self.bucket(page).filter(|_| checksum != EMPTY) else { return };
@@ -261,9 +268,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_is_an_exact_lru_that_loses_only_the_pages_of_a_slab_that_goes() {
+    fn the_index_is_an_exact_lru_that_loses_only_the_pages_of_a_removed_slab() {
         let ((mut index, mut slab_allocator), mut rng) = (Index::new(4), Rng::with_seed(3));
-        // The most recent last, each with its slab.
+        // The model lists each cached page with its slab, the most recently used last.
         let (mut model, mut slabs) = (Vec::<(u32, u32)>::new(), BTreeSet::new());
         for _ in 0..50_000 {
             let (page, slab, dice) = (rng.u32(..80), rng.u32(..12), rng.u8(..40));
@@ -291,7 +298,7 @@ mod tests {
     }
 
     #[test]
-    fn it_takes_well_under_a_hundredth_of_what_it_indexes() {
+    fn the_index_takes_well_under_a_hundredth_of_what_it_indexes() {
         let slab_bytes = size_of::<Slab<[u64; 3]>>() + 512 * (size_of::<Frame>() + 4);
         assert!(slab_bytes + 2 * (8 + 16) < (2 << 20) * 6 / 1000);
     }

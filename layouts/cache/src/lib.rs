@@ -1,7 +1,7 @@
 //! The cache layout: serves a slow file or device, its *origin*, through the pool RAM that it wins.
 //!
-//! Writes go through to the origin, so every cached page is clean, and losing one is only a miss. The
-//! index lives and dies with the worker, so a restart begins empty.
+//! Writes go through to the origin, so every cached page is clean, and losing one is only a miss.
+//! The index lives and dies with the worker, so a restart begins empty.
 //!
 //! This is the smallest layout, and shows what one has to implement:
 //!

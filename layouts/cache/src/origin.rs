@@ -1,4 +1,5 @@
-//! The file or device behind a cache, and the threads that wait for it so that the queue need not.
+//! A cache's origin: the slow file or device behind it, and the threads that do the origin's
+//! blocking I/O so that the queue's thread need not.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, Seek, SeekFrom};
@@ -18,7 +19,7 @@ use swapmeet_queue::{Mailbox, to_usize};
 use swapmeet_transport::{Loan, Tag};
 use twox_hash::XxHash64;
 
-/// How many requests the origin gets at once.
+/// How many threads do I/O on the origin, and so how many requests it gets at once.
 const THREADS: usize = 16;
 const FILE_BLOCK_BYTES: u32 = 512;
 
@@ -26,25 +27,27 @@ const FILE_BLOCK_BYTES: u32 = 512;
 struct Aligned([u8; 16 * PAGE_BYTES]);
 static ZEROS: Aligned = Aligned([0; _]);
 
-/// An origin that is open, and that nobody else may open exclusively.
+/// An open origin. It is held exclusively: a block device by `O_EXCL`, and a file by a lock.
 pub struct Origin {
     file: File,
-    /// The same file, for what it can do without the page cache.
+    /// The same file opened with `O_DIRECT`, to bypass the page cache where possible. `None` if
+    /// that is refused, and for a block device, whose `file` is direct already.
     direct: Option<File>,
-    /// Its size.
+    /// The size of the origin.
     pub size_bytes: u64,
-    /// The least that it can write.
+    /// The smallest unit that the origin can write.
     pub block_bytes: u32,
+    /// A hash of the origin's device numbers, inode and size. A cache's id ends with it.
     fingerprint: [u8; 8],
 }
 
 /// Why a path cannot be an origin.
 #[derive(Debug, thiserror::Error)]
 pub enum OriginError {
-    /// It is missing, or forbidden.
+    /// The path cannot be opened, for example because it is missing or access is denied.
     #[error("cannot open the origin {0:?} to read and write: {1}. Check --origin")]
     Open(PathBuf, io::Error),
-    /// Its writes would bypass the cache.
+    /// Something else is using the origin, and its writes would bypass the cache.
     #[error("the origin {0:?} is mounted, or in use by another program. Stop that first")]
     InUse(PathBuf),
     /// It breaks a limit.
@@ -52,36 +55,39 @@ pub enum OriginError {
         "{0:?} cannot be an origin. Give --origin a file or block device that is not empty, and \
          has at most 16 TiB in blocks of at most 4 KiB"
     )]
+    /// The path is neither a file nor a block device, or its size or block size is out of range.
     Unfit(PathBuf),
 }
 
-/// One thing for the origin to do, at an offset in bytes.
+/// One operation for the origin to carry out.
 pub struct Job {
-    /// Whose it is.
+    /// The tag of the request that the job is for.
     pub tag: Tag,
-    /// Where.
+    /// Where in the origin the job starts, in bytes.
     pub offset: u64,
-    /// What.
+    /// The operation.
     pub work: Work,
 }
 
 /// The kinds of [`Job`].
 pub enum Work {
-    /// Fill the buffer.
+    /// Fill the buffer from the origin.
     Read(Loan),
-    /// Store it.
+    /// Write the buffer to the origin.
     Write(Loan),
-    /// Make so many bytes zeros.
+    /// Set this many bytes of the origin to zero.
     Zero(u64),
     /// Make all that has been written durable.
     Flush,
 }
 
-/// The queue's end of the way to the origin.
+/// The queue's end of the channels to and from the origin's threads.
 pub struct OriginHandle {
-    /// It must have room for every tag.
+    /// Takes jobs for the origin. It must have room for a job from every tag, because the queue
+    /// cannot wait to send.
     pub jobs: Sender<Job>,
-    /// A job's loan has been returned by the time that its outcome comes.
+    /// The outcome of each job. The job's buffer is no longer on loan by the time that this
+    /// arrives.
     pub outcomes: Receiver<(Tag, Outcome)>,
 }
 
@@ -94,7 +100,7 @@ pub struct JobQueue {
 }
 
 impl OriginHandle {
-    /// Both ends of the way to an origin, for a queue with so many `tags`.
+    /// Makes both ends of the channels to an origin, for a queue with this many `tags`.
     pub fn channel(tags: Tag) -> (Self, JobQueue) {
         let (jobs, job_receiver) = crossbeam_channel::bounded(tags.into());
         let (outcome_sender, outcomes) = crossbeam_channel::bounded(tags.into());
@@ -106,7 +112,7 @@ impl OriginHandle {
 type Outcome = Result<Duration, Errno>;
 
 impl Origin {
-    /// Opens it exclusively.
+    /// Opens the file or block device at `path` exclusively.
     pub fn open(path: &Path) -> Result<Self, OriginError> {
         let failed = |error: io::Error| match error.kind() {
             io::ErrorKind::ResourceBusy => OriginError::InUse(path.into()),
@@ -125,7 +131,7 @@ impl Origin {
             (_, true) => (open(OFlags::empty()).map_err(failed)?, open(OFlags::DIRECT).ok()),
             _ => return Err(OriginError::Unfit(path.into())),
         };
-        // On a device, this lock would keep udev from it.
+        // Only a file is locked. A lock on a block device would keep udev from probing it.
         if kind.is_file() && matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
             return Err(OriginError::InUse(path.into()));
         }
@@ -135,40 +141,41 @@ impl Origin {
             return Err(OriginError::Unfit(path.into()));
         }
         let node = file.metadata().map_err(failed)?;
-        let page_locks = [node.dev(), node.ino(), node.rdev(), size_bytes].map(u64::to_le_bytes);
-        let fingerprint = XxHash64::oneshot(0, page_locks.as_flattened()).to_le_bytes();
+        let identity = [node.dev(), node.ino(), node.rdev(), size_bytes].map(u64::to_le_bytes);
+        let fingerprint = XxHash64::oneshot(0, identity.as_flattened()).to_le_bytes();
         Ok(Self { file, direct, size_bytes, block_bytes, fingerprint })
     }
 
-    /// An id for a new cache of it.
+    /// An id for a new cache of this origin: half random, and half the origin's fingerprint.
     pub fn new_id(&self) -> VolumeId {
         let mut id = VolumeId::random();
         id.0[8..].copy_from_slice(&self.fingerprint);
         id
     }
 
-    /// Whether it is the very one that `cache` was made for.
+    /// True if this is the origin for which the id `cache` was made.
     pub fn is_behind(&self, cache: VolumeId) -> bool {
         cache.0.ends_with(&self.fingerprint)
     }
 
-    /// Starts its threads, which ring `queue` for each outcome and end with the desk.
+    /// Starts the origin's threads. They wake `queue` after each job, and end when the
+    /// [`OriginHandle`] is dropped.
     pub(crate) fn serve(
         self: &Arc<Self>,
-        JobQueue { jobs: inbox, outcomes: outbox }: JobQueue,
+        JobQueue { jobs, outcomes }: JobQueue,
         queue: &Mailbox,
     ) -> io::Result<()> {
         for _ in 0..THREADS {
-            let (origin, inbox, outbox, queue) =
-                (self.clone(), inbox.clone(), outbox.clone(), queue.clone());
+            let (origin, jobs, outcomes, queue) =
+                (self.clone(), jobs.clone(), outcomes.clone(), queue.clone());
             harden::spawn("origin", move || {
-                for Job { tag, offset, work } in inbox {
+                for Job { tag, offset, work } in jobs {
                     let start = Instant::now();
                     let done = origin.carry_out(offset, work).map_err(|error| {
                         log::warn!("the origin has failed: {error}");
                         Errno::from_io_error(&error).unwrap_or(Errno::IO)
                     });
-                    let _ = outbox.send((tag, done.map(|()| start.elapsed())));
+                    let _ = outcomes.send((tag, done.map(|()| start.elapsed())));
                     queue.wake();
                 }
             })?;
@@ -185,7 +192,8 @@ impl Origin {
         }
     }
 
-    /// Direct I/O refuses what is not aligned to the blocks beneath the file.
+    /// Runs `transfer` with direct I/O if possible. Falls back to the page cache on `EINVAL`, by
+    /// which direct I/O refuses a range that is not aligned to the blocks beneath the file.
     fn transfer(&self, transfer: impl Fn(&File) -> io::Result<()>) -> io::Result<()> {
         match self.direct.as_ref().map(&transfer) {
             Some(Err(error)) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {

@@ -8,17 +8,20 @@ use swapmeet_allocator::Sampler;
 use crate::tenant::Tenant;
 
 pub(crate) struct CacheStats {
-    /// The queue only tries this lock, and else leaves its pages out of the sample.
+    /// Samples accesses, to estimate what more slabs would save. The queue must not block, so it
+    /// only tries this lock, and leaves a request out of the sample if the lock is held.
     pub(crate) sampler: Mutex<Sampler>,
-    /// Pages that were read from a donor.
+    /// How many pages were read from a donor.
     pub(crate) hits: AtomicU64,
-    /// Pages that were read from the origin, and the time that this took.
+    /// How many pages were read from the origin because no donor supplied them.
     pub(crate) misses: AtomicU64,
+    /// The total time that the origin took over reads.
     pub(crate) miss_nanos: AtomicU64,
     pub(crate) checksum_errors: AtomicU64,
     pub(crate) cached_pages: AtomicU64,
-    /// By donor: whether the queue has a connection.
+    /// By donor index: true while the queue has a connection to the donor.
     pub(crate) links: [AtomicBool; Tenant::MAX_DONORS],
+    /// Set from the control thread to make every request that has not begun fail.
     pub(crate) is_abandoned: AtomicBool,
 }
 

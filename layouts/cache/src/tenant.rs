@@ -40,11 +40,12 @@ const SPREAD: usize = 3;
 pub struct Tenant {
     record: Record,
     valuation: Valuation,
-    /// The size up to which the cache takes slabs that cost nothing, with no sign yet that they help.
+    /// The size up to which the cache takes slabs that cost nothing, with no sign yet that they
+    /// help.
     speculative_slabs: u64,
     max_slabs: u64,
     donors: DonorTable,
-    /// By [`DonorIndex`].
+    /// What the cache has on each donor, by [`DonorIndex`].
     holdings: Vec<Holding>,
     /// The slab numbers below `next_slab` that are not in use.
     free_slabs: BTreeSet<u32>,
@@ -63,14 +64,14 @@ pub struct Tenant {
 #[derive(Clone)]
 struct Holding {
     slabs: BTreeSet<u32>,
-    /// The least bid that wins a slab there, as far as is known.
+    /// The least bid that wins a slab on this donor, as far as is known.
     price: Price,
 }
 
 /// What a tenant has decided.
 #[derive(Debug)]
 pub enum Decision {
-    /// The driver is to do this.
+    /// The driver is to carry out this task.
     Task(Task),
     /// The cache now has the slab with this number.
     Gain(u32, Location),
@@ -109,7 +110,8 @@ impl Tenant {
         self.valuation = valuation;
     }
 
-    /// Notes how many `slabs` the cache has filled. It keeps some more ready if they cost nothing.
+    /// Notes how many `slabs` the cache has filled. The cache keeps some more ready if they cost
+    /// nothing.
     pub fn filled(&mut self, slabs: u64) {
         self.speculative_slabs = slabs + (slabs / 4).clamp(8, 256);
     }
@@ -187,8 +189,8 @@ impl Tenant {
         }
     }
 
-    /// Notes whether the queue has a connection to `donor`. One that has just broken may have met a
-    /// slab that the donor took back, so the cache trades at once to find out.
+    /// Notes whether the queue has a connection to `donor`. A connection may break because it used
+    /// a slab that the donor took back, so the cache then trades at once to find out.
     pub fn linked(&mut self, donor: DonorIndex, is_up: bool, now: Instant) {
         if let Some(entry) = self.donors.get_mut(donor) {
             if !is_up && entry.is_reachable() {
@@ -255,8 +257,9 @@ impl Tenant {
         ))
     }
 
-    /// The prices at which `donor` may take its first few slabs back. The values of the cache's last
-    /// slabs are dealt out to its donors in turn, so that no two of them count on the same cheap one.
+    /// The prices at which `donor` may take its first few slabs back. The values of the cache's
+    /// last slabs are dealt out to its donors in turn, so that no two of them count on the same
+    /// cheap one.
     fn reserves(&self, donor: DonorIndex) -> Vec<Price> {
         let held = Vec::from_iter(self.donors().map(|(donor, _, slabs)| (donor, slabs)));
         let mut size = held.iter().map(|&(_, slabs)| slabs as u64).sum::<u64>();

@@ -18,7 +18,7 @@ use tokio::task::spawn_blocking;
 use crate::controller::{CacheController, CacheOptions};
 use crate::origin::{Origin, OriginHandle, Work};
 
-/// A cache that is being served. It needs a `LocalSet`.
+/// A cache that this process serves. Use it within a Tokio `LocalSet`.
 pub struct CacheVolume {
     driver: Driver<CacheController>,
     record: Record,
@@ -27,10 +27,11 @@ pub struct CacheVolume {
 }
 
 impl CacheVolume {
-    /// The RAM that its buffers take, beside those of its queue.
+    /// The RAM that a cache's buffers for transfers with donors take, in addition to its queue's
+    /// buffers.
     pub const BUFFER_BYTES: u64 = crate::frames::FRAME_IOS as u64 * PAGE_BYTES as u64;
 
-    /// The record of a cache, which lists no donors. Its size is its origin's.
+    /// The record of a cache whose origin has `size_bytes`. A cache's record lists no donors.
     pub fn record(volume: VolumeId, name: Name, size_bytes: u64) -> Record {
         let (acting_set, donors, slabs, vacant) = Default::default();
         Record {
@@ -52,7 +53,7 @@ impl CacheVolume {
         }
     }
 
-    /// Starts it with no slabs, and waits for no donor. Without an origin, all its I/O fails.
+    /// Starts a cache with no slabs, and waits for no donor. If `origin` is `None`, all I/O fails.
     pub fn start(
         access: Access,
         record: Record,
@@ -106,7 +107,7 @@ impl CacheVolume {
         &self.driver
     }
 
-    /// Whether it has all the slabs that it wants for now.
+    /// True if the cache has at least one slab, and bids for no more at present.
     pub fn has_enough_slabs(&self) -> bool {
         let controller = self.driver.controller().borrow();
         controller.tenant.donors().any(|it| it.2 > 0) && controller.tenant.bid().seconds() == 0.0
