@@ -6,7 +6,8 @@
 
 use std::time::{Duration, Instant};
 
-/// How long a thread polls after its last work. A wait below this counts as short.
+/// How long a thread polls after its last work. A wait below this counts as short. Polling
+/// without end is no faster on emulated RDMA.
 const MAX_POLL_TIME: Duration = Duration::from_micros(200);
 /// The cap on a thread's credit. A short wait earns 1, and a long wait costs a quarter of the cap.
 /// The thread polls only while its credit is above half of the cap.

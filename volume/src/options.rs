@@ -25,6 +25,9 @@ pub struct ServeOptions {
     /// The path of the state file, from which a later worker can take over. With `None`, the state
     /// is kept only in this process.
     pub state_file: Option<PathBuf>,
+    /// The size of the donor table, unless the layout is to choose it. The simulator sets a small
+    /// one, so that indices get reused.
+    pub max_donors: Option<usize>,
 }
 
 impl ServeOptions {
@@ -42,6 +45,7 @@ impl ServeOptions {
             io_timeout: None,
             scrub_period: Self::DEFAULT_SCRUB_PERIOD,
             state_file: None,
+            max_donors: None,
         }
     }
 

@@ -70,6 +70,7 @@ impl Machine {
             io_timeout: None,
             scrub_period: SCRUB_PERIOD,
             state_file: Some(run_dir.path().join("db.state")),
+            max_donors: Some(world.donors.len().max(8)),
         };
         let access = world.control.access((number, boot), &world.donors, may_reserve);
         Self { number, access, options, dials: world.dials.clone(), _run_dir: run_dir }

@@ -15,9 +15,8 @@ use super::platform::{Dial, Dials};
 use super::wire::Wire;
 use super::{Bug, QUEUES, SLAB_BYTES, VOLUME_BYTES};
 
-/// How often control packets are delivered in one step of a scenario. An RPC takes two deliveries,
-/// and a command takes many RPCs.
-const DELIVERIES_PER_STEP: u32 = 6;
+/// The most times that control packets are delivered in one step of a scenario.
+const MAX_DELIVERIES: u32 = 6;
 /// The mean delay, in steps, of a request or a write that its sender has given up on.
 const LATE_STEPS: u32 = 25;
 
@@ -37,6 +36,9 @@ pub(super) struct World {
     /// The chance that a pending event, such as a delivery or a queue's turn, happens now and is
     /// not put off.
     pub(super) promptness: f32,
+    /// How often control packets are delivered in one step. An RPC takes two deliveries. With few,
+    /// faults strike in the middle of an RPC. With many, commands get more done in a run.
+    deliveries_per_step: u32,
 }
 
 impl World {
@@ -52,11 +54,15 @@ impl World {
             control: Network::default(),
             dials: Dials::default(),
             deaths: 0,
-
             wires: Vec::new(),
-
             promptness,
+            deliveries_per_step: MAX_DELIVERIES,
         }
+    }
+
+    /// Lets the seed choose how fast control packets move, until [`Self::heal`].
+    pub(super) fn draw_control_speed(&mut self) {
+        self.deliveries_per_step = [1, 1, 2, 3, MAX_DELIVERIES][self.rng.usize(..5)];
     }
 
     pub(super) fn is_prompt(&mut self) -> bool {
@@ -81,9 +87,9 @@ impl World {
     /// Lets the control threads and the commands run for `time`, with their packets moving. Call
     /// [`Self::catch_up`] afterwards.
     pub(super) async fn run_control(&mut self, time: Duration) {
-        let start = now();
-        for delivery in 1..=DELIVERIES_PER_STEP {
-            sleep_until((start + time * delivery / DELIVERIES_PER_STEP).into()).await;
+        let (start, deliveries) = (now(), self.deliveries_per_step);
+        for delivery in 1..=deliveries {
+            sleep_until((start + time * delivery / deliveries).into()).await;
             self.deliver_control_packets();
         }
         super::runtime::propagate_panic();
@@ -109,9 +115,9 @@ impl World {
     }
 
     fn deliver_control_packets(&mut self) {
-        let Self { control, donors, bug, rng, promptness, .. } = self;
+        let Self { control, donors, bug, rng, promptness, deliveries_per_step, .. } = self;
         control.deliver_some(donors, *bug, |is_abandoned| match is_abandoned {
-            true => rng.u32(..LATE_STEPS * DELIVERIES_PER_STEP) == 0,
+            true => rng.u32(..LATE_STEPS * *deliveries_per_step) == 0,
             false => rng.f32() < *promptness,
         });
         for dial in self.dials.attempts.take() {
@@ -211,7 +217,7 @@ impl World {
     /// to lend enough for the whole volume.
     pub(super) fn heal(&mut self) {
         self.restore_network();
-        self.promptness = 1.0;
+        (self.promptness, self.deliveries_per_step) = (1.0, MAX_DELIVERIES);
         for number in 0..self.donors.len() {
             if let Err(None) = self.donors[number].answer(Request::Lend(VOLUME_BYTES)) {
                 self.start_donor(number, VOLUME_BYTES);

@@ -145,6 +145,7 @@ impl ServeFlags {
             io_timeout: self.io_timeout,
             scrub_period: self.scrub_period.unwrap_or(ServeOptions::DEFAULT_SCRUB_PERIOD),
             state_file: Some(self.run_dir.state_file(name)),
+            max_donors: None,
         })
     }
 }

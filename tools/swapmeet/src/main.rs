@@ -79,7 +79,7 @@ enum Command {
     Pool(pool::Args),
     /// Show this host's volumes and the pool live, with prices, IOPS, latency and repairs
     Top(top::Args),
-    /// Check this host and its donors, and say how to mend what is amiss
+    /// Check this host and its donors, and say how to fix any problem
     Doctor(doctor::Args),
     /// Change how much a donor lends, and end its drain
     Lend(lend::Args),

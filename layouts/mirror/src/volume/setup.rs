@@ -33,8 +33,8 @@ pub(super) fn new_map(record: &Record, options: &ServeOptions) -> Result<Arc<Map
     if memory::available_bytes().is_ok_and(|available| available < needed_bytes) {
         return Err(VolumeError::NoLocalMemory(needed_bytes));
     }
-    let (path, max_donors) =
-        (options.state_file.as_deref(), 2 * record.donors.len() + SPARE_DONORS);
+    let path = options.state_file.as_deref();
+    let max_donors = options.max_donors.unwrap_or(2 * record.donors.len() + SPARE_DONORS);
     let file = StateFile::create(path, geometry, max_donors).map_err(|error| {
         options.remove_state();
         VolumeError::NoStateFile(path.unwrap_or(Path::new("")).into(), error)

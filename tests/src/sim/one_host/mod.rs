@@ -38,6 +38,7 @@ struct Simulation {
 
 pub(super) async fn run(rng: Rng, bug: Option<Bug>) -> Stats {
     let mut simulation = Simulation::new(rng, bug).await;
+    simulation.world.draw_control_speed();
     let rng = &mut simulation.world.rng;
     let (steps_per_fault, is_destructive) = (rng.u32(4..40), rng.bool());
     for _ in 0..FAULTY_STEPS {

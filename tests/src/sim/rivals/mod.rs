@@ -52,6 +52,7 @@ struct Host {
 
 pub(super) async fn run(rng: Rng, bug: Option<Bug>) -> Stats {
     let mut simulation = Simulation::new(rng, bug);
+    simulation.world.draw_control_speed();
     let rng = &mut simulation.world.rng;
     let (steps_per_fault, is_destructive) = (rng.u32(5..50), rng.u8(..3) == 0);
     for _ in 0..FAULTY_STEPS {
@@ -89,8 +90,11 @@ impl Host {
 
     /// Kills the worker and starts the next, which goes on with a detach if one had begun.
     fn replace_worker(&mut self) {
+        let was_serving = self.worker.is_some();
         if self.kill_worker() {
             self.worker = self.machine.recover();
+            // A detach may just have finished, and removed the state file.
+            assert!(self.worker.is_some() || !was_serving, "G6: a worker has left no state file");
             if self.worker.as_ref().is_some_and(|it| it.volume.is_ending()) {
                 self.detach();
             }
