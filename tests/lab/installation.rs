@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use swapmeet_lab::{Exit, Guest, MIB, Plan, PoolStatus, State, Status, text_of, wait_until};
+use swapmeet_lab::{Exit, Guest, MIB, Plan, Pool, PoolStatus, State, Status, text_of, wait_until};
 use swapmeet_tests::{check, in_lab};
 
-use crate::observe::expect_no_failed_request;
+use crate::observe::{expect_no_failed_request, is_swapping_to};
 
 const README: &str = include_str!("../../README.md");
 const OPERATING: &str = include_str!("../../docs/operating.md");
@@ -104,6 +104,32 @@ fn apt_installs_the_package_and_needrestart_is_told_to_spare_its_units() -> Resu
         )?;
         assert_eq!(verdicts, "000001", "of the four units, dbus and ssh, only ssh is restarted");
         Ok(())
+    })
+}
+
+#[test]
+#[ignore = "it is lengthy"]
+fn the_manuals_swap_on_a_named_volume_gives_every_page_back_on_detach() -> Result<()> {
+    in_lab(Plan::with_donors(2), |lab| {
+        let (pool, borrower) = (Pool::start(lab, 64)?, lab.borrower());
+        borrower.run(&pool.command("create scratch --size 48M"))?;
+        let volume = pool.attach(borrower, "scratch")?;
+        let device = volume.device.clone();
+        // These guests run neither systemd nor udev, so the manual's lines for those are left out.
+        let steps = block(OPERATING, "mkswap")?.lines().filter(|it| it.contains("/dev/swapmeet/"));
+        for step in steps {
+            borrower.run(&step.replace("sudo ", "").replace("/dev/swapmeet/scratch", &device))?;
+        }
+        assert!(is_swapping_to(borrower, &device)?);
+        let mut workload = park_pages(borrower)?;
+        assert!(status(borrower, "scratch")?.written_bytes > 16 * MIB);
+        borrower.run("for limit in /sys/fs/cgroup/*/memory.max; do echo max >$limit; done")?;
+        volume.detach()?;
+        assert!(!is_swapping_to(borrower, &device)?);
+        borrower.run("touch /run/go")?;
+        workload.succeed()?;
+        borrower.run(&pool.command("delete scratch"))?;
+        expect_no_failed_request(borrower)
     })
 }
 
