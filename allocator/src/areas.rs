@@ -49,7 +49,8 @@ pub struct Areas {
     bytes_per_second: f64,
 }
 
-/// What to do to an area.
+/// What to do to an area: one part of a swap volume, which the kernel uses as a swap device of its
+/// own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
     /// Get the slabs of the area with this index, at this bid, and turn the area on.
@@ -114,9 +115,9 @@ impl Areas {
     }
 }
 
-/// The bid for another area: the expected stall, divided by the GiB of swap that are still free. A
-/// host whose swap is full stalls outright, one second per second, and the chance of that is taken
-/// to be the fraction of swap in use.
+/// The bid for another area of swap: the expected stall, divided by the GiB of swap that are still
+/// free. A host whose swap is full stalls outright, one second per second, and the chance of that
+/// is taken to be the fraction of swap in use.
 fn bid(taken_bytes: u64, free_bytes: u64) -> Price {
     let chance = taken_bytes as f64 / (taken_bytes + free_bytes).max(1) as f64;
     Price::new(chance * f64::from(1 << 30) / free_bytes.max(1 << 20) as f64)

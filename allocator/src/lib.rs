@@ -1,5 +1,7 @@
 //! The pool's policies: who its donors are, what memory is worth, and where slabs go.
 //!
+//! `docs/glossary.md` defines the terms that these comments use.
+//!
 //! Nothing here does I/O or reads a clock. Callers pass in the time and carry out the decisions, so
 //! the simulator runs the same code as the daemons. `docs/market.md` describes the prices for
 //! users.

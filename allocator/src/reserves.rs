@@ -14,7 +14,8 @@ use swapmeet_protocol::limits::MAX_RESERVES;
 pub struct Reserves(VecDeque<Price>);
 
 impl Reserves {
-    /// Takes the `prices` that a cache has sent, in any order, up to [`MAX_RESERVES`] of them.
+    /// Sorts and keeps the `prices` that a cache has sent, in any order, up to [`MAX_RESERVES`] of
+    /// them.
     pub fn new(mut prices: Vec<Price>) -> Self {
         prices.truncate(MAX_RESERVES);
         prices.sort_unstable();

@@ -1,5 +1,7 @@
 //! The command-line parts that `swapmeet` and `memserver` share.
 //!
+//! `docs/glossary.md` defines the terms that these comments use.
+//!
 //! No crate on the data path depends on this one. Start with [`config`]. The other files can be
 //! read in any order.
 //!

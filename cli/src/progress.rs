@@ -10,14 +10,14 @@ use swapmeet_host::logging;
 
 const REDRAWS_PER_SECOND: u8 = 20;
 
-/// Collects each frame, and gives it to the log in one piece.
+/// Collects the text of each redraw of the bar, and gives that to the log in one write.
 #[derive(Debug, Default)]
 struct Terminal {
     frame: Mutex<String>,
     has_drawn: AtomicBool,
 }
 
-/// A bar that counts up to `bytes`. It is drawn in the log, if that is a terminal.
+/// A bar that counts up to `bytes`. The bar is drawn in the log, if the log is a terminal.
 pub fn progress_bar(activity: &'static str, bytes: u64) -> ProgressBar {
     let style =
         ProgressStyle::with_template("{msg} {wide_bar} {binary_bytes} of {binary_total_bytes}");

@@ -17,7 +17,6 @@ use crate::run_dir::RunDir;
 use crate::serve::Daemon;
 use crate::socket::{self, Unanswered};
 
-/// How long a worker may leave a question unanswered before `--force` kills it.
 /// How long a worker may leave a status request unanswered before `detach --force` kills it.
 const KILL_AFTER: Duration = Duration::from_secs(10);
 

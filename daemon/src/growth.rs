@@ -40,9 +40,9 @@ pub(crate) struct Growth<'a> {
     priority: u16,
     areas: Areas,
     swap_slabs: Box<dyn SwapSlabs>,
-    /// For each area: true if it is known to have neither a partition nor slabs.
+    /// For each area of swap: true if the area is known to have neither a partition nor slabs.
     is_clear: Vec<bool>,
-    /// When the bidding for the next area began, if it is under way.
+    /// When the bidding for the next area of swap began, if that bidding is under way.
     bidding_since: Option<Instant>,
     has_warned: bool,
 }
@@ -96,8 +96,8 @@ impl<'a> Growth<'a> {
         let Partition { bytes, .. } = self.partition(area);
         self.is_clear[area] = false;
         if self.swap_slabs.occupy(bytes.clone(), bid) {
-            // Give each later area a lower priority. The kernel then fills it last, so it is the
-            // first to be empty again.
+            // Give each later area of swap a lower priority. The kernel then fills that area last,
+            // so it is the first to be empty again.
             let priority = self.priority.saturating_sub(area.try_into()?);
             swap_area::turn_on(self.device.into(), Some(self.partition(area)), priority).await?;
             log::info!("swap has grown by {}", Bytes(bytes.end - bytes.start));

@@ -43,7 +43,7 @@ impl HeldState {
     }
 
     /// True if the state file was removed because its volume has ended, and not by accident. A
-    /// volume that ends marks its restart state so, and leaves the lock file and no placeholder
+    /// volume that ends records that in its state file, and leaves the lock file and no placeholder
     /// behind.
     pub(crate) fn has_ended(&self, run_dir: &RunDir, name: &Name) -> bool {
         !self.is_at(&run_dir.state_file(name))

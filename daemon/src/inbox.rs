@@ -1,6 +1,6 @@
 //! A worker's input from this host: stop signals, and the questions that commands send to its
-//! socket. The inbox also holds the volume's name in the run directory, and makes its files again
-//! if they are removed.
+//! socket. The inbox also holds the volume's name in the run directory, and makes the name's lock
+//! file and socket again if they are removed.
 
 use std::time::Duration;
 use std::{fs, mem};

@@ -1,5 +1,7 @@
 //! The daemon that serves one volume on a borrower: `swapmeet swap`, `attach` or `cache`.
 //!
+//! `docs/glossary.md` defines the terms that these comments use.
+//!
 //! A daemon is two processes of the same executable. The *parent* holds the state file in RAM, and
 //! starts a new *worker* whenever the last one dies. The worker joins a layout to a front end, and
 //! answers commands on its socket.

@@ -71,7 +71,7 @@ impl RunDir {
         }
     }
 
-    /// Locks `name`, and listens on its socket.
+    /// Locks `name`, and listens on the name's socket.
     pub fn claim(&self, name: &Name) -> anyhow::Result<(Claim, UnixListener)> {
         let (lock, socket) = (self.lock(name)?, self.path().join(socket_name(name)));
         let claim = Claim { socket, lock_file: self.lock_file(name), lock };

@@ -76,8 +76,8 @@ impl Daemon {
         priority: Option<u16>,
     ) -> anyhow::Result<()> {
         let mut daemon = Self::new(inbox, volume);
-        // An earlier worker may have died after it turned swap on and before it recorded that, so
-        // any existing swap device counts as in use.
+        // An earlier worker may have died after it turned swap on and before it wrote that to the
+        // state file, so any existing swap device counts as in use.
         let is_in_use = daemon.has_opened()
             || priority.is_some() && swapmeet_ublk_target::has_device(daemon.volume.id());
         let served = match daemon.volume.is_ending() {

@@ -22,7 +22,6 @@ use crate::run_dir::RunDir;
 pub const STATUS_DEADLINE: Duration = Duration::from_secs(30);
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const QUESTION_DEADLINE: Duration = Duration::from_secs(10);
-/// For a parent to replace a worker that has died.
 /// How long a command waits for a parent to replace a worker that has died.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a command waits on the socket before each check of why no answer has come.

@@ -80,7 +80,8 @@ struct Parent<'a> {
     /// The device path or NBD URI that the parent last printed. `None` until a worker has been
     /// ready.
     location: Option<String>,
-    /// True if a stop signal came while no worker was ready. It is sent to the next that is.
+    /// True if a stop signal came while no worker was ready. The signal is passed to the next
+    /// worker that becomes ready.
     is_stop_pending: bool,
     /// True if the current worker got the state file from this process, not from the run directory.
     has_passed_removed_state: bool,
@@ -108,7 +109,8 @@ pub fn is_worker() -> bool {
 pub(crate) fn capture_stderr() -> io::Result<()> {
     let relay = || {
         let mut command = std::process::Command::new("/proc/self/exe");
-        // The relay gets a process group of its own, because Ctrl-C is meant for the worker alone.
+        // The relay, which writes the log if the parent dies, gets a process group of its own,
+        // because Ctrl-C is meant for the worker alone.
         command.arg0("swapmeet").arg("relay-log").process_group(0).stdout(Stdio::null());
         command
     };
@@ -147,7 +149,7 @@ pub(crate) async fn supervise(
         let had_state = parent.state.is_some();
         parent.review_state();
         // Keep retrying a replacement that fails to take over: the cause may pass, and a device is
-        // waiting for it.
+        // waiting for a worker.
         let is_needed = config.is_replacement && parent.state.is_some();
         match outcome.map(|(status, was_ready)| (status.code(), was_ready)) {
             Ok((Some(0), _)) => return Ok(()),

@@ -1,5 +1,7 @@
 //! The operating-system services that `swapmeet` and `memserver` share.
 //!
+//! `docs/glossary.md` defines the terms that these comments use.
+//!
 //! Both daemons are on the path to swap, so neither may wait for memory that is swapped out. Most
 //! of this crate follows from that rule. It knows nothing of volumes, donors or argument parsing.
 //!

@@ -99,7 +99,8 @@ impl Donor {
         }
     }
 
-    /// Serves a TCP data connection if its pass has a valid token, and closes it otherwise.
+    /// Serves a TCP data connection if its [`Pass`] (the credentials that it sent first) has a
+    /// valid token, and closes it otherwise.
     pub(crate) fn enter(&self, Pass { volume, token, .. }: Pass, stream: TcpStream) {
         if let Some(Err(error)) = self.ledger().gate(volume).map(|gate| gate.enter(token, stream)) {
             log::warn!("a data connection could not be accepted: {error}");

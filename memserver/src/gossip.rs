@@ -1,5 +1,6 @@
 //! The I/O for pool membership: sends and receives gossip datagrams, and uses control channels to
-//! join the pool, to find lost members again and to spread tombstones.
+//! join the pool, to find lost members again and to spread [`Tombstones`]: the lists of deleted
+//! volumes and departed donors.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
@@ -16,7 +17,7 @@ use tokio::net::UdpSocket;
 use tokio::sync::Notify;
 use tokio::time::{sleep, sleep_until, timeout};
 
-/// How often to retry joining, and to send new tombstones to the next member.
+/// How often to retry joining, and to send new [`Tombstones`] to the next member.
 const CONTACT_INTERVAL: Duration = Duration::from_secs(2);
 /// How long a donor that is leaving the pool waits for the others to acknowledge that.
 const DEPARTURE_DEADLINE: Duration = Duration::from_secs(2);
@@ -86,7 +87,7 @@ impl Gossip {
         }
     }
 
-    /// Exchanges members and tombstones with each of `seeds` that is not known to be up.
+    /// Exchanges members and [`Tombstones`] with each of `seeds` that is not known to be up.
     pub(crate) async fn join(&self, seeds: &[SocketAddr], tombstones: &dyn Tombstones) {
         let members = self.membership.borrow().members();
         let is_up = |seed| members.iter().any(|it| it.is_up && it.identity.address == seed);
@@ -174,7 +175,7 @@ impl Gossip {
         }
     }
 
-    /// Tells the others that this donor is down, sooner than they would find out.
+    /// Tells the other donors that this donor is down, sooner than they would find out.
     pub(crate) fn leave(&self) {
         self.membership.borrow_mut().leave();
         self.flush();
@@ -189,7 +190,8 @@ impl Gossip {
         let mut session = Session::open(None, address, &self.key).await?;
         let mut members = self.membership.borrow().members();
         // Exchange twice. The first reply may list an old entry for this donor's address. This
-        // donor then raises its epoch, and the second request announces that.
+        // donor then raises its epoch, the counter by which the newer entry for an address wins,
+        // and the second request announces the new epoch.
         for _ in 0..2 {
             members = self.meet(session.ask(Request::Meet(members)).await?);
         }

@@ -1,5 +1,7 @@
 //! The donor's decisions: what to lend, what to free and whom to fence.
 //!
+//! `docs/glossary.md` defines the terms that these comments use.
+//!
 //! This library holds only the [`Ledger`], which has no sockets, memory or clock, so that the
 //! simulator can run it too. The `memserver` binary in the same package supplies those.
 //!

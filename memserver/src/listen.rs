@@ -1,4 +1,5 @@
-//! Chooses the address to listen on. Other hosts are told it, so it is never a wildcard.
+//! Chooses the address to listen on. Other hosts are told to connect to that address, so it is
+//! never a wildcard.
 
 use std::io;
 use std::net::{self, IpAddr, Ipv4Addr, SocketAddr};

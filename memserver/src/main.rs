@@ -1,5 +1,7 @@
 //! The donor daemon: lends this machine's RAM.
 //!
+//! `docs/glossary.md` defines the terms that these comments use.
+//!
 //! This file parses the flags, hardens the process and starts the tasks, which share one thread.
 //! The decisions are made by the `Ledger` in this package's library. Read on in this order:
 //!

@@ -118,7 +118,8 @@ impl Acceptor {
     }
 
     /// Counts a new client against the queue thread that has the fewest, and registers it with the
-    /// fence. Returns `None` if the export is full or stopping, or if registering fails.
+    /// [`Fence`], which watches for the client's close. Returns `None` if the export is full or
+    /// stopping, or if registering fails.
     fn admit(&self, stream: &UnixStream) -> Option<(ClientCount, Registration)> {
         let queues = self.queues.borrow();
         let (_, count) = queues.iter().min_by_key(|(_, count)| Arc::strong_count(count))?;

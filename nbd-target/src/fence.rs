@@ -24,18 +24,20 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use swapmeet_queue::{DEPTH, Tag};
 
-/// An orphan is packed into a `u64`: its page count in this many low bits, and its first page
-/// above.
+/// An orphan (a write in flight whose client has closed its connection) is packed into a `u64`: its
+/// page count in this many low bits, and its first page above.
 const LENGTH_BITS: u32 = 24;
 const NO_ORPHAN: u64 = 0;
 
-/// The closes and orphaned writes of one export, shared by its queue threads. No method blocks or
-/// allocates, except `new`.
+/// One export's closed connections, and their *orphans*: the writes that they left in flight. The
+/// export's queue threads share this. No method blocks or allocates, except `new`.
 pub(crate) struct Fence {
     /// An `epoll` of the clients' sockets. It is readable while a close is unacknowledged.
     closes: OwnedFd,
     connections: AtomicUsize,
-    /// The orphan on each tag of each queue, or `NO_ORPHAN`.
+    /// By queue and tag: the pages of the *orphan* there, a write still in flight whose client has
+    /// closed its connection. The `u64` is `first_page << LENGTH_BITS | page_count`, or `NO_ORPHAN`
+    /// if the tag has no such write.
     orphans: Box<[[AtomicU64; DEPTH as usize]]>,
     orphan_count: AtomicUsize,
 }
@@ -54,21 +56,22 @@ impl Fence {
         })
     }
 
-    /// Watches `socket` for its close. This must come before its client is told to make requests.
+    /// Watches `socket` for its close. This must come before the handshake lets the socket's client
+    /// make requests.
     pub(crate) fn register(self: &Arc<Self>, socket: impl AsFd) -> io::Result<Registration> {
         epoll::add(&self.closes, socket, EventData::new_u64(0), EventFlags::HUP)?;
         self.connections.fetch_add(1, SeqCst);
         Ok(Registration(self.clone()))
     }
 
-    /// Records that the client at `socket` will submit nothing more. Its orphans must be listed
-    /// first.
+    /// Records that the client at `socket` will submit nothing more. First pass each write that the
+    /// client has in flight to [`Self::add_orphan`], or a later request could overtake that write.
     pub(crate) fn acknowledge_close(&self, socket: impl AsFd) {
         let _unless_done_before = epoll::delete(&self.closes, socket);
     }
 
     /// True if every connection that has been closed by now, other than the caller's own, has had
-    /// its orphans listed.
+    /// its writes in flight listed by [`Self::add_orphan`].
     pub(crate) fn are_closes_acknowledged(&self) -> bool {
         // Use `poll` on the epoll descriptor, because `epoll_wait` with a zero timeout can miss an
         // event that another thread is looking at.
@@ -77,7 +80,9 @@ impl Fence {
             || rustix::event::poll(&mut closes, Some(&Timespec::default())) == Ok(0)
     }
 
-    /// Lists as an orphan the write to `pages` that is in flight on a queue's tag.
+    /// Lists the write to `pages` that is in flight on a queue's tag as an orphan: a write whose
+    /// client has closed its connection. Requests that overlap `pages` then wait for the write to
+    /// end.
     pub(crate) fn add_orphan(&self, queue: usize, tag: Tag, pages: &Range<u64>) {
         let orphan = pages.start << LENGTH_BITS | (pages.end - pages.start);
         if self.orphans[queue][usize::from(tag)].swap(orphan, SeqCst) == NO_ORPHAN {
@@ -85,7 +90,8 @@ impl Fence {
         }
     }
 
-    /// Records that the write on a queue's tag has ended, and unlists it if it was an orphan.
+    /// Records that the write on a queue's tag has ended, and undoes any [`Self::add_orphan`] for
+    /// that write.
     pub(crate) fn end_write(&self, queue: usize, tag: Tag) {
         let orphan = &self.orphans[queue][usize::from(tag)];
         if orphan.load(SeqCst) != NO_ORPHAN {

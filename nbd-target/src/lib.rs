@@ -1,5 +1,7 @@
 //! The NBD front end: serves a volume as an NBD export on a Unix socket.
 //!
+//! `docs/glossary.md` defines the terms that these comments use.
+//!
 //! The daemon's control thread accepts each client and runs its handshake. It then hands the
 //! connection to one of the queue threads, each of which passes its clients' requests to one
 //! [`Queue`](swapmeet_queue::Queue). This crate knows nothing of layouts or donors. It implements

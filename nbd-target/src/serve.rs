@@ -80,9 +80,10 @@ struct TagPool {
     /// The pages that each tag is changing, until its command ends.
     writes: [Option<Range<u64>>; DEPTH as usize],
     fence: Arc<Fence>,
-    /// This queue's index among the export's queues, by which the fence knows it.
+    /// This queue's index among the export's queues, by which the [`Fence`] knows the queue.
     number: usize,
-    /// True if the fence has held up a command in this turn.
+    /// True if the [`Fence`] has held up a command in this turn, so that a closed connection's
+    /// writes cannot land after that command.
     is_fenced: bool,
 }
 
@@ -187,8 +188,8 @@ impl Server {
     }
 
     /// Handles an `epoll` event on a client's socket. If the client has closed the connection,
-    /// lists its writes in flight as orphans before acknowledging the close, as the [`Fence`]
-    /// requires.
+    /// lists the client's writes in flight in the [`Fence`], so that later requests wait for them,
+    /// and only then acknowledges the close.
     fn wake(&mut self, index: u64, flags: EventFlags) {
         let has = |flag| flags.intersects(flag | EventFlags::HUP | EventFlags::ERR);
         if let Ok(index) = usize::try_from(index)
@@ -285,8 +286,8 @@ impl TagPool {
         if std::mem::take(&mut self.is_fenced) { sleep.min(FENCE_RETRY) } else { sleep }
     }
 
-    /// Lists the tag's write, if one is in flight, as an orphan: its client has closed the
-    /// connection.
+    /// Lists the tag's write, if one is in flight, in the [`Fence`] as an orphan: a write whose
+    /// client has closed the connection.
     fn mark_orphan(&self, tag: Tag) {
         if let Some(pages) = &self.writes[usize::from(tag)] {
             self.fence.add_orphan(self.number, tag, pages);

@@ -41,8 +41,8 @@ struct ReplayWindow {
 }
 
 impl Seal {
-    /// Makes the seal of the donor whose incarnation is `own`. Never make a second seal for the
-    /// same incarnation: it would reuse nonces.
+    /// Makes the cipher state of the donor whose incarnation is `own`. Never make a second `Seal`
+    /// for the same incarnation: it would reuse nonces.
     pub fn new(key: &Key, own: Incarnation) -> Self {
         let derived = Blake2sMac256::new(key.as_bytes().into()).chain_update("swapmeet gossip");
         let cipher = XChaCha20Poly1305::new(&derived.finalize().into_bytes());

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Incarnation, Name};
 
-/// One run of a memserver, and where to find it.
+/// One memserver process, from its start to its exit, and where to find it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     /// The name by which users know the donor.

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct VolumeId(pub [u8; 16]);
 
-/// Identifies one run of a daemon. A restarted donor has lost its slabs, and gets a new
-/// incarnation.
+/// Identifies one run of a daemon, from its start to its exit. A restarted donor has lost its
+/// slabs, and gets a new incarnation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Incarnation(pub [u8; 16]);
 

@@ -1,5 +1,7 @@
 //! The formats that swapmeet's donors and borrowers exchange, and their authentication.
 //!
+//! `docs/glossary.md` defines the terms that these comments use.
+//!
 //! A *donor* lends RAM in pieces called *slabs*. A *borrower* builds a *volume* from copies of
 //! slabs on several donors. The borrower manages its slabs by requests on an encrypted *control
 //! channel*. Pages travel on separate data connections, which belong to the transport crate.

@@ -53,7 +53,8 @@ pub const MAX_NAME_CHARS: usize = 63;
 /// The most donors in a pool.
 pub const MAX_MEMBERS: usize = 4096;
 
-/// The longest control message. The record of the largest volume fits, as do a slab's checksums.
+/// The longest control message. The [`Record`](crate::Record) of the largest volume fits, as do a
+/// slab's checksums.
 pub const MAX_MESSAGE_BYTES: usize = 2 << 20;
 
 /// The most that one transfer moves.

@@ -1,5 +1,5 @@
-//! A volume's record: all that another host needs in order to serve the volume. Each of the
-//! volume's donors stores the record.
+//! A volume's record: the description that holds all that another host needs in order to serve the
+//! volume. Each of the volume's donors stores the record.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -167,7 +167,7 @@ impl Layout {
         copies
     }
 
-    /// The layout that a program of version 1 is sent in place of one that it cannot decode. That
+    /// The layout that a program of version 1 is sent in place of one that it cannot decode. Such a
     /// program can list and delete the volume, but refuses to attach it, because the placeholder
     /// has an odd slab size and no real slab does.
     pub(crate) fn version_1_placeholder(&self) -> Self {

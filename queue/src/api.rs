@@ -17,7 +17,8 @@ pub struct Shape {
     pub size_bytes: u64,
     /// The smallest unit that can be written on its own.
     pub block_bytes: u32,
-    /// True for a cache. Flushing and zeroing then go to its origin, and take time.
+    /// True for a cache. Flushing and zeroing then go to its origin (the backing file or device),
+    /// and take time.
     pub has_origin: bool,
 }
 
@@ -51,8 +52,8 @@ pub enum Op {
         /// The offset in the page after the last byte to change.
         end: u16,
     },
-    /// Store bytes from the start of the tag's buffer that are whole blocks of a cache's origin,
-    /// but not whole pages.
+    /// Store bytes from the start of the tag's buffer that are whole blocks of a cache's origin
+    /// (its backing file or device), but not whole pages.
     WriteSectors {
         /// The offset in the first page at which the bytes go.
         skip: u16,
@@ -61,7 +62,8 @@ pub enum Op {
     },
     /// Make the pages read as zeros: both discard and write-zeroes.
     Zero,
-    /// Make the earlier writes durable. Only a cache has anything to do: it flushes its origin.
+    /// Make the earlier writes durable. Only a cache has anything to do: it flushes its origin, the
+    /// backing file or device.
     Flush,
 }
 
@@ -83,20 +85,20 @@ pub enum IoError {
     /// The command has waited for donors for longer than the I/O timeout.
     #[error("no copy could be reached in time")]
     TimedOut,
-    /// A cache's origin failed the command with this error.
+    /// A cache's origin (its backing file or device) failed the command with this error.
     #[error("the origin failed: {0}")]
     Origin(rustix::io::Errno),
 }
 
 /// A donor's number within one volume. A number is reused only after its last donor's connections
-/// have all been halted.
+/// have all been halted: stopped, so that they no longer touch any buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DonorIndex(pub usize);
 
 /// What an engine tells its queue to do.
 pub enum Action {
-    /// Start a transfer with a donor whose link is up. The transfer has its buffer on loan, which
-    /// may be a tag's buffer or one of the engine's own.
+    /// Start a transfer with a donor to which the queue is connected. Until the transfer ends,
+    /// nothing else may touch its bytes, which may be in a tag's buffer or one of the engine's own.
     Start(DonorIndex, Transfer),
     /// Report the result of a command to the front end, which gets the tag's buffer back.
     Finish(Tag, Result<(), IoError>),
@@ -119,17 +121,18 @@ pub trait Engine: Send {
     /// If the tag is in use.
     fn submit(&mut self, tag: Tag, command: Command);
 
-    /// The transfer with this tag and donor has succeeded, and has returned its loan.
+    /// The transfer with this tag and donor has succeeded, and no longer uses its buffer.
     fn transfer_done(&mut self, tag: Tag, donor: DonorIndex);
 
     /// The queue has a new connection to `donor`, which has fenced the queue's earlier ones.
     fn link_up(&mut self, donor: DonorIndex, now: Instant);
 
-    /// The connection to `donor` has failed. Its transfers keep their loans until it is halted.
+    /// The connection to `donor` has failed. Its transfers may still use their buffers until
+    /// [`link_halted`](Self::link_halted).
     fn link_broke(&mut self, donor: DonorIndex, fault: Fault, now: Instant);
 
-    /// The broken connection's transfers have failed, and have returned their loans. Its writes may
-    /// still land on the donor until the next [`link_up`](Self::link_up).
+    /// The broken connection's transfers have failed, and no longer use their buffers. Its writes
+    /// may still land on the donor until the next [`link_up`](Self::link_up).
     fn link_halted(&mut self, donor: DonorIndex);
 
     /// Takes every command as far as it can go, and passes the resulting actions to `act`. Returns

@@ -23,7 +23,8 @@ pub struct QueueCore {
     engine: Box<dyn Engine>,
     /// The working connections, at most one for each donor, in no order.
     connections: Vec<(DonorIndex, Box<dyn Connection>)>,
-    /// The connections that have broken, until [`Self::take_broken`] hands them out to be halted.
+    /// The connections that have broken, until [`Self::take_broken`] hands them out to be halted:
+    /// stopped, so that they no longer touch any buffer.
     broken: VecDeque<Broken>,
     /// One buffer for each tag. The front end may use a buffer while its tag has no command.
     pub buffers: Buffers,
@@ -37,7 +38,7 @@ pub struct QueueCore {
 pub struct Broken {
     /// The donor at the other end of the connection.
     pub donor: DonorIndex,
-    /// The connection, whose transfers still have their buffers on loan.
+    /// The connection, whose transfers may still be using their buffers.
     pub connection: Box<dyn Connection>,
     /// Why the connection broke.
     pub fault: Fault,
@@ -67,13 +68,14 @@ impl QueueCore {
     }
 
     /// Starts to use a new connection to `donor`. Any earlier connection to that donor must have
-    /// been halted.
+    /// been reported to [`Self::halted`].
     pub fn connected(&mut self, donor: DonorIndex, connection: Box<dyn Connection>, now: Instant) {
         self.connections.push((donor, connection));
         self.engine.link_up(donor, now);
     }
 
-    /// Stops using the connection to `donor`, if there is one, and sets it aside to be halted.
+    /// Stops using the connection to `donor`, if there is one, and sets it aside for
+    /// [`Self::take_broken`].
     pub fn break_off(&mut self, donor: DonorIndex, fault: Fault, now: Instant) {
         if let Some(position) = self.position_of(donor) {
             let (donor, connection) = self.connections.swap_remove(position);
@@ -82,7 +84,8 @@ impl QueueCore {
         }
     }
 
-    /// Removes and returns the next broken connection, which the caller must have halted.
+    /// Removes and returns the next broken connection, for the caller to get halted (see
+    /// [`Broken`]).
     pub fn take_broken(&mut self) -> Option<Broken> {
         self.broken.pop_front()
     }

@@ -4,7 +4,8 @@
 //! collects finished transfers and lets the [`QueueCore`] (`core.rs`) do the rest.
 //!
 //! Nothing here blocks or allocates. So a connection that breaks is handed to the halter thread,
-//! and the control thread sends a new one through the mailbox.
+//! which stops it from touching the buffers, and the control thread sends a new one through the
+//! mailbox.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -33,8 +34,8 @@ const MAILBOX: u64 = u64::MAX;
 /// and when the time that the last turn returned is up.
 pub struct Queue {
     core: QueueCore,
-    /// By donor index: the channel that tells the task which made the current connection that it
-    /// has been halted, so that the task makes a new one.
+    /// By donor index: the channel that tells the task which made the current connection when that
+    /// connection has broken and been halted, so that the task makes a new one.
     reconnectors: Box<[Option<ReturnChannel>]>,
     epoll: OwnedFd,
     mailbox: Mailbox,

@@ -1,4 +1,6 @@
-//! The thread that halts broken connections, so that their requests can go to other donors.
+//! The thread that halts broken connections, so that their requests can go to other donors. To
+//! *halt* a connection is to stop it, so that neither the NIC nor the kernel touches its buffers
+//! any more.
 //!
 //! Halting can block, so a queue thread must not do it. Nor may the control thread: connecting
 //! needs new memory, and so may wait for the very swap-out that a broken connection is holding up.
@@ -12,7 +14,8 @@ use swapmeet_host::harden;
 use crate::core::Broken;
 use crate::mailbox::{Mailbox, Notice, ReturnChannel};
 
-/// A handle to the halter thread, which ends when every handle has been dropped.
+/// A handle to the halter thread, which stops broken connections from touching their buffers. The
+/// thread ends when every handle has been dropped.
 #[derive(Clone)]
 pub struct Halter(Sender<Job>);
 
@@ -30,8 +33,8 @@ impl Halter {
         Ok(Self(sender))
     }
 
-    /// Asks the halter thread to halt `broken`, and then to tell its queue and its reconnector.
-    /// Never blocks.
+    /// Asks the halter thread to halt `broken`, and then to report that to the queue's `mailbox`
+    /// and to the `reconnector`, which makes the next connection. Never blocks.
     pub(crate) fn halt(
         &self,
         broken: Broken,

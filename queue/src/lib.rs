@@ -1,5 +1,7 @@
 //! The data path that every layout shares: one queue for each thread of a front end.
 //!
+//! `docs/glossary.md` defines the terms that these comments use.
+//!
 //! A front end submits a [`Command`] to its [`Queue`]. The layout's [`Engine`] turns that into
 //! [`Action`]s, and the queue carries them out on its connections to donors. Nothing on this path
 //! blocks, allocates or frees, because the kernel may be waiting for it in order to free memory.

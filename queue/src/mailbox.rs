@@ -7,8 +7,8 @@ use tokio::sync::oneshot;
 
 use crate::api::DonorIndex;
 
-/// Tells the reconnector that made a connection that the connection has been halted, and why it
-/// broke.
+/// Tells the reconnector (the task that made a connection) why the connection broke, once it has
+/// been halted and so no longer uses any buffer.
 pub type ReturnChannel = oneshot::Sender<(Fault, DeferredDrop)>;
 
 /// A message to a queue. For each donor, the variants come in this order, once per connection.
@@ -37,7 +37,7 @@ impl Mailbox {
         Ok((Self { notices, event_fd: EventFd::new()? }, receiver))
     }
 
-    /// Sends `notice` without blocking. It is dropped if the queue has ended.
+    /// Sends `notice` without blocking. The notice is dropped if the queue has ended.
     pub fn send(&self, notice: Notice) {
         let _ = self.notices.try_send(notice);
         self.wake();

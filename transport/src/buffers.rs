@@ -30,13 +30,15 @@ pub struct Memory {
     pub(crate) tags: usize,
 }
 
-/// Part of a buffer, on loan to a device.
+/// Part of a buffer that a device (the NIC or the kernel) may be using. The program cannot access
+/// the buffer until this is dropped.
 pub struct Loan {
     slot: Arc<Slot>,
     range: Range<usize>,
 }
 
-/// One buffer. Each loan holds a reference to it, so the `Arc`'s count shows whether it is on loan.
+/// One buffer. Each [`Loan`] holds a reference to its slot, so the `Arc`'s count shows whether a
+/// device may be using the buffer.
 struct Slot {
     mapping: Arc<Mapping>,
     offset: usize,
@@ -66,7 +68,7 @@ impl Buffers {
     /// A buffer's bytes.
     ///
     /// # Panics
-    /// If any part of the buffer is on loan.
+    /// If any part of the buffer is still in a [`Loan`].
     pub fn get_mut(&mut self, tag: Tag) -> &mut [u8] {
         let slot = Arc::get_mut(&mut self.slots[usize::from(tag)]).expect("the buffer is on loan");
         // SAFETY: the slot is inside its mapping and overlaps no other. It has no loans, and none
@@ -98,7 +100,7 @@ impl Loan {
         self.slot.start().wrapping_add(self.range.start)
     }
 
-    /// The loan's length.
+    /// How many bytes of the buffer this [`Loan`] covers.
     pub fn bytes(&self) -> usize {
         self.range.len()
     }
@@ -119,7 +121,8 @@ impl Loan {
         })
     }
 
-    /// Repeats `call`, a `pread` or a `pwrite`, until it has covered the whole loan.
+    /// Repeats `call`, a `pread` or a `pwrite`, until it has covered all the bytes of this
+    /// [`Loan`].
     fn move_all(&self, offset: u64, call: impl Fn(*mut u8, usize, i64) -> isize) -> io::Result<()> {
         let mut done = 0;
         while done < self.bytes() {

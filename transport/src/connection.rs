@@ -84,7 +84,8 @@ pub trait Connection: Send {
     /// each poll, to send any that were held back.
     fn flush(&mut self, now: Instant) -> Result<(), Fault>;
 
-    /// Ends finished transfers, returning their loans, and reports them to `done`.
+    /// Ends finished transfers, dropping the [`Loan`]s of their buffers, and reports them to
+    /// `done`.
     ///
     /// Call it on a timer as well: wake-ups can be lost, and deadlines are checked here.
     fn poll(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault>;
@@ -98,12 +99,13 @@ pub trait Connection: Send {
         Ok(())
     }
 
-    /// Abandons unfinished transfers, and returns their loans once nothing can touch the bytes.
+    /// Abandons unfinished transfers, and drops the [`Loan`]s of their buffers once nothing can
+    /// touch the bytes.
     fn halt(self: Box<Self>) -> DeferredDrop;
 }
 
-/// The resources of a halted connection. Dropping them may take seconds, so that is a separate
-/// step.
+/// The resources of a connection after [`Connection::halt`]. Dropping them may take seconds, so
+/// that is a separate step.
 pub type DeferredDrop = Option<Box<dyn Send>>;
 
 /// Detects a silent donor: gives transfers a deadline, and says when to probe an idle connection.
@@ -120,7 +122,7 @@ impl Watchdog {
     /// How long a connection may be idle before it sends a probe.
     const PROBE_AFTER: Duration = Duration::from_secs(1);
 
-    /// The deadline is `min_deadline` on a quick link, and longer on one that has been slow.
+    /// The deadline is `min_deadline` on a quick network, and longer on one that has been slow.
     pub fn new(now: Instant, min_deadline: Duration) -> Self {
         Self { last_progress: now, min_deadline, slowest: Duration::ZERO }
     }

@@ -43,7 +43,7 @@ pub struct Hangup(Option<rdma::Hangup>);
 /// Why a data connection could not be made.
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
-    /// The donor gave no ticket.
+    /// The donor gave no ticket, the one-time permission to connect.
     #[error(transparent)]
     Ticket(#[from] DonorError),
     /// RDMA failed at this end or on the way.
@@ -72,8 +72,8 @@ impl Dialer {
     }
 
     /// Connects along `route`, by RDMA if that is allowed and works, or else by TCP. Each attempt
-    /// calls `ticket` for a new ticket, and issuing that makes the donor fence the previous
-    /// attempt.
+    /// calls `ticket` for a new one-time permission to connect. The donor fences the previous
+    /// attempt before it issues that.
     pub async fn dial(
         &self,
         route: Route,

@@ -33,7 +33,7 @@ pub struct Gate {
     slabs: Arc<Slabs>,
 }
 
-/// The part of a gate that changes when its RDMA device does.
+/// The part of a [`Gate`] that changes when its RDMA device does.
 struct Rdma {
     listener: Result<Listener, PeerText>,
     /// Registers new slabs with the listener's device, or for TCP alone if there is no listener.
@@ -44,8 +44,8 @@ struct Rdma {
 }
 
 impl Gate {
-    /// Opens a gate at the address `local`. [`Transport::Auto`] offers each transport that works
-    /// there.
+    /// Opens the entry point for one volume's data connections, at the address `local`.
+    /// [`Transport::Auto`] offers each transport that works there.
     pub fn open(local: SocketAddr, transport: Transport) -> Result<Self, RdmaError> {
         if transport == Transport::Tcp {
             return Ok(Self::without_rdma("it was started with --transport tcp"));
@@ -58,7 +58,8 @@ impl Gate {
         Ok(Self::new(inbound, Some(local), listener, transport == Transport::Auto))
     }
 
-    /// Opens a gate for TCP alone. Its tickets give `reason` for the lack of RDMA.
+    /// Opens a [`Gate`] that admits only TCP connections. Its [`Ticket`]s give `reason` for the
+    /// lack of RDMA.
     pub fn without_rdma(reason: &str) -> Self {
         Self::new(Arc::default(), None, Err(PeerText(reason.to_owned())), true)
     }
@@ -75,14 +76,15 @@ impl Gate {
         Self { inbound, local, rdma, has_tcp, slabs }
     }
 
-    /// Fences `queue`'s connection, voids its last ticket, and issues a new one.
+    /// Fences `queue`'s connection, voids the queue's last [`Ticket`] (its one-time permission to
+    /// connect), and issues a new one.
     pub fn admit(&self, queue: u16) -> Ticket {
         let mut rdma = self.rdma.lock();
         self.follow_device(&mut rdma);
         Ticket { token: self.inbound.expect(queue), rdma: rdma.port(), has_tcp: self.has_tcp }
     }
 
-    /// Serves `stream` if `token` is that of an unused ticket, and closes it otherwise.
+    /// Serves `stream` if `token` is that of an unused [`Ticket`], and closes the stream otherwise.
     pub fn enter(&self, token: Token, stream: TcpStream) -> io::Result<()> {
         let accept = |stream| {
             Ok(InboundConn::Tcp { _responder: Responder::start(stream, self.slabs.clone())? })
@@ -90,7 +92,7 @@ impl Gate {
         self.inbound.redeem(self.has_tcp.then_some(token), stream, accept).map(drop)
     }
 
-    /// Fences every connection, and voids every ticket.
+    /// Fences every connection, and voids every [`Ticket`] that has yet to be used.
     pub fn fence(&self) {
         self.inbound.fence(|_| true);
     }
@@ -102,8 +104,9 @@ impl Gate {
         rdma.registrar.clone()
     }
 
-    /// Moves the listener to whichever RDMA device has the address now. While no device has it, the
-    /// last one is kept, since that device's keys are valid again if the address comes back.
+    /// Moves the listener to whichever RDMA device has the address now. While no device has the
+    /// address, the last device is kept, since that device's keys are valid again if the address
+    /// comes back.
     fn follow_device(&self, rdma: &mut Rdma) {
         let Some(local) = self.local.filter(|_| rdma::kernel_has_devices()) else { return };
         let inbound = Arc::downgrade(&self.inbound);

@@ -1,5 +1,7 @@
 //! Moves pages between a borrower's buffers and a donor's slabs, by RDMA or by TCP.
 //!
+//! `docs/glossary.md` defines the terms that these comments use.
+//!
 //! This crate has both ends. A borrower's [`Dialer`] makes a [`Connection`], to which a queue lends
 //! its [`Buffers`] for the length of a [`Transfer`]. A donor exposes each [`Slab`] to its volume
 //! through a [`Gate`]. To *fence* a connection is to destroy the donor's end, so that none of its

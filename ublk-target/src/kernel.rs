@@ -6,7 +6,8 @@
 
 use std::ops::RangeInclusive;
 
-/// The environment variable that a user sets to 1 if a listed kernel release has been patched.
+/// The environment variable that a user sets to 1 if a kernel release that is known to crash has
+/// been patched.
 pub(crate) const KERNEL_IS_PATCHED: &str = "SWAPMEET_KERNEL_IS_PATCHED";
 
 /// Ubuntu's builds of 6.17.0 that are reported to crash, by flavour.

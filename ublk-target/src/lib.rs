@@ -1,5 +1,7 @@
 //! The ublk front end: serves a volume as the block device `/dev/ublkbN`.
 //!
+//! `docs/glossary.md` defines the terms that these comments use.
+//!
 //! Each of the device's hardware queues has a thread, which passes the kernel's requests to one
 //! [`Queue`](swapmeet_queue::Queue). This crate knows nothing of layouts or donors. The process
 //! that runs it is called the *worker*. If a worker dies, the kernel keeps the device and its I/O

@@ -13,8 +13,8 @@ const MAX_DISCARD_BYTES: u32 = 32 << 20;
 /// The kernel's parameters for a device of this `shape`.
 ///
 /// A swap or named volume declares no volatile write cache, so the kernel completes its flushes
-/// itself. A cache volume, which has an origin, declares a write cache but neither FUA nor discard.
-/// The kernel then turns FUA into a flush, and zeroing into writes.
+/// itself. A cache volume, whose writes go to a backing file or device, declares a write cache but
+/// neither FUA nor discard. The kernel then turns FUA into a flush, and zeroing into writes.
 pub(crate) fn parameters(shape: Shape, buffer_bytes: u32) -> sys::ublk_params {
     let [page_shift, block_shift] =
         [PAGE_BYTES.ilog2(), shape.block_bytes.ilog2()].map(|it| it.try_into().unwrap_or(u8::MAX));

@@ -32,7 +32,7 @@ pub(crate) struct Server<'a> {
     ring: Ring<'a>,
     queue: Queue,
     slots: [Slot; DEPTH as usize],
-    /// How many tags the driver has not yet retired.
+    /// How many tags the driver has not yet retired, and so may still send requests on.
     live_tags: Tag,
 }
 
@@ -132,7 +132,7 @@ impl<'a> Server<'a> {
 
 /// Maps a command's error to the nearest errno that the block layer passes on. The block layer has
 /// none for a device that is read-only or shut down. `ENOMEM`, `EAGAIN` and `EBUSY` from a cache's
-/// origin become `EIO`, because they would tell the kernel to retry.
+/// origin (its backing file or device) become `EIO`, because they would tell the kernel to retry.
 fn errno(error: IoError) -> Errno {
     match error {
         IoError::OutOfRange => Errno::INVAL,

@@ -4,10 +4,10 @@
 //! NotBegun ──the queues end──▶ Begun ──the acting donors have the checksums──▶ Sealed
 //! ```
 //!
-//! Once sealed, the volume makes a last record that names the same acting set and no host. A new
-//! writer replaces that record on every acting donor that lives, before it writes a byte. So
-//! whoever finds it on even one of them has found the newest record, and checksums that are still
-//! right.
+//! The *acting donors* are those that must store each record before it counts. Once sealed, the
+//! volume makes a last record that names the same acting donors and no host. A new writer replaces
+//! that record on every acting donor that lives, before it writes a byte. So whoever finds it on
+//! even one of them has found the newest record, and checksums that are still right.
 //!
 //! Invariants: the phase never goes back, not even in a new worker, and a record names no host only
 //! once the volume is sealed.
@@ -42,7 +42,8 @@ pub struct Detach {
 }
 
 impl Detach {
-    /// Goes on from `phase`, and tells `records` of it.
+    /// Resumes a detach at `phase`. Tells `records` what that phase implies: that the queues have
+    /// ended, and in [`DetachPhase::Sealed`] that records name no host.
     pub fn resume(phase: DetachPhase, records: &mut RecordLog) -> Self {
         if phase != DetachPhase::NotBegun {
             records.queues_ended();
@@ -82,13 +83,14 @@ impl Detach {
         (self.saved_slabs[donor.0]..records.map().slab_count()).find(is_held)
     }
 
-    /// `donor` has stored the checksums of `slab`.
+    /// Records that `donor` has stored the checksums of `slab`.
     pub fn saved(&mut self, donor: DonorIndex, slab: usize) {
         self.saved_slabs[donor.0] = slab + 1;
     }
 
-    /// Seals the volume if the active record is up to date and every slab's checksums are saved. If
-    /// so, returns the acting set of the last record, which the caller must then append.
+    /// Moves on to [`DetachPhase::Sealed`] if the active record is up to date and every slab's
+    /// checksums are saved. If so, returns the acting set of the last record, which the caller must
+    /// then append.
     pub fn seal(
         &mut self,
         donors: &DonorTable,

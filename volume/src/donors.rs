@@ -7,7 +7,7 @@
 //!
 //! A donor that is known to hold nothing goes to `Gone` from any phase. Invariants:
 //!
-//! - No two entries are the same run of a donor.
+//! - No two entries have the same incarnation, the id of one run of a donor's daemon.
 //! - A donor has at most one request outstanding.
 //! - Queues connect to a donor only once it is past `Enlisting`.
 //! - An index is reused only when its donor has neither connections nor a request outstanding, so
@@ -24,7 +24,9 @@ use crate::driver::{RpcResult, Task};
 const RENEW_INTERVAL: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LAST_RETRY: Duration = Duration::from_secs(1);
-/// Dismissed donors are retried less often: nothing waits for them, and most that fail are dead.
+/// The longest pause between retries for a donor that the volume has dropped
+/// ([`Phase::Dismissed`]). Such donors are retried less often: nothing waits for them, and most
+/// that fail are dead.
 const LAST_DISMISSAL_RETRY: Duration = Duration::from_secs(4);
 
 /// A volume's donors, by [`DonorIndex`].
@@ -124,7 +126,8 @@ impl DonorTable {
         entries.filter_map(|(donor, entry)| Some((DonorIndex(donor), entry.as_ref()?)))
     }
 
-    /// The donors that are enlisting or serving. The volume's next record lists these.
+    /// The *listed* donors: those in [`Phase::Enlisting`] or [`Phase::Serving`], which the volume's
+    /// next record will name.
     pub fn listed(&self) -> impl Iterator<Item = (DonorIndex, &DonorEntry)> {
         self.iter().filter(|(_, entry)| entry.is_listed())
     }
@@ -134,7 +137,7 @@ impl DonorTable {
         self.iter().filter(|&(donor, entry)| test(donor, entry)).map(|(donor, _)| donor).collect()
     }
 
-    /// The entry for this run of a donor, if there is one.
+    /// The entry for the donor with this incarnation, if there is one.
     pub fn find(&self, donor: Incarnation) -> Option<(DonorIndex, &DonorEntry)> {
         self.iter().find(|(_, entry)| entry.identity.incarnation == donor)
     }
@@ -144,7 +147,8 @@ impl DonorTable {
         self.indices().find(|&donor| self.get(donor).is_none())
     }
 
-    /// A free index, or else that of the dismissed donor which has been unused for longest.
+    /// A free index, or else that of the dropped ([`Phase::Dismissed`]) donor which has been unused
+    /// for longest.
     pub fn reusable_index(&self) -> Option<DonorIndex> {
         let dismissed = || self.iter().filter(|(_, it)| !it.is_listed() && it.is_quiescent());
         self.free_index().or_else(|| Some(dismissed().min_by_key(|(_, it)| it.last_used)?.0))
@@ -170,8 +174,8 @@ impl DonorTable {
         });
     }
 
-    /// Frees the index of each donor that is no longer listed, passes `test`, and has neither
-    /// connections nor a request outstanding.
+    /// Frees the index of each donor that the volume has dropped (see [`DonorEntry::is_listed`]),
+    /// passes `test`, and has neither connections nor a request outstanding.
     pub fn remove(&mut self, test: impl Fn(&DonorEntry) -> bool) {
         for entry in &mut self.entries {
             entry.take_if(|it| !it.is_listed() && it.is_quiescent() && test(it));
@@ -190,7 +194,8 @@ impl DonorTable {
         Some(Task::Ask(donor, entry.identity.clone(), request.into()))
     }
 
-    /// The task that connects the queues to a serving donor, unless it has been given already.
+    /// The task that connects the queues to a serving donor, unless that task has been given
+    /// already.
     pub fn connect(&mut self, donor: DonorIndex) -> Option<Task> {
         let entry =
             self.get_mut(donor).filter(|it| it.phase == Phase::Serving && !it.is_connected)?;
@@ -203,7 +208,7 @@ impl DonorTable {
         self.is(donor, |entry| entry.is_connected).then_some(Task::Disconnect(donor))
     }
 
-    /// Takes the outcome of a [`Task::Disconnect`].
+    /// Records that a [`Task::Disconnect`] has ended, so that no queue is connected to `donor`.
     pub fn disconnected(&mut self, donor: DonorIndex) {
         if let Some(entry) = self.get_mut(donor) {
             entry.is_connected = false;
@@ -215,7 +220,7 @@ impl DonorTable {
         self.is(donor, |entry| entry.phase != Phase::Gone)
     }
 
-    /// The addresses of the listed donors.
+    /// The addresses of the donors that the volume uses ([`Self::listed`]).
     pub fn addresses(&self) -> Vec<SocketAddr> {
         self.listed().map(|(_, entry)| entry.identity.address).collect()
     }
@@ -235,7 +240,7 @@ impl DonorTable {
 }
 
 impl DonorEntry {
-    /// Which run of which donor this is.
+    /// The donor's name, zone, address and incarnation.
     pub fn identity(&self) -> &Identity {
         &self.identity
     }
@@ -266,7 +271,7 @@ impl DonorEntry {
         now - self.last_used
     }
 
-    /// True if the donor is enlisting or serving.
+    /// True if the donor is enlisting or serving, so that the volume's next record will list it.
     pub fn is_listed(&self) -> bool {
         matches!(self.phase, Phase::Enlisting | Phase::Serving)
     }
@@ -329,7 +334,8 @@ impl DonorEntry {
         self.unreachable_since = (!is_reachable).then(|| self.unreachable_since.unwrap_or(now));
     }
 
-    /// The donor has taken its first record. The time that it has to become reachable starts now.
+    /// Makes the donor a serving one, because it has stored its first record of the volume. The
+    /// time that it has to become reachable starts now.
     pub fn enlisted(&mut self, now: Instant) {
         (self.phase, self.unreachable_since) = (Phase::Serving, Some(now));
     }
@@ -339,7 +345,8 @@ impl DonorEntry {
         self.last_used = now;
     }
 
-    /// The donor has answered a renewal, and says that it has this `duty`.
+    /// Stores the `duty` that the donor has reported in answer to a heartbeat
+    /// ([`PendingRpc::Renew`]), and schedules the next heartbeat.
     pub fn renewed(&mut self, duty: Duty, now: Instant) {
         self.next_renewal = now + RENEW_INTERVAL;
         if self.duty.is_none_or(|(known, _)| known != duty) {
@@ -352,7 +359,8 @@ impl DonorEntry {
         self.next_renewal = now;
     }
 
-    /// Takes the `answer` to the outstanding request, and returns which request that was.
+    /// Ends the outstanding request, and returns which request that was. A failed `answer`
+    /// lengthens the donor's back-off, and a successful one resets it.
     pub fn end_rpc(&mut self, answer: &RpcResult, now: Instant) -> Option<PendingRpc> {
         let rpc = self.pending.take()?;
         let is_refused_grant = matches!((rpc, answer), (PendingRpc::Grant(_), Err(Some(_))));

@@ -95,15 +95,15 @@ pub enum VolumeError {
         /// The host of the volume's writer.
         host: Name,
     },
-    /// The volume cannot be attached or detached safely without the listed donors, which do not
-    /// answer.
+    /// The volume cannot be attached or detached safely without the donors named in the string,
+    /// which do not answer.
     #[error(
         "{0} needs donors that do not answer: {1}. Bring them back, or give up their copies with \
          `swapmeet forget`"
     )]
     NeedsDonors(Name, String),
-    /// `attach` cannot prove that it has found the volume's newest record, because the listed
-    /// acting donors do not answer or have lost the volume.
+    /// `attach` cannot prove that it has found the volume's newest record, because the acting
+    /// donors named in the string do not answer or have lost the volume.
     #[error(
         "{0} may have newer data than the donors in reach know of, and only these could tell: {1}. \
          Bring them back. If they have restarted or are dead for good, use --accept-loss"
@@ -116,8 +116,8 @@ pub enum VolumeError {
          --force"
     )]
     MayBeAttached(Name),
-    /// A volume with this name may exist on one of the listed donors, which do not answer. So it is
-    /// not safe to create one.
+    /// A volume with this name may exist on one of the donors named in the string, which do not
+    /// answer. So it is not safe to create one.
     #[error(
         "{0} may exist on a donor that does not answer ({1}). Bring that back, or use `swapmeet \
          forget` and take it out of --join"

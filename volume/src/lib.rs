@@ -1,5 +1,7 @@
 //! The borrower's control plane, shared by every layout.
 //!
+//! `docs/glossary.md` defines the terms that these comments use.
+//!
 //! All that may block happens here, on the control thread: finding the pool, taking a volume over,
 //! keeping queues connected and storing records. A layout implements [`Controller`] and [`Volume`]
 //! from this crate, and `Engine` from the `queue` crate.

@@ -1,9 +1,9 @@
 //! What the last survey found in the pool, and when the next survey is due.
 //!
-//! A survey connects to every donor. So it runs only while the volume needs something, and surveys
-//! that change nothing get rarer, down to about one connection a second in a pool of any size. The
-//! back-off ends when there is a new need, or when a renewal brings word that a donor has gained
-//! room.
+//! A *survey* connects to every donor, to ask for its room and prices. So it runs only while the
+//! volume needs something, and surveys that change nothing get rarer, down to about one connection
+//! a second in a pool of any size. The back-off ends when there is a new need, or when a renewal
+//! brings word that a donor has gained room.
 //!
 //! At most one survey is under way at a time.
 
@@ -17,7 +17,7 @@ use crate::driver::Task;
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
-/// Each survey that changes nothing makes the next pause this many times as long.
+/// Each survey of the pool that changes nothing makes the next pause this many times as long.
 const BACKOFF_FACTOR: u32 = 8;
 /// How long to pass over a donor that advertises room but has failed the volume.
 const EXCLUSION: Duration = Duration::from_secs(15);
@@ -27,12 +27,13 @@ const MAX_FORGOTTEN: usize = 1024;
 #[derive(Default)]
 pub struct PoolView {
     donors: Vec<DonorInfo>,
-    /// When the survey that found `donors` began.
+    /// When the survey of the pool that found `donors` began.
     as_of: Option<Instant>,
     surveying_since: Option<Instant>,
-    /// When the last survey ended.
+    /// When the last survey (the asking of every donor for its room and prices) ended.
     surveyed_at: Option<Instant>,
-    /// How many surveys there have been since there was last a reason to expect a change.
+    /// How many surveys of the pool there have been since there was last a reason to expect a
+    /// change.
     fruitless_surveys: u32,
     /// The donors that had room for a slab, by the last survey or by a later advert.
     with_room: BTreeSet<Incarnation>,
@@ -46,10 +47,11 @@ pub struct PoolView {
     forgotten: BTreeSet<Incarnation>,
 }
 
-/// How far surveys may back off.
+/// How far surveys of the pool may back off.
 #[derive(Clone, Copy)]
 pub enum Urgency {
-    /// Renewals will bring word of any change.
+    /// The answers to the heartbeats that the volume sends its donors will bring word of any
+    /// change.
     Low,
     /// Swap is filling up, or no donor answers that could bring word.
     High,
@@ -62,7 +64,7 @@ impl PoolView {
         &self.donors
     }
 
-    /// True if the last survey began at `time` or later.
+    /// True if the last survey of the pool began at `time` or later.
     pub fn was_surveyed_since(&self, time: Instant) -> bool {
         self.as_of >= Some(time)
     }
@@ -72,7 +74,7 @@ impl PoolView {
         self.as_of >= self.needy_since
     }
 
-    /// True if `donor` answered the last survey in time.
+    /// True if `donor` answered the last survey of the pool in time.
     pub fn has(&self, donor: &Identity) -> bool {
         self.donors.iter().any(|it| it.identity == *donor)
     }
@@ -82,12 +84,13 @@ impl PoolView {
         self.forgotten.contains(&donor)
     }
 
-    /// True if `donor` is neither forgotten nor being passed over.
+    /// True if `donor` is neither declared dead (`swapmeet forget`) nor being passed over.
     pub fn admits(&self, donor: Incarnation, now: Instant) -> bool {
         !self.is_forgotten(donor) && self.excluded.get(&donor).is_none_or(|&until| now >= until)
     }
 
-    /// Takes the outcome of a survey, for a volume whose slabs have `slab_bytes`.
+    /// Stores the `donors` that have answered a survey of the pool, for a volume whose slabs have
+    /// `slab_bytes`.
     pub fn surveyed(&mut self, donors: Vec<DonorInfo>, slab_bytes: u64, now: Instant) {
         for donor in &donors {
             match donor.free_bytes >= slab_bytes {
@@ -106,8 +109,9 @@ impl PoolView {
         self.fruitless_surveys = 0;
     }
 
-    /// Takes in what a donor's renewal says of its own room and of others'. A donor that gains room
-    /// ends the back-off only once, so that one which the volume cannot use does not keep it short.
+    /// Learns which donors have room, from one donor's answer to a heartbeat and the adverts in
+    /// that answer. A donor that gains room ends the back-off only once, so that a donor which the
+    /// volume cannot use does not keep the surveys frequent.
     pub fn take_adverts(&mut self, info: &DonorInfo, slab_bytes: u64, now: Instant) {
         for advert in info.adverts.iter().chain([&info.advert()]) {
             let is_news = self.surveyed_at.is_some_and(|then| advert.age < now - then);
@@ -153,8 +157,8 @@ impl PoolView {
         self.forgotten.extend(dead.iter().take(MAX_FORGOTTEN.saturating_sub(self.forgotten.len())));
     }
 
-    /// The task for a survey, if one is due. Call this at every poll, and say whether the volume
-    /// needs anything from the pool.
+    /// The task for a survey of the pool, if one is due. Call this at every poll, and say whether
+    /// the volume needs anything from the pool.
     pub fn survey(&mut self, is_needy: bool, urgency: Urgency, now: Instant) -> Option<Task> {
         self.needy_since = is_needy.then(|| self.needy_since.unwrap_or(now));
         if !is_needy {

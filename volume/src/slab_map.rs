@@ -54,11 +54,13 @@ pub trait SlabMap {
     /// counts until the layout has checked for itself.
     fn has_lost_pages(&self, is_recorded: bool) -> bool;
 
-    /// Starts a new epoch, and returns its number. Each queue catches up with it by finishing the
-    /// transfers that it began earlier.
+    /// Advances the map's *epoch*, a counter that divides older transfers from newer ones, and
+    /// returns the new value. Each queue catches up with that epoch by finishing the transfers that
+    /// it began earlier.
     fn next_epoch(&self) -> u64;
 
-    /// True if no queue has a transfer in flight that began before `epoch`.
+    /// True if no queue has a transfer in flight that began before [`Self::next_epoch`] returned
+    /// `epoch`.
     fn has_caught_up_with(&self, epoch: u64) -> bool;
 
     /// How many copies each donor holds, by [`DonorIndex`].

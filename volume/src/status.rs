@@ -46,7 +46,7 @@ pub struct Status {
 pub struct CacheStatus {
     /// Pages that were read from donors.
     pub hits: u64,
-    /// Pages that were read from the origin.
+    /// Pages that were read from the origin, the file or device behind the cache.
     pub misses: u64,
     /// The cache's bid for more memory: the seconds of stall per second that one more GiB would
     /// save.

@@ -82,7 +82,7 @@ impl Sampler {
                 is_unmeasured = depth.is_none();
             }
             // Exactly one page in each group of eight neighbours goes on to the next level, so a
-            // run of pages is sampled evenly.
+            // range of consecutive pages is sampled evenly.
             let group = page >> BITS_PER_LEVEL;
             if page % (1 << BITS_PER_LEVEL) != hash(group) >> (32 - BITS_PER_LEVEL) {
                 return;

@@ -29,8 +29,9 @@ impl Valuation {
         let slope = |from: (u64, f64), to: (u64, f64)| (from.1 - to.1) / (to.0 - from.0) as f64;
         let mut hull = vec![(0, 1.0)];
         for &(pages, miss_ratio) in &curve.steps {
-            // A bin's upper end may exceed `max_slabs` even though the cache's whole origin fits.
-            // So a point just beyond the maximum still counts, at the maximum.
+            // A bin's upper end may exceed `max_slabs` even though the cache's whole origin (the
+            // file or device being cached) fits. So a point just beyond the maximum still counts,
+            // at the maximum.
             let slabs = (pages + pages / MARGIN_DIVISOR).div_ceil(slab_pages);
             let is_in_reach = (pages - pages / MARGIN_DIVISOR) / slab_pages <= max_slabs;
             let point = (slabs.min(max_slabs), miss_ratio);

@@ -1,6 +1,7 @@
 //! Tracks which donors are in the pool, by the SWIM gossip protocol as `foca` implements it.
 //!
-//! Each donor sees every other as a *peer*, an identity with an epoch, in one of these states:
+//! Each donor sees every other as a *peer*, an identity with an *epoch* (a counter that rises when
+//! the donor rejoins), in one of these states:
 //!
 //! ```text
 //!            meet or gossip        no answer           timeout
@@ -16,7 +17,7 @@
 //! - A peer that is down stays down. Its donor rejoins as a new peer, with a higher epoch.
 //! - Each address has one peer: the one with the highest epoch, and then the highest incarnation.
 //! - Gossip passes only between donors that know each other's incarnation, because each datagram is
-//!   sealed for one recipient. They first learn it when they [meet](Membership::meet) over a
+//!   encrypted for one recipient. They first learn it when they [meet](Membership::meet) over a
 //!   control channel, which is also how a partitioned pool heals.
 
 mod adverts;
@@ -206,8 +207,9 @@ impl Membership {
         })
     }
 
-    /// Raises this donor's epoch, if need be, to supersede `rival`: a peer's entry for this donor's
-    /// address, which may be an earlier incarnation or this one marked as down.
+    /// Raises this donor's epoch (the counter by which the newer of two peers at one address wins),
+    /// if need be, to supersede `rival`: a peer's entry for this donor's address, which may be an
+    /// earlier incarnation or this one marked as down.
     fn supersede(&mut self, rival: &Peer, is_up: bool) {
         let own = self.swim.identity();
         if rival.epoch >= own.epoch && !(rival == own && is_up) {

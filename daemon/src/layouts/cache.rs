@@ -1,4 +1,4 @@
-//! Opens a cache's origin, and starts the cache on it.
+//! Opens a cache's origin, the slow file or device behind it, and starts the cache on that origin.
 
 use std::path::Path;
 use std::time::Duration;
@@ -17,8 +17,9 @@ use swapmeet_ublk_target as ublk;
 const WARM_UP: Duration = Duration::from_secs(1);
 const WARM_UP_POLL: Duration = Duration::from_millis(5);
 
-/// Starts a cache called `name` for the origin at `path`. If an earlier worker has left a device
-/// for the same origin, the cache keeps that worker's id, and so takes the device over.
+/// Starts a cache called `name` for the origin (the file or device to cache) at `path`. If an
+/// earlier worker has left a device for the same origin, the cache keeps that worker's id, and so
+/// takes the device over.
 pub async fn start_cache(
     (name, run_dir): (&Name, &RunDir),
     (path, is_nbd): (&Path, bool),

@@ -26,7 +26,8 @@ const SLAB_PAGES: u64 = CACHE_SLAB_BYTES / PAGE_BYTES as u64;
 const TICK: Duration = Duration::from_millis(250);
 /// How often the cache estimates again what each slab is worth to it.
 const APPRAISAL_INTERVAL: Duration = Duration::from_secs(1);
-/// The cost of a missed page that is assumed until the origin has been timed.
+/// The cost of a missed page that is assumed until a read of the origin (the backing file or
+/// device) has been timed.
 const FIRST_MISS_COST: Duration = Duration::from_micros(100);
 /// The weight of the latest second's misses in the moving average of the cost of a miss.
 const COST_GAIN: f64 = 0.2;
@@ -34,7 +35,8 @@ const COST_GAIN: f64 = 0.2;
 /// The user's settings for a cache's size and bids.
 #[derive(Clone, Copy, Debug)]
 pub struct CacheOptions {
-    /// The most that the cache may hold. `None` means up to the size of its origin.
+    /// The most that the cache may hold. `None` means up to the size of the file or device being
+    /// cached.
     pub max_bytes: Option<u64>,
     /// The stall that one missed page causes. `None` means that the cache measures it.
     pub miss_cost: Option<Duration>,
@@ -49,7 +51,8 @@ pub struct CacheController {
     max_slabs: u64,
     slab_allocator: SlabAllocator,
     changes: ChangeSender,
-    /// The time of the last appraisal, and the counters `misses` and `miss_nanos` at that time.
+    /// The time of the last [`Self::appraise`], and the counters `misses` and `miss_nanos` at that
+    /// time.
     appraised: (Instant, [u64; 2]),
 }
 

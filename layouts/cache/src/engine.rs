@@ -9,7 +9,8 @@
 //! others  New → AtOrigin → BackFromOrigin → Ended   nothing is cached
 //! ```
 //!
-//! Invariants, which keep every cached page equal to the origin's:
+//! Invariants, which keep every cached page equal to that of the origin (the backing file or
+//! device):
 //! - A request stays `New` while an earlier one overlaps it, unless both are reads. A flush waits
 //!   for all earlier writes.
 //! - A page leaves the cache before a change to it is sent to the origin, and enters the cache only
@@ -38,8 +39,8 @@ pub(crate) struct CacheEngine {
     pub(crate) origin: OriginHandle,
     pub(crate) changes: ChangeReceiver,
     pub(crate) stats: Arc<CacheStats>,
-    /// True if the controller should poll at once: a link has changed, or another slab's worth of
-    /// pages is cached.
+    /// True if the controller should poll at once: a connection to a donor has come up or gone
+    /// down, or another slab's worth of pages is cached.
     pub(crate) has_news: bool,
 }
 
@@ -58,9 +59,9 @@ enum Stage {
     New,
     /// This many of a read's pages are still on their way from donors.
     Fetching(u32),
-    /// The origin is carrying out the request's job.
+    /// The origin (the backing file or device) is carrying out the request's job.
     AtOrigin,
-    /// The origin's job has succeeded.
+    /// The request's I/O on the origin (the backing file or device) has succeeded.
     BackFromOrigin,
     Ended(Result<(), IoError>),
 }
@@ -73,7 +74,8 @@ struct Context<'a> {
 }
 
 impl CacheEngine {
-    /// Takes in the controller's changes to slabs, the pages from donors, and the origin's results.
+    /// Applies the controller's changes to slabs, and hands each request the pages that have come
+    /// from donors and the results of its I/O on the origin.
     fn take_news(&mut self, cx: &mut Context<'_>) {
         self.changes.apply_to(&mut self.frames.index);
         let requests = &mut self.requests;

@@ -53,7 +53,7 @@ pub(crate) struct Frames {
     next_review: Option<Instant>,
 }
 
-/// One transfer of one page to or from a frame.
+/// One transfer of one page to or from a frame, which is the room for one page in a donor's slab.
 #[derive(Clone, Copy)]
 struct FrameIo {
     donor: DonorIndex,
@@ -64,7 +64,7 @@ struct FrameIo {
     in_flight_since: Option<Instant>,
 }
 
-/// What to do with a frame.
+/// What to do with a frame: one page's room in a donor's slab.
 enum FrameOp<'a> {
     ReadFor(Tag),
     Write(&'a [u8]),
@@ -99,7 +99,8 @@ impl Frames {
     }
 
     /// True if a request for this many `pages` should wait for buffers to come free. It should not
-    /// while a donor is stalled, because that donor may hold its buffers for long.
+    /// while a donor is stalled (past [`STALL_TIMEOUT`] or [`MAX_LAG`]), because that donor may
+    /// hold its buffers for long.
     pub(crate) fn is_congested(&self, pages: usize, now: Instant) -> bool {
         self.free.len() < pages && !self.links.iter().any(|link| link.is_stalled(now))
     }
@@ -167,8 +168,9 @@ impl Frames {
             };
             let bytes = &*self.buffers.get_mut(io_tag);
             let is_right = is_done && (reader.is_none() || checksum(bytes) == entry.checksum);
-            // Drop the page only if it still has this entry. Its frame may have been given to
-            // another page during the read, and a mismatch is then no error.
+            // Drop the page only if it still has this entry. The page's frame (its room on the
+            // donor) may have been given to another page during the read, and a mismatch is then no
+            // error.
             if !is_right && self.index.get(page) == Some(entry) {
                 self.index.remove(page);
                 self.stats.checksum_errors.fetch_add(is_done.into(), Relaxed);

@@ -9,16 +9,18 @@
 
 /// In place of a frame's number: the end of a list or of a hash chain.
 const NONE: u32 = u32::MAX;
-/// The checksum of a frame that holds no page. No real page has this checksum.
+/// The checksum of a frame (one page's room in a slab) that holds no page. No real page has this
+/// checksum.
 const EMPTY: u32 = 0;
 
 /// The index of a cache's pages. For each slab it keeps a `T` that says where the slab is.
 pub struct Index<T> {
     slab_pages: u32,
     tables: Tables<T>,
-    /// The most recently used frame.
+    /// The most recently used frame (one page's room in a slab).
     newest: u32,
-    /// The frame to reuse next. Empty frames are kept at this end of the LRU list.
+    /// The frame (one page's room in a slab) to reuse next. Empty frames are kept at this end of
+    /// the LRU list.
     oldest: u32,
     pages: u64,
 }
@@ -105,7 +107,7 @@ impl<T: Copy> Index<T> {
         self.pages
     }
 
-    /// Adds a slab of empty frames.
+    /// Adds a slab, with an empty frame for each page that the slab has room for.
     pub fn gain(&mut self, Parts { number, slab, buckets, larger_tables }: Parts<T>) -> Unused<T> {
         let smaller_tables = larger_tables.map(|mut larger| {
             larger.slabs.append(&mut self.tables.slabs);
@@ -165,8 +167,9 @@ impl<T: Copy> Index<T> {
         })
     }
 
-    /// Gives `page` an empty frame, or else evicts the least recently used page for it. Returns
-    /// `None` if the cache has no slabs. `checksum` must not be 0.
+    /// Gives `page` an empty frame (one page's room in a slab), or else the frame of the least
+    /// recently used page, which is evicted. Returns `None` if the cache has no slabs. `checksum`
+    /// must not be 0.
     pub fn insert(&mut self, page: u32, checksum: u32) -> Option<Entry> {
         self.remove(page);
         let frame = Some(self.oldest).filter(|&it| it != NONE)?;
@@ -179,7 +182,7 @@ impl<T: Copy> Index<T> {
         Some(Entry { frame, checksum })
     }
 
-    /// Empties the frame of `page`, if it has one.
+    /// Removes `page` from the cache if it is there, which leaves its frame empty.
     pub fn remove(&mut self, page: u32) {
         if let Some(Entry { frame, .. }) = self.get(page) {
             self.clear(frame);
@@ -216,7 +219,8 @@ impl<T: Copy> Index<T> {
         Some(&mut self.tables.buckets.get_mut(segment)?[hash & ((1 << shift) - 1)])
     }
 
-    /// Puts each frame of a chain into its bucket.
+    /// Puts each frame of the hash chain that starts at `frame` into the bucket of that frame's
+    /// page.
     fn rehash(&mut self, mut frame: u32) {
         while frame != NONE {
             let Frame { page, next, .. } = *self.frame(frame);
@@ -226,7 +230,8 @@ impl<T: Copy> Index<T> {
         }
     }
 
-    /// Empties `frame` and takes it out of its hash chain. Its place in the LRU list stays.
+    /// Empties `frame` and takes it out of its hash chain. The frame keeps its place in the LRU
+    /// list.
     fn clear(&mut self, frame: u32) {
         let Frame { page, next, checksum, .. } = *self.frame(frame);
         let Some(head) = self.bucket(page).filter(|_| checksum != EMPTY) else { return };

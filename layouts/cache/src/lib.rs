@@ -1,5 +1,7 @@
 //! The cache layout: serves a slow file or device, its *origin*, through the pool RAM that it wins.
 //!
+//! `docs/glossary.md` defines the terms that these comments use.
+//!
 //! Writes go through to the origin, so every cached page is clean, and losing one is only a miss.
 //! The index lives and dies with the worker, so a restart begins empty.
 //!

@@ -27,7 +27,8 @@ const FILE_BLOCK_BYTES: u32 = 512;
 struct Aligned([u8; 16 * PAGE_BYTES]);
 static ZEROS: Aligned = Aligned([0; _]);
 
-/// An open origin. It is held exclusively: a block device by `O_EXCL`, and a file by a lock.
+/// An open origin: the slow file or device that a cache serves. The origin is held exclusively: a
+/// block device by `O_EXCL`, and a file by a lock.
 pub struct Origin {
     file: File,
     /// The same file opened with `O_DIRECT`, to bypass the page cache where possible. `None` if
@@ -41,7 +42,7 @@ pub struct Origin {
     fingerprint: [u8; 8],
 }
 
-/// Why a path cannot be an origin.
+/// Why a path cannot be an origin, the file or device behind a cache.
 #[derive(Debug, thiserror::Error)]
 pub enum OriginError {
     /// The path cannot be opened, for example because it is missing or access is denied.
@@ -59,7 +60,7 @@ pub enum OriginError {
     Unfit(PathBuf),
 }
 
-/// One operation for the origin to carry out.
+/// One operation for the threads of the origin (the backing file or device) to carry out.
 pub struct Job {
     /// The tag of the request that the job is for.
     pub tag: Tag,
@@ -86,8 +87,8 @@ pub struct OriginHandle {
     /// Takes jobs for the origin. It must have room for a job from every tag, because the queue
     /// cannot wait to send.
     pub jobs: Sender<Job>,
-    /// The outcome of each job. The job's buffer is no longer on loan by the time that this
-    /// arrives.
+    /// The outcome of each job. The job's [`Loan`] is dropped before its outcome is sent, so the
+    /// queue may use the buffer again.
     pub outcomes: Receiver<(Tag, Outcome)>,
 }
 
@@ -95,7 +96,8 @@ pub struct OriginHandle {
 pub struct JobQueue {
     /// The jobs to carry out, in any order.
     pub jobs: Receiver<Job>,
-    /// Where to report each one's outcome, after its loan has been dropped.
+    /// Where to report each job's outcome, after any [`Loan`] of a buffer in the job has been
+    /// dropped.
     pub outcomes: Sender<(Tag, Outcome)>,
 }
 
@@ -153,7 +155,7 @@ impl Origin {
         id
     }
 
-    /// True if this is the origin for which the id `cache` was made.
+    /// True if this is the file or device for which the id `cache` was made.
     pub fn is_behind(&self, cache: VolumeId) -> bool {
         cache.0.ends_with(&self.fingerprint)
     }

@@ -13,9 +13,10 @@ pub(crate) struct CacheStats {
     pub(crate) sampler: Mutex<Sampler>,
     /// How many pages were read from a donor.
     pub(crate) hits: AtomicU64,
-    /// How many pages were read from the origin because no donor supplied them.
+    /// How many pages were read from the origin (the backing file or device) because no donor
+    /// supplied them.
     pub(crate) misses: AtomicU64,
-    /// The total time that the origin took over reads.
+    /// The total time that the origin (the backing file or device) took over reads.
     pub(crate) miss_nanos: AtomicU64,
     pub(crate) checksum_errors: AtomicU64,
     pub(crate) cached_pages: AtomicU64,

@@ -54,7 +54,8 @@ pub struct Tenant {
     candidates: Vec<Advert>,
     /// The donors that are being passed over, and until when.
     excluded: Vec<(Identity, Instant)>,
-    /// When the pool may next be surveyed. `None` while a survey is under way.
+    /// When the pool may next be surveyed: every donor asked for its room and price. `None` while a
+    /// survey is under way.
     next_survey: Option<Instant>,
     survey_pause: Duration,
     decisions: Vec<Decision>,
@@ -105,13 +106,13 @@ impl Tenant {
         }
     }
 
-    /// Takes the latest estimate of what each further slab is worth.
+    /// Stores the latest estimate of what each further slab is worth.
     pub fn appraise(&mut self, valuation: Valuation) {
         self.valuation = valuation;
     }
 
-    /// Notes how many `slabs` the cache has filled. The cache keeps some more ready if they cost
-    /// nothing.
+    /// Tells the tenant how many `slabs` the cache has filled with pages. The tenant then keeps
+    /// about a quarter more ready, if they cost nothing.
     pub fn filled(&mut self, slabs: u64) {
         self.speculative_slabs = slabs + (slabs / 4).clamp(8, 256);
     }
@@ -148,14 +149,16 @@ impl Tenant {
         std::mem::take(&mut self.decisions)
     }
 
-    /// Takes the outcome of a [`Task::Survey`].
+    /// Makes candidates of the `donors` that answered a [`Task::Survey`], and schedules the next
+    /// survey.
     pub fn surveyed(&mut self, donors: &[DonorInfo], now: Instant) {
         self.next_survey = Some(now + self.survey_pause);
         self.survey_pause = LAST_RETRY.min(2 * self.survey_pause);
         self.set_candidates(donors.iter().map(DonorInfo::advert).collect());
     }
 
-    /// Takes the outcome of a [`Task::Ask`].
+    /// Applies a donor's answer to a [`Task::Ask`]: its price and the slabs that it took back, or a
+    /// granted slab. After any failure but a bid that was too low, the donor is passed over.
     pub fn answered(&mut self, donor: DonorIndex, answer: RpcResult, now: Instant) {
         let Some(entry) = self.donors.get_mut(donor) else { return };
         let holding = &mut self.holdings[donor.0];
@@ -200,7 +203,8 @@ impl Tenant {
         }
     }
 
-    /// Takes the outcome of a [`Task::Disconnect`].
+    /// Records that a [`Task::Disconnect`] has ended, so that the queue has no connection to
+    /// `donor`.
     pub fn disconnected(&mut self, donor: DonorIndex) {
         self.donors.disconnected(donor);
     }
@@ -304,7 +308,7 @@ impl Tenant {
                 && entry.is_idle(now);
             if entry.is_away(now) {
                 self.exclude(donor, now);
-            // The last donor is kept, because its answers tell of the others.
+            // The last donor is kept, because its answers carry the other donors' prices.
             } else if is_unused && self.donors.listed().count() > 1 {
                 self.drop_donor(donor);
             }

@@ -1,4 +1,5 @@
-//! The life of a cache on the control thread: it starts empty, and ends by flushing its origin.
+//! The life of a cache on the control thread: it starts empty, and ends by flushing its origin, the
+//! slow file or device behind it.
 
 use std::io;
 use std::sync::Arc;
@@ -31,7 +32,8 @@ impl CacheVolume {
     /// buffers.
     pub const BUFFER_BYTES: u64 = crate::frames::FRAME_IOS as u64 * PAGE_BYTES as u64;
 
-    /// The record of a cache whose origin has `size_bytes`. A cache's record lists no donors.
+    /// The [`Record`] that describes a cache to its donors. `size_bytes` is the size of the file or
+    /// device being cached. A cache's record lists no donors.
     pub fn record(volume: VolumeId, name: Name, size_bytes: u64) -> Record {
         let (acting_set, donors, slabs, vacant) = Default::default();
         Record {
@@ -53,7 +55,9 @@ impl CacheVolume {
         }
     }
 
-    /// Starts a cache with no slabs, and waits for no donor. If `origin` is `None`, all I/O fails.
+    /// Starts a cache of `origin`, the slow file or device behind it. The cache has no slabs yet,
+    /// and this waits for no donor. `origin` is `None` only when a dead worker's cache is taken
+    /// over in order to remove its device: all I/O then fails, and the cache is marked as ending.
     pub fn start(
         access: Access,
         record: Record,
@@ -75,7 +79,8 @@ impl CacheVolume {
         Ok((cache, queues))
     }
 
-    /// Makes a cache and its one queue, whose jobs go to `origin`. Nothing runs yet.
+    /// Makes a cache and its one queue, which sends its I/O on the backing file or device to
+    /// `origin`. Nothing runs yet.
     pub fn new<P: Platform>(
         access: Access,
         record: Record,
@@ -173,7 +178,8 @@ impl Volume for CacheVolume {
         self.driver.controller().borrow().stats.is_abandoned.load(Relaxed)
     }
 
-    /// Flushes the origin. Donors free a cache's slabs when its control sessions close.
+    /// Flushes the origin (the backing file or device). Donors free a cache's slabs when its
+    /// control sessions close.
     fn end(&mut self) -> LocalBoxFuture<'_, Result<(), VolumeError>> {
         async {
             self.driver.shut_down().await;

@@ -36,12 +36,13 @@ pub struct Health {
 struct Causes {
     /// Donors that have a copy, and that some queue has no connection to.
     unreachable: BTreeSet<DonorIndex>,
-    /// Donors that have a usable copy, but that could not take the volume's next record by
-    /// themselves.
+    /// Donors that have a usable copy, but that are not *confirmed*: if the other donors died, no
+    /// new record could become active on one of these alone.
     unconfirmed: BTreeSet<DonorIndex>,
     lacks_a_copy: bool,
     has_a_slab_without_copies: bool,
-    /// True if writes to some slab wait for a record to become active.
+    /// True if writes to some slab wait for a record to become active (stored by every acting
+    /// donor).
     awaits_record: bool,
 }
 

@@ -1,4 +1,4 @@
-//! How a record describes a mirrored volume.
+//! How a [`Record`], which a volume's donors store, describes a mirrored volume.
 
 use swapmeet_protocol::{Layout, Record};
 use swapmeet_volume::Geometry;

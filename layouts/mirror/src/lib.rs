@@ -1,5 +1,7 @@
 //! The mirrored layout: every copy of a slab holds all its pages, as they are.
 //!
+//! `docs/glossary.md` defines the terms that these comments use.
+//!
 //! Three state machines decide, and they share only the map. Each queue's *engine* chooses the
 //! copies to read and write. The *controller*, on the control thread, chooses donors for new copies
 //! and drops old ones. The *repairer*, on a queue of its own, fills the new copies.

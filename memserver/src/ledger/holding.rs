@@ -1,4 +1,5 @@
-//! One volume's state on a donor: its slabs, its record, and which writer may change them.
+//! One volume's state on a donor: its slabs, its [`Record`] (the writer's description of the
+//! volume), and which writer may change them.
 //!
 //! ```text
 //!         Open               Commit or Enlist
@@ -50,9 +51,11 @@ pub(super) struct Holding<P: DonorHost> {
     slabs: BTreeMap<u32, SlabEntry<P::Slab>>,
     bytes: u64,
     record: Option<Record>,
-    /// The latest writer generation seen. Writers of earlier generations are refused.
+    /// The latest generation seen: the number that identifies the volume's current writer. Writers
+    /// of earlier generations are refused.
     generation: Serial,
-    /// The host that made the claim of `generation`, if known. Refused writers are told this name.
+    /// The host whose `attach` began the claim in `generation`, if known. Refused writers are told
+    /// this name.
     claimant: Option<Name>,
     /// The time since the writer was last heard.
     silence: Duration,
@@ -235,8 +238,9 @@ impl<P: DonorHost> Holding<P> {
         })
     }
 
-    /// Starts a new `claim` for the session that holds the lock. From now on, no writer with an
-    /// earlier claim can change the volume's slabs or its record on this donor.
+    /// Starts a new `claim` (one attach of the volume, by its number) for the session that holds
+    /// the lock. From now on, no writer with an earlier claim can change the volume's slabs or its
+    /// record on this donor.
     pub(super) fn fence(
         &mut self,
         session: SessionId,
@@ -253,9 +257,9 @@ impl<P: DonorHost> Holding<P> {
         self.lock(session)
     }
 
-    /// Notes a request from the writer of `generation`, or refuses it if that writer is superseded.
-    /// A newer generation is adopted, because this donor may have been unreachable when that writer
-    /// attached.
+    /// Counts a request from the writer of `generation` as a sign of life, or refuses the request
+    /// if that writer is superseded. A newer generation is adopted, because this donor may have
+    /// been unreachable when that writer attached.
     pub(super) fn check_writer(&mut self, generation: Serial) -> Result<&mut Self, Refusal> {
         self.check_claim(generation)?;
         if generation < self.generation || !generation.is_valid() {
@@ -409,7 +413,8 @@ impl<P: DonorHost> Holding<P> {
         }
     }
 
-    /// Notes that a writer was heard. If its `generation` is newer, fences the earlier writers.
+    /// Resets the writer's `silence`, because a writer was heard. If its `generation` is newer,
+    /// fences the earlier writers.
     fn advance(&mut self, generation: Serial) {
         self.silence = Duration::ZERO;
         if generation > self.generation {

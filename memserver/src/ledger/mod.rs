@@ -56,11 +56,13 @@ pub trait DonorHost {
     /// A slab's memory, which the volume's connections can reach until it is dropped.
     type Slab;
 
-    /// Makes the gate for a new volume.
+    /// Makes the gate for a new volume: the entry point that admits its data connections.
     fn open_gate(&self) -> Result<Self::Gate, Refusal>;
-    /// Fences a queue's data connection, and issues the ticket for its next one.
+    /// Fences a queue's data connection, and issues the [`Ticket`] that admits the queue's next
+    /// connection.
     fn admit(gate: &Self::Gate, queue: u16) -> Ticket;
-    /// Fences all the gate's connections, so that none of their writes can land any more.
+    /// Fences all the data connections of the gate's volume, so that none of their writes can land
+    /// any more.
     fn fence(gate: &Self::Gate);
     /// The host's available RAM less its floor, the RAM that it keeps for itself. Negative if the
     /// host is below its floor.
@@ -74,12 +76,12 @@ pub trait DonorHost {
 pub enum Step<'a, P: DonorHost> {
     /// Send this reply.
     Reply(Box<Reply>),
-    /// Allocate a slab of this many bytes, register it with the gate, and pass the outcome to
-    /// [`Ledger::finish_grant`].
+    /// Allocate a slab of this many bytes, register it with the volume's gate so that its
+    /// connections can reach the slab, and pass the outcome to [`Ledger::finish_grant`].
     Lend(&'a P::Gate, u64),
 }
 
-/// A donor's record of what it has lent to whom, and its decisions on each request.
+/// A donor's accounts of what it has lent to whom, and its decisions on each request.
 pub struct Ledger<P: DonorHost> {
     donor_host: P,
     identity: Identity,

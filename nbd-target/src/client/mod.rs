@@ -60,9 +60,11 @@ pub(crate) struct Client<S> {
     inbox: Box<[u8]>,
     /// The part of `inbox` that has been received but not yet consumed.
     unread: Range<usize>,
-    /// The request that is being split into pieces, and whether any piece of it has been submitted.
+    /// The request that is being split into pieces (commands that each fit a tag's buffer), and
+    /// whether any piece has been submitted.
     request: Option<(Request, bool)>,
-    /// The pieces that have been submitted but not yet added to the outbox, oldest first.
+    /// The pieces of requests that have been submitted but not yet added to the outbox, oldest
+    /// first.
     steps: VecDeque<Step>,
     outbox: Outbox,
     input: Readiness,
@@ -132,8 +134,8 @@ impl<S: Read + Write> Client<S> {
     }
 
     /// Handles a peer that has closed both directions. A client may leave without waiting for its
-    /// replies, so this submits the requests that need no wait, and drops the rest. They skip the
-    /// fence, since none of them will be acknowledged.
+    /// replies, so this submits the requests that need no wait, and drops the rest. The submitted
+    /// requests skip [`Tags::passes_fence`], since none of them will be acknowledged.
     pub(crate) fn close(&mut self, tags: &mut impl Tags) {
         self.is_closed = true;
         self.submit(tags);
@@ -161,9 +163,9 @@ impl<S: Read + Write> Client<S> {
         self.input == Readiness::Ended && self.is_idle() && !has_sendable
     }
 
-    /// Reads requests, and submits as many pieces as possible. Returns true if the next piece is
-    /// waiting for a tag, for room in the outbox or for the fence, and false if it needs more
-    /// input.
+    /// Reads requests, and submits as many of their pieces (one command each) as possible. Returns
+    /// true if the next piece is waiting for a tag, for room in the outbox or for a closed
+    /// connection's writes (`fence.rs`), and false if it needs more input.
     pub(crate) fn submit(&mut self, tags: &mut impl Tags) -> bool {
         while let Some((mut request, has_begun)) =
             self.request.take().or_else(|| self.next_request())
@@ -194,8 +196,8 @@ impl<S: Read + Write> Client<S> {
         false
     }
 
-    /// Moves finished pieces to the outbox in order, and sends what the socket will take. Returns
-    /// true if that has freed a tag or room in the outbox.
+    /// Moves the results of finished commands to the outbox in order, and sends what the socket
+    /// will take. Returns true if that has freed a tag or room in the outbox.
     pub(crate) fn reply(&mut self, tags: &mut impl Tags) -> bool {
         let mut has_freed = false;
         while let Some(&Step { tag, .. }) = self.steps.front()

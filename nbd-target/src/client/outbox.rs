@@ -83,7 +83,8 @@ impl Outbox {
         }
     }
 
-    /// Turns the current reply into an error. Returns false if the reply was already released.
+    /// Turns the current reply into an error. Returns false if the reply is no longer held back, so
+    /// that its header may have been sent.
     pub(super) fn fail(&mut self, errno: u32) -> bool {
         if let Reply::Held(start) = self.reply {
             self.bytes.truncate(start + HEADER_BYTES);
@@ -101,7 +102,7 @@ impl Outbox {
         !self.sendable().is_empty()
     }
 
-    /// Sends as many of the released bytes as one `write` takes.
+    /// Sends as many bytes as one `write` takes, except those of a reply that is still held back.
     pub(super) fn send(&mut self, socket: &mut impl Write) -> io::Result<()> {
         self.sent += socket.write(self.sendable())?;
         Ok(())

@@ -48,13 +48,14 @@ pub(super) struct Request {
     op: Op,
     /// The bytes of the volume that are left to do. For a failed write, only the length matters.
     bytes: Range<u64>,
-    /// True if the request has the FUA flag, so that a flush must follow its last piece.
+    /// True if the request has the FUA flag, so that a flush must follow the request's last
+    /// command.
     is_fua: bool,
 }
 
 /// The next command of a request.
 pub(super) struct Piece {
-    /// The command to submit. A piece of a failed or empty request has none.
+    /// The command to submit. `None` if the request has failed or is empty.
     pub(super) command: Option<Command>,
     /// The part of the command's buffer to fill with the request's payload.
     pub(super) payload: Range<usize>,
@@ -130,7 +131,8 @@ impl Request {
             Op::Zero => (end - end % PAGE).min(start + MAX_ZERO_BYTES),
             _ => (end - end % PAGE).min(start + BUFFER_BYTES as u64),
         };
-        // A patch's new bytes go in the buffer's second page.
+        // The new bytes of an `Op::Patch`, a write to part of a page, go in the buffer's second
+        // page.
         let offset = if is_partial { PAGE + skip } else { skip };
         let range = narrow::<usize>(offset)..narrow(offset + end - start);
         let op = match self.op {

@@ -45,7 +45,8 @@ static PREAMBLE: LazyLock<Vec<u8>> =
 const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 /// The size of the authentication tag that Noise adds to each frame.
 const TAG_BYTES: usize = 16;
-/// The plaintext in a full frame. A shorter frame ends its message.
+/// The plaintext in a full frame, the length-prefixed unit in which messages are sent. A shorter
+/// frame ends its message.
 const FULL_FRAME_BYTES: usize = u16::MAX as usize - TAG_BYTES;
 /// The size of a handshake message: an ephemeral key and a tag. A peer may send no longer frame
 /// until it has proved that it has the pool's key.
@@ -65,7 +66,7 @@ pub struct Channel<S> {
 pub enum Caller<S> {
     /// A control channel, from a peer that has proved that it has the pool's key.
     Control(Channel<S>),
-    /// A TCP data connection. The token in its pass has not been checked yet.
+    /// A TCP data connection. The token in its [`Pass`] has not been checked yet.
     Data(S, Pass),
 }
 
@@ -73,7 +74,7 @@ pub enum Caller<S> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pass {
     /// The data connection's protocol version: the one agreed on the control channel that issued
-    /// the ticket.
+    /// its [`Ticket`](crate::Ticket).
     pub version: Version,
     /// The volume whose slabs the connection will read and write.
     pub volume: VolumeId,
@@ -109,7 +110,7 @@ pub enum ChannelError {
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Caller<S> {
     /// Reads the start of an incoming connection: the whole handshake of a control channel, or the
-    /// pass of a data connection.
+    /// credentials ([`Pass`]) of a data connection.
     pub async fn accept(mut stream: S, key: &Key) -> Result<Self, ChannelError> {
         match read_array(&mut stream).await? {
             CONTROL_MAGIC => Channel::accept(stream, key).await.map(Self::Control),
@@ -128,7 +129,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Caller<S> {
 }
 
 impl Pass {
-    /// Encodes the pass as the first bytes of a data connection.
+    /// Encodes these credentials as the first bytes of a data connection.
     pub fn to_bytes(self) -> Vec<u8> {
         [&DATA_MAGIC[..], &self.version.0.to_be_bytes(), &self.volume.0, &self.token.0].concat()
     }

@@ -29,7 +29,7 @@ pub enum Request {
     Meet(Vec<Member>),
     /// Asks which volumes the donor holds. Reply: [`Reply::Volumes`].
     List,
-    /// Asks for the donor's newest record of a volume. Reply: [`Reply::Record`].
+    /// Asks for the donor's newest [`Record`] of a volume. Reply: [`Reply::Record`].
     Fetch(VolumeId),
     /// Reserves a volume name, so that no other channel can reserve it while this channel is open.
     /// Reply: [`Reply::Done`].
@@ -63,13 +63,14 @@ pub enum Request {
     /// Takes a volume's lock, which no other channel can take while this one is open. Reply:
     /// [`Reply::VolumeState`].
     Lock(VolumeId),
-    /// Fences a queue's data connection, if it has one, and issues a ticket for a new one. Reply:
-    /// [`Reply::Ticket`].
+    /// Fences a queue's data connection, if it has one, and issues a [`Ticket`] that admits a new
+    /// one. Reply: [`Reply::Ticket`].
     Connect {
         /// The volume whose slabs the connection may reach.
         volume: VolumeId,
-        /// The sender's writer generation. The donor fences earlier generations, and refuses the
-        /// request if it has seen a later one.
+        /// The number that identifies the sender as the volume's writer ([`Record::generation`]).
+        /// The donor fences earlier generations, and refuses the request if it has seen a later
+        /// one.
         generation: Serial,
         /// The borrower's queue.
         queue: u16,
@@ -79,7 +80,7 @@ pub enum Request {
     SaveChecksums {
         /// The volume that holds the slab.
         volume: VolumeId,
-        /// The sender's writer generation.
+        /// The number that identifies the sender as the volume's writer ([`Record::generation`]).
         generation: Serial,
         /// The slab's number in the volume.
         slab: u32,
@@ -102,7 +103,7 @@ pub enum Request {
     Renew {
         /// The volume.
         volume: VolumeId,
-        /// The sender's writer generation.
+        /// The number that identifies the sender as the volume's writer ([`Record::generation`]).
         generation: Serial,
         /// Room that swap is waiting to grow into. For the next few seconds, the donor withholds
         /// that room from swap that bids less.
@@ -165,11 +166,12 @@ pub enum Reply {
     Members(Vec<Member>),
     /// The donor's caches and committed volumes.
     Volumes(Vec<Listing>),
-    /// The donor's newest record of the volume.
+    /// The donor's newest [`Record`] of the volume.
     Record(Record),
     /// The address of the granted slab.
     Granted(RemoteAddr),
-    /// The ticket for a queue's next data connection. The queue's old connection is now fenced.
+    /// The one-time permission for a queue's next data connection. The queue's old connection is
+    /// now fenced.
     Ticket(Ticket),
     /// The slab's last saved checksums. Empty if none were saved.
     Checksums(Vec<u8>),
@@ -188,7 +190,7 @@ pub enum Reply {
     Inspections(Vec<Inspection>),
 }
 
-/// What one donor knows of a volume's writer. Unlike an [`VolumeState`], this omits the record.
+/// What one donor knows of a volume's writer. Unlike a [`VolumeState`], this omits the record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inspection {
     /// The volume's id.
@@ -204,9 +206,10 @@ pub struct Inspection {
 /// What a donor knows of a volume and its writer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VolumeState {
-    /// The donor's newest record of the volume.
+    /// The donor's newest [`Record`] of the volume.
     pub record: Record,
-    /// The highest [`Serial::claim`] that the donor has seen for the volume.
+    /// The highest [`Serial::claim`] that the donor has seen for the volume. Each attach takes a
+    /// higher one.
     pub claim: u64,
     /// The time since the donor last heard from the writer.
     pub silence: Duration,
@@ -220,7 +223,8 @@ pub struct VolumeState {
 pub struct Member {
     /// Which donor.
     pub identity: Identity,
-    /// Raised when the donor rejoins. Of two members with one address, the higher epoch wins.
+    /// A counter that is raised when the donor rejoins. Of two members with one address, the higher
+    /// epoch wins.
     pub epoch: u64,
     /// Whether the donor answers gossip.
     pub is_up: bool,
@@ -336,7 +340,7 @@ pub enum Refusal {
     /// The donor's host or RDMA device failed, with this message.
     #[error("{0}")]
     Failed(PeerText),
-    /// The donor has seen a later claim on the volume, made by the named host.
+    /// The donor has seen a later claim on the volume: an attach by the named host.
     #[error("the volume has been taken over by {0}")]
     TakenOver(Name),
     /// The donor remembers that the volume was deleted.

@@ -1,5 +1,7 @@
 //! `swapmeet`, the command that borrows memory and manages a pool. Donors run `memserver` instead.
 //!
+//! `docs/glossary.md` defines the terms that these comments use.
+//!
 //! This crate only parses flags and prints results. `swap`, `attach` and `cache` hand a `Job` to
 //! the `daemon` crate, and keep running. `status` and `detach` talk to such a daemon over its
 //! socket. Commands such as `create`, `pool` and `drain` talk to donors through the `volume`

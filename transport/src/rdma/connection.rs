@@ -15,7 +15,8 @@
 //!
 //! - The last posted request is a signalled READ, so a completion will cover every posted request.
 //! - `posted` never exceeds `depth`.
-//! - A loan stays in `work` until a completion covers it or the queue pair is destroyed.
+//! - A transfer, with the loan of its buffer, stays in `work` until a completion covers it or the
+//!   queue pair is destroyed.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -40,8 +41,8 @@ const DRAIN_POLL: Duration = Duration::from_micros(200);
 const DRAIN_DEADLINE: Duration = Duration::from_secs(1);
 
 pub(super) struct RdmaConnection {
-    /// This field must come first, so that the queue pair is destroyed before the loans in `work`
-    /// are returned.
+    /// This field must come first, so that the queue pair is destroyed before the transfers in
+    /// `work` release their buffers, which the device may be using.
     queue_pair: QueuePair,
     /// Unfinished work, oldest first. Ids are consecutive.
     work: VecDeque<Work>,
@@ -122,7 +123,7 @@ impl RdmaConnection {
         end
     }
 
-    /// Reports every transfer with an id below `id` as done, and returns its loan.
+    /// Reports every transfer with an id below `id` as done, and releases its buffer.
     fn finish_until(&mut self, id: u64, done: &mut dyn FnMut(Tag)) {
         while self.first_id < id {
             self.first_id += 1;

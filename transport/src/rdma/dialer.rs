@@ -97,7 +97,7 @@ async fn advance(events: &Events) -> Result<(), RdmaError> {
 
 impl Hangup {
     /// Waits until the connection has ended. Once a connection is established, any event from the
-    /// connection manager means that it has.
+    /// connection manager means that the connection has ended.
     pub(crate) async fn wait(&self) {
         let _ = self.0.next().await;
     }

@@ -1,4 +1,5 @@
-//! Accepts one volume's RDMA connections on a donor, into a protection domain of its own.
+//! Accepts one volume's RDMA connections on a donor, into a protection domain that only this volume
+//! uses.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
@@ -56,7 +57,9 @@ pub(crate) trait ConnTable: Send + Sync + 'static {
 }
 
 impl Listener {
-    /// Listens on the RDMA device that has `local`, at a port of its own.
+    /// Listens for one volume's connections on the RDMA device that has the IP address of `local`.
+    /// The port in `local` is ignored: each listener gets a free port number from the RDMA
+    /// connection manager, and [`Self::port`] reports it.
     pub(crate) fn open(
         local: SocketAddr,
         inbound: Weak<impl ConnTable>,
@@ -120,7 +123,7 @@ impl Domain {
     }
 
     /// Handles connection requests and disconnections, until the `listener` id itself has ended or
-    /// the gate is dropped.
+    /// the volume's [`Gate`](crate::Gate) is dropped.
     async fn handle_events(self, listener: IdKey, events: Events, inbound: Weak<impl ConnTable>) {
         loop {
             let (event, Some(inbound)) = (events.next().await, inbound.upgrade()) else {
@@ -132,8 +135,8 @@ impl Domain {
                 }
                 event => event.and_then(|event| self.handle(event, &*inbound)),
             };
-            // Do not hold this reference across an await. Dropping the gate must drop the last one,
-            // because that is what fences the volume's connections.
+            // Do not hold this reference across an await. Dropping the volume's `Gate` must drop
+            // the last reference, because that is what fences the volume's connections.
             drop(inbound);
             if let Err(error) = handled {
                 log::warn!("a data connection could not be accepted: {error}");

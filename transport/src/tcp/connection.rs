@@ -10,7 +10,7 @@
 //! work[sent..]   not yet sent, except for `sent_bytes` of the first
 //! ```
 //!
-//! A request leaves `work`, and returns its loan, only when all of its answer has come.
+//! A request leaves `work`, and releases its buffer, only when all of its answer has come.
 
 use std::collections::VecDeque;
 use std::net::TcpStream;
@@ -78,8 +78,8 @@ struct Work {
 }
 
 impl TcpConnection {
-    /// Connects, sends `pass`, and waits for the answer to a probe, which shows that the donor has
-    /// admitted the connection.
+    /// Connects, sends the credentials in `pass`, and waits for the answer to a probe, which shows
+    /// that the donor has admitted the connection.
     pub(crate) async fn dial(route: Route, pass: Pass, memory: &Memory) -> io::Result<Self> {
         let handshake = async {
             let mut stream = route.connect().await?;
@@ -202,7 +202,8 @@ impl Connection for TcpConnection {
         if self.is_waiting { self.watchdog.check(now) } else { Ok(()) }
     }
 
-    /// Returns the loans at once, because the kernel touches a buffer only during a system call.
+    /// Releases the transfers' buffers at once, because the kernel touches a buffer only during a
+    /// system call.
     fn halt(self: Box<Self>) -> DeferredDrop {
         None
     }

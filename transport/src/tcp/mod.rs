@@ -1,9 +1,9 @@
 //! The TCP transport: the same guarantees as RDMA, with a thread on the donor to do the copying.
 //!
-//! After sending its pass, a borrower sends requests without waiting for answers. A request is a
-//! [`Header`], followed for a write by its pages. The donor answers in order. An answer is one
-//! status byte, followed for a read by its pages. After any status but [`DONE`], the donor closes
-//! the connection.
+//! After sending its credentials (a `Pass`), a borrower sends requests without waiting for answers.
+//! A request is a [`Header`], followed for a write by its pages. The donor answers in order. An
+//! answer is one status byte, followed for a read by its pages. After any status but [`DONE`], the
+//! donor closes the connection.
 
 mod connection;
 mod responder;

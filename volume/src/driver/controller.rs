@@ -18,22 +18,24 @@ pub trait Controller {
     /// Decides what to do now. Also returns how soon to poll again even if nothing happens.
     fn poll(&mut self, now: Instant) -> (Vec<Task>, Duration);
 
-    /// Takes the outcome of a [`Task::Survey`].
+    /// Receives the outcome of a [`Task::Survey`]: the room and prices of each donor that answered.
     fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant);
 
-    /// Takes the outcome of a [`Task::Ask`].
+    /// Receives the outcome of a [`Task::Ask`]: the donor's reply, refusal or silence.
     fn answered(&mut self, donor: DonorIndex, answer: RpcResult, now: Instant);
 
-    /// Takes the outcome of a [`Task::Disconnect`].
+    /// Called when a [`Task::Disconnect`] has ended, so that no queue is connected to `donor`.
     fn disconnected(&mut self, donor: DonorIndex);
 
-    /// Takes the outcome of a [`Task::ReserveName`], which only a named volume asks for.
+    /// Receives the outcome of a [`Task::ReserveName`]: whether the name is now reserved. That is a
+    /// task which only a named volume asks for.
     fn name_reserved(&mut self, _is_reserved: bool, _now: Instant) {}
 
     /// True if the driver should keep its control session with `donor` open.
     fn keeps_session(&self, donor: DonorIndex) -> bool;
 
-    /// The addresses of the volume's donors, from which a survey finds the rest of the pool.
+    /// The addresses of the volume's donors, from which a [`Task::Survey`] finds the rest of the
+    /// pool.
     fn addresses(&self) -> Vec<SocketAddr>;
 }
 
@@ -46,7 +48,8 @@ pub enum Task {
     Ask(DonorIndex, Identity, Box<Request>),
     /// Keep every queue connected to a donor from now on.
     Connect(DonorIndex, Identity),
-    /// Stop connecting to a donor. The task ends when its connections have all been halted.
+    /// Stop connecting to a donor. The task ends when its connections have all been halted, and so
+    /// no longer touch any buffer.
     Disconnect(DonorIndex),
     /// Reserve the volume's name for long enough to store a record. This succeeds only if every
     /// donor of the pool answers that no other writer has the name.

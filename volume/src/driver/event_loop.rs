@@ -179,7 +179,7 @@ impl<C: Controller> EventLoop<C> {
             }
             Outcome::ReservationEnded => {}
             // Reconnectors also end when their queues do. The donor is then still in `stops`, and
-            // the controller is not told, because it gave no `Task::Disconnect`.
+            // the controller's `disconnected` is not called, because it gave no `Task::Disconnect`.
             Outcome::Disconnected(donor) if self.stops.contains_key(&donor) => {}
             Outcome::Disconnected(donor) => controller.disconnected(donor),
         }
@@ -194,7 +194,8 @@ impl<C: Controller> EventLoop<C> {
         access
     }
 
-    /// Remembers the address of `donor` for later surveys, dropping the oldest if the list is full.
+    /// Remembers the address of `donor` for later surveys of the pool, dropping the oldest if the
+    /// list is full.
     fn remember_address(&mut self, donor: &Identity) {
         if !self.seeds.contains(&donor.address) {
             self.seeds.truncate(SEEDS - 1);
@@ -203,8 +204,8 @@ impl<C: Controller> EventLoop<C> {
     }
 }
 
-/// Sends `request`, on a new session if there is none. Returns the session too, unless it has
-/// broken.
+/// Sends `request`, on a new session if there is none. Returns the session too, unless the session
+/// has broken.
 async fn ask(
     access: Access,
     session: Option<Box<Session>>,

@@ -14,7 +14,6 @@ use swapmeet_protocol::Incarnation;
 pub(super) const FIRST_PAUSE: Duration = Duration::from_secs(6);
 /// The longest wait between failed attempts at RDMA.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-/// RDMA that fails again within this time is unreliable, and each failure holds up I/O.
 /// If RDMA fails again within this time of its return, it counts as unreliable and the volume stays
 /// on TCP for longer, because each failure holds up I/O.
 const PROBATION: Duration = Duration::from_secs(600);
@@ -34,10 +33,11 @@ pub(super) struct Backoff {
 
 /// The number under which each donor knows each queue's connection.
 ///
-/// When a donor issues a ticket for a number, it fences the previous connection with that number.
-/// So RDMA is tried under a spare number while the TCP connection stays in use, and on success the
-/// two numbers are swapped. The numbers are kept for as long as the worker runs, since a queue's
-/// next ticket must always fence that queue's last connection.
+/// When a donor issues a ticket (the permission for one connection) for a number, the donor fences
+/// the previous connection with that number. So RDMA is tried under a spare number while the TCP
+/// connection stays in use, and on success the two numbers are swapped. The numbers are kept for as
+/// long as the worker runs, since a queue's next ticket must always fence that queue's last
+/// connection.
 pub(super) struct Numbers {
     queues: u16,
     /// For each donor: the number of each queue, followed by the spare number. For a donor with no

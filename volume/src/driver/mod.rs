@@ -161,7 +161,8 @@ impl<C: Controller + 'static> Driver<C> {
         self.tasks.shutdown().await;
     }
 
-    /// Tells `donor` to free all that it holds of the volume. It is no error if it holds nothing.
+    /// Tells `donor` to free all that it holds of the volume. A donor that holds nothing counts as
+    /// a success.
     pub async fn release(&self, donor: &Identity) -> Result<(), DonorError> {
         let told = async {
             self.network.access.reopen(donor).await?.tell(Request::Release(self.volume())).await

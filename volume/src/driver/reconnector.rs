@@ -16,8 +16,8 @@
 //! The task ends when its queue does, or when the controller disconnects the donor. Invariants:
 //!
 //! - The queue gets a new connection only after the donor has fenced the old one, which the donor
-//!   does before it issues a ticket. So a write from the old connection cannot land after its
-//!   retry.
+//!   does before it issues the ticket that permits the new one. So a write from the old connection
+//!   cannot land after its retry.
 //! - A TCP connection stays in use until an RDMA one has been made and has carried a page. Making
 //!   an RDMA queue pair can wait for swap, so swap must not be waiting for it.
 //! - Only one of a volume's reconnectors tries to return to RDMA at a time.
@@ -135,9 +135,9 @@ impl Reconnector {
         Installed { hangup, halted, route, fallback }
     }
 
-    /// Waits until the queue has halted its connection, and then frees the connection. Returns why
-    /// it ended, and the RDMA standby if one is ready to replace it. Returns `None` if the queue
-    /// has ended or the reconnector has been told to stop.
+    /// Waits until the queue has stopped using its connection and had it halted, and then frees the
+    /// connection. Returns why it ended, and the RDMA standby if one is ready to replace it.
+    /// Returns `None` if the queue has ended or the reconnector has been told to stop.
     async fn take_back(
         &self,
         Installed { hangup, mut halted, route, fallback }: Installed,
@@ -200,7 +200,8 @@ impl Reconnector {
         Ok((self.handle().dial_rdma(session.route, ticket).await?, session))
     }
 
-    /// Has the donor fence the halted TCP connection, and only then gives the queue the new one.
+    /// Has the donor fence the TCP connection that the queue has stopped using, and only then gives
+    /// the queue the RDMA connection in `standby`.
     async fn switch_to(&self, mut standby: Standby<'_>) -> Result<Installed, DonorError> {
         self.ticket(&mut standby.session, self.number()).await?;
         self.network.numbers.borrow_mut().take_spare(self.identity.incarnation, self.queue);

@@ -19,7 +19,8 @@ pub struct ControllerHandle<C>(Rc<(RefCell<C>, Notify)>);
 /// What the reconnectors of one volume share.
 pub(super) struct Network {
     pub(super) access: Access,
-    /// The volume, and this worker's generation as its writer.
+    /// The volume, and this worker's generation: the number by which donors tell it from earlier
+    /// writers.
     pub(super) writer: (VolumeId, Serial),
     pub(super) queues: Vec<Box<dyn QueueHandle>>,
     /// The transport of each queue's latest connection to each donor.

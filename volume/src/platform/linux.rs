@@ -30,7 +30,8 @@ struct Handle {
     teardown: Sender<Teardown>,
 }
 
-/// A halted connection to drop, and then a sender to drop in order to say so.
+/// What is left of a closed connection, to be dropped, and a sender that is dropped afterwards to
+/// signal that the connection is gone.
 type Teardown = (Box<dyn Send>, oneshot::Sender<()>);
 
 impl Platform for Linux {
@@ -120,9 +121,9 @@ impl QueueHandle for Handle {
     }
 }
 
-/// Starts the thread that frees halted connections. It starts in advance, because there may be no
-/// memory for a thread once a connection has broken. It is not the halter, which failover waits
-/// for.
+/// Starts the thread that frees halted connections. The thread starts in advance, because there may
+/// be no memory for a thread once a connection has broken. Freeing is slow, so it is kept off the
+/// halter thread, which failover waits for.
 fn start_teardown_thread() -> io::Result<Sender<Teardown>> {
     let (sender, teardowns) = crossbeam_channel::unbounded::<Teardown>();
     // A tuple drops its fields in order, so the connection is gone before its sender.

@@ -60,7 +60,8 @@ pub type Dialing<'a> = LocalBoxFuture<'a, Result<Dialed, DialError>>;
 /// The control thread's end of one queue.
 pub trait QueueHandle {
     /// Makes a data connection for the queue to the donor of `session`, by the best transport. Each
-    /// attempt sends `connect` to get a ticket, which fences the connection before it.
+    /// attempt sends `connect` to get a ticket (the permission to connect once), and the donor then
+    /// fences the previous connection.
     fn dial<'a>(&'a self, session: &'a mut Session, connect: Request) -> Dialing<'a>;
 
     /// Makes a data connection by RDMA alone.
@@ -69,8 +70,8 @@ pub trait QueueHandle {
     /// True if this host has an RDMA device at the address `local`.
     fn has_rdma_at(&self, local: SocketAddr) -> bool;
 
-    /// Frees what is left of a halted connection. That can take seconds, so it must not block the
-    /// control thread, which renews leases and stores records meanwhile.
+    /// Frees what is left of a connection after `Connection::halt`. That can take seconds, so it
+    /// must not block the control thread, which renews leases and stores records meanwhile.
     fn destroy(&self, halted: DeferredDrop) -> LocalBoxFuture<'_, ()>;
 
     /// Sends the queue a notice, which is dropped if the queue has ended.

@@ -80,9 +80,8 @@ impl Access {
         }
     }
 
-    /// Opens a new session with a known donor, and checks that it is still the same run of that
-    /// donor. A donor that has restarted holds nothing, which is reported as
-    /// [`Refusal::NoSuchVolume`].
+    /// Opens a new session with a known donor, and checks that the donor has not restarted since. A
+    /// donor that has restarted holds nothing, which is reported as [`Refusal::NoSuchVolume`].
     pub(crate) async fn reopen(&self, donor: &Identity) -> Result<Session, DonorError> {
         let session = self.open(donor.address).await?;
         if session.donor.identity.succeeds(donor) {

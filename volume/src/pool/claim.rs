@@ -1,4 +1,5 @@
-//! The claim: makes this host a named volume's only writer (G7), with its newest record (G10).
+//! The claim, the first step of an attach: makes this host a named volume's only writer (G7), with
+//! its newest record (G10).
 //!
 //! ```text
 //! Locked ──▶ Checked ──▶ Fenced ──▶ Restored ──▶ Claimed
@@ -31,8 +32,9 @@ use super::lock::Presence::{self, Away, Gone, Here};
 use super::{ConnectedDonor, donor_error};
 use crate::error::VolumeError;
 
-/// What the claim number rises by, instead of 1, when the claim goes on without donors that it
-/// needs. That puts it above any claim number that those donors may have seen.
+/// What the claim number (which orders a volume's attaches) rises by, instead of 1, when the claim
+/// goes on without donors that it needs. That puts it above any claim number that those donors may
+/// have seen.
 const CLAIM_STEP_AFTER_LOSS: u64 = 1 << 32;
 
 /// What a new writer may do in order to get a volume.
@@ -56,8 +58,7 @@ pub enum Takeover {
     Anybody,
 }
 
-/// Takes in the checksums that a volume's last writer saved on its donors. A layout implements
-/// this.
+/// Loads the checksums that a volume's last writer saved on its donors. A layout implements this.
 pub trait ChecksumRestore {
     /// Loads one slab's `table`, if it is intact and is the one that `id` names. Returns whether it
     /// was loaded. If not, nothing has changed.
@@ -78,7 +79,7 @@ pub struct ChecksumTableId {
     pub slab: u32,
 }
 
-/// The donors that a safe claim needs, and does not have.
+/// The donors that a safe claim (the takeover of a volume) needs, and cannot reach or has lost.
 struct MissingDonors {
     /// The missing acting donors, any of which may have or have had a later record.
     acting_set: Vec<Identity>,
@@ -249,8 +250,9 @@ impl Locked {
         false
     }
 
-    /// Builds the first record of a claim from the newest record. Unless the last writer detached
-    /// cleanly (`is_clean`), only the copies on donors that this claim has fenced are kept.
+    /// Builds the first record of a claim (this host's takeover of the volume) from the newest
+    /// record. Unless the last writer detached cleanly (`is_clean`), only the copies on donors that
+    /// this claim has fenced are kept.
     fn first_record_of_claim(&self, serial: Serial, host: Host, is_clean: bool) -> Record {
         let places = (0..).take(self.record.donors.len());
         let kept = Vec::from_iter(places.filter(|&donor| self.presence_of(donor) != Gone));

@@ -104,7 +104,8 @@ impl Pool {
         if pool.absences().is_some() || pool.has_superseded(&name, volume, generation) {
             return None;
         }
-        // Skip the donors that have this writer's own record: that already holds the name there.
+        // Skip the donors that have this writer's own record: that record already holds the name on
+        // them.
         let has_own_record = |donor: &ConnectedDonor| {
             donor
                 .volumes
@@ -268,8 +269,8 @@ impl Grants {
 
 /// The first record of a new volume. The caller fills in its slabs.
 fn first_record(spec: &Spec, kind: Kind, host: Host, sessions: &[Session]) -> Record {
-    // A named volume starts with generation zero, which no writer ever has. That shows that the
-    // volume has never been attached, and so never written.
+    // A named volume starts with writer generation zero, which no writer ever has. That shows that
+    // the volume has never been attached, and so never written.
     let (serial, host, acting_set) = if kind == Kind::Named {
         (Serial::default(), None, (0..).take(sessions.len()).collect())
     } else {

@@ -24,9 +24,9 @@ impl Locked {
         let delete = async |it: &mut ConnectedDonor| {
             it.session.tell(request.clone()).await.map_err(donor_error(&it.session))
         };
-        // Delete on the donors that gave the lock first, and tell the rest only if one of those
-        // succeeds. If a rival command got the lock first, no other donor may think the volume
-        // deleted.
+        // Delete on the donors that gave the lock first, and tell the other donors of the deletion
+        // only if one of those succeeds. If a rival command got the lock first, no other donor may
+        // think the volume deleted.
         let is_holder =
             |it: &&mut ConnectedDonor| self.states.contains_key(&it.identity().incarnation);
         let (holders, others): (Vec<_>, Vec<_>) = self.pool.present.iter_mut().partition(is_holder);

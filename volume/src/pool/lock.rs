@@ -46,7 +46,7 @@ pub(super) enum Presence {
 
 impl Pool {
     /// True if the donors show that the writer of `generation` has lost `volume`: the volume was
-    /// deleted, it has a later claim, or `name` now belongs only to other volumes.
+    /// deleted, another attach has claimed it since, or `name` now belongs only to other volumes.
     pub fn has_superseded(&self, name: &Name, volume: VolumeId, generation: Serial) -> bool {
         let same_name = || self.listings().filter(|it| it.kind == Kind::Named && it.name == *name);
         self.deleted.contains(&volume)
@@ -161,8 +161,8 @@ impl Locked {
         }
     }
 
-    /// Takes in the answer to a lock or fence request from the donor at index `place` of
-    /// `Pool::present`, and adopts its record if that is newer.
+    /// Stores the answer to a lock or fence request from the donor at index `place` of
+    /// `Pool::present`, and adopts that donor's record if that is newer.
     pub(super) fn take_answer(
         &mut self,
         place: usize,

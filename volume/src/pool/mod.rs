@@ -139,8 +139,8 @@ impl Pool {
         }
     }
 
-    /// Waits for one attempt to connect to end, and takes in its result. Returns false if no
-    /// attempt was under way.
+    /// Waits for one attempt to connect to end, and stores the new session or the failure. Returns
+    /// false if no attempt was under way.
     async fn await_one_call(&mut self) -> Result<bool, VolumeError> {
         let Some(Ok((address, outcome))) = self.calls.join_next().await else { return Ok(false) };
         let is_named = self.is_strict && self.access.addresses().any(|it| it == address);
@@ -173,8 +173,8 @@ impl Pool {
             if member.is_up {
                 self.call(address);
             }
-            // Keep the member with the later epoch, so that a donor which has left does not hide a
-            // newer one at the same address.
+            // Keep the member with the higher gossip epoch (`Member::epoch`), so that a donor which
+            // has left does not hide a newer one at the same address.
             let is_later = |known: &Member| member.epoch > known.epoch;
             if self.members.get(&address).map_or(self.members.len() < MAX_MEMBERS, is_later) {
                 self.members.insert(address, member);

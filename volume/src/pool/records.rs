@@ -1,5 +1,5 @@
-//! Fetches volumes' newest records from donors, and sends them to donors that the records no longer
-//! list, so that those free their leftover slabs.
+//! Fetches volumes' newest records from donors, and sends each record to the donors that it no
+//! longer names, so that those donors free their leftover slabs.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -19,7 +19,8 @@ impl Pool {
         records
     }
 
-    /// Frees the slabs that donors still hold for volumes that dropped them while they were away.
+    /// Frees the slabs that donors still hold for volumes that dropped those donors while the
+    /// donors were away.
     pub async fn free_all_leftovers(&mut self) {
         for record in self.records().await {
             let has_it = |donor| {
@@ -34,8 +35,9 @@ impl Pool {
     }
 
     /// Sends `record` to each donor that holds part of its volume but is not listed in it, so that
-    /// the donor frees that part. `record` must be active. Otherwise the next writer could be left
-    /// with an older record that still needs the freed slabs.
+    /// the donor frees that part. `record` must be active: stored by all its acting donors.
+    /// Otherwise the next writer could be left with an older record that still needs the freed
+    /// slabs.
     pub(super) async fn free_leftovers(&mut self, record: &Record) {
         let is_left_over = |donor: &&mut ConnectedDonor| {
             !record.donors.contains(donor.identity()) && donor.holds(record.volume)

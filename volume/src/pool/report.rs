@@ -118,7 +118,8 @@ impl Pool {
     fn describe(&self, record: &Record) -> PoolVolume {
         let (copies, slab_bytes) = (record.layout.copies(), record.layout.slab_bytes());
         // Three flags for each donor, in the order that `State::of_slab` takes its counts: the
-        // donor's copies may still exist, they can be reached, and the donor is confirmed.
+        // donor's copies may still exist, they can be reached, and the volume could go on with this
+        // donor alone.
         let presence = |donor| match self.place_of(donor).map(|place| &self.present[place]) {
             Some(present) => {
                 let holds = present.holds(record.volume) && !self.is_gone(donor);

@@ -27,12 +27,14 @@ pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// The timeout for a donor that the queues have lost too, and that is therefore probably dead.
 const UNREACHABLE_ANSWER_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// Why no record can become active.
+/// Why no record can become active, that is, be stored by all of a valid acting set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RecordBlocker {
-    /// No donor of the overlap set answers. These are its donors.
+    /// No donor answers among the overlap set, of which every new record must name one. The list is
+    /// the overlap set.
     Silent(Vec<Identity>),
-    /// The overlap set is empty. Any of its lost donors may have let another writer in.
+    /// The volume has lost every donor of its overlap set, of which every new record must name one.
+    /// Any of those donors may have let another writer in.
     Orphaned,
     /// A donor has said that this worker is no longer the volume's writer.
     Superseded(Refusal),
@@ -92,9 +94,9 @@ impl RecordLog {
         self.is_in_overlap(donor) && entry.heard_as_of() < self.doubt_since
     }
 
-    /// Makes `donor` the overlap set of a volume that has lost its own. The caller must have
-    /// reserved the volume's name on every donor of the pool, which shows that there is no other
-    /// writer.
+    /// Makes `donor` the whole overlap set (the donors of which each new record must name one), for
+    /// a volume that has lost all of those. The caller must have reserved the volume's name on
+    /// every donor of the pool, which shows that there is no other writer.
     pub fn start_again_on(&mut self, donor: DonorIndex) {
         self.progress[donor.0].is_in_overlap = true;
     }

@@ -1,4 +1,5 @@
-//! The record log: writes the map and the donor table into records, and tracks who has them.
+//! The record log: writes the map and the donor table into records, and tracks which donors have
+//! them. A [`Record`] is the description of a volume that each of its donors stores.
 //!
 //! ```text
 //!            the map or the table changes      append
@@ -29,17 +30,21 @@ pub use self::acting_set::RecordBlocker;
 use crate::donors::{DonorEntry, DonorTable};
 use crate::slab_map::{CopySnapshot, Location, SlabMap, SlabSnapshot};
 
-/// A volume's newest and active records, and each donor's progress with them.
+/// A volume's newest and active [`Record`]s, and each donor's progress with them. A record is
+/// *active* once all its acting donors have stored it.
 pub struct RecordLog {
     map: Arc<dyn SlabMap>,
-    /// The newest record, active or not. Until the first [`Self::append`] it is only an outline.
+    /// The newest record, active or not. Until the first [`Self::append`] it is only an outline,
+    /// without donors and slabs.
     newest: Record,
     active: Option<Record>,
-    /// True while the newest record has yet to become active.
+    /// True while the newest record has yet to become active (stored by all its acting donors).
     is_pending: bool,
     /// True if a new record is needed for a reason that the slabs' versions do not show.
     is_outdated: bool,
-    /// What the newest record says of each slab.
+    /// By slab number: the version of the slab's set of copies in the newest [`Record`], the
+    /// description of the volume that donors store. A slab whose version in the map differs has
+    /// changed since, and needs a new record.
     slabs: Vec<RecordedSlab>,
     /// By [`DonorIndex`].
     progress: Vec<Progress>,
@@ -49,7 +54,8 @@ pub struct RecordLog {
     has_queues: bool,
     /// True once a detach has fixed the acting set. Later records name no host.
     is_sealed: bool,
-    /// Since when some donor of the overlap set has been unfit to act.
+    /// Since when some donor of the overlap set (see `acting_set.rs`) has been unfit to stay in the
+    /// acting set.
     doubt_since: Option<Instant>,
     /// The refusal by which a donor has said that this worker is no longer the writer.
     superseded: Option<Refusal>,
@@ -58,7 +64,7 @@ pub struct RecordLog {
 #[derive(Clone, Copy)]
 struct RecordedSlab {
     version: u64,
-    /// The first record that had the slab at this version.
+    /// The sequence number of the first [`Record`] that listed the slab's copies as of `version`.
     since: Serial,
 }
 
@@ -69,18 +75,20 @@ struct Progress {
     is_in_overlap: bool,
     /// The last record that the donor has stored.
     stored: Option<Serial>,
-    /// Records up to this one must not go to the donor. They are older than its latest grant or its
-    /// dismissal, and could make it free a slab that is in use.
+    /// Records up to this one must not go to the donor. They are older than its latest grant or
+    /// than the volume's dropping of the donor, and could make it free a slab that is in use.
     outdated: Serial,
     /// How many slabs the donor has in the newest record, plus those that it has granted since.
     lent_slabs: u64,
-    /// The epoch of the last record that frees a slab on this donor. While the volume is served,
-    /// the donor gets no record until every queue has caught up with that epoch.
+    /// The epoch ([`SlabMap::next_epoch`]) of the last record that frees a slab on this donor.
+    /// While the volume is served, the donor gets no record until every queue has ended the
+    /// transfers that it began before that epoch.
     frees_in_epoch: u64,
 }
 
 impl RecordLog {
-    /// A log that goes on from `outline`, with these donors in the overlap set.
+    /// A log that goes on from `outline`, a record without donors and slabs, with these donors in
+    /// the overlap set (see `acting_set.rs`).
     pub fn new(map: Arc<dyn SlabMap>, outline: Record, overlap: &[DonorIndex]) -> Self {
         let progress = |(donor, lent_slabs)| Progress {
             is_in_overlap: overlap.contains(&DonorIndex(donor)),
@@ -123,7 +131,7 @@ impl RecordLog {
         Record { name, host, zone, layout, acting_set, donors, slabs, vacant, ..*record }
     }
 
-    /// True while the newest record has yet to become active.
+    /// True while the newest record has yet to become active (stored by all its acting donors).
     pub fn is_pending(&self) -> bool {
         self.is_pending
     }
@@ -158,33 +166,35 @@ impl RecordLog {
         self.progress[donor.0].lent_slabs
     }
 
-    /// A new donor has taken this index.
+    /// Resets the progress at this index, which a new donor has taken. A new record is then due.
     pub fn donor_added(&mut self, donor: DonorIndex) {
         self.progress[donor.0] = Progress { outdated: self.newest.sequence, ..Progress::default() };
         self.is_outdated = true;
     }
 
-    /// `donor` has been dismissed, so the next record leaves it out.
+    /// Makes a new record due, which leaves out `donor`, because the volume has dropped that donor.
     pub fn donor_dismissed(&mut self, donor: DonorIndex) {
         let progress = &mut self.progress[donor.0];
         (progress.outdated, progress.is_in_overlap) = (self.newest.sequence, false);
         self.is_outdated = true;
     }
 
-    /// `donor` has granted a slab, which no record lists yet.
+    /// Counts a slab that `donor` has granted, and makes a new record due, since none lists it yet.
     pub fn slab_granted(&mut self, donor: DonorIndex) {
         let progress = &mut self.progress[donor.0];
         (progress.outdated, progress.lent_slabs) = (self.newest.sequence, progress.lent_slabs + 1);
         self.is_outdated = true;
     }
 
-    /// A grant has come to nothing. The donor may hold the slab all the same, until a new record.
+    /// Makes a new record due, because a grant has come to nothing. The donor may hold the slab all
+    /// the same, until a new record.
     pub fn grant_failed(&mut self) {
         self.is_outdated = true;
     }
 
-    /// `donor` has stored the record with this `sequence`. Returns true if that record is later
-    /// than the donor's last grant and its dismissal.
+    /// Remembers that `donor` has stored the record with this `sequence`. Returns true if that
+    /// record is later than the donor's last grant and than any [`Self::donor_dismissed`] for the
+    /// donor.
     pub fn stored(&mut self, donor: DonorIndex, sequence: Serial) -> bool {
         self.progress[donor.0].stored = Some(sequence);
         sequence > self.progress[donor.0].outdated
@@ -208,7 +218,8 @@ impl RecordLog {
     }
 
     /// Makes a new record from the map and `donors`, with this `acting` set. The caller must then
-    /// save the [`outline`](Self::outline), and wake the queues so that they see the new epoch.
+    /// save the [`outline`](Self::outline), and wake the queues so that they see the new epoch
+    /// ([`SlabMap::next_epoch`]) and report when their older transfers have ended.
     pub fn append(&mut self, acting: &[DonorIndex], donors: &DonorTable) {
         let slabs = Vec::from_iter((0..self.map.slab_count()).map(|slab| self.map.snapshot(slab)));
         let (sequence, epoch) = (self.newest.sequence.next(), self.map.next_epoch());
@@ -226,7 +237,8 @@ impl RecordLog {
                 *recorded = RecordedSlab { version, since: sequence };
             }
         }
-        // A record names a donor by its place among the listed ones.
+        // A record names a donor by its place in the record's own list of donors, not by its
+        // `DonorIndex`.
         let mut places = vec![0; self.progress.len()];
         (0..).zip(donors.listed()).for_each(|(place, (donor, _))| places[donor.0] = place);
         let describe = |&CopySnapshot { location: Location { donor, region }, is_current }| {
@@ -317,7 +329,8 @@ impl RecordLog {
         self.has_queues = false;
     }
 
-    /// From now on records name no host, and their acting set is the overlap set.
+    /// Prepares for the last record of a detach. From now on records name no host, and their acting
+    /// set is fixed to the overlap set (see `acting_set.rs`).
     pub(crate) fn seal(&mut self) {
         self.is_sealed = true;
     }

@@ -14,7 +14,7 @@ use crate::error::VolumeError;
 /// file's version, so the order of the fields is fixed.
 #[derive(Serialize, Deserialize)]
 pub struct RestartState {
-    /// The newest record, with this host, and without its donors and slabs.
+    /// The volume's newest [`Record`], with this host, and without its donors and slabs.
     pub record: Record,
     /// How many queues the front end has.
     pub queues: u16,
@@ -27,11 +27,12 @@ pub struct RestartState {
 /// One entry of the donor table in a [`RestartState`].
 #[derive(Serialize, Deserialize)]
 pub struct SavedDonor {
-    /// Which run of which donor this is.
+    /// The donor's name, zone, address and incarnation.
     pub identity: Identity,
-    /// False if the donor has been dismissed.
+    /// True if the volume's records still list the donor. False if the volume has dropped it.
     pub is_listed: bool,
-    /// True if the donor is in the overlap set.
+    /// True if the donor is in the overlap set: the donors of which every new record must name one
+    /// (see `records/acting_set.rs`).
     pub is_in_overlap: bool,
 }
 

@@ -129,12 +129,13 @@ impl MirrorController {
         &self.donors
     }
 
-    /// The newest record.
+    /// The volume's newest [`Record`]: the description of it that its donors store.
     pub fn record(&self) -> &Record {
         self.records.newest()
     }
 
-    /// What keeps the next record from becoming active, if anything does.
+    /// What keeps the next record from becoming active (stored by every acting donor), if anything
+    /// does.
     pub fn record_blocker(&self, now: Instant) -> Option<RecordBlocker> {
         self.records.blocker(&self.donors, now)
     }
@@ -214,7 +215,7 @@ impl MirrorController {
         (planner, Context { donors, records, pool, now })
     }
 
-    /// Returns the grants to ask for.
+    /// Runs the planner, and returns the slabs to ask donors for.
     fn plan(&mut self, now: Instant) -> Vec<WantedGrant> {
         let (planner, mut cx) = self.planning(now);
         let review = planner.review(&mut cx);
@@ -235,8 +236,8 @@ impl MirrorController {
         {
             self.dismiss(donor);
         }
-        // A donor that the detach waits for may have been forgotten, which only other donors can
-        // say.
+        // A donor that the detach waits for may have been declared dead with `swapmeet forget`,
+        // which only other donors can say.
         let is_waiting = !self.detach.awaited(&self.donors, &self.records, now).is_empty();
         self.tasks.extend(self.pool.survey(is_waiting, Urgency::High, now));
         if let Some(acting) = self.detach.seal(&self.donors, &mut self.records) {
@@ -251,7 +252,8 @@ impl MirrorController {
         self.activate_record();
     }
 
-    /// If the pending record has become active, lets the writes go on that were waiting for it.
+    /// If the pending record has become active (stored by every acting donor), lets the writes go
+    /// on that were waiting for that.
     fn activate_record(&mut self) {
         let Some(versions) = self.records.activate(&self.donors) else { return };
         self.map.slabs().zip(versions).for_each(|(slab, version)| slab.set_recorded(version));

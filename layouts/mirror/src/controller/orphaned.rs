@@ -1,4 +1,6 @@
-//! Starts a named volume again on new donors, once it has lost its overlap set and every copy.
+//! Starts a named volume again on new donors, once it has lost every copy and is *orphaned*: it has
+//! lost its whole overlap set, the donors of which one must store each new record (see
+//! `volume/src/records/acting_set.rs`).
 //!
 //! With an empty overlap set no record may become active, because any of the lost donors may have
 //! let another writer in. But a volume with no copy left is in the position of `create
@@ -15,14 +17,16 @@ use swapmeet_volume::{Phase, RecordBlocker, Task};
 use super::MirrorController;
 
 impl MirrorController {
-    /// True if the volume is served, and has neither an overlap set nor any data left.
+    /// True if the volume is served, and has lost all its data and every donor that could have
+    /// stored its next record (its overlap set).
     pub fn must_start_again(&self, now: Instant) -> bool {
         !self.detach.has_begun()
             && self.record_blocker(now) == Some(RecordBlocker::Orphaned)
             && self.map.slabs().all(|slab| slab.copies().current.is_empty())
     }
 
-    /// After each survey: asks for the name, if the volume needs it and some donor has room.
+    /// After each survey of the pool: starts to reserve the volume's name, if the volume [must
+    /// start again](Self::must_start_again) and some donor has room.
     pub(super) fn reserve_name_if_orphaned(&mut self, now: Instant) {
         if self.must_start_again(now) && self.first_donor().is_some() && !self.is_reserving {
             self.is_reserving = true;
@@ -30,13 +34,14 @@ impl MirrorController {
         }
     }
 
-    /// Takes the outcome of a [`Task::ReserveName`].
+    /// Handles the outcome of a [`Task::ReserveName`]. If the name `is_reserved`, adds one donor
+    /// with room, and makes a record that names that donor as the only acting donor.
     pub(super) fn start_again(&mut self, is_reserved: bool, now: Instant) {
         self.is_reserving = false;
         let first = self.first_donor().filter(|_| is_reserved && self.must_start_again(now));
         let Some(identity) = first.cloned() else { return };
-        // If this donor was dismissed, it has had no record since, and can simply be enlisted
-        // again.
+        // If this donor was dropped from the volume (`Phase::Dismissed`), it has had no record
+        // since, and can simply be added again.
         self.donors.remove(|entry| *entry.identity() == identity);
         let (planner, mut cx) = self.planning(now);
         let Some(donor) = planner.enlist(&identity, &mut cx) else { return };
@@ -45,7 +50,8 @@ impl MirrorController {
         self.append_record(&[donor]);
     }
 
-    /// A donor from the last survey that has room, and that can be sent a record at once.
+    /// A donor from the last survey of the pool that has room, and that can be sent a record at
+    /// once.
     fn first_donor(&self) -> Option<&Identity> {
         let is_fit = |donor: &&DonorInfo| {
             let offer = Offer::of(donor, self.map.geometry.slab_bytes(), &self.record().zone);

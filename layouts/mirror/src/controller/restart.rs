@@ -43,11 +43,11 @@ impl MirrorController {
         )
     }
 
-    /// Takes the place of a controller whose worker has died. It is a new generation of writer, so
-    /// the donors fence every write that the dead worker sent.
+    /// Takes the place of a controller whose worker has died. The new controller has a higher
+    /// writer generation, so the donors fence every write that the dead worker sent.
     pub(crate) fn take_over(map: Arc<Map>, mut state: RestartState, now: Instant) -> Self {
-        // A sealed volume keeps its generation, because its saved checksums are valid only for
-        // that.
+        // A volume whose detach has saved its checksums (`DetachPhase::Sealed`) keeps its writer
+        // generation, because those checksums are valid only for that generation.
         if state.phase != DetachPhase::Sealed {
             state.record.generation = state.record.generation.next();
         }

@@ -139,8 +139,8 @@ impl MirrorController {
         self.activate_record();
     }
 
-    /// Adds a copy for the repairer to fill. A slab that is not offered yet has nothing to copy, so
-    /// its new copy is current at once.
+    /// Adds a copy for the repairer to fill. A slab that swap is still growing into (not yet
+    /// `Offered`) has nothing to copy, so its new copy is current at once.
     fn add_copy(&self, slab: usize, location: Location) {
         let slab = self.map.slab(slab);
         if let Some(rebuild) = slab.add(location)
@@ -150,7 +150,7 @@ impl MirrorController {
         }
     }
 
-    /// Drops `donor` and its copies, after it has said that it holds nothing of the volume.
+    /// Drops `donor` and its copies, after the donor has said that it holds nothing of the volume.
     fn lose(&mut self, donor: DonorIndex) {
         if let Some(entry) = self.donors.get(donor).filter(|it| it.phase() == Phase::Serving) {
             log::warn!(

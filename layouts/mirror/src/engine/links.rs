@@ -22,7 +22,8 @@ use swapmeet_volume::SlabMap;
 
 use crate::map::Map;
 
-/// How long writes wait for an awaited link. It is long enough to reconnect to a donor that is up.
+/// How long writes wait for a donor whose connection is expected back ([`Links::is_awaited`]). This
+/// is long enough to reconnect to a donor that is up.
 pub(super) const RECONNECT_GRACE: Duration = Duration::from_secs(5);
 
 pub(super) struct Links {
@@ -52,19 +53,21 @@ impl Links {
         matches!(self.links[donor.0], Link::Up { .. })
     }
 
-    /// True if the link is up, and no queue has an unfenced write that could land on top of a new
-    /// one.
+    /// True if this queue is connected to `donor`, and no queue has given up on a write to that
+    /// donor which could land on top of a new one.
     pub(super) fn takes_writes(&self, donor: DonorIndex) -> bool {
         self.is_up(donor) && !self.map.reachability(donor).has_unfenced_writes()
     }
 
-    /// True if the link is down, and writes should wait for it rather than drop the donor's copies.
+    /// True if this queue has no connection to `donor`, and writes should wait for a new one rather
+    /// than drop the donor's copies.
     pub(super) fn is_awaited(&self, donor: DonorIndex, now: Instant) -> bool {
         matches!(self.links[donor.0], Link::Down { awaited_until: Some(until), .. } if now < until)
     }
 
     pub(super) fn came_up(&mut self, donor: DonorIndex, now: Instant) {
-        // If no donor could be reached, this host was cut off, and the others will be back too.
+        // If no donor could be reached, this host was cut off, and the other donors will be back
+        // too.
         if self.links.iter().all(|link| matches!(link, Link::Down { .. })) {
             for link in &mut self.links {
                 if let Link::Down { awaited_until, .. } = link {
@@ -86,7 +89,8 @@ impl Links {
 
     pub(super) fn broke(&mut self, donor: DonorIndex, fault: Fault, now: Instant) {
         let Link::Up { since, has_worked } = self.links[donor.0] else { return };
-        // A link that connects and then fails every transfer must not hold up writes for ever.
+        // A link (the queue's connection to a donor) that comes up and then fails every transfer
+        // must not hold up writes for ever.
         let was_working = has_worked || now >= since + RECONNECT_GRACE;
         let is_worth_waiting = was_working && matches!(fault, Fault::Local(_));
         let awaited_until = is_worth_waiting.then(|| now + RECONNECT_GRACE);

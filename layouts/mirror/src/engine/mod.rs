@@ -13,8 +13,9 @@
 //! Invariants:
 //! - A tag is in the `idle` list exactly when it has a request with no transfer in flight. Only
 //!   [`Engine::turn`] advances requests, and only those.
-//! - The queue reports an epoch of the map as reached only once every transfer that it began in an
-//!   earlier epoch has ended. The controller waits for that before it lets a donor free a slab.
+//! - The map's *epoch* is a counter that the controller advances for each new record. The queue
+//!   reports an epoch as reached only once every transfer that it began in an earlier epoch has
+//!   ended. The controller waits for that before it lets a donor free a slab.
 //! - The engine does no I/O, reads no clock, and allocates only when it is made.
 
 mod command;
@@ -61,15 +62,17 @@ pub struct MirrorEngine {
     /// How many requests are unfinished.
     unfinished: usize,
     spec: QueueSpec,
-    /// The latest epoch of the map that this queue has seen.
+    /// The latest value of the map's epoch that this queue has seen. The controller advances that
+    /// counter for each new record, to learn when older transfers have ended.
     epoch: u64,
-    /// A bit for each tag with transfers in flight that began before `epoch`. `None` once the queue
-    /// has reported that it has caught up with `epoch`.
+    /// A bit for each tag with transfers in flight that began before the queue saw the map's
+    /// counter reach `epoch`. `None` once the queue has reported that it has caught up with
+    /// `epoch`.
     lagging: Option<u64>,
 }
 
 impl MirrorEngine {
-    /// An engine with all its links down.
+    /// An engine that is connected to no donor yet.
     pub fn new(map: Arc<Map>, spec: QueueSpec) -> Self {
         let tags = usize::from(spec.tags);
         assert!(tags <= 64, "each tag has a bit");
@@ -96,8 +99,10 @@ impl MirrorEngine {
         self.idle.push_back(tag);
     }
 
-    /// Tells the map once the transfers from before `self.epoch` have all ended, and then moves on
-    /// to the map's latest epoch.
+    /// Reports to the map that this queue has caught up with `self.epoch`, if every transfer that
+    /// began before that epoch has ended, and then starts to track the map's latest epoch. This
+    /// only checks, and never waits. The controller starts a new epoch for each record, and lets
+    /// donors free the slabs that the record drops only when all queues have caught up.
     fn catch_up(&mut self) {
         loop {
             if self.lagging.take_if(|tags| *tags == 0).is_some() {

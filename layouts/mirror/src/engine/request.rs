@@ -1,7 +1,7 @@
 //! The stages of one request to a mirrored volume.
 //!
-//! A request is served one *piece* at a time. A piece lies within one aligned run of [`RUN_PAGES`]
-//! pages, and so within one slab. After `New`, each piece goes through these stages:
+//! A request is served one *piece* at a time. A piece lies within one aligned block of
+//! [`RUN_PAGES`] pages, and so within one slab. After `New`, each piece goes through these stages:
 //!
 //! ```text
 //! write        Locking → Writing                 to every live copy, then record the checksums
@@ -45,21 +45,22 @@ pub(super) struct Request {
     piece: Range<u64>,
     stage: Stage,
     pub(super) transfers: Transfers,
-    /// When the current piece was begun. The I/O timeout counts from then.
+    /// When the request began to serve the pages in `piece`. The I/O timeout counts from then.
     since: Option<Instant>,
 }
 
-/// What a request is doing with its current piece.
+/// What a request is doing with its current *piece*: the part of its pages that it is serving now.
 #[derive(Clone, Copy)]
 enum Stage {
-    /// No piece has been begun.
+    /// The request has not begun to serve any of its pages.
     New,
-    /// Reading the piece from one copy, without page locks.
+    /// Reading the request's current pages (its piece) from one copy, without page locks.
     Reading,
-    /// Taking the piece's page locks. The ticket is the request's place in line, once it has had to
-    /// wait.
+    /// Taking the piece's page locks. The [`WaitTicket`] is the request's place in line, once it
+    /// has had to wait.
     Locking(Option<WaitTicket>),
-    /// Writing the piece to every live copy. The copies in `holders` have it already.
+    /// Writing the request's current pages (its piece) to every live copy: the current copies, and
+    /// any being rebuilt. The copies in `holders` have those pages already.
     Writing { holders: CopySet },
     /// Looking for a copy of `page` that matches its checksum. The piece's earlier pages are done,
     /// and the copies in `bad` have failed for this page.
@@ -67,12 +68,14 @@ enum Stage {
     /// Rewriting `page` on the copies in `bad`. The buffer and the copies in `holders` have the
     /// right bytes.
     Correcting { page: u64, bad: CopySet, holders: CopySet },
-    /// Making all copies agree on the run of pages from `page` that have write intents. The bytes
-    /// in the buffer, which the copies in `holders` have too, become the content of those pages.
+    /// Making all copies agree on the consecutive pages from `page` that have write intents, which
+    /// unacknowledged writes have left. The bytes in the buffer, which the copies in `holders` have
+    /// too, become the content of those pages.
     Resyncing { page: u64, holders: CopySet },
-    /// Reading the piece from a current copy, with page locks held, for a rebuild.
+    /// Reading the request's current pages (its piece) from a current copy, with page locks held,
+    /// for a rebuild.
     Gathering,
-    /// Writing the piece to the copy that is being rebuilt.
+    /// Writing the request's current pages (its piece) to the copy that is being rebuilt.
     Filling,
 }
 
@@ -91,9 +94,9 @@ impl Request {
         }
     }
 
-    /// Takes the request as far as it can go now. Once one piece has taken `timeout`, the request
-    /// fails rather than wait for donors, page locks or a record. A repair command never waits for
-    /// donors: it fails at once with [`IoError::TimedOut`].
+    /// Takes the request as far as it can go now. Once one piece (the pages being served now) has
+    /// taken `timeout`, the request fails rather than wait for donors, page locks or a record. A
+    /// repair command never waits for donors: it fails at once with [`IoError::TimedOut`].
     pub(super) fn advance(&mut self, timeout: Option<Duration>, cx: &mut Context<'_>) -> Step {
         let is_repair = self.command.op.is_repair();
         let result = loop {
@@ -136,13 +139,14 @@ impl Request {
         }
     }
 
-    /// Checks that the command is valid, and starts its first piece.
+    /// Checks that the command is valid, and starts on its first piece: the pages to serve first.
     fn begin(&mut self, cx: &mut Context<'_>) -> Flow {
         let Range { start, end } = self.command.pages;
         let is_valid = match self.command.op {
             MirrorOp::Flush => return Flow::Break(Step::Finish(Ok(()))),
             // Another host may have attached the volume since the last worker died, and made this
-            // map's copies stale. An active record proves that none has.
+            // map's copies stale. Once every acting donor has stored a record of this worker, that
+            // proves that no host has.
             _ if cx.map.awaits_first_record() => return Flow::Break(Step::Wait(Wait::Record)),
             _ if start > end || end > cx.map.geometry.pages() => false,
             MirrorOp::Zero | MirrorOp::Rebuild | MirrorOp::Resync => true,
@@ -157,13 +161,15 @@ impl Request {
         if is_valid { self.next_piece(cx) } else { fail(IoError::OutOfRange) }
     }
 
-    /// Ends the current piece, and starts the next or finishes the request.
+    /// Ends the current piece (the pages being served now), and starts the next piece or finishes
+    /// the request.
     fn next_piece(&mut self, cx: &mut Context<'_>) -> Flow {
         self.unlock(cx);
         self.since = Some(cx.now);
         let start = self.piece.end;
         self.piece = start..self.command.pages.end.min((start + 1).next_multiple_of(RUN_PAGES));
-        // These commands may be longer than the buffer, so each piece reuses it from its start.
+        // These commands may be longer than the buffer, so each piece of the command reuses the
+        // buffer from its start.
         if matches!(self.command.op, MirrorOp::Rebuild | MirrorOp::Resync) || self.writes_zeros(cx)
         {
             self.piece.end = self.piece.end.min(start + (cx.buffer_bytes / PAGE_BYTES) as u64);
@@ -176,7 +182,8 @@ impl Request {
         }
     }
 
-    /// Releases the piece's page locks, or gives up the request's place in line for them.
+    /// Releases the locks on the pages being served, or gives up the request's place in line for
+    /// them.
     fn unlock(&mut self, cx: &mut Context<'_>) {
         match mem::replace(&mut self.stage, Stage::New) {
             Stage::New | Stage::Reading | Stage::Locking(None) => {}
@@ -228,8 +235,8 @@ impl Request {
         }
     }
 
-    /// Serves `Writing`: sends the piece to the live copies, and updates its checksums once they
-    /// all have it.
+    /// Serves `Writing`: sends the pages in `self.piece` to the current and rebuilding copies, and
+    /// updates the pages' checksums once all those copies have them.
     fn write(&mut self, holders: CopySet, cx: &mut Context<'_>) -> Flow {
         self.stage = Stage::Writing { holders };
         let (piece, map, slab) = (self.piece.clone(), cx.map, cx.slab_of(self.piece.start));
@@ -259,13 +266,13 @@ impl Request {
         self.command.op == MirrorOp::Zero && cx.map.is_durable
     }
 
-    /// The pages of the piece that must be sent to donors, if any.
+    /// The pages of `self.piece` that must be sent to donors, if any.
     fn pages_to_write(&self, cx: &Context<'_>) -> Option<Range<u64>> {
         let Range { start, end } = self.piece;
         match self.command.op {
             MirrorOp::Zero if !cx.map.is_durable => None,
-            // Only a donor can tell that the volume has not been taken over. So the first piece
-            // sends one page even if all of its pages are unwritten.
+            // Only a donor can detect that the volume has been taken over. So the command's first
+            // piece sends one page even if all of its pages are unwritten.
             MirrorOp::Zero => (cx.map.checksums.written_span(start..end))
                 .or((start == self.command.pages.start).then_some(start..start + 1)),
             _ => Some(start..end),
@@ -301,7 +308,7 @@ impl Request {
         }
     }
 
-    /// Goes on with the command once every page of the piece has been checked.
+    /// Goes on with the command once every page of `self.piece` has been checked.
     fn use_checked(&mut self, cx: &mut Context<'_>) -> Flow {
         match self.command.op {
             MirrorOp::Rebuild => Flow::Continue(Stage::Filling),

@@ -24,7 +24,8 @@ pub(super) struct Transfers {
     /// The copies whose transfers have succeeded since the request last advanced.
     arrived: CopySet,
     direction: Direction,
-    /// True if a write of this piece was in flight on a link that broke, and so may still land.
+    /// True if a write of the pages being served was in flight on a connection that broke, and so
+    /// may still land.
     has_interrupted_write: bool,
 }
 
@@ -52,9 +53,9 @@ pub(super) enum Step {
 pub(super) enum Wait {
     /// Page locks that another request holds.
     Locks,
-    /// A named volume's next record, which has yet to become active.
+    /// A named volume's next record, which has yet to become active (stored by every acting donor).
     Record,
-    /// A link to a donor that the request needs.
+    /// A connection to a donor that the request needs.
     Donors,
     /// The request's own transfers, which are in flight.
     Transfers,
@@ -98,8 +99,9 @@ impl Transfers {
     }
 
     /// Call this before releasing the page lock of `page`. A write that was in flight on a broken
-    /// link may land until that link is fenced. Unless its copy has been dropped, no other write
-    /// may go to that donor meanwhile, because the old one could land on top of it.
+    /// connection may land until the donor has fenced that connection. Unless its copy has been
+    /// dropped, no other write may go to that donor meanwhile, because the old one could land on
+    /// top of it.
     pub(super) fn note_abandoned_writes(&mut self, page: u64, cx: &mut Context<'_>) {
         if mem::take(&mut self.has_interrupted_write) {
             let copies = cx.slab_of(page).copies();
@@ -128,7 +130,7 @@ impl Transfers {
             }));
         }
         // The bytes read from a page with a write intent become its content. So they must come from
-        // a donor on which no unfenced write can still change them.
+        // a donor on which no write from a broken connection can still change them.
         let has_write_intent = cx.map.checksums.has_write_intent(pages.start);
         let is_fit =
             |it| if has_write_intent { cx.links.takes_writes(it) } else { cx.links.is_up(it) };
@@ -139,8 +141,9 @@ impl Transfers {
         self.start(Direction::Read, pages, &copies, chosen, cx)
     }
 
-    /// Writes `pages` to the live copies among `targets`, except the `holders`, which have them
-    /// already. Returns `Continue` only once every target holds the pages or has been dropped.
+    /// Writes `pages` to the live (current or rebuilding) copies among `targets`, except the
+    /// `holders`, which have them already. Returns `Continue` only once every target holds the
+    /// pages or has been dropped.
     ///
     /// An unreachable copy is dropped only while one of the `holders` is current (G2). A named
     /// volume then waits for a record, so that its next writer is sure to learn of the drop (G10).

@@ -121,8 +121,8 @@ impl Checksums {
         self.lost[slab].pages()
     }
 
-    /// Gives the locked `pages` a write intent, before a write to them is sent. Returns how many
-    /// pages thereby stop being unwritten.
+    /// Gives the locked `pages` a [`WRITE_INTENT`] in place of their checksums, before a write to
+    /// them is sent. Returns how many pages thereby stop being unwritten.
     ///
     /// With `keep_unwritten`, unwritten pages get no intent, and go on reading as zeros whatever
     /// lands on them. Lost pages never get one: they stay lost until the write is acknowledged.
@@ -138,8 +138,8 @@ impl Checksums {
         self.get(page) == WRITE_INTENT
     }
 
-    /// The run of pages with write intents at the start of `pages`, or just the first page if that
-    /// has none.
+    /// The consecutive pages at the start of `pages` that have a [`WRITE_INTENT`], or just the
+    /// first page if that page has none.
     pub(crate) fn write_intent_run(&self, pages: Range<u64>) -> Range<u64> {
         let run = pages.clone().take_while(|&page| self.has_write_intent(page));
         pages.start..run.last().unwrap_or(pages.start) + 1

@@ -14,7 +14,7 @@ pub(crate) struct SharedFlags {
 }
 
 impl SharedFlags {
-    /// A front end has submitted a command, so repair should slow down.
+    /// Records that a front end has submitted a command, so that repair slows down.
     pub(crate) fn note_user_io(&self) {
         // Loading first keeps the cache line shared between the queues.
         if !self.has_user_io.load(Relaxed) {
@@ -40,12 +40,14 @@ impl SharedFlags {
         self.has_active_record.store(true, Release);
     }
 
-    /// True once a record of this worker has become active, which proves that it is the writer.
+    /// True once a record of this worker has become active (stored by every acting donor), which
+    /// proves that this worker is the volume's writer.
     pub(crate) fn has_active_record(&self) -> bool {
         self.has_active_record.load(Acquire)
     }
 
-    /// A queue has dropped a stale copy. Writes to a named volume now wait for a new record.
+    /// Signals the controller that a queue has dropped a stale copy. Writes to a named volume now
+    /// wait for a new record.
     pub(crate) fn note_dropped_copy(&self) {
         self.has_dropped_copy.store(true, Release);
     }

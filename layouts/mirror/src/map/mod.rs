@@ -26,7 +26,7 @@ pub(crate) use page_locks::{PageLocks, RUN_PAGES, WaitTicket};
 pub(crate) use reachability::Reachability;
 pub use slab::{Copies, CopySet, Provisioning, Slab};
 
-/// A volume's shared state, for one run of its worker.
+/// A volume's shared state, for the lifetime of one worker process.
 pub struct Map {
     pub(crate) geometry: Geometry,
     /// True for a named volume, which must outlast this host. Its donors must then have all that
@@ -40,10 +40,12 @@ pub struct Map {
     counts: Box<[Counts]>,
     /// By donor index.
     reachability: Box<[Reachability]>,
-    /// Advanced for each new record. A donor may free a dropped copy only once every queue has
-    /// caught up with the record's epoch, so that no transfer still uses the memory.
+    /// A counter that the controller advances for each new record. A donor may free a dropped copy
+    /// only once every queue has ended the transfers that it began before the record's epoch, so
+    /// that no transfer still uses the memory.
     epoch: AtomicU64,
-    /// By queue: an epoch such that all of the queue's transfers from earlier epochs have ended.
+    /// By queue: the latest value of `epoch` that the queue has caught up with, which means that
+    /// all the transfers that it began at earlier values have ended.
     caught_up: Box<[AtomicU64]>,
     pub(crate) flags: SharedFlags,
     /// How many pages the resync has yet to get through in its search for write intents.
@@ -121,19 +123,21 @@ impl Map {
         self.epoch.load(Acquire)
     }
 
-    /// Notes that `queue` has ended all the transfers that it began before `epoch`.
+    /// Records that `queue` has ended all the transfers that it began before the map's epoch
+    /// counter reached `epoch`. Donors may free dropped copies once every queue has said so.
     pub(crate) fn catch_up(&self, queue: u16, epoch: u64) {
         self.caught_up[usize::from(queue)].store(epoch, Release);
     }
 
     /// True if a write to a slab with these `copies` may not be acknowledged yet, because the named
-    /// volume's active record does not show the slab's latest break (see `slab.rs`).
+    /// volume's active record does not show the slab's latest *break*: the drop of a current copy,
+    /// or a first current copy after it had none.
     pub(crate) fn awaits_record(&self, slab: Slab<'_>, copies: &Copies) -> bool {
         self.is_durable && !slab.is_recorded(copies)
     }
 
     /// True if a named volume's acting donors have yet to store a record of this worker, which
-    /// would prove that it is still the volume's writer.
+    /// would prove that this worker is still the volume's writer.
     pub(crate) fn awaits_first_record(&self) -> bool {
         self.is_durable && !self.flags.has_active_record()
     }

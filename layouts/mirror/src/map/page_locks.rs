@@ -21,15 +21,15 @@ pub(crate) struct PageLocks {
     /// One bit for each page, set while the page is locked.
     words: Box<[AtomicU64]>,
     /// The [`WaitTicket`] of the request that has waited longest. No later request may lock pages
-    /// in the run that it wants, or a busy queue could pass a page between its own requests for
-    /// ever.
+    /// in the run (aligned [`RUN_PAGES`] pages) that this request wants, or a busy queue could pass
+    /// a page between its own requests for ever.
     longest_waiting: AtomicU64,
     /// The serial number of the next [`WaitTicket`].
     next_serial: AtomicU32,
 }
 
 /// A request's place in line for page locks. The upper 32 bits are a serial number, and the lower
-/// 32 bits are the number of the run that the request wants.
+/// 32 bits are the number of the run (aligned [`RUN_PAGES`] pages) that the request wants.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WaitTicket(u64);
 
@@ -42,8 +42,8 @@ impl PageLocks {
         }
     }
 
-    /// Locks all of `pages` or none. A caller that is refused gets a ticket, and must either try
-    /// again with that ticket or [`leave`](Self::leave).
+    /// Locks all of `pages` or none. A caller that is refused gets a [`WaitTicket`] for its place
+    /// in line, and must either try again with that ticket or [`leave`](Self::leave).
     pub(crate) fn take(
         &self,
         pages: &Range<u64>,

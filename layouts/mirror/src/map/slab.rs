@@ -46,8 +46,9 @@ pub struct Slab<'a> {
 /// The counts for one slab that are not in the state file. A new worker works them out again.
 pub(super) struct Counts {
     written_pages: AtomicI64,
-    /// The slab's count of breaks as of the active record. Until this worker has an active record
-    /// it is `u32::MAX`, which matches no 16-bit count.
+    /// The slab's count of breaks as of the active record. A *break* is the drop of a current copy,
+    /// or a first current copy after the slab had none. Until this worker has an active record it
+    /// is `u32::MAX`, which matches no 16-bit count.
     recorded_breaks: AtomicU32,
 }
 
@@ -114,7 +115,7 @@ impl<'a> Slab<'a> {
         }
     }
 
-    /// The slab's state word, which changes whenever its copies do.
+    /// The slab's state word: the packed states of its copies, which changes whenever they do.
     pub fn state(self) -> u64 {
         self.words[0].load(SeqCst)
     }
@@ -197,12 +198,14 @@ impl<'a> Slab<'a> {
         self.change(|copies| Some(Copies { provisioning, ..copies }));
     }
 
-    /// True if the active record shows every break up to the snapshot `copies`, and no later one.
+    /// True if the active record shows every break up to the snapshot `copies`, and no later one. A
+    /// *break* is the drop of a current copy, or a first current copy after the slab had none.
     pub(crate) fn is_recorded(self, copies: &Copies) -> bool {
         self.counts.recorded_breaks.load(SeqCst) == copies.breaks.into()
     }
 
-    /// Notes that a record has become active which was made when the slab had this `state` word.
+    /// Stores the count of breaks (see the top of this file) from `state`, the slab's state word in
+    /// a record that has just become active. Writes that waited for that record can then go on.
     pub(crate) fn set_recorded(self, state: u64) {
         self.counts.recorded_breaks.store(Copies::of(state).breaks.into(), SeqCst);
     }
@@ -217,8 +220,9 @@ impl<'a> Slab<'a> {
         }
     }
 
-    /// Applies `change` to the state word by compare-and-swap, and counts a break if it is one.
-    /// Returns false, and changes nothing, if `change` returns `None`.
+    /// Applies `change` to the state word by compare-and-swap, and counts a *break* if the change
+    /// drops a current copy or gives the slab its only one. Returns false, and changes nothing, if
+    /// `change` returns `None`.
     fn change(self, change: impl Fn(Copies) -> Option<Copies>) -> bool {
         let update = |state| {
             let (old, new) = (Copies::of(state), change(Copies::of(state))?);
@@ -236,19 +240,19 @@ impl Copies {
         self.current | self.rebuilding
     }
 
-    /// The live copies on the donors for which `is_wanted` returns true.
+    /// The live (current or rebuilding) copies on the donors for which `is_wanted` returns true.
     pub fn on(&self, is_wanted: impl Fn(DonorIndex) -> bool) -> CopySet {
         let wanted = self.live().slots().filter(|&slot| is_wanted(self.slots[slot].donor));
         wanted.map(CopySet::only).fold(CopySet::NONE, BitOr::bitor)
     }
 
-    /// Each live copy in `copies`, as a set of one, with its location.
+    /// Each live (current or rebuilding) copy in `copies`, as a set of one, with its location.
     pub fn each(&self, copies: CopySet) -> impl Iterator<Item = (CopySet, Location)> + use<> {
         let slots = self.slots;
         (copies & self.live()).slots().map(move |slot| (CopySet::only(slot), slots[slot]))
     }
 
-    /// Where the copy in a live slot is.
+    /// Where the copy in `slot` is. The slot must hold a current or rebuilding copy.
     pub(crate) fn at(&self, slot: usize) -> Location {
         self.slots[slot]
     }

@@ -15,7 +15,8 @@ use super::{Candidate, Planner};
 use crate::map::{Copies, CopySet, Provisioning, Slab};
 
 impl Planner {
-    /// Bids for the slabs in `bytes`. Returns whether they all have their copies, and are offered.
+    /// Bids for the slabs in `bytes`. Returns whether they all have their copies, so that the
+    /// kernel may write to them.
     pub(crate) fn occupy(&mut self, bytes: Range<u64>, bid: Price) -> bool {
         let (slabs, copies) = (self.map.geometry.slabs_of(bytes), self.map.geometry.copies());
         for slab in slabs
@@ -66,10 +67,10 @@ impl Planner {
         self.demand.filter(|_| !self.is_room_too_small)
     }
 
-    /// True if `candidates` have room for every wanted slab. If they have not, and `is_certain`
-    /// says that the survey was complete, the volume gives up the copies of its wanted slabs. Part
-    /// of an area is of no use, and two volumes that each held a part could wait for each other for
-    /// ever.
+    /// True if `candidates` have room for every *wanted* slab: one that swap is growing into. If
+    /// they have not, and `is_certain` says that no donor's answer is missing, the volume gives up
+    /// the copies of its wanted slabs. Part of an area is of no use, and two volumes that each held
+    /// a part could wait for each other for ever.
     pub(super) fn can_grow(&mut self, candidates: &[Candidate], is_certain: bool) -> bool {
         let wanted =
             || self.map.slabs().filter(|slab| slab.copies().provisioning == Provisioning::Wanted);

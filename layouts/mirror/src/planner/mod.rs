@@ -55,7 +55,7 @@ pub(crate) struct Planner {
     is_at_rest: bool,
 }
 
-/// How much one donor wants back, as of its last renewal.
+/// How much one donor wants back, as of its answer to the last heartbeat (`Request::Renew`).
 #[derive(Clone, Copy)]
 struct Reclaim {
     /// How many slabs the donor must have back, because it holds more than it lends or is short of
@@ -79,7 +79,7 @@ pub(crate) struct Context<'a> {
 pub(crate) struct Review {
     /// The slabs that need a copy, the most urgent first.
     needs: Vec<Need>,
-    /// True if some donor has credit for a move.
+    /// True if some donor has enough [`Reclaim::credit`] for a slab to move off it.
     has_credit: bool,
 }
 
@@ -129,7 +129,7 @@ impl Planner {
         self.busy_slabs > 0
     }
 
-    /// True if, by a fresh survey, no copy can be added or dropped.
+    /// True if, by a fresh survey of the pool's free room, no copy can be added or dropped.
     pub(crate) fn is_at_rest(&self) -> bool {
         self.is_at_rest
     }
@@ -144,7 +144,7 @@ impl Planner {
         &self.waiting_donors
     }
 
-    /// Takes in how much `donor` wants back, from its answer to a renewal.
+    /// Stores how much `donor` wants back, from its answer to a heartbeat (`Request::Renew`).
     pub(crate) fn renewed(&mut self, donor: DonorIndex, info: &DonorInfo, records: &RecordLog) {
         let (reclaim, slab_bytes) = (&mut self.reclaims[donor.0], self.map.geometry.slab_bytes());
         let mut others = info.adverts.iter().filter(|other| other.free_bytes >= slab_bytes);

@@ -12,7 +12,8 @@ use super::{Candidate, Context, MAX_MOVES, Planner};
 use crate::map::{Copies, Provisioning};
 
 impl Planner {
-    /// Forgets the moves that are over. Returns true if any donor has credit for another.
+    /// Forgets the moves that are over. Returns true if any donor has enough credit (slabs that it
+    /// would like back) for another move.
     pub(super) fn review_moves(&mut self, cx: &Context<'_>) -> bool {
         let is_there = |slab, from| {
             let copies = self.map.slab(slab).copies();

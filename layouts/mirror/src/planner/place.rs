@@ -14,9 +14,11 @@ use crate::map::Provisioning;
 const MAX_GRANTS: usize = 16;
 
 impl Planner {
-    /// The task for a survey, if the volume needs anything from the pool and one is due.
+    /// The task for a survey (asking every donor for its room and price), if the volume needs
+    /// anything from the pool and one is due.
     pub(crate) fn survey(&self, review: &Review, cx: &mut Context<'_>) -> Option<Task> {
-        // A donor that is away may have been forgotten, which only other donors can say.
+        // A donor that is away may have been declared dead with `swapmeet forget`, which only other
+        // donors can say.
         let is_needy = review.has_credit
             || !review.needs.is_empty()
             || cx.donors.listed().any(|(_, it)| it.is_away(cx.now));
@@ -27,14 +29,15 @@ impl Planner {
         cx.pool.survey(is_needy, urgency, cx.now)
     }
 
-    /// Chooses donors for the needs of `review`, enlists the new ones, and returns the grants to
-    /// ask for.
+    /// Chooses donors for the needs of `review`, adds the new ones to the donor table, and returns
+    /// the grants to ask for.
     pub(crate) fn place(
         &mut self,
         Review { mut needs, .. }: Review,
         cx: &mut Context<'_>,
     ) -> Vec<WantedGrant> {
-        // An orphaned volume can make no record, and so could not enlist a donor.
+        // An orphaned volume has lost every donor that could make its next record active. So it can
+        // make no record, and could not add a donor.
         let is_orphaned = cx.records.blocker(cx.donors, cx.now) == Some(RecordBlocker::Orphaned);
         let candidates = if is_orphaned { Vec::new() } else { self.candidates(cx) };
         let is_fresh = cx.pool.is_fresh();
@@ -56,7 +59,7 @@ impl Planner {
         }
         self.start_moves(&candidates, cx);
 
-        // Only a fresh survey shows that there is no room.
+        // Only a fresh survey of the pool's donors shows that there is no room.
         let shortfall = if is_fresh { &unplaced[..] } else { &[] };
         self.unplaced_slabs = shortfall.len() as u64;
         let asked_back = shortfall.iter().flat_map(|need| need.copies.each(need.leaving));
@@ -72,9 +75,9 @@ impl Planner {
         grants
     }
 
-    /// Drops a stopping donor's copy that has nowhere to move, if another copy is reachable. That
-    /// takes a survey from after the stop. One planner decides for all the slab's donors, so two
-    /// that stop together cannot each count on the other.
+    /// Drops a stopping donor's copy that has nowhere to move, if another copy is reachable. This
+    /// needs a survey of the pool that began after the donor said that it is stopping. One planner
+    /// decides for all the slab's donors, so two that stop together cannot each count on the other.
     fn let_a_donor_stop(&self, Need { slab, copies, .. }: &Need, cx: &Context<'_>) {
         let is_stopping = |donor| {
             cx.donors
@@ -84,8 +87,8 @@ impl Planner {
         };
         let stopping = copies.each(copies.current & copies.on(is_stopping));
         if let Some((copy, _)) = stopping.min_by_key(|(_, copy)| copy.donor) {
-            // A link can seem up for seconds after its donor has died, and the survey is more
-            // recent.
+            // A connection can seem up for seconds after its donor has died, so the survey of the
+            // pool is better evidence.
             let is_alive = |donor| cx.donors.is(donor, |entry| cx.pool.has(entry.identity()));
             let others = self.map.usable(copies)
                 & copies.on(|it| is_alive(it) && cx.records.is_findable(it));
@@ -93,7 +96,7 @@ impl Planner {
         }
     }
 
-    /// The donors of the last survey that could take a slab now.
+    /// The donors that answered the last survey of the pool, and could take a slab now.
     fn candidates(&self, cx: &Context<'_>) -> Vec<Candidate> {
         let record = cx.records.newest();
         let candidate = |info: &DonorInfo| {

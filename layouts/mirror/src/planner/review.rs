@@ -33,7 +33,7 @@ impl Planner {
     }
 
     /// Returns the slab's need, if it has one. `excess` counts down the slabs that each donor wants
-    /// back, so that only that many of its copies are taken for leaving.
+    /// back, so that only that many of a donor's copies are counted as leaving.
     fn review_slab(&mut self, number: usize, excess: &mut [u64], cx: &Context<'_>) -> Option<Need> {
         let (map, wanted) = (self.map.clone(), self.wanted_copies());
         let (slab, copies) = (map.slab(number), map.slab(number).copies());

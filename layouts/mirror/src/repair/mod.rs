@@ -36,7 +36,7 @@ use crate::map::{CopySet, Map};
 const STRIDE_PAGES: u64 = 128;
 /// The most that rebuilding copies each second while the volume serves user I/O.
 const BUSY_BYTES_PER_SECOND: f64 = (200 << 20) as f64;
-/// How many tags may start a pass while the volume serves user I/O.
+/// How many tags may start a [`Pass`], the rebuild of one copy, while the volume serves user I/O.
 const BUSY_TAGS: usize = 2;
 /// How long rebuilding stays throttled after user I/O.
 const BUSY_FOR: Duration = Duration::from_millis(200);
@@ -54,10 +54,11 @@ const LONGEST_SCRUB_PAUSE: Duration = Duration::from_secs(1);
 /// Decides what the repair queue does next.
 struct Repairer {
     map: Arc<Map>,
-    /// By tag: the pass that uses the tag, if any. The scrub's tag never has one.
+    /// By tag: the [`Pass`] (the rebuild of one copy) that uses the tag, if any. The scrub's tag
+    /// never has one.
     passes: Box<[Option<Pass>]>,
-    /// When to search for copies to rebuild next, and the map's epoch at the last search. A new
-    /// epoch starts a search at once.
+    /// When to search for copies to rebuild next, and the map's epoch at the last search. The epoch
+    /// advances with each new record, and that starts a search at once.
     next_scan: (Instant, u64),
     /// Rebuilding is throttled until this time, because of user I/O.
     busy_until: Instant,
@@ -73,7 +74,8 @@ struct Pass {
     /// The rebuild's number from `Slab::add`, which tells this copy from any later one.
     rebuild: u32,
     donor: DonorIndex,
-    /// The donor's `Reachability::unbroken_since` when the pass began. It changes if a link breaks.
+    /// The donor's `Reachability::unbroken_since` when the pass began. That value changes if any
+    /// queue's connection to the donor breaks.
     unbroken_since: u64,
     /// The pages that remain to be copied. The start of this range is the watermark.
     left: Range<u64>,
@@ -143,7 +145,8 @@ impl Repairer {
         self.scrub.due.map_or(wake, |due| due.min(wake)).saturating_duration_since(now)
     }
 
-    /// Takes the result of the command on `tag`. Call [`Self::poll`] again at once.
+    /// Passes the result of the command on `tag` to the resync, the scrub or the rebuild that sent
+    /// it. A rebuild's last command makes its copy current. Call [`Self::poll`] again at once.
     fn handle(&mut self, tag: Tag, result: Result<(), IoError>, now: Instant) {
         if self.resync.uses(tag) {
             return self.resync.handle(tag, result, &self.map, now);
@@ -166,8 +169,8 @@ impl Repairer {
         }
     }
 
-    /// Starts passes on the free ones of the first `most` tags after the scrub's, if a search is
-    /// due. Slabs with the fewest reachable copies go first.
+    /// Starts a [`Pass`], the rebuild of one copy, on each of the free ones of the first `most`
+    /// tags after the scrub's, if a search is due. Slabs with the fewest reachable copies go first.
     fn start_passes(&mut self, now: Instant, most: usize) {
         if now < self.next_scan.0 && self.map.epoch() == self.next_scan.1 {
             return;
@@ -182,7 +185,8 @@ impl Repairer {
         }
     }
 
-    /// A pass for `slab`, if one could start now, and how many current copies of it are reachable.
+    /// A [`Pass`] to fill the rebuilding copy of `slab`, if one could start now, and how many of
+    /// the slab's current copies are reachable.
     fn pass_for(&self, slab: usize) -> Option<(u64, Pass)> {
         let copies = self.map.slab(slab).copies();
         let (_, target) = copies.each(copies.rebuilding).next()?;

@@ -29,12 +29,12 @@ use crate::map::Map;
 const SEARCH_PAGES: u64 = 1 << 16;
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 
-/// One pass over the volume, and then further passes from the first page whose donors could not be
-/// reached.
+/// The search for pages whose copies may differ: one pass over the volume, and then further passes
+/// from the first page whose donors could not be reached.
 pub(super) struct Resync {
-    /// The pages that this pass has yet to search.
+    /// The pages that this pass over the volume has yet to search.
     left: Range<u64>,
-    /// The lowest page whose command has timed out, where the next pass must start.
+    /// The lowest page whose command has timed out, where the next pass over the volume must start.
     first_failure: Option<u64>,
     /// By tag: the first page of the resync command in flight, if there is one.
     in_flight: Box<[Option<u64>]>,

@@ -51,8 +51,8 @@ type Opened<P> = (MirrorVolume, Vec<<P as Platform>::Queue>);
 struct Growth(ControllerHandle<MirrorController>);
 
 impl MirrorVolume {
-    /// Starts a swap volume, with every queue connected. If one cannot be, no donor keeps any of
-    /// it.
+    /// Starts a swap volume, with every queue connected. If a queue cannot be connected, no donor
+    /// keeps any of the volume.
     pub async fn start<P: Platform>(
         mut grants: Grants,
         options: ServeOptions,
@@ -105,7 +105,8 @@ impl MirrorVolume {
                 queues.clear();
                 volume.driver.controller().borrow_mut().begin_detach();
                 volume.run(&mut queues, platform)?;
-                // If this fails too, the state file stays, and the next `attach` here finishes it.
+                // If this fails too, the state file stays, and the next `attach` here finishes the
+                // detach.
                 let _ = volume.end().await;
                 return Err(error);
             }

@@ -59,8 +59,8 @@ pub(crate) fn run(
     })
 }
 
-/// Refuses an origin that is named by its label or UUID. The cache's device has the same content as
-/// the origin, so udev may point such a link at either of them.
+/// Refuses an origin (the file or device to cache) that is named by its label or UUID. The cache's
+/// device has the same content as the origin, so udev may point such a link at either of them.
 fn check_origin(path: PathBuf) -> anyhow::Result<PathBuf> {
     ensure!(
         !["/dev/disk/by-label", "/dev/disk/by-uuid"].iter().any(|dir| path.starts_with(dir)),

@@ -164,7 +164,7 @@ impl Drain<'_> {
     }
 
     /// Asks the pool what is left on the draining donors, and updates the progress bar. This also
-    /// has donors free the slabs that their volumes no longer list.
+    /// has donors free the slabs that their volumes' records no longer place on them.
     async fn poll_impact(&self) -> anyhow::Result<RemovalImpact> {
         let mut pool = Pool::find(self.access.clone()).await?;
         pool.free_all_leftovers().await;

@@ -175,7 +175,8 @@ impl Id {
         self.raw.as_ptr()
     }
 
-    /// Binds to the device that has `address`, and returns the port.
+    /// Binds to the device that has `address`, and returns the connection manager's port number
+    /// that this id has got.
     pub(in crate::rdma) fn bind(&mut self, address: SocketAddr) -> Result<u16, RdmaError> {
         let address = SockAddr::from(address);
         // SAFETY: the address is only read. IPv4 and IPv6 keep their ports in the same place.
