@@ -114,9 +114,12 @@ impl Simulation {
     }
 
     /// True if the network works, and no holder of a copy is dead or stopping. A fault that the
-    /// volume has had no time to notice would be one loss more than G3 allows.
+    /// volume has had no time to notice would be one loss more than G3 allows. So would a corrupt
+    /// copy of a page that is being read: if only that copy survives, the read must wait (G4).
     fn has_no_other_fault(&self) -> bool {
         let is_staying = |it: &Identity| self.duty_of(it).is_some_and(|it| it != Duty::Stopping);
-        self.world.is_network_healthy() && self.holders.iter().flatten().all(is_staying)
+        self.world.is_network_healthy()
+            && self.holders.iter().flatten().all(is_staying)
+            && !self.model.is_reading_a_corrupted_page()
     }
 }

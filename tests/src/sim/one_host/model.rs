@@ -141,6 +141,12 @@ impl Model {
         }
     }
 
+    pub(super) fn is_reading_a_corrupted_page(&self) -> bool {
+        let reads =
+            self.pending.values().map(|(command, _)| command).filter(|it| it.op == Op::Read);
+        reads.flat_map(|it| self.pages.range(it.pages.clone())).any(|(_, page)| page.is_corrupted)
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.pending.is_empty()
     }
