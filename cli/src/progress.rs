@@ -26,7 +26,8 @@ pub fn progress_bar(activity: &'static str, bytes: u64) -> ProgressBar {
         .with_style(style.expect("the template is sound"))
 }
 
-/// The bar is hidden unless the log is a terminal that can move its cursor.
+/// Where the progress bar is drawn: in the log if that is a terminal which can move its cursor, and
+/// otherwise nowhere.
 fn target() -> ProgressDrawTarget {
     let is_dumb = std::env::var_os("TERM").is_none_or(|kind| kind == "dumb");
     if is_dumb || logging::terminal_columns().is_none() {
@@ -83,8 +84,8 @@ impl TermLike for Terminal {
     }
 }
 
-/// The bar must be cleared before the command prints its result on the same terminal. A worker
-/// waits here only for its parent's socket.
+/// Flushes the log, because the bar must be cleared before the command prints its result on the
+/// same terminal. A worker waits here only for its parent's socket.
 impl Drop for Terminal {
     fn drop(&mut self) {
         if self.has_drawn.load(Relaxed) {

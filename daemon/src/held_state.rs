@@ -17,8 +17,9 @@ use crate::run_dir::RunDir;
 /// A state file that is open and mapped.
 pub(crate) struct HeldState {
     file: File,
-    /// The mapping keeps the file in RAM. Otherwise, with no worker alive, the kernel could swap
-    /// the file out to the very device that needs it in order to recover.
+    /// The mapping of the state file, which keeps that file in RAM. Otherwise, with no worker
+    /// alive, the kernel could swap the file out to the very device that needs it in order to
+    /// recover.
     state: StateFile,
 }
 

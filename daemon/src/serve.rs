@@ -261,8 +261,9 @@ impl Daemon {
         async { outcome }.boxed_local()
     }
 
-    /// True if a device may be waiting for the volume. If the layout does not know, the kernel is
-    /// asked.
+    /// True if this worker or an earlier one has brought the front end into use, so that a device
+    /// may be waiting for the volume. If the layout does not know, the kernel is asked for such a
+    /// device.
     fn has_opened(&self) -> bool {
         self.volume
             .has_opened()

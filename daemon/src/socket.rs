@@ -40,7 +40,7 @@ enum Versioned {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Question {
-    /// Report on the volume.
+    /// Report the volume's health and figures.
     Status,
     /// Stop serving the volume.
     Detach {

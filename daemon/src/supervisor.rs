@@ -269,8 +269,8 @@ impl Parent<'_> {
     }
 }
 
-/// Sends SIGTERM and then SIGCONT, since a stopped worker acts on SIGTERM only once it is
-/// continued.
+/// Asks `worker` to stop, with SIGTERM and then SIGCONT, since a worker that has had SIGSTOP acts
+/// on SIGTERM only once it is continued.
 fn stop(worker: &Child) {
     let pid = worker.id().and_then(|pid| Pid::from_raw(pid.cast_signed()));
     let _ = pid.map(|pid| kill_process(pid, Signal::TERM).and(kill_process(pid, Signal::CONT)));

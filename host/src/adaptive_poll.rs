@@ -21,8 +21,8 @@ pub struct AdaptivePoll {
 }
 
 impl AdaptivePoll {
-    /// Call this after each check for work. Returns true if the thread should check again without
-    /// sleeping. If so, and the check found no work, this first yields the CPU.
+    /// Returns true if the thread should check for work again without sleeping. If so, and the last
+    /// check found no work, this first yields the CPU. Call it after each check for work.
     pub fn poll_again(&mut self, has_found_work: bool, now: Instant) -> bool {
         let is_soon = self.last_work.is_some_and(|last| now < last + MAX_POLL_TIME);
         if has_found_work {

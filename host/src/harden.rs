@@ -41,9 +41,10 @@ pub enum HardenError {
         Bytes(*.limit_bytes), Bytes(*.needed_bytes)
     )]
     MemlockLimit {
-        /// How much this process may lock.
+        /// How much memory the memlock limit lets this process lock in RAM.
         limit_bytes: u64,
-        /// How much this process needs to lock.
+        /// How much memory this process needs to lock in RAM, so that none of it can be swapped
+        /// out.
         needed_bytes: u64,
     },
     /// `mlockall` failed although the memlock limit is high enough.

@@ -57,7 +57,7 @@ struct Streams {
     reader: UnixStream,
     /// The other end of the socket, which is now this process's standard error.
     writer: UnixStream,
-    /// Set only in a worker.
+    /// The way to the log through the parent process. Set only in a worker.
     parent: Option<Parent>,
 }
 

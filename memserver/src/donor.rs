@@ -227,8 +227,9 @@ impl DonorHost for ThisHost {
         gate.fence();
     }
 
-    /// Returns 0 if the kernel's figures cannot be read, so that the donor neither lends more nor
-    /// takes anything back.
+    /// The host's available RAM less its floor, the RAM that it keeps for itself. Returns 0 if the
+    /// kernel's figures cannot be read, so that the donor neither lends more nor takes anything
+    /// back.
     fn spare_bytes(&self) -> i64 {
         let available_bytes = self.monitor.stats().map(|stats| stats.available_bytes.cast_signed());
         available_bytes.map_or(0, |bytes| bytes.saturating_sub_unsigned(self.floor_bytes))

@@ -17,7 +17,7 @@ use tokio::net::UdpSocket;
 use tokio::sync::Notify;
 use tokio::time::{sleep, sleep_until, timeout};
 
-/// How often to retry joining, and to send new [`Tombstones`] to the next member.
+/// How often to retry joining the pool, and to send new [`Tombstones`] to the next member.
 const CONTACT_INTERVAL: Duration = Duration::from_secs(2);
 /// How long a donor that is leaving the pool waits for the others to acknowledge that.
 const DEPARTURE_DEADLINE: Duration = Duration::from_secs(2);
@@ -69,7 +69,7 @@ impl Gossip {
         self.membership.borrow_mut().advertise(own, Instant::now())
     }
 
-    /// Sends and receives datagrams for ever.
+    /// Sends and receives gossip datagrams for ever.
     pub(crate) async fn run(&self) {
         let mut datagram = [0; DATAGRAM_BYTES];
         loop {

@@ -15,8 +15,8 @@ use tokio::net::{TcpListener, UdpSocket};
 /// taken for UDP.
 const PORT_ATTEMPTS: u32 = 20;
 
-/// Chooses the address from `--listen`, `--network` or the route to `seeds`. Without a key, only a
-/// loopback address is allowed.
+/// Chooses the address to listen on, from `--listen`, `--network` or the route to `seeds`. Without
+/// a key, only a loopback address is allowed.
 pub(crate) fn choose(
     listen: Option<&Address>,
     network: Option<&Network>,

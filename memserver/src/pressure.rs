@@ -79,7 +79,8 @@ const VERSION_2: CgroupFiles = CgroupFiles {
 };
 
 impl MemoryMonitor {
-    /// Finds the limits that this process is under now.
+    /// Opens the memory statistics of the host, and of each cgroup that limits this process's
+    /// memory now.
     pub(crate) fn new() -> io::Result<Self> {
         // A kernel without cgroups has no such file.
         let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();

@@ -63,8 +63,8 @@ pub(crate) struct Server {
 /// The control thread's handle for sending clients to a [`Server`]. Dropping it stops the server.
 pub(crate) struct ServerHandle {
     new_clients: Sender<Connection>,
-    /// Must be declared, and so dropped, after `new_clients`: the server that it wakes has to find
-    /// the channel closed.
+    /// Wakes the server when this handle is dropped. This field must be declared, and so dropped,
+    /// after `new_clients`: the server has to find that channel closed.
     waker: NotifyOnDrop,
 }
 

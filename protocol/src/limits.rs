@@ -57,7 +57,7 @@ pub const MAX_MEMBERS: usize = 4096;
 /// slab's checksums.
 pub const MAX_MESSAGE_BYTES: usize = 2 << 20;
 
-/// The most that one transfer moves.
+/// The most bytes that one transfer reads from a donor or writes to it.
 pub const MAX_TRANSFER_BYTES: usize = 128 << 10;
 
 /// The most connections that a listener keeps while their handshakes are unfinished.

@@ -46,8 +46,10 @@ pub struct Record {
     pub host: Option<Host>,
     /// The borrower's zone. Donors in that zone get no swap, and other slabs only as a last resort.
     pub zone: Name,
-    /// The donors that the next writer must hear from, as indexes into `donors`. No later record of
-    /// a named volume becomes active unless one of these donors has stored it.
+    /// The donors that a named volume's next writer must all hear from before it may attach, as
+    /// indexes into `donors`. It needs them all because any one of them may be the only one to know
+    /// of a later record: no later record becomes active unless at least one of these donors has
+    /// stored it.
     pub acting_set: Vec<u16>,
     /// The donors that the volume uses. Other fields refer to a donor by its index in this list.
     pub donors: Vec<Identity>,
@@ -227,7 +229,7 @@ impl Record {
         Some((0..).zip(&self.slabs).filter(|(_, copies)| is_held(copies)).map(|it| it.0).collect())
     }
 
-    /// The identities of the donors in the acting set, which the next writer must hear from.
+    /// The identities of the donors in the acting set, all of which the next writer must hear from.
     pub fn acting_set(&self) -> impl Iterator<Item = &Identity> {
         self.acting_set.iter().filter_map(|&donor| self.donors.get(usize::from(donor)))
     }

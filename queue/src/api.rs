@@ -115,24 +115,28 @@ pub enum Action {
 /// down ──link_up──▶ up ──link_broke──▶ halting ──link_halted──▶ down
 /// ```
 pub trait Engine: Send {
-    /// Accepts a command.
+    /// Records `command` under `tag`, to be started by a later [`turn`](Self::turn). The tag and
+    /// its buffer are in use from now until a turn reports [`Action::Finish`] for that tag.
     ///
     /// # Panics
     /// If the tag is in use.
     fn submit(&mut self, tag: Tag, command: Command);
 
-    /// The transfer with this tag and donor has succeeded, and no longer uses its buffer.
+    /// Tells the engine that the transfer with this tag and donor has succeeded, and no longer uses
+    /// its buffer.
     fn transfer_done(&mut self, tag: Tag, donor: DonorIndex);
 
-    /// The queue has a new connection to `donor`, which has fenced the queue's earlier ones.
+    /// Tells the engine that it may start transfers with `donor`: the queue has a new connection to
+    /// that donor, which has fenced the queue's earlier connections.
     fn link_up(&mut self, donor: DonorIndex, now: Instant);
 
-    /// The connection to `donor` has failed. Its transfers may still use their buffers until
-    /// [`link_halted`](Self::link_halted).
+    /// Tells the engine to start no more transfers with `donor`, whose connection has failed. The
+    /// transfers in flight may still use their buffers until [`link_halted`](Self::link_halted).
     fn link_broke(&mut self, donor: DonorIndex, fault: Fault, now: Instant);
 
-    /// The broken connection's transfers have failed, and no longer use their buffers. Its writes
-    /// may still land on the donor until the next [`link_up`](Self::link_up).
+    /// Tells the engine that the transfers on the broken connection to `donor` have failed, and no
+    /// longer use their buffers. Their writes may still land on the donor until the next
+    /// [`link_up`](Self::link_up).
     fn link_halted(&mut self, donor: DonorIndex);
 
     /// Takes every command as far as it can go, and passes the resulting actions to `act`. Returns

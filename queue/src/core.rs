@@ -62,7 +62,8 @@ impl QueueCore {
         })
     }
 
-    /// Accepts a command on a tag that is free.
+    /// Passes `command` to the engine, to be started by a later [`Self::turn`]. `tag` must be free,
+    /// and is in use until a turn reports the command's end.
     pub fn submit(&mut self, tag: Tag, command: Command) {
         self.engine.submit(tag, command);
     }

@@ -110,7 +110,8 @@ impl Queue {
         self.core.buffers.get_mut(tag)
     }
 
-    /// Accepts a command, which starts at the next [`turn`](Self::turn).
+    /// Passes `command` to the engine, to be started by the next [`turn`](Self::turn). `tag` and
+    /// its buffer are in use until a turn reports the command's end.
     ///
     /// # Panics
     /// If the tag is in use.

@@ -26,7 +26,7 @@ struct Job {
 }
 
 impl Halter {
-    /// Starts the thread, for queues that have at most `connections` between them.
+    /// Starts the halter thread, for queues that have at most `connections` between them.
     pub fn start(connections: usize) -> io::Result<Self> {
         let (sender, jobs) = crossbeam_channel::bounded(connections);
         harden::spawn("halter", || halt_all(jobs))?;

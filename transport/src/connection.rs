@@ -117,29 +117,34 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    /// The longest that a transfer may take once all before it are done.
+    /// The longest that a transfer may take, counted from the end of the transfer before it, before
+    /// the donor counts as silent.
     pub(crate) const MAX_DEADLINE: Duration = Duration::from_secs(5);
     /// How long a connection may be idle before it sends a probe.
     const PROBE_AFTER: Duration = Duration::from_secs(1);
 
-    /// The deadline is `min_deadline` on a quick network, and longer on one that has been slow.
+    /// Makes a watchdog whose deadline for a transfer is `min_deadline` on a quick network, and
+    /// longer on one that has been slow.
     pub fn new(now: Instant, min_deadline: Duration) -> Self {
         Self { last_progress: now, min_deadline, slowest: Duration::ZERO }
     }
 
-    /// Starts the deadline. Call it when a transfer is sent on an idle connection.
+    /// Starts the time within which the donor must finish a transfer. Call it when a transfer is
+    /// sent on an idle connection.
     pub fn begin(&mut self, now: Instant) {
         self.last_progress = now;
     }
 
-    /// Restarts the deadline. Call it when a transfer finishes.
+    /// Restarts the time within which the donor must finish its next transfer. Call it when a
+    /// transfer finishes.
     pub fn progress(&mut self, now: Instant) {
         let wait = now.saturating_duration_since(self.last_progress);
         self.slowest = wait.max(self.slowest.saturating_sub(wait / 64));
         self.last_progress = now;
     }
 
-    /// Fails if the deadline has passed. Call it only while transfers are in flight.
+    /// Fails with [`Fault::Silent`] if no transfer has finished within the deadline. Call it only
+    /// while transfers are in flight.
     pub fn check(&self, now: Instant) -> Result<(), Fault> {
         let deadline = (16 * self.slowest).clamp(self.min_deadline, Self::MAX_DEADLINE);
         if now < self.last_progress + deadline { Ok(()) } else { Err(Fault::Silent) }

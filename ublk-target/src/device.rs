@@ -82,7 +82,8 @@ impl Device {
         self.is_recovered
     }
 
-    /// Starts to remove the device, and returns at once. Removal ends when the device's I/O has.
+    /// Starts to remove the device, and returns at once. The removal ends only once the device's
+    /// I/O has ended.
     pub fn stop(&self) {
         let _ = self.stop.try_send(());
     }

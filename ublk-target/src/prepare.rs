@@ -35,7 +35,8 @@ pub fn max_queues() -> u16 {
 }
 
 impl Prepared {
-    /// Hardens this process, which will go on to allocate `bytes`. Call it before starting threads.
+    /// Makes this process safe to swap through: locks it in RAM with room for `bytes` more, makes
+    /// it an I/O flusher, and makes a panic end it. Call this before starting threads.
     pub fn new(bytes: u64) -> Result<Self, UblkError> {
         harden::lock_in_ram(bytes)?;
         harden::become_io_flusher()?;

@@ -67,7 +67,7 @@ impl<'a> Ring<'a> {
         push(&poll.build().user_data(POLL_USER_DATA));
     }
 
-    /// Submits what is queued, and waits up to `timeout` for an event.
+    /// Submits the io_uring's queued entries to the kernel, and waits up to `timeout` for an event.
     pub(crate) fn wait(&self, timeout: Duration) -> io::Result<()> {
         let timeout = Timespec::from(timeout);
         let arguments = SubmitArgs::new().timespec(&timeout);

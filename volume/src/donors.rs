@@ -58,7 +58,7 @@ pub struct DonorEntry {
     heard_as_of: Option<Instant>,
     /// True if the latest request failed. A refused grant is no failure.
     has_failed: bool,
-    /// Whether the donor lends, drains or stops, and since when that is known.
+    /// Whether the donor lends, drains or stops, and since when the volume has known that.
     duty: Option<(Duty, Instant)>,
     unreachable_since: Option<Instant>,
     /// When the donor was added, or last had a slab.
@@ -286,7 +286,8 @@ impl DonorEntry {
         self.unreachable_since.is_none()
     }
 
-    /// True if the donor has been unreachable for longer than the layout waits.
+    /// True if the donor has been unreachable for longer than [`DonorTimeouts::unreachable`], so
+    /// that the volume goes on without its slabs.
     pub fn is_away(&self, now: Instant) -> bool {
         self.unreachable_since.is_some_and(|since| now >= since + self.timeouts.unreachable)
     }
@@ -299,7 +300,8 @@ impl DonorEntry {
             || self.pending.is_some() && now >= self.asked_at + self.timeouts.unreachable
     }
 
-    /// True if the donor's last request succeeded, and its next is not older than `timeout`.
+    /// True if the donor's last request succeeded, and any request that it has yet to answer was
+    /// sent less than `timeout` ago.
     pub fn answers_within(&self, timeout: Duration, now: Instant) -> bool {
         !self.has_failed && (self.pending.is_none() || now < self.asked_at + timeout)
     }
@@ -309,7 +311,7 @@ impl DonorEntry {
         self.duty.is_some_and(|(duty, _)| duty != Duty::Lending)
     }
 
-    /// True if the donor has been unused for longer than the layout keeps it.
+    /// True if the donor has held no slab of the volume for longer than [`DonorTimeouts::idle`].
     pub fn is_idle(&self, now: Instant) -> bool {
         self.unused_for(now) >= self.timeouts.idle
     }
@@ -354,7 +356,7 @@ impl DonorEntry {
         }
     }
 
-    /// Makes the next renewal due at once.
+    /// Makes the next heartbeat to the donor ([`PendingRpc::Renew`]) due at once.
     pub fn renew_now(&mut self, now: Instant) {
         self.next_renewal = now;
     }

@@ -19,7 +19,8 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// Each survey of the pool that changes nothing makes the next pause this many times as long.
 const BACKOFF_FACTOR: u32 = 8;
-/// How long to pass over a donor that advertises room but has failed the volume.
+/// How long a donor is not chosen for new copies after it has advertised room but failed the
+/// volume.
 const EXCLUSION: Duration = Duration::from_secs(15);
 const MAX_FORGOTTEN: usize = 1024;
 
@@ -41,25 +42,27 @@ pub struct PoolView {
     needs: usize,
     /// Since when the volume has needed something from the pool, if it does.
     needy_since: Option<Instant>,
-    /// The donors that are being passed over, and until when.
+    /// The donors that are not to be chosen for new copies, each with the time at which that ends.
     excluded: BTreeMap<Incarnation, Instant>,
     /// The donors that the user has declared dead with `swapmeet forget`.
     forgotten: BTreeSet<Incarnation>,
 }
 
-/// How far surveys of the pool may back off.
+/// How far surveys of the pool may back off: how long the pause between two surveys may grow.
 #[derive(Clone, Copy)]
 pub enum Urgency {
-    /// The answers to the heartbeats that the volume sends its donors will bring word of any
-    /// change.
+    /// Surveys may become rare, because donors' answers to the volume's heartbeats will report any
+    /// change in the pool.
     Low,
-    /// Swap is filling up, or no donor answers that could bring word.
+    /// Surveys back off less, because swap is filling up, or because no donor answers that could
+    /// report a change in the pool.
     High,
 }
 
 impl PoolView {
-    /// The donors that answered the last survey in time, with what they have granted since
-    /// deducted.
+    /// The donors that answered the last survey of the pool in time. Each one's `free_bytes` is
+    /// what it reported then, less the slabs that it has granted to this volume since. It is 0 if a
+    /// grant by that donor has failed since.
     pub fn donors(&self) -> &[DonorInfo] {
         &self.donors
     }
@@ -69,7 +72,8 @@ impl PoolView {
         self.as_of >= Some(time)
     }
 
-    /// True if the pool has been surveyed since the volume's need arose.
+    /// True if the last survey of the pool began after the volume came to need something from the
+    /// pool, or if the volume needs nothing.
     pub fn is_fresh(&self) -> bool {
         self.as_of >= self.needy_since
     }
@@ -104,7 +108,8 @@ impl PoolView {
         self.excluded.retain(|_, until| now < *until);
     }
 
-    /// Ends the back-off, because a survey may now find or decide something new.
+    /// Resets the pause between surveys of the pool to its shortest, because a survey may now find
+    /// or decide something new.
     pub fn expect_change(&mut self) {
         self.fruitless_surveys = 0;
     }
@@ -125,14 +130,15 @@ impl PoolView {
         }
     }
 
-    /// Records how many slabs need a copy now. A change of that number ends the back-off.
+    /// Records how many slabs need a copy now. A change of that number resets the pause between
+    /// surveys of the pool to its shortest.
     pub fn count_needs(&mut self, needs: usize) {
         if std::mem::replace(&mut self.needs, needs) != needs {
             self.expect_change();
         }
     }
 
-    /// Passes `donor` over for a while.
+    /// Keeps `donor` from being chosen for new copies for the next `EXCLUSION`.
     pub fn exclude(&mut self, donor: Incarnation, now: Instant) {
         self.excluded.insert(donor, now + EXCLUSION);
     }
@@ -143,7 +149,8 @@ impl PoolView {
         offers.for_each(|offer| offer.free_bytes = offer.free_bytes.saturating_sub(bytes));
     }
 
-    /// `donor` has not given what it offered, so it counts as full until the next survey.
+    /// Counts `donor` as full until the next survey, because it has not granted a slab that it had
+    /// advertised room for. If `refusal` shows a fault, this also excludes the donor for a while.
     pub fn offer_failed(&mut self, donor: Incarnation, refusal: Option<Refusal>, now: Instant) {
         self.deduct(donor, u64::MAX);
         if let Some(refusal @ (Refusal::Failed(_) | Refusal::Invalid)) = refusal {

@@ -48,7 +48,7 @@ pub trait Volume {
         false
     }
 
-    /// True if the volume has rebuilt and moved all that it can for now.
+    /// True if the volume has rebuilt and moved all the copies that it can for now.
     fn is_at_rest(&self) -> bool {
         true
     }

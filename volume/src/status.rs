@@ -24,7 +24,7 @@ pub struct Status {
     pub held_bytes: u64,
     /// How much has been written and not discarded. For a cache, how much is cached.
     pub written_bytes: u64,
-    /// How much repair has yet to copy.
+    /// How many bytes repair has yet to copy into the copies that are missing or being rebuilt.
     pub repair_bytes: u64,
     /// How much was lost with its last copy, and has not been written or discarded since.
     pub lost_bytes: u64,

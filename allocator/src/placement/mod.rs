@@ -40,7 +40,7 @@ pub struct Offer {
 }
 
 impl Offer {
-    /// What `donor` has for a volume whose borrower is in `own_zone`.
+    /// The room and the ask that `donor` has for a volume whose borrower is in `own_zone`.
     pub fn of(donor: &DonorInfo, slab_bytes: u64, own_zone: &Name) -> Self {
         Self {
             name: donor.identity.name.clone(),
@@ -67,7 +67,7 @@ pub enum PlacementError {
     /// Each copy needs a donor of its own.
     #[error("there are fewer donors than copies")]
     TooFewDonors,
-    /// The donors lack the room.
+    /// The donors have too little free memory for all copies of the volume's slabs.
     #[error("there is room for only {room_slabs} slabs")]
     TooSmall {
         /// The most slabs that would fit, with all their copies.

@@ -46,7 +46,7 @@ pub(crate) struct Frames {
     free: Vec<Tag>,
     /// The tags of the transfers that have ended, each with true if it succeeded.
     ended: VecDeque<(Tag, bool)>,
-    /// By donor index.
+    /// The progress of the transfers with each donor, by donor index.
     links: Box<[Link]>,
     stats: Arc<CacheStats>,
     /// When to look for lagging donors next.

@@ -55,7 +55,8 @@ pub struct Entry {
 }
 
 struct Tables<T> {
-    /// By slab number.
+    /// Each slab's frames and place, by slab number. `None` for a slab that the cache does not
+    /// have.
     slabs: Vec<Option<Box<Slab<T>>>>,
     /// The hash table: one segment of buckets for each slab that the cache has. A bucket holds the
     /// first frame of its chain.

@@ -28,7 +28,7 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(8);
 /// How long a donor may take over its first answer before another is tried too.
 const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
-/// How long to pass over a donor that has failed the cache.
+/// How long the cache asks a donor for no slabs after that donor has failed it.
 const EXCLUSION: Duration = Duration::from_secs(10);
 const TIMEOUTS: DonorTimeouts =
     DonorTimeouts { unreachable: Duration::from_secs(6), idle: Duration::from_secs(3) };
@@ -52,7 +52,7 @@ pub struct Tenant {
     next_slab: u32,
     /// Donors that the cache does not use yet, the best last.
     candidates: Vec<Advert>,
-    /// The donors that are being passed over, and until when.
+    /// The donors that the cache does not ask for slabs, each with the time at which that ends.
     excluded: Vec<(Identity, Instant)>,
     /// When the pool may next be surveyed: every donor asked for its room and price. `None` while a
     /// survey is under way.
@@ -133,7 +133,8 @@ impl Tenant {
             .map(|(donor, it)| (donor, it.identity(), self.holdings[donor.0].slabs.len()))
     }
 
-    /// Decides what to do now. Call this after any news, and a few times a second.
+    /// Decides what the cache should ask of donors now, and which slabs it has gained or lost. Call
+    /// this after any news, and a few times a second.
     pub fn poll(&mut self, now: Instant) -> Vec<Decision> {
         self.drop_donors(now);
         self.add_a_donor(now);

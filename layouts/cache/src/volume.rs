@@ -133,7 +133,7 @@ impl Volume for CacheVolume {
         Shape { size_bytes: self.record.size_bytes, block_bytes, has_origin: true }
     }
 
-    /// A cache can lose nothing, so it is always healthy.
+    /// The cache's figures. Its state is always healthy, because a cache can lose no data.
     fn status(&self) -> Status {
         let controller = self.driver.controller().borrow();
         let (stats, tenant) = (&controller.stats, &controller.tenant);

@@ -413,8 +413,8 @@ impl<P: DonorHost> Holding<P> {
         }
     }
 
-    /// Resets the writer's `silence`, because a writer was heard. If its `generation` is newer,
-    /// fences the earlier writers.
+    /// Resets the time for which the volume's writer has been silent, because a writer was heard.
+    /// If its `generation` is newer, fences the earlier writers.
     fn advance(&mut self, generation: Serial) {
         self.silence = Duration::ZERO;
         if generation > self.generation {

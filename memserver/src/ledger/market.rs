@@ -122,7 +122,8 @@ impl<P: DonorHost> Ledger<P> {
         }
     }
 
-    /// What the host can spare once the pending grants have allocated their memory.
+    /// The RAM that the host has above its floor (`--keep-free`), less what the pending grants have
+    /// yet to allocate.
     fn spare_after_pending_bytes(&self) -> i64 {
         let pending_bytes = self.pending_grants.values().map(|&(_, _, bytes)| bytes).sum();
         self.donor_host.spare_bytes().saturating_sub_unsigned(pending_bytes)
@@ -141,7 +142,8 @@ impl<P: DonorHost> Ledger<P> {
         self.idle_bytes(spare_bytes).saturating_add_unsigned(revocable_bytes)
     }
 
-    /// What the donor could lend without taking from anybody. Negative if it has lent too much.
+    /// The memory that the donor could lend without taking any back from a volume. Negative if it
+    /// has lent too much.
     fn idle_bytes(&self, spare_bytes: i64) -> i64 {
         let allowed = i64::try_from(self.lend_bytes).unwrap_or(i64::MAX);
         allowed.saturating_sub_unsigned(self.held_bytes()).min(spare_bytes)

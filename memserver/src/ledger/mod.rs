@@ -12,7 +12,8 @@
 //! ```
 //!
 //! A grant has two steps, because allocating is slow: [`Ledger::handle`] returns [`Step::Lend`],
-//! and the caller passes the memory to [`Ledger::finish_grant`]. Other sessions are served in between.
+//! and the caller passes the memory to [`Ledger::finish_grant`]. Other sessions are served in
+//! between.
 //!
 //! Invariants:
 //!

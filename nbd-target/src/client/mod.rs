@@ -119,7 +119,8 @@ impl<S: Read + Write> Client<S> {
         &self.socket
     }
 
-    /// Records that `epoll` has reported the socket as readable (`input`) or writable (`output`).
+    /// Lets the client read or write its socket again, because `epoll` has reported the socket as
+    /// readable (`input`) or writable (`output`).
     pub(crate) fn wake(&mut self, input: bool, output: bool) {
         for (readiness, is_ready) in [(&mut self.input, input), (&mut self.output, output)] {
             if is_ready && *readiness == Readiness::Blocked {

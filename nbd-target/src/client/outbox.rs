@@ -27,7 +27,7 @@ pub(super) struct Outbox {
     bytes: Vec<u8>,
     /// How many bytes at the start of `bytes` have been sent.
     sent: usize,
-    /// The room that commands in flight will need.
+    /// The bytes of the buffer that are set aside for the replies to commands in flight.
     reserved: usize,
     reply: Reply,
 }

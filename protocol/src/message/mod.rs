@@ -318,7 +318,7 @@ pub enum Refusal {
     /// The donor has no room for the slab.
     #[error("it has only {} left to lend", Bytes(*.free_bytes))]
     Full {
-        /// What the donor could still lend.
+        /// The memory that the donor could still lend.
         free_bytes: u64,
     },
     /// The donor has been told to drain or to stop.

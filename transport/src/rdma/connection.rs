@@ -41,8 +41,8 @@ const DRAIN_POLL: Duration = Duration::from_micros(200);
 const DRAIN_DEADLINE: Duration = Duration::from_secs(1);
 
 pub(super) struct RdmaConnection {
-    /// This field must come first, so that the queue pair is destroyed before the transfers in
-    /// `work` release their buffers, which the device may be using.
+    /// The connection's queue pair. This field must come first, so that the queue pair is destroyed
+    /// before the transfers in `work` release their buffers, which the device may be using.
     queue_pair: QueuePair,
     /// Unfinished work, oldest first. Ids are consecutive.
     work: VecDeque<Work>,

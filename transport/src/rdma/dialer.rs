@@ -17,7 +17,7 @@ use crate::{Connection, Memory};
 
 const STEP_DEADLINE: Duration = Duration::from_secs(5);
 
-/// Connects one queue's buffers to donors.
+/// Makes RDMA connections between one queue's buffers and donors.
 pub(crate) struct Dialer {
     memory: Memory,
     traffic_class: Option<u8>,

@@ -118,8 +118,8 @@ impl TcpConnection {
         self.sent_bytes > 0 || self.work.len() - self.sent >= least
     }
 
-    /// Sends with one system call. Returns true if the socket took everything, and so may take
-    /// more.
+    /// Sends waiting requests with one system call. Returns true if the socket took all the bytes
+    /// that were offered, and so may take more.
     fn send(&mut self) -> Result<bool, Fault> {
         let unsent = self.work.range_mut(self.sent..).flat_map(Work::request);
         let mut pieces = IoVecs::new(unsent, self.sent_bytes);
@@ -137,8 +137,8 @@ impl TcpConnection {
         Ok(bytes == pieces.bytes)
     }
 
-    /// Receives with one system call, and reports finished transfers to `done`. Returns true if
-    /// more bytes may be waiting.
+    /// Receives the donor's answers with one system call, and reports finished transfers to `done`.
+    /// Returns true if more bytes may be waiting.
     fn receive(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<bool, Fault> {
         // Ask for one byte more than is expected, to notice a donor that has closed the connection
         // or that sends bytes which answer no request.

@@ -22,8 +22,9 @@ use crate::slabs::Slabs;
 /// or for a full queue of single pages.
 const BUFFER_BYTES: usize = MAX_TRANSFER_BYTES + PAGE_BYTES;
 
-/// The thread that serves one TCP data connection. Dropping it joins the thread, which fences the
-/// connection: none of its writes can land afterwards.
+/// The donor's thread that serves one TCP data connection. Dropping this shuts the socket down,
+/// which ends the thread, and waits for that end. That fences the connection: no write that the
+/// borrower sent on it can land in a slab afterwards.
 pub(crate) struct Responder {
     stream: Arc<TcpStream>,
     thread: Option<JoinHandle<()>>,

@@ -15,7 +15,8 @@ pub type RpcResult = Result<Reply, Option<Refusal>>;
 /// A controller does no I/O and reads no clock. [`poll`](Self::poll) returns tasks, and the driver
 /// reports each task's outcome through one of the other methods, and then polls again.
 pub trait Controller {
-    /// Decides what to do now. Also returns how soon to poll again even if nothing happens.
+    /// Returns the tasks that the driver should start now, and how soon to poll again even if
+    /// nothing happens.
     fn poll(&mut self, now: Instant) -> (Vec<Task>, Duration);
 
     /// Receives the outcome of a [`Task::Survey`]: the room and prices of each donor that answered.
@@ -24,7 +25,8 @@ pub trait Controller {
     /// Receives the outcome of a [`Task::Ask`]: the donor's reply, refusal or silence.
     fn answered(&mut self, donor: DonorIndex, answer: RpcResult, now: Instant);
 
-    /// Called when a [`Task::Disconnect`] has ended, so that no queue is connected to `donor`.
+    /// Tells the controller that a [`Task::Disconnect`] has ended, so that no queue is connected to
+    /// `donor`.
     fn disconnected(&mut self, donor: DonorIndex);
 
     /// Receives the outcome of a [`Task::ReserveName`]: whether the name is now reserved. That is a

@@ -46,7 +46,8 @@ pub(super) struct EventLoop<C> {
     first_connections: Connections,
     /// The control sessions that have no request outstanding.
     sessions: BTreeMap<DonorIndex, Box<Session>>,
-    /// Dropping a donor's sender stops its reconnectors.
+    /// One sender for each donor that the queues are kept connected to. Dropping it stops that
+    /// donor's reconnectors.
     stops: BTreeMap<DonorIndex, watch::Sender<()>>,
     /// The addresses of other donors that the volume has heard of, the newest first.
     seeds: VecDeque<SocketAddr>,
@@ -89,7 +90,7 @@ impl<C: Controller> EventLoop<C> {
         }
     }
 
-    /// Waits for a reason to poll again, or for `pause` at most.
+    /// Waits for a reason to poll the controller again, or for `pause` at most.
     async fn wait(&mut self, news: &mut LocalBoxStream<'static, ()>, pause: Duration) {
         let mut deadline = now() + pause;
         loop {

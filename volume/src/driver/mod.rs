@@ -51,7 +51,8 @@ pub struct Driver<C> {
     /// The connections made by [`Self::connect`], until the event loop takes them over.
     first_connections: Connections,
     tasks: JoinSet<()>,
-    /// Dropping the sender stops the background queue, which then closes the receiver.
+    /// The channels to the background queue, if one runs. Dropping the sender stops that queue,
+    /// which then closes the receiver.
     background: Option<(oneshot::Sender<()>, oneshot::Receiver<()>)>,
 }
 

@@ -219,8 +219,8 @@ impl Reconnector {
         }
     }
 
-    /// Dials until a connection is made. Only queue 0 logs failures, and only when the error
-    /// changes.
+    /// Dials the donor until a connection is made, and gives that to the queue. Only queue 0 logs
+    /// failures, and only when the error changes.
     async fn reconnect(&self) -> Installed {
         let _counted = Counted::among(&self.network.reconnecting);
         let (mut backoff, mut last_error) = (FIRST_BACKOFF, String::new());

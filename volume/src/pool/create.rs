@@ -57,7 +57,8 @@ struct Choice {
 }
 
 impl Pool {
-    /// Makes a named volume.
+    /// Makes the named volume that `spec` describes: reserves its name, gets its slabs from donors,
+    /// and has those donors keep it.
     pub async fn create(mut self, spec: &Spec) -> Result<(), VolumeError> {
         // Wait for every donor that is thought to be alive, since any of them may have the name.
         self.find_members().await?;

@@ -12,7 +12,8 @@ use super::{ConnectedDonor, Pool, donor_error};
 use crate::error::VolumeError;
 
 impl Locked {
-    /// Frees the volume. With `force`, it does so even if somebody may be serving it.
+    /// Frees the locked volume on its donors. With `force`, it does so even if some host may be
+    /// serving the volume.
     pub async fn delete(mut self, force: bool) -> Result<(), VolumeError> {
         if !force {
             self.check_that_nobody_serves().await?;

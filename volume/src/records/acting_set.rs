@@ -55,12 +55,14 @@ impl RecordLog {
         }
     }
 
-    /// A donor has refused a request because the volume was taken over or deleted. This is final.
+    /// Records for good that this worker is no longer the volume's writer, so that
+    /// [`Self::blocker`] reports `refusal` from now on. Call it when a donor has refused a request
+    /// because the volume was taken over or deleted.
     pub fn supersede(&mut self, refusal: Refusal) {
         self.superseded.get_or_insert(refusal);
     }
 
-    /// True once [`Self::supersede`] has been called.
+    /// True once a donor has said that the volume was taken over or deleted ([`Self::supersede`]).
     pub fn is_superseded(&self) -> bool {
         self.superseded.is_some()
     }
@@ -142,12 +144,14 @@ impl RecordLog {
         self.newest.acting_set().any(|it| it.incarnation == entry.identity().incarnation)
     }
 
-    /// Only a named volume has an acting set, since only it can get a writer on another host.
+    /// True for a named volume. No other kind has an acting set, since no other kind can get a
+    /// writer on another host.
     fn has_acting_set(&self) -> bool {
         self.newest.kind == Kind::Named
     }
 
-    /// A volume that is detaching has no queues, so every donor counts as reachable then.
+    /// True if every queue is connected to `donor`. A volume that is detaching has no queues, so
+    /// every donor counts as reachable then.
     fn is_reachable(&self, donor: DonorIndex) -> bool {
         !self.has_queues || self.map.is_reachable(donor)
     }

@@ -46,7 +46,7 @@ pub struct RecordLog {
     /// description of the volume that donors store. A slab whose version in the map differs has
     /// changed since, and needs a new record.
     slabs: Vec<RecordedSlab>,
-    /// By [`DonorIndex`].
+    /// How far each donor has come with storing the records, by [`DonorIndex`].
     progress: Vec<Progress>,
     /// The host that serves the volume.
     host: Option<Host>,
@@ -324,7 +324,8 @@ impl RecordLog {
         &*self.map
     }
 
-    /// The queues have ended, so records no longer wait for them.
+    /// Stops records from waiting for the queues' transfers to end. Call it once the queues have
+    /// ended.
     pub(crate) fn queues_ended(&mut self) {
         self.has_queues = false;
     }

@@ -227,8 +227,9 @@ impl MirrorController {
         grants
     }
 
-    /// Takes the place of planning. Nothing is rebuilt now, so donors without a current copy may
-    /// go.
+    /// Advances the detach, in place of the planning of a volume that is served: cancels rebuilds,
+    /// drops the donors that are no longer needed, and makes the last record once the checksums are
+    /// saved.
     fn continue_detach(&mut self, now: Instant) {
         self.map.slabs().for_each(Slab::cancel_rebuild);
         let held = self.map.copies_held();

@@ -164,7 +164,8 @@ impl MirrorController {
         }
     }
 
-    /// A donor has said that the volume was taken over or deleted, so all I/O here must fail (G7).
+    /// Makes all of the volume's I/O fail for good, and disconnects from its donors. Called when a
+    /// donor has said that the volume was taken over or deleted (G7).
     fn supersede(&mut self, refusal: Refusal) {
         self.records.supersede(refusal);
         self.map.flags.abandon();

@@ -28,7 +28,7 @@ pub(super) const RECONNECT_GRACE: Duration = Duration::from_secs(5);
 
 pub(super) struct Links {
     map: Arc<Map>,
-    /// By donor index.
+    /// The state of this queue's connection to each donor, by donor index.
     links: Box<[Link]>,
     /// The donor of the latest read. Reads prefer this donor, so that they travel in batches.
     pub(super) source: DonorIndex,
@@ -36,10 +36,12 @@ pub(super) struct Links {
 
 #[derive(Clone, Copy)]
 enum Link {
-    /// `has_worked` is true once a transfer has succeeded on this connection.
+    /// The queue is connected to the donor. `has_worked` is true once a transfer has succeeded on
+    /// this connection.
     Up { since: Instant, has_worked: bool },
-    /// Writes wait for the link until `awaited_until`. `has_unfenced_writes` is true if a write
-    /// that the queue has given up on may still land on the donor.
+    /// The queue has no connection to the donor. Writes wait for a new one until `awaited_until`.
+    /// `has_unfenced_writes` is true if a write that the queue has given up on may still land on
+    /// the donor.
     Down { awaited_until: Option<Instant>, has_unfenced_writes: bool },
 }
 

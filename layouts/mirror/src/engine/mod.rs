@@ -88,7 +88,8 @@ impl MirrorEngine {
         }
     }
 
-    /// Accepts a command of a front end or of repair.
+    /// Records a command of a front end or of repair under `tag`, to be started by the next turn.
+    /// The tag is in use until a turn finishes the command.
     ///
     /// # Panics
     /// If the tag is in use.

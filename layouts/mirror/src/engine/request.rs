@@ -308,7 +308,9 @@ impl Request {
         }
     }
 
-    /// Goes on with the command once every page of `self.piece` has been checked.
+    /// Chooses the stage that follows once every page of `self.piece` has been checked: a rebuild
+    /// fills the new copy, a patch applies its bytes and writes the page, and any other command
+    /// goes on to its next pages.
     fn use_checked(&mut self, cx: &mut Context<'_>) -> Flow {
         match self.command.op {
             MirrorOp::Rebuild => Flow::Continue(Stage::Filling),

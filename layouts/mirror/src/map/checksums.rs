@@ -25,7 +25,7 @@ pub(super) const WRITE_INTENT: u32 = 1;
 pub(crate) struct Checksums {
     words: Arc<MappedAtomics>,
     geometry: Geometry,
-    /// By slab number.
+    /// Each slab's count of lost pages, by slab number.
     lost: Box<[LostCount]>,
 }
 

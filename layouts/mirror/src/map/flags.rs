@@ -3,7 +3,8 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-/// Each flag starts out false.
+/// The flags by which a volume's queues, repairer and controller signal each other. Each flag
+/// starts out false.
 #[derive(Default)]
 pub(crate) struct SharedFlags {
     has_user_io: AtomicBool,

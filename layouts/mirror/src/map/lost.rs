@@ -31,7 +31,8 @@ pub(super) struct LostCount {
 }
 
 impl LostCount {
-    /// A page's checksum has changed from `old` to `new`.
+    /// Adjusts the slab's count of pages with the checksum [`LOST`], after one page's checksum has
+    /// changed from `old` to `new`.
     pub(super) fn update(&self, old: u32, new: u32) {
         if new == LOST && old != LOST {
             self.candidates.fetch_add(1, SeqCst);

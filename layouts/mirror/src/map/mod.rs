@@ -36,9 +36,9 @@ pub struct Map {
     pub(crate) file: StateFile,
     pub(crate) checksums: Checksums,
     pub(crate) page_locks: PageLocks,
-    /// By slab number.
+    /// Each slab's counts that are not in the state file, by slab number.
     counts: Box<[Counts]>,
-    /// By donor index.
+    /// The state of the queues' connections to each donor, by donor index.
     reachability: Box<[Reachability]>,
     /// A counter that the controller advances for each new record. A donor may free a dropped copy
     /// only once every queue has ended the transfers that it began before the record's epoch, so

@@ -63,7 +63,7 @@ impl PageLocks {
         Err(ticket)
     }
 
-    /// Gives up a place in line.
+    /// Gives up `ticket`'s place in the line of requests that wait for page locks.
     pub(crate) fn leave(&self, ticket: WaitTicket) {
         let _ = self.longest_waiting.compare_exchange(ticket.0, NOBODY, Relaxed, Relaxed);
     }

@@ -19,7 +19,8 @@ impl Reachability {
         Self(AtomicU64::new(u64::from(queues) * DOWN))
     }
 
-    /// Notes that a queue has connected. The donor has then fenced all that the queue sent before.
+    /// Counts one more queue as connected to the donor. If that queue `had_unfenced_writes`, they
+    /// no longer count, since the donor has fenced all that the queue sent before.
     pub(crate) fn came_up(&self, had_unfenced_writes: bool) {
         self.0.fetch_sub(DOWN + u64::from(had_unfenced_writes) * UNFENCED, SeqCst);
     }

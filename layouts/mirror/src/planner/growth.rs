@@ -61,8 +61,9 @@ impl Planner {
         }
     }
 
-    /// The demand for which donors should keep room. If the pool has too little for it anyway,
-    /// there is none, and the room is left to lower bidders.
+    /// The room that donors should keep for this swap to grow into. `None` if swap is not bidding,
+    /// or if the pool has too little room for the growth anyway, which leaves that room to lower
+    /// bidders.
     pub(crate) fn standing_demand(&self) -> Option<Demand> {
         self.demand.filter(|_| !self.is_room_too_small)
     }

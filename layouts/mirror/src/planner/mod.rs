@@ -32,7 +32,7 @@ use swapmeet_volume::{DonorTable, Phase, PoolView, RecordLog, SlabMap};
 
 use crate::map::{Copies, CopySet, Map};
 
-/// How many slabs may be moving for their price at once.
+/// The most slabs that may be moving at once only because another donor is cheaper.
 const MAX_MOVES: usize = 16;
 
 /// The state of the planning for one volume.
@@ -40,7 +40,7 @@ pub(crate) struct Planner {
     map: Arc<Map>,
     /// How much each donor wants back, by [`DonorIndex`].
     reclaims: Vec<Reclaim>,
-    /// For each slab that is moving for its price, the donor that it is leaving.
+    /// For each slab that is moving to a cheaper donor, the donor that it is leaving.
     moves: BTreeMap<usize, DonorIndex>,
     /// What growing swap is bidding for, if it is.
     demand: Option<Demand>,
@@ -75,7 +75,7 @@ pub(crate) struct Context<'a> {
     pub(crate) now: Instant,
 }
 
-/// What `review` hands on to `place`.
+/// What the planner's review of the slabs hands on to `place`, which chooses donors for new copies.
 pub(crate) struct Review {
     /// The slabs that need a copy, the most urgent first.
     needs: Vec<Need>,

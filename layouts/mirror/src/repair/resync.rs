@@ -56,7 +56,8 @@ impl Resync {
         (!self.left.is_empty()).then_some(self.due)
     }
 
-    /// Searches on, and returns a command for the free `tag` if it finds pages that need one.
+    /// Searches the next part of the volume for pages that need a resync. If it finds some, returns
+    /// the command that resyncs them, to be submitted on the free `tag`.
     pub(super) fn next(&mut self, tag: Tag, map: &Map, now: Instant) -> Option<MirrorCommand> {
         self.due().filter(|&due| due <= now)?;
         let searched = self.left.start..self.left.end.min(self.left.start + SEARCH_PAGES);

@@ -9,8 +9,8 @@ use tokio::time::sleep;
 
 use super::MirrorVolume;
 
-/// How long to wait for a silent donor. It is long enough to learn that the donor has been declared
-/// dead with `swapmeet forget`.
+/// How long a detach waits for a silent donor. That is long enough to learn that the donor has been
+/// declared dead with `swapmeet forget`.
 const SILENT_DONOR_TIMEOUT: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 

@@ -229,8 +229,9 @@ impl Volume for MirrorVolume {
         Some(self.map.file.has_opened().load(SeqCst) != 0)
     }
 
-    /// Only half of the kernel's reserve can be had when memory runs out. That half must hold a new
-    /// worker's buffers. Later, the packets that were sent to each silent donor take as much.
+    /// The free memory that the kernel must keep in order to swap to this volume. Only half of that
+    /// reserve can be had when memory runs out. That half must hold a new worker's buffers. Later,
+    /// the packets that were sent to each silent donor take as much.
     fn reserve_bytes(&self) -> Option<u64> {
         let silent_donors = u64::from(self.map.geometry.copies() - 1).max(1);
         Some((22 << 20) + 2 * silent_donors * buffer_bytes(self.options.queues))
