@@ -31,6 +31,8 @@ pub(super) struct Page {
     pub(super) is_corrupted: bool,
     /// True if the page's slab has been without a copy since the page was last overwritten.
     pub(super) may_be_lost: bool,
+    /// True if the page's slab has been without a copy since the latest command for the page began.
+    is_lost_since_begin: bool,
 }
 
 impl Model {
@@ -44,6 +46,7 @@ impl Model {
                     is_busy: false,
                     is_corrupted: false,
                     may_be_lost: false,
+                    is_lost_since_begin: false,
                 },
             )
         };
@@ -63,7 +66,7 @@ impl Model {
         for ((&number, page), bytes) in
             self.pages.range_mut(command.pages.clone()).zip(buffer.chunks_mut(PAGE))
         {
-            page.is_busy = true;
+            (page.is_busy, page.is_lost_since_begin) = (true, false);
             bytes.copy_from_slice(&stamp(number, self.versions));
         }
         self.pending.insert(slot, (command, self.versions));
@@ -91,6 +94,7 @@ impl Model {
             Err(error) => error == IoError::TimedOut && self.may_time_out,
         };
         assert!(is_justified, "G4: {op:?} of {pages:?} failed for no reason: {result:?}");
+        let last_slab = slab_of(pages.end - 1);
         for ((&number, page), bytes) in self.pages.range_mut(pages).zip(buffer.chunks(PAGE)) {
             page.is_busy = false;
             match (op, result) {
@@ -101,12 +105,15 @@ impl Model {
                     // The engine skips the zeroing of an unwritten page, so a corrupt copy of one
                     // stays corrupt.
                     let is_corrupted = page.is_corrupted && op == Op::Zero;
+                    // A write goes to its slabs in turn. A slab that it has finished with can lose
+                    // every copy while the write waits for the next slab.
+                    let may_be_lost = page.is_lost_since_begin && slab_of(number) != last_slab;
                     *page = Page {
                         content,
                         acknowledged_version: version,
-                        is_busy: false,
                         is_corrupted,
-                        may_be_lost: false,
+                        may_be_lost,
+                        ..*page
                     };
                 }
                 (_, Err(_)) => page.content = None,
@@ -118,7 +125,7 @@ impl Model {
     /// Records that `slab` has no copy left, so that its pages may be lost.
     pub(super) fn lose(&mut self, slab: usize) {
         let pages = self.pages.iter_mut().filter(|(number, _)| slab_of(**number) == slab);
-        pages.for_each(|(_, page)| page.may_be_lost = true);
+        pages.for_each(|(_, page)| (page.may_be_lost, page.is_lost_since_begin) = (true, true));
     }
 
     pub(super) fn latest_version(&self) -> u32 {
