@@ -84,8 +84,9 @@ impl Qemu {
             .args(["--pdeathsig", "KILL", "qemu-system-x86_64"])
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
             // Use a basic CPU model: emulated vector and string instructions are slower than the
-            // plain code that they replace.
-            .args(["-accel", &format!("tcg,thread={threads}"), "-cpu", "qemu64"])
+            // plain code that they replace. Leave out `cmpxchg16b` too: QEMU 7.2 can put garbage in
+            // the flags register after it, and an interrupt just then crashes the guest's kernel.
+            .args(["-accel", &format!("tcg,thread={threads}"), "-cpu", "qemu64,-cx16"])
             .args(["-smp", &cpus.to_string(), "-m", &memory_mib.to_string()])
             .args(["-initrd", INITRAMFS, "-append", &kernel_options, "-kernel"])
             .arg(kernel_image)
