@@ -87,7 +87,7 @@ impl Job<'_> {
             };
             self.ensure_no_waiting_device(&options)?;
             let recovered = match self.kind {
-                Kind::Swap | Kind::Named => self.recover(&config, &options).await?,
+                Kind::Swap | Kind::Scratch | Kind::Named => self.recover(&config, &options).await?,
                 Kind::Cache => None,
             };
             let volume = match recovered {
@@ -118,7 +118,7 @@ impl Job<'_> {
             _ => harden::reach_into_reserve(),
         }
         let access = match self.kind {
-            Kind::Swap | Kind::Named => access::required(self.pool)?,
+            Kind::Swap | Kind::Scratch | Kind::Named => access::required(self.pool)?,
             Kind::Cache => access::optional(self.pool)?,
         };
         // Bind to the NUMA node of the NIC that leads to the donors. Workers inherit the binding.

@@ -47,7 +47,7 @@ pub use message::{
 };
 pub use name::{BadName, Name};
 pub use price::{Advert, Demand, Price};
-pub use record::{Host, Kind, Layout, Record, Serial, SlabCopy};
+pub use record::{GroupShape, Host, Kind, Layout, Record, Serial, SlabCopy};
 pub use remote_addr::RemoteAddr;
 pub use session::{Answer, DonorError, Exchange, Route, RpcChannel, Session};
 pub use size::Bytes;

@@ -34,6 +34,12 @@ pub const MAX_COPIES: u8 = 4;
 /// The most copies that a slab has while one of them is being moved.
 pub const MAX_COPIES_IN_A_MOVE: usize = MAX_COPIES as usize + 1;
 
+/// The most slabs in one group of a packed volume: eight for data, and the rest for parity.
+pub const MAX_GROUP_SLABS: usize = 8 + MAX_COPIES as usize - 1;
+
+/// The most groups in one packed volume.
+pub const MAX_GROUPS: usize = 4096;
+
 /// The most queues of one device.
 pub const MAX_QUEUES: u16 = 64;
 

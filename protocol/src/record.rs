@@ -71,6 +71,9 @@ pub enum Kind {
     Named,
     /// A cache, which ends with its control channel. A donor can take its slabs at any time.
     Cache,
+    /// A device that ends with its borrower, as swap does, but that swapmeet does not swap to. Added
+    /// in version 3.
+    Scratch,
 }
 
 /// How slabs hold a volume's pages.
@@ -96,6 +99,28 @@ pub enum Layout {
         /// bytes unchanged.
         data: Vec<u8>,
     },
+    /// Pages are compressed, sealed and stored in stripes with parity. Added in version 3.
+    ///
+    /// Each entry of [`Record::slabs`] is a *group*: its "copies" are different slabs on different
+    /// donors, which hold stripes together. A donor knows its slab by the group's number. A slab is
+    /// current unless some stripe was written without it.
+    Packed {
+        /// One more than the number of donors that may be lost at once.
+        copies: u8,
+        /// The shape of each entry of [`Record::slabs`]. That of a vacant entry is all zeros.
+        groups: Vec<GroupShape>,
+    },
+}
+
+/// The dimensions of one group of a packed volume. Any `data` of its slabs are enough to read it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupShape {
+    /// How many of the group's slabs hold data.
+    pub data: u8,
+    /// How many of the group's slabs hold parity.
+    pub parity: u8,
+    /// The size of each of the group's slabs.
+    pub slab_bytes: u64,
 }
 
 /// A sequence number for a volume's records and writers, ordered by `claim` and then by `step`. So
@@ -159,13 +184,17 @@ impl Host {
 impl Layout {
     /// The size of the layout's largest slabs.
     pub fn slab_bytes(&self) -> u64 {
-        let (Self::Mirrored { slab_bytes, .. } | Self::Extended { slab_bytes, .. }) = *self;
-        slab_bytes
+        match self {
+            Self::Mirrored { slab_bytes, .. } | Self::Extended { slab_bytes, .. } => *slab_bytes,
+            Self::Packed { groups, .. } => groups.iter().map(|it| it.slab_bytes).max().unwrap_or(0),
+        }
     }
 
     /// How many copies each slab should have.
     pub fn copies(&self) -> u8 {
-        let (Self::Mirrored { copies, .. } | Self::Extended { copies, .. }) = *self;
+        let (Self::Mirrored { copies, .. }
+        | Self::Extended { copies, .. }
+        | Self::Packed { copies, .. }) = *self;
         copies
     }
 
@@ -181,8 +210,10 @@ impl Record {
     /// The oldest protocol version in which this record can be sent.
     pub fn version(&self) -> Version {
         match self.layout {
+            _ if self.kind == Kind::Scratch => Version(3),
             Layout::Mirrored { .. } => Version::FIRST,
             Layout::Extended { .. } => Version(2),
+            Layout::Packed { .. } => Version(3),
         }
     }
 
@@ -235,12 +266,20 @@ impl Record {
     }
 }
 
+impl Kind {
+    /// True for swap and scratch, whose data is of no use once the borrower's host has died.
+    pub fn ends_with_host(self) -> bool {
+        matches!(self, Self::Swap | Self::Scratch)
+    }
+}
+
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Swap => "swap",
             Self::Named => "named",
             Self::Cache => "cache",
+            Self::Scratch => "scratch",
         })
     }
 }

@@ -85,6 +85,9 @@ pub enum IoError {
     /// The command has waited for donors for longer than the I/O timeout.
     #[error("no copy could be reached in time")]
     TimedOut,
+    /// The volume stores all that its `--size` guarantees, and the pool has no more to give.
+    #[error("the pool has no room for more")]
+    NoSpace,
     /// A cache's origin (its backing file or device) failed the command with this error.
     #[error("the origin failed: {0}")]
     Origin(rustix::io::Errno),

@@ -137,7 +137,9 @@ fn errno(error: IoError) -> Errno {
     match error {
         IoError::OutOfRange => Errno::INVAL,
         IoError::TimedOut => Errno::TIMEDOUT,
-        IoError::Origin(Errno::NOSPC | Errno::DQUOT | Errno::FBIG) => Errno::NOSPC,
+        IoError::NoSpace | IoError::Origin(Errno::NOSPC | Errno::DQUOT | Errno::FBIG) => {
+            Errno::NOSPC
+        }
         IoError::Origin(
             errno @ (Errno::TIMEDOUT
             | Errno::NOLINK

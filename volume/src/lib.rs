@@ -60,4 +60,4 @@ pub use records::{RecordBlocker, RecordLog};
 pub use served::{SwapSlabs, Volume};
 pub use slab_map::{CopySnapshot, Location, SlabMap, SlabSnapshot};
 pub use state::{RestartState, SLAB_WORDS, SavedDonor, StateFile, left_behind};
-pub use status::{CacheStatus, DonorStatus, State, Status};
+pub use status::{CacheStatus, DonorStatus, PackedStatus, State, Status};

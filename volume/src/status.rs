@@ -39,6 +39,22 @@ pub struct Status {
     /// The figures that only a cache has. `None` for swap and named volumes.
     #[serde(flatten)]
     pub cache: Option<CacheStatus>,
+    /// The figures that only a packed volume has.
+    #[serde(flatten)]
+    pub packed: Option<PackedStatus>,
+}
+
+/// The part of a [`Status`] that only a packed volume has.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PackedStatus {
+    /// The size of the stored pages once they are compressed and sealed.
+    pub compressed_bytes: u64,
+    /// The strips of data and of parity in most of the volume's stripes, as in `4+1`.
+    pub stripe: String,
+    /// How many writes have failed because the pool had no room, since this worker started.
+    pub refused_writes: u64,
+    /// How much the cleaner has written again, after compression, since this worker started.
+    pub cleaned_bytes: u64,
 }
 
 /// The part of a [`Status`] that only a cache has.

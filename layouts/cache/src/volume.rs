@@ -161,6 +161,7 @@ impl Volume for CacheVolume {
             reads,
             writes,
             donors,
+            packed: None,
             cache: Some(CacheStatus {
                 hits: stats.hits.load(Relaxed),
                 misses: stats.misses.load(Relaxed),

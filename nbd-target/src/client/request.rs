@@ -176,7 +176,7 @@ pub(super) fn errno(error: IoError) -> u32 {
     match error {
         IoError::OutOfRange => EINVAL,
         IoError::Abandoned => ESHUTDOWN,
-        IoError::Origin(Errno::NOSPC | Errno::DQUOT | Errno::FBIG) => ENOSPC,
+        IoError::NoSpace | IoError::Origin(Errno::NOSPC | Errno::DQUOT | Errno::FBIG) => ENOSPC,
         IoError::Origin(Errno::PERM | Errno::ACCESS | Errno::ROFS) => EPERM,
         IoError::Origin(Errno::NOMEM) => ENOMEM,
         IoError::Lost | IoError::Corrupt | IoError::TimedOut | IoError::Origin(_) => EIO,

@@ -142,6 +142,7 @@ fn an_error_keeps_its_meaning_as_far_as_the_protocol_allows() {
         (IoError::Corrupt, 5),
         (IoError::TimedOut, 5),
         (IoError::Abandoned, 108),
+        (IoError::NoSpace, 28),
         (IoError::Origin(Errno::NOSPC), 28),
         (IoError::Origin(Errno::DQUOT), 28),
         (IoError::Origin(Errno::ROFS), 1),

@@ -47,6 +47,7 @@ pub(super) fn status(driver: &Driver<MirrorController>) -> Status {
         writes,
         donors,
         cache: None,
+        packed: None,
     }
 }
 

@@ -1,0 +1,1 @@
+//! Compression, sealing and parity.

@@ -1,0 +1,3 @@
+//! The packed layout.
+
+pub mod codec;
