@@ -29,6 +29,14 @@ use swapmeet_protocol::Price;
 const MAX_FURTHER_AREAS: u64 = 16;
 /// The smallest size of an area after the first, except that the last may be shorter.
 const MIN_STEP_BYTES: u64 = 8 << 20;
+/// The most areas into which a packed volume's `--size` is divided.
+const MAX_BASE_AREAS: u64 = 4;
+/// The smallest of the areas into which a packed volume's `--size` is divided.
+const MIN_BASE_AREA_BYTES: u64 = 4 << 20;
+/// The least that a further area of a packed volume adds to the areas before it.
+const MIN_GROWTH_PERCENT: u64 = 25;
+/// The unit in which the kernel hands out and discards an area's slots.
+const CLUSTER_BYTES: u64 = 2 << 20;
 /// How long some area must have been spare before swap shrinks. After that, all spare areas are
 /// given back one by one, with no further delay.
 const SHRINK_DELAY: Duration = Duration::from_secs(10);
@@ -73,6 +81,23 @@ impl Areas {
         Self { ranges, spare_since: None, last: None, bytes_per_second: 0.0 }
     }
 
+    /// Divides a packed volume of `max_bytes`. A few areas cover `base_bytes`, so that one can be
+    /// off while the others are on. Each further area is a fixed share of all that come before it,
+    /// because the pool must hold room for a whole area before the area is turned on. The same
+    /// sizes must always give the same areas, because a new worker finds them on.
+    pub fn packed(base_bytes: u64, max_bytes: u64) -> Self {
+        let base = base_bytes.min(max_bytes);
+        let parts = (base / MIN_BASE_AREA_BYTES).clamp(1, MAX_BASE_AREAS);
+        let part = base / parts / CLUSTER_BYTES * CLUSTER_BYTES;
+        let end = |area| if area + 1 == parts { base } else { (area + 1) * part };
+        let mut ranges = Vec::from_iter((0..parts).map(|area| area * part..end(area)));
+        let further = (MIN_GROWTH_PERCENT..)
+            .map(|percent| geometric_ranges(base..max_bytes, percent))
+            .find(|further| further.len() as u64 <= MAX_FURTHER_AREAS);
+        ranges.extend(further.into_iter().flatten());
+        Self { ranges, spare_since: None, last: None, bytes_per_second: 0.0 }
+    }
+
     /// Each area's range of bytes in the volume.
     pub fn ranges(&self) -> &[Range<u64>] {
         &self.ranges
@@ -113,6 +138,18 @@ impl Areas {
         }
         (self.bytes_per_second * FORECAST_SECONDS) as u64
     }
+}
+
+/// Divides `bytes` into ranges that each add `percent` to all the bytes before them.
+fn geometric_ranges(bytes: Range<u64>, percent: u64) -> Vec<Range<u64>> {
+    let (mut ranges, mut start) = (Vec::new(), bytes.start);
+    while bytes.end - start >= 1 << 20 {
+        let step = (start / 100 * percent).max(MIN_STEP_BYTES).next_multiple_of(CLUSTER_BYTES);
+        let end = bytes.end.min(start.saturating_add(step));
+        ranges.push(start..end);
+        start = end;
+    }
+    ranges
 }
 
 /// The bid for another area of swap: the expected stall, divided by the GiB of swap that are still

@@ -80,7 +80,7 @@ pub trait Volume {
     }
 
     /// The areas of swap that grows by bidding, and the way to get their slabs. `None` if the
-    /// volume's size is fixed.
+    /// volume is one area of a fixed size, which packed swap never is.
     fn growth(&self) -> Option<(Areas, Box<dyn SwapSlabs>)> {
         None
     }
@@ -90,8 +90,24 @@ pub trait Volume {
 pub trait SwapSlabs {
     /// Bids for the slabs in `bytes`. Returns true once donors hold them all, so that the kernel
     /// may write there. Call it again until then.
+    ///
+    /// A packed volume budgets the range as wholly written, and returns true once the pool holds
+    /// that room: at once while the occupied ranges add up to no more than `--size`. The state file
+    /// does not keep that budget, so a new worker calls this again for every area that is on.
     fn occupy(&self, bytes: Range<u64>, bid: Price) -> bool;
 
     /// Gives up the slabs in `bytes`, and whatever they hold.
     fn vacate(&self, bytes: Range<u64>);
+
+    /// The bytes of the pages that the volume stores in `bytes`, before compression. `None` if the
+    /// layout holds its slabs whether or not they are written. This scans 8 bytes for each page, so
+    /// call it at most about once a second for each area.
+    fn stored_bytes(&self, _bytes: Range<u64>) -> Option<u64> {
+        None
+    }
+
+    /// How many writes have failed with `ENOSPC` so far.
+    fn refused_writes(&self) -> u64 {
+        0
+    }
 }
