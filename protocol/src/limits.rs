@@ -34,8 +34,11 @@ pub const MAX_COPIES: u8 = 4;
 /// The most copies that a slab has while one of them is being moved.
 pub const MAX_COPIES_IN_A_MOVE: usize = MAX_COPIES as usize + 1;
 
-/// The most slabs in one group of a packed volume: eight for data, and the rest for parity.
-pub const MAX_GROUP_SLABS: usize = 8 + MAX_COPIES as usize - 1;
+/// The most slabs that hold data in one group of a packed volume.
+pub const MAX_DATA_SLABS: u8 = 8;
+
+/// The most slabs in one group of a packed volume, those for parity included.
+pub const MAX_GROUP_SLABS: usize = (MAX_DATA_SLABS + MAX_COPIES - 1) as usize;
 
 /// The most groups in one packed volume.
 pub const MAX_GROUPS: usize = 4096;
@@ -65,6 +68,9 @@ pub const MAX_MESSAGE_BYTES: usize = 2 << 20;
 
 /// The most bytes that one transfer reads from a donor or writes to it.
 pub const MAX_TRANSFER_BYTES: usize = 128 << 10;
+
+/// The most bytes in a read that is not of whole, aligned pages.
+pub const MAX_UNALIGNED_READ_BYTES: usize = u16::MAX as usize;
 
 /// The most connections that a listener keeps while their handshakes are unfinished.
 pub const MAX_PENDING_HANDSHAKES: usize = 64;

@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::limits::{MAX_COPIES_IN_A_MOVE, MAX_MEMBERS, MAX_SLABS};
+use crate::limits::{
+    MAX_COPIES, MAX_COPIES_IN_A_MOVE, MAX_DATA_SLABS, MAX_GROUP_SLABS, MAX_GROUPS, MAX_MEMBERS,
+    MAX_SLABS, PAGE_BYTES, SLAB_BYTES,
+};
 use crate::{Identity, Incarnation, Name, RemoteAddr, Version, VolumeId};
 
 /// A sentinel in [`Record::vacant`] that names no slab, and means that some pages are lost.
@@ -71,8 +74,8 @@ pub enum Kind {
     Named,
     /// A cache, which ends with its control channel. A donor can take its slabs at any time.
     Cache,
-    /// A device that ends with its borrower, as swap does, but that swapmeet does not swap to. Added
-    /// in version 3.
+    /// A device that ends with its borrower, as swap does, but that swapmeet does not swap to.
+    /// Added in version 3.
     Scratch,
 }
 
@@ -181,6 +184,15 @@ impl Host {
     }
 }
 
+impl GroupShape {
+    fn is_valid(&self) -> bool {
+        (1..=MAX_DATA_SLABS).contains(&self.data)
+            && self.parity < MAX_COPIES
+            && (1..=*SLAB_BYTES.end()).contains(&self.slab_bytes)
+            && self.slab_bytes.is_multiple_of(PAGE_BYTES as u64)
+    }
+}
+
 impl Layout {
     /// The size of the layout's largest slabs.
     pub fn slab_bytes(&self) -> u64 {
@@ -233,11 +245,16 @@ impl Record {
     }
 
     /// Validates a record from a peer: it must be within the limits, every donor index must be in
-    /// range, and no slab may have two copies on one donor.
+    /// range, and no slab may have two copies on one donor. A packed volume must have a possible
+    /// shape for each group.
     pub fn is_valid(&self) -> bool {
         let is_listed = |donor: u16| usize::from(donor) < self.donors.len();
+        let (most_slabs, most_copies) = match self.layout {
+            Layout::Packed { .. } => (MAX_GROUPS, MAX_GROUP_SLABS),
+            _ => (MAX_SLABS as usize, MAX_COPIES_IN_A_MOVE),
+        };
         let is_slab = |copies: &Vec<SlabCopy>| {
-            copies.len() <= MAX_COPIES_IN_A_MOVE
+            copies.len() <= most_copies
                 && copies.iter().enumerate().all(|(index, copy)| {
                     is_listed(copy.donor) && copies[..index].iter().all(|it| it.donor != copy.donor)
                 })
@@ -246,9 +263,20 @@ impl Record {
             && self.sequence.is_valid()
             && self.generation.is_valid()
             && self.donors.len() <= MAX_MEMBERS
-            && self.slabs.len() <= MAX_SLABS as usize
+            && self.slabs.len() <= most_slabs
             && self.vacant.len() <= self.slabs.len()
             && self.slabs.iter().all(is_slab)
+            && self.has_valid_groups()
+    }
+
+    fn has_valid_groups(&self) -> bool {
+        let Layout::Packed { copies, groups } = &self.layout else { return true };
+        let is_group = |(shape, members): (&GroupShape, &Vec<SlabCopy>)| {
+            shape.is_valid() || *shape == GroupShape::default() && members.is_empty()
+        };
+        (1..=MAX_COPIES).contains(copies)
+            && groups.len() == self.slabs.len()
+            && groups.iter().zip(&self.slabs).all(is_group)
     }
 
     /// The numbers of the slabs of which `donor` has a copy. `None` if the record does not list

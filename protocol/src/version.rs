@@ -7,6 +7,7 @@
 //! |---|---|
 //! | 1 | Everything else |
 //! | 2 | Peers announce their versions. `Request::Inspect`. `Layout::Extended` |
+//! | 3 | `Layout::Packed`. `Kind::Scratch`. A read of any range of bytes over TCP |
 //!
 //! Version 1 has no place for an announcement, so each format puts it where a program of version 1
 //! does not look: see `channel` and `datagram`. A peer that announces nothing speaks version 1.
@@ -23,7 +24,7 @@ impl Version {
     /// The first version, which every release speaks.
     pub const FIRST: Self = Self(1);
     /// The newest version that this build speaks.
-    pub const NEWEST: Self = Self(2);
+    pub const NEWEST: Self = Self(3);
 
     /// The version to use with a peer that has announced this one as its newest.
     pub fn agreed(self) -> Self {

@@ -31,12 +31,16 @@ pub enum Direction {
 }
 
 /// One read or write of a donor's memory.
+///
+/// A transfer covers whole pages at an address that is aligned to a page, and no more than the
+/// protocol's `MAX_TRANSFER_BYTES`. If the donor speaks version 3 or later, a read may instead
+/// cover 1 to `MAX_UNALIGNED_READ_BYTES` bytes at any address. Any other transfer may fault.
 pub struct Transfer {
     /// The tag that [`Connection::poll`] reports when the transfer is done.
     pub tag: Tag,
     /// Which way the bytes move.
     pub direction: Direction,
-    /// The local bytes: whole pages, and no more than the protocol's `MAX_TRANSFER_BYTES`.
+    /// The local bytes, which need no alignment.
     pub local: Loan,
     /// The address of the first byte on the donor.
     pub remote: RemoteAddr,

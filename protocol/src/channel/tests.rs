@@ -77,13 +77,13 @@ async fn the_first_message_agrees_on_the_newest_version_that_both_speak() {
             assert_eq!(far.version(), agreed);
         }
         far.send(&Reply::Done).await.unwrap();
-        assert_eq!(near.receive_frame(9).await.unwrap(), [1, 2]);
+        assert_eq!(near.receive_frame(9).await.unwrap(), [1, 3]);
     }
 }
 
 #[tokio::test]
 async fn a_data_connection_shows_its_pass_in_any_version_that_the_donor_speaks() {
-    for version in [1, 2, 3].map(Version) {
+    for version in [1, 2, 3, 4].map(Version) {
         let pass = Pass { version, volume: VolumeId([1; 16]), token: Token([2; 16]) };
         let bytes = [&b"swapdata"[..], &version.0.to_be_bytes(), &[1; 16], &[2; 16]].concat();
         assert_eq!(pass.to_bytes(), bytes);
@@ -109,7 +109,7 @@ async fn another_version_is_refused_and_both_are_named() {
     let error = accept_from(b"swapmeet\x00\x63", &Key::NONE).await.err().unwrap();
     assert_eq!(
         error.to_string(),
-        "it speaks protocol version 99, and this program speaks from version 1 to 2"
+        "it speaks protocol version 99, and this program speaks from version 1 to 3"
     );
 }
 

@@ -5,13 +5,17 @@ use std::fmt::Debug;
 use serde::de::DeserializeOwned;
 
 use super::*;
-use crate::{Layout, SlabCopy};
+use crate::limits::{MAX_GROUP_SLABS, MAX_GROUPS, MAX_MESSAGE_BYTES};
+use crate::{GroupShape, Layout, SlabCopy};
 
 /// One line of hexadecimal for each of `requests`, and then for each of `replies`.
 const VERSION_1: &str = include_str!("version-1.hex");
 
 /// One line of hexadecimal for each of `version_2_requests`, and then of `version_2_replies`.
 const VERSION_2: &str = include_str!("version-2.hex");
+
+/// One line of hexadecimal for each of `version_3_requests`, and then of `version_3_replies`.
+const VERSION_3: &str = include_str!("version-3.hex");
 
 const VOLUME: VolumeId = VolumeId([1; 16]);
 const SEQUENCE: Serial = Serial { claim: 3, step: 5 };
@@ -172,11 +176,44 @@ fn version_2_replies() -> Vec<Reply> {
     vec![Reply::Inspections(vec![inspection]), Reply::Record(extended_record())]
 }
 
+/// A packed volume with one whole group of this shape, and then a vacant entry.
+fn packed_record(kind: Kind, data: u8, parity: u8) -> Record {
+    let members = 0..data + parity;
+    let donor = |number| Identity { incarnation: Incarnation([number; 16]), ..identity() };
+    let member =
+        |donor: u8| SlabCopy { donor: donor.into(), region: REMOTE_ADDR, is_current: true };
+    let groups = vec![GroupShape { data, parity, slab_bytes: 2 << 20 }, GroupShape::default()];
+    Record {
+        layout: Layout::Packed { copies: parity + 1, groups },
+        donors: members.clone().map(donor).collect(),
+        slabs: vec![members.map(member).collect(), Vec::new()],
+        vacant: vec![1],
+        ..record(kind, Some(host()))
+    }
+}
+
+fn version_3_requests() -> Vec<Request> {
+    vec![
+        Request::Store(packed_record(Kind::Swap, 2, 1)),
+        Request::Enlist(record(Kind::Scratch, None)),
+    ]
+}
+
+fn version_3_replies() -> Vec<Reply> {
+    let record = packed_record(Kind::Scratch, 2, 1);
+    let Record { volume, name, kind, sequence, host, .. } = record.clone();
+    vec![
+        Reply::Volumes(vec![Listing { volume, name, kind, sequence, host }]),
+        Reply::Record(record),
+    ]
+}
+
 #[test]
 fn every_message_stays_as_its_version_made_it() {
     for (version, requests, replies, fixture) in [
         (1, requests(), replies(), VERSION_1),
         (2, version_2_requests(), version_2_replies(), VERSION_2),
+        (3, version_3_requests(), version_3_replies(), VERSION_3),
     ] {
         let encoded = [encode(&requests), encode(&replies)].concat();
         let text: String = encoded.iter().map(|bytes| hex::encode(bytes) + "\n").collect();
@@ -189,8 +226,8 @@ fn every_message_stays_as_its_version_made_it() {
 
 #[test]
 fn a_garbled_message_is_refused_or_is_another_message() {
-    garble(&[requests(), version_2_requests()].concat());
-    garble(&[replies(), version_2_replies()].concat());
+    garble(&[requests(), version_2_requests(), version_3_requests()].concat());
+    garble(&[replies(), version_2_replies(), version_3_replies()].concat());
 }
 
 fn garble<T: Serialize + DeserializeOwned + PartialEq + Debug>(messages: &[T]) {
@@ -217,4 +254,52 @@ fn a_record_that_names_a_donor_twice_or_an_unlisted_one_is_invalid() {
         assert!(!Record { slabs: vec![slab], ..valid.clone() }.is_valid());
     }
     assert!(!Record { acting_set: vec![1], ..valid }.is_valid());
+}
+
+#[test]
+fn a_packed_record_needs_one_possible_shape_for_each_group() {
+    let widest = packed_record(Kind::Swap, 8, 3);
+    let with = |copies, groups: &[GroupShape]| Record {
+        layout: Layout::Packed { copies, groups: groups.to_vec() },
+        ..widest.clone()
+    };
+    let (shape, vacant) =
+        (GroupShape { data: 8, parity: 3, slab_bytes: 2 << 20 }, GroupShape::default());
+    assert!(with(4, &[shape, vacant]).is_valid());
+    assert!(Record { slabs: Vec::new(), vacant: Vec::new(), ..with(4, &[]) }.is_valid());
+    for impossible in [
+        vacant,
+        GroupShape { data: 0, ..shape },
+        GroupShape { data: 9, ..shape },
+        GroupShape { parity: 4, ..shape },
+        GroupShape { slab_bytes: 0, ..shape },
+        GroupShape { slab_bytes: 4097, ..shape },
+        GroupShape { slab_bytes: 2 << 30, ..shape },
+    ] {
+        assert!(!with(4, &[impossible, vacant]).is_valid(), "{impossible:?}");
+    }
+    for invalid in [
+        with(4, &[shape]),
+        with(0, &[shape, vacant]),
+        with(5, &[shape, vacant]),
+        Record { layout: widest.layout.clone(), ..packed_record(Kind::Swap, 9, 3) },
+        Record { layout: Layout::Mirrored { slab_bytes: 2 << 20, copies: 4 }, ..widest.clone() },
+    ] {
+        assert!(!invalid.is_valid(), "{invalid:?}");
+    }
+}
+
+#[test]
+fn the_largest_valid_packed_record_fits_in_a_message() {
+    let mut members = packed_record(Kind::Swap, 8, 3).slabs.remove(0);
+    assert_eq!(members.len(), MAX_GROUP_SLABS);
+    members.iter_mut().for_each(|it| it.region = RemoteAddr { address: u64::MAX, key: u32::MAX });
+    let shape = GroupShape { data: 8, parity: 3, slab_bytes: 1 << 30 };
+    let of = |groups| Record {
+        layout: Layout::Packed { copies: 4, groups: vec![shape; groups] },
+        slabs: vec![members.clone(); groups],
+        ..packed_record(Kind::Swap, 8, 3)
+    };
+    assert!(of(MAX_GROUPS).is_valid() && !of(MAX_GROUPS + 1).is_valid());
+    assert!(encode(&[Request::Store(of(MAX_GROUPS))])[0].len() < MAX_MESSAGE_BYTES / 2);
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use swapmeet_lab::{PAGE, PATIENCE};
 use swapmeet_protocol::RemoteAddr;
-use swapmeet_protocol::limits::MAX_TRANSFER_BYTES;
+use swapmeet_protocol::limits::{MAX_TRANSFER_BYTES, MAX_UNALIGNED_READ_BYTES};
 use swapmeet_transport::Direction::{self, Read, Write};
 use swapmeet_transport::{Buffers, Connection, Fault, Memory, Tag, Transfer, Transport};
 use tokio::task::LocalSet;
@@ -50,6 +50,7 @@ fn run_on<E: Ends>(ends: impl AsyncFn(Memory) -> E) {
     let suite = async {
         a_full_queue_of_writes_is_seen_at_once_by_another_connection(rig().await).await;
         nothing_outside_the_holders_slabs_can_be_reached(rig().await, rig().await).await;
+        a_read_of_any_range_in_a_slab_brings_those_bytes_alone(rig().await).await;
         a_fenced_connection_changes_nothing(rig().await).await;
         a_ticket_admits_once_and_only_until_the_next(rig().await).await;
         an_idle_connection_notices_that_the_donor_has_gone(rig().await).await;
@@ -105,6 +106,40 @@ async fn nothing_outside_the_holders_slabs_can_be_reached(
     }
     assert_eq!([rig.page(own).await, rig.page(last_page).await], [[0; PAGE]; 2]);
     assert_eq!(other.page(others[2].1).await, [0; PAGE]);
+}
+
+async fn a_read_of_any_range_in_a_slab_brings_those_bytes_alone(mut rig: Rig<impl Ends>) {
+    let mut connection = rig.connect(0).await;
+    // The data lies at the slab's end. Its period is a prime, so a misplaced read cannot match.
+    let data = Vec::from_iter((0..251).cycle().take(MAX_TRANSFER_BYTES));
+    let start = rig.slab.offset((SLAB_BYTES - data.len()) as u64);
+    rig.buffers.get_mut(0).copy_from_slice(&data);
+    rig.start(&mut *connection, 0, Write, 0..data.len(), start);
+    assert_eq!(finish(&mut *connection, 1).await, Ok(vec![0]));
+
+    let last = data.len() - 1;
+    let ranges = [
+        (0, 1),
+        (PAGE - 1, 2),
+        (8, PAGE),
+        (PAGE, PAGE),
+        (PAGE - 8, PAGE + 24),
+        (3, MAX_UNALIGNED_READ_BYTES),
+        (last, 1),
+    ];
+    for (tag, (offset, bytes)) in (0..).zip(ranges) {
+        rig.buffers.get_mut(tag).fill(0xff);
+        rig.start(&mut *connection, tag, Read, 5..5 + bytes, start.offset(offset as u64));
+    }
+    assert_eq!(finish(&mut *connection, 7).await, Ok(Vec::from_iter(0..7)));
+    for (tag, (offset, bytes)) in (0..).zip(ranges) {
+        let mut expected = vec![0xff; MAX_TRANSFER_BYTES];
+        expected[5..5 + bytes].copy_from_slice(&data[offset..][..bytes]);
+        assert!(rig.buffers.get_mut(tag) == expected, "{bytes} bytes at {offset}");
+    }
+
+    rig.start(&mut *connection, 0, Read, 0..2, start.offset(last as u64));
+    assert!(finish(&mut *connection, 1).await.is_err(), "one byte is beyond the slab");
 }
 
 async fn a_fenced_connection_changes_nothing(mut rig: Rig<impl Ends>) {

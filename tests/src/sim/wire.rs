@@ -200,10 +200,15 @@ impl WireState {
         if !bytes.is_empty() && remote.address.saturating_add(bytes.len() as u64) > size {
             return Err(Fault::Refused);
         }
-        for (part, offset) in bytes.chunks_mut(PAGE).zip((0..).step_by(PAGE)) {
-            self.gate.with_page(remote.offset(offset), |page| match direction {
-                Direction::Read => part.copy_from_slice(page),
-                Direction::Write => page[..part.len()].copy_from_slice(part),
+        let skipped = remote.address % PAGE as u64;
+        let first_page = RemoteAddr { address: remote.address - skipped, ..remote };
+        let skipped = usize::try_from(skipped).expect("it is less than a page");
+        let (first, rest) = bytes.split_at_mut(bytes.len().min(PAGE - skipped));
+        let parts = [(first, skipped)].into_iter().chain(rest.chunks_mut(PAGE).map(|it| (it, 0)));
+        for ((part, start), offset) in parts.zip((0..).step_by(PAGE)) {
+            self.gate.with_page(first_page.offset(offset), |page| match direction {
+                Direction::Read => part.copy_from_slice(&page[start..][..part.len()]),
+                Direction::Write => page[start..][..part.len()].copy_from_slice(part),
             });
         }
         Ok(())

@@ -183,6 +183,23 @@ mod tests {
     }
 
     #[test]
+    fn only_a_read_may_be_unaligned_and_its_header_counts_bytes() {
+        let remote = RemoteAddr { address: 0x0102_0304_0506_0708, key: 0x090a_0b0c };
+        let header = Header { direction: Direction::Read, remote, bytes: 0x1018 };
+        assert_eq!(header.encode(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 0x10, 0x18, 0, 2]);
+        assert_eq!(Header::decode(&header.encode()), Some(header));
+        let aligned = Header { remote: RemoteAddr::default(), bytes: PAGE_BYTES, ..header };
+        assert_eq!(aligned.encode()[12..], [0, 1, 0, 0]);
+        for impossible in [
+            Header { bytes: 0x1_0000, ..header },
+            Header { direction: Direction::Write, bytes: PAGE_BYTES, ..header },
+            Header { direction: Direction::Write, bytes: 8, ..aligned },
+        ] {
+            assert_eq!(Header::decode(&impossible.encode()), None);
+        }
+    }
+
+    #[test]
     fn requests_may_be_split_anywhere_and_one_that_is_cut_off_changes_nothing() {
         let (ones, twos) = ([1; PAGE_BYTES], [2; 2 * PAGE_BYTES]);
         let whole = [request(Direction::Write, 1, &ones), request(Direction::Read, 1, &ones)];

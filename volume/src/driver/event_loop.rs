@@ -113,8 +113,8 @@ impl<C: Controller> EventLoop<C> {
     fn start(&mut self, task: Task) {
         match task {
             Task::Survey => {
-                self.work
-                    .push(Pool::survey(self.widest_access()).map(Outcome::Surveyed).boxed_local());
+                let donors = Pool::survey(self.widest_access(), self.network.needed_version);
+                self.work.push(donors.map(Outcome::Surveyed).boxed_local());
             }
             Task::ReserveName(name) => {
                 let pool =

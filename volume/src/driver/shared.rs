@@ -4,7 +4,7 @@ use std::cell::{Cell, Ref, RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use swapmeet_protocol::{Record, Serial, VolumeId};
+use swapmeet_protocol::{Record, Serial, Version, VolumeId};
 use swapmeet_queue::DonorIndex;
 use swapmeet_transport::FallbackReason;
 use tokio::sync::{Mutex, Notify};
@@ -22,6 +22,8 @@ pub(super) struct Network {
     /// The volume, and this worker's generation: the number by which donors tell it from earlier
     /// writers.
     pub(super) writer: (VolumeId, Serial),
+    /// The oldest protocol version in which a donor can store the volume's record.
+    pub(super) needed_version: Version,
     pub(super) queues: Vec<Box<dyn QueueHandle>>,
     /// The transport of each queue's latest connection to each donor.
     pub(super) transports: RefCell<BTreeMap<(DonorIndex, u16), TransportInUse>>,
@@ -76,6 +78,7 @@ impl Network {
         Self {
             access,
             writer: (record.volume, record.generation),
+            needed_version: record.version(),
             transports: RefCell::default(),
             backoffs: RefCell::default(),
             numbers: Numbers::new(queues.len().try_into().unwrap_or(u16::MAX)).into(),

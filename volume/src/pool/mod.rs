@@ -30,7 +30,7 @@ use std::time::Duration;
 use swapmeet_protocol::limits::MAX_MEMBERS;
 use swapmeet_protocol::{
     ChannelError, DonorError, DonorInfo, Identity, Inspection, Listing, Member, Request, Session,
-    VolumeId,
+    Version, VolumeId,
 };
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
@@ -86,10 +86,13 @@ impl Pool {
     }
 
     /// Returns the room and prices of the donors that answer promptly, and closes the sessions.
-    pub(crate) async fn survey(access: Access) -> Vec<DonorInfo> {
+    /// Donors that do not speak version `needed` are left out, since they could not store the
+    /// volume's record.
+    pub(crate) async fn survey(access: Access, needed: Version) -> Vec<DonorInfo> {
         let present =
             Self::gather(access, false).await.map(|pool| pool.present).unwrap_or_default();
-        present.into_iter().map(|donor| donor.session.donor).collect()
+        let sessions = present.into_iter().map(|donor| donor.session);
+        sessions.filter(|it| it.route.version >= needed).map(|it| it.donor).collect()
     }
 
     async fn gather(access: Access, is_strict: bool) -> Result<Self, VolumeError> {
