@@ -83,11 +83,14 @@ impl Inbox {
         self.questions.recv().await
     }
 
-    /// Releases the name of a volume that has ended, and removes any placeholder for its state
-    /// file.
+    /// Releases the name of a volume that has ended. Removes any placeholder for its state file, and
+    /// any NBD socket that a dead worker has left.
     pub(crate) fn close(self) {
-        let has_name = self.claim.as_ref().is_some_and(Claim::is_valid);
-        if has_name && self.run_dir.has_placeholder(&self.name) {
+        if !self.claim.as_ref().is_some_and(Claim::is_valid) {
+            return;
+        }
+        self.run_dir.remove_export(&self.name);
+        if self.run_dir.has_placeholder(&self.name) {
             let _ = fs::remove_file(self.run_dir.state_file(&self.name));
         }
     }

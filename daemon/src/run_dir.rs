@@ -2,9 +2,9 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 use std::{env, io};
 
@@ -102,6 +102,31 @@ impl RunDir {
 
     pub(crate) fn has_placeholder(&self, name: &Name) -> bool {
         fs::metadata(self.state_file(name)).is_ok_and(|file| file.len() == 0)
+    }
+
+    /// Records where the NBD export of `name` listens, as a symbolic link, so that the socket can be
+    /// removed if its daemon dies. The caller must hold the name's lock.
+    pub(crate) fn link_export(&self, name: &Name, socket: &Path) {
+        let (link, Ok(socket)) = (self.export_link(name), path::absolute(socket)) else { return };
+        if !fs::read_link(&link).is_ok_and(|linked| linked == socket) {
+            self.remove_export(name);
+            let _ = symlink(socket, link);
+        }
+    }
+
+    /// Removes the link that [`Self::link_export`] has made, and also the socket that it leads to,
+    /// unless a process listens there. The caller must hold the name's lock.
+    pub(crate) fn remove_export(&self, name: &Name) {
+        let link = self.export_link(name);
+        let Ok(socket) = fs::read_link(&link) else { return };
+        if swapmeet_nbd_target::Socket::is_stale(&socket) {
+            let _ = fs::remove_file(socket);
+        }
+        let _ = fs::remove_file(link);
+    }
+
+    fn export_link(&self, name: &Name) -> PathBuf {
+        self.path().join(format!("{name}.nbd-link"))
     }
 
     fn unusable(&self) -> String {

@@ -8,6 +8,7 @@ use anyhow::ensure;
 use swapmeet_cli::PoolFlags;
 use swapmeet_cli::metrics::MetricsFlag;
 use swapmeet_host::{harden, numa, route_to};
+use swapmeet_nbd_target as nbd;
 use swapmeet_protocol::limits::MAX_QUEUES;
 use swapmeet_protocol::{Kind, Name};
 use swapmeet_ublk_target::{self as ublk, Prepared};
@@ -22,7 +23,6 @@ use crate::run_dir::RunDir;
 use crate::runtime::on_control_thread;
 use crate::serve::Daemon;
 use crate::supervisor::{self, WorkerConfig};
-use swapmeet_nbd_target as nbd;
 
 const TMPFS_MAGIC: u32 = 0x0102_1994;
 const RAMFS_MAGIC: u32 = 0x8584_58f6;
@@ -94,6 +94,9 @@ impl Job<'_> {
                 Some(recovered) => recovered,
                 None => start(&mut inbox, config.access()?, options).await?,
             };
+            if let Some(socket) = self.nbd_socket.filter(|_| config.removed_state.is_none()) {
+                self.run_dir.link_export(self.name, socket);
+            }
             Daemon::run(inbox, volume, setup, self.priority).await
         })
     }

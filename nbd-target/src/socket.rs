@@ -29,16 +29,19 @@ impl Socket {
     pub fn bind(path: &Path) -> Result<Self, NbdError> {
         let failed = |error| NbdError::Listen(path.into(), error);
         let path = path::absolute(path).map_err(failed)?;
-        if let Ok(existing) = fs::symlink_metadata(&path) {
-            let is_refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
-            if !existing.file_type().is_socket()
-                || !UnixStream::connect(&path).is_err_and(is_refused)
-            {
-                return Err(NbdError::PathTaken(path));
-            }
+        if Self::is_stale(&path) {
             fs::remove_file(&path).map_err(failed)?;
+        } else if fs::symlink_metadata(&path).is_ok() {
+            return Err(NbdError::PathTaken(path));
         }
         Ok(Self { listener: listen(&path).map_err(failed)?, path })
+    }
+
+    /// True if `path` is a socket on which no process listens.
+    pub fn is_stale(path: &Path) -> bool {
+        fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
+            && UnixStream::connect(path)
+                .is_err_and(|it| it.kind() == io::ErrorKind::ConnectionRefused)
     }
 
     /// Recreates the socket if somebody has removed its file. A failure, as when the directory is

@@ -11,6 +11,7 @@ mod tests;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::process;
 
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
@@ -40,7 +41,14 @@ pub fn arguments<P: Parser>() -> Vec<OsString> {
 
 /// Parses `arguments`. On `--help` or a usage error, prints the message and ends the process.
 pub fn parse<P: Parser>(arguments: &[OsString]) -> P {
-    let matches = command::<P>().get_matches_from(arguments);
+    let matches = command::<P>().try_get_matches_from(arguments).unwrap_or_else(|error| {
+        if error.kind() != ErrorKind::MissingSubcommand {
+            error.exit();
+        }
+        // Print the help instead of clap's message, which would list the hidden subcommands too.
+        let _ = write!(io::stderr(), "{}", command::<P>().render_help());
+        process::exit(error.exit_code())
+    });
     P::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }
 

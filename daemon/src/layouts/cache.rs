@@ -5,38 +5,38 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use swapmeet_cache::{CacheOptions, CacheVolume, Origin};
-use swapmeet_protocol::{Kind, Name};
+use swapmeet_protocol::Kind;
+use swapmeet_ublk_target as ublk;
 use swapmeet_volume::{Access, ServeOptions, VolumeError, left_behind};
 use tokio::time::{Instant, sleep};
 
 use super::{Opened, boxed};
-use crate::run_dir::RunDir;
-use swapmeet_ublk_target as ublk;
+use crate::worker::Job;
 
 /// How long a cache waits for its first slabs before it is served without them.
 const WARM_UP: Duration = Duration::from_secs(1);
 const WARM_UP_POLL: Duration = Duration::from_millis(5);
 
-/// Starts a cache called `name` for the origin (the file or device to cache) at `path`. If an
+/// Starts the cache that `job` names, for the origin (the file or device to cache) at `path`. If an
 /// earlier worker has left a device for the same origin, the cache keeps that worker's id, and so
 /// takes the device over.
 pub async fn start_cache(
-    (name, run_dir): (&Name, &RunDir),
-    (path, is_nbd): (&Path, bool),
+    job: &Job<'_>,
+    path: &Path,
     cache_options: CacheOptions,
     mut access: Access,
     mut options: ServeOptions,
 ) -> anyhow::Result<Opened> {
-    let origin = Origin::open(path)?;
+    let (name, origin) = (job.name, Origin::open(path)?);
     let size_bytes = origin.size_bytes;
     ensure!(
-        is_nbd || size_bytes.is_multiple_of(origin.block_bytes.into()),
+        job.nbd_socket.is_some() || size_bytes.is_multiple_of(origin.block_bytes.into()),
         "{path:?} ends in the middle of a sector, so it cannot be a block device. Use --nbd"
     );
     let left = options.state_file.as_deref().map(left_behind).transpose()?.flatten();
     // If the state file is not the run directory's, it was removed and only the parent holds it. It
     // cannot be created again at that path, and need not be.
-    options.state_file.take_if(|path| *path != run_dir.state_file(name));
+    options.state_file.take_if(|path| *path != job.run_dir.state_file(name));
     let id = match left {
         Some(left) if left.kind == Kind::Cache && origin.is_behind(left.volume) => left.volume,
         Some(left) if left.kind != Kind::Cache || ublk::has_device(left.volume) => {

@@ -65,8 +65,11 @@ pub(crate) fn recover_to_end(
 
 /// The RAM to set aside for the buffers of a volume of this `kind` that has `queues` queues.
 pub(crate) fn buffer_bytes(kind: Kind, queues: u16) -> u64 {
-    let frames = if kind == Kind::Cache { CacheVolume::BUFFER_BYTES } else { 0 };
-    swapmeet_mirror::buffer_bytes(queues) + frames
+    if kind == Kind::Cache {
+        CacheVolume::BUFFER_BYTES
+    } else {
+        swapmeet_mirror::buffer_bytes(queues)
+    }
 }
 
 fn boxed((volume, queues): (impl Volume + 'static, Vec<Queue>)) -> Opened {

@@ -28,9 +28,10 @@ pub struct CacheVolume {
 }
 
 impl CacheVolume {
-    /// The RAM that a cache's buffers for transfers with donors take, in addition to its queue's
-    /// buffers.
-    pub const BUFFER_BYTES: u64 = crate::frames::FRAME_IOS as u64 * PAGE_BYTES as u64;
+    /// The RAM that a cache's buffers take: those of its one queue, and those for transfers with
+    /// donors.
+    pub const BUFFER_BYTES: u64 = DEPTH as u64 * Shape::UNALIGNED_BUFFER_BYTES as u64
+        + crate::frames::FRAME_IOS as u64 * PAGE_BYTES as u64;
 
     /// The [`Record`] that describes a cache to its donors. `size_bytes` is the size of the file or
     /// device being cached. A cache's record lists no donors.

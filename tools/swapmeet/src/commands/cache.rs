@@ -48,14 +48,7 @@ pub(crate) fn run(
     let job = Job { nbd_socket: nbd.as_deref(), ..serve.job(name, Kind::Cache, pool) };
     let cache_options = CacheOptions { max_bytes: *max, miss_cost: *miss_cost };
     job.run(async |_, access, options| {
-        layouts::start_cache(
-            (name, &serve.run_dir),
-            (path, nbd.is_some()),
-            cache_options,
-            access,
-            options,
-        )
-        .await
+        layouts::start_cache(&job, path, cache_options, access, options).await
     })
 }
 
