@@ -10,6 +10,12 @@ groups:
         annotations:
           summary: "{{ $labels.volume }} on {{ $labels.instance }} is {{ $labels.state }}"
           description: "`swapmeet status` there says why."
+      - alert: SwapmeetWritesRefused
+        expr: increase(swapmeet_refused_writes_total[10m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.volume }} on {{ $labels.instance }} has refused writes"
+          description: "It has outgrown its --size, and the pool is full. Add a donor, or lend more."
       - alert: SwapmeetWorkerDown
         expr: swapmeet_up == 0
         for: 2m

@@ -15,6 +15,7 @@
 //! | `front.rs` | ublk and NBD behind one interface |
 //! | `swap_area.rs`, `growth.rs` | Turning swap on and off, and adding areas as it fills |
 //! | `run_dir.rs`, `socket.rs`, `inbox.rs` | How commands find a daemon and talk to it |
+//! | `report.rs`, `metrics.rs` | What a daemon says about its volume |
 
 #![forbid(unsafe_code)]
 
@@ -27,6 +28,7 @@ mod holder;
 mod inbox;
 pub mod layouts;
 mod metrics;
+mod report;
 mod run_dir;
 mod runtime;
 mod serve;

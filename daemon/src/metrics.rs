@@ -7,12 +7,12 @@ use std::time::Duration;
 use swapmeet_cli::metrics::Page;
 use swapmeet_protocol::Name;
 use swapmeet_queue::Traffic;
-use swapmeet_volume::{CacheStatus, State, Status};
+use swapmeet_volume::{CacheStatus, PackedStatus, State, Status};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
 use crate::run_dir::RunDir;
-use crate::socket;
+use crate::socket::{self, Report};
 
 /// How long a scrape waits for the worker before it reports `swapmeet_up` as 0.
 const DEADLINE: Duration = Duration::from_secs(2);
@@ -37,7 +37,10 @@ impl Scraper {
         let (report, volume) = (report.ok().and_then(Result::ok).flatten(), self.name.as_str());
         let is_up = report.is_some().into();
         page.add(("swapmeet_up", "Whether its worker answers."), &[("volume", volume)], is_up);
-        report.into_iter().for_each(|report| describe(&mut page, volume, &report.status));
+        if let Some(report) = report {
+            describe(&mut page, volume, &report.status);
+            describe_storage(&mut page, volume, &report);
+        }
         page
     }
 }
@@ -84,5 +87,27 @@ fn describe(page: &mut Page, volume: &str, status: &Status) {
         ] {
             page.add((name, help), &[volume], value);
         }
+    }
+}
+
+/// Adds the metrics that say how the volume stores its pages, and what that costs the pool.
+fn describe_storage(page: &mut Page, volume: &str, report: &Report) {
+    let (volume, packed) = (("volume", volume), report.status.packed.as_ref());
+    let labels = [volume, ("layout", report.layout().as_str())];
+    page.add(("swapmeet_layout", "Which layout it has."), &labels, 1.0);
+    if let Some(cost) = report.cost() {
+        page.add(("swapmeet_cost", "The bytes held for each byte in use."), &[volume], cost);
+    }
+    // Only a packed volume can refuse a write. The others report 0, so that one alert covers all.
+    let heading = ("swapmeet_refused_writes_total", "Writes for which the pool had no room.");
+    page.add(heading, &[volume], packed.map_or(0, |it| it.refused_writes) as f64);
+    let Some(PackedStatus { compressed_bytes, stripe, cleaned_bytes, .. }) = packed else { return };
+    let heading = ("swapmeet_stripe", "The strips of data and of parity in most of its stripes.");
+    page.add(heading, &[volume, ("stripe", stripe)], 1.0);
+    for (name, help, value) in [
+        ("swapmeet_compressed_bytes", "What its pages compress to.", compressed_bytes),
+        ("swapmeet_cleaned_bytes_total", "What the cleaner has written again.", cleaned_bytes),
+    ] {
+        page.add((name, help), &[volume], *value as f64);
     }
 }

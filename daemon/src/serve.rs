@@ -348,14 +348,15 @@ impl Daemon {
     }
 
     fn report(&self) -> Answer {
-        Answer::Status(Box::new(Report {
+        let report = Report {
             name: self.inbox.name.clone(),
             kind: self.volume.kind(),
             device: self.device.clone(),
             worker_pid: process::id(),
             queue_allocations: allocations::watched_allocations(),
             status: self.volume.status(),
-        }))
+        };
+        Answer::Status(Box::new(report.into()))
     }
 }
 

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, Serialize};
-use swapmeet_protocol::{Kind, Name};
-use swapmeet_volume::Status;
+use swapmeet_protocol::Name;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
@@ -16,6 +15,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::holder::LockHolder;
+pub use crate::report::{Report, SentReport};
 use crate::run_dir::RunDir;
 
 /// How long a command waits for a status. A host that is swapping hard is slow to run anything.
@@ -54,29 +54,11 @@ pub enum Question {
 #[serde(rename_all = "lowercase")]
 pub enum Answer {
     /// The report that was asked for.
-    Status(Box<Report>),
+    Status(Box<SentReport>),
     /// The volume has ended.
     Detached,
     /// The daemon cannot do as asked, for this reason.
     Refused(String),
-}
-
-/// What `swapmeet status --json` prints.
-#[derive(Serialize, Deserialize)]
-pub struct Report {
-    /// The volume's name on this host.
-    pub name: Name,
-    /// What the volume is for.
-    pub kind: Kind,
-    /// The block device, or the NBD export's URI.
-    pub device: String,
-    /// The process id of the worker.
-    pub worker_pid: u32,
-    /// How often the queue threads have allocated while serving, which should be never.
-    pub queue_allocations: u64,
-    /// The volume's health and figures.
-    #[serde(flatten)]
-    pub status: Status,
 }
 
 pub(crate) type Questions = mpsc::Receiver<(Question, Caller)>;
@@ -157,7 +139,7 @@ pub fn report(
         })
     };
     Ok(match ask(run_dir, name, Question::Status, on_silence)? {
-        Some(Answer::Status(report)) => Some(*report),
+        Some(Answer::Status(report)) => Some((*report).into()),
         _ => None,
     })
 }

@@ -17,6 +17,28 @@ pub use swapmeet_cache::CacheOptions;
 /// A volume that is ready to be served, and the queues for its front end.
 pub type Opened = (Box<dyn Volume>, Vec<Queue>);
 
+/// How a volume keeps its pages on donors.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LayoutName {
+    /// Whole copies of every slab.
+    Mirrored,
+    /// Compressed and sealed pages, in stripes with parity.
+    Packed,
+    /// One copy of some pages of an origin, which has them all.
+    Cache,
+}
+
+impl LayoutName {
+    /// The name in `status --json` and in the metrics.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Mirrored => "mirrored",
+            Self::Packed => "packed",
+            Self::Cache => "cache",
+        }
+    }
+}
+
 /// The layout of a new swap or named volume.
 pub fn for_new_volume(geometry: Geometry) -> Layout {
     swapmeet_mirror::record_layout(geometry)

@@ -59,3 +59,9 @@ pub(crate) fn time(seconds: f64) -> String {
 pub(crate) fn price(seconds: f64) -> String {
     if seconds >= Price::FIRM.seconds() { "any".to_owned() } else { format!("{seconds:.3}") }
 }
+
+/// Formats a cost: the bytes of the pool that a volume takes for each byte that it stores. A volume
+/// that stores nothing has none, which is shown as a dash.
+pub(crate) fn cost(cost: Option<f64>) -> String {
+    cost.map_or("-".to_owned(), |cost| format!("{cost:.2}"))
+}

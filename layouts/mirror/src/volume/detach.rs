@@ -1,4 +1,4 @@
-//! Ends a mirrored volume: frees swap for good, and leaves a named volume for its next writer.
+//! Ends a mirrored volume: frees swap or scratch, and leaves a named volume for its next writer.
 
 use std::time::Duration;
 
@@ -24,7 +24,7 @@ impl MirrorVolume {
             self.warn_if_orphaned();
         }
         self.driver.shut_down().await;
-        if self.kind() == Kind::Swap {
+        if self.kind().ends_with_host() {
             self.release_slabs().await;
         }
         self.options.remove_state();

@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 use swapmeet_daemon::RunDir;
 use swapmeet_daemon::socket::{self, DaemonState, Report, Unanswered};
 use swapmeet_protocol::{Bytes, Name};
-use swapmeet_volume::{CacheStatus, DonorStatus, left_behind};
+use swapmeet_volume::{CacheStatus, DonorStatus, PackedStatus, left_behind};
 
 use crate::output;
 
@@ -28,8 +28,19 @@ pub(crate) struct Args {
 #[derive(serde::Serialize)]
 #[serde(untagged)]
 enum Entry<'a> {
-    Answered(&'a Report),
+    Answered {
+        #[serde(flatten)]
+        report: &'a Report,
+        layout: &'static str,
+        cost: Option<f64>,
+    },
     Unanswered(&'a Unanswered),
+}
+
+impl<'a> From<&'a Report> for Entry<'a> {
+    fn from(report: &'a Report) -> Self {
+        Self::Answered { report, layout: report.layout().as_str(), cost: report.cost() }
+    }
 }
 
 /// Shows the volumes, and then fails if any daemon is stopped or unresponsive. In the list of all
@@ -50,7 +61,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let (dead, silent): (Vec<_>, Vec<_>) =
         unanswered.iter().partition(|it| matches!(it.state, DaemonState::Dead));
     if args.json {
-        let entries = reports.iter().map(Entry::Answered);
+        let entries = reports.iter().map(Entry::from);
         let entries = Vec::from_iter(entries.chain(silent.iter().copied().map(Entry::Unanswered)));
         swapmeet_cli::print(&serde_json::to_string_pretty(&entries)?)?;
     } else if !reports.is_empty() || !unanswered.is_empty() {
@@ -69,7 +80,9 @@ fn show_one(Args { json, run_dir, .. }: &Args, name: &Name) -> anyhow::Result<()
     let report = socket::report(run_dir, name, socket::STATUS_DEADLINE)
         .and_then(|report| report.ok_or_else(|| socket::not_served(run_dir, name)));
     match report {
-        Ok(report) if *json => swapmeet_cli::print(&serde_json::to_string_pretty(&report)?),
+        Ok(report) if *json => {
+            swapmeet_cli::print(&serde_json::to_string_pretty(&Entry::from(&report))?)
+        }
         Ok(report) => swapmeet_cli::print(&table(&[report], &[])),
         Err(error) => {
             if let Some(unanswered) = error.downcast_ref::<Unanswered>().filter(|_| *json) {
@@ -110,8 +123,8 @@ pub(crate) fn health(Report { name, status, .. }: &Report) -> Option<String> {
 }
 
 fn table(reports: &[Report], unanswered: &[Unanswered]) -> String {
-    let header = ["NAME", "KIND", "STATE", "DEVICE", "SIZE", "WRITTEN", "COPIES", "DONORS"];
-    let row = |Report { name, kind, device, status, .. }: &Report| {
+    let header = ["NAME", "KIND", "STATE", "DEVICE", "SIZE", "WRITTEN", "COPIES", "COST", "DONORS"];
+    let row = |report @ Report { name, kind, device, status, .. }: &Report| {
         [
             name.to_string(),
             kind.to_string(),
@@ -120,18 +133,19 @@ fn table(reports: &[Report], unanswered: &[Unanswered]) -> String {
             Bytes(status.size_bytes).to_string(),
             Bytes(status.written_bytes).to_string(),
             status.copies.to_string(),
+            output::cost(report.cost()),
             status.donors.iter().map(describe).collect::<Vec<_>>().join(", "),
         ]
     };
     let unanswered = unanswered.iter().map(|Unanswered { name, state, .. }| {
-        [name.as_str(), "-", &state.to_string(), "-", "-", "-", "-", "-"].map(str::to_owned)
+        [name.as_str(), "-", &state.to_string(), "-", "-", "-", "-", "-", "-"].map(str::to_owned)
     });
     output::table(header, reports.iter().map(row).chain(unanswered))
         + &String::from_iter(reports.iter().map(footnotes))
 }
 
-/// The lines below the table for one volume: why it is not healthy, a cache's hits and bid, and why
-/// any donor is reached by TCP.
+/// The lines below the table for one volume: why it is not healthy, what a packed volume's pages
+/// compress to, a cache's hits and bid, and why any donor is reached by TCP.
 fn footnotes(report @ Report { name, status, .. }: &Report) -> String {
     let mut by_reason = BTreeMap::<_, Vec<_>>::new();
     for donor in status.donors.iter().filter(|donor| donor.reachable) {
@@ -146,7 +160,24 @@ fn footnotes(report @ Report { name, status, .. }: &Report) -> String {
         let bid = output::price(*bid);
         format!("\n{name} has had {hits} hits and {misses} misses, and bids {bid}.")
     });
-    health(report).into_iter().chain(cache).chain(transports).collect()
+    health(report).into_iter().chain(packing(report)).chain(cache).chain(transports).collect()
+}
+
+/// The lines that say how a packed volume stores its pages, and whether it has refused any.
+fn packing(Report { name, status, .. }: &Report) -> Option<String> {
+    let PackedStatus { compressed_bytes, stripe, refused_writes, .. } = status.packed.as_ref()?;
+    let [written, compressed, held] =
+        [status.written_bytes, *compressed_bytes, status.held_bytes].map(Bytes);
+    let mut lines = format!(
+        "\n{name} stores {written}, compressed to {compressed}. It holds {held} of the pool, in \
+         {stripe} stripes."
+    );
+    if *refused_writes > 0 {
+        lines += &format!(
+            "\n{name} has refused {refused_writes} writes, because the pool had no room. Lend more."
+        );
+    }
+    Some(lines)
 }
 
 fn describe(donor: &DonorStatus) -> String {

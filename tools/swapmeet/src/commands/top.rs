@@ -80,7 +80,7 @@ impl Sample {
     /// `last`.
     fn since(&self, last: &Self, run_dir: &RunDir) -> String {
         let (host, seconds) = (swapmeet_host::name(), (self.time - last.time).as_secs_f64());
-        let row = |Report { name, status, worker_pid, .. }: &Report| {
+        let row = |report @ Report { name, status, worker_pid, .. }: &Report| {
             let mut earlier = last.reports.iter().flatten();
             let earlier =
                 earlier.find(|it| it.worker_pid == *worker_pid).map_or(status, |it| &it.status);
@@ -88,6 +88,7 @@ impl Sample {
             let [writes, write_time] = rate_and_latency(&status.writes, &earlier.writes, seconds);
             let [written, repair] =
                 [status.written_bytes, status.repair_bytes].map(|it| Bytes(it).to_string());
+            let compressed = status.packed.as_ref().map(|it| Bytes(it.compressed_bytes));
             let bid = status.cache.as_ref().map_or("-".into(), |cache| output::price(cache.bid));
             [
                 name.to_string(),
@@ -99,10 +100,22 @@ impl Sample {
                 write_time,
                 repair,
                 bid,
+                compressed.map_or("-".into(), |bytes| bytes.to_string()),
+                output::cost(report.cost()),
             ]
         };
         let header = [
-            "NAME", "STATE", "WRITTEN", "READS/S", "TAKING", "WRITES/S", "TAKING", "REPAIR", "BID",
+            "NAME",
+            "STATE",
+            "WRITTEN",
+            "READS/S",
+            "TAKING",
+            "WRITES/S",
+            "TAKING",
+            "REPAIR",
+            "BID",
+            "COMPRESSED",
+            "COST",
         ];
         let volumes = match &self.reports {
             Err(error) => format!("The volumes cannot be shown: {error:#}."),
