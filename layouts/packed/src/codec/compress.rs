@@ -128,3 +128,106 @@ fn zstd_header(block_bytes: usize) -> [u8; ZSTD_HEADER_BYTES] {
     header[7..].copy_from_slice(&(block_bytes << 3 | LAST_AND_COMPRESSED).to_le_bytes()[..3]);
     header
 }
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+
+    const CODECS: [Codec; 3] = [Codec::None, Codec::Lz4, Codec::Zstd];
+
+    /// A page of `random_bytes` random bytes followed by zeros.
+    fn partly_random(rng: &mut Rng, random_bytes: usize) -> [u8; PAGE_BYTES] {
+        let mut page = [0; PAGE_BYTES];
+        rng.fill(&mut page[..random_bytes]);
+        page
+    }
+
+    fn round_trip(compressor: &mut Compressor, page: &[u8]) -> Vec<u8> {
+        let (mut packed, mut expanded) = ([0xaa; PAGE_BYTES], [0x55; PAGE_BYTES]);
+        let length = compressor.compress(page, &mut packed);
+        assert_eq!(compressor.expand(&packed[..length], &mut expanded), Some(()));
+        assert_eq!(page, expanded);
+        packed[..length].to_vec()
+    }
+
+    #[test]
+    fn codecs_keep_their_numbers() {
+        assert_eq!([0, 1, 2].map(Codec::from_number), CODECS.map(Some));
+        assert_eq!(Codec::from_number(3), None);
+    }
+
+    #[test]
+    fn a_page_is_compressed_only_if_that_saves_enough() {
+        let mut rng = Rng::with_seed(1);
+        for codec in CODECS {
+            let mut compressor = Compressor::new(codec);
+            for random_bytes in (0..=PAGE_BYTES).step_by(8) {
+                let page = partly_random(&mut rng, random_bytes);
+                let packed = round_trip(&mut compressor, &page);
+                assert!(packed.len() <= MAX_COMPRESSED_BYTES || packed == page);
+                if codec == Codec::None || random_bytes > MAX_COMPRESSED_BYTES {
+                    assert_eq!(packed, page);
+                } else if random_bytes < 3500 {
+                    assert!(packed.len() < random_bytes + 300, "{codec:?}, {random_bytes}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn one_compressor_expands_what_another_made() {
+        let text = &include_bytes!("compress.rs")[..PAGE_BYTES];
+        for codec in [Codec::Lz4, Codec::Zstd] {
+            let mut writer = Compressor::new(codec);
+            // The second result must not refer to tables that came with the first.
+            let packed = [(); 2].map(|()| round_trip(&mut writer, text));
+            assert!(packed[1].len() < PAGE_BYTES * 3 / 4);
+            let mut page = [0; PAGE_BYTES];
+            assert_eq!(Compressor::new(codec).expand(&packed[1], &mut page), Some(()));
+            assert_eq!(page, text);
+        }
+    }
+
+    #[test]
+    fn a_block_that_is_not_exactly_one_page_is_refused() {
+        let mut page = [0; PAGE_BYTES];
+        for length in [PAGE_BYTES - 1, PAGE_BYTES + 1] {
+            let block = lz4::compress(&vec![7; length]);
+            assert_eq!(Compressor::new(Codec::Lz4).expand(&block, &mut page), None);
+            let mut frame = [0; 100];
+            let end = zstd_safe::compress(&mut frame[..], &vec![7; length], ZSTD_LEVEL).unwrap();
+            let block = &frame[ZSTD_HEADER_BYTES..end];
+            assert_eq!(Compressor::new(Codec::Zstd).expand(block, &mut page), None);
+        }
+        for codec in CODECS {
+            let mut compressor = Compressor::new(codec);
+            let packed = round_trip(&mut compressor, &partly_random(&mut Rng::with_seed(2), 300));
+            for length in 0..packed.len() {
+                assert_eq!(compressor.expand(&packed[..length], &mut page), None);
+            }
+            assert_eq!(compressor.expand(&[0; 2 * PAGE_BYTES], &mut page), None);
+            assert_eq!(compressor.expand(&packed, &mut page[1..]), None);
+        }
+    }
+
+    #[test]
+    fn garbage_leaves_a_compressor_working() {
+        let mut rng = Rng::with_seed(3);
+        let text = &include_bytes!("compress.rs")[..PAGE_BYTES];
+        for codec in [Codec::Lz4, Codec::Zstd] {
+            let (mut compressor, mut page) = (Compressor::new(codec), [0; PAGE_BYTES]);
+            let packed = round_trip(&mut compressor, text);
+            for _ in 0..1000 {
+                let garbage = partly_random(&mut rng, PAGE_BYTES);
+                assert_eq!(compressor.expand(&garbage[..rng.usize(..PAGE_BYTES)], &mut page), None);
+                // A changed literal still expands, so only the seal can detect every change.
+                let mut damaged = packed.clone();
+                damaged[rng.usize(..packed.len())] ^= rng.u8(1..);
+                let _ = compressor.expand(&damaged, &mut page);
+                assert_eq!(round_trip(&mut compressor, text), packed);
+            }
+        }
+    }
+}

@@ -76,3 +76,69 @@ pub fn decoding_factors(data: usize, sources: u16, target: usize) -> [u8; MAX_GR
     equations[used][target] = 0;
     equations[used].map(|factor| mul(factor, scale))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STRIP_BYTES: usize = 83;
+
+    /// Random data strips, followed by as many parity strips as a group can have.
+    fn stripe(data: usize) -> Vec<[u8; STRIP_BYTES]> {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut strips: Vec<_> = (0..data).map(|_| array::from_fn(|_| rng.u8(..))).collect();
+        for row in 0..MAX_GROUP_SLABS - MAX_DATA_COLUMNS {
+            let mut parity = [0; STRIP_BYTES];
+            for (column, strip) in strips[..data].iter().enumerate() {
+                add_scaled(encoding_factor(row, column), strip, &mut parity);
+            }
+            strips.push(parity);
+        }
+        strips
+    }
+
+    /// A stripe with less parity is the start of one with more, so this covers every shape.
+    #[test]
+    fn every_choice_of_sources_rebuilds_any_range_of_every_data_column() {
+        let mut rng = fastrand::Rng::with_seed(2);
+        for data in 1..=MAX_DATA_COLUMNS {
+            let strips = stripe(data);
+            let masks = (0..1u16 << strips.len()).filter(|mask| mask.count_ones() as usize == data);
+            for (sources, target) in masks.flat_map(|mask| (0..data).map(move |it| (mask, it))) {
+                let factors = decoding_factors(data, sources, target);
+                for range in [0..STRIP_BYTES, rng.usize(..40)..rng.usize(40..STRIP_BYTES)] {
+                    let mut rebuilt = vec![0; range.len()];
+                    for (column, &factor) in factors.iter().enumerate() {
+                        if sources >> column & 1 == 1 {
+                            add_scaled(factor, &strips[column][range.clone()], &mut rebuilt);
+                        } else {
+                            assert_eq!(factor, 0);
+                        }
+                    }
+                    assert_eq!(rebuilt, strips[target][range], "{data}, {sources:b}, {target}");
+                }
+            }
+        }
+    }
+
+    /// Parity on the donors outlives the worker that computed it.
+    #[test]
+    fn the_encoding_factors_never_change() {
+        let factors: [[u8; 8]; 3] =
+            array::from_fn(|row| array::from_fn(|column| encoding_factor(row, column)));
+        assert_eq!(factors[0], [1; 8]);
+        assert_eq!(factors[1], [156, 172, 153, 220, 171, 60, 151, 92]);
+        assert_eq!(factors[2], [166, 44, 70, 38, 187, 48, 123, 72]);
+    }
+
+    #[test]
+    fn scaled_strips_are_added_byte_by_byte() {
+        let from: Vec<u8> = (0..=255).collect();
+        for factor in 0..=255 {
+            let mut to = vec![0x5a; from.len()];
+            add_scaled(factor, &from, &mut to);
+            assert!(from.iter().zip(to).all(|(&from, to)| to == 0x5a ^ mul(factor, from)));
+            add_scaled(factor, &[], &mut []);
+        }
+    }
+}
