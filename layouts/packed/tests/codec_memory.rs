@@ -47,7 +47,8 @@ fn heap_calls(work: impl FnOnce() + Send) -> usize {
         CALLS.get() - before
     };
     let builder = thread::Builder::new().stack_size(STACK_BYTES);
-    thread::scope(|scope| builder.spawn_scoped(scope, counted).unwrap().join().unwrap())
+    thread::scope(|scope| builder.spawn_scoped(scope, counted).expect("a thread starts").join())
+        .expect("the work does not panic")
 }
 
 #[test]
