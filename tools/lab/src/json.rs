@@ -28,6 +28,13 @@ pub struct Status {
     #[serde(default)]
     pub misses: u64,
     pub bid: Option<f64>,
+    #[serde(default)]
+    pub compressed_bytes: u64,
+    #[serde(default)]
+    pub cleaned_bytes: u64,
+    #[serde(default)]
+    pub refused_writes: u64,
+    pub stripe: Option<String>,
 }
 
 #[derive(Debug, Deserialize)]

@@ -1,6 +1,7 @@
 //! Test pages whose contents follow from their page number and version, so that a stale, misplaced
 //! or damaged page cannot pass for the right one.
 
+use std::fmt;
 use std::fs::{self, File};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -14,6 +15,12 @@ const HEADER_BYTES: usize = 24;
 
 /// The difference between consecutive words of a page's body. It is odd, so no word repeats.
 const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// Add this to a version to get pages that compress about as well as a real heap's, except for one
+/// in [`PAGES_PER_RANDOM_PAGE`]. The pages of any other version but 0 do not compress.
+pub const HEAP_LIKE: u64 = 1 << 62;
+/// One heap-like page in this many does not compress.
+pub const PAGES_PER_RANDOM_PAGE: u64 = 10;
 
 /// A page number and version, which determine every byte of a test page. Version 0 is all zeros,
 /// like a page that was never written.
@@ -43,6 +50,9 @@ impl Stamp {
         header.copy_from_slice(fields.as_flattened());
         let mut word = (self.page ^ self.version.rotate_left(40)) << 9;
         word = word.wrapping_mul(STEP);
+        if self.version & HEAP_LIKE != 0 && !self.page.is_multiple_of(PAGES_PER_RANDOM_PAGE) {
+            return write_objects(body, word);
+        }
         for slot in body.as_chunks_mut().0 {
             word = word.wrapping_add(STEP);
             *slot = word.to_le_bytes();
@@ -63,11 +73,37 @@ impl Stamp {
         }
         let found = match Self::claimed_by(bytes) {
             Some(claimed) if claimed == self => "a damaged copy of it".to_owned(),
-            Some(Self { page, version }) => format!("version {version} of page {page}"),
+            Some(claimed) => claimed.to_string(),
             None if bytes.iter().all(|&byte| byte == 0) => "zeros".to_owned(),
             None => "bytes with no stamp".to_owned(),
         };
-        bail!("wrong page: wanted version {} of page {}, found {found}", self.version, self.page)
+        bail!("wrong page: wanted {self}, found {found}")
+    }
+}
+
+impl fmt::Display for Stamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = if self.version & HEAP_LIKE == 0 { "" } else { "heap-like " };
+        write!(f, "{kind}version {} of page {}", self.version & !HEAP_LIKE, self.page)
+    }
+}
+
+/// Fills `body` with what a heap mostly holds: small objects that each have a reference count, a
+/// type, a pointer to an object nearby, a hash and a name.
+fn write_objects(body: &mut [u8], seed: u64) {
+    const NAMES: [[u8; 8]; 4] = [*b"customer", *b"order_id", *b"session\0", *b"price\0\0\0"];
+    let mut random = fastrand::Rng::with_seed(seed);
+    let neighbourhood = 0x7f00_0000_0000 | u64::from(random.u32(..)) << 8;
+    for object in body.chunks_mut(5 * size_of::<u64>()) {
+        let [a, b, c, d, e, f, g, _] = random.u64(..).to_le_bytes();
+        let fields = [
+            [1 + a % 2, 0, 0, 0, 0, 0, 0, 0],
+            (0x55d0_4c2a_1000 + u64::from(b % 4) * 0x1a0).to_le_bytes(),
+            (neighbourhood + u64::from(c) * 16).to_le_bytes(),
+            [d, e, f, g, 0, 0, 0, 0],
+            NAMES[usize::from(b % 4)],
+        ];
+        object.copy_from_slice(&fields.as_flattened()[..object.len()]);
     }
 }
 
@@ -117,18 +153,21 @@ mod tests {
 
     #[test]
     fn only_the_very_page_verifies() {
-        let stamp = Stamp { page: 7, version: 2 };
-        let mut bytes = [0; PAGE];
-        assert!(stamp.verify(&bytes).is_err());
-        stamp.write(&mut bytes);
-        stamp.verify(&bytes).unwrap();
-        for (page, version) in [(8, 2), (7, 1), (7, 0)] {
-            assert!(Stamp { page, version }.verify(&bytes).is_err());
-        }
-        for byte in 0..PAGE {
-            let mut damaged = bytes;
-            damaged[byte] ^= 1;
-            assert!(!stamp.matches(&damaged));
+        for kind in [0, HEAP_LIKE] {
+            let stamp = Stamp { page: 7, version: kind + 2 };
+            let mut bytes = [0; PAGE];
+            assert!(stamp.verify(&bytes).is_err());
+            stamp.write(&mut bytes);
+            stamp.verify(&bytes).unwrap();
+            for (page, version) in [(8, kind + 2), (7, kind + 1), (7, 0), (7, HEAP_LIKE - kind + 2)]
+            {
+                assert!(Stamp { page, version }.verify(&bytes).is_err());
+            }
+            for byte in 0..PAGE {
+                let mut damaged = bytes;
+                damaged[byte] ^= 1;
+                assert!(!stamp.matches(&damaged));
+            }
         }
     }
 }

@@ -95,6 +95,11 @@ impl LocalPool {
         Daemon::start(self.swapmeet(&format!("attach {name} --nbd {name}.nbd {options}")))
     }
 
+    /// Makes a scratch volume, serves it on the socket `NAME.nbd`, and waits for its URI.
+    pub fn scratch(&self, name: &str, options: &str) -> Result<Daemon> {
+        Daemon::start(self.swapmeet(&format!("scratch {name} --nbd {name}.nbd {options}")))
+    }
+
     /// Caches the file `NAME.origin` on the socket `NAME.nbd`, and waits for its URI.
     pub fn cache(&self, name: &str, options: &str) -> Result<Daemon> {
         let words = format!("cache {name} --origin {name}.origin --nbd {name}.nbd {options}");

@@ -1,4 +1,4 @@
-//! A minimal NBD client for tests, which makes one request at a time.
+//! A minimal NBD client for tests and benchmarks.
 
 use std::io::{Read, Write};
 use std::ops::Range;
@@ -26,7 +26,7 @@ impl Nbd {
         Ok(Self(stream))
     }
 
-    /// A request's header. Command 0 reads, 1 writes, 2 disconnects and 3 flushes.
+    /// A request's header. Command 0 reads, 1 writes, 2 disconnects, 3 flushes and 4 discards.
     pub fn header(command: u16, offset: u64, bytes: u32) -> Vec<u8> {
         let magic_and_flags = &b"\x25\x60\x95\x13\0\0"[..];
         [
@@ -48,6 +48,27 @@ impl Nbd {
     /// Stores `bytes` at `offset`.
     pub fn write_at(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.exchange(&[&Self::header(1, offset, bytes.len().try_into()?), bytes].concat())
+    }
+
+    /// Stores each of `pages` at its page number, with all the requests in flight at once. The
+    /// numbers must differ, and be few enough for the socket to hold their replies.
+    pub fn write_scattered(&mut self, pages: &[(u64, &[u8])]) -> Result<()> {
+        let mut requests = Vec::new();
+        for (page, bytes) in pages {
+            requests.extend(Self::header(1, page * PAGE as u64, bytes.len().try_into()?));
+            requests.extend_from_slice(bytes);
+        }
+        self.0.write_all(&requests)?;
+        pages.iter().try_for_each(|_| self.await_reply())
+    }
+
+    /// Discards `pages`.
+    pub fn discard(&mut self, pages: Range<u64>) -> Result<()> {
+        const GIB_PAGES: u32 = 1 << 18;
+        pages.clone().step_by(GIB_PAGES as usize).try_for_each(|start| {
+            let bytes = (pages.end - start).min(GIB_PAGES.into()) * PAGE as u64;
+            self.exchange(&Self::header(4, start * PAGE as u64, bytes.try_into()?))
+        })
     }
 
     /// Writes `pages`, stamped with `version`.

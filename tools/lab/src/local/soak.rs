@@ -54,7 +54,8 @@ impl LocalPool {
                 status.donors.iter().all(|it| !without.contains(&&*it.name) || it.held_bytes == 0);
             Ok(status.state == State::Healthy
                 && is_evacuated
-                && status.held_bytes == status.copies * status.size_bytes)
+                && (status.stripe.is_some()
+                    || status.held_bytes == status.copies * status.size_bytes))
         })
     }
 }

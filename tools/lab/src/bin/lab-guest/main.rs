@@ -4,6 +4,7 @@
 
 mod agent;
 mod device;
+mod load;
 mod memory;
 mod null;
 mod workload;
@@ -27,6 +28,8 @@ enum Command {
     Write(device::Transfer),
     /// Read pages from a device, and fail unless each has this version
     Verify(device::Transfer),
+    /// Write a file's pages to a device, and print the speed as JSON
+    Load(load::Options),
     /// Write to the same pages from CPU 0 (version 1) and CPU 1 (version 2) at once
     Race {
         device: PathBuf,
@@ -55,6 +58,7 @@ fn main() -> Result<()> {
         Command::Workload(options) => workload::run(&options),
         Command::Write(transfer) => transfer.write(),
         Command::Verify(transfer) => transfer.verify(),
+        Command::Load(options) => load::run(&options),
         Command::Race { device, pages } => device::race(&device, &pages),
         Command::Find { pid } => memory::find(pid),
         Command::Corrupt { pid, pages } => memory::corrupt(pid, &pages),

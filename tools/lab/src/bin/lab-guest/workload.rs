@@ -6,7 +6,7 @@ use std::{fs, hint, process, thread};
 
 use anyhow::Result;
 use memmap2::MmapMut;
-use swapmeet_lab::stamp::{Stamp, stamped};
+use swapmeet_lab::stamp::{HEAP_LIKE, Stamp, stamped};
 use swapmeet_lab::{MIB, PAGE};
 
 #[derive(clap::Args)]
@@ -28,6 +28,9 @@ pub(crate) struct Options {
     /// Start no more rewrites once this file exists
     #[arg(long)]
     until: Option<PathBuf>,
+    /// Make most pages compress as a real heap's do. Otherwise no page compresses
+    #[arg(long)]
+    heap_like: bool,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
@@ -36,8 +39,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     let mut memory = MmapMut::map_anon(usize::try_from(options.mib * MIB)?)?;
 
+    let kind = if options.heap_like { HEAP_LIKE } else { 0 };
     let (start, pages) = (Instant::now(), (memory.len() / PAGE) as f64);
-    pass(&mut memory, "fill", 1, |stamp, bytes| {
+    pass(&mut memory, "fill", kind + 1, |stamp, bytes| {
         if stamp.page % 256 == 0 {
             let due = f64::from(options.fill_seconds) * stamp.page as f64 / pages;
             thread::sleep(Duration::from_secs_f64(due).saturating_sub(start.elapsed()));
@@ -50,14 +54,14 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     let mut version = 1;
     while version <= options.rewrites && !options.until.as_ref().is_some_and(|file| file.exists()) {
-        pass(&mut memory, "rewrite", version, |stamp, bytes| {
+        pass(&mut memory, "rewrite", kind + version, |stamp, bytes| {
             stamp.verify(bytes)?;
-            Stamp { version: version + 1, ..stamp }.write(bytes);
+            Stamp { version: stamp.version + 1, ..stamp }.write(bytes);
             Ok(())
         })?;
         version += 1;
     }
-    pass(&mut memory, "verify", version, |stamp, bytes| stamp.verify(bytes))?;
+    pass(&mut memory, "verify", kind + version, |stamp, bytes| stamp.verify(bytes))?;
     println!("all {} pages are right", memory.len() / PAGE);
     Ok(())
 }
