@@ -16,7 +16,7 @@ use crate::{PAGES, access, block_on, refuses, served_volume};
 
 #[test]
 fn donors_that_are_killed_or_frozen_one_after_another_cost_nothing() -> Result<()> {
-    local::soak(swapmeet_tests::programs(), 4).map(drop)
+    local::soak(swapmeet_tests::programs(), local::Layout::Mirrored, 4).map(drop)
 }
 
 #[test]

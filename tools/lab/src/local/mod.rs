@@ -13,11 +13,11 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result};
 pub use daemon::Daemon;
 pub use nbd::Nbd;
-pub use soak::{Load, soak};
+pub use soak::{Layout, Load, soak};
 use tempfile::TempDir;
 
 use crate::tool::{output_of, text_of};
-use crate::{PoolStatus, Status};
+use crate::{PoolDonor, PoolStatus, Status, wait_until};
 
 /// Memservers that share a key, and the way to run `swapmeet` against them.
 pub struct LocalPool {
@@ -54,6 +54,15 @@ impl LocalPool {
             pool.join = pool.donors[0].line.clone();
         }
         Ok(pool)
+    }
+
+    /// Waits until the donor that commands join through knows of all the others. A packed volume
+    /// that started sooner would begin with narrower stripes.
+    pub fn wait_for_donors(&self) -> Result<()> {
+        let is_up = |donor: &&PoolDonor| donor.state == "up";
+        wait_until("the pool knows all its donors", || {
+            Ok(self.survey()?.donors.iter().filter(is_up).count() >= self.donors.len())
+        })
     }
 
     /// Starts a memserver, and waits for its address.

@@ -8,6 +8,7 @@ mod local_demo;
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use swapmeet_lab::local::{self, Layout};
 
 #[derive(Parser)]
 #[command(
@@ -21,12 +22,15 @@ enum Command {
         local: bool,
     },
     /// Measure swapmeet beside its peers
-    Bench(bench::Options),
+    Bench(Box<bench::Options>),
     /// Kill or freeze one donor after another under verified load, natively
     Soak {
         /// How many
         #[arg(long, default_value_t = 100)]
         donors: u32,
+        /// The layout of the volume
+        #[arg(long, default_value = "mirrored")]
+        layout: Layout,
     },
 }
 
@@ -37,8 +41,8 @@ fn main() -> Result<()> {
     match command {
         Command::Demo { local: false } => demo::run(programs),
         Command::Demo { local: true } => local_demo::run(programs),
-        Command::Soak { donors } => {
-            let requests = swapmeet_lab::local::soak(programs, donors)?.requests;
+        Command::Soak { donors, layout } => {
+            let requests = local::soak(programs, layout, donors)?.requests;
             println!("{donors} donors were replaced. All {requests} reads and writes were right.");
             Ok(())
         }

@@ -1,10 +1,11 @@
 //! The benchmark's fio jobs, and the parsing of fio's reports.
 
 use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::report::{Comparison, Speed};
-use super::{Options, median};
+use super::report::{Comparison, PEER_SIDES, Speed};
+use super::{Options, median_ratio};
 
 pub(super) const VOLUME_MIB: u64 = 64;
 /// The job that fills each device before it is measured. Without it reads would be too fast, since
@@ -24,7 +25,8 @@ pub(super) static ROWS: [Row; 5] = [
     Row { name: "128 KiB write, depth 4", load: "--rw=randwrite --bs=128k --iodepth=4" },
 ];
 
-/// The results of one run of fio.
+/// The results of one run of fio, or of `lab-guest load`.
+#[derive(Deserialize)]
 pub(super) struct Run {
     pub(super) requests: f64,
     pub(super) iops: f64,
@@ -72,18 +74,26 @@ pub(super) fn compare(
 ) -> Result<Vec<Comparison>> {
     eprintln!("Filling both.");
     (0..2).try_for_each(|side| run(side, FILL).map(drop))?;
-    let compare = |row: &Row| {
-        let mut rounds = [Vec::new(), Vec::new()];
-        let medians = options.take_turns(2, |side| {
-            let (Run { requests, iops, median_us, p99_us }, cpu) = run(side, &row.job(options))?;
-            eprintln!("{:<23} {:<8} {iops:>7.0}", row.name, ["swapmeet", "peer"][side]);
-            rounds[side].push(iops);
-            Ok([iops, median_us, p99_us, 1e6 * cpu[0] / requests, 1e6 * cpu[1] / requests])
-        })?;
-        let [swapmeet, peer] = [medians[0], medians[1]].map(Speed::new);
-        let ratio =
-            median(rounds[0].iter().zip(&rounds[1]).map(|(ours, theirs)| ours / theirs).collect());
-        Ok(Comparison { name: row.name, ratio, swapmeet, peer })
-    };
+    let compare =
+        |row: &Row| compare_row(options, row.name, PEER_SIDES, |side| run(side, &row.job(options)));
     options.rows().map(compare).collect()
+}
+
+/// Measures one load on two `sides` in turn. `run` runs the load on side 0 or 1, and also returns
+/// the CPU seconds that the borrower and the donors used.
+pub(super) fn compare_row(
+    options: &Options,
+    name: &'static str,
+    sides: [&str; 2],
+    mut run: impl FnMut(usize) -> Result<(Run, [f64; 2])>,
+) -> Result<Comparison> {
+    let mut rounds = [Vec::new(), Vec::new()];
+    let medians = options.take_turns(2, |side| {
+        let (Run { requests, iops, median_us, p99_us }, cpu) = run(side)?;
+        eprintln!("{name:<23} {:<8} {iops:>7.0}", sides[side]);
+        rounds[side].push(iops);
+        Ok([iops, median_us, p99_us, 1e6 * cpu[0] / requests, 1e6 * cpu[1] / requests])
+    })?;
+    let [swapmeet, peer] = [medians[0], medians[1]].map(Speed::new);
+    Ok(Comparison { name, ratio: median_ratio(&rounds[0], &rounds[1]), swapmeet, peer })
 }

@@ -17,6 +17,8 @@ const DIRECTORY: &str = "/run/swapmeet-bench";
 /// Where the programs are copied to. They cannot go in `/run`, which may be mounted `noexec`.
 const PROGRAMS: &str = "/usr/local/lib/swapmeet-bench";
 const TICKS_PER_SECOND: f64 = 100.0;
+/// The command that prints the line for [`busy_seconds`].
+pub(super) const CPU_LINE: &str = "head -n 1 /proc/stat";
 
 pub(super) struct Machine<'lab> {
     access: Access<'lab>,

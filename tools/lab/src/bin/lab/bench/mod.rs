@@ -1,14 +1,20 @@
 //! The benchmark. It compares swapmeet with *peers*, which are other systems that do the same job.
 //! They take turns within one run.
 
+mod cluster;
+mod cost;
 mod fio;
+mod footprint;
+mod heap;
 mod machine;
 mod mirror;
 mod native;
+mod packed;
 mod rdma;
 mod recovery;
 mod redis;
 mod report;
+mod silence;
 
 use std::fs;
 use std::net::IpAddr;
@@ -19,7 +25,9 @@ use clap::{ValueEnum, value_parser};
 use swapmeet_lab::{Lab, Plan};
 
 use self::fio::{ROWS, Row};
+use self::heap::{Heap, Source};
 use self::machine::Machine;
+use self::report::Table;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -40,6 +48,31 @@ pub(crate) struct Options {
     /// The borrower's CPUs in the lab
     #[arg(long, default_value_t = 2, value_parser = value_parser!(u8).range(1..))]
     cpus: u8,
+    /// How packed volumes compress
+    #[arg(long, default_value = "zstd", value_parser = ["zstd", "lz4", "none"])]
+    compress: String,
+    /// The heaps whose cost to measure. The other parts that need a heap use the first
+    #[arg(long, value_delimiter = ',', default_value = "redis,python,postgresql,random")]
+    heaps: Vec<Source>,
+    /// How much of each heap to sample
+    #[arg(long, default_value_t = 32, value_parser = value_parser!(u64).range(1..=256))]
+    sample_mib: u64,
+    /// How much to store, for cost and footprint
+    #[arg(long, default_value_t = 512, value_parser = value_parser!(u64).range(16..=32768))]
+    mib: u64,
+    /// The numbers of donors on which to measure the cost
+    #[arg(long, value_name = "N,N", value_delimiter = ',', default_value = "2,3,6,10")]
+    #[arg(value_parser = value_parser!(u8).range(2..))]
+    pools: Vec<u8>,
+    /// How long a volume is left alone before its cost is read
+    #[arg(long, default_value_t = 20)]
+    quiet_seconds: u64,
+    /// How much each timed load of writes in the packed part writes
+    #[arg(long, default_value_t = 48, value_parser = value_parser!(u64).range(1..=1 << 20))]
+    write_mib: u64,
+    /// How many memservers each donor machine runs in the packed parts
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u8).range(1..=16))]
+    memservers: u8,
     /// Where to write the figures as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -60,39 +93,68 @@ enum Part {
     Scale,
     /// The pauses and the repair after a donor's end
     Recovery,
-    /// The engine's CPU time for a read, with no network
+    /// The engine's CPU time for a page, with no network
     Engine,
+    /// The pool that a packed volume holds for each byte of real heaps, beside mirroring
+    Cost,
+    /// The cost, with that of zram in a guest beside it
+    Zram,
+    /// What a packed volume takes when it is new, and after a discard of everything
+    Footprint,
+    /// The longest read of a packed volume while a donor is frozen
+    Silence,
+    /// Reads and sustained writes of heap pages over RDMA, packed beside mirrored
+    Packed,
+    /// Redis with half its data swapped out to each of those
+    PackedRedis,
 }
 
 pub(crate) fn run(options: &Options, programs: &Path) -> Result<()> {
-    ensure!(
-        options.rows().next().is_some(),
-        "the rows are {:?}",
-        ROWS.each_ref().map(|row| row.name)
-    );
+    let rows = ROWS.iter().map(|it| it.name).chain(packed::WRITES.iter().map(|it| it.name));
+    let rows = Vec::from_iter(rows);
+    ensure!(rows.iter().any(|it| it.contains(&options.rows)), "the rows are {rows:?}");
     ensure!([0, 2].contains(&options.donors.len()), "--donors takes two addresses");
+    let wants_any = |parts: &[Part]| parts.iter().any(|&it| options.wants(it));
+    let wants_cost = wants_any(&[Part::Cost, Part::Zram]);
+    let wants_packed = wants_any(&[Part::Packed, Part::PackedRedis]);
+    let wants_a_heap = wants_packed || options.wants(Part::Footprint);
+    let sources =
+        options.heaps.iter().take(if wants_cost { usize::MAX } else { wants_a_heap.into() });
+    let heaps =
+        sources.map(|&it| Heap::sample(it, options.sample_mib)).collect::<Result<Vec<_>>>()?;
+
     let mut tables = Vec::new();
-    if options.wants(Part::Rdma) || options.wants(Part::Redis) {
-        tables = if options.donors.is_empty() {
-            in_the_lab(options, programs)?
-        } else {
-            let [one, other] = [0, 1].map(|it| Machine::real(Some(options.donors[it]), programs));
-            // The borrower is cleaned up before the donors, whose RAM it is using.
-            let (donors, borrower) = ([one?, other?], Machine::real(None, programs)?);
-            let tables = rdma::run(options, &borrower, &donors, "On real machines");
-            drop(borrower);
-            tables?
+    let mut keep = |table: Table| {
+        println!("{table}");
+        tables.push(table);
+    };
+    if wants_any(&[Part::Rdma, Part::Redis]) {
+        let run = |borrower: &Machine, donors: &[Machine], setting: &str| {
+            rdma::run(options, borrower, donors, setting)
         };
-        tables.iter().for_each(|table| println!("{table}"));
+        on_machines(options, programs, run)?.into_iter().for_each(&mut keep);
     }
     let natives = [
         (Part::Tcp, native::compare as fn(&Options, &Path) -> _),
         (Part::Scale, native::scale),
         (Part::Recovery, recovery::run),
         (Part::Engine, native::engine),
+        (Part::Silence, silence::run),
     ];
     for (_, run) in natives.into_iter().filter(|it| options.wants(it.0)) {
-        tables.push(run(options, programs).inspect(|table| println!("{table}"))?);
+        keep(run(options, programs)?);
+    }
+    if options.wants(Part::Footprint) {
+        keep(footprint::run(options, programs, &heaps[0])?);
+    }
+    if wants_cost {
+        keep(cost::run(options, programs, &heaps)?);
+    }
+    if wants_packed {
+        let run = |borrower: &Machine, donors: &[Machine], setting: &str| {
+            packed::run(options, borrower, donors, setting, &heaps[0])
+        };
+        on_machines(options, programs, run)?.into_iter().for_each(&mut keep);
     }
     if let Some(path) = &options.json {
         fs::write(path, serde_json::to_string_pretty(&tables)?)?;
@@ -100,9 +162,29 @@ pub(crate) fn run(options: &Options, programs: &Path) -> Result<()> {
     options.chart.as_ref().map_or(Ok(()), |path| report::chart(&tables).draw(path))
 }
 
-/// Runs the RDMA and Redis parts in QEMU guests. Returns their results only if no guest's console
-/// shows a kernel failure.
-fn in_the_lab(options: &Options, programs: &Path) -> Result<Vec<report::Table>> {
+/// Gives `run` a borrower, two donors and a description of them. They are the machines of
+/// `--donors`, or else QEMU guests, whose results count only if no kernel has failed.
+fn on_machines(
+    options: &Options,
+    programs: &Path,
+    run: impl Fn(&Machine, &[Machine], &str) -> Result<Vec<Table>>,
+) -> Result<Vec<Table>> {
+    let run = |borrower: &Machine, donors: &[Machine], setting: &str| {
+        let (kernel, rounds) = (borrower.run("uname -r")?, options.rounds);
+        run(
+            borrower,
+            donors,
+            &format!("{setting}. Linux {}, medians of {rounds} rounds", kernel.trim()),
+        )
+    };
+    if !options.donors.is_empty() {
+        let [one, other] = [0, 1].map(|it| Machine::real(Some(options.donors[it]), programs));
+        // The borrower is cleaned up before the donors, whose RAM it is using.
+        let (donors, borrower) = ([one?, other?], Machine::real(None, programs)?);
+        let tables = run(&borrower, &donors, "On real machines");
+        drop(borrower);
+        return tables;
+    }
     let (borrower_cpus, plan) = (options.cpus, Plan::with_donors(2));
     eprintln!("Booting a borrower and two donors.");
     Lab::run(
@@ -111,7 +193,7 @@ fn in_the_lab(options: &Options, programs: &Path) -> Result<Vec<report::Table>> 
         |lab| {
             let donors = [0, 1].map(|it| Machine::guest(&lab.donors()[it]));
             let setting = "Emulated by QEMU on Soft-RoCE, which says nothing about real NICs";
-            rdma::run(options, &Machine::guest(lab.borrower()), &donors, setting)
+            run(&Machine::guest(lab.borrower()), &donors, setting)
         },
     )
 }
@@ -150,4 +232,9 @@ impl Options {
 fn median(mut samples: Vec<f64>) -> f64 {
     samples.sort_by(f64::total_cmp);
     samples[(samples.len() - 1) / 2].midpoint(samples[samples.len() / 2])
+}
+
+/// The median of each round's ratio of `ours` to `theirs`. A machine's speed drifts between rounds.
+fn median_ratio(ours: &[f64], theirs: &[f64]) -> f64 {
+    median(ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs).collect())
 }

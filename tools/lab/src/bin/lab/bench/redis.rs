@@ -1,24 +1,33 @@
 //! The Redis benchmark: random reads, with half of Redis's data swapped out.
 
-use anyhow::{Context, Result, ensure};
+use std::io::{BufWriter, Write};
 
-use super::Options;
+use anyhow::{Context, Result, ensure};
+use tempfile::NamedTempFile;
+
+use super::heap::Heap;
 use super::machine::Machine;
 use super::report::Table;
+use super::{Options, median_ratio};
 
 const KEYS: u64 = 12_000;
 /// The size of each Redis value, chosen so that a value and its header take one page.
-const VALUE_BYTES: u64 = 4000;
+const VALUE_BYTES: usize = 4000;
 const REQUESTS_PER_SECOND_ASKED_FOR: u32 = 500;
 const GROUP: &str = "/sys/fs/cgroup/swapmeet-bench";
-const SIDES: [&str; 3] = ["on swapmeet", "on the mirror", "in local RAM"];
 
+/// Measures Redis with swap on each of `devices`, which `sides` name, and with no swap. Its values
+/// are cut from the pages of `heap`, or without one are one letter repeated. Also returns its speed
+/// on the first device, as a multiple of that on the second.
 pub(super) fn compare(
     options: &Options,
     borrower: &Machine,
     devices: &[String; 2],
+    sides: [&str; 2],
+    heap: Option<&Heap>,
     mut table: Table,
-) -> Result<Table> {
+) -> Result<(Table, f64)> {
+    let (sides, commands) = ([sides[0], sides[1], "in local RAM"], set_commands(heap)?);
     borrower.change(
         &format!("echo +memory >/sys/fs/cgroup/cgroup.subtree_control; mkdir {GROUP}"),
         &format!("swapoff {}; swapoff {}; rmdir {GROUP}", devices[0], devices[1]),
@@ -32,15 +41,16 @@ pub(super) fn compare(
     // on counts against the limit.
     borrower.run(&format!(
         "echo {pid} >{GROUP}/cgroup.procs
-         redis-cli -s redis eval \"for key = 0, {KEYS} do redis.call('set', \
-             string.format('key:%012d', key), string.rep('x', {VALUE_BYTES})) end\" 0"
+         redis-cli -s redis --pipe <'{}'",
+        commands.path().display()
     ))?;
     let all_bytes: u64 = borrower.run(&format!("cat {GROUP}/memory.current"))?.trim().parse()?;
     let half = all_bytes / 2;
     let resident = format!("$(cat {GROUP}/memory.current)");
     let faults = format!("$(sed -n 's/^pgmajfault //p' {GROUP}/memory.stat)");
 
-    let medians = options.take_turns(SIDES.len(), |side| {
+    let mut rates = sides.map(|_| Vec::new());
+    let medians = options.take_turns(sides.len(), |side| {
         let get = format!("{load} -n {requests} get key:__rand_int__");
         let output = borrower.run(&match devices.get(side) {
             None => get,
@@ -64,12 +74,24 @@ pub(super) fn compare(
         let line = output.lines().last().context("redis-benchmark printed nothing")?;
         let figures = Vec::from_iter(line.split(',').flat_map(|it| it.trim_matches('"').parse()));
         ensure!(figures.len() == 7, "redis-benchmark printed {line}");
-        eprintln!("Redis {:<14} {:>7.0}", SIDES[side], figures[0]);
+        eprintln!("Redis {:<14} {:>7.0}", sides[side], figures[0]);
+        rates[side].push(figures[0]);
         Ok([figures[0], figures[5]])
     })?;
-    for (side, [rate, p99_ms]) in SIDES.into_iter().zip(medians) {
+    for (side, [rate, p99_ms]) in sides.into_iter().zip(medians) {
         table.add(format!("GET {side}"), rate, "a second");
         table.add(format!("p99 {side}"), p99_ms, "ms");
     }
-    Ok(table)
+    Ok((table, median_ratio(&rates[0], &rates[1])))
+}
+
+/// A file of the commands that give Redis its data, in Redis's protocol.
+fn set_commands(heap: Option<&Heap>) -> Result<NamedTempFile> {
+    let mut file = BufWriter::new(NamedTempFile::new()?);
+    for key in 0..=KEYS {
+        write!(file, "*3\r\n$3\r\nset\r\n$16\r\nkey:{key:012}\r\n${VALUE_BYTES}\r\n")?;
+        file.write_all(heap.map_or(&[b'x'; VALUE_BYTES], |it| &it.page(key)[..VALUE_BYTES]))?;
+        file.write_all(b"\r\n")?;
+    }
+    Ok(file.into_inner()?)
 }
