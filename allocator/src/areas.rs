@@ -17,17 +17,22 @@
 //! Invariants:
 //!
 //! - The areas' ranges never change.
-//! - The first area is never turned off, and nothing grows unless it is on.
+//! - The *base* areas, which cover `--size`, never shrink, and nothing grows unless they are all
+//!   on. A mirrored volume has one base area, and a packed volume has a few.
 //! - A shrink must leave 1.5 times the headroom, so that it does not cause the next growth.
+
+mod recycling;
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::Price;
 
-/// The most areas after the first. Linux allows fewer than 32 swap areas on the whole host.
+pub use self::recycling::{Contents, Recycling};
+
+/// The most areas after the base. Linux allows fewer than 32 swap areas on the whole host.
 const MAX_FURTHER_AREAS: u64 = 16;
-/// The smallest size of an area after the first, except that the last may be shorter.
+/// The smallest size of an area after the base, except that the last may be shorter.
 const MIN_STEP_BYTES: u64 = 8 << 20;
 /// The most areas into which a packed volume's `--size` is divided.
 const MAX_BASE_AREAS: u64 = 4;
@@ -49,6 +54,10 @@ const FORECAST_SECONDS: f64 = 10.0;
 pub struct Areas {
     /// Each area's range of bytes in the volume.
     ranges: Vec<Range<u64>>,
+    /// How many areas, from the first on, cover `--size`.
+    base_areas: usize,
+    /// True if the volume stores only the pages that are written, dead slots included.
+    is_packed: bool,
     /// Since when there has been an area that could be given back.
     spare_since: Option<Instant>,
     /// The bytes in use at the last decision, and the time of that decision.
@@ -78,7 +87,7 @@ impl Areas {
             (0..).map(|n| base + n * step).take_while(|&start| start + (1 << 20) <= max_bytes);
         let further = starts.map(|start| start..max_bytes.min(start + step));
         let ranges = std::iter::once(0..base).chain(further).collect();
-        Self { ranges, spare_since: None, last: None, bytes_per_second: 0.0 }
+        Self::of(ranges, 1, false)
     }
 
     /// Divides a packed volume of `max_bytes`. A few areas cover `base_bytes`, so that one can be
@@ -94,8 +103,36 @@ impl Areas {
         let further = (MIN_GROWTH_PERCENT..)
             .map(|percent| geometric_ranges(base..max_bytes, percent))
             .find(|further| further.len() as u64 <= MAX_FURTHER_AREAS);
+        let base_areas = ranges.len();
         ranges.extend(further.into_iter().flatten());
-        Self { ranges, spare_since: None, last: None, bytes_per_second: 0.0 }
+        Self::of(ranges, base_areas, true)
+    }
+
+    fn of(ranges: Vec<Range<u64>>, base_areas: usize, is_packed: bool) -> Self {
+        Self { ranges, base_areas, is_packed, spare_since: None, last: None, bytes_per_second: 0.0 }
+    }
+
+    /// How many areas, from the first on, cover `--size`.
+    pub fn base_areas(&self) -> usize {
+        self.base_areas
+    }
+
+    /// True if these areas were made by [`Self::packed`].
+    pub fn is_packed(&self) -> bool {
+        self.is_packed
+    }
+
+    /// The bid for the room of any area, given `used` as for [`Self::decide`].
+    pub fn bid(&self, used: &[Option<u64>]) -> Price {
+        let on = self.ranges.iter().zip(used).filter(|(_, used)| used.is_some());
+        let offered: u64 = on.map(|(bytes, _)| bytes.end - bytes.start).sum();
+        let taken = used.iter().flatten().sum::<u64>().min(offered);
+        bid(taken, offered - taken)
+    }
+
+    /// Makes the next shrink wait for `SHRINK_DELAY` again, because the last one was refused.
+    pub fn postpone_shrink(&mut self) {
+        self.spare_since = None;
     }
 
     /// Each area's range of bytes in the volume.
@@ -112,14 +149,17 @@ impl Areas {
         let offered: u64 = on().map(|(area, _)| bytes(area)).sum();
         let taken = on().map(|(_, used)| used).sum::<u64>().min(offered);
         // Grow before the room is needed, since growing itself takes memory and time.
-        let headroom = (bytes(0) / 2).max(taken / 4).max(expected.min(bytes(0).max(taken)));
+        let base: u64 = (0..self.base_areas).map(bytes).sum();
+        let headroom = (base / 2).max(taken / 4).max(expected.min(base.max(taken)));
         let is_spare = |&(area, used): &(usize, u64)| {
-            area > 0 && used <= bytes(area) / 8 && offered - taken >= bytes(area) + headroom * 3 / 2
+            area >= self.base_areas
+                && used <= bytes(area) / 8
+                && offered - taken >= bytes(area) + headroom * 3 / 2
         };
         let spare = on().filter(is_spare).last().map(|(area, _)| area);
         let since = self.spare_since.unwrap_or(now);
         self.spare_since = spare.and(Some(since));
-        if offered - taken < headroom && used.first()?.is_some() {
+        if offered - taken < headroom && used.get(..self.base_areas)?.iter().all(Option::is_some) {
             let area = used.iter().position(Option::is_none)?;
             return Some(Change::Grow(area, bid(taken, offered - taken)));
         }
@@ -175,6 +215,38 @@ mod tests {
             [0..18, 18..28, 28..38, 38..41].map(|it| it.start * MIB..it.end * MIB)
         );
         assert_eq!(cut(16, 1 << 20).len(), 17);
+    }
+
+    #[test]
+    fn packed_areas_cover_the_volume_stay_few_and_stay_in_proportion() {
+        let sizes = [1, 5, 16, 17, 100, 4 << 10, 32 << 10, 2 << 20].map(|mib| mib * MIB + 4096);
+        for (base, max) in sizes.iter().flat_map(|&base| sizes.map(|max| (base, max.max(base)))) {
+            let Areas { ranges, base_areas, .. } = Areas::packed(base, max);
+            assert!(ranges.len() <= 20 && ranges[0].start == 0, "{ranges:?}");
+            assert!(ranges.windows(2).all(|pair| pair[0].end == pair[1].start), "{ranges:?}");
+            assert!(ranges.iter().all(|it| it.end - it.start >= MIB && it.end % 4096 == 0));
+            assert_eq!(ranges[base_areas - 1].end, base);
+            assert!(max - ranges[ranges.len() - 1].end < MIB);
+            let is_in_proportion = |it: &Range<u64>| it.end <= it.start * 5 / 2 + 10 * MIB;
+            assert!(ranges[base_areas..].iter().all(is_in_proportion), "{ranges:?}");
+        }
+        // A new worker, perhaps of a later release, must arrive at the areas that are on.
+        let ends = Areas::packed(16 * MIB, 128 * MIB).ranges.into_iter().map(|it| it.end / MIB);
+        assert_eq!(Vec::from_iter(ends), [4, 8, 12, 16, 24, 32, 40, 50, 64, 80, 100, 126, 128]);
+    }
+
+    #[test]
+    fn the_base_of_packed_swap_never_shrinks_and_nothing_grows_without_all_of_it() {
+        let (mut areas, now) = (Areas::packed(16 * MIB, 24 * MIB), Instant::now());
+        let (empty, full) = (Some(0), Some(4 * MIB));
+        for seconds in [0, 100] {
+            let now = now + Duration::from_secs(seconds);
+            assert_eq!(areas.decide(&[empty, empty, empty, empty, None], now), None);
+        }
+        let now = now + Duration::from_secs(200);
+        assert_eq!(areas.decide(&[full, None, full, full, None], now), None);
+        let change = areas.decide(&[full, empty, full, full, None], now);
+        assert!(matches!(change, Some(Change::Grow(4, _))));
     }
 
     #[test]

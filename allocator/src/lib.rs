@@ -13,7 +13,8 @@
 //! 3. `ask`: a donor values its own RAM ([`Ask`]).
 //! 4. `curve`: a cache values each further slab ([`Sampler`], [`Valuation`]).
 //! 5. `reserves`: a donor prices the slabs that caches hold ([`Reserves`]).
-//! 6. `areas`: swap decides when to grow and shrink, and what to bid ([`Areas`]).
+//! 6. `areas`: swap decides when to grow and shrink, and what to bid ([`Areas`]), and packed
+//!    swap decides when to discard dead slots ([`Recycling`]).
 
 #![forbid(unsafe_code)]
 
@@ -24,7 +25,7 @@ mod membership;
 mod placement;
 mod reserves;
 
-pub use areas::{Areas, Change};
+pub use areas::{Areas, Change, Contents, Recycling};
 pub use ask::{Ask, MemoryPressure};
 pub use curve::{Curve, Sampler, Valuation};
 pub use membership::{Membership, News};

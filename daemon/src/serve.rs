@@ -9,7 +9,8 @@
 //! ```
 //!
 //! - *Opening* (`open`): turn swap on or wait for a resync, and then print the device.
-//! - *Serving* (`serve`): answer status requests, and resize swap that has a `--max`.
+//! - *Serving* (`serve`): answer status requests, resize swap that has a `--max`, and recycle the
+//!   areas of packed swap.
 //! - *Vacating* (`vacate`): turn swap off, and check that nothing else uses the volume.
 //! - *Stopping*: wait for the front end to finish its I/O and go.
 //! - *Ending* (`end`): free or detach the volume on its donors, and retry until that succeeds.
@@ -40,6 +41,7 @@ use crate::front::{Front, FrontSetup};
 use crate::growth::Growth;
 use crate::inbox::Inbox;
 use crate::layouts::Opened;
+use crate::packed_swap;
 use crate::socket::{Answer, Caller, Question, Report};
 use crate::swap_area::{self, Partition};
 
@@ -143,12 +145,12 @@ impl Daemon {
             }
         };
         let device = PathBuf::from(&self.device);
-        let mut growth = self
-            .volume
-            .growth()
-            .zip(priority)
-            .map(|((areas, slabs), priority)| Growth::new(&device, priority, areas, slabs));
-        let mut growing = growth.as_mut().map(|growth| growth.run().boxed_local());
+        let start_growing = |volume: &dyn Volume| {
+            let ((areas, slabs), priority) = volume.growth().zip(priority)?;
+            Some(Growth::new(&device, priority, areas, slabs).run().boxed_local())
+        };
+        let is_packed = self.volume.growth().is_some_and(|(areas, _)| areas.is_packed());
+        let mut growing = start_growing(&*self.volume);
         let mut vacating = stop.map(|stop| self.vacate(&front, &stop));
         let mut is_stopping = false;
         loop {
@@ -161,7 +163,14 @@ impl Daemon {
                     vacating.get_or_insert_with(|| self.vacate(&front, &stop));
                 }
                 vacated = when_ready(&mut vacating) => match vacated {
-                    Err(error) if !self.is_forced => self.refuse(&error),
+                    Err(error) if !self.is_forced => {
+                        self.refuse(&error);
+                        // The attempt may have turned some base areas off. Starting afresh, as a
+                        // new worker does, turns them on again.
+                        if is_packed {
+                            growing = start_growing(&*self.volume);
+                        }
+                    }
                     _ => {
                         is_stopping = true;
                         front.stop();
@@ -196,9 +205,16 @@ impl Daemon {
     /// volume's I/O only while swap is seen to be off. Otherwise the caller handles it by
     /// `swapoff`.
     async fn turn_swap_on(&mut self, priority: u16) -> anyhow::Result<Option<Stop>> {
-        let first = self.volume.growth().map(|(areas, _)| Partition::of(&areas, 0));
         let device = PathBuf::from(&self.device);
-        let mut turning_on = pin!(swap_area::turn_on(device.clone(), first, priority));
+        let mut turning_on = match self.volume.growth() {
+            Some((areas, slabs)) if areas.is_packed() => {
+                packed_swap::turn_base_on(device.clone(), &areas, &*slabs, priority).boxed_local()
+            }
+            growth => {
+                let first = growth.map(|(areas, _)| Partition::of(&areas, 0));
+                swap_area::turn_on(device.clone(), first, priority).boxed_local()
+            }
+        };
         let mut stop = None;
         let turned_on = loop {
             tokio::select! {

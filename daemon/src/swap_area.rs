@@ -6,14 +6,16 @@
 //! daemon.
 
 use std::collections::BTreeMap;
-use std::env;
+
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, parent_id};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{self, Command, Stdio};
+use std::time::Duration;
+use std::{env, thread};
 
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -22,7 +24,11 @@ use swapmeet_host::{harden, memory};
 use swapmeet_protocol::Bytes;
 use tokio::task::spawn_blocking;
 
+use crate::cgroup_limits::{self, Outlook};
+
 const SECTOR_BYTES: u64 = 512;
+/// How often the room for an area's pages is checked while the area is being turned off.
+const ROOM_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The hidden subcommand `swap-area`.
 #[derive(clap::Args)]
@@ -43,7 +49,11 @@ pub(crate) struct Partition {
 #[derive(Serialize, Deserialize)]
 enum Order {
     TurnOn(PathBuf, Option<Partition>, u16),
+    /// The partitions with their priorities, and the process id of the worker that gave the order.
+    TurnOnPacked(PathBuf, Vec<(Partition, u16)>, u32),
     Remove(PathBuf, Partition),
+    /// The flag is true if the pool is full.
+    RemoveIfSafe(PathBuf, Partition, bool),
     Vacate(PathBuf),
 }
 
@@ -67,16 +77,49 @@ pub(crate) async fn turn_on(
     run_helper(Order::TurnOn(device, partition, priority)).await
 }
 
+/// Turns swap on for each of `which` areas of packed swap, whose partitions are created if need be.
+/// `priority` is that of area 0.
+pub(crate) fn turn_on_packed(
+    device: PathBuf,
+    areas: &Areas,
+    which: impl IntoIterator<Item = usize>,
+    priority: u16,
+) -> impl Future<Output = anyhow::Result<()>> + 'static {
+    let partition = |area| (Partition::of(areas, area), priority_of(area, priority));
+    let partitions = which.into_iter().map(partition).collect();
+    run_helper(Order::TurnOnPacked(device, partitions, process::id()))
+}
+
+/// The priority of `area`, given that of area 0. Each later area has a lower one. The kernel then
+/// fills that area last, so it is the first to be empty again.
+pub(crate) fn priority_of(area: usize, first: u16) -> u16 {
+    first.saturating_sub(area.try_into().unwrap_or(u16::MAX))
+}
+
 /// Turns swap off for `partition`, which brings its pages back, and deletes it. Returns false if
 /// the partition did not exist.
 pub(crate) async fn remove(device: PathBuf, partition: Partition) -> anyhow::Result<bool> {
-    let path = node(&device, partition.number);
-    let exists = spawn_blocking(move || exists(&path)).await??;
-    if exists {
+    if has_partition(&device, &partition).await? {
         run_helper(Order::Remove(device, partition)).await.map(|()| true)
     } else {
         Ok(false)
     }
+}
+
+/// Turns swap off for `partition` and deletes it, but fails and leaves it on if turning it off
+/// could get a process killed. While the pool is full, free swap does not count as room.
+pub(crate) async fn remove_if_safe(
+    device: PathBuf,
+    partition: Partition,
+    is_pool_full: bool,
+) -> anyhow::Result<()> {
+    run_helper(Order::RemoveIfSafe(device, partition, is_pool_full)).await
+}
+
+/// True if the kernel has `partition`, whether or not it is on as swap.
+pub(crate) async fn has_partition(device: &Path, partition: &Partition) -> anyhow::Result<bool> {
+    let path = node(device, partition.number);
+    Ok(spawn_blocking(move || exists(&path)).await??)
 }
 
 /// Turns swap off for the device and all its partitions, and then fails if the device is mounted or
@@ -122,17 +165,21 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     harden::become_ordinary();
     match serde_json::from_str(&args.order)? {
         Order::TurnOn(device, None, priority) => swap_to(&device, priority),
-        Order::TurnOn(device, Some(Partition { number, bytes }), priority) => {
-            if !exists(&node(&device, number))? {
-                let [start, sectors] =
-                    [bytes.start, bytes.end - bytes.start].map(|it| it / SECTOR_BYTES);
-                util_linux(
-                    "addpart",
-                    &device,
-                    &[number as u64, start, sectors].map(|it| it.to_string()),
-                )?;
-            }
-            swap_to(&node(&device, number), priority)
+        Order::TurnOn(device, Some(partition), priority) => {
+            swap_to(&add(&device, &partition)?, priority)
+        }
+        Order::TurnOnPacked(device, partitions, worker) => {
+            partitions.iter().try_for_each(|(partition, priority)| {
+                let area = add(&device, partition)?;
+                // A new worker discards the pages of an area that has no partition. It may have
+                // looked before this one was added, so only the worker's own helper may go on.
+                ensure!(parent_id() == worker, "the worker has died");
+                swap_to(&area, *priority)
+            })
+        }
+        Order::RemoveIfSafe(device, Partition { number, .. }, is_pool_full) => {
+            turn_off_if_safe(&node(&device, number), is_pool_full)?;
+            util_linux("delpart", &device, &[number.to_string()])
         }
         Order::Remove(device, Partition { number, .. }) => {
             turn_off(&[node(&device, number)])?;
@@ -152,6 +199,16 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
             }
         }
     }
+}
+
+/// Creates `partition` unless it exists, and returns the path of its node.
+fn add(device: &Path, Partition { number, bytes }: &Partition) -> anyhow::Result<PathBuf> {
+    let area = node(device, *number);
+    if !exists(&area)? {
+        let [start, sectors] = [bytes.start, bytes.end - bytes.start].map(|it| it / SECTOR_BYTES);
+        util_linux("addpart", device, &[*number as u64, start, sectors].map(|it| it.to_string()))?;
+    }
+    Ok(area)
 }
 
 fn swap_to(area: &Path, priority: u16) -> anyhow::Result<()> {
@@ -183,6 +240,52 @@ fn turn_off(paths: &[PathBuf]) -> anyhow::Result<()> {
     on.iter()
         .try_for_each(|(path, _)| util_linux("swapoff", path, &[]))
         .context("free some memory first")
+}
+
+/// Turns swap off for `area` if there is room for its pages. If the host uses that room up
+/// meanwhile, this interrupts `swapoff`, and the kernel then keeps the area on.
+fn turn_off_if_safe(area: &Path, is_pool_full: bool) -> anyhow::Result<()> {
+    let number = number(area).with_context(|| format!("{} is missing", area.display()))?;
+    let Some(Usage { used_bytes, .. }) = areas()?.remove(&number) else { return Ok(()) };
+    ensure!(
+        cgroup_limits::outlook(used_bytes) != Outlook::RiskOomKill,
+        "a cgroup could reach its memory.max, and its memory.swap.max or vm.swappiness keeps it \
+         from swapping"
+    );
+    check_room(number, is_pool_full, 4)?;
+    let swapoff = Command::new(find("swapoff")?).arg(area).stderr(Stdio::null()).spawn();
+    let mut swapoff = swapoff.context("cannot run swapoff")?;
+    loop {
+        thread::sleep(ROOM_POLL_INTERVAL);
+        if let Some(status) = swapoff.try_wait()? {
+            ensure!(status.success(), "swapoff ended with {status}");
+            return Ok(());
+        } else if let Err(error) = check_room(number, is_pool_full, 8) {
+            swapoff.kill()?;
+            swapoff.wait()?;
+            return if is_swap(area)? { Err(error) } else { Ok(()) };
+        }
+    }
+}
+
+/// Fails unless the pages of the area with this device `number` fit elsewhere, with a margin for
+/// what the host swaps out meanwhile. The margin is the size of this area or of all the others,
+/// whichever is less, divided by `margin_divisor`.
+fn check_room(number: u64, is_pool_full: bool, margin_divisor: u64) -> anyhow::Result<()> {
+    let mut areas = areas()?;
+    let Some(own) = areas.remove(&number) else { return Ok(()) };
+    ensure!(!areas.is_empty(), "it is the host's only swap");
+    let free: u64 = areas.values().map(|other| other.free_bytes).sum();
+    let used: u64 = areas.values().map(|other| other.used_bytes).sum();
+    let margin = (own.used_bytes + own.free_bytes).min(used + free) / margin_divisor;
+    let needed = own.used_bytes + if own.used_bytes == 0 { 0 } else { margin };
+    let mut room = if is_pool_full { 0 } else { free };
+    if room < needed && cgroup_limits::outlook(own.used_bytes) == Outlook::StayInRam {
+        // Count only half of the available RAM, since the rest may be page cache that is in use.
+        room += memory::available_bytes()? / 2;
+    }
+    ensure!(needed <= room, "there is too little room for its pages in RAM and other swap");
+    Ok(())
 }
 
 fn is_swap(device: &Path) -> anyhow::Result<bool> {
