@@ -15,7 +15,7 @@ const PLAN: Plan =
     Plan { borrower_mib: 384, donor_mib: 1280, has_systemd: true, ..Plan::with_donors(2) };
 /// A script that waits until the guest has booted. `systemctl is-system-running` would not do,
 /// because it also waits for a `nofail` mount.
-const BOOTED: &str = "until systemctl -q is-active multi-user.target; do sleep 2; done";
+pub(crate) const BOOTED: &str = "until systemctl -q is-active multi-user.target; do sleep 2; done";
 
 #[test]
 #[ignore = "it is lengthy"]
@@ -133,7 +133,7 @@ fn the_manuals_swap_on_a_named_volume_gives_every_page_back_on_detach() -> Resul
     })
 }
 
-fn build_package() -> Result<PathBuf> {
+pub(crate) fn build_package() -> Result<PathBuf> {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/package");
     Ok(text_of(&mut Command::new(script))?.trim().into())
 }
@@ -212,7 +212,7 @@ fn expect_swap_and_the_mount(borrower: &Guest) -> Result<()> {
 }
 
 /// Starts a workload with most of its pages in swap. It verifies them once `/run/go` exists.
-fn park_pages(borrower: &Guest) -> Result<swapmeet_lab::Process<'_>> {
+pub(crate) fn park_pages(borrower: &Guest) -> Result<swapmeet_lab::Process<'_>> {
     borrower.run("rm -f /run/go")?;
     let mut workload =
         borrower.spawn("lab-guest workload 32 --limit-mib 12 --rewrites 0 --wait-for /run/go")?;
@@ -220,7 +220,7 @@ fn park_pages(borrower: &Guest) -> Result<swapmeet_lab::Process<'_>> {
     Ok(workload)
 }
 
-fn wait_until_healthy(borrower: &Guest, name: &str) -> Result<()> {
+pub(crate) fn wait_until_healthy(borrower: &Guest, name: &str) -> Result<()> {
     wait_until(&format!("{name} is healthy over RDMA"), || {
         let is_healthy = |it: Status| {
             it.state == State::Healthy && it.donors.iter().all(|donor| donor.transport == "rdma")
@@ -229,12 +229,12 @@ fn wait_until_healthy(borrower: &Guest, name: &str) -> Result<()> {
     })
 }
 
-fn status(borrower: &Guest, name: &str) -> Result<Status> {
+pub(crate) fn status(borrower: &Guest, name: &str) -> Result<Status> {
     Ok(serde_json::from_str(&borrower.run(&format!("sleep 1; swapmeet status {name} --json"))?)?)
 }
 
 /// Runs `script` on all of `guests` at the same time.
-fn run_on_all(guests: &[&Guest], script: &str) -> Result<()> {
+pub(crate) fn run_on_all(guests: &[&Guest], script: &str) -> Result<()> {
     std::thread::scope(|scope| {
         let runs = Vec::from_iter(guests.iter().map(|guest| scope.spawn(|| guest.run(script))));
         runs.into_iter().try_for_each(|run| run.join().expect("it has panicked").map(drop))

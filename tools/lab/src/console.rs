@@ -1,6 +1,6 @@
 //! Detects a kernel crash, lockup or OOM kill in a guest's console output.
 
-const FAILURE_PATTERNS: [&str; 11] = [
+const FAILURE_PATTERNS: [&str; 9] = [
     "Oops",
     "BUG:", // Soft lockups too.
     "kernel BUG at",
@@ -10,15 +10,15 @@ const FAILURE_PATTERNS: [&str; 11] = [
     "detected expedited stall",
     "blocked for more than",
     "hard LOCKUP",
-    "Out of memory",
-    "Memory cgroup out of memory",
-];
+    ];
+const OOM_KILL_PATTERNS: [&str; 2] = ["Out of memory", "Memory cgroup out of memory"];
 
 /// The first line of `console` that reports a kernel crash, lockup or OOM kill.
-pub(crate) fn kernel_failure(console: &str) -> Option<String> {
+pub(crate) fn kernel_failure(console: &str, allows_oom_kills: bool) -> Option<String> {
+    let patterns = FAILURE_PATTERNS.iter().chain(OOM_KILL_PATTERNS.iter().filter(|_| !allows_oom_kills));
     let line = console
         .lines()
-        .find(|line| FAILURE_PATTERNS.iter().any(|pattern| line.contains(pattern)))?
+        .find(|line| patterns.clone().any(|pattern| line.contains(pattern)))?
         .trim();
     Some(if line.contains("int3") {
         format!("{line} (a known fault of QEMU's parallel CPUs, not of the guest)")
@@ -43,14 +43,16 @@ mod tests {
             "[ 9.1] Out of memory: Killed process 212 (fio)",
             "[ 9.1] Memory cgroup out of memory: Killed process 212 (fio)",
         ] {
-            assert_eq!(kernel_failure(&format!("booting\r\n{line}\r\n")).as_deref(), Some(line));
+            let console = format!("booting\r\n{line}\r\n");
+assert_eq!(kernel_failure(&console, false).as_deref(), Some(line));
+assert_eq!(kernel_failure(&console, true).is_none(), line.contains("Killed process"));
         }
     }
 
     #[test]
     fn a_failed_read_is_for_the_scenario_to_judge() {
         assert_eq!(
-            kernel_failure("[ 9.1] I/O error, dev ublkb0, sector 8 op 0x0:(READ)\r\n"),
+            kernel_failure("[ 9.1] I/O error, dev ublkb0, sector 8 op 0x0:(READ)\r\n", false),
             None
         );
     }

@@ -117,10 +117,10 @@ impl Guest {
     }
 
     /// The first line on the guest's console that reports a kernel crash, lockup or OOM kill.
-    pub(crate) fn kernel_failure(&self) -> Result<Option<String>> {
+    pub(crate) fn kernel_failure(&self, allows_oom_kills: bool) -> Result<Option<String>> {
         let printed = fs::read(self.run_directory.join(self.machine.console_file()))
             .with_context(|| format!("{} has no console", self.name()))?;
-        Ok(console::kernel_failure(&String::from_utf8_lossy(&printed)))
+        Ok(console::kernel_failure(&String::from_utf8_lossy(&printed), allows_oom_kills))
     }
 
     fn start(&self, script: &str, log_name: &str) -> Result<Process<'_>> {

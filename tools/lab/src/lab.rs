@@ -34,6 +34,8 @@ pub struct Plan {
     pub donor_mib: u64,
     /// Makes each guest run systemd, and keep its changes to the host's files on a disk of its own.
     pub has_systemd: bool,
+    /// Lets the run pass although a guest's kernel has killed a process for lack of memory.
+    pub allows_oom_kills: bool,
     /// Every guest's kernel.
     pub kernel: KernelVersion,
 }
@@ -48,6 +50,7 @@ impl Plan {
             donors,
             donor_mib: 640,
             has_systemd: false,
+allows_oom_kills: false,
             kernel: KernelVersion::Default,
         }
     }
@@ -94,7 +97,7 @@ impl Lab {
         let directory = tempfile::Builder::new().prefix("swapmeet-lab-").tempdir()?.keep();
         let mut lab = Self { guests: Vec::new(), directory, passed: false };
         let outcome = lab.boot(plan, &kernel, programs).and_then(|()| scenario(&lab));
-        let outcome = match (outcome, lab.check_consoles()) {
+        let outcome = match (outcome, lab.check_consoles(plan.allows_oom_kills)) {
             (Err(error), Err(kernel_failure)) => Err(error.context(kernel_failure)),
             (outcome, consoles) => consoles.and(outcome),
         };
@@ -153,9 +156,9 @@ impl Lab {
         Ok(())
     }
 
-    fn check_consoles(&self) -> Result<()> {
+    fn check_consoles(&self, allows_oom_kills: bool) -> Result<()> {
         for guest in &self.guests {
-            if let Some(kernel_failure) = guest.kernel_failure()? {
+            if let Some(kernel_failure) = guest.kernel_failure(allows_oom_kills)? {
                 bail!("the kernel of {} is in trouble: {kernel_failure}", guest.name());
             }
         }

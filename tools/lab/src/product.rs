@@ -111,12 +111,10 @@ impl<'lab> Pool<'lab> {
         name: &'static str,
         words: &str,
     ) -> Result<Served<'lab>> {
-        let mut daemon = borrower.spawn(&self.command(words))?;
-        let device = daemon.line_with("/dev/ublkb")?;
-        Ok(Served { borrower, name, daemon, device })
-    }
+        Served::start(borrower, name, &self.command(words))
+}
 
-    fn spawn(&self, donor: usize) -> Result<Process<'lab>> {
+fn spawn(&self, donor: usize) -> Result<Process<'lab>> {
         let (lend_mib, address, flags) = (self.lend_mib, self.addresses[donor], self.flags());
         self.donors[donor]
             .spawn(&format!("memserver --lend {lend_mib}M --listen {address} {flags}"))
@@ -139,7 +137,15 @@ pub struct Served<'lab> {
     pub device: String,
 }
 
-impl Served<'_> {
+impl<'lab> Served<'lab> {
+    /// Runs `command`, which serves the volume `name` as a block device.
+    pub fn start(borrower: &'lab Guest, name: &'static str, command: &str) -> Result<Self> {
+        let mut daemon = borrower.spawn(command)?;
+        let device = daemon.line_with("/dev/ublkb")?;
+        Ok(Self { borrower, name, daemon, device })
+    }
+
+
     /// Runs `swapmeet status` for the volume, and parses its output.
     pub fn status(&self) -> Result<Status> {
         let json = self.borrower.run(&format!("swapmeet status {} --json", self.name))?;
