@@ -14,7 +14,7 @@
 //! | `serve.rs` | The worker's loop, from opening the front end to ending the volume |
 //! | `front.rs` | ublk and NBD behind one interface |
 //! | `swap_area.rs`, `growth.rs` | Turning swap on and off, and adding areas as it fills |
-//! | `packed_swap.rs`, `cgroup_limits.rs` | Discarding the dead slots of packed swap, when that is safe |
+//! | `packed_swap.rs`, `cgroup_limits.rs` | Discarding packed swap's dead slots, when that is safe |
 //! | `run_dir.rs`, `socket.rs`, `inbox.rs` | How commands find a daemon and talk to it |
 //! | `report.rs`, `metrics.rs` | What a daemon says about its volume |
 

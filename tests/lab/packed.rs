@@ -114,7 +114,5 @@ fn files_outlive_a_donor_and_the_worker((lab, scratch): (&Lab, &Served)) -> Resu
 fn trimming_gives_the_pool_its_memory_back((_, scratch): (&Lab, &Served)) -> Result<()> {
     let held_bytes = scratch.status()?.held_bytes;
     scratch.borrower.run("rm /run/mnt/random; sync; fstrim /run/mnt")?;
-    wait_until("the pool holds less", || {
-        Ok(scratch.status()?.held_bytes + 16 * MIB <= held_bytes)
-    })
+    wait_until("the pool holds less", || Ok(scratch.status()?.held_bytes + 16 * MIB <= held_bytes))
 }

@@ -14,7 +14,8 @@ const PLAN: Plan = Plan { borrower_mib: 320, donor_mib: 320, ..Plan::with_donors
 const LEND_MIB: u64 = 200;
 /// Makes the rest of a script run in a cgroup with 16 MiB of RAM.
 const IN_CGROUP: &str = "echo +memory >/sys/fs/cgroup/cgroup.subtree_control
-    mkdir -p /sys/fs/cgroup/jobs; cd /sys/fs/cgroup/jobs; echo 16M >memory.max; echo 0 >cgroup.procs";
+    mkdir -p /sys/fs/cgroup/jobs; cd /sys/fs/cgroup/jobs
+    echo 16M >memory.max; echo 0 >cgroup.procs";
 
 #[test]
 #[ignore = "it is lengthy"]
@@ -106,13 +107,14 @@ fn recycling_spares_a_cgroup_that_cannot_swap_and_outlives_its_worker_and_a_deta
         // Each of these programs waits while a file is there, so that a step can be interrupted.
         borrower.run(
             r#"mkdir /run/bin; for it in swapoff delpart addpart mkswap swapon; do
-                   printf '#!/bin/sh\n[ ! -e /run/hold-%s ] || touch /run/at-%s\n' $it $it >/run/bin/$it
-                   echo "while [ -e /run/hold-$it ]; do sleep 0.2; done" >>/run/bin/$it
-                   echo "exec $(command -v $it) \"\$@\"" >>/run/bin/$it; chmod +x /run/bin/$it
+                   { echo '#!/bin/sh'
+                     echo "while [ -e /run/hold-$it ]; do touch /run/at-$it; sleep 0.2; done"
+                     echo "exec $(command -v $it) \"\$@\""; } >/run/bin/$it; chmod +x /run/bin/$it
                done"#,
         )?;
         let command = pool.command("swap --layout packed --size 160M");
-        let mut swap = Served::start(borrower, "swap", &format!("env PATH=/run/bin:$PATH {command}"))?;
+        let mut swap =
+            Served::start(borrower, "swap", &format!("env PATH=/run/bin:$PATH {command}"))?;
         let mut resident = start_resident(borrower, 20, 30)?;
         let mut job = start_in_cgroup(
             borrower,

@@ -34,7 +34,8 @@ fn outgrow_the_pool(lab: &Lab, workload: &str) -> Result<()> {
     // Lift the bystander's limit, so that it can take its pages back without swapping others out.
     borrower.run("echo max >$(echo /sys/fs/cgroup/workload-*/memory.max)")?;
     let mut workload = borrower.spawn(&format!(
-        "lab-guest workload {workload} --heap-like --fill-seconds 40 --stop-compressing --rewrites 2"
+        "lab-guest workload {workload} --heap-like --fill-seconds 40 --rewrites 2 \
+         --stop-compressing"
     ))?;
     workload.line_with("fill 100%")?;
     println!("{:?} {:?}", swap_areas(borrower)?, swap.status()?);

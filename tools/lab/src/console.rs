@@ -10,16 +10,15 @@ const FAILURE_PATTERNS: [&str; 9] = [
     "detected expedited stall",
     "blocked for more than",
     "hard LOCKUP",
-    ];
+];
 const OOM_KILL_PATTERNS: [&str; 2] = ["Out of memory", "Memory cgroup out of memory"];
 
 /// The first line of `console` that reports a kernel crash, lockup or OOM kill.
 pub(crate) fn kernel_failure(console: &str, allows_oom_kills: bool) -> Option<String> {
-    let patterns = FAILURE_PATTERNS.iter().chain(OOM_KILL_PATTERNS.iter().filter(|_| !allows_oom_kills));
-    let line = console
-        .lines()
-        .find(|line| patterns.clone().any(|pattern| line.contains(pattern)))?
-        .trim();
+    let patterns =
+        FAILURE_PATTERNS.iter().chain(OOM_KILL_PATTERNS.iter().filter(|_| !allows_oom_kills));
+    let line =
+        console.lines().find(|line| patterns.clone().any(|pattern| line.contains(pattern)))?.trim();
     Some(if line.contains("int3") {
         format!("{line} (a known fault of QEMU's parallel CPUs, not of the guest)")
     } else {
@@ -44,8 +43,8 @@ mod tests {
             "[ 9.1] Memory cgroup out of memory: Killed process 212 (fio)",
         ] {
             let console = format!("booting\r\n{line}\r\n");
-assert_eq!(kernel_failure(&console, false).as_deref(), Some(line));
-assert_eq!(kernel_failure(&console, true).is_none(), line.contains("Killed process"));
+            assert_eq!(kernel_failure(&console, false).as_deref(), Some(line));
+            assert_eq!(kernel_failure(&console, true).is_none(), line.contains("Killed process"));
         }
     }
 

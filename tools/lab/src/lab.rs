@@ -50,7 +50,7 @@ impl Plan {
             donors,
             donor_mib: 640,
             has_systemd: false,
-allows_oom_kills: false,
+            allows_oom_kills: false,
             kernel: KernelVersion::Default,
         }
     }

@@ -112,9 +112,9 @@ impl<'lab> Pool<'lab> {
         words: &str,
     ) -> Result<Served<'lab>> {
         Served::start(borrower, name, &self.command(words))
-}
+    }
 
-fn spawn(&self, donor: usize) -> Result<Process<'lab>> {
+    fn spawn(&self, donor: usize) -> Result<Process<'lab>> {
         let (lend_mib, address, flags) = (self.lend_mib, self.addresses[donor], self.flags());
         self.donors[donor]
             .spawn(&format!("memserver --lend {lend_mib}M --listen {address} {flags}"))
@@ -144,7 +144,6 @@ impl<'lab> Served<'lab> {
         let device = daemon.line_with("/dev/ublkb")?;
         Ok(Self { borrower, name, daemon, device })
     }
-
 
     /// Runs `swapmeet status` for the volume, and parses its output.
     pub fn status(&self) -> Result<Status> {

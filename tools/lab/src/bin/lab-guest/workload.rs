@@ -31,6 +31,9 @@ pub(crate) struct Options {
     /// Make most pages compress as a real heap's do. Otherwise no page compresses
     #[arg(long)]
     heap_like: bool,
+    /// With --heap-like, make no page compress once it has been rewritten
+    #[arg(long)]
+    stop_compressing: bool,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
@@ -39,10 +42,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     let mut memory = MmapMut::map_anon(usize::try_from(options.mib * MIB)?)?;
 
-    let kind = if options.heap_like { HEAP_LIKE } else { 0 };
+    let with_kind = |version: u64| {
+        let compresses = options.heap_like && (version == 1 || !options.stop_compressing);
+        if compresses { HEAP_LIKE + version } else { version }
+    };
     let (start, pages) = (Instant::now(), (memory.len() / PAGE) as f64);
-    pass(&mut memory, "fill", kind + 1, |stamp, bytes| {
-        if stamp.page % 256 == 0 {
+    pass(&mut memory, "fill", with_kind(1), |stamp, bytes| {
+        if stamp.page % 8 == 0 {
             let due = f64::from(options.fill_seconds) * stamp.page as f64 / pages;
             thread::sleep(Duration::from_secs_f64(due).saturating_sub(start.elapsed()));
         }
@@ -54,14 +60,14 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     let mut version = 1;
     while version <= options.rewrites && !options.until.as_ref().is_some_and(|file| file.exists()) {
-        pass(&mut memory, "rewrite", kind + version, |stamp, bytes| {
+        pass(&mut memory, "rewrite", with_kind(version), |stamp, bytes| {
             stamp.verify(bytes)?;
-            Stamp { version: stamp.version + 1, ..stamp }.write(bytes);
+            Stamp { version: with_kind(version + 1), ..stamp }.write(bytes);
             Ok(())
         })?;
         version += 1;
     }
-    pass(&mut memory, "verify", kind + version, |stamp, bytes| stamp.verify(bytes))?;
+    pass(&mut memory, "verify", with_kind(version), |stamp, bytes| stamp.verify(bytes))?;
     println!("all {} pages are right", memory.len() / PAGE);
     Ok(())
 }
