@@ -112,15 +112,15 @@ async fn check_donor(access: &Access, address: SocketAddr, key: &str) -> Finding
             format!("{text}. Its own MTU is {theirs}, and RDMA needs the same at both ends"),
             format!("sudo ip link set {} mtu {theirs}  # or raise it there", quoted(interface)),
         ),
-        _ if trip > SLOW_ROUND_TRIP => Finding::warning(
-            subject,
-            format!("{text}, which is slower than a disk"),
-            format!("sudo swapmeet drain {address}  # if the others are nearer"),
-        ),
         _ if session.route.version < Version::NEWEST => Finding::warning(
             subject,
             format!("{text}. It works, but runs an older release than this host"),
             format!("ssh {host} sudo apt install ./swapmeet_*.deb  # and restart its memserver"),
+        ),
+        _ if trip > SLOW_ROUND_TRIP => Finding::warning(
+            subject,
+            format!("{text}, which is slower than a disk"),
+            format!("sudo swapmeet drain {address}  # if the others are nearer"),
         ),
         _ => Finding::fine(subject, text),
     }
