@@ -1,8 +1,8 @@
 //! Stops the donor without losing a page.
 //!
-//! The donor asks for its memory back, and borrowers move their copies, or drop those that are not
-//! the last. A detached volume has no borrower to do that, so the donor runs `swapmeet drain` for
-//! it.
+//! The donor asks for its memory back, and borrowers move their copies, or drop those that they can
+//! do without. The donor itself counts no copies: it stays until it holds nothing. A detached
+//! volume has no borrower to move it, so the donor runs `swapmeet drain` for it.
 
 use std::path::Path;
 use std::process::Stdio;

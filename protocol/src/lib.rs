@@ -7,28 +7,31 @@
 //! channel*. Pages travel on separate data connections, which belong to the transport crate.
 //!
 //! Two terms recur. To *fence* a writer is to close its data connections on the donor, so that none
-//! of its writes can land any more. *Firm* memory is that of swap and named volumes, which a donor
-//! cannot take back at will as it can a cache's.
+//! of its writes can land any more. *Firm* memory is that of swap, scratch and named volumes, which
+//! a donor cannot take back at will as it can a cache's.
 //!
 //! Read the modules in this order:
 //!
 //! 1. `ids`, `name`, `identity`, `remote_addr`, `price` and [`limits`]: the basic types and bounds.
 //! 2. `record`: the [`Record`], which says what a volume is and where its copies are.
+//!    `group` counts how many of them must survive.
 //! 3. `message`: each [`Request`] to a donor, and its [`Reply`].
 //! 4. `key`, `channel` and `session`: the handshake, the framing, and the client's [`Session`].
 //! 5. `datagram`: the encryption of gossip between donors.
-//! 6. `version`: how the formats change while old and new releases share a pool.
+//! 6. `version` and `placeholder`: how the formats change while old and new releases share a pool.
 
 #![forbid(unsafe_code)]
 
 mod channel;
 mod datagram;
+mod group;
 mod identity;
 mod ids;
 mod key;
 pub mod limits;
 mod message;
 mod name;
+mod placeholder;
 mod price;
 mod record;
 mod remote_addr;
@@ -38,6 +41,7 @@ mod version;
 
 pub use channel::{Caller, Channel, ChannelError, Pass};
 pub use datagram::Seal;
+pub use group::Group;
 pub use identity::Identity;
 pub use ids::{Incarnation, Token, VolumeId};
 pub use key::{BadKey, Key};

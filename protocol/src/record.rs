@@ -27,7 +27,7 @@ pub struct Record {
     pub volume: VolumeId,
     /// The volume's name in the pool.
     pub name: Name,
-    /// Whether the volume is swap, a named volume or a cache.
+    /// What the volume is for.
     pub kind: Kind,
     /// The size of the volume's device.
     pub size_bytes: u64,
@@ -36,7 +36,7 @@ pub struct Record {
     pub base_bytes: u64,
     /// How the volume's slabs hold its pages.
     pub layout: Layout,
-    /// How long the writer of a swap volume may be silent before a donor may take its memory back.
+    /// How long the writer of swap or scratch may be silent before a donor may take the memory.
     /// `None` means never.
     pub lease: Option<Duration>,
     /// Orders the records of one volume. The record with the higher number supersedes the other.
@@ -210,23 +210,20 @@ impl Layout {
         copies
     }
 
-    /// The layout that a program of version 1 is sent in place of one that it cannot decode. Such a
-    /// program can list and delete the volume, but refuses to attach it, because the placeholder
-    /// has an odd slab size and no real slab does.
-    pub(crate) fn version_1_placeholder(&self) -> Self {
-        Self::Mirrored { slab_bytes: self.slab_bytes() | 1, copies: self.copies() }
+    /// Whether the entries of [`Record::slabs`] are groups with parity, and not sets of copies.
+    pub fn is_packed(&self) -> bool {
+        matches!(self, Self::Packed { .. })
     }
 }
 
 impl Record {
     /// The oldest protocol version in which this record can be sent.
     pub fn version(&self) -> Version {
-        match self.layout {
-            _ if self.kind == Kind::Scratch => Version(3),
+        self.kind.version().max(match self.layout {
             Layout::Mirrored { .. } => Version::FIRST,
             Layout::Extended { .. } => Version(2),
             Layout::Packed { .. } => Version(3),
-        }
+        })
     }
 
     /// The numbers of the slabs that are not in use now, and so need no copies.
@@ -264,7 +261,8 @@ impl Record {
             && self.generation.is_valid()
             && self.donors.len() <= MAX_MEMBERS
             && self.slabs.len() <= most_slabs
-            && self.vacant.len() <= self.slabs.len()
+            // A packed volume may have lost pages while all its groups are vacant.
+&& self.vacant.len() <= self.slabs.len() + usize::from(self.layout.is_packed())
             && self.slabs.iter().all(is_slab)
             && self.has_valid_groups()
     }
@@ -298,6 +296,11 @@ impl Kind {
     /// True for swap and scratch, whose data is of no use once the borrower's host has died.
     pub fn ends_with_host(self) -> bool {
         matches!(self, Self::Swap | Self::Scratch)
+    }
+
+    /// The oldest protocol version that has this kind.
+    pub(crate) fn version(self) -> Version {
+        if self == Self::Scratch { Version(3) } else { Version::FIRST }
     }
 }
 

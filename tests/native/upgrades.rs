@@ -1,13 +1,14 @@
 //! The released programs and those of this checkout work in one pool, in either role.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
 use swapmeet_lab::local::LocalPool;
 use swapmeet_lab::{MIB, Signal, State, wait_until};
 use swapmeet_protocol::{
-    DonorError, DonorInfo, Kind, Layout, Name, Price, Record, RemoteAddr, Request, Serial, Session,
-    SlabCopy, Version, VolumeId,
+    DonorError, DonorInfo, GroupShape, Kind, Layout, Name, Price, Record, RemoteAddr, Request,
+    Serial, Session, SlabCopy, Version, VolumeId,
 };
 use swapmeet_tests::{programs, released_programs};
 
@@ -184,6 +185,76 @@ fn a_volume_of_a_later_layout_is_kept_intact_and_disturbs_no_other() -> Result<(
     pool.programs = released_programs().into();
     pool.run("delete later --force")?;
     assert_eq!(pool.survey()?.held_bytes(), 0);
+    Ok(())
+}
+
+#[test]
+fn each_side_counts_the_parity_of_a_packed_volume_and_can_delete_it() -> Result<()> {
+    for (release, kind) in [(released_programs(), "swap"), (programs(), "scratch")] {
+        let mut pool = mixed_pool()?;
+        pool.add_donor("e", DONOR)?;
+        wait_until("every donor is up", || Ok(pool.survey()?.up() == "abcde"))?;
+        block_on(make_a_packed_volume(&pool))?;
+        // Only this checkout's prediction leaves out the released donors, which have room.
+        refuses(&pool, "drain c d", &["short of room"]);
+
+        pool.programs = release.into();
+        let volume = pool.survey()?.volumes.remove(0);
+        assert_eq!((volume.kind.as_str(), volume.size_bytes), (kind, 16 * MIB));
+        assert_eq!(volume.donors, ["c", "d", "e"]);
+        refuses(&pool, "attach tmp --nbd tmp.nbd", &["tmp"]);
+        pool.run("drain a")?;
+        pool.run("drain c --check")?;
+        refuses(&pool, "drain c e --check", &["would lose", "of tmp"]);
+
+        pool.donors[4].kill();
+        assert_eq!(pool.survey()?.volumes[0].state, State::Degraded);
+        refuses(&pool, "drain c --check", &["would lose", "of tmp"]);
+        assert!(pool.run("forget e --yes")?.contains("tmp loses nothing"));
+        pool.donors[3].kill();
+        assert_eq!(pool.survey()?.volumes[0].state, State::Waiting);
+        assert!(pool.run("forget d --yes")?.contains("MiB, which"));
+        assert_eq!(pool.survey()?.volumes[0].state, State::Failed);
+        pool.run("delete tmp --force")?;
+        assert_eq!(pool.survey()?.held_bytes(), 0);
+    }
+    Ok(())
+}
+
+/// Makes the record and the slabs of the scratch volume `tmp`: one 2+1 group on donors `c`, `d` and
+/// `e`, and a vacant one. Its lease is zero, so that having no borrower does not block a drain.
+async fn make_a_packed_volume(pool: &LocalPool) -> Result<()> {
+    let (volume, sequence, bytes) = (VolumeId::random(), Serial::first(1), 2 * MIB);
+    let (mut sessions, mut members) = (Vec::new(), Vec::new());
+    for donor in 0..3 {
+        let mut session = session_with(pool, usize::from(donor) + 2).await?;
+        session.tell(Request::Open(volume)).await?;
+        let grant = Request::Grant { volume, slab: 0, bytes, sequence, bid: Price::FIRM };
+        members.push(SlabCopy { donor, region: session.ask(grant).await?, is_current: true });
+        sessions.push(session);
+    }
+    let groups = vec![GroupShape { data: 2, parity: 1, slab_bytes: bytes }, GroupShape::default()];
+    let record = Record {
+        volume,
+        name: Name::lossy("tmp"),
+        kind: Kind::Scratch,
+        size_bytes: 16 * MIB,
+        base_bytes: 16 * MIB,
+        layout: Layout::Packed { copies: 2, groups },
+        lease: Some(Duration::ZERO),
+        sequence,
+        generation: sequence,
+        host: Some(access(pool, &[2])?.host()),
+        zone: Name::lossy("elsewhere"),
+        acting_set: Vec::new(),
+        donors: sessions.iter().map(|it| it.donor.identity.clone()).collect(),
+        slabs: vec![members, Vec::new()],
+        vacant: vec![1],
+    };
+    for session in &mut sessions {
+        session.tell(Request::Store(record.clone())).await?;
+        session.tell(Request::Commit(volume)).await?;
+    }
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use swapmeet_host::harden::HardenError;
-use swapmeet_protocol::{Bytes, DonorError, Name, Refusal};
+use swapmeet_protocol::{Bytes, DonorError, Kind, Name, Refusal};
 use swapmeet_transport::DialError;
 
 /// Why a volume could not be made, attached, detached or deleted.
@@ -84,9 +84,9 @@ pub enum VolumeError {
          wrong one with `swapmeet delete {0} --on DONOR`"
     )]
     Ambiguous(Name),
-    /// The volume is some host's swap, which cannot be attached.
-    #[error("{0} is swap, and ends with its borrower. Make a named volume with `swapmeet create`")]
-    IsSwap(Name),
+    /// The volume is some host's swap or scratch, which cannot be attached.
+    #[error("{0} is {1}, and ends with its borrower. Make a named volume with `swapmeet create`")]
+    EndsWithHost(Name, Kind),
     /// The volume's record names a writer, which may be alive or dead.
     #[error("{name} is attached on {host}. Detach it there first, or take it away with --force")]
     Attached {

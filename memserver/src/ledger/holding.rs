@@ -361,16 +361,16 @@ impl<P: DonorHost> Holding<P> {
         self.is_cache() || self.is_expired()
     }
 
-    /// Whether the volume is swap whose lease has run out.
+    /// Whether the volume is swap or scratch whose lease has run out.
     pub(super) fn is_expired(&self) -> bool {
-        self.swap()
+        self.swap_or_scratch()
             .and_then(|record| record.lease)
             .is_some_and(|lease| self.silence > lease.max(DEAD_SILENCE))
     }
 
-    /// Whether the volume is swap whose writer may be presumed dead.
+    /// Whether the volume is swap or scratch whose writer may be presumed dead.
     pub(super) fn is_reclaimable(&self) -> bool {
-        self.swap().is_some() && self.silence >= DEAD_SILENCE
+        self.swap_or_scratch().is_some() && self.silence >= DEAD_SILENCE
     }
 
     /// Whether this donor, whose incarnation is `donor`, can drop the volume: it holds no slab, is
@@ -399,8 +399,8 @@ impl<P: DonorHost> Holding<P> {
         freed.filter_map(SlabEntry::into_slab).collect()
     }
 
-    fn swap(&self) -> Option<&Record> {
-        self.record.as_ref().filter(|record| record.kind == Kind::Swap)
+    fn swap_or_scratch(&self) -> Option<&Record> {
+        self.record.as_ref().filter(|record| record.kind.ends_with_host())
     }
 
     /// Refuses a request whose `serial` is from before the volume's latest takeover.

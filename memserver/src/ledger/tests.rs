@@ -284,21 +284,36 @@ fn a_record_frees_only_what_was_granted_before_it_however_late_either_comes() {
 }
 
 #[test]
-fn swap_is_taken_only_after_its_lease_and_only_when_the_room_is_needed() {
-    let mut ledger = Ledger::with(Record { kind: Kind::Swap, ..record(0, 0, 0) });
-    ledger.lend(A, 0, 4, 0).unwrap();
-    ledger.pass(HOUR);
-    assert!(
-        ledger.ask(FIRST, Request::Renew { volume: A, generation: step(0), demand: None }).is_ok()
-    );
-    assert_eq!(ledger.ask(FIRST, Request::Reclaim(A)), Err(Refusal::Busy));
-    ledger.pass(HOUR);
-    assert!(ledger.lend(B, 0, 4, 0).is_err());
-    ledger.pass(HOUR);
-    ledger.lend(B, 0, 2, 0).unwrap();
-    assert_eq!(ledger.held_bytes(), 6 * MIB);
-    ledger.lend(B, 1, 2, 0).unwrap();
-    assert!(ledger.gate(A).is_none());
+fn swap_and_scratch_are_taken_only_after_their_lease_and_only_when_the_room_is_needed() {
+    for kind in [Kind::Swap, Kind::Scratch] {
+        let mut ledger = Ledger::with(Record { kind, ..record(0, 0, 0) });
+        ledger.lend(A, 0, 4, 0).unwrap();
+        ledger.pass(HOUR);
+        assert!(
+            ledger
+                .ask(FIRST, Request::Renew { volume: A, generation: step(0), demand: None })
+                .is_ok()
+        );
+        assert_eq!(ledger.ask(FIRST, Request::Reclaim(A)), Err(Refusal::Busy));
+        ledger.pass(HOUR);
+        assert!(ledger.lend(B, 0, 4, 0).is_err());
+        ledger.pass(HOUR);
+        ledger.lend(B, 0, 2, 0).unwrap();
+        assert_eq!(ledger.held_bytes(), 6 * MIB);
+        ledger.lend(B, 1, 2, 0).unwrap();
+        assert!(ledger.gate(A).is_none());
+    }
+}
+
+#[test]
+fn only_swap_and_scratch_are_reclaimed_after_a_reboot() {
+    for (kind, left_bytes) in [(Kind::Swap, 0), (Kind::Scratch, 0), (Kind::Named, 4 * MIB)] {
+        let mut ledger = Ledger::with(Record { kind, ..record(0, 0, 0) });
+        ledger.lend(A, 0, 4, 0).unwrap();
+        ledger.pass(HOUR / 2);
+        assert_eq!(ledger.ask(FIRST, Request::Reclaim(A)).is_ok(), left_bytes == 0);
+        assert_eq!(ledger.held_bytes(), left_bytes);
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@
 //! [`Request::version`] or [`Reply::for_version`], so that no older peer is ever sent it.
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::fmt;
 use std::time::Duration;
@@ -109,8 +109,8 @@ pub enum Request {
         /// that room from swap that bids less.
         demand: Option<Demand>,
     },
-    /// Releases swap whose host has rebooted, unless the donor still hears from its writer. Reply:
-    /// [`Reply::Done`].
+    /// Releases swap or scratch whose host has rebooted, unless the donor still hears from its
+    /// writer. Reply: [`Reply::Done`].
     Reclaim(VolumeId),
     /// Sets the most bytes that the donor lends, and ends any drain. Reply: [`Reply::Done`].
     Lend(u64),
@@ -237,7 +237,7 @@ pub struct Listing {
     pub volume: VolumeId,
     /// The volume's name in the pool.
     pub name: Name,
-    /// Whether the volume is swap, a named volume or a cache.
+    /// What the volume is for.
     pub kind: Kind,
     /// The record's sequence number.
     pub sequence: Serial,
@@ -283,7 +283,7 @@ pub enum Duty {
     /// The donor wants all its memory back. Borrowers move their copies to other donors.
     Draining,
     /// The donor wants all its memory back in order to exit. A copy that cannot move may be
-    /// dropped, unless it is the slab's last.
+    /// dropped, unless it is the slab's last, or its packed group could not be read without it.
     Stopping,
 }
 
@@ -379,10 +379,14 @@ impl Request {
 impl Reply {
     /// Converts this reply to a form that a peer which speaks `version` can decode.
     pub fn for_version(mut self, version: Version) -> Self {
-        if let Self::Record(record) | Self::VolumeState(VolumeState { record, .. }) = &mut self
-            && record.version() > version
-        {
-            record.layout = record.layout.version_1_placeholder();
+        match &mut self {
+            Self::Record(record) | Self::VolumeState(VolumeState { record, .. }) => {
+                record.downgrade(version)
+            }
+            Self::Volumes(listings) => {
+                listings.iter_mut().for_each(|it| it.kind = it.kind.for_version(version))
+            }
+            _ => {}
         }
         self
     }

@@ -177,7 +177,7 @@ fn version_2_replies() -> Vec<Reply> {
 }
 
 /// A packed volume with one whole group of this shape, and then a vacant entry.
-fn packed_record(kind: Kind, data: u8, parity: u8) -> Record {
+pub(crate) fn packed_record(kind: Kind, data: u8, parity: u8) -> Record {
     let members = 0..data + parity;
     let donor = |number| Identity { incarnation: Incarnation([number; 16]), ..identity() };
     let member =
@@ -221,6 +221,31 @@ fn every_message_stays_as_its_version_made_it() {
         assert!(text == fixture, "the messages of version {version} are now:\n{text}");
         assert!(requests.iter().all(|request| request.version() == Version(version)));
         assert!(replies.iter().all(|reply| reply.clone().for_version(Version(version)) == *reply));
+    }
+}
+
+#[test]
+fn an_older_peer_is_told_that_scratch_is_mirrored_swap() {
+    let mirrored = record(Kind::Scratch, None);
+    let state = |record| {
+        Reply::VolumeState(VolumeState {
+            record,
+            claim: 4,
+            silence: Duration::ZERO,
+            is_connected: true,
+        })
+    };
+    for version in [Version::FIRST, Version(2)] {
+        assert_eq!(state(mirrored.clone()).for_version(version), state(record(Kind::Swap, None)));
+        for reply in version_3_replies() {
+            match reply.for_version(version) {
+                Reply::Volumes(listings) => assert_eq!(listings[0].kind, Kind::Swap),
+                Reply::Record(it) => {
+                    assert_eq!((it.kind, it.version()), (Kind::Swap, Version::FIRST))
+                }
+                other => panic!("{other:?}"),
+            }
+        }
     }
 }
 

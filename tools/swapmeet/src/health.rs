@@ -36,13 +36,16 @@ pub(crate) fn served_here(run_dir: &RunDir) -> Vec<VolumeProblem> {
 
 /// The problems of the volumes that the donors report as not healthy.
 pub(crate) fn in_pool(pool: &PoolStatus) -> Vec<VolumeProblem> {
-    let describe = |&PoolVolume { ref name, state, served, ref host, .. }| {
+    let describe = |&PoolVolume { ref name, kind, state, served, ref host, .. }| {
         let advice = match host {
             None if state == State::Failed => {
                 "Attach it, and write or discard the pages that are lost, or delete it".to_owned()
             }
             None => "It is repaired when it is next attached".to_owned(),
             Some(host) if served => format!("`swapmeet status` on {host} says why"),
+            Some(host) if kind.ends_with_host() => {
+                format!("Its borrower, {host}, is not heard from. Bring that back, or delete it")
+            }
             Some(host) => format!(
                 "Its borrower, {host}, is not heard from. Bring that back, attach it elsewhere, or delete it"
             ),

@@ -24,7 +24,7 @@ use std::collections::BTreeSet;
 
 use futures_util::future::join_all;
 use swapmeet_protocol::{
-    Bytes, Host, Identity, Kind, Record, Request, Serial, Session, SlabCopy, VolumeId,
+    Bytes, Host, Identity, Record, Request, Serial, Session, SlabCopy, VolumeId,
 };
 
 use super::lock::Locked;
@@ -132,8 +132,8 @@ impl Locked {
         host: &Host,
         options: ClaimOptions,
     ) -> Result<(), VolumeError> {
-        if self.record.kind == Kind::Swap {
-            return Err(VolumeError::IsSwap(self.record.name.clone()));
+        if self.record.kind.ends_with_host() {
+            return Err(VolumeError::EndsWithHost(self.record.name.clone(), self.record.kind));
         }
         let may_take = match options.takeover {
             Takeover::Nobody => false,

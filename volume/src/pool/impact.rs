@@ -1,12 +1,9 @@
 //! Works out whether the pool could do without some of its donors.
 
-use std::collections::BTreeMap;
-
-use swapmeet_protocol::{
-    Duty, Identity, Incarnation, Kind, Layout, Name, Record, SlabCopy, Version,
-};
+use swapmeet_protocol::{Duty, Group, Identity, Layout, Name, Record, SlabCopy, Version};
 
 use super::Pool;
+use super::room::Rooms;
 
 /// What would happen if some donors, the *leaving* donors, were removed from the pool.
 #[derive(Debug, Default)]
@@ -32,8 +29,11 @@ pub struct VolumeImpact {
     /// True if no host has the volume attached, so that no borrower will move its slabs.
     pub is_detached: bool,
     /// The total size of the volume's slabs that are on a leaving donor, and have no current copy
-    /// on a remaining donor that answers.
+    /// on a remaining donor that answers. For a packed volume, the most data in the groups that
+    /// would have too few current members left.
     pub at_risk_bytes: u64,
+    /// True if the volume has parity in place of copies.
+    pub is_packed: bool,
     /// Why the volume's copies cannot be moved or given up now, if so. A donor that was told to
     /// stop would then keep running.
     pub blocker: Option<Blocker>,
@@ -65,13 +65,14 @@ impl Pool {
         leaving: &[Identity],
         can_attach: fn(&Layout) -> bool,
     ) -> RemovalImpact {
-        let donors = self
+        let sessions = self
             .present
             .iter()
-            .map(|it| &it.session.donor)
-            .filter(|it| !self.is_gone(&it.identity));
+            .map(|it| &it.session)
+            .filter(|it| !self.is_gone(&it.donor.identity));
         let (going, staying): (Vec<_>, Vec<_>) =
-            donors.partition(|it| leaving.contains(&it.identity));
+            sessions.partition(|it| leaving.contains(&it.donor.identity));
+        let going = Vec::from_iter(going.into_iter().map(|it| &it.donor));
         let silent = leaving.iter().filter(|it| self.place_of(it).is_none() && !self.is_gone(it));
         let lending = going.iter().filter(|it| it.duty == Duty::Lending);
         let mut impact = RemovalImpact {
@@ -80,11 +81,7 @@ impl Pool {
             lending: lending.map(|it| it.identity.name.clone()).collect(),
             ..RemovalImpact::default()
         };
-        let mut rooms = BTreeMap::from_iter(
-            staying
-                .iter()
-                .map(|it| (it.identity.incarnation, (it.free_bytes, it.identity.zone.clone()))),
-        );
+        let mut rooms = Rooms::of(staying);
         for record in self.inspected_records().await {
             let volume_impact = impact.add(&record, leaving, &mut rooms);
             let blocked = |volume_impact| VolumeImpact {
@@ -128,12 +125,11 @@ impl Pool {
         }
         let is_left = |copy: &SlabCopy| {
             let donor = &record.donors[usize::from(copy.donor)];
-            copy.is_current && !leaving.contains(donor) && self.is_confirmed(record, donor)
+            !leaving.contains(donor) && self.is_confirmed(record, donor)
         };
-        let is_leaving =
-            |copy: &SlabCopy| leaving.contains(&record.donors[usize::from(copy.donor)]);
-        let mut affected = record.slabs.iter().filter(|copies| copies.iter().any(is_leaving));
-        affected.any(|copies| !copies.iter().any(is_left)).then_some(Blocker::Unconfirmed)
+        affected(record, leaving)
+            .any(|group| group.current_copies(is_left) == 0)
+            .then_some(Blocker::Unconfirmed)
     }
 }
 
@@ -162,100 +158,37 @@ impl VolumeImpact {
 }
 
 impl RemovalImpact {
-    /// Simulates moving one volume off `leaving`. Each missing copy goes to the eligible donor with
-    /// the most room, as a borrower would place it, or else adds to the shortfall. `rooms` has each
-    /// remaining donor's free bytes and zone, and is updated.
+    /// Simulates moving one volume off `leaving` and into `rooms`. What does not fit adds to the
+    /// shortfall.
     ///
-    /// Returns the impact on the volume, or `None` if it has no copy on a leaving donor.
+    /// Returns the impact on the volume, or `None` if it has no slab on a leaving donor.
     fn add(
         &mut self,
         record: &Record,
         leaving: &[Identity],
-        rooms: &mut BTreeMap<Incarnation, (u64, Name)>,
+        rooms: &mut Rooms,
     ) -> Option<VolumeImpact> {
-        let (slab_bytes, wanted) = (record.layout.slab_bytes(), record.layout.copies());
-        let own_zone = (record.kind == Kind::Swap).then_some(&record.zone);
         let mut volume_impact = None;
-        for copies in &record.slabs {
-            let donor = |copy: &SlabCopy| &record.donors[usize::from(copy.donor)];
-            let (going, staying): (Vec<&SlabCopy>, Vec<_>) =
-                copies.iter().partition(|it| leaving.contains(donor(it)));
-            if going.is_empty() {
-                continue;
-            }
-            let (name, is_detached) = (record.name.clone(), record.host.is_none());
-            let volume_impact = volume_impact.get_or_insert(VolumeImpact {
-                name,
-                is_detached,
+        for group in affected(record, leaving) {
+            let volume_impact = volume_impact.get_or_insert_with(|| VolumeImpact {
+                name: record.name.clone(),
+                is_detached: record.host.is_none(),
                 at_risk_bytes: 0,
+                is_packed: record.layout.is_packed(),
                 blocker: None,
             });
-            let staying =
-                staying.into_iter().filter(|it| rooms.contains_key(&donor(it).incarnation));
-            if !staying.clone().any(|copy| copy.is_current) {
-                volume_impact.at_risk_bytes += slab_bytes;
+            if group.current_copies(|member| rooms.keeps(record, member)) == 0 {
+                volume_impact.at_risk_bytes += group.data_bytes();
             }
-            let mut holders: Vec<_> = staying.map(|copy| donor(copy).incarnation).collect();
-            for _ in holders.len()..wanted.into() {
-                let others = rooms
-                    .iter_mut()
-                    .filter(|(it, (_, zone))| !holders.contains(it) && Some(zone) != own_zone);
-                match others
-                    .max_by_key(|(_, (room, _))| *room)
-                    .filter(|(_, (room, _))| *room >= slab_bytes)
-                {
-                    Some((&donor, (room, _))) => {
-                        *room -= slab_bytes;
-                        holders.push(donor);
-                    }
-                    None => self.shortfall_bytes += slab_bytes,
-                }
-            }
+            self.shortfall_bytes += rooms.relocate(record, &group);
         }
         volume_impact
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use swapmeet_protocol::limits::CACHE_SLAB_BYTES as SLAB_BYTES;
-    use swapmeet_protocol::{RemoteAddr, Serial, VolumeId};
-
-    use super::*;
-
-    #[test]
-    fn room_in_the_borrowers_zone_is_of_no_use_to_swap() {
-        let leaving = Identity {
-            name: Name::lossy("a"),
-            zone: Name::lossy("rack1"),
-            address: ([192, 0, 2, 1], 7464).into(),
-            incarnation: Incarnation([1; 16]),
-        };
-        let shortfall = |kind, zone_with_room| {
-            let copy = SlabCopy { donor: 0, region: RemoteAddr::default(), is_current: true };
-            let record = Record {
-                kind,
-                zone: Name::lossy("rack2"),
-                donors: vec![leaving.clone()],
-                slabs: vec![vec![copy]],
-                volume: VolumeId([1; 16]),
-                name: Name::lossy("it"),
-                size_bytes: SLAB_BYTES,
-                base_bytes: SLAB_BYTES,
-                layout: Layout::Mirrored { slab_bytes: SLAB_BYTES, copies: 1 },
-                lease: None,
-                sequence: Serial::first(1),
-                generation: Serial::first(1),
-                host: Some(swapmeet_host::identity()),
-                acting_set: Vec::new(),
-                vacant: Vec::new(),
-            };
-            let room = (Incarnation([2; 16]), (SLAB_BYTES, Name::lossy(zone_with_room)));
-            let mut impact = RemovalImpact::default();
-            impact.add(&record, &record.donors, &mut [room].into());
-            impact.shortfall_bytes
-        };
-        assert_eq!(shortfall(Kind::Swap, "rack2"), SLAB_BYTES);
-        assert_eq!([shortfall(Kind::Swap, "rack3"), shortfall(Kind::Named, "rack2")], [0, 0]);
-    }
+/// The groups of `record` that have a member on any of the `leaving` donors.
+fn affected<'a>(record: &'a Record, leaving: &[Identity]) -> impl Iterator<Item = Group<'a>> {
+    let is_leaving =
+        |member: &SlabCopy| leaving.contains(&record.donors[usize::from(member.donor)]);
+    record.groups().filter(move |group| group.members.iter().any(is_leaving))
 }

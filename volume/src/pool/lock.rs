@@ -80,14 +80,13 @@ impl Pool {
     }
 
     fn id_of(&self, name: &Name) -> Result<VolumeId, VolumeError> {
-        let called = |kind| self.listings().filter(move |it| it.name == *name && it.kind == kind);
-        // A named volume takes precedence over swap of the same name. Swap is looked up by name
-        // only to be deleted, and must not make a named volume's name ambiguous.
-        let kind = if called(Kind::Named).next().is_some() { Kind::Named } else { Kind::Swap };
-        match (called(kind).next(), self.absences()) {
-            (Some(first), _) if called(kind).all(|it| it.volume == first.volume) => {
-                Ok(first.volume)
-            }
+        let all = || self.listings().filter(|it| it.name == *name && it.kind != Kind::Cache);
+        // A named volume takes precedence over swap or scratch of the same name. Those are looked
+        // up by name only to be deleted, and must not make a named volume's name ambiguous.
+        let has_named = all().any(|it| it.kind == Kind::Named);
+        let called = || all().filter(|it| it.kind == Kind::Named || !has_named);
+        match (called().next(), self.absences()) {
+            (Some(first), _) if called().all(|it| it.volume == first.volume) => Ok(first.volume),
             (Some(_), _) => Err(VolumeError::Ambiguous(name.clone())),
             (None, None) => Err(VolumeError::NotFound(name.clone())),
             (None, Some(absences)) => Err(VolumeError::NotInReach(name.clone(), absences)),

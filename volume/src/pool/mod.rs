@@ -9,7 +9,7 @@
 //! | `create.rs` | Places and creates a volume |
 //! | `lock.rs`, `claim.rs`, `delete.rs` | Locks a volume by name, then claims or deletes it |
 //! | `records.rs`, `inspect.rs` | Fetches records, and asks whether their writers are alive |
-//! | `donors.rs`, `impact.rs` | Drains or forgets a donor, and predicts the effect |
+//! | `donors.rs`, `impact.rs`, `room.rs` | Drains or forgets a donor, and predicts the effect |
 //! | `report.rs` | Gathers what `swapmeet pool` shows |
 
 mod access;
@@ -22,6 +22,7 @@ mod inspect;
 mod lock;
 mod records;
 mod report;
+mod room;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;

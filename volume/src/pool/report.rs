@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use serde::Serialize;
-use swapmeet_protocol::{DonorInfo, Duty, Identity, Kind, Name, Price, Record, SlabCopy};
+use swapmeet_protocol::{DonorInfo, Duty, Group, Identity, Kind, Name, Price, Record, SlabCopy};
 
 use super::Pool;
 use crate::status::State;
@@ -65,7 +65,7 @@ pub enum DonorState {
 pub struct PoolVolume {
     /// The volume's name in the pool.
     pub name: Name,
-    /// Whether the volume is swap, a named volume or a cache.
+    /// What the volume is for.
     pub kind: Kind,
     /// The state of the volume's worst slab, going by its record and the donors that answer. A
     /// volume that is attached but not served is at best degraded, since nobody would repair it or
@@ -77,7 +77,8 @@ pub struct PoolVolume {
     pub host: Option<Name>,
     /// The size that the volume offers now.
     pub size_bytes: u64,
-    /// How many copies each slab should have.
+    /// How many copies each slab should have. For a packed volume, one more than the number of
+    /// donors that may be lost at once.
     pub copies: u8,
     /// The names of the donors that the volume uses.
     pub donors: Vec<Name>,
@@ -128,13 +129,6 @@ impl Pool {
             None => [!self.is_gone(donor), false, false],
         };
         let presences: Vec<_> = record.donors.iter().map(presence).collect();
-        let state_of = |slab: &Vec<SlabCopy>| {
-            let current = || slab.iter().filter(|copy| copy.is_current);
-            let counts = [0, 1, 2].map(|which| {
-                current().filter(|copy| presences[usize::from(copy.donor)][which]).count() as u64
-            });
-            State::of_slab(counts, copies)
-        };
         let served = self.is_served(record);
         let best = match record.host {
             _ if record.has_lost_pages() => State::Failed,
@@ -147,15 +141,16 @@ impl Pool {
             donors.extend(holders.map(|it| it.identity().name.clone()));
         }
         donors.sort();
-        let offered =
-            (0..).zip(&record.slabs).filter(|it| record.vacant.binary_search(&it.0).is_err());
-        let vacant = record.vacant_slabs().map(|slab| {
+        let offered = record.groups().filter(|group| !group.is_vacant);
+        // A packed volume's groups hold no fixed part of its device, so vacant ones take nothing
+        // from its size.
+        let vacant = record.vacant_slabs().filter(|_| !record.layout.is_packed()).map(|slab| {
             slab_bytes.min(record.size_bytes.saturating_sub(slab_bytes.saturating_mul(slab.into())))
         });
         PoolVolume {
             name: record.name.clone(),
             kind: record.kind,
-            state: offered.map(|it| state_of(it.1)).fold(best, State::max),
+            state: offered.map(|it| state_of(&it, &presences, copies)).fold(best, State::max),
             served,
             host: record.host.as_ref().map(|host| host.name.clone()),
             size_bytes: vacant.fold(record.size_bytes, u64::saturating_sub),
@@ -163,6 +158,18 @@ impl Pool {
             donors,
         }
     }
+}
+
+/// The state of a `group` that should be worth `copies` copies. `presences` has three flags for
+/// each of the record's donors: see [`Pool::describe`].
+fn state_of(group: &Group<'_>, presences: &[[bool; 3]], copies: u8) -> State {
+    let has = |flag: usize| move |member: &SlabCopy| presences[usize::from(member.donor)][flag];
+    let counts = [
+        group.readable_copies(has(0)),
+        group.readable_copies(has(1)),
+        group.current_copies(has(2)),
+    ];
+    State::of_slab(counts, copies)
 }
 
 impl PoolDonor {
@@ -199,5 +206,27 @@ impl fmt::Display for DonorState {
             Self::Draining => "draining",
             Self::Down => "down",
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pool::room::tests::packed;
+
+    #[test]
+    fn a_packed_group_is_degraded_until_too_few_members_are_left_to_read_it() {
+        let state = |stale: usize, silent: usize, gone: usize| {
+            let mut record = packed(Kind::Swap, 4, 1, 1);
+            record.slabs[0].iter_mut().rev().take(stale).for_each(|it| it.is_current = false);
+            let mut presences = [[true; 3]; 5];
+            presences[..gone + silent].fill([true, false, false]);
+            presences[..gone].fill([false; 3]);
+            state_of(&record.groups().next().unwrap(), &presences, 2)
+        };
+        assert_eq!(state(0, 0, 0), State::Healthy);
+        assert_eq!([state(1, 0, 0), state(0, 1, 0), state(2, 0, 1)], [State::Degraded; 3]);
+        assert_eq!([state(0, 2, 0), state(0, 1, 1)], [State::Waiting; 2]);
+        assert_eq!(state(0, 0, 2), State::Failed);
     }
 }

@@ -96,15 +96,23 @@ fn check(impact: &RemovalImpact) -> anyhow::Result<()> {
         bail!("there is no telling, because donor {donor} does not answer. Try again when it does");
     }
     let at_risk = impact.volumes.iter().filter(|volume| volume.at_risk_bytes > 0);
-    let at_risk: Vec<_> =
-        at_risk.map(|it| format!("{} of {}", Bytes(it.at_risk_bytes), it.name)).collect();
+    let describe = |it: &VolumeImpact| {
+        format!(
+            "{}{} of {}",
+            if it.is_packed { "up to " } else { "" },
+            Bytes(it.at_risk_bytes),
+            it.name
+        )
+    };
+    let at_risk = Vec::from_iter(at_risk.map(describe));
     ensure!(at_risk.is_empty(), "stopping now would lose {}. Drain first", at_risk.join(", "));
     if let Some(blocker) = impact.volumes.iter().find_map(VolumeImpact::explain_blocker) {
         bail!("a donor that was told to stop now would stay, because {blocker}");
     }
-    swapmeet_cli::print(
-        "Stopping now would lose nothing: other donors have a current copy of every slab.",
-    )
+    swapmeet_cli::print(match impact.volumes.iter().any(|volume| volume.is_packed) {
+        true => "Stopping now would lose nothing: every slab can be rebuilt from other donors.",
+        false => "Stopping now would lose nothing: other donors have a current copy of every slab.",
+    })
 }
 
 async fn give_up(mut signals: StopSignals, timeout: Limit) -> &'static str {

@@ -34,11 +34,11 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         volumes.iter().try_for_each(|volume| swapmeet_cli::print(&describe(volume)))?;
         for volume in served_here_from(name, &args.run_dir, &volumes) {
             swapmeet_cli::print(&format!(
-                "{volume}, which is served here, loses its copies there."
+                "{volume}, which is served here, loses its slabs there."
             ))?;
         }
         swapmeet_cli::print(
-            "A volume is not listed here if all its donors are down. It loses its copies too.",
+            "A volume is not listed here if all its donors are down. It loses its slabs too.",
         )?;
         if !args.yes {
             bail!("nothing has changed. Add --yes if {name} is dead for good");
@@ -47,7 +47,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     })
 }
 
-/// The volumes of this host that have copies on `donor`, and are not among those `listed`.
+/// The volumes of this host that have slabs on `donor`, and are not among those `listed`.
 fn served_here_from(donor: &Name, run_dir: &RunDir, listed: &[VolumeImpact]) -> Vec<Name> {
     let reports = socket::report_all(run_dir, drop).unwrap_or_default().into_iter();
     let users = reports
@@ -55,8 +55,15 @@ fn served_here_from(donor: &Name, run_dir: &RunDir, listed: &[VolumeImpact]) -> 
     users.map(|it| it.name).filter(|name| listed.iter().all(|it| it.name != *name)).collect()
 }
 
-fn describe(VolumeImpact { name, at_risk_bytes, blocker, .. }: &VolumeImpact) -> String {
+fn describe(VolumeImpact { name, at_risk_bytes, is_packed, blocker, .. }: &VolumeImpact) -> String {
     match at_risk_bytes {
+        0 if *is_packed => {
+            format!("{name} loses nothing: its slabs can be rebuilt from other donors.")
+        }
+        bytes if *is_packed => format!(
+            "{name} loses up to {}, which the donors that answer cannot rebuild.",
+            Bytes(*bytes)
+        ),
         0 if matches!(blocker, Some(Blocker::SilentBorrower(_))) => format!(
             "{name} loses nothing, but its borrower is not heard from. If that is dead, the next \
              `swapmeet attach` needs --accept-loss."
