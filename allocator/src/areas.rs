@@ -161,7 +161,7 @@ impl Areas {
         self.spare_since = spare.and(Some(since));
         if offered - taken < headroom && used.get(..self.base_areas)?.iter().all(Option::is_some) {
             let area = used.iter().position(Option::is_none)?;
-            return Some(Change::Grow(area, bid(taken, offered - taken)));
+            return Some(Change::Grow(area, bid_for_room(taken, offered - taken)));
         }
         spare.filter(|_| now >= since + SHRINK_DELAY).map(Change::Shrink)
     }
@@ -192,10 +192,10 @@ fn geometric_ranges(bytes: Range<u64>, percent: u64) -> Vec<Range<u64>> {
     ranges
 }
 
-/// The bid for another area of swap: the expected stall, divided by the GiB of swap that are still
+/// The bid for more room for swap: the expected stall, divided by the GiB of swap that are still
 /// free. A host whose swap is full stalls outright, one second per second, and the chance of that
 /// is taken to be the fraction of swap in use.
-fn bid(taken_bytes: u64, free_bytes: u64) -> Price {
+pub fn bid_for_room(taken_bytes: u64, free_bytes: u64) -> Price {
     let chance = taken_bytes as f64 / (taken_bytes + free_bytes).max(1) as f64;
     Price::new(chance * f64::from(1 << 30) / free_bytes.max(1 << 20) as f64)
 }

@@ -1,5 +1,8 @@
 //! The messages by which the control thread gives a queue its connections.
 
+use std::sync::Arc;
+use std::task::Wake;
+
 use crossbeam_channel::{Receiver, Sender};
 use swapmeet_host::EventFd;
 use swapmeet_transport::{Connection, DeferredDrop, Fault};
@@ -45,6 +48,12 @@ impl Mailbox {
 
     /// Makes the queue take a turn soon. It never blocks.
     pub fn wake(&self) {
+        self.event_fd.notify();
+    }
+}
+
+impl Wake for Mailbox {
+    fn wake(self: Arc<Self>) {
         self.event_fd.notify();
     }
 }

@@ -53,7 +53,7 @@ fn a_name_counts_as_one_donor_however_many_addresses_it_has() -> Result<()> {
         zone: Name::lossy("here"),
         lease: None,
         layout: Layout::Mirrored { slab_bytes: 2 * MIB, copies: 1 },
-        granted_bytes: 0.into(),
+        granted_bytes: Default::default(),
     };
     let create =
         |access| block_on(async { Pool::find(access).await?.create_if_missing(&spec).await });

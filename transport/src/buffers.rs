@@ -70,10 +70,16 @@ impl Buffers {
     /// # Panics
     /// If any part of the buffer is still in a [`Loan`].
     pub fn get_mut(&mut self, tag: Tag) -> &mut [u8] {
-        let slot = Arc::get_mut(&mut self.slots[usize::from(tag)]).expect("the buffer is on loan");
-        // SAFETY: the slot is inside its mapping and overlaps no other. It has no loans, and none
-        // can be made while `self` is borrowed.
-        unsafe { slice::from_raw_parts_mut(slot.start(), slot.bytes) }
+        Slot::bytes_mut(&mut self.slots[usize::from(tag)])
+    }
+
+    /// The bytes of two different buffers.
+    ///
+    /// # Panics
+    /// If the tags are equal, or if any part of either buffer is still in a [`Loan`].
+    pub fn get_pair_mut(&mut self, tags: [Tag; 2]) -> [&mut [u8]; 2] {
+        let slots = self.slots.get_disjoint_mut(tags.map(usize::from));
+        slots.expect("the tags are of two buffers").map(Slot::bytes_mut)
     }
 
     /// Lends `range` of a buffer to a device.
@@ -139,6 +145,13 @@ impl Loan {
 }
 
 impl Slot {
+    fn bytes_mut(this: &mut Arc<Self>) -> &mut [u8] {
+        let slot = Arc::get_mut(this).expect("the buffer is on loan");
+        // SAFETY: the slot is inside its mapping and overlaps no other. It has no loans, and none
+        // can be made while `this` is borrowed.
+        unsafe { slice::from_raw_parts_mut(slot.start(), slot.bytes) }
+    }
+
     fn start(&self) -> *mut u8 {
         self.mapping.start().wrapping_add(self.offset)
     }

@@ -16,10 +16,12 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use swapmeet_protocol::{Duty, Identity, Incarnation, Request, Serial};
+use serde::{Deserialize, Serialize};
+use swapmeet_protocol::{Duty, Identity, Incarnation, Record, Request, Serial};
 use swapmeet_queue::DonorIndex;
 
 use crate::driver::{RpcResult, Task};
+use crate::slab_map::SlabMap;
 
 const RENEW_INTERVAL: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(200);
@@ -68,6 +70,18 @@ pub struct DonorEntry {
     retry_pause: Duration,
 }
 
+/// One entry of the donor table as the state file keeps it.
+#[derive(Serialize, Deserialize)]
+pub struct SavedDonor {
+    /// The donor's name, zone, address and incarnation.
+    pub identity: Identity,
+    /// True if the volume's records still list the donor. False if the volume has dropped it.
+    pub is_listed: bool,
+    /// True if the donor is in the overlap set: the donors of which every new record must name one
+    /// (see `records/acting_set.rs`).
+    pub is_in_overlap: bool,
+}
+
 /// Where a donor stands with a volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -98,6 +112,35 @@ impl DonorTable {
     /// An empty table with room for `max_donors`.
     pub fn new(max_donors: usize, timeouts: DonorTimeouts) -> Self {
         Self { entries: (0..max_donors).map(|_| None).collect(), timeouts }
+    }
+
+    /// The table that an earlier worker has `saved`, or that a volume's first record gives.
+    pub fn restore(
+        max_donors: usize,
+        timeouts: DonorTimeouts,
+        saved: &[Option<SavedDonor>],
+        now: Instant,
+    ) -> Self {
+        let mut table = Self::new(max_donors, timeouts);
+        for (donor, saved) in table.indices().zip(saved) {
+            let Some(SavedDonor { identity, is_listed, .. }) = saved else { continue };
+            let phase = if *is_listed { Phase::Serving } else { Phase::Dismissed };
+            table.insert(donor, identity.clone(), phase, now);
+        }
+        table
+    }
+
+    /// The table as the state file keeps it.
+    pub fn save(&self, is_in_overlap: impl Fn(DonorIndex) -> bool) -> Vec<Option<SavedDonor>> {
+        let save = |donor| {
+            let (entry, is_in_overlap) = (self.get(donor)?, is_in_overlap(donor));
+            Some(SavedDonor {
+                identity: entry.identity.clone(),
+                is_listed: entry.is_listed(),
+                is_in_overlap,
+            })
+        };
+        self.indices().map(save).collect()
     }
 
     /// The entry at `donor`, unless that index is free.
@@ -174,6 +217,48 @@ impl DonorTable {
         });
     }
 
+    /// Adds a donor that has yet to hear of the volume. `None` if the table is full.
+    pub fn enlist(&mut self, identity: &Identity, now: Instant) -> Option<DonorIndex> {
+        let donor = self.reusable_index()?;
+        log::info!("taking on donor {}", identity.name);
+        self.insert(donor, identity.clone(), Phase::Enlisting, now);
+        Some(donor)
+    }
+
+    /// Learns from `map` which donors the queues can reach, and frees the indices of those that are
+    /// [`Phase::Gone`].
+    pub fn update_reachability(&mut self, map: &dyn SlabMap, now: Instant) {
+        for (donor, entry) in self.entries.iter_mut().enumerate() {
+            entry
+                .iter_mut()
+                .for_each(|it| it.set_reachable(map.is_reachable(DonorIndex(donor)), now));
+        }
+        self.remove(|entry| entry.phase == Phase::Gone);
+    }
+
+    /// The listed donors that the user has declared `dead`. This logs each, so the caller must drop
+    /// them.
+    pub fn forgotten(&self, dead: &[Incarnation]) -> Vec<DonorIndex> {
+        let forgotten =
+            self.select(|_, it| it.is_listed() && dead.contains(&it.identity.incarnation));
+        for &donor in &forgotten {
+            log::warn!("donor {} has been forgotten, and its copies with it", self.names([donor]));
+        }
+        forgotten
+    }
+
+    /// The names of `donors`, as a list for a message.
+    pub fn names(&self, donors: impl IntoIterator<Item = DonorIndex>) -> String {
+        let entries = donors.into_iter().filter_map(|donor| self.get(donor));
+        Vec::from_iter(entries.map(|entry| entry.identity.name.as_str())).join(", ")
+    }
+
+    /// Each donor that may still hold something of the volume, and whether it is listed.
+    pub fn holders(&self) -> Vec<(Identity, bool)> {
+        let holders = self.iter().filter(|(_, entry)| entry.phase != Phase::Gone);
+        holders.map(|(_, entry)| (entry.identity.clone(), entry.is_listed())).collect()
+    }
+
     /// Frees the index of each donor that the volume has dropped (see [`DonorEntry::is_listed`]),
     /// passes `test`, and has neither connections nor a request outstanding.
     pub fn remove(&mut self, test: impl Fn(&DonorEntry) -> bool) {
@@ -206,6 +291,11 @@ impl DonorTable {
     /// The task that disconnects the queues from `donor`, if they are being kept connected.
     pub fn disconnect(&self, donor: DonorIndex) -> Option<Task> {
         self.is(donor, |entry| entry.is_connected).then_some(Task::Disconnect(donor))
+    }
+
+    /// The tasks that disconnect the queues from every donor.
+    pub fn disconnect_all(&self) -> impl Iterator<Item = Task> {
+        self.indices().filter_map(|donor| self.disconnect(donor))
     }
 
     /// Records that a [`Task::Disconnect`] has ended, so that no queue is connected to `donor`.
@@ -336,10 +426,21 @@ impl DonorEntry {
         self.unreachable_since = (!is_reachable).then(|| self.unreachable_since.unwrap_or(now));
     }
 
-    /// Makes the donor a serving one, because it has stored its first record of the volume. The
-    /// time that it has to become reachable starts now.
-    pub fn enlisted(&mut self, now: Instant) {
-        (self.phase, self.unreachable_since) = (Phase::Serving, Some(now));
+    /// The request that gives the donor `record`.
+    pub fn store_request(&self, record: &Record) -> (PendingRpc, Request) {
+        let request = if self.phase == Phase::Enlisting { Request::Enlist } else { Request::Store };
+        (PendingRpc::Store(record.sequence), request(record.clone()))
+    }
+
+    /// Moves the donor on after it has stored a record. With its first it is serving, and the time
+    /// that it has to become reachable starts. A dismissed donor is gone once a record that `is_news`
+    /// has told it so.
+    pub fn stored(&mut self, is_news: bool, now: Instant) {
+        match self.phase {
+            Phase::Enlisting => (self.phase, self.unreachable_since) = (Phase::Serving, Some(now)),
+            Phase::Dismissed if is_news => self.phase = Phase::Gone,
+            _ => {}
+        }
     }
 
     /// Records that the donor has a slab, or is about to.

@@ -48,6 +48,10 @@ pub enum VolumeError {
         /// The number of donors that can be used.
         donors: usize,
     },
+    /// The new volume does not fit, with the second text as the reason, and the donors named in the
+    /// first were passed over because their programs are too old for it.
+    #[error("the memserver of {0} is too old for this volume, so upgrade it. Without it, {1}")]
+    OldDonors(String, String),
     /// The donors have too little free memory for the new volume.
     #[error(
         "the pool has room for {} with --copies {copies}, and not for {}. Lower --size, or lend \

@@ -45,19 +45,20 @@ mod status;
 pub use checksum::checksum;
 pub use clock::now;
 pub use detach::{Detach, DetachPhase};
-pub use donors::{DonorEntry, DonorTable, DonorTimeouts, PendingRpc, Phase};
+pub use donors::{DonorEntry, DonorTable, DonorTimeouts, PendingRpc, Phase, SavedDonor};
 pub use driver::{Controller, ControllerHandle, Driver, RpcResult, Task};
 pub use error::VolumeError;
 pub use geometry::{Geometry, GeometryError};
 pub use options::ServeOptions;
 pub use platform::{ControlEnds, Dialing, Linux, Platform, QueueHandle};
 pub use pool::{
-    Access, Blocker, ChecksumRestore, ChecksumTableId, ClaimOptions, DonorState, Grants, Locked,
-    Pool, PoolDonor, PoolStatus, PoolVolume, RemovalImpact, Seed, Spec, Takeover, VolumeImpact,
+    Access, Blocker, ChecksumRestore, ChecksumTableId, ClaimOptions, DonorState, FirstSlabs,
+    Grants, Locked, NewVolume, Pool, PoolDonor, PoolStatus, PoolVolume, RemovalImpact, Seed, Spec,
+    Takeover, VolumeImpact,
 };
 pub use pool_view::{PoolView, Urgency};
 pub use records::{RecordBlocker, RecordLog};
 pub use served::{SwapSlabs, Volume};
 pub use slab_map::{CopySnapshot, Location, SlabMap, SlabSnapshot};
-pub use state::{RestartState, SLAB_WORDS, SavedDonor, StateFile, left_behind};
+pub use state::{RestartState, SLAB_WORDS, StateFile, left_behind};
 pub use status::{CacheStatus, DonorStatus, PackedStatus, State, Status};

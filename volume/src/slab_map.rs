@@ -1,7 +1,7 @@
 //! The view of a layout's map that the record log and the detach have. They never change the map.
 
-use swapmeet_protocol::RemoteAddr;
-use swapmeet_protocol::limits::MAX_COPIES_IN_A_MOVE;
+use swapmeet_protocol::limits::MAX_GROUP_SLABS;
+use swapmeet_protocol::{Layout, RemoteAddr};
 use swapmeet_queue::DonorIndex;
 
 /// Where one copy of a slab is.
@@ -30,7 +30,7 @@ pub struct SlabSnapshot {
     /// False for a slab of swap that the kernel may not write to now.
     pub is_offered: bool,
     /// The slab's copies, in the order in which a record lists them.
-    pub copies: [Option<CopySnapshot>; MAX_COPIES_IN_A_MOVE],
+    pub copies: [Option<CopySnapshot>; MAX_GROUP_SLABS],
 }
 
 /// A layout's map of slabs. Other threads may change it between any two calls.
@@ -46,6 +46,12 @@ pub trait SlabMap {
 
     /// The copies of `slab` now.
     fn snapshot(&self, slab: usize) -> SlabSnapshot;
+
+    /// The layout to put in the next record, if it changes with the slabs. Only the control thread
+    /// may change such a map.
+    fn layout(&self) -> Option<Layout> {
+        None
+    }
 
     /// True if every queue is connected to `donor`.
     fn is_reachable(&self, donor: DonorIndex) -> bool;

@@ -129,10 +129,8 @@ impl Health {
         controller: &MirrorController,
         now: Instant,
     ) -> Option<String> {
-        let names = |donors: &BTreeSet<DonorIndex>| {
-            let entries = donors.iter().filter_map(|&it| controller.donors().get(it));
-            Vec::from_iter(entries.map(|entry| entry.identity().name.as_str())).join(", ")
-        };
+        let names =
+            |donors: &BTreeSet<DonorIndex>| controller.donors().names(donors.iter().copied());
         let cause = match causes.unreachable.is_empty() {
             true => "some slabs lack a copy".to_owned(),
             false => format!("cannot reach {}", names(&causes.unreachable)),

@@ -6,6 +6,7 @@ use std::future::ready;
 use std::io;
 use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
+use std::task::Waker;
 use std::time::Instant;
 
 use futures_util::future::LocalBoxFuture;
@@ -226,6 +227,10 @@ impl QueueHandle for Handle {
 
     /// Does nothing, since the scenario gives every queue its turns.
     fn wake(&self) {}
+
+    fn waker(&self) -> Waker {
+        Waker::noop().clone()
+    }
 
     fn counters(&self) -> &[Counters; 2] {
         &self.counters

@@ -90,13 +90,16 @@ impl Machine {
             base_bytes,
             zone,
             lease: None,
-            granted_bytes: 0.into(),
+            granted_bytes: Default::default(),
         }
     }
 
     /// Does what `swapmeet swap` does.
     pub(super) async fn start_swap(&self, spec: &Spec) -> Result<Worker, VolumeError> {
-        let grants = Pool::find(self.access.clone()).await?.grant_swap(spec).await?;
+        let grants = Pool::find(self.access.clone())
+            .await?
+            .grant_swap(spec, swapmeet_protocol::Kind::Swap)
+            .await?;
         let platform = self.platform();
         Ok(Worker::new(
             MirrorVolume::start(grants, self.options.clone(), &platform).await?,

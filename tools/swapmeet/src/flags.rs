@@ -102,7 +102,7 @@ impl ShapeFlags {
             base_bytes,
             zone,
             lease: None,
-            granted_bytes: 0.into(),
+            granted_bytes: Default::default(),
         }
     }
 }

@@ -162,16 +162,26 @@ impl<C: Controller + 'static> Driver<C> {
         self.tasks.shutdown().await;
     }
 
-    /// Tells `donor` to free all that it holds of the volume. A donor that holds nothing counts as
-    /// a success.
-    pub async fn release(&self, donor: &Identity) -> Result<(), DonorError> {
-        let told = async {
-            self.network.access.reopen(donor).await?.tell(Request::Release(self.volume())).await
+    /// Tells each of `holders` (see `DonorTable::holders`) to free all that it has of the volume.
+    pub async fn release_all(&self, holders: Vec<(Identity, bool)>) {
+        let release = async |(donor, is_listed): (Identity, bool)| {
+            let told = async {
+                self.network
+                    .access
+                    .reopen(&donor)
+                    .await?
+                    .tell(Request::Release(self.volume()))
+                    .await
+            };
+            match told.await {
+                Err(DonorError::Refused(Refusal::NoSuchVolume)) => {}
+                Err(error) if is_listed => {
+                    log::warn!("donor {donor} keeps this volume's slabs for their lease: {error}");
+                }
+                _ => {}
+            }
         };
-        match told.await {
-            Err(DonorError::Refused(Refusal::NoSuchVolume)) => Ok(()),
-            outcome => outcome,
-        }
+        join_all(holders.into_iter().map(release)).await;
     }
 
     /// The reads and the writes of all queues together.

@@ -4,6 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::task::Waker;
 
 use crossbeam_channel::Sender;
 use futures_util::future::LocalBoxFuture;
@@ -114,6 +115,10 @@ impl QueueHandle for Handle {
 
     fn wake(&self) {
         self.mailbox.wake();
+    }
+
+    fn waker(&self) -> Waker {
+        Arc::new(self.mailbox.clone()).into()
     }
 
     fn counters(&self) -> &[Counters; 2] {

@@ -8,6 +8,7 @@ mod linux;
 
 use std::io;
 use std::net::SocketAddr;
+use std::task::Waker;
 
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::LocalBoxStream;
@@ -79,6 +80,9 @@ pub trait QueueHandle {
 
     /// Makes the queue take a turn soon.
     fn wake(&self);
+
+    /// A waker by which any thread can do the same as [`Self::wake`], without blocking or allocating.
+    fn waker(&self) -> Waker;
 
     /// The queue's counters of reads and of writes.
     fn counters(&self) -> &[Counters; 2];

@@ -1,5 +1,6 @@
 //! Chooses the donors for a new volume, and has them grant its slabs.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -7,8 +8,8 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use swapmeet_allocator::{Offer, Placement, PlacementError, place};
 use swapmeet_protocol::{
-    DonorError, Host, Kind, Layout, Name, Price, Record, Refusal, RemoteAddr, Request, Serial,
-    Session, SlabCopy, VolumeId,
+    DonorError, DonorInfo, Host, Kind, Layout, Name, Price, Record, Refusal, RemoteAddr, Request,
+    Serial, Session, SlabCopy, Version, VolumeId,
 };
 
 use super::access::Access;
@@ -35,7 +36,41 @@ pub struct Spec {
     /// means no limit.
     pub lease: Option<Duration>,
     /// The bytes that donors have granted so far, counting every copy. It drives a progress bar.
-    pub granted_bytes: AtomicU64,
+    pub granted_bytes: Arc<AtomicU64>,
+}
+
+/// What every new volume has, whatever its layout.
+pub struct NewVolume {
+    /// The new volume's id, which no other volume may have had.
+    pub volume: VolumeId,
+    /// The volume's name in the pool.
+    pub name: Name,
+    /// What the volume is for.
+    pub kind: Kind,
+    /// The borrower's zone.
+    pub zone: Name,
+    /// How long the borrower may be silent before donors may take the volume's memory back. `None`
+    /// means no limit.
+    pub lease: Option<Duration>,
+    /// The bytes that donors have granted so far. It drives a progress bar.
+    pub granted_bytes: Arc<AtomicU64>,
+}
+
+/// The slabs that a layout has chosen for a new volume.
+pub struct FirstSlabs {
+    /// The size of the volume's device.
+    pub size_bytes: u64,
+    /// The part of `size_bytes` that is always usable.
+    pub base_bytes: u64,
+    /// The layout that the volume's record will name.
+    pub layout: Layout,
+    /// For each slab from number 0 on: its size, and the donors that get a copy of it, as indices
+    /// into the list that the layout chose from.
+    pub slabs: Vec<(u64, Vec<usize>)>,
+    /// How many slabs the record lists. Those after `slabs` are vacant.
+    pub slab_count: usize,
+    /// True if the loss of one zone could lose data.
+    pub shares_zones: bool,
 }
 
 /// The slabs that donors have granted to a new volume. Until [`Self::commit`], dropping this closes
@@ -47,26 +82,18 @@ pub struct Grants {
     sessions: Vec<Session>,
 }
 
-/// Where the slabs of a new volume go.
-struct Choice {
-    /// The donors that get any slabs, as indices into `Pool::present`.
-    donors: Vec<usize>,
-    /// For each slab, the donors that get a copy of it, as indices into `donors`.
-    slabs: Vec<Vec<u16>>,
-    shares_zones: bool,
-}
-
 impl Pool {
     /// Makes the named volume that `spec` describes: reserves its name, gets its slabs from donors,
     /// and has those donors keep it.
     pub async fn create(mut self, spec: &Spec) -> Result<(), VolumeError> {
         // Wait for every donor that is thought to be alive, since any of them may have the name.
         self.find_members().await?;
-        if self.choose(spec, Kind::Named).is_err() {
+        let place = |donors: &[&DonorInfo]| spec.place(Kind::Named, donors);
+        if self.choose(Version::FIRST, place).is_err() {
             self.find_all().await?;
         }
         self.reserve(&spec.name).await?;
-        let mut grants = self.grant(spec, Kind::Named).await?;
+        let mut grants = self.grant(&spec.new_volume(Kind::Named), Version::FIRST, place).await?;
         // `self` is still alive here, so the donors that got no slab keep the name reserved until
         // the commit is done.
         grants.commit().await
@@ -120,13 +147,25 @@ impl Pool {
         Some(pool)
     }
 
-    /// Gets the slabs of a new swap volume, after freeing any swap of this host's earlier boots.
-    pub async fn grant_swap(mut self, spec: &Spec) -> Result<Grants, VolumeError> {
+    /// Gets the slabs of a new mirrored volume of a `kind` that ends with its host.
+    pub async fn grant_swap(self, spec: &Spec, kind: Kind) -> Result<Grants, VolumeError> {
+        let version = if kind == Kind::Scratch { Version(3) } else { Version::FIRST };
+        self.grant_placed(&spec.new_volume(kind), version, |donors| spec.place(kind, donors)).await
+    }
+
+    /// Gets the slabs of new swap or scratch, after freeing any of this host's earlier boots. `place`
+    /// chooses them among the donors that speak `version`.
+    pub async fn grant_placed(
+        mut self,
+        new: &NewVolume,
+        version: Version,
+        place: impl FnOnce(&[&DonorInfo]) -> Result<FirstSlabs, VolumeError>,
+    ) -> Result<Grants, VolumeError> {
         self.find_all().await?;
         let host = self.access.host();
         join_all(self.present.iter_mut().map(|donor| donor.free_swap_of_earlier_boots(&host)))
             .await;
-        self.grant(spec, Kind::Swap).await
+        self.grant(new, version, place).await
     }
 
     /// Reserves `name` on every donor that answers. Two creators that reach any donor in common
@@ -147,8 +186,14 @@ impl Pool {
     }
 
     /// Chooses donors, has them grant the slabs, and stores the volume's first record on each.
-    async fn grant(&mut self, spec: &Spec, kind: Kind) -> Result<Grants, VolumeError> {
-        let Choice { donors, slabs, shares_zones } = self.choose(spec, kind)?;
+    async fn grant(
+        &mut self,
+        new: &NewVolume,
+        version: Version,
+        place: impl FnOnce(&[&DonorInfo]) -> Result<FirstSlabs, VolumeError>,
+    ) -> Result<Grants, VolumeError> {
+        let (donors, first) = self.choose(version, place)?;
+        let (slabs, shares_zones) = (&first.slabs, first.shares_zones);
         if shares_zones {
             log::warn!("too few zones have room, so losing one zone could lose data");
         }
@@ -158,20 +203,21 @@ impl Pool {
         let mut taken = (0..).map(|place| donors.contains(&place));
         let chosen = self.present.extract_if(.., |_| taken.next() == Some(true));
         let mut sessions: Vec<_> = chosen.map(|donor| donor.session).collect();
-        let mut record = first_record(spec, kind, self.access.host(), &sessions);
+        let mut record = first_record(new, &first, self.access.host(), &sessions);
 
-        let requests = sessions.iter_mut().zip(0..).map(async |(session, donor)| {
-            let wanted = (0..).zip(&slabs).filter(|(_, holders)| holders.contains(&donor));
-            let granted = request(session, &record, spec, wanted.map(|it| it.0));
+        let requests = sessions.iter_mut().enumerate().map(async |(donor, session)| {
+            let wanted = (0..).zip(slabs).filter(|(_, (_, holders))| holders.contains(&donor));
+            let granted = request(session, &record, new, wanted.map(|(slab, it)| (slab, it.0)));
             granted.await.map(Vec::into_iter).map_err(donor_error(session))
         });
         let mut regions = try_join_all(requests).await?;
-        let mut locate = |&donor: &u16| {
-            let region = regions[usize::from(donor)].next()?;
-            Some(SlabCopy { donor, region, is_current: true })
+        let mut locate = |&donor: &usize| {
+            let region = regions[donor].next()?;
+            Some(SlabCopy { donor: donor.try_into().ok()?, region, is_current: true })
         };
-        record.slabs = slabs.iter().map(|it| it.iter().filter_map(&mut locate).collect()).collect();
-        record.slabs.resize(spec.geometry.slabs(), Vec::new());
+        record.slabs =
+            slabs.iter().map(|it| it.1.iter().filter_map(&mut locate).collect()).collect();
+        record.slabs.resize(first.slab_count, Vec::new());
         record.vacant = (0..).take(record.slabs.len()).skip(slabs.len()).collect();
         let store = async |session: &mut Session| {
             session.tell(Request::Store(record.clone())).await.map_err(donor_error(session))
@@ -180,36 +226,76 @@ impl Pool {
         Ok(Grants { access: self.access.clone(), record, sessions })
     }
 
-    /// Decides which donors get each slab. Swap never goes to a donor in the borrower's own zone.
-    fn choose(&self, spec: &Spec, kind: Kind) -> Result<Choice, VolumeError> {
-        let (geometry, copies) = (spec.geometry, spec.geometry.copies());
-        let offer =
-            |it: &ConnectedDonor| Offer::of(&it.session.donor, geometry.slab_bytes(), &spec.zone);
-        let (places, offers): (Vec<_>, Vec<_>) = (self.present.iter().map(offer).enumerate())
-            .filter(|&(place, _)| !self.is_gone(self.present[place].identity()))
-            .filter(|(_, offer)| kind == Kind::Named || !offer.is_last_resort)
+    /// Has `place` choose among the donors that speak `version`. Returns the donors that get any slab,
+    /// as indices into `present`, and the slabs, whose donors are indices into that list.
+    fn choose(
+        &self,
+        version: Version,
+        place: impl FnOnce(&[&DonorInfo]) -> Result<FirstSlabs, VolumeError>,
+    ) -> Result<(Vec<usize>, FirstSlabs), VolumeError> {
+        let alive = self.present.iter().enumerate().filter(|(_, it)| !self.is_gone(it.identity()));
+        let (usable, old): (Vec<_>, Vec<_>) =
+            alive.partition(|(_, it)| it.session.route.version >= version);
+        let name_old = |error| {
+            let names = Vec::from_iter(old.iter().map(|(_, it)| it.identity().name.as_str()));
+            match error {
+                error if old.is_empty() => error,
+                _ if usable.is_empty() => {
+                    VolumeError::OldDonors(names.join(", "), "no other donor answers".to_owned())
+                }
+                error => VolumeError::OldDonors(names.join(", "), error.to_string()),
+            }
+        };
+        let mut first = place(&Vec::from_iter(usable.iter().map(|(_, it)| &it.session.donor)))
+            .map_err(name_old)?;
+        let mut used =
+            Vec::from_iter(first.slabs.iter().flat_map(|(_, donors)| donors.iter().copied()));
+        used.sort_unstable();
+        used.dedup();
+        for donor in first.slabs.iter_mut().flat_map(|(_, donors)| donors) {
+            *donor = used.partition_point(|it| it < donor);
+        }
+        Ok((used.iter().map(|&donor| usable[donor].0).collect(), first))
+    }
+}
+
+impl Spec {
+    fn new_volume(&self, kind: Kind) -> NewVolume {
+        let (name, zone, granted_bytes) =
+            (self.name.clone(), self.zone.clone(), self.granted_bytes.clone());
+        NewVolume { volume: self.volume, name, kind, zone, lease: self.lease, granted_bytes }
+    }
+
+    /// Decides which of `donors` get the copies of each slab. Swap never goes to a donor in the
+    /// borrower's own zone.
+    fn place(&self, kind: Kind, donors: &[&DonorInfo]) -> Result<FirstSlabs, VolumeError> {
+        let (geometry, copies) = (self.geometry, self.geometry.copies());
+        let offer = |donor: &&DonorInfo| Offer::of(donor, geometry.slab_bytes(), &self.zone);
+        let (places, offers): (Vec<_>, Vec<_>) = (donors.iter().map(offer).enumerate())
+            .filter(|(_, offer)| kind != Kind::Swap || !offer.is_last_resort)
             .unzip();
         let placement =
-            place(&offers, geometry.slabs_of(0..spec.base_bytes).len() as u64, copies.into());
+            place(&offers, geometry.slabs_of(0..self.base_bytes).len() as u64, copies.into());
         let Placement { slabs, shares_zones } = placement.map_err(|error| match error {
-            _ if offers.is_empty() => VolumeError::OwnZone(spec.zone.clone()),
+            _ if offers.is_empty() => VolumeError::OwnZone(self.zone.clone()),
             PlacementError::TooFewDonors => {
                 VolumeError::TooFewDonors { copies, donors: offers.len() }
             }
             PlacementError::TooSmall { room_slabs } => VolumeError::PoolTooSmall {
                 room_bytes: room_slabs * geometry.slab_bytes(),
-                size_bytes: spec.base_bytes,
+                size_bytes: self.base_bytes,
                 copies,
             },
         })?;
-        let mut used = slabs.concat();
-        used.sort_unstable();
-        used.dedup();
-        let renumber = |offer: &usize| used.binary_search(offer).ok()?.try_into().ok();
-        let slabs = slabs.iter().map(|it| it.iter().filter_map(renumber).collect()).collect();
-        Ok(Choice {
-            donors: used.iter().map(|&offer| places[offer]).collect(),
-            slabs,
+        let describe = |(slab, offers): (usize, &Vec<usize>)| {
+            (geometry.bytes_of(slab), offers.iter().map(|&offer| places[offer]).collect())
+        };
+        Ok(FirstSlabs {
+            size_bytes: geometry.bytes(),
+            base_bytes: self.base_bytes,
+            layout: self.layout.clone(),
+            slabs: slabs.iter().enumerate().map(describe).collect(),
+            slab_count: geometry.slabs(),
             shares_zones,
         })
     }
@@ -222,7 +308,7 @@ impl ConnectedDonor {
         for swap in self
             .volumes
             .iter()
-            .filter(|it| it.kind == Kind::Swap && it.host.as_ref().is_some_and(is_earlier))
+            .filter(|it| it.kind.ends_with_host() && it.host.as_ref().is_some_and(is_earlier))
         {
             let () = self.session.ask_retrying_busy(Request::Reclaim(swap.volume)).await?;
             log::info!(
@@ -269,26 +355,26 @@ impl Grants {
 }
 
 /// The first record of a new volume. The caller fills in its slabs.
-fn first_record(spec: &Spec, kind: Kind, host: Host, sessions: &[Session]) -> Record {
+fn first_record(new: &NewVolume, first: &FirstSlabs, host: Host, sessions: &[Session]) -> Record {
     // A named volume starts with writer generation zero, which no writer ever has. That shows that
     // the volume has never been attached, and so never written.
-    let (serial, host, acting_set) = if kind == Kind::Named {
+    let (serial, host, acting_set) = if new.kind == Kind::Named {
         (Serial::default(), None, (0..).take(sessions.len()).collect())
     } else {
         (Serial::first(1), Some(host), Vec::new())
     };
     Record {
-        volume: spec.volume,
-        name: spec.name.clone(),
-        kind,
-        size_bytes: spec.geometry.bytes(),
-        base_bytes: spec.base_bytes,
-        layout: spec.layout.clone(),
-        lease: spec.lease,
+        volume: new.volume,
+        name: new.name.clone(),
+        kind: new.kind,
+        size_bytes: first.size_bytes,
+        base_bytes: first.base_bytes,
+        layout: first.layout.clone(),
+        lease: new.lease,
         sequence: serial,
         generation: serial,
         host,
-        zone: spec.zone.clone(),
+        zone: new.zone.clone(),
         acting_set,
         donors: sessions.iter().map(|session| session.donor.identity.clone()).collect(),
         slabs: Vec::new(),
@@ -296,21 +382,21 @@ fn first_record(spec: &Spec, kind: Kind, host: Host, sessions: &[Session]) -> Re
     }
 }
 
-/// Opens the volume on one donor, and has it grant `slabs`. Returns their addresses, in order.
+/// Opens the volume on one donor, and has it grant `slabs`, each a number and a size. Returns their
+/// addresses, in order.
 async fn request(
     session: &mut Session,
     &Record { volume, sequence, .. }: &Record,
-    spec: &Spec,
-    slabs: impl Iterator<Item = u32>,
+    new: &NewVolume,
+    slabs: impl Iterator<Item = (u32, u64)>,
 ) -> Result<Vec<RemoteAddr>, DonorError> {
     session.tell(Request::Open(volume)).await?;
     let mut regions = Vec::new();
-    for slab in slabs {
-        let bytes = spec.geometry.bytes_of(slab as usize);
+    for (slab, bytes) in slabs {
         regions.push(
             session.ask(Request::Grant { volume, slab, bytes, sequence, bid: Price::FIRM }).await?,
         );
-        spec.granted_bytes.fetch_add(bytes, Relaxed);
+        new.granted_bytes.fetch_add(bytes, Relaxed);
     }
     Ok(regions)
 }

@@ -39,7 +39,7 @@ use tokio::time::{Instant, timeout};
 use crate::error::VolumeError;
 pub use access::{Access, Seed};
 pub use claim::{ChecksumRestore, ChecksumTableId, ClaimOptions, Takeover};
-pub use create::{Grants, Spec};
+pub use create::{FirstSlabs, Grants, NewVolume, Spec};
 pub use impact::{Blocker, RemovalImpact, VolumeImpact};
 pub use lock::Locked;
 pub use report::{DonorState, PoolDonor, PoolStatus, PoolVolume};

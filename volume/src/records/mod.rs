@@ -256,6 +256,7 @@ impl RecordLog {
                 .map(|it| it.copies.iter().flatten().map(describe).collect())
                 .collect(),
             vacant: Record::vacant_list(vacant, self.has_lost_pages()),
+            layout: self.map.layout().unwrap_or_else(|| self.newest.layout.clone()),
             ..self.outline()
         };
         (self.is_pending, self.is_outdated) = (true, false);

@@ -14,9 +14,14 @@
 //!               SLAB_WORDS words for each slab, whose meaning is up to the layout
 //! 4-byte words  one for each page, whose meaning is up to the layout
 //! ```
+//!
+//! That is the file of a mirrored volume. In version 3, for the packed layout, the restart areas are
+//! followed only by 8-byte words that are the layout's. Their number takes the place of the size,
+//! and the slab size and the copies are 0.
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
@@ -38,6 +43,8 @@ const VERSION: u64 = 1;
 /// the copies of lost pages hold markers. A program that knows only version 1 could take those for
 /// data, so it must refuse to take the volume over.
 const VERSION_WITH_LOST_PAGES: u64 = 2;
+/// The version of a file whose layout arranges its words itself.
+const VERSION_WITH_LAYOUT_WORDS: u64 = 3;
 const VERSION_WORD: usize = 1;
 
 const FIXED_WORDS: usize = 6;
@@ -58,17 +65,38 @@ pub struct StateFile {
 /// The parameters that determine the file's size and where its parts lie.
 #[derive(Clone, Copy)]
 struct Dimensions {
-    geometry: Geometry,
+    body: Body,
     max_donors: usize,
+}
+
+/// What follows the restart areas.
+#[derive(Clone, Copy)]
+enum Body {
+    /// Words for each slab and each page of a volume with this geometry.
+    Slabs(Geometry),
+    /// This many words, which the layout arranges.
+    Words(usize),
 }
 
 impl StateFile {
     /// Creates the state of a volume that has no copies and no written pages. It goes in a new file
     /// at `path`, or in anonymous memory if `path` is `None`.
     pub fn create(path: Option<&Path>, geometry: Geometry, max_donors: usize) -> io::Result<Self> {
-        let dimensions = Dimensions { geometry, max_donors };
+        Self::create_as(path, Dimensions { body: Body::Slabs(geometry), max_donors })
+    }
+
+    /// Like [`Self::create`], for a layout that arranges this many `words` itself. They are zeros.
+    pub fn create_with_words(
+        path: Option<&Path>,
+        words: usize,
+        max_donors: usize,
+    ) -> io::Result<Self> {
+        Self::create_as(path, Dimensions { body: Body::Words(words), max_donors })
+    }
+
+    fn create_as(path: Option<&Path>, dimensions: Dimensions) -> io::Result<Self> {
         let words = match path {
-            None => MappedAtomics::anonymous(dimensions.u64_count(), to_usize(geometry.pages()))?,
+            None => MappedAtomics::anonymous(dimensions.u64_count(), dimensions.u32_count())?,
             Some(path) => {
                 // Unlink an older file instead of truncating it, since a parent may have it mapped.
                 let _ = std::fs::remove_file(path);
@@ -89,9 +117,15 @@ impl StateFile {
                 MappedAtomics::map(&file, dimensions.u64_count())?
             }
         };
-        let (bytes, slab_bytes) = (geometry.bytes(), geometry.slab_bytes());
-        let fixed =
-            [MAGIC, VERSION, bytes, slab_bytes, geometry.copies().into(), max_donors as u64];
+        let max_donors = dimensions.max_donors as u64;
+        let fixed = match dimensions.body {
+            Body::Slabs(it) => {
+                [MAGIC, VERSION, it.bytes(), it.slab_bytes(), it.copies().into(), max_donors]
+            }
+            Body::Words(words) => {
+                [MAGIC, VERSION_WITH_LAYOUT_WORDS, words as u64, 0, 0, max_donors]
+            }
+        };
         words.u64s().iter().zip(fixed).for_each(|(word, value)| word.store(value, SeqCst));
         Ok(Self { words: Arc::new(words), dimensions })
     }
@@ -120,16 +154,28 @@ impl StateFile {
         file.read_at(header.as_flattened_mut(), 0)?;
         let header = header.map(u64::from_ne_bytes);
         let dimensions = match header[..FIXED_WORDS] {
-            [0 | MAGIC, 0 | VERSION, ..] if header[CURRENT_AREA] == 0 => return Ok(None),
+            [0 | MAGIC, 0 | VERSION | VERSION_WITH_LAYOUT_WORDS, ..]
+                if header[CURRENT_AREA] == 0 =>
+            {
+                return Ok(None);
+            }
             [MAGIC, VERSION | VERSION_WITH_LOST_PAGES, bytes, slab_bytes, copies, max_donors] => {
                 let geometry =
                     Geometry::new(bytes, Some(slab_bytes), copies.try_into().unwrap_or(0));
-                geometry
-                    .ok()
-                    .map(|geometry| Dimensions { geometry, max_donors: to_usize(max_donors) })
+                geometry.ok().map(|geometry| Dimensions {
+                    body: Body::Slabs(geometry),
+                    max_donors: to_usize(max_donors),
+                })
             }
+            [MAGIC, VERSION_WITH_LAYOUT_WORDS, words, 0, 0, max_donors] => {
+                (words < 1 << 40).then(|| Dimensions {
+                    body: Body::Words(to_usize(words)),
+                    max_donors: to_usize(max_donors),
+                })
+            }
+            [MAGIC, VERSION_WITH_LAYOUT_WORDS, ..] => None,
             [MAGIC, version, ..] => {
-                return Err(io::Error::other(format!("it has version {version}, not 1 or 2")));
+                return Err(io::Error::other(format!("it has version {version}, not 1, 2 or 3")));
             }
             _ => None,
         };
@@ -181,9 +227,17 @@ impl StateFile {
         self.word(HAS_OPENED)
     }
 
-    /// The geometry of the volume.
-    pub fn geometry(&self) -> Geometry {
-        self.dimensions.geometry
+    /// The geometry of the volume. `None` if the layout arranges its words itself.
+    pub fn geometry(&self) -> Option<Geometry> {
+        match self.dimensions.body {
+            Body::Slabs(geometry) => Some(geometry),
+            Body::Words(_) => None,
+        }
+    }
+
+    /// Which of the 8-byte words of [`Self::words`] are the layout's.
+    pub fn layout_words(&self) -> Range<usize> {
+        self.dimensions.first_slab_word()..self.dimensions.u64_count()
     }
 
     /// The most donors that the volume can use at once.
@@ -224,10 +278,21 @@ impl Dimensions {
     }
 
     fn u64_count(self) -> usize {
-        self.first_slab_word() + self.geometry.slabs() * SLAB_WORDS
+        self.first_slab_word()
+            + match self.body {
+                Body::Slabs(geometry) => geometry.slabs() * SLAB_WORDS,
+                Body::Words(words) => words,
+            }
+    }
+
+    fn u32_count(self) -> usize {
+        match self.body {
+            Body::Slabs(geometry) => to_usize(geometry.pages()),
+            Body::Words(_) => 0,
+        }
     }
 
     fn bytes(self) -> u64 {
-        MappedAtomics::bytes_for(self.u64_count(), to_usize(self.geometry.pages())) as u64
+        MappedAtomics::bytes_for(self.u64_count(), self.u32_count()) as u64
     }
 }

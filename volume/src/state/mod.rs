@@ -7,4 +7,4 @@ mod file;
 mod restart;
 
 pub use self::file::{SLAB_WORDS, StateFile};
-pub use self::restart::{RestartState, SavedDonor, left_behind};
+pub use self::restart::{RestartState, left_behind};

@@ -4,11 +4,13 @@ use std::io;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use swapmeet_protocol::{Host, Identity, Record};
+use swapmeet_protocol::{Host, Identity, Name, Record};
 
 use super::file::StateFile;
 use crate::detach::DetachPhase;
+use crate::donors::SavedDonor;
 use crate::error::VolumeError;
+use crate::records::RecordLog;
 
 /// The part of the state file that every layout has. It is encoded by `postcard` under the state
 /// file's version, so the order of the fields is fixed.
@@ -24,18 +26,6 @@ pub struct RestartState {
     pub phase: DetachPhase,
 }
 
-/// One entry of the donor table in a [`RestartState`].
-#[derive(Serialize, Deserialize)]
-pub struct SavedDonor {
-    /// The donor's name, zone, address and incarnation.
-    pub identity: Identity,
-    /// True if the volume's records still list the donor. False if the volume has dropped it.
-    pub is_listed: bool,
-    /// True if the donor is in the overlap set: the donors of which every new record must name one
-    /// (see `records/acting_set.rs`).
-    pub is_in_overlap: bool,
-}
-
 /// The record that a worker has left in `state_file` in this boot, of any kind of volume.
 pub fn left_behind(state_file: &Path) -> Result<Option<Record>, VolumeError> {
     Ok(RestartState::of_boot(state_file, &swapmeet_host::identity())?
@@ -43,6 +33,17 @@ pub fn left_behind(state_file: &Path) -> Result<Option<Record>, VolumeError> {
 }
 
 impl RestartState {
+    /// The state of a writer in `zone` that has just got a volume whose donors have `record`.
+    pub fn first(record: &Record, zone: Name, queues: u16) -> Self {
+        let donor = |(place, identity): (u16, &Identity)| {
+            let is_in_overlap = record.acting_set.contains(&place);
+            Some(SavedDonor { identity: identity.clone(), is_listed: true, is_in_overlap })
+        };
+        let donors = (0..).zip(&record.donors).map(donor).collect();
+        let record = Record { zone, ..RecordLog::outline_of(record, record.host.clone()) };
+        Self { record, queues, donors, phase: DetachPhase::NotBegun }
+    }
+
     /// The state that `file` holds. `None` if it is damaged.
     pub fn read(file: &StateFile) -> Option<Self> {
         postcard::from_bytes(&file.read_restart_state()).ok()

@@ -65,7 +65,7 @@ impl Controller for MirrorController {
         if self.records.is_superseded() {
             return (std::mem::take(&mut self.tasks), IDLE_TICK);
         }
-        self.update_reachability(now);
+        self.donors.update_reachability(&*self.map, now);
         let mut grants = Vec::new();
         match self.detach.has_begun() {
             false => grants = self.plan(now),
@@ -195,18 +195,9 @@ impl MirrorController {
     pub(crate) fn begin_detach(&mut self) {
         if self.detach.begin(&mut self.records) {
             self.pool.expect_change();
-            self.disconnect_all();
+            self.tasks.extend(self.donors.disconnect_all());
             self.save_restart_state();
         }
-    }
-
-    fn update_reachability(&mut self, now: Instant) {
-        for donor in self.donors.indices() {
-            if let Some(entry) = self.donors.get_mut(donor) {
-                entry.set_reachable(self.map.is_reachable(donor), now);
-            }
-        }
-        self.donors.remove(|entry| entry.phase() == Phase::Gone);
     }
 
     /// The planner, and the other parts that it works with.
@@ -286,12 +277,7 @@ impl MirrorController {
     /// Drops the copies of the donors that the user has declared `dead`.
     fn forget(&mut self, dead: &[Incarnation]) {
         self.pool.forget(dead);
-        let forgotten =
-            self.donors.listed().filter(|(_, it)| dead.contains(&it.identity().incarnation));
-        for (donor, name) in
-            Vec::from_iter(forgotten.map(|(donor, it)| (donor, it.identity().name.clone())))
-        {
-            log::warn!("donor {name} has been forgotten, and its copies with it");
+        for donor in self.donors.forgotten(dead) {
             self.dismiss(donor);
         }
     }
@@ -304,9 +290,5 @@ impl MirrorController {
         self.records.donor_dismissed(donor);
         self.tasks.extend(self.donors.disconnect(donor));
         self.save_restart_state();
-    }
-
-    fn disconnect_all(&mut self) {
-        self.tasks.extend(self.donors.indices().filter_map(|donor| self.donors.disconnect(donor)));
     }
 }

@@ -4,11 +4,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use swapmeet_protocol::{Identity, Name, Record};
+use swapmeet_protocol::{Name, Record};
 use swapmeet_queue::DonorIndex;
 use swapmeet_volume::{
-    Detach, DetachPhase, DonorTable, Location, Phase, PoolView, RecordLog, RestartState,
-    SavedDonor, SlabMap,
+    Detach, DetachPhase, DonorTable, Location, PoolView, RecordLog, RestartState, SlabMap,
 };
 
 use super::{MirrorController, TIMEOUTS};
@@ -30,17 +29,7 @@ impl MirrorController {
         for slab in record.vacant_slabs() {
             map.slab(slab.into()).set_provisioning(Provisioning::Vacant);
         }
-        let donor = |(place, identity): (u16, &Identity)| {
-            let is_in_overlap = record.acting_set.contains(&place);
-            Some(SavedDonor { identity: identity.clone(), is_listed: true, is_in_overlap })
-        };
-        let donors = (0..).zip(&record.donors).map(donor).collect();
-        let record = Record { zone, ..RecordLog::outline_of(record, record.host.clone()) };
-        Self::resume(
-            map,
-            RestartState { record, queues, donors, phase: DetachPhase::NotBegun },
-            now,
-        )
+        Self::resume(map, RestartState::first(record, zone, queues), now)
     }
 
     /// Takes the place of a controller whose worker has died. The new controller has a higher
@@ -58,19 +47,10 @@ impl MirrorController {
 
     /// Writes all that the next worker's controller needs to the state file.
     pub(crate) fn save_restart_state(&self) {
-        let save = |donor| {
-            let (entry, is_in_overlap) =
-                (self.donors.get(donor)?, self.records.is_in_overlap(donor));
-            Some(SavedDonor {
-                identity: entry.identity().clone(),
-                is_listed: entry.is_listed(),
-                is_in_overlap,
-            })
-        };
         let state = RestartState {
             record: self.records.outline(),
             queues: self.queues,
-            donors: self.donors.indices().map(save).collect(),
+            donors: self.donors.save(|donor| self.records.is_in_overlap(donor)),
             phase: self.detach.phase(),
         };
         state.write(&self.map.file);
@@ -78,13 +58,9 @@ impl MirrorController {
     }
 
     fn resume(map: Arc<Map>, state: RestartState, now: Instant) -> Self {
-        let (mut donors, mut overlap) = (DonorTable::new(map.max_donors(), TIMEOUTS), Vec::new());
-        for (donor, saved) in donors.indices().zip(state.donors) {
-            let Some(SavedDonor { identity, is_listed, is_in_overlap }) = saved else { continue };
-            let phase = if is_listed { Phase::Serving } else { Phase::Dismissed };
-            donors.insert(donor, identity, phase, now);
-            overlap.extend(is_in_overlap.then_some(donor));
-        }
+        let donors = DonorTable::restore(map.max_donors(), TIMEOUTS, &state.donors, now);
+        let overlap = donors
+            .select(|donor, _| state.donors[donor.0].as_ref().is_some_and(|it| it.is_in_overlap));
         let mut records = RecordLog::new(map.clone(), state.record, &overlap);
         Self {
             detach: Detach::resume(state.phase, &mut records),

@@ -90,9 +90,7 @@ impl MirrorController {
             let demand = self.planner.standing_demand();
             Some((PendingRpc::Renew, Request::Renew { volume, generation, demand }))
         } else if let Some(record) = self.records.record_for(donor, entry) {
-            let request =
-                if entry.phase() == Phase::Enlisting { Request::Enlist } else { Request::Store };
-            Some((PendingRpc::Store(record.sequence), request(record.clone())))
+            Some(entry.store_request(record))
         } else if let Some(number) = self.detach.next_slab_to_save(donor, &self.records) {
             let slab = wire_number(number);
             let table = self.map.save_checksums(ChecksumTableId { volume, generation, slab });
@@ -130,12 +128,7 @@ impl MirrorController {
 
     fn stored(&mut self, donor: DonorIndex, sequence: Serial, now: Instant) {
         let Some(entry) = self.donors.get_mut(donor) else { return };
-        let is_news = self.records.stored(donor, sequence);
-        match entry.phase() {
-            Phase::Enlisting => entry.enlisted(now),
-            Phase::Dismissed if is_news => entry.set_phase(Phase::Gone),
-            _ => {}
-        }
+        entry.stored(self.records.stored(donor, sequence), now);
         self.activate_record();
     }
 
@@ -169,7 +162,7 @@ impl MirrorController {
     fn supersede(&mut self, refusal: Refusal) {
         self.records.supersede(refusal);
         self.map.flags.abandon();
-        self.disconnect_all();
+        self.tasks.extend(self.donors.disconnect_all());
         self.tasks.push(Task::Wake);
     }
 }

@@ -54,8 +54,11 @@ pub struct Map {
 
 impl Map {
     /// A map over the state in `file`. `queues` counts the front end's queues and the repair queue.
+    ///
+    /// # Panics
+    /// If the file is another layout's.
     pub fn new(file: StateFile, kind: Kind, queues: u16) -> Self {
-        let geometry = file.geometry();
+        let geometry = file.geometry().expect("the state file is of a mirrored volume");
         let checksums = Checksums::new(file.words(), geometry);
         let count = |slab| Counts::new(checksums.count_written(geometry.pages_of(slab)));
         Self {

@@ -28,7 +28,7 @@ use std::time::Instant;
 use swapmeet_allocator::{Offer, is_worth_moving};
 use swapmeet_protocol::{Demand, DonorInfo, Identity, Price};
 use swapmeet_queue::DonorIndex;
-use swapmeet_volume::{DonorTable, Phase, PoolView, RecordLog, SlabMap};
+use swapmeet_volume::{DonorTable, PoolView, RecordLog, SlabMap};
 
 use crate::map::{Copies, CopySet, Map};
 
@@ -170,9 +170,7 @@ impl Planner {
         if let Some((donor, _)) = cx.donors.find(identity.incarnation) {
             return Some(donor);
         }
-        let donor = cx.donors.reusable_index()?;
-        log::info!("taking on donor {}", identity.name);
-        cx.donors.insert(donor, identity.clone(), Phase::Enlisting, cx.now);
+        let donor = cx.donors.enlist(identity, cx.now)?;
         cx.records.donor_added(donor);
         self.reclaims[donor.0] = Reclaim::NONE;
         Some(donor)

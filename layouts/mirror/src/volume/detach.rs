@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use swapmeet_protocol::{Identity, Kind};
-use swapmeet_volume::{Phase, RecordBlocker, Volume, VolumeError, now};
+use swapmeet_volume::{RecordBlocker, Volume, VolumeError, now};
 use tokio::time::sleep;
 
 use super::MirrorVolume;
@@ -25,7 +24,8 @@ impl MirrorVolume {
         }
         self.driver.shut_down().await;
         if self.kind().ends_with_host() {
-            self.release_slabs().await;
+            let holders = self.controller().donors().holders();
+            self.driver.release_all(holders).await;
         }
         self.options.remove_state();
         Ok(())
@@ -68,22 +68,5 @@ impl MirrorVolume {
                 "no acting donor is left, so the next `swapmeet attach` needs --accept-loss"
             );
         }
-    }
-
-    async fn release_slabs(&self) {
-        let release = async |(identity, is_listed): (Identity, bool)| {
-            if let Err(error) = self.driver.release(&identity).await
-                && is_listed
-            {
-                log::warn!("donor {identity} keeps this volume's slabs for their lease: {error}");
-            }
-        };
-        let donors = {
-            let controller = self.controller();
-            let holders =
-                controller.donors().iter().filter(|(_, entry)| entry.phase() != Phase::Gone);
-            Vec::from_iter(holders.map(|(_, entry)| (entry.identity().clone(), entry.is_listed())))
-        };
-        join_all(donors.into_iter().map(release)).await;
     }
 }

@@ -126,7 +126,7 @@ impl MirrorVolume {
         let left =
             options.state_file.as_deref().map(|path| RestartState::of_boot(path, &access.host()));
         let Some((file, mut state)) = left.transpose()?.flatten() else { return Ok(None) };
-        if state.record.kind == Kind::Cache {
+        if state.record.kind == Kind::Cache || file.geometry().is_none() {
             return Err(VolumeError::Uncleared(state.record.name));
         }
         options.queues = state.queues;

@@ -1,10 +1,8 @@
 //! Makes the map and the queues of a mirrored volume, before it takes anything from the pool.
 
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 
-use swapmeet_host::{harden, memory};
 use swapmeet_protocol::{Record, VolumeId};
 use swapmeet_queue::{BUFFER_BYTES, DEPTH, Engine, QueueCore};
 use swapmeet_transport::Tag;
@@ -14,8 +12,6 @@ use crate::engine::{MirrorEngine, QueueSpec};
 use crate::map::Map;
 use crate::repair::RepairEngine;
 
-/// A volume's donor table has room for twice its first donors, and this many more.
-const SPARE_DONORS: usize = 48;
 /// One tag for the scrub, and eight for rebuilding and resync.
 const REPAIR_TAGS: Tag = 9;
 
@@ -28,17 +24,11 @@ pub fn buffer_bytes(queues: u16) -> u64 {
 pub(super) fn new_map(record: &Record, options: &ServeOptions) -> Result<Arc<Map>, VolumeError> {
     let geometry =
         crate::layout::geometry_of(record).ok_or(VolumeError::BadRecord(record.name.clone()))?;
-    harden::check_growth(Map::bytes_for(geometry))?;
-    let needed_bytes = Map::bytes_for(geometry) + buffer_bytes(options.queues);
-    if memory::available_bytes().is_ok_and(|available| available < needed_bytes) {
-        return Err(VolumeError::NoLocalMemory(needed_bytes));
-    }
-    let path = options.state_file.as_deref();
-    let max_donors = options.max_donors.unwrap_or(2 * record.donors.len() + SPARE_DONORS);
-    let file = StateFile::create(path, geometry, max_donors).map_err(|error| {
-        options.remove_state();
-        VolumeError::NoStateFile(path.unwrap_or(Path::new("")).into(), error)
-    })?;
+    let file = options.create_state_file(
+        record,
+        [Map::bytes_for(geometry), buffer_bytes(options.queues)],
+        |path, max_donors| StateFile::create(path, geometry, max_donors),
+    )?;
     Ok(Arc::new(Map::new(file, record.kind, options.queues + 1)))
 }
 

@@ -64,13 +64,8 @@ pub(super) async fn log_changes(handle: ControllerHandle<MirrorController>) {
             Some(reason) => log::warn!("the volume is {state}: {reason}"),
             None => log::info!("the volume is {state}"),
         }
-        let waiting = controller
-            .planner()
-            .waiting_donors()
-            .iter()
-            .filter_map(|&it| controller.donors().get(it));
         let waiting =
-            Vec::from_iter(waiting.map(|entry| entry.identity().name.as_str())).join(", ");
+            controller.donors().names(controller.planner().waiting_donors().iter().copied());
         if waiting != last_waiting && !waiting.is_empty() {
             log::warn!("donor {waiting} wants its memory back, but no other has room");
         }

@@ -49,8 +49,9 @@ pub(crate) fn run(
     let spec = Spec { lease: *lease, ..shape.spec(pool_name, serve.zone.name(), *size, *max) };
     let job = Job { priority: Some(*priority), ..serve.job(name, Kind::Swap, pool) };
     job.run(async |inbox, access, options| {
-        let grants =
-            inbox.unless_stopped(async { Pool::find(access).await?.grant_swap(&spec).await });
+        let grants = inbox.unless_stopped(async {
+            Pool::find(access).await?.grant_swap(&spec, Kind::Swap).await
+        });
         Ok(layouts::start_swap(output::while_granting(&spec, grants).await?, options).await?)
     })
 }
