@@ -127,7 +127,7 @@ impl Areas {
         let on = self.ranges.iter().zip(used).filter(|(_, used)| used.is_some());
         let offered: u64 = on.map(|(bytes, _)| bytes.end - bytes.start).sum();
         let taken = used.iter().flatten().sum::<u64>().min(offered);
-        bid(taken, offered - taken)
+        bid_for_room(taken, offered - taken)
     }
 
     /// Makes the next shrink wait for `SHRINK_DELAY` again, because the last one was refused.

@@ -25,7 +25,7 @@ mod membership;
 mod placement;
 mod reserves;
 
-pub use areas::{Areas, Change, bid_for_room, Contents, Recycling};
+pub use areas::{Areas, Change, Contents, Recycling, bid_for_room};
 pub use ask::{Ask, MemoryPressure};
 pub use curve::{Curve, Sampler, Valuation};
 pub use membership::{Membership, News};

@@ -1,0 +1,147 @@
+//! The background queue, which has no front end: it writes stripes, and cleans them.
+//!
+//! This is the only queue that writes to donors, and it writes only on a link that is up. A donor
+//! fences a queue's old connection before it admits a new one, and all of a dead worker's. So a
+//! WRITE that was given up can never land on top of a later one, and its row can be reused at once.
+
+mod cleaner;
+mod flusher;
+mod lane;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use swapmeet_queue::{Action, Command, DonorIndex, Engine};
+use swapmeet_transport::{Buffers, Fault, Tag};
+
+use self::cleaner::Cleaner;
+use self::flusher::Flusher;
+use crate::links::Links;
+use crate::spec::PackedSpec;
+use crate::store::{PAGES_PER_LOCK, Store};
+
+/// How much of the index one turn searches for pages in lost strips, and the pause after it.
+const SWEEP_PAGES: u64 = 128 * PAGES_PER_LOCK;
+const SWEEP_PAUSE: Duration = Duration::from_millis(1);
+
+pub(crate) struct BackgroundEngine {
+    store: Arc<Store>,
+    links: Links,
+    flushers: Box<[Flusher]>,
+    cleaner: Cleaner,
+    /// The next page that the search for pages in lost strips looks at.
+    next_to_sweep: u64,
+}
+
+impl BackgroundEngine {
+    /// How many buffers the queue needs, each as large as a strip.
+    pub(crate) fn tags(spec: &PackedSpec) -> Tag {
+        first_tag(spec, flusher_lanes(spec) + 1)
+    }
+
+    /// The engine of the queue with this `number`.
+    pub(crate) fn new(
+        store: Arc<Store>,
+        number: u16,
+        scrub_period: Duration,
+        now: Instant,
+    ) -> Self {
+        let (spec, lanes) = (store.spec, flusher_lanes(&store.spec));
+        Self {
+            links: Links::new(store.clone(), number, Self::tags(&spec), now),
+            flushers: (0..lanes).map(|lane| Flusher::new(first_tag(&spec, lane))).collect(),
+            cleaner: Cleaner::new(&spec, first_tag(&spec, lanes), scrub_period, now),
+            next_to_sweep: 0,
+            store,
+        }
+    }
+
+    /// Goes on marking the pages in lost strips as lost. Returns true if some are left.
+    fn sweep(&mut self) -> bool {
+        (0..SWEEP_PAGES / PAGES_PER_LOCK).all(|_| {
+            let (start, pages) = (self.next_to_sweep, self.store.spec.pages);
+            let end = pages.min(start + PAGES_PER_LOCK);
+            self.store.with_log(|log| {
+                if log.has_lost_strips() {
+                    log.sweep_lost(start..end);
+                    self.next_to_sweep = end % pages;
+                }
+                log.has_lost_strips()
+            })
+        })
+    }
+}
+
+impl Engine for BackgroundEngine {
+    fn submit(&mut self, _: Tag, _: Command) {
+        unreachable!("the background queue has no front end");
+    }
+
+    fn transfer_done(&mut self, tag: Tag, donor: DonorIndex) {
+        self.links.transfer_done(tag, donor);
+        transfer_ended(&self.store.spec, &mut self.flushers, &mut self.cleaner, tag, true);
+    }
+
+    fn link_up(&mut self, donor: DonorIndex, _: Instant) {
+        self.links.set_up(donor, true);
+    }
+
+    fn link_broke(&mut self, donor: DonorIndex, _: Fault, _: Instant) {
+        self.links.set_up(donor, false);
+    }
+
+    fn link_halted(&mut self, donor: DonorIndex) {
+        let Self { store, links, flushers, cleaner, .. } = self;
+        links.halted(donor, |tag| transfer_ended(&store.spec, flushers, cleaner, tag, false));
+    }
+
+    fn turn(
+        &mut self,
+        now: Instant,
+        buffers: &mut Buffers,
+        act: &mut dyn FnMut(Action),
+    ) -> Option<Duration> {
+        self.links.begin_turn(now);
+        if self.store.is_abandoned() {
+            return None;
+        }
+        let Self { store, links, flushers, cleaner, .. } = self;
+        flushers.iter_mut().for_each(|flusher| flusher.finish(store));
+        cleaner.finish(store, buffers);
+        flushers.iter_mut().for_each(|flusher| flusher.start(store, links, buffers, act));
+        let until_scrub = cleaner.start(store, links, buffers, act, now);
+        if self.sweep() { Some(SWEEP_PAUSE) } else { until_scrub }
+    }
+
+    fn is_busy(&self) -> bool {
+        self.cleaner.is_busy() || self.flushers.iter().any(Flusher::is_busy)
+    }
+
+    fn take_news_for_controller(&mut self) -> bool {
+        self.store.take_news_for_controller()
+    }
+}
+
+/// How many stripes are written at once. Narrow stripes need more to keep the network busy.
+fn flusher_lanes(spec: &PackedSpec) -> usize {
+    (8 / spec.max_width()).max(2)
+}
+
+/// The tag of the first buffer of the lane with this number. The cleaner's lane comes last.
+fn first_tag(spec: &PackedSpec, lane: usize) -> Tag {
+    (lane * spec.max_width()).try_into().unwrap_or(Tag::MAX)
+}
+
+fn transfer_ended(
+    spec: &PackedSpec,
+    flushers: &mut [Flusher],
+    cleaner: &mut Cleaner,
+    tag: Tag,
+    has_succeeded: bool,
+) {
+    let (lane, column) = (usize::from(tag) / spec.max_width(), usize::from(tag) % spec.max_width());
+    match flushers.get_mut(lane) {
+        Some(flusher) => flusher.lane.transfer_ended(column, has_succeeded),
+        None => cleaner.lane.transfer_ended(column, has_succeeded),
+    }
+}

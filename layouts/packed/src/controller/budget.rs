@@ -1,0 +1,137 @@
+//! Decides how much of the pool a packed volume should hold (P2).
+//!
+//! Room is counted in strips of data. Parity comes on top, and depends on the groups' shapes.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use swapmeet_protocol::Price;
+use swapmeet_protocol::limits::PAGE_BYTES;
+
+use crate::log::Totals;
+use crate::object::MAX_OBJECT_BYTES;
+use crate::spec::{BUSY_FILL, PackedSpec, QUIET_FILL};
+
+/// The room to keep ahead of what is stored, in the smallest slabs.
+const HEADROOM_SLABS: u64 = 4;
+/// A volume is *busy* while it is written faster than this, and for `QUIET_DELAY` after that.
+const BUSY_STRIPS_PER_SECOND: u64 = 2;
+const QUIET_DELAY: Duration = Duration::from_secs(4);
+/// How much larger than those so far, in percent, the pages that swap has yet to write are budgeted.
+const SWAP_MARGIN: u64 = 125;
+/// With fewer pages written than this, their size says too little, and swap is budgeted as if
+/// nothing compressed.
+const MIN_SAMPLE_PAGES: u64 = 256;
+
+pub(super) struct Budget {
+    spec: PackedSpec,
+    totals: Totals,
+    /// The start of the second in which writes are being counted, and the bytes appended by then.
+    window: (Instant, u64),
+    busy_until: Instant,
+    /// The end of each area of swap that is on or is being bid for, by its start, in bytes.
+    areas: BTreeMap<u64, u64>,
+    /// The start of the area that swap is bidding for, and its bid.
+    bidding: Option<(u64, Price)>,
+}
+
+/// How many strips of data the volume should have room for.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Targets {
+    /// With fewer, `--size` is not backed, or what is stored barely fits.
+    pub(super) least: u64,
+    /// With fewer, the volume bids for more.
+    pub(super) wanted: u64,
+    /// With more, the volume gives some back.
+    pub(super) most: u64,
+}
+
+impl Budget {
+    pub(super) fn new(spec: PackedSpec, now: Instant) -> Self {
+        let (totals, areas, bidding) = Default::default();
+        Self { spec, totals, window: (now, 0), busy_until: now, areas, bidding }
+    }
+
+    /// Takes the volume's latest figures.
+    pub(super) fn update(&mut self, totals: Totals, now: Instant) {
+        self.totals = totals;
+        let (start, appended_before) = self.window;
+        let busy_bytes = BUSY_STRIPS_PER_SECOND * self.spec.strip_bytes as u64;
+        if totals.appended_bytes - appended_before > busy_bytes {
+            self.busy_until = now + QUIET_DELAY;
+            self.window = (now, totals.appended_bytes);
+        } else if now - start >= Duration::from_secs(1) {
+            self.window = (now, totals.appended_bytes);
+        }
+    }
+
+    pub(super) fn targets(&self, now: Instant) -> Targets {
+        let (spec, live_bytes, is_busy) =
+            (&self.spec, self.totals.live_bytes, now < self.busy_until);
+        let least = spec.base_strips().max(spec.strips_for(live_bytes, QUIET_FILL));
+        let for_stored = spec.strips_for(live_bytes, if is_busy { BUSY_FILL } else { QUIET_FILL });
+        let with_headroom = for_stored + HEADROOM_SLABS * spec.min_slab_strips;
+        let wanted = with_headroom.max(self.swap_strips()).min(spec.max_strips()).max(least);
+        // A busy volume keeps more than it wants, since it may well want that again in a moment.
+        Targets { least, wanted, most: if is_busy { wanted + wanted / 4 } else { wanted } }
+    }
+
+    /// The live bytes at which the volume has used up half its headroom, if it holds `strips`.
+    pub(super) fn alarm_bytes(&self, strips: u64) -> u64 {
+        let strips = strips.saturating_sub(HEADROOM_SLABS * self.spec.min_slab_strips / 2);
+        Some(strips * self.spec.usable_strip_bytes() * BUSY_FILL / 100)
+            .filter(|&bytes| bytes > self.totals.live_bytes)
+            .unwrap_or(u64::MAX)
+    }
+
+    /// What more room is worth to a volume that holds `strips`: swap's own bid, or else a bid that
+    /// rises as the free room runs out, as that of swap does.
+    pub(super) fn bid(&self, strips: u64) -> Price {
+        let room_bytes = strips * self.spec.usable_strip_bytes();
+        let live_bytes = self.totals.live_bytes.min(room_bytes);
+        let for_stored = swapmeet_allocator::bid_for_room(live_bytes, room_bytes - live_bytes);
+        self.bidding.map_or(Price::LEAST, |(_, bid)| bid).max(for_stored)
+    }
+
+    /// Budgets an area of swap. Returns true if the `strips` that the volume holds are enough.
+    pub(super) fn occupy(&mut self, area: Range<u64>, bid: Price, strips: u64) -> bool {
+        self.areas.insert(area.start, area.end);
+        let is_held = self.swap_strips() <= strips;
+        if !is_held {
+            self.bidding = Some((area.start, bid));
+        } else {
+            self.bidding.take_if(|(start, _)| *start == area.start);
+        }
+        is_held
+    }
+
+    /// Drops the budget of the areas of swap that start in `bytes`.
+    pub(super) fn vacate(&mut self, bytes: Range<u64>) {
+        self.areas.retain(|start, _| !bytes.contains(start));
+        self.bidding.take_if(|(start, _)| bytes.contains(start));
+    }
+
+    /// The size that the volume offers: `--size`, or the areas of swap that are on if that is more.
+    pub(super) fn offered_bytes(&self) -> u64 {
+        let on =
+            self.areas.iter().filter(|(start, _)| self.bidding.is_none_or(|it| it.0 != **start));
+        on.map(|(start, end)| end - start)
+            .sum::<u64>()
+            .max(self.spec.base_pages * PAGE_BYTES as u64)
+    }
+
+    /// The room for every area of swap to be wholly written. A failed write of swap can stall its
+    /// host, so that room is held before the kernel is given the area.
+    fn swap_strips(&self) -> u64 {
+        let pages =
+            self.areas.iter().map(|(start, end)| (end - start) / PAGE_BYTES as u64).sum::<u64>();
+        let Totals { live_bytes, written_pages, .. } = self.totals;
+        let page_bytes = match written_pages {
+            _ if pages <= self.spec.base_pages => 0,
+            ..MIN_SAMPLE_PAGES => MAX_OBJECT_BYTES as u64,
+            _ => (live_bytes / written_pages * SWAP_MARGIN / 100).min(MAX_OBJECT_BYTES as u64),
+        };
+        self.spec.strips_for(pages * page_bytes, QUIET_FILL)
+    }
+}

@@ -1,0 +1,134 @@
+//! Places the first groups of a packed volume, and makes its state file and its queues.
+
+use std::io;
+use std::sync::Arc;
+
+use swapmeet_protocol::limits::{MAX_COPIES, VOLUME_BYTES};
+use swapmeet_protocol::{DonorInfo, GroupShape, Layout, Record, VolumeId};
+use swapmeet_queue::{BUFFER_BYTES, DEPTH, DonorIndex, QueueCore, to_bytes};
+use swapmeet_volume::{
+    ControlEnds, FirstSlabs, Location, NewVolume, Platform, ServeOptions, SlabMap, StateFile,
+    VolumeError, now,
+};
+
+use crate::background::BackgroundEngine;
+use crate::codec::Codec;
+use crate::controller::{Candidate, Placement, Placer};
+use crate::engine::PackedEngine;
+use crate::log::Group;
+use crate::spec::PackedSpec;
+use crate::state::State;
+use crate::store::Store;
+
+/// The most RAM that the buffers of a packed volume take, if its front end has `queues` queues.
+pub fn buffer_bytes(queues: u16) -> u64 {
+    let bytes = *VOLUME_BYTES.start();
+    let widest = PackedSpec::new(bytes, bytes, MAX_COPIES, Codec::Zstd);
+    widest.map_or(0, |spec| buffer_bytes_for(&spec, queues))
+}
+
+/// The RAM that a worker takes for the buffers of this volume, outside the state file.
+pub(super) fn buffer_bytes_for(spec: &PackedSpec, queues: u16) -> u64 {
+    u64::from(queues) * (u64::from(DEPTH) * BUFFER_BYTES as u64 + PackedEngine::own_bytes(spec))
+        + (u64::from(BackgroundEngine::tags(spec)) + 1) * spec.strip_bytes as u64
+}
+
+/// The RAM that a worker takes for the log's counts, which take four bytes for each strip.
+pub(super) fn log_bytes(spec: &PackedSpec) -> u64 {
+    4 * spec.max_strips()
+}
+
+/// Chooses groups among `donors` that back `--size`, with all their parity.
+pub(super) fn first_groups(
+    spec: &PackedSpec,
+    new: &NewVolume,
+    donors: &[&DonorInfo],
+) -> Result<FirstSlabs, VolumeError> {
+    let candidate = |(key, donor): (usize, &&DonorInfo)| {
+        Candidate::new(key, donor, false, spec, (new.kind, &new.zone))
+    };
+    let (strips, copies) = (spec.base_strips(), spec.copies);
+    let placer =
+        Placer::new(*spec, donors.iter().enumerate().filter_map(candidate).collect(), strips);
+    match placer.donor_count() {
+        0 => return Err(VolumeError::OwnZone(new.zone.clone())),
+        donors if donors < copies.into() => {
+            return Err(VolumeError::TooFewDonors { copies, donors });
+        }
+        _ => {}
+    }
+    let plan = placer.plan(strips, spec.parity(), |_| true);
+    let (planned, base_bytes) =
+        (plan.iter().map(|it| it.strips(spec)).sum::<u64>(), to_bytes(spec.base_pages));
+    if planned < strips {
+        let room_bytes = to_bytes(spec.base_pages * planned / strips) >> 20 << 20;
+        return Err(VolumeError::PoolTooSmall { room_bytes, size_bytes: base_bytes, copies });
+    }
+    let mut groups = Vec::from_iter(plan.iter().map(|it| it.shape));
+    groups.resize(spec.max_groups(), GroupShape::default());
+    Ok(FirstSlabs {
+        size_bytes: to_bytes(spec.pages),
+        base_bytes,
+        slab_count: groups.len(),
+        layout: Layout::Packed { copies, groups },
+        shares_zones: plan.iter().any(|it| it.shares_zones),
+        slabs: plan
+            .into_iter()
+            .map(|Placement { shape, donors, .. }| (shape.slab_bytes, donors))
+            .collect(),
+    })
+}
+
+/// A store in a new state file, with a new key, the groups of `record`, and nothing written.
+pub(super) fn new_store(
+    record: &Record,
+    spec: PackedSpec,
+    options: &ServeOptions,
+) -> Result<Arc<Store>, VolumeError> {
+    let bad_record = || VolumeError::BadRecord(record.name.clone());
+    let Layout::Packed { groups, .. } = &record.layout else { return Err(bad_record()) };
+    let words = State::word_count(&spec, options.queues);
+    let state_bytes = 8 * words as u64 + log_bytes(&spec);
+    let file = options.create_state_file(
+        record,
+        [state_bytes, buffer_bytes_for(&spec, options.queues)],
+        |path, max_donors| StateFile::create_with_words(path, words, max_donors),
+    )?;
+    let mut key = [0; 32];
+    getrandom::fill(&mut key).map_err(|error| io::Error::other(error.to_string()))?;
+    State::create(&file, spec, options.queues, key);
+    let store = Store::new(file, options.queues).ok_or_else(bad_record)?;
+    for (number, (&shape, members)) in groups.iter().zip(&record.slabs).enumerate() {
+        let slabs = Vec::from_iter(
+            members
+                .iter()
+                .map(|it| Location { donor: DonorIndex(it.donor.into()), region: it.region }),
+        );
+        if !slabs.is_empty() {
+            let group = Group::new(shape, &slabs, spec.strip_bytes);
+            store.with_log(|log| log.add_group(number, group));
+        }
+    }
+    Ok(Arc::new(store))
+}
+
+/// Makes the front end's queues, followed by the background queue.
+pub(super) fn new_queues<P: Platform>(
+    volume: VolumeId,
+    store: &Arc<Store>,
+    options: &ServeOptions,
+    platform: &P,
+) -> io::Result<(Vec<P::Queue>, ControlEnds)> {
+    let (now, max_donors) = (now(), store.max_donors());
+    let mut cores = Vec::new();
+    for number in 0..options.queues {
+        let engine = PackedEngine::new(store.clone(), number, options.io_timeout, now)?;
+        cores.push(QueueCore::new(Box::new(engine), max_donors, (DEPTH, BUFFER_BYTES), now)?);
+    }
+    let engine = BackgroundEngine::new(store.clone(), options.queues, options.scrub_period, now);
+    let buffers = (BackgroundEngine::tags(&store.spec), store.spec.strip_bytes);
+    cores.push(QueueCore::new(Box::new(engine), max_donors, buffers, now)?);
+    let (queues, ends) = platform.make_queues(volume, cores, options)?;
+    store.set_wakers(ends.handles.iter().map(|queue| queue.waker()).collect());
+    Ok((queues, ends))
+}
