@@ -1,5 +1,5 @@
-//! The startup that `swap`, `attach` and `cache` share. It hardens the process, and then runs
-//! either as the parent, or as a worker that starts a volume or takes over a dead worker's.
+//! The startup that `swap`, `scratch`, `attach` and `cache` share. It hardens the process, and then
+//! runs either as the parent, or as a worker that starts a volume or takes over a dead worker's.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -17,7 +17,7 @@ use swapmeet_volume::{Access, Pool, ServeOptions, VolumeError, left_behind};
 use crate::access;
 use crate::front::FrontSetup;
 use crate::inbox::Inbox;
-use crate::layouts::{self, Opened};
+use crate::layouts::{self, LayoutName, Opened};
 use crate::metrics::Scraper;
 use crate::run_dir::RunDir;
 use crate::runtime::on_control_thread;
@@ -33,6 +33,8 @@ pub struct Job<'a> {
     pub name: &'a Name,
     /// What the volume is for.
     pub kind: Kind,
+    /// The layout that the volume gets if it has to be made.
+    pub layout: LayoutName,
     /// The swap priority, if the daemon is to turn swap on.
     pub priority: Option<u16>,
     /// The socket of an NBD export. Without one, the volume is a block device.
@@ -102,7 +104,7 @@ impl Job<'_> {
     }
 
     fn harden(&self, options: &ServeOptions) -> anyhow::Result<Hardened<'_>> {
-        let bytes = layouts::buffer_bytes(self.kind, options.queues);
+        let bytes = layouts::buffer_bytes(self.layout, options.queues);
         let Some(path) = self.nbd_socket else {
             ublk::check_host()?;
             return Ok(Hardened::ForUblk(Prepared::new(bytes)?));
@@ -162,7 +164,7 @@ impl Job<'_> {
                 return Ok(None);
             }
             let is_another = match (kind, self.kind) {
-                (Kind::Swap, Kind::Swap) => false,
+                (Kind::Swap, Kind::Swap) | (Kind::Scratch, Kind::Scratch) => false,
                 (Kind::Named, Kind::Named) => {
                     let pool = Pool::find(config.access()?).await;
                     let is_superseded = pool.is_ok_and(|pool| volume.is_superseded_in(&pool));

@@ -27,14 +27,15 @@ pub(super) const COMMON: &[&str] = &[
     "zone",
 ];
 /// Each table, with the keys that it allows besides [`COMMON`].
-const TABLES: [(&str, &[&str]); 4] = [
+const TABLES: [(&str, &[&str]); 5] = [
     ("memserver", &["keep-free", "lend", "listen", "name"]),
-    ("swap", &["copies", "lease", "max", "name", "priority", "size"]),
+    ("swap", &["compress", "copies", "layout", "lease", "max", "name", "priority", "size"]),
+    ("scratch", &["compress", "copies", "layout", "lease", "max", "nbd", "size"]),
     ("volume", &["copies", "nbd", "size"]),
     ("cache", &["max", "miss-cost", "nbd", "origin"]),
 ];
 /// The tables that hold one sub-table for each volume name, as in `[volume.db]`.
-const BY_NAME: [&str; 2] = ["volume", "cache"];
+const BY_NAME: [&str; 3] = ["scratch", "volume", "cache"];
 
 /// Why the configuration file cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -57,6 +58,8 @@ pub(super) struct Setting {
     pub(super) key: String,
     pub(super) value: String,
     pub(super) line: usize,
+    /// True if the line is at the top of the file, and so is meant for every command.
+    pub(super) is_shared: bool,
 }
 
 impl File {
@@ -129,7 +132,8 @@ impl File {
                 _ if is_table => Some(format!("write [{key}] on a line of its own")),
                 (_, None) => Some(format!("write the value of {key} in quotes")),
                 (_, Some(value)) => {
-                    let setting = Setting { key: key.to_owned(), value, line };
+                    let setting =
+                        Setting { key: key.to_owned(), value, line, is_shared: heading.is_empty() };
                     self.settings.entry(heading.to_owned()).or_default().push(setting);
                     None
                 }

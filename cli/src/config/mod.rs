@@ -21,6 +21,9 @@ use self::file::{ConfigError, File, Setting};
 
 const DEFAULT_PATH: &str = "/etc/swapmeet/config.toml";
 
+/// The keys that only one layout has, each with that layout.
+const LAYOUT_KEYS: [(&str, &str); 2] = [("compress", "packed"), ("slab-size", "mirrored")];
+
 /// The clap command of `P`, with the `--config` flag added.
 pub fn command<P: Parser>() -> Command {
     let help = format!("Defaults for the flags [default: {DEFAULT_PATH} if it exists]");
@@ -92,23 +95,36 @@ fn complete(program: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsStri
         }
         file => file?,
     };
+    let is_unset = |flag: &Arg| {
+        given.value_source(flag.get_id().as_str()).is_none_or(|it| it == ValueSource::DefaultValue)
+    };
+    let settings = file.settings(table_of(command.get_name()), raw_value(given, "name"));
+    let mut settings = Vec::from_iter(settings.filter_map(|setting| {
+        Some((flag(&setting.key).filter(|it| is_unset(it) && !setting.value.is_empty())?, setting))
+    }));
+    // The layout goes first, so that a misspelled layout is reported before what follows from it.
+    settings.sort_by_key(|(_, setting)| setting.key != "layout");
+    let set_layout = settings.first().map(|it| it.1).filter(|setting| setting.key == "layout");
+    let layout = set_layout.map(|setting| &*setting.value).or(raw_value(given, "layout"));
+    let is_layout_given = flag("layout").is_some_and(|flag| !is_unset(flag));
     let end = arguments.iter().position(|it| it == "--").unwrap_or(arguments.len());
-    for setting in file.settings(table_of(command.get_name()), volume_name(given)) {
-        let is_unset = |flag: &&Arg| {
-            given
-                .value_source(flag.get_id().as_str())
-                .is_none_or(|it| it == ValueSource::DefaultValue)
+    for (flag, setting) in settings {
+        let argument = match layout.and_then(|layout| layout_mismatch(setting, layout)) {
+            // A key at the top of the file is for the volumes that can use it. And `--layout`
+            // overrides the table's layout together with the keys that belong to that.
+            Some(_) if setting.is_shared || is_layout_given => continue,
+            Some(problem) => Err(problem),
+            None => to_argument(flag, setting),
         };
-        if let Some(flag) = flag(&setting.key).filter(is_unset)
-            && !setting.value.is_empty()
-        {
-            arguments.insert(
-                end,
-                to_argument(flag, setting).map_err(|it| file.error(setting.line, it))?,
-            );
-        }
+        arguments.insert(end, argument.map_err(|problem| file.error(setting.line, problem))?);
     }
     Ok(arguments)
+}
+
+/// A message that says why `setting` is of no use to a volume of `layout`. `None` if it is of use.
+fn layout_mismatch(Setting { key, .. }: &Setting, layout: &str) -> Option<String> {
+    let (_, needed) = LAYOUT_KEYS.iter().find(|it| it.0 == key && it.1 != layout)?;
+    Some(format!("a {layout} volume has no {key}. Remove it, or write layout = \"{needed}\""))
 }
 
 fn table_of(command: &str) -> &str {
@@ -118,8 +134,9 @@ fn table_of(command: &str) -> &str {
     }
 }
 
-fn volume_name(given: &ArgMatches) -> Option<&str> {
-    given.try_get_raw("name").ok()??.next()?.to_str()
+/// The value of the argument `id` as it was typed, or else its default.
+fn raw_value<'a>(given: &'a ArgMatches, id: &str) -> Option<&'a str> {
+    given.try_get_raw(id).ok()??.next()?.to_str()
 }
 
 /// Turns a setting into `--key=value`, or returns a message if `flag` rejects the value.

@@ -7,10 +7,10 @@ use anyhow::ensure;
 use swapmeet_cache::{CacheOptions, CacheVolume, Origin};
 use swapmeet_protocol::Kind;
 use swapmeet_ublk_target as ublk;
-use swapmeet_volume::{Access, ServeOptions, VolumeError, left_behind};
+use swapmeet_volume::{Access, ServeOptions, VolumeError};
 use tokio::time::{Instant, sleep};
 
-use super::{Opened, boxed};
+use super::{Opened, boxed, record_left};
 use crate::worker::Job;
 
 /// How long a cache waits for its first slabs before it is served without them.
@@ -33,7 +33,7 @@ pub async fn start_cache(
         job.nbd_socket.is_some() || size_bytes.is_multiple_of(origin.block_bytes.into()),
         "{path:?} ends in the middle of a sector, so it cannot be a block device. Use --nbd"
     );
-    let left = options.state_file.as_deref().map(left_behind).transpose()?.flatten();
+    let left = record_left(&options)?;
     // If the state file is not the run directory's, it was removed and only the parent holds it. It
     // cannot be created again at that path, and need not be.
     options.state_file.take_if(|path| *path != job.run_dir.state_file(name));

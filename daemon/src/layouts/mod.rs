@@ -1,18 +1,21 @@
 //! Chooses a layout, and opens a volume of it. All other code sees only the [`Volume`] trait.
 
 mod cache;
+mod temporary;
 
 use swapmeet_cache::CacheVolume;
 use swapmeet_mirror::MirrorVolume;
-use swapmeet_protocol::{Kind, Layout};
+use swapmeet_packed::PackedVolume;
+use swapmeet_protocol::{Kind, Layout, Record};
 use swapmeet_queue::Queue;
 use swapmeet_volume::{
-    Access, ClaimOptions, Geometry, Grants, Linux, Locked, ServeOptions, Volume, VolumeError,
-    left_behind,
+    Access, ClaimOptions, Geometry, Linux, Locked, ServeOptions, Volume, VolumeError, left_behind,
 };
 
 pub use self::cache::start_cache;
+pub use self::temporary::Temporary;
 pub use swapmeet_cache::CacheOptions;
+pub use swapmeet_packed::{Codec, PackedSpec};
 
 /// A volume that is ready to be served, and the queues for its front end.
 pub type Opened = (Box<dyn Volume>, Vec<Queue>);
@@ -39,7 +42,7 @@ impl LayoutName {
     }
 }
 
-/// The layout of a new swap or named volume.
+/// The layout that the record of a new mirrored volume names.
 pub fn for_new_volume(geometry: Geometry) -> Layout {
     swapmeet_mirror::record_layout(geometry)
 }
@@ -47,11 +50,6 @@ pub fn for_new_volume(geometry: Geometry) -> Layout {
 /// True if this program can attach a named volume that has `layout`.
 pub fn can_attach(layout: &Layout) -> bool {
     swapmeet_mirror::is_mirrored(layout)
-}
-
-/// Starts a swap volume on the slabs that donors have granted.
-pub async fn start_swap(grants: Grants, options: ServeOptions) -> Result<Opened, VolumeError> {
-    MirrorVolume::start(grants, options, &Linux).await.map(boxed)
 }
 
 /// Becomes the writer of a named volume.
@@ -63,12 +61,14 @@ pub async fn attach(
     MirrorVolume::attach(locked, claim, options, &Linux).await.map(boxed)
 }
 
-/// Takes over the swap or named volume of a worker that has died in this boot, if there is one.
+/// Takes over the volume of a worker that has died in this boot, if there is one. Fails if that is
+/// a cache, which has nothing to take over.
 pub(crate) fn recover(
     access: Access,
     options: ServeOptions,
 ) -> Result<Option<Opened>, VolumeError> {
-    Ok(MirrorVolume::recover(access, options, &Linux)?.map(boxed))
+    let Some(record) = record_left(&options)? else { return Ok(None) };
+    take_over(&record, access, options)
 }
 
 /// Takes over a dead worker's volume of any kind, only in order to end it.
@@ -76,22 +76,39 @@ pub(crate) fn recover_to_end(
     access: Access,
     options: ServeOptions,
 ) -> Result<Option<Opened>, VolumeError> {
-    match options.state_file.as_deref().map(left_behind).transpose()?.flatten() {
-        Some(record) if record.kind == Kind::Cache => {
-            let nothing = CacheOptions { max_bytes: Some(0), miss_cost: None };
-            Ok(Some(boxed(CacheVolume::start(access, record, None, nothing, options)?)))
-        }
-        _ => recover(access, options),
+    let Some(record) = record_left(&options)? else { return Ok(None) };
+    if record.kind != Kind::Cache {
+        return take_over(&record, access, options);
+    }
+    let nothing = CacheOptions { max_bytes: Some(0), miss_cost: None };
+    Ok(Some(boxed(CacheVolume::start(access, record, None, nothing, options)?)))
+}
+
+/// The RAM to set aside for the buffers of a volume of this `layout` that has `queues` queues.
+pub(crate) fn buffer_bytes(layout: LayoutName, queues: u16) -> u64 {
+    match layout {
+        LayoutName::Mirrored => swapmeet_mirror::buffer_bytes(queues),
+        LayoutName::Packed => swapmeet_packed::buffer_bytes(queues),
+        LayoutName::Cache => CacheVolume::BUFFER_BYTES,
     }
 }
 
-/// The RAM to set aside for the buffers of a volume of this `kind` that has `queues` queues.
-pub(crate) fn buffer_bytes(kind: Kind, queues: u16) -> u64 {
-    if kind == Kind::Cache {
-        CacheVolume::BUFFER_BYTES
-    } else {
-        swapmeet_mirror::buffer_bytes(queues)
-    }
+/// The record that a worker has left in this boot, in the state file of `options`.
+fn record_left(options: &ServeOptions) -> Result<Option<Record>, VolumeError> {
+    options.state_file.as_deref().map_or(Ok(None), left_behind)
+}
+
+/// Has the layout that `record` names take the state file over. The command line has no say in
+/// that, because a device may be waiting for the volume as it was made.
+fn take_over(
+    record: &Record,
+    access: Access,
+    options: ServeOptions,
+) -> Result<Option<Opened>, VolumeError> {
+    Ok(match record.layout {
+        Layout::Packed { .. } => PackedVolume::recover(access, options, &Linux)?.map(boxed),
+        _ => MirrorVolume::recover(access, options, &Linux)?.map(boxed),
+    })
 }
 
 fn boxed((volume, queues): (impl Volume + 'static, Vec<Queue>)) -> Opened {

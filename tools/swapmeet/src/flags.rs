@@ -7,8 +7,8 @@ use swapmeet_cli::metrics::MetricsFlag;
 use swapmeet_cli::{
     BadDuration, PoolFlags, TransportFlag, parse_duration, parse_size, wrong_usage,
 };
-use swapmeet_daemon::Job;
-use swapmeet_daemon::{RunDir, layouts};
+use swapmeet_daemon::layouts::{self, LayoutName};
+use swapmeet_daemon::{Job, RunDir};
 use swapmeet_protocol::limits::{MAX_COPIES, MAX_QUEUES};
 use swapmeet_protocol::{Kind, Name, VolumeId};
 use swapmeet_transport::rdma;
@@ -25,13 +25,13 @@ pub(crate) type Limit = Option<Duration>;
 /// How to lay a new volume out.
 #[derive(clap::Args)]
 pub(crate) struct ShapeFlags {
-    /// How many donors hold each page, from 1 to 4
+    /// One more than the number of donors that may be lost at once, from 1 to 4
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u8).range(1..=i64::from(MAX_COPIES)))]
-    copies: u8,
+    pub(crate) copies: u8,
 
-    /// The unit in which memory is lent [default: chosen from --size]
+    /// The unit in which memory is lent to a mirrored volume [default: chosen from --size]
     #[arg(long, value_name = "SIZE", hide_short_help = true, value_parser = parse_size)]
-    slab_size: Option<u64>,
+    pub(crate) slab_size: Option<u64>,
 }
 
 /// `--zone`.
@@ -76,8 +76,8 @@ pub(crate) struct ServeFlags {
 }
 
 impl ShapeFlags {
-    /// Describes a new volume of `size_bytes` that may grow to `max_bytes`. Exits with a usage
-    /// error if the sizes break a limit.
+    /// Describes a new mirrored volume of `size_bytes` that may grow to `max_bytes`, which must be
+    /// no less. Exits with a usage error if the sizes break a limit.
     pub(crate) fn spec(
         &self,
         name: Name,
@@ -90,9 +90,6 @@ impl ShapeFlags {
                 .unwrap_or_else(|error| wrong_usage(&error.to_string()))
         };
         let base_bytes = geometry(size_bytes).bytes();
-        if max_bytes.is_some_and(|max_bytes| max_bytes < size_bytes) {
-            wrong_usage("--max is less than --size. Raise it, or leave it out");
-        }
         let geometry = geometry(max_bytes.unwrap_or(size_bytes));
         Spec {
             volume: VolumeId::random(),
@@ -119,6 +116,7 @@ impl ServeFlags {
         Job {
             name,
             kind,
+            layout: if kind == Kind::Cache { LayoutName::Cache } else { LayoutName::Mirrored },
             priority: None,
             nbd_socket: None,
             pool,

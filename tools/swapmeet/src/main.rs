@@ -2,9 +2,9 @@
 //!
 //! `docs/glossary.md` defines the terms that these comments use.
 //!
-//! This crate only parses flags and prints results. `swap`, `attach` and `cache` hand a `Job` to
-//! the `daemon` crate, and keep running. `status` and `detach` talk to such a daemon over its
-//! socket. Commands such as `create`, `pool` and `drain` talk to donors through the `volume`
+//! This crate only parses flags and prints results. `swap`, `scratch`, `attach` and `cache` hand a
+//! `Job` to the `daemon` crate, and keep running. `status` and `detach` talk to such a daemon over
+//! its socket. Commands such as `create`, `pool` and `drain` talk to donors through the `volume`
 //! crate's `Pool`.
 //!
 //! | Read in this order | For |
@@ -12,6 +12,7 @@
 //! | `main.rs` | The list of subcommands |
 //! | `flags.rs` | The flags that several subcommands share |
 //! | `commands/` | One module for each main subcommand. Start with `create.rs` and `swap.rs` |
+//! | `temporary.rs` | What `swap` and `scratch` share, such as the choice of a layout |
 //! | `health.rs` | Which volumes are not healthy, for `pool --check` and `doctor` |
 //! | `output.rs`, `screen.rs` | Tables, progress bars, and the full-screen display of `top` |
 //!
@@ -24,6 +25,7 @@ mod flags;
 mod health;
 mod output;
 mod screen;
+mod temporary;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -37,7 +39,8 @@ use swapmeet_host::allocations::CountingAllocator;
 use swapmeet_host::logging;
 
 use crate::commands::{
-    attach, cache, create, delete, detach, doctor, drain, forget, lend, pool, status, swap, top,
+    attach, cache, create, delete, detach, doctor, drain, forget, lend, pool, scratch, status,
+    swap, top,
 };
 
 /// Counts allocations, so that `status` can show that the queue threads never allocate.
@@ -59,6 +62,12 @@ enum Command {
     /// It prints the device when swap is on, and stays in the foreground. On SIGTERM or SIGINT it
     /// turns swap off and exits. If swap cannot be turned off, it keeps serving.
     Swap(swap::Args),
+    /// Make a volume for temporary data, and serve it as a block device or an NBD export
+    ///
+    /// It prints the device or the URI when it is ready, and stays in the foreground. On SIGTERM or
+    /// SIGINT it frees the volume, with all its data, and exits. While the device is mounted, it
+    /// keeps serving.
+    Scratch(scratch::Args),
     /// Make a named volume, which lasts until it is deleted
     Create(create::Args),
     /// Serve a named volume on this host, as a block device or an NBD export
@@ -127,6 +136,7 @@ static ARGUMENTS: LazyLock<Vec<OsString>> = LazyLock::new(|| {
 fn main() -> ExitCode {
     let outcome = match config::parse::<Cli>(&ARGUMENTS).command {
         Command::Swap(args) => swap::run(&args),
+        Command::Scratch(args) => scratch::run(&args),
         Command::Create(args) => create::run(&args),
         Command::Attach(args) => attach::run(&args),
         Command::Cache(args) => cache::run(&args),
@@ -160,7 +170,7 @@ fn main() -> ExitCode {
 #[test]
 fn every_key_of_the_configuration_is_a_flag() {
     let program = config::command::<Cli>();
-    for name in ["swap", "attach", "cache"] {
+    for name in ["swap", "scratch", "attach", "cache"] {
         let flags = program.find_subcommand(name).unwrap().get_arguments();
         let (flags, keys) =
             (Vec::from_iter(flags.filter_map(clap::Arg::get_long)), config::keys_of(name));

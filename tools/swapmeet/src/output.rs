@@ -2,12 +2,15 @@
 
 use std::mem;
 use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use comfy_table::{Table, presets};
-use swapmeet_protocol::{Bytes, Price};
-use swapmeet_volume::Spec;
+use swapmeet_daemon::layouts::PackedSpec;
+use swapmeet_protocol::{Bytes, Name, Price};
+use swapmeet_volume::{NewVolume, Spec};
 use tokio::time::timeout;
 
 const REDRAW_INTERVAL: Duration = Duration::from_millis(250);
@@ -24,20 +27,46 @@ pub(crate) fn table<const N: usize>(
     table.trim_fmt()
 }
 
-/// Awaits `work`, which creates the volume of `spec`. If that takes a while, a progress bar shows
-/// how much the donors have granted.
-pub(crate) async fn while_granting<T>(spec: &Spec, work: impl Future<Output = T>) -> T {
-    let copies = spec.layout.copies();
-    let (bytes, mut work) = (spec.base_bytes * u64::from(copies), pin!(work));
-    let (bar, mut has_explained) = (swapmeet_cli::progress_bar("taking memory", bytes), false);
-    loop {
-        if let Ok(outcome) = timeout(REDRAW_INTERVAL, &mut work).await {
-            bar.finish_and_clear();
-            return outcome;
-        } else if let granted @ 1.. = spec.granted_bytes.load(Relaxed) {
-            bar.set_position(granted);
-            if bar.is_hidden() && !mem::replace(&mut has_explained, true) {
-                log::info!("donors are setting {} aside for {}", Bytes(bytes), spec.name);
+/// How far the donors have come in granting a new volume's slabs.
+pub(crate) struct Granting {
+    name: Name,
+    /// What the donors will grant. A packed volume takes more if it has few donors.
+    expected_bytes: u64,
+    granted_bytes: Arc<AtomicU64>,
+}
+
+impl Granting {
+    /// The progress of the mirrored volume of `spec`.
+    pub(crate) fn of(spec: &Spec) -> Self {
+        let expected_bytes = spec.base_bytes * u64::from(spec.layout.copies());
+        Self { name: spec.name.clone(), expected_bytes, granted_bytes: spec.granted_bytes.clone() }
+    }
+
+    /// The progress of a packed `volume` of `spec`.
+    pub(crate) fn of_packed(volume: &NewVolume, spec: &PackedSpec) -> Self {
+        let granted_bytes = volume.granted_bytes.clone();
+        Self { name: volume.name.clone(), expected_bytes: spec.first_bytes(), granted_bytes }
+    }
+
+    /// Awaits `work`, which creates the volume. If that takes a while, a progress bar shows how much
+    /// the donors have granted.
+    pub(crate) async fn show_during<T>(self, work: impl Future<Output = T>) -> T {
+        let Self { name, expected_bytes, granted_bytes } = self;
+        let bar = swapmeet_cli::progress_bar("taking memory", expected_bytes);
+        let (mut work, mut has_explained) = (pin!(work), false);
+        loop {
+            if let Ok(outcome) = timeout(REDRAW_INTERVAL, &mut work).await {
+                bar.finish_and_clear();
+                return outcome;
+            } else if let granted @ 1.. = granted_bytes.load(Relaxed) {
+                bar.set_length(expected_bytes.max(granted));
+                bar.set_position(granted);
+                if bar.is_hidden() && !mem::replace(&mut has_explained, true) {
+                    log::info!(
+                        "donors are setting about {} aside for {name}",
+                        Bytes(expected_bytes)
+                    );
+                }
             }
         }
     }

@@ -9,7 +9,7 @@ use swapmeet_protocol::{Kind, Name};
 use swapmeet_volume::{ClaimOptions, Pool, Takeover};
 
 use crate::flags::{ServeFlags, ShapeFlags};
-use crate::output;
+use crate::output::Granting;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -52,7 +52,7 @@ pub(crate) fn run(
     job.run(async |inbox, access, options| {
         if let Some(spec) = &spec {
             let made = async { Pool::find(access.clone()).await?.create_if_missing(spec).await };
-            output::while_granting(spec, inbox.unless_stopped(made)).await?;
+            Granting::of(spec).show_during(inbox.unless_stopped(made)).await?;
         }
         let locked = inbox.unless_stopped(async { Pool::find(access).await?.lock(name).await });
         Ok(layouts::attach(locked.await?, claim, options).await?)

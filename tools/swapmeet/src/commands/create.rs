@@ -6,7 +6,7 @@ use swapmeet_protocol::Name;
 use swapmeet_volume::Pool;
 
 use crate::flags::{ShapeFlags, ZoneFlag};
-use crate::output;
+use crate::output::Granting;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -36,9 +36,9 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     on_control_thread(async {
         let pool = Pool::find(access::required(&args.pool)?).await?;
         Ok(if args.if_missing {
-            output::while_granting(&spec, pool.create_if_missing(&spec)).await
+            Granting::of(&spec).show_during(pool.create_if_missing(&spec)).await
         } else {
-            output::while_granting(&spec, pool.create(&spec)).await
+            Granting::of(&spec).show_during(pool.create(&spec)).await
         }?)
     })
 }

@@ -10,6 +10,7 @@ pub(crate) mod drain;
 pub(crate) mod forget;
 pub(crate) mod lend;
 pub(crate) mod pool;
+pub(crate) mod scratch;
 pub(crate) mod status;
 pub(crate) mod swap;
 pub(crate) mod top;
