@@ -112,23 +112,23 @@ fn apt_installs_the_package_and_needrestart_is_told_to_spare_its_units() -> Resu
 fn the_manuals_swap_on_a_named_volume_gives_every_page_back_on_detach() -> Result<()> {
     in_lab(Plan::with_donors(2), |lab| {
         let (pool, borrower) = (Pool::start(lab, 64)?, lab.borrower());
-        borrower.run(&pool.command("create scratch --size 48M"))?;
-        let volume = pool.attach(borrower, "scratch")?;
+        borrower.run(&pool.command("create extra --size 48M"))?;
+        let volume = pool.attach(borrower, "extra")?;
         let device = volume.device.clone();
         // These guests run neither systemd nor udev, so the manual's lines for those are left out.
         let steps = block(OPERATING, "mkswap")?.lines().filter(|it| it.contains("/dev/swapmeet/"));
         for step in steps {
-            borrower.run(&step.replace("sudo ", "").replace("/dev/swapmeet/scratch", &device))?;
+            borrower.run(&step.replace("sudo ", "").replace("/dev/swapmeet/extra", &device))?;
         }
         assert!(is_swapping_to(borrower, &device)?);
         let mut workload = park_pages(borrower)?;
-        assert!(status(borrower, "scratch")?.written_bytes > 16 * MIB);
+        assert!(status(borrower, "extra")?.written_bytes > 16 * MIB);
         borrower.run("for limit in /sys/fs/cgroup/*/memory.max; do echo max >$limit; done")?;
         volume.detach()?;
         assert!(!is_swapping_to(borrower, &device)?);
         borrower.run("touch /run/go")?;
         workload.succeed()?;
-        borrower.run(&pool.command("delete scratch"))?;
+        borrower.run(&pool.command("delete extra"))?;
         expect_no_failed_request(borrower)
     })
 }
