@@ -195,6 +195,9 @@ fn each_side_counts_the_parity_of_a_packed_volume_and_can_delete_it() -> Result<
         pool.add_donor("e", DONOR)?;
         wait_until("every donor is up", || Ok(pool.survey()?.up() == "abcde"))?;
         block_on(make_a_packed_volume(&pool))?;
+        // A command waits only briefly for other donors once the first has answered, so the first
+        // must be one that holds the volume.
+        pool.join = pool.donors[2].line.clone();
         // Only this checkout's prediction leaves out the released donors, which have room.
         refuses(&pool, "drain c d", &["short of room"]);
 
