@@ -100,5 +100,6 @@ fn the_local_demo_runs_to_its_end() -> Result<()> {
     let output = demo.args(["demo", "--local"]).output()?;
     let text = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && text.contains("pages are right"), "{output:?}");
+    assert!(text.contains("a cost of 0."), "{text}");
     Ok(())
 }

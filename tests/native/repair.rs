@@ -20,6 +20,11 @@ fn donors_that_are_killed_or_frozen_one_after_another_cost_nothing() -> Result<(
 }
 
 #[test]
+fn a_packed_volume_whose_cleaner_is_busy_outlives_all_its_first_donors() -> Result<()> {
+    local::soak(swapmeet_tests::programs(), local::Layout::Packed, 6).map(drop)
+}
+
+#[test]
 fn a_donor_that_returns_is_used_again_and_until_then_status_says_what_is_short() -> Result<()> {
     let (pool, _daemon) = served_volume(&[16; 2], "", "")?;
     pool.donors[1].signal(Signal::STOP)?;

@@ -15,7 +15,7 @@ use swapmeet_lab::local::{self, Layout};
     about = "Runs swapmeet in QEMU guests or on loopback. The host's own swap is never touched"
 )]
 enum Command {
-    /// Swap a workload to three donors, kill one of them, and verify every page
+    /// Swap a workload to a packed volume, kill a donor, verify every page, and print the cost
     Demo {
         /// Use no guests: donors on loopback, and an NBD export
         #[arg(long)]
