@@ -77,7 +77,8 @@ fn show(lab: &Lab) -> Result<Status> {
 fn figures(swap: &Served, workload: u32) -> Result<Option<String>> {
     let file = format!("/proc/{workload}/status");
     let Ok(resident) = swap.borrower.memory_figure(&file, "RssAnon") else { return Ok(None) };
-    let Status { written_bytes, compressed_bytes, held_bytes, stripe, state, .. } = swap.status()?;
+    let Status { written_bytes, compressed_bytes, held_bytes, stripe, state, .. } =
+        swap.status()?;
     let sizes = [resident, written_bytes, compressed_bytes, held_bytes];
     let sizes = sizes.map(|bytes| format!("{:>7}", bytes / MIB)).join(" ");
     let cost = match written_bytes {

@@ -33,7 +33,8 @@ impl<'a> Cluster<'a> {
         let key = borrower.run("modprobe ublk_drv; swapmeet keygen key; cat key")?;
         let address = |donor: &Machine, number| SocketAddr::new(donor.address, PORT + number);
         let join = Vec::from_iter(donors.iter().map(|it| address(it, 0).to_string())).join(",");
-        let flags = format!("--transport rdma --key-file key --join {join}");
+        let pool_flags = format!("--key-file key --join {join}");
+        let flags = format!("--transport rdma {pool_flags}");
         let mut memservers = Vec::new();
         for donor in donors {
             donor.run(&format!("echo '{}' >key", key.trim()))?;
@@ -47,7 +48,7 @@ impl<'a> Cluster<'a> {
             }
         }
         wait_until("the pool knows all its donors", || {
-            let json = borrower.run(&format!("swapmeet pool --json {flags}"))?;
+            let json = borrower.run(&format!("swapmeet pool --json {pool_flags}"))?;
             Ok(serde_json::from_str::<PoolStatus>(&json)?.donors.len() == memservers.len())
         })?;
         Ok(Self { borrower, donors, memservers, flags })

@@ -89,27 +89,38 @@ pub(super) fn run(options: &Options, programs: &Path, heaps: &[Heap]) -> Result<
     Ok(table)
 }
 
-/// The RAM that zram takes for each byte of each heap.
+/// The RAM that zram takes for each further byte of each heap. zram is first given a part of the
+/// heap that is not counted, since its allocator starts with a few MiB of partly used blocks. Those
+/// would add much to the cost of a sample, and little to that of a whole volume.
 fn zram(programs: &Path, heaps: &[Heap]) -> Result<Vec<f64>> {
+    // The positions of two fields in zram's `mm_stat`.
+    const ORIG_DATA_SIZE: usize = 0;
+    const MEM_USED_TOTAL: usize = 2;
     eprintln!("Booting a guest for zram.");
-    let largest_mib = heaps.iter().map(|it| it.pages.len() * PAGE).max().unwrap_or(0) as u64 / MIB;
-    let plan = Plan { borrower_mib: 256 + largest_mib, borrower_cpus: 1, ..Plan::with_donors(0) };
+    let largest_bytes = heaps.iter().map(|it| it.pages.len() * PAGE).max().unwrap_or(0);
+    let largest_mib = (largest_bytes as u64).div_ceil(MIB);
+    let plan =
+        Plan { borrower_mib: 256 + 2 * largest_mib, borrower_cpus: 1, ..Plan::with_donors(0) };
     Lab::run(plan, programs, |lab| {
         let measure = |heap: &Heap| {
-            let bytes = heap.pages.len() * PAGE;
-            let mm_stat = lab.borrower().run(&format!(
+            let (bytes, path) = (heap.pages.len() * PAGE, heap.path().display());
+            let mm_stats = lab.borrower().run(&format!(
                 "modprobe zram; cd /sys/block/zram0
-                 echo 1 >reset; echo zstd >comp_algorithm; echo {bytes} >disksize
-                 dd if={} of=/dev/zram0 bs=1M iflag=fullblock oflag=direct status=none
-                 cat mm_stat",
-                heap.path().display()
+                 echo 1 >reset; echo zstd >comp_algorithm; echo {} >disksize
+                 write='dd of=/dev/zram0 bs=1M iflag=fullblock oflag=direct status=none'
+                 $write seek={largest_mib} count={} <'{path}'; cat mm_stat
+                 $write <'{path}'; cat mm_stat",
+                2 * largest_mib * MIB,
+                largest_mib.div_ceil(4),
             ))?;
-            let figures = mm_stat.split_whitespace().map(str::parse);
-            match figures.collect::<Result<Vec<usize>, _>>()?[..] {
-                [stored, _compressed, used, ..] if stored == bytes => {
-                    Ok(used as f64 / bytes as f64)
-                }
-                _ => Err(anyhow!("zram was given {bytes} bytes, and its mm_stat is {mm_stat}")),
+            let growth = |field| {
+                let figure = |line: &str| line.split_whitespace().nth(field)?.parse().ok();
+                let figures: Vec<usize> = mm_stats.lines().map(figure).collect::<Option<_>>()?;
+                figures.get(1)?.checked_sub(figures[0])
+            };
+            match (growth(ORIG_DATA_SIZE), growth(MEM_USED_TOTAL)) {
+                (Some(stored), Some(used)) if stored == bytes => Ok(used as f64 / bytes as f64),
+                _ => Err(anyhow!("zram was given {bytes} bytes, and its mm_stat was {mm_stats}")),
             }
         };
         heaps.iter().map(measure).collect()

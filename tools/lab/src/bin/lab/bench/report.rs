@@ -129,7 +129,8 @@ impl fmt::Display for Table {
         if !self.rows.is_empty() {
             writeln!(
                 f,
-                "| {} | Ratio | IOPS | Median, µs | p99, µs | Borrower's CPU, µs | Donors' CPU, µs |\n\
+                "| {} | Ratio | IOPS | Median, µs | p99, µs | Borrower's CPU, µs \
+                 | Donors' CPU, µs |\n\
                  |---|--:|--:|--:|--:|--:|--:|",
                 self.sides.join(" / ")
             )?;
