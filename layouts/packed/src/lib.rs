@@ -48,4 +48,4 @@ mod volume;
 pub use codec::Codec;
 pub use controller::PackedController;
 pub use spec::{PackedSpec, SpecError};
-pub use volume::{PackedVolume, buffer_bytes};
+pub use volume::{PackedVolume, bare_queues, buffer_bytes};

@@ -30,7 +30,7 @@ use swapmeet_volume::{
     ServeOptions, Status, SwapSlabs, Volume, VolumeError, now,
 };
 
-pub use self::setup::buffer_bytes;
+pub use self::setup::{bare_queues, buffer_bytes};
 use self::setup::{buffer_bytes_for, first_groups, log_bytes, new_queues, new_store};
 use self::status::Health;
 use crate::controller::PackedController;

@@ -119,6 +119,23 @@ pub(super) fn new_queues<P: Platform>(
     options: &ServeOptions,
     platform: &P,
 ) -> io::Result<(Vec<P::Queue>, ControlEnds)> {
+    let cores = new_cores(store, options)?;
+    let (queues, ends) = platform.make_queues(volume, cores, options)?;
+    store.set_wakers(ends.handles.iter().map(|queue| queue.waker()).collect());
+    Ok((queues, ends))
+}
+
+/// The queues of a new volume on the groups of `record`, with no controller, threads or
+/// connections: the front end's, and then the background queue. The engine's benchmark drives them.
+pub fn bare_queues(
+    record: &Record,
+    spec: PackedSpec,
+    options: &ServeOptions,
+) -> Result<Vec<QueueCore>, VolumeError> {
+    Ok(new_cores(&new_store(record, spec, options)?, options)?)
+}
+
+fn new_cores(store: &Arc<Store>, options: &ServeOptions) -> io::Result<Vec<QueueCore>> {
     let (now, max_donors) = (now(), store.max_donors());
     let mut cores = Vec::new();
     for number in 0..options.queues {
@@ -128,7 +145,5 @@ pub(super) fn new_queues<P: Platform>(
     let engine = BackgroundEngine::new(store.clone(), options.queues, options.scrub_period, now);
     let buffers = (BackgroundEngine::tags(&store.spec), store.spec.strip_bytes);
     cores.push(QueueCore::new(Box::new(engine), max_donors, buffers, now)?);
-    let (queues, ends) = platform.make_queues(volume, cores, options)?;
-    store.set_wakers(ends.handles.iter().map(|queue| queue.waker()).collect());
-    Ok((queues, ends))
+    Ok(cores)
 }

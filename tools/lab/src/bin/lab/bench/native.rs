@@ -17,6 +17,8 @@ use super::report::Table;
 use super::{Options, median, recovery};
 
 const IDLE_TIME: Duration = Duration::from_secs(20);
+/// The most that a packed volume's queue should take for a page, beyond its codec and its cipher.
+const PACKED_BOUND_NS: f64 = 3000.0;
 
 /// An NBD export with two copies.
 struct Export {
@@ -68,7 +70,7 @@ pub(super) fn engine(options: &Options, programs: &Path) -> Result<Table> {
     let method = "Natively over a transport in memory. It includes the checksum and the copy.";
     let (mut table, sizes) = (Table::new("Engine", method.to_owned()), ["1G", "1T"]);
     let medians = options.take_turns(2, |side| {
-        let times = text_of(Command::new(programs.join("engine")).arg(sizes[side]))?;
+        let times = text_of(Command::new(programs.join("engine")).args(["mirrored", sizes[side]]))?;
         let times = times.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
         Ok([times.iter().copied().fold(f64::INFINITY, f64::min), median(times)])
     })?;
@@ -76,7 +78,37 @@ pub(super) fn engine(options: &Options, programs: &Path) -> Result<Table> {
         table.add(format!("CPU for a 4 KiB read of a {size} volume"), typical, "ns");
         table.add(format!("In the least disturbed batch of {size}"), least, "ns");
     }
+    packed_engine(options, programs, &mut table)?;
     Ok(table)
+}
+
+/// Adds a packed volume's times for a page, with and without those of its codec and its cipher.
+fn packed_engine(options: &Options, programs: &Path, table: &mut Table) -> Result<()> {
+    let compress = &options.compress;
+    let medians = options.take_turns(1, |_| {
+        let output = text_of(Command::new(programs.join("engine")).args(["packed", compress]))?;
+        let times = output.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+        let batches = times.as_chunks().0.iter().map(|[write, bare_write, read, bare_read]| {
+            [*write, write - bare_write, *read, read - bare_read]
+        });
+        Ok(std::array::from_fn::<_, 4, _>(|figure| {
+            median(batches.clone().map(|it| it[figure]).collect())
+        }))
+    })?;
+    for (what, [all, own]) in ["write", "read"].into_iter().zip(medians[0].as_chunks().0) {
+        table.add(
+            format!("CPU for a packed {what} of a heap-like page, with {compress}"),
+            *all,
+            "ns",
+        );
+        table.at_most(
+            format!("That {what} beyond the codec and the cipher"),
+            *own,
+            PACKED_BOUND_NS,
+            "ns",
+        );
+    }
+    Ok(())
 }
 
 fn method(Options { rounds, seconds, .. }: &Options) -> String {

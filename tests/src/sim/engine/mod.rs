@@ -1,13 +1,17 @@
 //! A benchmark of the CPU time that one queue takes for a read, over a transport that only copies.
 //!
 //! The benchmark reads one page at a time, among a few that are spread over the whole volume. So
-//! the time gains nothing from batching, and includes few CPU cache misses.
+//! the time gains nothing from batching, and includes few CPU cache misses. This file times the
+//! mirror, and `packed.rs` the packed layout.
+
+mod packed;
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use parking_lot::Mutex;
 use swapmeet_cache::CacheVolume;
 use swapmeet_lab::PAGE;
 use swapmeet_lab::stamp::Stamp;
@@ -17,6 +21,7 @@ use swapmeet_queue::{Command, DonorIndex, Op, QueueCore};
 use swapmeet_transport::{Connection, DeferredDrop, Direction, Fault, Tag, Transfer};
 use swapmeet_volume::{Geometry, StateFile};
 
+pub use self::packed::{PackedTimes, time_packed};
 use super::donor::Donor;
 use super::wire::bytes_of;
 
@@ -24,10 +29,10 @@ const PAGES: u16 = 61;
 const BATCHES: usize = 400;
 const READS_IN_A_BATCH: u32 = 5000;
 
-/// A connection whose donor is a few pages in this process.
+/// A connection whose donor is some bytes in this process.
 struct Memory {
-    /// Indexed by a page's offset in its slab. All slabs share these pages.
-    pages: Vec<[u8; PAGE]>,
+    /// Indexed by offset in a slab. All the donor's slabs and connections share these bytes.
+    bytes: Arc<Mutex<Vec<u8>>>,
     work: Vec<Transfer>,
 }
 
@@ -57,8 +62,8 @@ pub fn time_reads(geometry: Geometry) -> Result<Vec<Duration>> {
         now,
     )?;
     for donor in [0, 1].map(DonorIndex) {
-        let pages = vec![[0; PAGE]; PAGES.into()];
-        queue.connected(donor, Box::new(Memory { pages, work: Vec::new() }), now);
+        let bytes = Arc::new(Mutex::new(vec![0; usize::from(PAGES) * PAGE]));
+        queue.connected(donor, Box::new(Memory { bytes, work: Vec::new() }), now);
     }
 
     let pages = (0..PAGES).map(u64::from).map(|it| it * slabs / u64::from(PAGES) * slab_pages + it);
@@ -86,7 +91,7 @@ fn serve(queue: &mut QueueCore, op: Op, page: u64) -> Result<()> {
     queue.submit(0, Command { op, pages: page..page + 1 });
     queue.turn(Instant::now(), |_, result| outcome = Some(result));
     let now = Instant::now();
-    (0..2).for_each(|donor| queue.poll(DonorIndex(donor), now));
+    (0..queue.max_donors()).for_each(|donor| queue.poll(DonorIndex(donor), now));
     queue.turn(now, |_, result| outcome = Some(result));
     ensure!(outcome == Some(Ok(())), "page {page} came to {outcome:?}");
     Ok(())
@@ -107,11 +112,13 @@ impl Connection for Memory {
 
     fn poll(&mut self, _: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
         for Transfer { tag, direction, mut local, remote } in self.work.drain(..) {
-            let place = usize::try_from(remote.address).ok().map(|address| address / PAGE);
-            let page = place.and_then(|it| self.pages.get_mut(it)).ok_or(Fault::Refused)?;
+            let (local_bytes, mut bytes) = (bytes_of(&mut local), self.bytes.lock());
+            let rest = usize::try_from(remote.address).ok().and_then(|at| bytes.get_mut(at..));
+            let remote =
+                rest.and_then(|it| it.get_mut(..local_bytes.len())).ok_or(Fault::Refused)?;
             match direction {
-                Direction::Read => bytes_of(&mut local).copy_from_slice(page),
-                Direction::Write => page.copy_from_slice(bytes_of(&mut local)),
+                Direction::Read => local_bytes.copy_from_slice(remote),
+                Direction::Write => remote.copy_from_slice(local_bytes),
             }
             drop(local);
             done(tag);
