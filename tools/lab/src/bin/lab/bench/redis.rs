@@ -1,6 +1,7 @@
 //! The Redis benchmark: random reads, with half of Redis's data swapped out.
 
 use std::io::{BufWriter, Write};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
@@ -32,25 +33,16 @@ pub(super) fn compare(
         &format!("echo +memory >/sys/fs/cgroup/cgroup.subtree_control; mkdir {GROUP}"),
         &format!("swapoff {}; swapoff {}; rmdir {GROUP}", devices[0], devices[1]),
     )?;
-    let server = "redis-server --port 0 --unixsocket redis --save '' \
-                  --disable-thp yes";
-    let (pid, _) = borrower.start("redis", server, "eady to accept")?;
     let requests = REQUESTS_PER_SECOND_ASKED_FOR * options.seconds;
     let load = format!("redis-benchmark -s redis --csv -c 4 -r {KEYS}");
-    // Move Redis into the cgroup before loading the data. Only memory that it allocates from then
-    // on counts against the limit.
-    borrower.run(&format!(
-        "echo {pid} >{GROUP}/cgroup.procs
-         redis-cli -s redis --pipe <'{}'",
-        commands.path().display()
-    ))?;
-    let all_bytes: u64 = borrower.run(&format!("cat {GROUP}/memory.current"))?.trim().parse()?;
-    let half = all_bytes / 2;
     let resident = format!("$(cat {GROUP}/memory.current)");
     let faults = format!("$(sed -n 's/^pgmajfault //p' {GROUP}/memory.stat)");
 
     let mut rates = sides.map(|_| Vec::new());
     let medians = options.take_turns(sides.len(), |side| {
+        // Each turn has a Redis of its own, because ending one is much faster than swapping it in.
+        let (pid, all_bytes) = start_redis(borrower, commands.path())?;
+        let half = all_bytes / 2;
         let get = format!("{load} -n {requests} get key:__rand_int__");
         let output = borrower.run(&match devices.get(side) {
             None => get,
@@ -66,11 +58,15 @@ pub(super) fn compare(
                  test {resident} -le {half}
                  before={faults}
                  {get}
-                 test $(({faults} - before)) -gt {}
-                 echo max >{GROUP}/memory.high; swapoff {device}",
+                 test $(({faults} - before)) -gt {}",
                 requests / 4,
             ),
         })?;
+        borrower.run(&format!(
+            "kill -KILL {pid}; while grep -q . {GROUP}/cgroup.procs; do sleep 0.1; done
+             echo max >{GROUP}/memory.high; {}",
+            devices.get(side).map_or(String::new(), |device| format!("swapoff {device}"))
+        ))?;
         let line = output.lines().last().context("redis-benchmark printed nothing")?;
         let figures = Vec::from_iter(line.split(',').flat_map(|it| it.trim_matches('"').parse()));
         ensure!(figures.len() == 7, "redis-benchmark printed {line}");
@@ -83,6 +79,21 @@ pub(super) fn compare(
         table.add(format!("p99 {side}"), p99_ms, "ms");
     }
     Ok((table, median_ratio(&rates[0], &rates[1])))
+}
+
+/// Starts Redis in the cgroup, and runs the `commands` in that file. Returns its process id, and
+/// the RAM that its data takes.
+fn start_redis(borrower: &Machine, commands: &Path) -> Result<(u32, u64)> {
+    let server = "redis-server --port 0 --unixsocket redis --save '' --disable-thp yes";
+    let (pid, _) = borrower.start("redis", server, "eady to accept")?;
+    // Move Redis into the cgroup before loading the data. Only memory that it allocates from then
+    // on counts against the limit.
+    let bytes = borrower.run(&format!(
+        "echo {pid} >{GROUP}/cgroup.procs
+         redis-cli -s redis --pipe <'{}' >/dev/null; cat {GROUP}/memory.current",
+        commands.display()
+    ))?;
+    Ok((pid, bytes.trim().parse()?))
 }
 
 /// A file of the commands that give Redis its data, in Redis's protocol.
