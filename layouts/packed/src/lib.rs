@@ -37,6 +37,8 @@ pub mod codec;
 mod columns;
 mod controller;
 mod engine;
+#[cfg(test)]
+mod fixture;
 mod links;
 mod log;
 mod object;
