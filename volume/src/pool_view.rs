@@ -78,6 +78,11 @@ impl PoolView {
         self.as_of >= self.needy_since
     }
 
+    /// True if the volume needs something from the pool, and the last survey began after that.
+    pub fn has_fresh_survey(&self) -> bool {
+        self.needy_since.is_some() && self.is_fresh()
+    }
+
     /// True if `donor` answered the last survey of the pool in time.
     pub fn has(&self, donor: &Identity) -> bool {
         self.donors.iter().any(|it| it.identity == *donor)

@@ -269,8 +269,16 @@ impl PackedController {
         self.budget.update(totals, now);
         let (groups, targets) = (self.store.groups(), self.budget.targets(now));
         let Self { store, donors, reclaims, pool, .. } = &*self;
-        let mut planner =
-            Planner { spec: &store.spec, groups: &groups, donors, reclaims, pool, targets, now };
+        let mut planner = Planner {
+            spec: &store.spec,
+            groups: &groups,
+            donors,
+            reclaims,
+            pool,
+            is_surveyed: pool.has_fresh_survey(),
+            targets,
+            now,
+        };
         let held = planner.held_strips();
         if is_stuck {
             planner.targets.wanted = targets.wanted.max(held + 1);
@@ -282,15 +290,21 @@ impl PackedController {
             true => (planner.waiting_donors(), planner.slabs_of_stopping_donors()),
             false => Default::default(),
         };
-        let is_emptying = groups.iter().any(|it| it.is_retiring && planner.is_usable(it));
+        let is_emptying = planner.is_emptying();
         let wants_more = held < planner.targets.wanted;
 
-        self.is_at_rest = get.is_none() && retire.is_none() && !is_emptying && self.pool.is_fresh();
+        let is_settled = !needs_survey || planner.is_surveyed;
+        self.is_at_rest = get.is_none() && retire.is_none() && !is_emptying && is_settled;
         (self.held_strips, self.lacks_room_to_replace, self.waiting_donors) =
             (held, cannot_replace, waiting);
         self.bid = wants_more.then(|| self.budget.bid(held));
+        if cannot_grow && self.short_since.is_none() {
+            self.pool.expect_change();
+        }
         self.short_since = cannot_grow.then(|| self.short_since.unwrap_or(now));
-        let is_pool_full = self.short_since.is_some_and(|since| now >= since + POOL_FULL_DELAY);
+        let is_pool_full = self.short_since.is_some_and(|since| {
+            now >= since + POOL_FULL_DELAY && self.pool.was_surveyed_since(since)
+        });
         let alarm_bytes = self.budget.alarm_bytes(held);
         self.store.with_log(|log| {
             if !std::mem::replace(&mut log.is_pool_full, is_pool_full) && is_pool_full {

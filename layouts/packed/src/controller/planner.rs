@@ -47,6 +47,9 @@ pub(super) struct Planner<'a> {
     pub(super) donors: &'a DonorTable,
     pub(super) reclaims: &'a Reclaims,
     pub(super) pool: &'a PoolView,
+    /// True if the last survey began after the volume came to need it, so that a lack of room in
+    /// `pool` is real.
+    pub(super) is_surveyed: bool,
     pub(super) targets: Targets,
     pub(super) now: Instant,
 }
@@ -73,14 +76,14 @@ impl Flaw {
 }
 
 impl Planner<'_> {
-    /// The members of `group` whose donors are not away.
-    pub(super) fn present(&self, group: &GroupSummary) -> Columns {
-        group.members_on(|donor| self.donors.is(donor, |it| !it.is_away(self.now)))
-    }
-
-    /// True if enough of the group's donors are there for its stripes to be read and written.
-    pub(super) fn is_usable(&self, group: &GroupSummary) -> bool {
-        self.present(group).len() >= group.data()
+    /// True if the cleaner is emptying a retiring group, and can finish. A group that may have to wait
+    /// for a donor which is away does not count, so that it holds up no other group's repair.
+    pub(super) fn is_emptying(&self) -> bool {
+        self.groups.iter().filter(|group| group.is_retiring).any(|group| {
+            let present = self.present(group);
+            present == group.members
+                || !group.has_suspect_rows && (present - group.incomplete).len() >= group.data()
+        })
     }
 
     /// How many strips of data the groups that are in service have room for.
@@ -97,7 +100,7 @@ impl Planner<'_> {
             plan.get = self.growth(placer(), held).map(|group| (group, held < least));
             plan.cannot_grow = plan.get.is_none();
         }
-        let is_any_retiring = self.groups.iter().any(|it| it.is_retiring && self.is_usable(it));
+        let is_any_retiring = self.is_emptying();
         for (flaw, group) in self.worst_groups() {
             let rest = held - group.strips;
             if rest >= wanted && (flaw != Flaw::Narrow || self.has_wider(group)) {
@@ -116,7 +119,7 @@ impl Planner<'_> {
             {
                 plan.get = Some((first, flaw.is_urgent()));
                 return plan;
-            } else if flaw.is_urgent() && self.pool.is_fresh() && !is_any_retiring {
+            } else if flaw.is_urgent() && self.is_surveyed && !is_any_retiring {
                 // The pool is full. Giving up headroom frees slabs that the next group can have.
                 let is_of_use = flaw == Flaw::WantedBack || self.has_enough_donors(&placer());
                 if rest >= least && is_of_use {
@@ -157,8 +160,14 @@ impl Planner<'_> {
         self.in_service().filter_map(slab).collect()
     }
 
+    /// The members of `group` whose donors are not away.
+    fn present(&self, group: &GroupSummary) -> Columns {
+        group.members_on(|donor| self.donors.is(donor, |it| !it.is_away(self.now)))
+    }
+
+    /// The groups that are not retiring, and have enough donors present to be read and written.
     fn in_service(&self) -> impl Iterator<Item = &GroupSummary> {
-        self.groups.iter().filter(|group| !group.is_retiring && self.is_usable(group))
+        self.groups.iter().filter(|it| !it.is_retiring && self.present(it).len() >= it.data())
     }
 
     /// The next group for a volume that holds fewer strips than it wants.
@@ -168,7 +177,7 @@ impl Planner<'_> {
     fn growth(&self, placer: Placer, held: u64) -> Option<Placement> {
         let (parity, base_strips) = (self.spec.parity(), self.spec.base_strips());
         let may_be_short = held < base_strips || !self.has_enough_donors(&placer);
-        let least_parity = if may_be_short && self.pool.is_fresh() { 0 } else { parity };
+        let least_parity = if may_be_short && self.is_surveyed { 0 } else { parity };
         (least_parity..=parity).rev().find_map(|it| placer.clone().plan(1, it, |_| true).pop())
     }
 

@@ -169,7 +169,8 @@ impl Log {
         {
             return Ok(());
         }
-        self.has_waiting_writes = true;
+        self.wakes.controller |=
+            !std::mem::replace(&mut self.has_waiting_writes, true) && !self.is_pool_full;
         let limit_bytes = self.limit_bytes;
         Err(if self.is_pool_full { Blocked::PoolFull } else { Blocked::Room { limit_bytes } })
     }
