@@ -15,6 +15,7 @@ mod market;
 mod membership;
 mod operating;
 mod repair;
+mod scratch;
 mod stopped;
 mod takeover;
 mod transports;

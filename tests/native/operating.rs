@@ -14,7 +14,7 @@ use swapmeet_lab::{MIB, PATIENCE, text_of, wait_until};
 use crate::{PAGES, pool, served_volume};
 
 const ALERTS: &str = include_str!("../../packaging/alerts.yml");
-const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/config.toml");
+pub(crate) const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/config.toml");
 
 #[test]
 fn a_unit_needs_only_the_file_which_its_workers_never_read() -> Result<()> {
@@ -85,7 +85,7 @@ fn metrics_address(daemon: &Daemon) -> Result<String> {
     Ok(address.context("there is no address")?.0.to_owned())
 }
 
-fn scrape(daemon: &Daemon) -> Result<String> {
+pub(crate) fn scrape(daemon: &Daemon) -> Result<String> {
     let (mut stream, mut reply) = (TcpStream::connect(metrics_address(daemon)?)?, String::new());
     stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: it\r\n\r\n")?;
     stream.read_to_string(&mut reply)?;
