@@ -15,7 +15,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.volume }} on {{ $labels.instance }} has refused writes"
-          description: "It has outgrown its --size, and the pool is full. Add a donor, or lend more."
+          description: "It is past its --size, and the pool is full. Add a donor, or lend more."
       - alert: SwapmeetWorkerDown
         expr: swapmeet_up == 0
         for: 2m

@@ -83,8 +83,8 @@ impl Inbox {
         self.questions.recv().await
     }
 
-    /// Releases the name of a volume that has ended. Removes any placeholder for its state file, and
-    /// any NBD socket that a dead worker has left.
+    /// Releases the name of a volume that has ended. Removes any placeholder for its state file,
+    /// and any NBD socket that a dead worker has left.
     pub(crate) fn close(self) {
         if !self.claim.as_ref().is_some_and(Claim::is_valid) {
             return;

@@ -1,4 +1,5 @@
-//! The daemon that serves one volume on a borrower: `swapmeet swap`, `scratch`, `attach` or `cache`.
+//! The daemon that serves one volume on a borrower: `swapmeet swap`, `scratch`, `attach` or
+//! `cache`.
 //!
 //! `docs/glossary.md` defines the terms that these comments use.
 //!

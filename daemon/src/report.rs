@@ -44,8 +44,8 @@ impl Report {
         }
     }
 
-    /// The bytes of the pool that the volume takes for each byte that it stores. `None` if it stores
-    /// nothing.
+    /// The bytes of the pool that the volume takes for each byte that it stores. `None` if it
+    /// stores nothing.
     pub fn cost(&self) -> Option<f64> {
         let Status { held_bytes, written_bytes, .. } = self.status;
         (written_bytes > 0).then(|| held_bytes as f64 / written_bytes as f64)

@@ -104,8 +104,8 @@ impl RunDir {
         fs::metadata(self.state_file(name)).is_ok_and(|file| file.len() == 0)
     }
 
-    /// Records where the NBD export of `name` listens, as a symbolic link, so that the socket can be
-    /// removed if its daemon dies. The caller must hold the name's lock.
+    /// Records where the NBD export of `name` listens, as a symbolic link, so that the socket can
+    /// be removed if its daemon dies. The caller must hold the name's lock.
     pub(crate) fn link_export(&self, name: &Name, socket: &Path) {
         let (link, Ok(socket)) = (self.export_link(name), path::absolute(socket)) else { return };
         if !fs::read_link(&link).is_ok_and(|linked| linked == socket) {

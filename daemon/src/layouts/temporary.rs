@@ -17,8 +17,8 @@ pub enum Temporary {
 }
 
 impl Temporary {
-    /// Gets the volume's first slabs from the donors, and starts it. A stop signal ends the wait for
-    /// the donors.
+    /// Gets the volume's first slabs from the donors, and starts it. A stop signal ends the wait
+    /// for the donors.
     pub async fn start(
         self,
         inbox: &mut Inbox,

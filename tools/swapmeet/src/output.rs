@@ -48,8 +48,8 @@ impl Granting {
         Self { name: volume.name.clone(), expected_bytes: spec.first_bytes(), granted_bytes }
     }
 
-    /// Awaits `work`, which creates the volume. If that takes a while, a progress bar shows how much
-    /// the donors have granted.
+    /// Awaits `work`, which creates the volume. If that takes a while, a progress bar shows how
+    /// much the donors have granted.
     pub(crate) async fn show_during<T>(self, work: impl Future<Output = T>) -> T {
         let Self { name, expected_bytes, granted_bytes } = self;
         let bar = swapmeet_cli::progress_bar("taking memory", expected_bytes);

@@ -56,8 +56,8 @@ pub(crate) struct Request {
 }
 
 impl TemporaryFlags {
-    /// Runs the daemon of `job`, which makes a volume unless it can take over a dead worker's. Exits
-    /// with a usage error if the flags do not go together.
+    /// Runs the daemon of `job`, which makes a volume unless it can take over a dead worker's.
+    /// Exits with a usage error if the flags do not go together.
     pub(crate) fn serve(&self, job: Job<'_>, request: &Request) -> anyhow::Result<()> {
         if request.max_bytes.is_some_and(|max_bytes| max_bytes < request.size_bytes) {
             wrong_usage("--max is less than --size. Raise it, or leave it out");
