@@ -153,7 +153,10 @@ pub enum VolumeError {
     )]
     Uncleared(Name),
     /// The state file could not be made.
-    #[error("cannot make the state file {0:?}: {1}. Give --run-dir a tmpfs with more room")]
+    #[error(
+        "cannot make the state file {0:?}: {1}. Give --run-dir a tmpfs with more room, or lower \
+         the volume's --size or --max"
+    )]
     NoStateFile(PathBuf, io::Error),
     /// An earlier worker's state file could not be read.
     #[error(
@@ -170,8 +173,11 @@ pub enum VolumeError {
     /// A donor answers on its control channel, but no data connection to it can be made.
     #[error("cannot connect to donor {0}: {1}")]
     Dial(Name, DialError),
-    /// This host lacks the RAM for the volume's checksums and buffers, which need this many bytes.
-    #[error("this volume needs {} of this host's own RAM. Free some", Bytes(*.0))]
+    /// This host lacks the RAM for the volume's state and buffers, which need this many bytes.
+    #[error(
+        "this volume needs {} of this host's own RAM. Free some, or lower its --size or --max",
+        Bytes(*.0)
+    )]
     NoLocalMemory(u64),
     /// This process may not lock the volume's checksums and buffers in RAM.
     #[error(transparent)]
