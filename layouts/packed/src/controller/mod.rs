@@ -35,7 +35,8 @@ use swapmeet_volume::{
 
 use self::budget::Budget;
 use self::forming::Forming;
-pub(crate) use self::placement::{Candidate, Placement, Placer};
+use self::placement::Placement;
+pub(crate) use self::placement::{Candidate, Placer};
 use self::planner::{Flaw, Plan, Planner};
 use self::reclaims::Reclaims;
 use crate::log::GroupSummary;
@@ -357,8 +358,8 @@ impl PackedController {
 
     /// Starts to form a group, and adds those of its donors to the table that are new.
     fn begin_group(&mut self, placement: &Placement, bid: Price, now: Instant) -> Option<Forming> {
-        let mut members = Vec::new();
-        for &key in &placement.donors {
+        let (number, mut members) = (self.vacant_number()?, Vec::new());
+        for key in placement.columns(number) {
             let identity = &self.pool.donors()[key].identity;
             members.push(match self.donors.find(identity.incarnation) {
                 Some((donor, _)) => donor,
@@ -370,7 +371,7 @@ impl PackedController {
                 }
             });
         }
-        Some(Forming::new(self.vacant_number()?, placement.shape, members, bid, now))
+        Some(Forming::new(number, placement.shape, members, bid, now))
     }
 
     fn dismiss_unused_donors(&mut self, now: Instant) {

@@ -31,8 +31,8 @@ pub(crate) struct Candidate {
 #[derive(Clone, Debug)]
 pub(crate) struct Placement {
     pub(crate) shape: GroupShape,
-    /// The [`Candidate::key`] of the donor for each column.
-    pub(crate) donors: Vec<usize>,
+    /// The [`Candidate::key`] of each donor, the most preferred first.
+    donors: Vec<usize>,
     /// True if the loss of one zone could lose data.
     pub(crate) shares_zones: bool,
 }
@@ -66,6 +66,14 @@ impl Candidate {
 }
 
 impl Placement {
+    /// The donor of each column, if the group gets this `number`. The columns rotate from one
+    /// number to the next, because a donor that only ever held parity would serve no reads.
+    pub(crate) fn columns(&self, number: usize) -> Vec<usize> {
+        let mut donors = self.donors.clone();
+        donors.rotate_left(number % self.donors.len());
+        donors
+    }
+
     /// How many strips of data the group has room for.
     pub(crate) fn strips(&self, spec: &PackedSpec) -> u64 {
         u64::from(self.shape.data) * self.shape.slab_bytes / spec.strip_bytes as u64
@@ -215,6 +223,13 @@ mod tests {
         assert_eq!([2, 3, 6, 12].map(|it| on(2, it)), [(1, 1), (2, 1), (4, 1), (4, 1)]);
         assert_eq!([on(1, 6), on(3, 3), on(3, 12), on(4, 12)], [(1, 0), (1, 2), (8, 2), (8, 3)]);
         assert!(plan(3, &[("a", 4096, 0.0), ("b", 4096, 0.0)]).is_empty());
+    }
+
+    #[test]
+    fn equal_donors_take_turns_to_hold_the_parity() {
+        let plan = plan(2, &ZONES.map(|it| (it, 4096, 0.0))[..5]);
+        let with_parity = BTreeSet::from_iter((0..5).map(|number| plan[number].columns(number)[4]));
+        assert_eq!(with_parity.len(), 5);
     }
 
     #[test]

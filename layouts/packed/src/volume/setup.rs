@@ -13,7 +13,7 @@ use swapmeet_volume::{
 
 use crate::background::BackgroundEngine;
 use crate::codec::Codec;
-use crate::controller::{Candidate, Placement, Placer};
+use crate::controller::{Candidate, Placer};
 use crate::engine::PackedEngine;
 use crate::log::Group;
 use crate::spec::PackedSpec;
@@ -72,9 +72,8 @@ pub(super) fn first_groups(
         slab_count: groups.len(),
         layout: Layout::Packed { copies, groups },
         shares_zones: plan.iter().any(|it| it.shares_zones),
-        slabs: plan
-            .into_iter()
-            .map(|Placement { shape, donors, .. }| (shape.slab_bytes, donors))
+        slabs: (plan.iter().enumerate())
+            .map(|(number, group)| (group.shape.slab_bytes, group.columns(number)))
             .collect(),
     })
 }
