@@ -122,7 +122,7 @@ impl Pool {
 
     /// Waits for the slow donors that gossip reports as alive, but not for those it reports as
     /// down.
-    async fn find_members(&mut self) -> Result<(), VolumeError> {
+    pub async fn find_members(&mut self) -> Result<(), VolumeError> {
         let is_awaited = |pool: &Self, Member { identity, is_up, .. }: &Member| {
             *is_up
                 && pool.place_of(identity).is_none()

@@ -67,6 +67,8 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     on_control_thread(async {
         let access = access::required(&args.pool)?;
         let (mut pool, mut donors) = (Pool::find(access.clone()).await?, Vec::new());
+        // A donor that is only slow must not make the pool seem short of room or of copies.
+        pool.find_members().await?;
         for wanted in &args.donors {
             match pool.donor(wanted).await? {
                 (donor, false) if !args.check => {
