@@ -2,13 +2,14 @@
 //! or damaged page cannot pass for the right one.
 
 use std::fmt;
-use std::fs::{self, File};
+use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, bail};
 
 use crate::PAGE;
+use crate::local::memory::{SLAB_FLAG, writable_mappings};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"lab page");
 const HEADER_BYTES: usize = 24;
@@ -121,28 +122,19 @@ pub fn anywhere_in(pid: u32) -> Result<Vec<(u64, Stamp)>> {
     search(pid, "")
 }
 
-/// The address and stamp of each intact test page in the slabs of the memserver `pid`. Slabs are
-/// its only mappings with `MADV_DONTFORK`, which `smaps` shows as the flag `dc`.
+/// The address and stamp of each intact test page in the slabs of the memserver `pid`.
 pub fn held_by(pid: u32) -> Result<Vec<(u64, Stamp)>> {
-    search(pid, " dc")
+    search(pid, SLAB_FLAG)
 }
 
 /// Finds the intact test pages in the private, writable mappings whose `VmFlags` contain `flag`.
 fn search(pid: u32, flag: &str) -> Result<Vec<(u64, Stamp)>> {
     let (memory, mut found, mut bytes) =
         (File::open(format!("/proc/{pid}/mem"))?, Vec::new(), [0; PAGE]);
-    let mut addresses = 0..0;
-    for line in fs::read_to_string(format!("/proc/{pid}/smaps"))?.lines() {
-        let numbers = line.split(['-', ' ']).map_while(|it| u64::from_str_radix(it, 16).ok());
-        if let [start, end] = Vec::from_iter(numbers)[..] {
-            addresses = start..end;
-        }
-        let is_wanted = line.starts_with("VmFlags: rd wr mr") && line.contains(flag);
-        for address in addresses.clone().step_by(PAGE).take_while(|_| is_wanted) {
-            memory.read_exact_at(&mut bytes, address)?;
-            let stamp = Stamp::claimed_by(&bytes).filter(|stamp| stamp.matches(&bytes));
-            found.extend(stamp.map(|stamp| (address, stamp)));
-        }
+    for address in writable_mappings(pid, flag)?.into_iter().flat_map(|it| it.step_by(PAGE)) {
+        memory.read_exact_at(&mut bytes, address)?;
+        let stamp = Stamp::claimed_by(&bytes).filter(|stamp| stamp.matches(&bytes));
+        found.extend(stamp.map(|stamp| (address, stamp)));
     }
     Ok(found)
 }

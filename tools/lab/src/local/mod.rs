@@ -1,6 +1,8 @@
 //! A pool of real processes on this host's loopback. It needs no guests and no privilege.
 
+mod checked;
 mod daemon;
+pub(crate) mod memory;
 mod nbd;
 mod soak;
 
@@ -11,8 +13,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result};
+pub use checked::{Checked, Content};
 pub use daemon::Daemon;
-pub use nbd::Nbd;
+pub use memory::Mapping;
+pub use nbd::{Nbd, Refused};
 pub use soak::{Layout, Load, soak};
 use tempfile::TempDir;
 

@@ -1,5 +1,7 @@
 //! A minimal NBD client for tests and benchmarks.
 
+use std::collections::BTreeMap;
+use std::fmt;
 use std::io::{Read, Write};
 use std::ops::Range;
 use std::os::unix::net::UnixStream;
@@ -14,6 +16,23 @@ const REQUEST_PAGES: u64 = 256;
 
 /// A connection that has finished its handshake.
 pub struct Nbd(pub UnixStream);
+
+/// The error number in a reply.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Refused(pub u8);
+
+impl Refused {
+    /// `EIO`.
+    pub const IO: Self = Self(5);
+    /// `ENOSPC`.
+    pub const NO_SPACE: Self = Self(28);
+}
+
+impl fmt::Display for Refused {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the export answered with error {}", self.0)
+    }
+}
 
 impl Nbd {
     /// Connects to the default export.
@@ -43,6 +62,32 @@ impl Nbd {
     pub fn read_at(&mut self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         self.exchange(&Self::header(0, offset, bytes.len().try_into()?))?;
         Ok(self.0.read_exact(bytes)?)
+    }
+
+    /// Reads each of `pages` with a request of its own, all in flight at once. Returns each page's
+    /// bytes or error, by its number.
+    pub fn read_each(
+        &mut self,
+        pages: Range<u64>,
+    ) -> Result<BTreeMap<u64, Result<Vec<u8>, Refused>>> {
+        let mut requests = Vec::new();
+        for page in pages.clone() {
+            let mut header = Self::header(0, page * PAGE as u64, PAGE.try_into()?);
+            header[8..16].copy_from_slice(&page.to_be_bytes());
+            requests.extend(header);
+        }
+        self.0.write_all(&requests)?;
+        let outcome = |_| {
+            let (mut reply, mut bytes) = ([0; 16], vec![0; PAGE]);
+            self.0.read_exact(&mut reply)?;
+            let page = u64::from_be_bytes(reply[8..].try_into()?);
+            if reply[4..8] != [0; 4] {
+                return Ok((page, Err(Refused(reply[7]))));
+            }
+            self.0.read_exact(&mut bytes)?;
+            Ok((page, Ok(bytes)))
+        };
+        pages.map(outcome).collect()
     }
 
     /// Stores `bytes` at `offset`.
@@ -106,7 +151,7 @@ impl Nbd {
     pub fn await_reply(&mut self) -> Result<()> {
         let mut reply = [0; 16];
         self.0.read_exact(&mut reply)?;
-        ensure!(reply[4..8] == [0; 4], "the export answered with error {}", reply[7]);
+        ensure!(reply[4..8] == [0; 4], Refused(reply[7]));
         Ok(())
     }
 }
