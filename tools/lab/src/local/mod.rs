@@ -60,13 +60,17 @@ impl LocalPool {
         Ok(pool)
     }
 
-    /// Waits until the donor that commands join through knows of all the others. A packed volume
-    /// that started sooner would begin with narrower stripes.
-    pub fn wait_for_donors(&self) -> Result<()> {
-        let is_up = |donor: &&PoolDonor| donor.state == "up";
-        wait_until("the pool knows all its donors", || {
-            Ok(self.survey()?.donors.iter().filter(is_up).count() >= self.donors.len())
-        })
+    /// Waits until all the donors answer one survey, and returns that survey. A packed volume that
+    /// started sooner would begin with narrower stripes.
+    pub fn wait_for_donors(&self) -> Result<PoolStatus> {
+        let (is_up, mut whole) = (|donor: &&PoolDonor| donor.state == "up", None);
+        wait_until("all the donors answer", || {
+            let survey = self.survey()?;
+            whole =
+                (survey.donors.iter().filter(is_up).count() >= self.donors.len()).then_some(survey);
+            Ok(whole.is_some())
+        })?;
+        whole.context("there is no survey")
     }
 
     /// Starts a memserver, and waits for its address.

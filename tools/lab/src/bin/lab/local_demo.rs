@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use swapmeet_lab::local::LocalPool;
 use swapmeet_lab::stamp::{HEAP_LIKE, PAGES_PER_RANDOM_PAGE};
-use swapmeet_lab::{MIB, PAGE};
+use swapmeet_lab::{MIB, PAGE, wait_until};
 
 use crate::demo;
 
@@ -31,6 +31,7 @@ pub(crate) fn run(programs: &Path) -> Result<()> {
          does not compress."
     );
     pool.connect("demo")?.write(0..PAGES, VERSION)?;
+    wait_until("the volume has its headroom", || Ok(pool.status("demo")?.bid.is_none()))?;
     let status = pool.status("demo")?;
     println!("{}.", demo::cost(&status));
     show(&pool, "status")?;

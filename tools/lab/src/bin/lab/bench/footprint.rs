@@ -48,7 +48,8 @@ pub(super) fn run(options: &Options, programs: &Path, heap: &Heap) -> Result<Tab
 
     let volume = Filled::new(programs, DONORS, EMPTY[0], heap, options.mib)?;
     // Ask the donors and not the volume, since the memory is back only once they have freed it.
-    let held = || volume.pool.survey().map(|it| it.held_bytes() as f64 / MIB as f64);
+    // Wait for all of them, since one that does not answer would seem to hold nothing.
+    let held = || volume.pool.wait_for_donors().map(|it| it.held_bytes() as f64 / MIB as f64);
     let (mut left_mib, start, mut last_fall) = (held()?, Instant::now(), None);
     table.add(format!("The pool held with {} MiB of {}", options.mib, heap.name), left_mib, "MiB");
     volume.pool.connect(Filled::NAME)?.discard(0..MAX_PAGES).context("the discard failed")?;
