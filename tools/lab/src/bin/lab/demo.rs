@@ -38,7 +38,7 @@ pub(crate) fn cost(status: &Status) -> String {
 fn show(lab: &Lab) -> Result<Status> {
     println!("\ndonors$ memserver --lend {LEND_MIB}M ...");
     let pool = Pool::start(lab, LEND_MIB)?;
-    let options = format!("--layout packed --size 64M --max {}M", 2 * WORKLOAD_MIB);
+    let options = format!("--layout packed --size 128M --max {}M", 2 * WORKLOAD_MIB);
     println!("borrower$ swapmeet swap {options} ...");
     let swap = pool.swap(&options)?;
     println!("{}", swap.device);
@@ -48,9 +48,10 @@ fn show(lab: &Lab) -> Result<Status> {
          heap's, and one in {PAGES_PER_RANDOM_PAGE}\ndoes not compress. Sizes are in MiB.\n"
     );
     println!("workload      in RAM  stored  packed    held   cost  stripe  volume");
-    let mut workload = lab
-        .borrower()
-        .spawn(&format!("lab-guest workload {WORKLOAD_MIB} --rewrites 0 --heap-like"))?;
+    // The workload fills at an even pace, since swap beyond `--size` takes a moment to grow.
+    let mut workload = lab.borrower().spawn(&format!(
+        "lab-guest workload {WORKLOAD_MIB} --rewrites 0 --heap-like --fill-seconds 40"
+    ))?;
     let mut filled = None;
     while let Some(progress) = workload.next_line()? {
         if !progress.ends_with('%') {
