@@ -197,6 +197,12 @@ impl DonorTable {
         self.free_index().or_else(|| Some(dismissed().min_by_key(|(_, it)| it.last_used)?.0))
     }
 
+    /// How many more donors [`Self::enlist`] could add now.
+    pub fn vacancies(&self) -> usize {
+        self.entries.len()
+            - self.iter().filter(|(_, it)| it.is_listed() || !it.is_quiescent()).count()
+    }
+
     /// Puts a new entry at `donor`.
     pub fn insert(&mut self, donor: DonorIndex, identity: Identity, phase: Phase, now: Instant) {
         self.entries[donor.0] = Some(DonorEntry {

@@ -3,6 +3,7 @@
 //! In order, a group prefers: no more of its slabs in one zone than it has parity; donors that are
 //! cheap, and outside the borrower's zone; the widest stripes; and slabs of the ideal size.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use swapmeet_allocator::{Offer, is_worth_moving, place_copy};
@@ -99,6 +100,20 @@ impl Placer {
     /// This placer with only the donors that pass `test`.
     pub(crate) fn only(mut self, test: impl Fn(&Candidate) -> bool) -> Self {
         self.candidates.retain(test);
+        self
+    }
+
+    /// This placer, limited so that a group takes at most `most` donors that are not in use yet.
+    /// A group with more new donors than the donor table has room for could never be formed.
+    pub(crate) fn with_new_donors(mut self, most: usize) -> Self {
+        if most < self.spec.max_width() {
+            self.candidates.sort_by_key(|Candidate { offer, is_in_use, .. }| {
+                let room = offer.free_slabs;
+                (!is_in_use, room == 0, offer.is_last_resort, offer.ask, Reverse(room))
+            });
+            let in_use = self.candidates.iter().filter(|it| it.is_in_use).count();
+            self.candidates.truncate(in_use + most);
+        }
         self
     }
 
@@ -238,6 +253,25 @@ mod tests {
         assert!(three_zones.iter().all(|it| shape(it) == (2, 1) && !it.shares_zones));
         let one_zone = plan(2, &[("a", 4096, 0.0); 6]);
         assert!(one_zone.iter().all(|it| shape(it) == (4, 1) && it.shares_zones));
+    }
+
+    #[test]
+    fn a_group_takes_no_more_new_donors_than_the_table_has_room_for() {
+        let spec = PackedSpec::new(16 << 20, 1 << 30, 2, Codec::None).unwrap();
+        // Donors 0 to 5 are in use, and the rest have far more room.
+        let candidate = |(key, zone): (usize, &str)| {
+            let (name, is_in_use) = (Name::lossy(zone), key < 6);
+            let free_slabs = if is_in_use { 100 } else { 1000 + key as u64 };
+            let (zone, ask) = (name.clone(), Price::ZERO);
+            let offer = Offer { name, zone, free_slabs, is_last_resort: false, ask };
+            Candidate { key, offer, is_in_use }
+        };
+        let placer = Placer::new(spec, ZONES.into_iter().enumerate().map(candidate).collect(), 64);
+        for vacancies in 0..=5 {
+            let group = &placer.clone().with_new_donors(vacancies).plan(1, 1, |_| true)[0];
+            let new_donors = group.donors.iter().filter(|&&key| key >= 6).count();
+            assert_eq!((shape(group), new_donors), ((4, 1), vacancies));
+        }
     }
 
     #[test]
