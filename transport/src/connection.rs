@@ -63,6 +63,11 @@ pub enum Fault {
     Local(u32),
 }
 
+impl Fault {
+    /// This host has ended a working connection, in order to replace it at once.
+    pub const CANCELLED: Self = Self::Local(libc::ECANCELED.unsigned_abs());
+}
+
 /// One queue's data connection to one donor.
 ///
 /// A write is reported done only when the donor's memory holds it. After a [`Fault`], unfinished

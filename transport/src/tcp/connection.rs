@@ -60,7 +60,7 @@ pub(crate) struct TcpConnection {
 pub struct Cancel(Arc<AtomicBool>);
 
 impl Cancel {
-    /// Makes the connection's next poll fail with [`Fault::Local`], so that the donor is not
+    /// Makes the connection's next poll fail with [`Fault::CANCELLED`], so that the donor is not
     /// blamed.
     pub fn cancel(&self) {
         self.0.store(true, Relaxed);
@@ -193,7 +193,7 @@ impl Connection for TcpConnection {
     fn poll(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
         while self.receive(now, done)? {}
         if self.cancel.0.load(Relaxed) {
-            return Err(Fault::Local(libc::ECANCELED.unsigned_abs()));
+            return Err(Fault::CANCELLED);
         }
         self.is_waiting &= !self.work.is_empty();
         if self.work.is_empty() && self.watchdog.wants_probe(now) {

@@ -24,6 +24,11 @@ use crate::store::{PAGES_PER_LOCK, Store};
 const SWEEP_PAGES: u64 = 128 * PAGES_PER_LOCK;
 const SWEEP_PAUSE: Duration = Duration::from_millis(1);
 
+/// How long stripes wait in the stage for links that are down through no fault of their donors:
+/// when a worker starts, and when a link moves from TCP to RDMA. A stripe that went ahead would
+/// lack parity although no donor has been lost (P1).
+const LINK_WAIT: Duration = Duration::from_secs(1);
+
 pub(crate) struct BackgroundEngine {
     store: Arc<Store>,
     links: Links,
@@ -31,6 +36,8 @@ pub(crate) struct BackgroundEngine {
     cleaner: Cleaner,
     /// The next page that the search for pages in lost strips looks at.
     next_to_sweep: u64,
+    /// When the last [`LINK_WAIT`] ends.
+    links_due: Instant,
 }
 
 impl BackgroundEngine {
@@ -52,6 +59,7 @@ impl BackgroundEngine {
             flushers: (0..lanes).map(|lane| Flusher::new(first_tag(&spec, lane))).collect(),
             cleaner: Cleaner::new(&spec, first_tag(&spec, lanes), scrub_period, now),
             next_to_sweep: 0,
+            links_due: now + LINK_WAIT,
             store,
         }
     }
@@ -86,8 +94,11 @@ impl Engine for BackgroundEngine {
         self.links.set_up(donor, true);
     }
 
-    fn link_broke(&mut self, donor: DonorIndex, _: Fault, _: Instant) {
+    fn link_broke(&mut self, donor: DonorIndex, fault: Fault, now: Instant) {
         self.links.set_up(donor, false);
+        if fault == Fault::CANCELLED {
+            self.links_due = now + LINK_WAIT;
+        }
     }
 
     fn link_halted(&mut self, donor: DonorIndex) {
@@ -108,7 +119,9 @@ impl Engine for BackgroundEngine {
         let Self { store, links, flushers, cleaner, .. } = self;
         flushers.iter_mut().for_each(|flusher| flusher.finish(store));
         cleaner.finish(store, buffers);
-        flushers.iter_mut().for_each(|flusher| flusher.start(store, links, buffers, act));
+        if now >= self.links_due || store.with_log(|log| log.reaches_all(&|it| links.is_up(it))) {
+            flushers.iter_mut().for_each(|flusher| flusher.start(store, links, buffers, act));
+        }
         let until_scrub = cleaner.start(store, links, buffers, act, now);
         if self.sweep() { Some(SWEEP_PAUSE) } else { until_scrub }
     }
@@ -143,5 +156,57 @@ fn transfer_ended(
     match flushers.get_mut(lane) {
         Some(flusher) => flusher.lane.transfer_ended(column, has_succeeded),
         None => cleaner.lane.transfer_ended(column, has_succeeded),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use swapmeet_protocol::GroupShape;
+    use swapmeet_protocol::limits::PAGE_BYTES;
+    use swapmeet_volume::{Location, StateFile};
+
+    use super::*;
+    use crate::appender::Appender;
+    use crate::codec::Codec;
+    use crate::log::{Group, Writer};
+    use crate::state::State;
+
+    /// How many strips a new queue sends `later`, after `events`. It has one stripe to write, at
+    /// 1+1, and a link to donor 0.
+    fn strips_sent(later: Duration, events: impl Fn(&mut BackgroundEngine, Instant)) -> usize {
+        let (spec, start) = (PackedSpec::miniature(8, 8, 2, Codec::None), Instant::now());
+        let file = StateFile::create_with_words(None, State::word_count(&spec, 1), 2).unwrap();
+        State::create(&file, spec, 1, [7; 32]);
+        let store = Arc::new(Store::new(file, 1).unwrap());
+        let shape = GroupShape { data: 1, parity: 1, slab_bytes: spec.min_slab_bytes() };
+        let slabs = [0, 1].map(|it| Location { donor: DonorIndex(it), ..Location::default() });
+        let group = Group::new(shape, &slabs, spec.strip_bytes);
+        store.with_log(|log| log.add_group(0, group));
+        let mut appender = Appender::new(Writer::Front);
+        for page in 0..4 {
+            assert_eq!(appender.append(&store, page, &[1; PAGE_BYTES], None), Ok(true));
+        }
+
+        let mut buffers = Buffers::new(BackgroundEngine::tags(&spec), spec.strip_bytes).unwrap();
+        let (mut engine, mut sent) = (BackgroundEngine::new(store, 1, Duration::MAX, start), 0);
+        engine.link_up(DonorIndex(0), start);
+        events(&mut engine, start + later);
+        engine.turn(start + later, &mut buffers, &mut |_| sent += 1);
+        sent
+    }
+
+    #[test]
+    fn a_stripe_waits_briefly_for_a_link_whose_donor_is_not_at_fault() {
+        let other = DonorIndex(1);
+        assert_eq!(strips_sent(Duration::ZERO, |_, _| {}), 0);
+        assert_eq!(strips_sent(Duration::ZERO, |engine, now| engine.link_up(other, now)), 2);
+        assert_eq!(strips_sent(LINK_WAIT, |_, _| {}), 1);
+        for (fault, strips) in [(Fault::CANCELLED, 0), (Fault::HungUp, 1)] {
+            let breaks = |engine: &mut BackgroundEngine, now| {
+                engine.link_up(other, now);
+                engine.link_broke(other, fault, now);
+            };
+            assert_eq!(strips_sent(LINK_WAIT, breaks), strips);
+        }
     }
 }

@@ -62,6 +62,11 @@ impl Log {
         self.groups_from(0).map(|(_, group)| group.rows.len() - group.free_rows()).sum()
     }
 
+    /// True if the donor of every slab is `up`.
+    pub(crate) fn reaches_all(&self, up: &impl Fn(DonorIndex) -> bool) -> bool {
+        self.groups_from(0).all(|(_, group)| group.members_on(up) == group.members)
+    }
+
     fn victim_for_room(&mut self, up: &impl Fn(DonorIndex) -> bool) -> Option<(usize, usize)> {
         let spec = self.state.spec;
         let writable =
@@ -123,7 +128,7 @@ impl Log {
     fn victim_to_scrub(&mut self, up: &impl Fn(DonorIndex) -> bool) -> Option<(usize, usize)> {
         // The scrub waits while any donor is out of reach, since a stripe that it wrote again could
         // get less parity than it has.
-        if self.groups_from(0).any(|(_, group)| group.members_on(up) != group.members) {
+        if !self.reaches_all(up) {
             return None;
         }
         let (first, first_row) = self.next_to_scrub;
