@@ -13,7 +13,7 @@ use swapmeet_volume::{CopySnapshot, SlabMap, SlabSnapshot, StateFile};
 use crate::codec::Cipher;
 use crate::log::{GroupSummary, Log, Wakes};
 use crate::spec::PackedSpec;
-use crate::state::State;
+use crate::state::{Entry, State};
 
 /// How many entries of the index a thread goes through before it lets go of the log's lock.
 pub(crate) const PAGES_PER_LOCK: u64 = 512;
@@ -99,7 +99,11 @@ impl Store {
     pub(crate) fn discard(&self, mut pages: Range<u64>) {
         while !pages.is_empty() {
             let end = pages.end.min(pages.start + PAGES_PER_LOCK);
-            self.with_log(|log| log.discard(pages.start..end));
+            // A new worker discards every area of swap that is off, which may be terabytes that
+            // were never written. Taking the lock for those would keep the queues waiting.
+            if (pages.start..end).any(|page| self.state.entry(page) != Entry::Unwritten) {
+                self.with_log(|log| log.discard(pages.start..end));
+            }
             pages.start = end;
         }
     }

@@ -16,6 +16,9 @@ use crate::spec::{BUSY_FILL, LAST_RESORT_FILL, MAX_DATA_STRIPS};
 const FREE_STRIPES: usize = 4;
 /// The search for the emptiest stripe ends after this many rows if it has found a good one.
 const SAMPLE_ROWS: usize = 2048;
+/// The search ends after this many rows unless writes depend on it and it has found nothing. It
+/// holds the log's lock, and a large volume has millions of rows.
+const MAX_SAMPLE_ROWS: usize = 8 * SAMPLE_ROWS;
 
 /// Why a stripe is emptied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,7 +84,7 @@ impl Log {
             return None;
         };
 
-        let (mut emptiest, mut seen_rows) = (None::<(u64, usize, usize)>, 0);
+        let (mut emptiest, mut seen_rows, mut last_seen) = (None::<(u64, usize, usize)>, 0, 0);
         let groups = self.groups_from(self.next_group_to_clean);
         for (number, group) in groups.filter(|(_, it)| lacks_numbers || it.takes_writes(up)) {
             let (reachable, usable_bytes) =
@@ -95,14 +98,18 @@ impl Log {
                     emptiest = Some((fill, number, place));
                 }
             }
-            seen_rows += group.rows.len();
-            let is_enough = |(fill, _, _)| fill <= BUSY_FILL || seen_rows >= 8 * SAMPLE_ROWS;
-            if seen_rows >= SAMPLE_ROWS && emptiest.is_some_and(is_enough) {
+            (seen_rows, last_seen) = (seen_rows + group.rows.len(), number);
+            let enough_rows = match emptiest {
+                Some((..=BUSY_FILL, ..)) => SAMPLE_ROWS,
+                None if worst_fill == LAST_RESORT_FILL => usize::MAX,
+                _ => MAX_SAMPLE_ROWS,
+            };
+            if seen_rows >= enough_rows {
                 break;
             }
         }
+        self.next_group_to_clean = emptiest.map_or(last_seen, |(_, number, _)| number) + 1;
         let (_, number, row) = emptiest?;
-        self.next_group_to_clean = number + 1;
         let live_bytes = u64::from(self.group(number).rows[row].live_bytes);
         let needed = to_usize(live_bytes.div_ceil(spec.usable_strip_bytes()));
         (needed <= self.strips_to_open()).then_some((number, row))
