@@ -31,8 +31,13 @@ pub(super) struct Health {
 
 impl Health {
     pub(super) fn of(controller: &PackedController) -> Self {
-        let (store, groups) = (controller.store(), controller.store().groups());
-        let reachable = |group: &GroupSummary| group.members_on(|donor| store.is_reachable(donor));
+        // The links are read before the groups. In the other order, a donor that came back in
+        // between would hide a stripe that had just been begun without it.
+        let store = controller.store();
+        let is_up =
+            Vec::from_iter((0..store.max_donors()).map(|it| store.is_reachable(DonorIndex(it))));
+        let groups = store.groups();
+        let reachable = |group: &GroupSummary| group.members_on(|donor| is_up[donor.0]);
         let in_use = || groups.iter().filter(|group| !group.is_retiring || group.live_bytes > 0);
         let is_short = |group: &&GroupSummary| {
             let complete = reachable(group) - group.incomplete;
