@@ -67,6 +67,9 @@ pub(crate) struct GroupSummary {
 }
 
 impl Group {
+    /// The RAM that a group takes for each of its rows.
+    pub(crate) const ROW_BYTES: u64 = (size_of::<Row>() + size_of::<usize>()) as u64;
+
     /// An empty group with these `slabs`, one for each column. This allocates, so call it without
     /// the log's lock.
     pub(crate) fn new(shape: GroupShape, slabs: &[Location], strip_bytes: usize) -> Box<Self> {
