@@ -184,11 +184,7 @@ impl Mover {
             let object = Object { page, strip, offset, body_bytes };
             let entry = Entry::Object { strip: strip.number, offset, body_bytes };
             if page < store.spec.pages && store.state.entry(page) == entry {
-                let copy = &mut self.object[..object.bytes()];
-                copy.copy_from_slice(&bytes[offset..][..object.bytes()]);
-                if let Some(body) = object.open(&store.cipher, copy) {
-                    self.appender.append(store, page, body, Some(Version::Object(object)))?;
-                }
+                self.move_object(object, &bytes[offset..], store)?;
             }
             offset += match walk {
                 Walk::ByHeaders if body_bytes == 0 => break,
@@ -198,4 +194,21 @@ impl Mover {
         }
         Ok(())
     }
+
+    /// Appends `object` again from the start of `bytes`, if it opens and is still its page's
+    /// version by then. Returns whether it did.
+    fn move_object(
+        &mut self,
+        object: Object,
+        bytes: &[u8],
+        store: &Store,
+    ) -> Result<bool, Blocked> {
+        let copy = &mut self.object[..object.bytes()];
+        copy.copy_from_slice(&bytes[..object.bytes()]);
+        let Some(body) = object.open(&store.cipher, copy) else { return Ok(false) };
+        self.appender.append(store, object.page, body, Some(Version::Object(object)))
+    }
 }
+
+#[cfg(test)]
+mod tests;
