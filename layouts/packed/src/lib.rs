@@ -39,6 +39,7 @@ mod controller;
 mod engine;
 #[cfg(test)]
 mod fixture;
+mod inspect;
 mod links;
 mod log;
 mod object;
@@ -49,5 +50,6 @@ mod volume;
 
 pub use codec::Codec;
 pub use controller::PackedController;
+pub use inspect::{StoredObject, Whereabouts};
 pub use spec::{PackedSpec, SpecError};
 pub use volume::{PackedVolume, bare_queues, buffer_bytes};

@@ -31,7 +31,7 @@ use swapmeet_volume::{
 };
 
 pub use self::setup::{bare_queues, buffer_bytes};
-use self::setup::{buffer_bytes_for, first_groups, log_bytes, new_queues, new_store};
+use self::setup::{buffer_bytes_for, first_groups, log_bytes, new_queues, new_store, random_key};
 use self::status::Health;
 use crate::controller::PackedController;
 use crate::spec::PackedSpec;
@@ -67,13 +67,25 @@ impl PackedVolume {
     /// Starts the volume on the slabs from [`Self::grant`], with every queue connected. If a queue
     /// cannot be connected, no donor keeps any of the volume.
     pub async fn start<P: Platform>(
-        mut grants: Grants,
+        grants: Grants,
         spec: PackedSpec,
         options: ServeOptions,
         platform: &P,
     ) -> Result<Opened<P>, VolumeError> {
+        Self::start_with_key(grants, spec, random_key()?, options, platform).await
+    }
+
+    /// Like [`Self::start`], with a `key` that is not random, so that the simulator can replay a
+    /// run. Two volumes with one key use the same nonces, which breaks P4.
+    pub async fn start_with_key<P: Platform>(
+        mut grants: Grants,
+        spec: PackedSpec,
+        key: [u8; 32],
+        options: ServeOptions,
+        platform: &P,
+    ) -> Result<Opened<P>, VolumeError> {
         let started = async {
-            let store = new_store(grants.record(), spec, &options)?;
+            let store = new_store(grants.record(), spec, key, &options)?;
             let state = RestartState::first(grants.record(), options.zone.clone(), options.queues);
             let (mut volume, mut queues) =
                 Self::new(grants.access(), store, state, options.clone(), platform)?;

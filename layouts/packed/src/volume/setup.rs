@@ -79,10 +79,18 @@ pub(super) fn first_groups(
     })
 }
 
-/// A store in a new state file, with a new key, the groups of `record`, and nothing written.
+/// The key for a new volume.
+pub(super) fn random_key() -> io::Result<[u8; 32]> {
+    let mut key = [0; 32];
+    getrandom::fill(&mut key).map_err(|error| io::Error::other(error.to_string()))?;
+    Ok(key)
+}
+
+/// A store in a new state file, with `key`, the groups of `record`, and nothing written.
 pub(super) fn new_store(
     record: &Record,
     spec: PackedSpec,
+    key: [u8; 32],
     options: &ServeOptions,
 ) -> Result<Arc<Store>, VolumeError> {
     let bad_record = || VolumeError::BadRecord(record.name.clone());
@@ -94,8 +102,6 @@ pub(super) fn new_store(
         [state_bytes, buffer_bytes_for(&spec, options.queues)],
         |path, max_donors| StateFile::create_with_words(path, words, max_donors),
     )?;
-    let mut key = [0; 32];
-    getrandom::fill(&mut key).map_err(|error| io::Error::other(error.to_string()))?;
     State::create(&file, spec, options.queues, key);
     let store = Store::new(file, options.queues).ok_or_else(bad_record)?;
     for (number, (&shape, members)) in groups.iter().zip(&record.slabs).enumerate() {
@@ -132,7 +138,7 @@ pub fn bare_queues(
     spec: PackedSpec,
     options: &ServeOptions,
 ) -> Result<Vec<QueueCore>, VolumeError> {
-    Ok(new_cores(&new_store(record, spec, options)?, options)?)
+    Ok(new_cores(&new_store(record, spec, random_key()?, options)?, options)?)
 }
 
 fn new_cores(store: &Arc<Store>, options: &ServeOptions) -> io::Result<Vec<QueueCore>> {
