@@ -30,7 +30,7 @@ pub(crate) struct Group {
     free: Vec<usize>,
     rows_in_flight: usize,
     pub(super) live_bytes: u64,
-    /// By column: how many stored stripes were written without it.
+    /// By column: how many stripes were written without it, or are being so.
     rows_missing: [usize; MAX_GROUP_SLABS],
     /// How many stored stripes have had an object that failed to open.
     pub(super) suspect_rows: usize,
@@ -143,6 +143,7 @@ impl Group {
     pub(super) fn end_write(&mut self, row: usize, missing: Columns) {
         self.rows_in_flight -= 1;
         if self.rows[row].live_bytes == 0 {
+            self.set_missing(row, Columns::NONE);
             self.free.push(row);
         } else {
             self.set_missing(row, missing);

@@ -103,7 +103,10 @@ impl Log {
         self.next_group_to_write = number + 1;
         let group = self.group_mut(number);
         let row = group.take_free_row()?;
-        let stripe = Stripe { present: group.members_on(up), ..group.stripe(row) };
+        // The group counts as incomplete from now on, and not only once the stripe is stored. A
+        // donor that comes back meanwhile must not make the volume look healthy.
+        group.set_missing(row, group.members - group.members_on(up));
+        let stripe = group.stripe(row);
         let (mut strips, mut buffers) = ([0; MAX_DATA_STRIPS], [0; MAX_DATA_STRIPS]);
         for (column, strip) in self.stage.full.drain(..stripe.data).enumerate() {
             let Place::Staged(buffer) = self.state.place(strip) else {
