@@ -6,10 +6,10 @@
 //! are simulated. `world.rs` holds all that is outside the borrowers, and `worker.rs` is a
 //! borrower.
 //!
-//! One seed decides the volume, the rates of the faults, and every event. There are three
-//! scenarios: `one_host`, `rivals` and `cache`. Each checks safety under the faults. The first two
+//! One seed decides the volume, the rates of the faults, and every event. There are four scenarios:
+//! `one_host`, `rivals`, `cache` and `packed`. Each checks safety under the faults. All but `cache`
 //! then heal the faults, and demand progress. A check that fails panics, with a message that starts
-//! with the number of the broken guarantee in `docs/guarantees.md`, such as "G1:".
+//! with the number of the broken guarantee in `docs/guarantees.md`, such as "G1:" or "P2:".
 
 mod cache;
 mod control;
@@ -19,15 +19,19 @@ pub mod engine;
 mod growth;
 pub mod market;
 mod one_host;
+mod packed;
 mod pages;
 mod platform;
 mod rivals;
 mod runtime;
+mod tap;
 pub(crate) mod wire;
 mod worker;
 mod world;
 
 use fastrand::Rng;
+
+pub use self::packed::{Event, Tally};
 
 const VOLUME_BYTES: u64 = 16 << 20;
 const SLAB_BYTES: u64 = 2 << 20;
@@ -55,6 +59,15 @@ pub enum Bug {
     /// A volume is called healthy as soon as its copies are in reach, even if their donors are not
     /// yet in the acting set.
     HealthyWithoutActingSet,
+    /// A packed volume frees a stripe's buffers in the stage as soon as it has sent the stripe.
+    EarlyStageRelease,
+    /// A packed volume's cleaner moves a page although that page has been written meanwhile.
+    CleanerBeatsWrite,
+    /// A packed volume reuses a strip's place while an abandoned write can still land there.
+    ReuseBeforeFence,
+    /// A packed volume's worker dies before it has stored the last serial that it has used, so the
+    /// next worker seals with the same nonces.
+    RepeatedNonce,
 }
 
 /// Counts of what happened in one run.
@@ -87,6 +100,11 @@ pub fn run(seed: u64, bug: Option<Bug>) -> Stats {
         6 => runtime::in_virtual_time(cache::run(rng, bug)),
         _ => runtime::in_virtual_time(one_host::run(rng, bug)),
     }
+}
+
+/// Runs the `packed` scenario of one seed.
+pub fn run_packed(seed: u64, bug: Option<Bug>) -> Tally {
+    runtime::in_virtual_time(packed::run(Rng::with_seed(seed), bug))
 }
 
 #[cfg(test)]

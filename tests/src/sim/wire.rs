@@ -4,6 +4,7 @@
 //! after their connection is halted, and a freed slab's key is the very next to be used again.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::slice;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use swapmeet_transport::{
 };
 
 use super::Bug;
+use super::tap::Tap;
 
 /// A simulated gate: one volume's slabs on one donor, and the connections that may reach them.
 #[derive(Clone, Default)]
@@ -28,6 +30,10 @@ struct GateState {
     slabs: BTreeMap<u32, (u64, BTreeMap<u64, Vec<u8>>)>,
     /// For each queue: the token of its latest ticket, and whether that token has been used.
     inbound: BTreeMap<u16, (Token, bool)>,
+    /// For each key: how often a slab with that key has been freed.
+    frees: BTreeMap<u32, u32>,
+    /// The keys and addresses that [`Gate::damage`] has changed, and no write has covered since.
+    damaged: Vec<(u32, Range<u64>)>,
 }
 
 /// A lent slab, as its gate and key. Dropping it frees the slab.
@@ -42,10 +48,20 @@ struct WireState {
     gate: Gate,
     token: Token,
     bug: Option<Bug>,
-    requests: VecDeque<(Direction, RemoteAddr, Vec<u8>)>,
+    tap: Option<Tap>,
+    requests: VecDeque<Sent>,
     answers: VecDeque<Result<Vec<u8>, Fault>>,
     /// How many of the answers have reached the borrower.
     arrived: usize,
+}
+
+/// A request on its way to the donor.
+struct Sent {
+    direction: Direction,
+    remote: RemoteAddr,
+    bytes: Vec<u8>,
+    /// The key's entry in [`GateState::frees`] when the request was sent.
+    frees: Option<u32>,
 }
 
 /// The borrower's end of a connection.
@@ -93,6 +109,7 @@ impl Gate {
             gate: self.clone(),
             token,
             bug,
+            tap: None,
             requests,
             answers,
             arrived: 0,
@@ -121,15 +138,57 @@ impl Gate {
         }
         Some(seen)
     }
+
+    /// The `bytes` at `place`, which must be in a slab.
+    pub(super) fn peek(&self, place: RemoteAddr, bytes: usize) -> Vec<u8> {
+        let mut found = vec![0; bytes];
+        self.copy(Direction::Read, place, &mut found);
+        found
+    }
+
+    /// Puts `bytes` at `place`, as a fault of the donor's memory.
+    pub(super) fn damage(&self, place: RemoteAddr, bytes: &mut [u8]) {
+        self.copy(Direction::Write, place, bytes);
+        self.0.lock().damaged.push((place.key, place.address..place.address + bytes.len() as u64));
+    }
+
+    /// True if some of the `bytes` at `place` are as [`Self::damage`] has left them.
+    pub(super) fn is_damaged(&self, place: RemoteAddr, bytes: usize) -> bool {
+        self.0.lock().damaged.iter().any(|(key, it)| {
+            *key == place.key && it.start < place.address + bytes as u64 && place.address < it.end
+        })
+    }
+
+    fn copy(&self, direction: Direction, remote: RemoteAddr, bytes: &mut [u8]) {
+        let skipped = remote.address % PAGE as u64;
+        let first_page = RemoteAddr { address: remote.address - skipped, ..remote };
+        let skipped = usize::try_from(skipped).expect("it is less than a page");
+        let (first, rest) = bytes.split_at_mut(bytes.len().min(PAGE - skipped));
+        let parts = [(first, skipped)].into_iter().chain(rest.chunks_mut(PAGE).map(|it| (it, 0)));
+        for ((part, start), offset) in parts.zip((0..).step_by(PAGE)) {
+            self.with_page(first_page.offset(offset), |page| match direction {
+                Direction::Read => part.copy_from_slice(&page[start..][..part.len()]),
+                Direction::Write => page[start..][..part.len()].copy_from_slice(part),
+            });
+        }
+    }
 }
 
 impl Drop for Slab {
     fn drop(&mut self) {
-        self.0.0.lock().slabs.remove(&self.1);
+        let mut gate = self.0.0.lock();
+        gate.slabs.remove(&self.1);
+        gate.damaged.retain(|(key, _)| *key != self.1);
+        *gate.frees.entry(self.1).or_default() += 1;
     }
 }
 
 impl Wire {
+    /// Shows every transfer to `tap` from now on, and checks that none goes to a freed slab.
+    pub(super) fn set_tap(&self, tap: Option<Tap>) {
+        self.0.lock().tap = tap;
+    }
+
     /// True if the borrower still has its end, or if requests that it sent may still land.
     pub(crate) fn is_alive(&self) -> bool {
         Arc::strong_count(&self.0) > 1 || !self.0.lock().requests.is_empty()
@@ -147,10 +206,10 @@ impl Wire {
     /// Has the donor carry out the oldest request. Returns false if there is none.
     pub(crate) fn deliver_request(&self) -> bool {
         let mut traffic = self.0.lock();
-        let Some((direction, remote, mut bytes)) = traffic.requests.pop_front() else {
-            return false;
-        };
-        let answer = traffic.apply(direction, remote, &mut bytes).map(|()| bytes);
+        let is_halted = self.is_halted();
+        let Some(mut request) = traffic.requests.pop_front() else { return false };
+        let direction = request.direction;
+        let answer = traffic.apply(&mut request, is_halted).map(|()| request.bytes);
         if answer.is_err() {
             traffic.requests.clear();
         }
@@ -164,12 +223,10 @@ impl Wire {
     /// and may land in full later.
     pub(crate) fn tear(&self, bytes: usize) {
         let traffic = self.0.lock();
-        if let Some((Direction::Write, remote, data)) = traffic.requests.front() {
-            let _ = traffic.apply(
-                Direction::Write,
-                *remote,
-                &mut data[..bytes.min(data.len())].to_vec(),
-            );
+        if let Some(write) = traffic.requests.front().filter(|it| it.direction == Direction::Write)
+        {
+            let bytes = write.bytes[..bytes.min(write.bytes.len())].to_vec();
+            let _ = traffic.apply(&mut Sent { bytes, ..*write }, self.is_halted());
         }
     }
 
@@ -186,32 +243,40 @@ impl Wire {
 }
 
 impl WireState {
-    fn apply(
-        &self,
-        direction: Direction,
-        remote: RemoteAddr,
-        bytes: &mut [u8],
-    ) -> Result<(), Fault> {
-        let is_admitted = self.gate.0.lock().inbound.values().any(|it| it.0 == self.token);
+    fn apply(&self, request: &mut Sent, is_halted: bool) -> Result<(), Fault> {
+        let Sent { direction, remote, frees, ref mut bytes } = *request;
+        let mut gate = self.gate.0.lock();
+        let is_admitted = gate.inbound.values().any(|it| it.0 == self.token);
         if !is_admitted && self.bug != Some(Bug::NoFencing) {
             return Err(Fault::HungUp);
         }
-        let size = self.gate.0.lock().slabs.get(&remote.key).map_or(0, |slab| slab.0);
-        if !bytes.is_empty() && remote.address.saturating_add(bytes.len() as u64) > size {
+        let size = gate.slabs.get(&remote.key).map_or(0, |slab| slab.0);
+        let end = remote.address.saturating_add(bytes.len() as u64);
+        if self.tap.is_some() && is_admitted && !bytes.is_empty() {
+            // A request that its sender has given up on may find its slab gone, but a write must
+            // never find another slab in that place.
+            let is_same_slab = end <= size && gate.frees.get(&remote.key).copied() == frees;
+            let is_harmless = is_halted && (size == 0 || direction == Direction::Read);
+            assert!(is_same_slab || is_harmless, "G7: a {direction:?} has reached a freed slab");
+        }
+        if !bytes.is_empty() && end > size {
             return Err(Fault::Refused);
         }
-        let skipped = remote.address % PAGE as u64;
-        let first_page = RemoteAddr { address: remote.address - skipped, ..remote };
-        let skipped = usize::try_from(skipped).expect("it is less than a page");
-        let (first, rest) = bytes.split_at_mut(bytes.len().min(PAGE - skipped));
-        let parts = [(first, skipped)].into_iter().chain(rest.chunks_mut(PAGE).map(|it| (it, 0)));
-        for ((part, start), offset) in parts.zip((0..).step_by(PAGE)) {
-            self.gate.with_page(first_page.offset(offset), |page| match direction {
-                Direction::Read => part.copy_from_slice(&page[start..][..part.len()]),
-                Direction::Write => page[start..][..part.len()].copy_from_slice(part),
-            });
+        if direction == Direction::Write {
+            let is_covered = |it: &Range<u64>| remote.address <= it.start && it.end <= end;
+            gate.damaged.retain(|(key, it)| *key != remote.key || !is_covered(it));
         }
+        drop(gate);
+        self.gate.copy(direction, remote, bytes);
         Ok(())
+    }
+
+    fn send(&mut self, direction: Direction, remote: RemoteAddr, bytes: &[u8]) {
+        if let Some(tap) = self.tap.as_ref().filter(|_| !bytes.is_empty()) {
+            tap.see(direction, remote, bytes);
+        }
+        let frees = self.gate.0.lock().frees.get(&remote.key).copied();
+        self.requests.push_back(Sent { direction, remote, bytes: bytes.to_vec(), frees });
     }
 }
 
@@ -245,15 +310,17 @@ impl Connection for BorrowerEnd {
         if self.sent == 0 && !self.work.is_empty() {
             self.watchdog.begin(now);
         }
-        self.wire.0.lock().requests.extend(self.work.range(self.sent..).map(|work| match work {
-            None => (Direction::Read, RemoteAddr::default(), Vec::new()),
-            Some(Transfer { direction, remote, local, .. }) => {
-                // SAFETY: the loan reserves these bytes for this connection, and the transfer in
-                // `work` keeps the loan alive while they are copied.
-                let bytes = unsafe { slice::from_raw_parts(local.start(), local.bytes()) };
-                (*direction, *remote, bytes.to_vec())
-            }
-        }));
+        let mut traffic = self.wire.0.lock();
+        for work in self.work.range(self.sent..) {
+            let Some(Transfer { direction, remote, local, .. }) = work else {
+                traffic.send(Direction::Read, RemoteAddr::default(), &[]);
+                continue;
+            };
+            // SAFETY: the loan reserves these bytes for this connection, and the transfer in `work`
+            // keeps the loan alive while they are copied.
+            let bytes = unsafe { slice::from_raw_parts(local.start(), local.bytes()) };
+            traffic.send(*direction, *remote, bytes);
+        }
         self.sent = self.work.len();
         Ok(())
     }

@@ -12,6 +12,7 @@ use tokio::time::sleep_until;
 use super::control::Network;
 use super::donor::{Donor, Path};
 use super::platform::{Dial, Dials};
+use super::tap::Tap;
 use super::wire::Wire;
 use super::{Bug, QUEUES, SLAB_BYTES, VOLUME_BYTES};
 
@@ -30,6 +31,9 @@ pub(super) struct World {
     /// How many times a donor may have lost slabs, records or its list of deleted volumes. Checks
     /// excuse some losses only if this is not 0.
     pub(super) deaths: u32,
+    pub(super) scale: Scale,
+    /// What is shown the transfers of each new data connection, if anything is.
+    pub(super) tap: Option<Tap>,
 
     /// Every data connection, with the numbers of the host, the queue and the donor at its ends.
     wires: Vec<((usize, u16, usize), Wire)>,
@@ -39,6 +43,20 @@ pub(super) struct World {
     /// How often control packets are delivered in one step. An RPC takes two deliveries. With few,
     /// faults strike in the middle of an RPC. With many, commands get more done in a run.
     deliveries_per_step: u32,
+}
+
+/// The dimensions of a scenario, to which its faults are fitted.
+#[derive(Clone, Copy)]
+pub(super) struct Scale {
+    /// What a donor lends when it starts, or is healed.
+    pub(super) lend_bytes: u64,
+    /// A donor that is resized lends up to eight times this.
+    pub(super) resize_bytes: u64,
+    /// How many queues a front end has.
+    pub(super) queues: u16,
+    /// How many of the last donors no fault chooses. Healing needs some that have not been told to
+    /// stop.
+    pub(super) spared_donors: usize,
 }
 
 impl World {
@@ -54,6 +72,13 @@ impl World {
             control: Network::default(),
             dials: Dials::default(),
             deaths: 0,
+            scale: Scale {
+                lend_bytes: VOLUME_BYTES,
+                resize_bytes: SLAB_BYTES,
+                queues: QUEUES,
+                spared_donors: 1,
+            },
+            tap: None,
             wires: Vec::new(),
             promptness,
             deliveries_per_step: MAX_DELIVERIES,
@@ -138,7 +163,9 @@ impl World {
             && let Some((connection, wire)) =
                 donor.gate(volume).and_then(|it| it.redeem(token, bug, now()))
         {
-            self.wires.push(((host, queue, identity.address.port().into()), wire));
+            let number = identity.address.port().into();
+            wire.set_tap(self.tap.as_ref().map(|tap| tap.to_donor(number)));
+            self.wires.push(((host, queue, number), wire));
             let _unless_the_worker_has_died = outcome.send(connection);
         }
     }
@@ -173,12 +200,32 @@ impl World {
         }
     }
 
+    /// Delivers all the traffic of the working data connections at once, whatever their paths.
+    pub(super) fn deliver_all_data(&mut self) {
+        for (_, wire) in self.wires.iter().filter(|(_, wire)| !wire.is_halted()) {
+            while wire.deliver_request() {}
+            wire.deliver_answers();
+        }
+    }
+
+    /// Has one running donor hear from three others, as it would by gossip.
+    pub(super) fn gossip(&mut self) {
+        let mut pick = || self.rng.usize(..self.donors.len());
+        let (listener, others) = (pick(), [pick(), pick(), pick()]);
+        let ledgers = others.iter().filter_map(|&it| self.donors[it].ledger.as_ref());
+        let adverts = ledgers.map(|it| it.describe().advert()).collect();
+        if let Some(ledger) = &mut self.donors[listener].ledger {
+            ledger.set_adverts(adverts);
+        }
+    }
+
     /// Injects one random event: a cut or restored path, a broken connection, or a donor that is
     /// drained, resized, stopped, forgotten or started. Donors crash or restart only if
     /// `is_destructive`.
     pub(super) fn inject_a_fault(&mut self, is_destructive: bool) {
-        // The last donor is never chosen: healing needs one that has not been told to stop.
-        let (number, slabs) = (self.rng.usize(..self.donors.len() - 1), self.rng.u64(..=8));
+        let Scale { lend_bytes, resize_bytes, queues, spared_donors } = self.scale;
+        let number = self.rng.usize(..self.donors.len() - spared_donors);
+        let resized_bytes = self.rng.u64(..=8) * resize_bytes;
         let donor = &mut self.donors[number];
         let (host, fault) = (self.rng.usize(..donor.paths.len()), self.rng.u8(..22));
         self.deaths += u32::from(is_destructive && (14..=16).contains(&fault));
@@ -194,21 +241,21 @@ impl World {
                 self.wires[self.rng.usize(..self.wires.len())].1.fail(fault);
             }
             11 => drop(donor.answer(Request::Drain)),
-            12 => drop(donor.answer(Request::Lend(slabs * SLAB_BYTES))),
+            12 => drop(donor.answer(Request::Lend(resized_bytes))),
             13 => donor.ledger.iter_mut().for_each(memserver::Ledger::stop),
             14..16 if is_destructive => donor.crash(),
-            16 if is_destructive => self.start_donor(number, VOLUME_BYTES),
+            16 if is_destructive => self.start_donor(number, lend_bytes),
             17 if donor.ledger.is_none() => {
                 let request = Request::Forget(donor.identity.incarnation);
                 self.donors.iter_mut().for_each(|donor| drop(donor.answer(request.clone())));
             }
             18..20 => {
-                let queue = self.rng.u16(..=QUEUES);
+                let queue = self.rng.u16(..=queues);
                 self.dials.stranded_queue.set(Some(queue));
                 let stranded = self.wires.iter().filter(|it| it.0.1 == queue);
                 stranded.for_each(|(_, wire)| wire.fail(Fault::Silent));
             }
-            _ if donor.ledger.is_none() => self.start_donor(number, VOLUME_BYTES),
+            _ if donor.ledger.is_none() => self.start_donor(number, lend_bytes),
             _ => {}
         }
     }
@@ -219,8 +266,8 @@ impl World {
         self.restore_network();
         (self.promptness, self.deliveries_per_step) = (1.0, MAX_DELIVERIES);
         for number in 0..self.donors.len() {
-            if let Err(None) = self.donors[number].answer(Request::Lend(VOLUME_BYTES)) {
-                self.start_donor(number, VOLUME_BYTES);
+            if let Err(None) = self.donors[number].answer(Request::Lend(self.scale.lend_bytes)) {
+                self.start_donor(number, self.scale.lend_bytes);
             }
         }
     }
