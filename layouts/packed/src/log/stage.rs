@@ -68,7 +68,7 @@ impl Log {
         let reserve = if writer == Writer::Front { self.state.spec.reserved_strips() } else { 0 };
         if self.strips_to_open() <= reserve {
             // Waiting is of no use if groups have been lost, so that the rest are too full to be
-            // cleaned, and the pool cannot replace them. Within `--size` a write waits even so (P2).
+            // cleaned, and the pool cannot replace them. Within `--size`, a write still waits (P2).
             let is_hopeless = self.is_pool_full
                 && self.totals.object_pages > self.state.spec.base_pages
                 && self.totals.live_bytes * MAX_FILL > self.limit_bytes * LAST_RESORT_FILL

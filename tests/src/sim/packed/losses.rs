@@ -1,7 +1,7 @@
 //! Follows each page to its stripe, and judges whether the faults so far excuse its loss (P1).
 //!
-//! A loss is excused only by what the scenario itself has done to donors, never by what their memory
-//! holds. So a strip that did not arrive, or that a late write has spoiled, excuses nothing.
+//! A loss is excused only by what the scenario itself has done to donors, never by what their
+//! memory holds. So a strip that did not arrive, or that a late write has spoiled, excuses nothing.
 
 use std::collections::BTreeSet;
 
