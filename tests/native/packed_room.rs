@@ -124,3 +124,17 @@ fn write_until_refused(tmp: &mut Scratch, first: u64) -> Result<u64> {
         page += 1;
     }
 }
+
+#[test]
+fn a_full_pool_goes_on_taking_overwrites_through_crashes_and_the_loss_of_a_donor() -> Result<()> {
+    let mut tmp = Scratch::full(&[6; 5], "--max 64M --queues 4")?;
+    let stored = write_until_refused(&mut tmp, 16 * MIB_PAGES)?;
+    // Each crash closes the open strips early, which wastes some of the little room that is left.
+    for _ in 0..3 {
+        tmp.pages.through_crash(|| tmp.daemon.kill_worker())?;
+    }
+    tmp.pool.donors[0].kill();
+    tmp.pages.scatter(1024, Random)?;
+    assert_eq!(write_until_refused(&mut tmp, stored)?, stored);
+    tmp.finish()
+}
