@@ -237,7 +237,8 @@ impl Pool {
         let (usable, old): (Vec<_>, Vec<_>) =
             alive.partition(|(_, it)| it.session.route.version >= version);
         let name_old = |error| {
-            let names = Vec::from_iter(old.iter().map(|(_, it)| it.identity().name.as_str()));
+            let mut names = Vec::from_iter(old.iter().map(|(_, it)| it.identity().name.as_str()));
+            names.sort_unstable();
             match error {
                 error if old.is_empty() => error,
                 _ if usable.is_empty() => {
