@@ -96,6 +96,11 @@ impl Simulation {
         if self.world.rng.u8(..4) == 0 {
             self.interrupt_a_donor().await;
             self.kill_donors_if_healthy().await;
+            if self.world.donors.iter().flat_map(|it| &it.ledger).count() >= self.dimensions.copies
+            {
+                // Repair must not need the dead donors to start again, or to be forgotten.
+                self.come_to_rest(false, Self::is_healthy).await;
+            }
         }
         self.end().await;
     }
