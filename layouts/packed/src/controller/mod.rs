@@ -285,8 +285,13 @@ impl PackedController {
             planner.targets.wanted = targets.wanted.max(held + 1);
             planner.targets.most = targets.most.max(held + 1);
         }
-        let Plan { get, retire, cannot_grow, cannot_replace, needs_survey } =
-            planner.plan(&|| self.placer(targets.wanted, now));
+        let mut plan = planner.plan(&|| self.placer(targets.wanted, now));
+        if self.forming.as_ref().is_some_and(|it| it.is_granting) {
+            // The slabs granted so far count neither as the pool's room nor as the volume's. So the
+            // pool looks fuller than it is, and nothing may be given up for that.
+            (plan.retire, plan.cannot_grow, plan.cannot_replace) = (None, false, false);
+        }
+        let Plan { get, retire, cannot_grow, cannot_replace, needs_survey } = plan;
         let (waiting, stopping) = match cannot_replace {
             true => (planner.waiting_donors(), planner.slabs_of_stopping_donors()),
             false => Default::default(),
@@ -294,7 +299,7 @@ impl PackedController {
         let is_emptying = planner.is_emptying();
         let wants_more = held < planner.targets.wanted;
 
-        let is_settled = !needs_survey || planner.is_surveyed;
+        let is_settled = self.forming.is_none() && (!needs_survey || planner.is_surveyed);
         self.is_at_rest = get.is_none() && retire.is_none() && !is_emptying && is_settled;
         (self.held_strips, self.lacks_room_to_replace, self.waiting_donors) =
             (held, cannot_replace, waiting);
