@@ -138,3 +138,24 @@ fn a_full_pool_goes_on_taking_overwrites_through_crashes_and_the_loss_of_a_donor
     assert_eq!(write_until_refused(&mut tmp, stored)?, stored);
     tmp.finish()
 }
+
+#[test]
+fn a_volume_that_fills_its_pool_is_repaired_on_a_restarted_donor_and_on_a_new_one() -> Result<()> {
+    let mut tmp = Scratch::full(&[6; 5], "--max 64M")?;
+    write_until_refused(&mut tmp, 16 * MIB_PAGES)?;
+    let is_repaired_without = |tmp: &Scratch, dead: &str| {
+        wait_until("the volume is repaired", || {
+            let status = tmp.status()?;
+            let is_held = status.donors.iter().any(|it| it.name == dead && it.held_bytes > 0);
+            Ok(status.state == State::Healthy && !is_held)
+        })
+    };
+    tmp.pool.restart_donor(0, "again", "--lend 6M")?;
+    is_repaired_without(&tmp, "a")?;
+    tmp.pool.donors[1].kill();
+    tmp.pool.add_donor("new", "--lend 6M --listen 127.0.0.1:0")?;
+    is_repaired_without(&tmp, "b")?;
+    // The new slabs must hold their strips, since the volume cannot do without them now.
+    tmp.pool.donors[2].kill();
+    tmp.finish()
+}

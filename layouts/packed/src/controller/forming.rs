@@ -1,4 +1,4 @@
-//! A group that is being put together.
+//! A group that is being put together, or one slab that is being got for a group in service.
 //!
 //! ```text
 //! enlisting ──every donor is connected, and has the newest record──▶ granting ──all grant──▶ done
@@ -20,8 +20,10 @@ const GRANTING_TIMEOUT: Duration = Duration::from_secs(3);
 const SLOWEST_GRANT_BYTES: u64 = 16 << 20;
 
 pub(super) struct Forming {
-    /// The vacant number that the group is to have.
+    /// The group's number, which is vacant if the group is new.
     pub(super) number: usize,
+    /// The column that the one slab is for, if the group is in service already.
+    pub(super) column: Option<usize>,
     pub(super) shape: GroupShape,
     pub(super) bid: Price,
     /// The donor of each column, and its slab once it has granted one.
@@ -39,7 +41,25 @@ impl Forming {
         now: Instant,
     ) -> Self {
         let members = donors.into_iter().map(|donor| (donor, None)).collect();
-        Self { number, shape, bid, members, is_granting: false, deadline: now + ENLISTING_TIMEOUT }
+        Self {
+            number,
+            column: None,
+            shape,
+            bid,
+            members,
+            is_granting: false,
+            deadline: now + ENLISTING_TIMEOUT,
+        }
+    }
+
+    pub(super) fn one_slab(
+        number: usize,
+        shape: GroupShape,
+        column: usize,
+        donor: DonorIndex,
+        now: Instant,
+    ) -> Self {
+        Self { column: Some(column), ..Self::new(number, shape, vec![donor], Price::FIRM, now) }
     }
 
     pub(super) fn has(&self, donor: DonorIndex) -> bool {

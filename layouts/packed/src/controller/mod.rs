@@ -37,7 +37,7 @@ use self::budget::Budget;
 use self::forming::Forming;
 use self::placement::Placement;
 pub(crate) use self::placement::{Candidate, Placer};
-use self::planner::{Flaw, Plan, Planner};
+use self::planner::{Flaw, NewSlab, Plan, Planner};
 use self::reclaims::Reclaims;
 use crate::log::GroupSummary;
 use crate::state::GroupHead;
@@ -291,7 +291,7 @@ impl PackedController {
             // pool looks fuller than it is, and nothing may be given up for that.
             (plan.retire, plan.cannot_grow, plan.cannot_replace) = (None, false, false);
         }
-        let Plan { get, retire, cannot_grow, cannot_replace, needs_survey } = plan;
+        let Plan { get, slab, retire, cannot_grow, cannot_replace, needs_survey } = plan;
         let (waiting, stopping) = match cannot_replace {
             true => (planner.waiting_donors(), planner.slabs_of_stopping_donors()),
             false => Default::default(),
@@ -300,7 +300,8 @@ impl PackedController {
         let wants_more = held < planner.targets.wanted;
 
         let is_settled = self.forming.is_none() && (!needs_survey || planner.is_surveyed);
-        self.is_at_rest = get.is_none() && retire.is_none() && !is_emptying && is_settled;
+        self.is_at_rest =
+            get.is_none() && slab.is_none() && retire.is_none() && !is_emptying && is_settled;
         (self.held_strips, self.lacks_room_to_replace, self.waiting_donors) =
             (held, cannot_replace, waiting);
         self.bid = wants_more.then(|| self.budget.bid(held));
@@ -328,6 +329,13 @@ impl PackedController {
         if let Some((placement, is_firm)) = get.filter(|_| self.forming.is_none()) {
             let bid = if is_firm { Price::FIRM } else { self.budget.bid(held) };
             self.forming = self.begin_group(&placement, bid, now);
+        } else if let Some(NewSlab { group, column, donor }) =
+            slab.filter(|_| self.forming.is_none())
+        {
+            let shape = self.store.state.head(group).shape;
+            self.forming = self
+                .enlist(donor, now)
+                .map(|donor| Forming::one_slab(group, shape, column, donor, now));
         }
 
         // A donor that is away may have been declared dead with `swapmeet forget`, which only other
@@ -362,22 +370,26 @@ impl PackedController {
         (0..self.store.slab_count()).find(|&group| self.store.state.head(group).is_vacant())
     }
 
-    /// Starts to form a group, and adds those of its donors to the table that are new.
     fn begin_group(&mut self, placement: &Placement, bid: Price, now: Instant) -> Option<Forming> {
-        let (number, mut members) = (self.vacant_number()?, Vec::new());
-        for key in placement.columns(number) {
-            let identity = &self.pool.donors()[key].identity;
-            members.push(match self.donors.find(identity.incarnation) {
-                Some((donor, _)) => donor,
-                None => {
-                    let donor = self.donors.enlist(identity, now)?;
-                    self.records.donor_added(donor);
-                    self.reclaims.reset(donor);
-                    donor
-                }
-            });
-        }
+        let number = self.vacant_number()?;
+        let members = placement
+            .columns(number)
+            .into_iter()
+            .map(|key| self.enlist(key, now))
+            .collect::<Option<_>>()?;
         Some(Forming::new(number, placement.shape, members, bid, now))
+    }
+
+    /// The index of the donor that has this `key` in the placer. A new donor is added to the table.
+    fn enlist(&mut self, key: usize, now: Instant) -> Option<DonorIndex> {
+        let identity = &self.pool.donors()[key].identity;
+        if let Some((donor, _)) = self.donors.find(identity.incarnation) {
+            return Some(donor);
+        }
+        let donor = self.donors.enlist(identity, now)?;
+        self.records.donor_added(donor);
+        self.reclaims.reset(donor);
+        Some(donor)
     }
 
     fn dismiss_unused_donors(&mut self, now: Instant) {

@@ -140,6 +140,19 @@ impl Placer {
         plan
     }
 
+    /// The key of a donor for one more slab of a group whose other slabs are in `zones`. Only donors
+    /// whose keys pass `test` are considered.
+    pub(crate) fn one_slab(
+        &self,
+        slab_bytes: u64,
+        zones: &[&Name],
+        test: impl Fn(usize) -> bool,
+    ) -> Option<usize> {
+        let slabs = slab_bytes / self.spec.min_slab_bytes();
+        let fit = self.candidates.iter().filter(|it| it.offer.free_slabs >= slabs && test(it.key));
+        place_copy(fit.map(|it| (it.key, &it.offer, it.is_in_use)), zones)
+    }
+
     fn choose(&self, parity: u8) -> Option<Placement> {
         let with_room = Vec::from_iter(self.candidates.iter().filter(|it| it.offer.free_slabs > 0));
         let elsewhere =

@@ -10,6 +10,9 @@
 //! One group retires at a time, the one with the worst flaw, so the volume needs little more of the
 //! pool meanwhile than it holds anyway. New groups are got only if the pool has room for all that
 //! the replacement needs, and a retirement always leaves `--size` backed (P2).
+//!
+//! A full pool has no room for a new group. There, a group that lacks parity gets just the slab that
+//! it lacks, and the cleaner writes its stripes again within the room that the volume has.
 
 use std::time::Instant;
 
@@ -59,6 +62,8 @@ pub(super) struct Planner<'a> {
 pub(super) struct Plan {
     /// A group to get, and whether the volume's data needs it, so that it outbids all others.
     pub(super) get: Option<(Placement, bool)>,
+    /// A slab to get for a group that lacks one.
+    pub(super) slab: Option<NewSlab>,
     /// The number of a group to retire, and its flaw. One without a flaw is simply not needed.
     pub(super) retire: Option<(usize, Option<Flaw>)>,
     /// True if the volume should grow, and no donors have the room.
@@ -67,6 +72,15 @@ pub(super) struct Plan {
     pub(super) cannot_replace: bool,
     /// True if the plan depends on what the pool has to offer.
     pub(super) needs_survey: bool,
+}
+
+/// A new slab for one column of a group.
+#[derive(Clone, Copy)]
+pub(super) struct NewSlab {
+    pub(super) group: usize,
+    pub(super) column: usize,
+    /// The donor's key in the placer.
+    pub(super) donor: usize,
 }
 
 impl Flaw {
@@ -118,6 +132,12 @@ impl Planner<'_> {
                 && let Some(first) = replacements.into_iter().next()
             {
                 plan.get = Some((first, flaw.is_urgent()));
+                return plan;
+            } else if matches!(flaw, Flaw::LacksParity(_))
+                && self.is_surveyed
+                && let Some(slab) = self.new_slab(&placer())
+            {
+                plan.slab = Some(slab);
                 return plan;
             } else if flaw.is_urgent() && self.is_surveyed && !is_any_retiring {
                 // The pool is full. Giving up headroom frees slabs that the next group can have.
@@ -179,6 +199,28 @@ impl Planner<'_> {
         let may_be_short = held < base_strips || !self.has_enough_donors(&placer);
         let least_parity = if may_be_short && self.is_surveyed { 0 } else { parity };
         (least_parity..=parity).rev().find_map(|it| placer.clone().plan(1, it, |_| true).pop())
+    }
+
+    /// A slab for a column that some group lacks, or whose donor is away and not needed for any stripe.
+    fn new_slab(&self, placer: &Placer) -> Option<NewSlab> {
+        let identity = |donor| self.donors.get(donor).map(DonorEntry::identity);
+        self.in_service().find_map(|group| {
+            let present = self.present(group);
+            let columns = Columns::first(group.data() + usize::from(self.spec.parity()));
+            let is_enough = (present - group.incomplete).len() >= group.data();
+            let column = (columns - group.members)
+                .iter()
+                .chain((columns - present).iter().filter(|_| is_enough))
+                .next()?;
+            let members =
+                Vec::from_iter(group.members.iter().filter_map(|it| identity(group.donors[it])));
+            let zones = Vec::from_iter(
+                present.iter().filter_map(|it| Some(&identity(group.donors[it])?.zone)),
+            );
+            let is_new = |key: usize| !members.contains(&&self.pool.donors()[key].identity);
+            let donor = placer.one_slab(group.shape.slab_bytes, &zones, is_new)?;
+            Some(NewSlab { group: group.number, column, donor })
+        })
     }
 
     /// True if the pool has donors enough for a stripe with all its parity, with room or without.

@@ -9,7 +9,7 @@ use swapmeet_protocol::{
     Demand, DonorInfo, Duty, Price, Record, Refusal, RemoteAddr, Reply, Request,
 };
 use swapmeet_queue::DonorIndex;
-use swapmeet_volume::{PendingRpc, Phase, RpcResult, Task};
+use swapmeet_volume::{PendingRpc, Phase, RpcResult, SlabMap, Task};
 
 use super::PackedController;
 use super::reclaims::Holding;
@@ -111,10 +111,18 @@ impl PackedController {
             self.pool.deduct(entry.identity().incarnation, forming.shape.slab_bytes);
         }
         if let Some(slabs) = forming.granted(donor, region) {
-            let group = Group::new(forming.shape, &slabs, self.store.spec.strip_bytes);
-            self.store.with_log(|log| log.add_group(forming.number, group));
+            if let Some(column) = forming.column {
+                let is_reachable = |donor| self.store.is_reachable(donor);
+                self.store.with_log(|log| {
+                    log.replace_slab(forming.number, column, slabs[0], &is_reachable)
+                });
+            } else {
+                let group = Group::new(forming.shape, &slabs, self.store.spec.strip_bytes);
+                self.store.with_log(|log| log.add_group(forming.number, group));
+                self.short_since = None;
+            }
             self.pool.expect_change();
-            (self.forming, self.short_since) = (None, None);
+            self.forming = None;
         }
     }
 }

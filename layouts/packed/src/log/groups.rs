@@ -48,6 +48,8 @@ pub(super) struct Row {
     pub(super) missing: Columns,
     /// True if an object here has failed to open, so that the stripe should be written again.
     pub(super) is_suspect: bool,
+    /// True while a stripe is being written here.
+    is_in_flight: bool,
 }
 
 /// What the controller sees of a group.
@@ -74,8 +76,13 @@ impl Group {
     /// the log's lock.
     pub(crate) fn new(shape: GroupShape, slabs: &[Location], strip_bytes: usize) -> Box<Self> {
         let rows = to_usize(shape.slab_bytes) / strip_bytes;
-        let empty =
-            Row { strips: [NO_STRIP; _], live_bytes: 0, missing: Columns::NONE, is_suspect: false };
+        let empty = Row {
+            strips: [NO_STRIP; _],
+            live_bytes: 0,
+            missing: Columns::NONE,
+            is_suspect: false,
+            is_in_flight: false,
+        };
         Box::new(Self {
             shape,
             members: Columns::all_of(shape),
@@ -131,7 +138,10 @@ impl Group {
     }
 
     pub(super) fn take_free_row(&mut self) -> Option<usize> {
-        self.free.pop().inspect(|_| self.rows_in_flight += 1)
+        let row = self.free.pop()?;
+        self.rows[row].is_in_flight = true;
+        self.rows_in_flight += 1;
+        Some(row)
     }
 
     pub(super) fn add_strip(&mut self, row: usize, column: usize, strip: usize, live_bytes: u32) {
@@ -141,6 +151,7 @@ impl Group {
 
     /// Ends the write of `row`. The row is free again unless strips have been added to it.
     pub(super) fn end_write(&mut self, row: usize, missing: Columns) {
+        self.rows[row].is_in_flight = false;
         self.rows_in_flight -= 1;
         if self.rows[row].live_bytes == 0 {
             self.set_missing(row, Columns::NONE);
@@ -256,6 +267,57 @@ impl Log {
                 }
             }
         }
+        self.groups_changed();
+    }
+
+    /// Gives a group in service an empty `slab` for `column`. Every stripe there then counts as
+    /// written without that column, so the cleaner writes it again.
+    ///
+    /// An old slab in that column is given up. Nothing is done if a stripe could need the old one,
+    /// judging by the donors that are `up`.
+    pub(crate) fn replace_slab(
+        &mut self,
+        number: usize,
+        column: usize,
+        slab: Location,
+        up: &impl Fn(DonorIndex) -> bool,
+    ) {
+        let Some(group) = self.groups[number].as_deref().filter(|it| !it.is_retiring) else {
+            return;
+        };
+        if group.members.has(column) {
+            self.drop_spare_slab(number, column, group.members_on(up));
+        }
+        if self.group(number).members.has(column) {
+            return;
+        }
+        // The strips say that they lack the column before the group says that it has one, so that a
+        // new worker never takes the empty slab for part of a stripe.
+        for row in 0..self.group(number).rows.len() {
+            let group = self.group_mut(number);
+            if group.rows[row].live_bytes == 0 && !group.rows[row].is_in_flight {
+                continue;
+            }
+            let missing = group.rows[row].missing | Columns::one(column);
+            group.set_missing(row, missing);
+            for (column, strip) in group.rows[row].strips() {
+                self.state.set_place(strip, Place::Stored { group: number, row, column, missing });
+            }
+        }
+        let group = self.group_mut(number);
+        let parity = u8::try_from(column + 1).unwrap_or(0).saturating_sub(group.shape.data);
+        group.shape.parity = group.shape.parity.max(parity);
+        (group.slabs[column], group.members) = (slab, group.members | Columns::one(column));
+        let (slabs, head) = (
+            group.slabs,
+            GroupHead {
+                shape: group.shape,
+                members: group.members,
+                incomplete: group.incomplete(),
+            },
+        );
+        self.state.set_slabs(number, &slabs);
+        self.state.set_head(number, head);
         self.groups_changed();
     }
 

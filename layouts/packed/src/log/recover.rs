@@ -82,7 +82,7 @@ impl Log {
                 }
                 Place::Stored { group: number, row, column, missing } => {
                     let group = self.groups.get_mut(number)?.as_mut()?;
-                    let all = Columns::all_of(self.state.head(number).shape);
+                    let all = Columns::first(group.data() + usize::from(self.state.spec.parity()));
                     let is_sane = row < group.rows.len()
                         && column < group.data()
                         && (missing - all).is_empty();

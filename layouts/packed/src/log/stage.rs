@@ -122,9 +122,10 @@ impl Log {
     pub(crate) fn end_stripe(&mut self, new: NewStripe, has_arrived: bool) {
         let NewStripe { stripe, buffers, strips, group, row } = new;
         let head = self.state.head(group);
-        // The volume may have given up some of the group's slabs while the stripe was on its way.
-        let is_stored = has_arrived && (stripe.present & head.members).len() >= stripe.data;
-        let missing = Columns::all_of(head.shape) - stripe.present;
+        // Some of the group's slabs may have been given up or replaced while the stripe was on its way.
+        let missing =
+            (Columns::all_of(head.shape) - stripe.present) | self.group(group).rows[row].missing;
+        let is_stored = has_arrived && (head.members - missing).len() >= stripe.data;
         for (column, &strip) in strips[..stripe.data].iter().enumerate() {
             let live_bytes = self.live_bytes[strip];
             if is_stored && live_bytes > 0 {

@@ -185,7 +185,7 @@ impl State {
         })
     }
 
-    /// Stores the slabs of a `group` whose number is still vacant.
+    /// Stores the slabs of `group`. Those of its members must stay as they are.
     pub(crate) fn set_slabs(&self, group: usize, slabs: &[Location]) {
         let words = self.groups()[group][1..].as_chunks::<2>().0;
         for ([address, rest], Location { donor, region }) in words.iter().zip(slabs) {
