@@ -29,8 +29,8 @@ use std::time::{Duration, Instant};
 use swapmeet_protocol::{DonorInfo, Incarnation, Layout, Price, Record};
 use swapmeet_queue::DonorIndex;
 use swapmeet_volume::{
-    Controller, DetachPhase, DonorTable, DonorTimeouts, PendingRpc, Phase, PoolView, RecordLog,
-    RestartState, RpcResult, SlabMap, Task, Urgency,
+    Controller, DetachPhase, DonorEntry, DonorTable, DonorTimeouts, PendingRpc, Phase, PoolView,
+    RecordLog, RestartState, RpcResult, SlabMap, Task, Urgency,
 };
 
 use self::budget::Budget;
@@ -39,7 +39,7 @@ use self::placement::Placement;
 pub(crate) use self::placement::{Candidate, Placer};
 use self::planner::{Flaw, NewSlab, Plan, Planner};
 use self::reclaims::Reclaims;
-use crate::log::GroupSummary;
+use crate::log::{GroupSummary, Supply};
 use crate::state::GroupHead;
 use crate::store::Store;
 
@@ -309,12 +309,10 @@ impl PackedController {
             self.pool.expect_change();
         }
         self.short_since = cannot_grow.then(|| self.short_since.unwrap_or(now));
-        let is_pool_full = self.short_since.is_some_and(|since| {
-            now >= since + POOL_FULL_DELAY && self.pool.was_surveyed_since(since)
-        });
+        let supply = self.supply(now);
         let alarm_bytes = self.budget.alarm_bytes(held);
         self.store.with_log(|log| {
-            if !std::mem::replace(&mut log.is_pool_full, is_pool_full) && is_pool_full {
+            if std::mem::replace(&mut log.supply, supply) != supply {
                 log.wake_waiting_writes();
             }
             log.alarm_bytes = alarm_bytes;
@@ -343,6 +341,22 @@ impl PackedController {
         let is_needy = needs_survey || self.donors.listed().any(|(_, it)| it.is_away(now));
         let urgency = if wants_more { Urgency::High } else { Urgency::Low };
         self.tasks.extend(self.pool.survey(is_needy, urgency, now));
+    }
+
+    /// What to tell the queues about the pool's room.
+    fn supply(&self, now: Instant) -> Supply {
+        let Some(since) = self.short_since else { return Supply::Open };
+        let has_answered =
+            |entry: &DonorEntry| entry.is_away(now) || self.pool.has(entry.identity());
+        if now >= since + POOL_FULL_DELAY && self.pool.was_surveyed_since(since) {
+            Supply::Full
+        } else if self.pool.has_fresh_survey()
+            && self.donors.listed().all(|(_, it)| has_answered(it))
+        {
+            Supply::Doubtful
+        } else {
+            Supply::Open
+        }
     }
 
     /// A placer over the donors that answered the last survey, and could take a slab now. Their

@@ -8,6 +8,8 @@
 //! compression.
 
 mod reader;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::io;
@@ -35,6 +37,9 @@ const WRITES_PER_TURN: usize = 32;
 const DISCARDS_PER_TURN: u64 = 16 << 10;
 /// The most RAM that a codec's contexts take.
 const COMPRESSOR_BYTES: u64 = 256 << 10;
+/// The most writes that wait for room which will probably not come. Further ones fail at once, so
+/// that the front end has tags left for reads and discards (P2).
+const MAX_DOUBTFUL_WRITES: usize = DEPTH as usize - 4;
 /// How long a page whose donors cannot be reached waits before it is looked up again.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
@@ -133,7 +138,7 @@ impl PackedEngine {
     /// Writes and discards pages, oldest command first. Returns true if more could be done at once.
     fn write(&mut self, now: Instant, buffers: &mut Buffers) -> bool {
         let (mut writes, mut discards) = (WRITES_PER_TURN, DISCARDS_PER_TURN);
-        let (mut is_blocked, mut has_more) = (false, false);
+        let (mut is_blocked, mut is_doubtful, mut has_more, mut waiting) = (false, false, false, 0);
         for &tag in &self.order {
             let Some(request) = &mut self.requests[usize::from(tag)] else { continue };
             if request.op == Op::Zero && request.error.is_none() {
@@ -143,6 +148,9 @@ impl PackedEngine {
                 self.store.discard(start..request.unwritten.start);
                 continue;
             }
+            // Once one write has had to wait, the later ones would too, so they are not tried.
+            let is_too_many = is_doubtful && waiting >= MAX_DOUBTFUL_WRITES;
+            is_blocked &= !is_too_many;
             while request.can_write() && writes > 0 && !is_blocked {
                 writes -= 1;
                 let write = request.next_page(tag, buffers.get_mut(tag));
@@ -150,13 +158,15 @@ impl PackedEngine {
                     Written::Done => request.unwritten.start += 1,
                     Written::Changed => (request.unread, request.unasked, has_more) = (1, 1, true),
                     Written::Blocked => is_blocked = true,
-                    Written::NoSpace => {
+                    Written::Doubtful if !is_too_many => (is_blocked, is_doubtful) = (true, true),
+                    Written::Doubtful | Written::NoSpace => {
                         self.store.refused_writes.fetch_add(1, Relaxed);
                         request.error = Some(IoError::NoSpace);
                     }
                 }
             }
             has_more |= request.can_write() && !is_blocked;
+            waiting += usize::from(request.can_write());
         }
         has_more || discards == 0
     }

@@ -51,6 +51,8 @@ pub(super) enum Written {
     Changed,
     /// The page must be written again later.
     Blocked,
+    /// Like `Blocked`, but the room that the page waits for will probably not come.
+    Doubtful,
     NoSpace,
 }
 
@@ -87,8 +89,12 @@ impl PageWriter {
             Ok(true) => Written::Done,
             Ok(false) => Written::Changed,
             Err(Blocked::Stage) => Written::Blocked,
-            Err(Blocked::Room { limit_bytes }) if self.may_wait(limit_bytes, now) => {
-                Written::Blocked
+            Err(Blocked::Room { limit_bytes, is_doubtful }) if self.may_wait(limit_bytes, now) => {
+                if is_doubtful {
+                    Written::Doubtful
+                } else {
+                    Written::Blocked
+                }
             }
             Err(Blocked::Room { .. } | Blocked::PoolFull) => Written::NoSpace,
         }

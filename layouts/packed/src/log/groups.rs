@@ -12,7 +12,7 @@ use swapmeet_protocol::limits::MAX_GROUP_SLABS;
 use swapmeet_queue::{DonorIndex, to_usize};
 use swapmeet_volume::Location;
 
-use super::Log;
+use super::{Log, Supply};
 use crate::columns::{Columns, Stripe};
 use crate::object::StripId;
 use crate::spec::{MAX_DATA_STRIPS, MAX_FILL};
@@ -221,7 +221,7 @@ impl Log {
         let Group { shape, members, .. } = *group;
         self.state.set_slabs(number, &group.slabs);
         self.state.set_head(number, GroupHead { shape, members, incomplete: Columns::NONE });
-        self.groups[number] = Some(group);
+        (self.groups[number], self.supply) = (Some(group), Supply::Open);
         self.groups_changed();
     }
 

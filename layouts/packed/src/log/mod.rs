@@ -61,8 +61,8 @@ pub(crate) struct Log {
     next_to_scrub: (usize, usize),
     /// The most live bytes that the groups have room for.
     limit_bytes: u64,
-    /// True if the controller wants more room, and has found that the pool has none.
-    pub(crate) is_pool_full: bool,
+    /// Whether the pool has more room, as far as the controller knows.
+    pub(crate) supply: Supply,
     /// The live bytes beyond which the controller wants to be polled at once, to get more room.
     pub(crate) alarm_bytes: u64,
     /// True if some queue's write is waiting for a buffer or for room.
@@ -113,13 +113,24 @@ pub(crate) enum Found {
     Stored(Object, Stripe, usize),
 }
 
+/// What the controller has found out about the pool's room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Supply {
+    /// The volume wants no more room, or may be about to get it.
+    Open,
+    /// One survey has found no room. A donor that was slow to answer may still have some.
+    Doubtful,
+    /// The volume wants more room, and the pool has none.
+    Full,
+}
+
 /// Why an object cannot be appended now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Blocked {
     /// The stage has no free buffer. The write must wait for a stripe to reach its donors.
     Stage,
     /// The groups have room for only this many live bytes. The write may wait for another group.
-    Room { limit_bytes: u64 },
+    Room { limit_bytes: u64, is_doubtful: bool },
     /// The groups are full, and so is the pool.
     PoolFull,
 }
@@ -169,10 +180,15 @@ impl Log {
         {
             return Ok(());
         }
-        self.wakes.controller |=
-            !std::mem::replace(&mut self.has_waiting_writes, true) && !self.is_pool_full;
-        let limit_bytes = self.limit_bytes;
-        Err(if self.is_pool_full { Blocked::PoolFull } else { Blocked::Room { limit_bytes } })
+        let is_first = !std::mem::replace(&mut self.has_waiting_writes, true);
+        self.wakes.controller |= is_first && self.supply == Supply::Open;
+        Err(match self.supply {
+            Supply::Full => Blocked::PoolFull,
+            supply => Blocked::Room {
+                limit_bytes: self.limit_bytes,
+                is_doubtful: supply == Supply::Doubtful,
+            },
+        })
     }
 
     /// Points the index at `entry`, unless `page` is no longer the `expected` version. Returns

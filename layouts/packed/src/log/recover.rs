@@ -6,7 +6,7 @@
 use swapmeet_protocol::limits::PAGE_BYTES;
 
 use super::stage::Stage;
-use super::{Group, Log, Totals, Wakes};
+use super::{Group, Log, Supply, Totals, Wakes};
 use crate::columns::Columns;
 use crate::object::object_bytes;
 use crate::state::{Entry, Place, State};
@@ -26,7 +26,7 @@ impl Log {
             next_group_to_clean: 0,
             next_to_scrub: (0, 0),
             limit_bytes: 0,
-            is_pool_full: false,
+            supply: Supply::Open,
             alarm_bytes: u64::MAX,
             has_waiting_writes: false,
             totals: Totals::default(),

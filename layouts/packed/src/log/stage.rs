@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use swapmeet_queue::DonorIndex;
 
-use super::{Blocked, Log};
+use super::{Blocked, Log, Supply};
 use crate::columns::{Columns, Stripe};
 use crate::object::StripId;
 use crate::spec::{LAST_RESORT_FILL, MAX_DATA_STRIPS, MAX_FILL};
@@ -69,7 +69,7 @@ impl Log {
         if self.strips_to_open() <= reserve {
             // Waiting is of no use if groups have been lost, so that the rest are too full to be
             // cleaned, and the pool cannot replace them. Within `--size`, a write still waits (P2).
-            let is_hopeless = self.is_pool_full
+            let is_hopeless = self.supply == Supply::Full
                 && self.totals.object_pages > self.state.spec.base_pages
                 && self.totals.live_bytes * MAX_FILL > self.limit_bytes * LAST_RESORT_FILL
                 && self.groups_from(0).all(|(_, group)| !group.has_row_in_flight());
