@@ -37,7 +37,7 @@ pub fn figure(text: &str, name: &str) -> Option<u64> {
 pub fn raise_reserve(floor_bytes: u64) -> io::Result<()> {
     let text = fs::read_to_string(MIN_FREE_KBYTES)?;
     let old_bytes = text.trim().parse::<u64>().map_err(io::Error::other)? << 10;
-    if old_bytes < floor_bytes {
+    if old_bytes >> 10 < floor_bytes >> 10 {
         let (old, new) = (old_bytes >> 10, floor_bytes >> 10);
         fs::write(MIN_FREE_KBYTES, new.to_string())?;
         log::info!(

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, Process, Served, State, wait_until};
+use swapmeet_lab::{Guest, MIB, Plan, Pool, Process, Served, State, wait_until};
 use swapmeet_tests::{check, in_lab};
 
 use crate::observe::{expect_no_device, expect_no_failed_request};
@@ -61,29 +61,34 @@ fn swap_that_the_operator_turns_off_stays_off(swap: &Served) -> Result<()> {
 #[test]
 #[ignore = "it is lengthy"]
 fn dead_slots_are_discarded_from_packed_swap_of_a_fixed_size() -> Result<()> {
-    in_lab(PLAN, |lab| dead_slots_are_discarded(lab, "--size 256M", 256))
+    in_lab(PLAN, |lab| {
+        dead_slots_are_discarded(
+            Pool::start(lab, LEND_MIB)?.swap("--layout packed --size 256M")?,
+            256,
+        )
+    })
 }
 
 #[test]
 #[ignore = "it is lengthy"]
 fn dead_slots_are_discarded_from_packed_swap_that_grows() -> Result<()> {
-    in_lab(PLAN, |lab| dead_slots_are_discarded(lab, "--size 64M --max 1G", 64))
+    in_lab(PLAN, |lab| {
+        dead_slots_are_discarded(
+            Pool::start(lab, LEND_MIB)?.swap("--layout packed --size 64M --max 1G")?,
+            64,
+        )
+    })
 }
 
 /// Short-lived processes come and go beside a long-lived one, whose pages keep the kernel from
 /// freeing whole clusters. All share a cgroup that is at its limit.
-fn dead_slots_are_discarded(lab: &Lab, sizes: &str, size_mib: u64) -> Result<()> {
-    let mut swap = Pool::start(lab, LEND_MIB)?.swap(&format!("--layout packed {sizes}"))?;
-    let mut resident = start_resident(swap.borrower, 24, 150)?;
-    let mut jobs = start_in_cgroup(
-        swap.borrower,
-        "until [ -e /run/quiet ]; do
-             lab-guest workload 90 --heap-like --rewrites 0 --fill-seconds 20
-         done",
-    )?;
+fn dead_slots_are_discarded(mut swap: Served, size_mib: u64) -> Result<()> {
+    let mut resident = start_resident(swap.borrower, 16, 120)?;
+    for _ in 0..4 {
+        let job = fill_in_cgroup(swap.borrower, 90)?;
+        swap.borrower.run(&format!("kill {}", job.pid()))?;
+    }
     resident.line_with("fill 100%")?;
-    swap.borrower.run("touch /run/quiet")?;
-    jobs.succeed()?;
 
     let start = Instant::now();
     for seconds in [0, 20, 40, 60] {
@@ -116,14 +121,10 @@ fn recycling_spares_a_cgroup_that_cannot_swap_and_outlives_its_worker_and_a_deta
         let mut swap =
             Served::start(borrower, "swap", &format!("env PATH=/run/bin:$PATH {command}"))?;
         let mut resident = start_resident(borrower, 20, 30)?;
-        let mut job = start_in_cgroup(
-            borrower,
-            "lab-guest workload 130 --heap-like --rewrites 0 --fill-seconds 30 --wait-for /never",
-        )?;
-        job.line_with("fill 100%")?;
+        let job = fill_in_cgroup(borrower, 130)?;
         resident.line_with("fill 100%")?;
         borrower.run("echo 0 >/sys/fs/cgroup/jobs/memory.swap.max")?;
-        borrower.run(&format!("kill $(cat /proc/{0}/task/{0}/children)", job.pid()))?;
+        borrower.run(&format!("kill {}", job.pid()))?;
         swap.daemon.wait_for_log("keeps it from swapping")?;
         assert!(!is_lean(&swap)?);
 
@@ -165,8 +166,16 @@ fn start_resident(guest: &Guest, mib: u64, seconds: u32) -> Result<Process<'_>> 
     start_in_cgroup(guest, &format!("lab-guest workload {mib} {options}"))
 }
 
-fn start_in_cgroup<'lab>(guest: &'lab Guest, script: &str) -> Result<Process<'lab>> {
-    guest.spawn(&format!("sh -ec '{IN_CGROUP}\n{script}'"))
+/// Starts a process that lives until it is killed, and waits until it has filled `mib`.
+fn fill_in_cgroup(guest: &Guest, mib: u64) -> Result<Process<'_>> {
+    let options = "--heap-like --fill-seconds 30 --wait-for /never";
+    let mut job = start_in_cgroup(guest, &format!("lab-guest workload {mib} {options}"))?;
+    job.line_with("fill 100%")?;
+    Ok(job)
+}
+
+fn start_in_cgroup<'lab>(guest: &'lab Guest, command: &str) -> Result<Process<'lab>> {
+    guest.spawn(&format!("sh -ec '{IN_CGROUP}\nexec {command}'"))
 }
 
 /// True if the volume stores at most twice what the kernel has in swap, plus 32 MiB.
