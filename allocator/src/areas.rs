@@ -166,9 +166,7 @@ impl Areas {
         spare.filter(|_| now >= since + SHRINK_DELAY).map(Change::Shrink)
     }
 
-    /// Updates the fill rate, and returns how many more bytes may be in use within
-    /// `FORECAST_SECONDS`.
-    #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
+    /// Updates the fill rate, and returns [`Self::expected_growth_bytes`].
     fn forecast_growth(&mut self, taken: u64, now: Instant) -> u64 {
         if let Some((before, then)) = self.last.replace((taken, now)) {
             let seconds = (now - then).as_secs_f64();
@@ -176,6 +174,12 @@ impl Areas {
             self.bytes_per_second =
                 rate.max(self.bytes_per_second * (-seconds / FORECAST_SECONDS).exp());
         }
+        self.expected_growth_bytes()
+    }
+
+    /// How many more bytes may be in use within `FORECAST_SECONDS` of the last decision.
+    #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
+    pub fn expected_growth_bytes(&self) -> u64 {
         (self.bytes_per_second * FORECAST_SECONDS) as u64
     }
 }

@@ -18,7 +18,7 @@ use swapmeet_allocator::{Areas, Contents, Recycling};
 use swapmeet_protocol::{Bytes, Price};
 use swapmeet_volume::SwapSlabs;
 
-use crate::swap_area::{self, Partition};
+use crate::swap_area::{self, Partition, Pressure};
 
 /// The shortest time between two counts of what the areas store.
 const COUNT_INTERVAL: Duration = Duration::from_secs(1);
@@ -150,7 +150,8 @@ impl<'a> PackedSwap<'a> {
     pub(crate) async fn turn_off(&mut self, areas: &Areas, area: usize) -> bool {
         let is_pool_full = self.refusals.1.is_some_and(|last| last.elapsed() < FULL_FOR);
         let partition = Partition::of(areas, area);
-        let removed = swap_area::remove_if_safe(self.device.into(), partition, is_pool_full).await;
+        let pressure = Pressure { is_pool_full, expected_bytes: areas.expected_growth_bytes() };
+        let removed = swap_area::remove_if_safe(self.device.into(), partition, pressure).await;
         // The helper may have turned the area off even if it has failed.
         if let Some(is_due) = self.is_due.as_mut().and_then(|base| base.get_mut(area)) {
             *is_due = true;

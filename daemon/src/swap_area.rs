@@ -52,9 +52,17 @@ enum Order {
     /// The partitions with their priorities, and the process id of the worker that gave the order.
     TurnOnPacked(PathBuf, Vec<(Partition, u16)>, u32),
     Remove(PathBuf, Partition),
-    /// The flag is true if the pool is full.
-    RemoveIfSafe(PathBuf, Partition, bool),
+    RemoveIfSafe(PathBuf, Partition, Pressure),
     Vacate(PathBuf),
+}
+
+/// What the worker knows about the room for the pages of an area that is to be turned off.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Pressure {
+    /// True if writes are being refused. Free swap then does not count as room.
+    pub(crate) is_pool_full: bool,
+    /// How much more the host is expected to swap out soon. Swap cannot grow during a `swapoff`.
+    pub(crate) expected_bytes: u64,
 }
 
 struct Usage {
@@ -107,13 +115,13 @@ pub(crate) async fn remove(device: PathBuf, partition: Partition) -> anyhow::Res
 }
 
 /// Turns swap off for `partition` and deletes it, but fails and leaves it on if turning it off
-/// could get a process killed. While the pool is full, free swap does not count as room.
+/// could get a process killed.
 pub(crate) async fn remove_if_safe(
     device: PathBuf,
     partition: Partition,
-    is_pool_full: bool,
+    pressure: Pressure,
 ) -> anyhow::Result<()> {
-    run_helper(Order::RemoveIfSafe(device, partition, is_pool_full)).await
+    run_helper(Order::RemoveIfSafe(device, partition, pressure)).await
 }
 
 /// True if the kernel has `partition`, whether or not it is on as swap.
@@ -177,8 +185,8 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
                 swap_to(&area, *priority)
             })
         }
-        Order::RemoveIfSafe(device, Partition { number, .. }, is_pool_full) => {
-            turn_off_if_safe(&node(&device, number), is_pool_full)?;
+        Order::RemoveIfSafe(device, Partition { number, .. }, pressure) => {
+            turn_off_if_safe(&node(&device, number), pressure)?;
             util_linux("delpart", &device, &[number.to_string()])
         }
         Order::Remove(device, Partition { number, .. }) => {
@@ -242,9 +250,9 @@ fn turn_off(paths: &[PathBuf]) -> anyhow::Result<()> {
         .context("free some memory first")
 }
 
-/// Turns swap off for `area` if there is room for its pages. If the host uses that room up
-/// meanwhile, this interrupts `swapoff`, and the kernel then keeps the area on.
-fn turn_off_if_safe(area: &Path, is_pool_full: bool) -> anyhow::Result<()> {
+/// Turns swap off for `area` if there is room for its pages, and room to spare. If the host uses
+/// half of that spare room meanwhile, this interrupts `swapoff`, and the kernel keeps the area on.
+fn turn_off_if_safe(area: &Path, pressure: Pressure) -> anyhow::Result<()> {
     let number = number(area).with_context(|| format!("{} is missing", area.display()))?;
     let Some(Usage { used_bytes, .. }) = areas()?.remove(&number) else { return Ok(()) };
     ensure!(
@@ -252,7 +260,7 @@ fn turn_off_if_safe(area: &Path, is_pool_full: bool) -> anyhow::Result<()> {
         "a cgroup could reach its memory.max, and its memory.swap.max or vm.swappiness keeps it \
          from swapping"
     );
-    check_room(number, is_pool_full, 4)?;
+    let spare_bytes = check_room(number, pressure, None)?;
     let swapoff = Command::new(find("swapoff")?).arg(area).stderr(Stdio::null()).spawn();
     let mut swapoff = swapoff.context("cannot run swapoff")?;
     loop {
@@ -260,7 +268,7 @@ fn turn_off_if_safe(area: &Path, is_pool_full: bool) -> anyhow::Result<()> {
         if let Some(status) = swapoff.try_wait()? {
             ensure!(status.success(), "swapoff ended with {status}");
             return Ok(());
-        } else if let Err(error) = check_room(number, is_pool_full, 8) {
+        } else if let Err(error) = check_room(number, pressure, Some(spare_bytes / 2)) {
             swapoff.kill()?;
             swapoff.wait()?;
             return if is_swap(area)? { Err(error) } else { Ok(()) };
@@ -269,23 +277,27 @@ fn turn_off_if_safe(area: &Path, is_pool_full: bool) -> anyhow::Result<()> {
 }
 
 /// Fails unless the pages of the area with this device `number` fit elsewhere, with a margin for
-/// what the host swaps out meanwhile. The margin is the size of this area or of all the others,
-/// whichever is less, divided by `margin_divisor`.
-fn check_room(number: u64, is_pool_full: bool, margin_divisor: u64) -> anyhow::Result<()> {
+/// what the host swaps out meanwhile. Returns the room that those pages would leave.
+///
+/// Without `margin_bytes`, the margin is a quarter of this area or of all the others, whichever is
+/// less, and on top of that twice the expected growth.
+fn check_room(number: u64, pressure: Pressure, margin_bytes: Option<u64>) -> anyhow::Result<u64> {
     let mut areas = areas()?;
-    let Some(own) = areas.remove(&number) else { return Ok(()) };
+    let Some(own) = areas.remove(&number) else { return Ok(0) };
     ensure!(!areas.is_empty(), "it is the host's only swap");
     let free: u64 = areas.values().map(|other| other.free_bytes).sum();
     let used: u64 = areas.values().map(|other| other.used_bytes).sum();
-    let margin = (own.used_bytes + own.free_bytes).min(used + free) / margin_divisor;
-    let needed = own.used_bytes + if own.used_bytes == 0 { 0 } else { margin };
-    let mut room = if is_pool_full { 0 } else { free };
+    let share = if own.used_bytes == 0 { 0 } else { own.used_bytes + own.free_bytes };
+    let margin =
+        (share.min(used + free) / 4).saturating_add(pressure.expected_bytes.saturating_mul(2));
+    let needed = own.used_bytes.saturating_add(margin_bytes.unwrap_or(margin));
+    let mut room = if pressure.is_pool_full { 0 } else { free };
     if room < needed && cgroup_limits::outlook(own.used_bytes) == Outlook::StayInRam {
         // Count only half of the available RAM, since the rest may be page cache that is in use.
         room += memory::available_bytes()? / 2;
     }
     ensure!(needed <= room, "there is too little room for its pages in RAM and other swap");
-    Ok(())
+    Ok(room - own.used_bytes)
 }
 
 fn is_swap(device: &Path) -> anyhow::Result<bool> {

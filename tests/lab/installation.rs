@@ -189,7 +189,8 @@ fn with_swap_full_the_borrower_shuts_down_cleanly(
              until grep -qs 100% /run/{name}; do systemctl -q is-active {name}; sleep 2; done"
         ))
     };
-    hog("swapped", "MemoryMax=16M", mib("SwapFree")? + 10)?;
+    let used_mib = mib("SwapTotal")? - mib("SwapFree")?;
+    hog("swapped", "MemoryMax=16M", status(borrower, "swap")?.max_bytes / MIB - used_mib + 10)?;
     hog("resident", "MemorySwapMax=0", mib("MemAvailable")? - 48)?;
     assert!(mib("SwapFree")? < mib("SwapTotal")? / 10);
     let refusal = borrower.attempt("swapmeet detach swap")?;
