@@ -17,7 +17,8 @@ const SYSTEM_DIR: &str = "/run/swapmeet";
 /// The `--run-dir` flag.
 #[derive(Clone, clap::Args)]
 pub struct RunDir {
-    /// Where daemons keep their sockets and state [default: /run/swapmeet, or under XDG_RUNTIME_DIR]
+    /// Where daemons keep their sockets and state [default: /run/swapmeet, or under
+    /// XDG_RUNTIME_DIR]
     #[arg(long, value_name = "DIR", env = "SWAPMEET_RUN_DIR")]
     run_dir: Option<PathBuf>,
 }

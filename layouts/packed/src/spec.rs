@@ -25,7 +25,8 @@ pub(crate) const QUIET_FILL: u64 = 90;
 /// always has enough dead objects for the cleaner to gain room.
 pub(crate) const MAX_FILL: u64 = 95;
 /// The fullest stripe, in percent, that is cleaned when writes cannot go on otherwise. It is above
-/// `MAX_FILL`, so that there always is such a stripe, and below 100, so that cleaning it gains room.
+/// `MAX_FILL`, so that there always is such a stripe, and below 100, so that cleaning it gains
+/// room.
 pub(crate) const LAST_RESORT_FILL: u64 = (MAX_FILL + 100) / 2;
 /// The fill, in percent, for which the table of strips is sized, if the whole volume is written and
 /// nothing compresses.

@@ -81,7 +81,8 @@ pub trait QueueHandle {
     /// Makes the queue take a turn soon.
     fn wake(&self);
 
-    /// A waker by which any thread can do the same as [`Self::wake`], without blocking or allocating.
+    /// A waker by which any thread can do the same as [`Self::wake`], without blocking or
+    /// allocating.
     fn waker(&self) -> Waker;
 
     /// The queue's counters of reads and of writes.

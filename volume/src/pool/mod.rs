@@ -6,7 +6,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `access.rs` | Opens a session with one donor |
-//! | `create.rs` | Places and creates a volume |
+//! | `spec.rs`, `create.rs` | Describes and places a new volume, and gets its slabs |
 //! | `lock.rs`, `claim.rs`, `delete.rs` | Locks a volume by name, then claims or deletes it |
 //! | `records.rs`, `inspect.rs` | Fetches records, and asks whether their writers are alive |
 //! | `donors.rs`, `impact.rs`, `room.rs` | Drains or forgets a donor, and predicts the effect |
@@ -23,6 +23,7 @@ mod lock;
 mod records;
 mod report;
 mod room;
+mod spec;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -39,10 +40,11 @@ use tokio::time::{Instant, timeout};
 use crate::error::VolumeError;
 pub use access::{Access, Seed};
 pub use claim::{ChecksumRestore, ChecksumTableId, ClaimOptions, Takeover};
-pub use create::{FirstSlabs, Grants, NewVolume, Spec};
+pub use create::Grants;
 pub use impact::{Blocker, RemovalImpact, VolumeImpact};
 pub use lock::Locked;
 pub use report::{DonorState, PoolDonor, PoolStatus, PoolVolume};
+pub use spec::{FirstSlabs, NewVolume, Spec};
 
 /// Once one donor has answered, discovery ends when no other has been heard for a grace period.
 /// This is the shortest such period. It is longer if the first donor was slow to answer.

@@ -15,9 +15,9 @@
 //! 4-byte words  one for each page, whose meaning is up to the layout
 //! ```
 //!
-//! That is the file of a mirrored volume. In version 3, for the packed layout, the restart areas are
-//! followed only by 8-byte words that are the layout's. Their number takes the place of the size,
-//! and the slab size and the copies are 0.
+//! That is the file of a mirrored volume. In version 3, for the packed layout, the restart areas
+//! are followed only by 8-byte words that are the layout's. Their number takes the place of the
+//! size, and the slab size and the copies are 0.
 
 use std::fs::File;
 use std::io;

@@ -18,7 +18,8 @@ const HEADROOM_SLABS: u64 = 4;
 /// A volume is *busy* while it is written faster than this, and for `QUIET_DELAY` after that.
 const BUSY_STRIPS_PER_SECOND: u64 = 2;
 const QUIET_DELAY: Duration = Duration::from_secs(4);
-/// How much larger than those so far, in percent, the pages that swap has yet to write are budgeted.
+/// How much larger than those so far, in percent, the pages that swap has yet to write are
+/// budgeted.
 const SWAP_MARGIN: u64 = 125;
 /// With fewer pages written than this, their size says too little, and swap is budgeted as if
 /// nothing compressed.

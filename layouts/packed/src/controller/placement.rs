@@ -140,8 +140,8 @@ impl Placer {
         plan
     }
 
-    /// The key of a donor for one more slab of a group whose other slabs are in `zones`. Only donors
-    /// whose keys pass `test` are considered.
+    /// The key of a donor for one more slab of a group whose other slabs are in `zones`. Only
+    /// donors whose keys pass `test` are considered.
     pub(crate) fn one_slab(
         &self,
         slab_bytes: u64,
@@ -157,7 +157,8 @@ impl Placer {
         let with_room = Vec::from_iter(self.candidates.iter().filter(|it| it.offer.free_slabs > 0));
         let elsewhere =
             Vec::from_iter(with_room.iter().copied().filter(|it| !it.offer.is_last_resort));
-        // A donor is cheap unless a slab would soon be moved off it to the narrowest group's donors.
+        // A donor is cheap unless a slab would soon be moved off it to the narrowest group's
+        // donors.
         let mut asks = Vec::from_iter(elsewhere.iter().map(|it| it.offer.ask));
         asks.sort_unstable();
         let is_cheap = |it: &&Candidate| {

@@ -11,8 +11,8 @@
 //! pool meanwhile than it holds anyway. New groups are got only if the pool has room for all that
 //! the replacement needs, and a retirement always leaves `--size` backed (P2).
 //!
-//! A full pool has no room for a new group. There, a group that lacks parity gets just the slab that
-//! it lacks, and the cleaner writes its stripes again within the room that the volume has.
+//! A full pool has no room for a new group. There, a group that lacks parity gets just the slab
+//! that it lacks, and the cleaner writes its stripes again within the room that the volume has.
 
 use std::time::Instant;
 
@@ -90,8 +90,8 @@ impl Flaw {
 }
 
 impl Planner<'_> {
-    /// True if the cleaner is emptying a retiring group, and can finish. A group that may have to wait
-    /// for a donor which is away does not count, so that it holds up no other group's repair.
+    /// True if the cleaner is emptying a retiring group, and can finish. A group that may have to
+    /// wait for a donor which is away does not count, so that it holds up no other group's repair.
     pub(super) fn is_emptying(&self) -> bool {
         self.groups.iter().filter(|group| group.is_retiring).any(|group| {
             let present = self.present(group);
@@ -201,7 +201,8 @@ impl Planner<'_> {
         (least_parity..=parity).rev().find_map(|it| placer.clone().plan(1, it, |_| true).pop())
     }
 
-    /// A slab for a column that some group lacks, or whose donor is away and not needed for any stripe.
+    /// A slab for a column that some group lacks, or whose donor is away and not needed for any
+    /// stripe.
     fn new_slab(&self, placer: &Placer) -> Option<NewSlab> {
         let identity = |donor| self.donors.get(donor).map(DonorEntry::identity);
         self.in_service().find_map(|group| {

@@ -2,7 +2,8 @@
 //! the same bytes of the stripe's other strips.
 //!
 //! A *fetch* is the reading of one object from donors. Its READs land in *slots*, buffers that are
-//! the reader's own. So a READ that is late keeps only its slot, and the command can end without it.
+//! the reader's own. So a READ that is late keeps only its slot, and the command can end without
+//! it.
 //!
 //! ```text
 //! READ the object ──it opens──────────────────────────────────────────────▶ done
@@ -38,7 +39,8 @@ pub(super) const SLOT_BYTES: usize = MAX_OBJECT_BYTES.next_multiple_of(128);
 
 pub(super) struct Reader {
     buffers: Buffers,
-    /// By slot: the fetch and the column that its READ is for. `None` if no fetch wants it any more.
+    /// By slot: the fetch and the column that its READ is for. `None` if no fetch wants it any
+    /// more.
     owners: Box<[Option<(usize, usize)>]>,
     free_slots: Vec<Tag>,
     /// The fetches, in no order, and the numbers of the entries that are in use and that are not.
@@ -243,7 +245,8 @@ impl Reader {
         })
     }
 
-    /// Starts the READs that `fetch` needs next. Returns an outcome if none is in flight after that.
+    /// Starts the READs that `fetch` needs next. Returns an outcome if none is in flight after
+    /// that.
     fn ask(&mut self, number: usize, fetch: &mut Fetch, cx: &mut Context<'_>) -> Option<Outcome> {
         let (stripe, object, target) = (fetch.stripe, fetch.object, Columns::one(fetch.target));
         let asked = fetch.pending | fetch.arrived;

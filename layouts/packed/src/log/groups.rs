@@ -173,7 +173,8 @@ impl Group {
         self.live_bytes = self.live_bytes.wrapping_add_signed(bytes.into());
     }
 
-    /// Takes the rows that have strips off the list of free rows, after a new worker has added them.
+    /// Takes the rows that have strips off the list of free rows, after a new worker has added
+    /// them.
     pub(super) fn find_free_rows(&mut self) {
         self.free.retain(|&row| self.rows[row].strips().next().is_none());
     }

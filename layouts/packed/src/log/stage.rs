@@ -122,7 +122,8 @@ impl Log {
     pub(crate) fn end_stripe(&mut self, new: NewStripe, has_arrived: bool) {
         let NewStripe { stripe, buffers, strips, group, row } = new;
         let head = self.state.head(group);
-        // Some of the group's slabs may have been given up or replaced while the stripe was on its way.
+        // Some of the group's slabs may have been given up or replaced while the stripe was on its
+        // way.
         let missing =
             (Columns::all_of(head.shape) - stripe.present) | self.group(group).rows[row].missing;
         let is_stored = has_arrived && (head.members - missing).len() >= stripe.data;

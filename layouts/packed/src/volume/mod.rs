@@ -142,7 +142,8 @@ impl PackedVolume {
         ))
     }
 
-    /// Starts the controller, and the last of `queues` in the background unless the volume is ending.
+    /// Starts the controller, and the last of `queues` in the background unless the volume is
+    /// ending.
     fn run<P: Platform>(&mut self, queues: &mut Vec<P::Queue>, platform: &P) -> io::Result<()> {
         if let Some(background) = queues.pop().filter(|_| !self.is_ending()) {
             self.driver.run_in_background("stripes", background, platform)?;

@@ -1,8 +1,8 @@
 //! The cleaner: empties one stripe at a time, by appending its live objects again.
 //!
 //! That one step gains room, empties a retiring group, restores parity and scrubs. Each object is
-//! opened and sealed again, so damage is found here and never copied. A move loses to a write of its
-//! page that came meanwhile.
+//! opened and sealed again, so damage is found here and never copied. A move loses to a write of
+//! its page that came meanwhile.
 //!
 //! The objects of a strip are found by their headers, which a donor may have damaged. So if a strip
 //! still has live objects after one walk, the cleaner reads the whole stripe, and walks every
