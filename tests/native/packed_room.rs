@@ -154,6 +154,9 @@ fn a_volume_that_fills_its_pool_is_repaired_on_a_restarted_donor_and_on_a_new_on
     is_repaired_without(&tmp, "a")?;
     tmp.pool.donors[1].kill();
     tmp.pool.add_donor("new", "--lend 6M --listen 127.0.0.1:0")?;
+    let says_to_forget = |reason: String| reason.contains("swapmeet forget");
+    wait_until("it says what to do", || Ok(tmp.status()?.reason.is_some_and(says_to_forget)))?;
+    tmp.pool.run("forget b --yes")?;
     is_repaired_without(&tmp, "b")?;
     // The new slabs must hold their strips, since the volume cannot do without them now.
     tmp.pool.donors[2].kill();

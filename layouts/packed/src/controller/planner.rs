@@ -201,18 +201,14 @@ impl Planner<'_> {
         (least_parity..=parity).rev().find_map(|it| placer.clone().plan(1, it, |_| true).pop())
     }
 
-    /// A slab for a column that some group lacks, or whose donor is away and not needed for any
-    /// stripe.
+    /// A slab for a column that some group lacks. The slab of a donor that is only away is never
+    /// replaced in this way, since a damaged object may yet have to be rebuilt from it (G4).
     fn new_slab(&self, placer: &Placer) -> Option<NewSlab> {
         let identity = |donor| self.donors.get(donor).map(DonorEntry::identity);
         self.in_service().find_map(|group| {
             let present = self.present(group);
             let columns = Columns::first(group.data() + usize::from(self.spec.parity()));
-            let is_enough = (present - group.incomplete).len() >= group.data();
-            let column = (columns - group.members)
-                .iter()
-                .chain((columns - present).iter().filter(|_| is_enough))
-                .next()?;
+            let column = (columns - group.members).iter().next()?;
             let members =
                 Vec::from_iter(group.members.iter().filter_map(|it| identity(group.donors[it])));
             let zones = Vec::from_iter(

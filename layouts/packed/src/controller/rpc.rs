@@ -9,7 +9,7 @@ use swapmeet_protocol::{
     Demand, DonorInfo, Duty, Price, Record, Refusal, RemoteAddr, Reply, Request,
 };
 use swapmeet_queue::DonorIndex;
-use swapmeet_volume::{PendingRpc, Phase, RpcResult, SlabMap, Task};
+use swapmeet_volume::{PendingRpc, Phase, RpcResult, Task};
 
 use super::PackedController;
 use super::reclaims::Holding;
@@ -112,10 +112,7 @@ impl PackedController {
         }
         if let Some(slabs) = forming.granted(donor, region) {
             if let Some(column) = forming.column {
-                let is_reachable = |donor| self.store.is_reachable(donor);
-                self.store.with_log(|log| {
-                    log.replace_slab(forming.number, column, slabs[0], &is_reachable)
-                });
+                self.store.with_log(|log| log.add_slab(forming.number, column, slabs[0]));
             } else {
                 let group = Group::new(forming.shape, &slabs, self.store.spec.strip_bytes);
                 self.store.with_log(|log| log.add_group(forming.number, group));

@@ -271,25 +271,10 @@ impl Log {
         self.groups_changed();
     }
 
-    /// Gives a group in service an empty `slab` for `column`. Every stripe there then counts as
-    /// written without that column, so the cleaner writes it again.
-    ///
-    /// An old slab in that column is given up. Nothing is done if a stripe could need the old one,
-    /// judging by the donors that are `up`.
-    pub(crate) fn replace_slab(
-        &mut self,
-        number: usize,
-        column: usize,
-        slab: Location,
-        up: &impl Fn(DonorIndex) -> bool,
-    ) {
-        let Some(group) = self.groups[number].as_deref().filter(|it| !it.is_retiring) else {
-            return;
-        };
-        if group.members.has(column) {
-            self.drop_spare_slab(number, column, group.members_on(up));
-        }
-        if self.group(number).members.has(column) {
+    /// Gives a group in service an empty `slab` for a `column` that it lacks. Every stripe there then
+    /// counts as written without that column, so the cleaner writes it again.
+    pub(crate) fn add_slab(&mut self, number: usize, column: usize, slab: Location) {
+        if self.groups[number].as_ref().is_none_or(|it| it.is_retiring || it.members.has(column)) {
             return;
         }
         // The strips say that they lack the column before the group says that it has one, so that a

@@ -53,7 +53,9 @@ impl Health {
 
         let unreachable = in_use()
             .flat_map(|it| (it.members - reachable(it)).iter().map(|column| it.donors[column]));
-        let cause = match controller.donors().names(BTreeSet::from_iter(unreachable)) {
+        let unreachable = BTreeSet::from_iter(unreachable);
+        let is_any_away = !unreachable.is_empty();
+        let cause = match controller.donors().names(unreachable) {
             names if !names.is_empty() => format!("cannot reach {names}"),
             _ if lacks_parity && !is_waiting => "some stripes lack parity".to_owned(),
             _ => "the volume holds less of the pool than its size needs".to_owned(),
@@ -73,10 +75,9 @@ impl Health {
         } else if !lacks_parity && is_backed {
             (State::Healthy, None)
         } else if controller.lacks_room_to_replace() || !is_backed && controller.is_at_rest() {
-            (
-                State::Degraded,
-                Some(format!("{cause}, and the pool lacks the donors or the room for repair")),
-            )
+            let lack = "the pool lacks the donors or the room for repair. Add a donor or lend more";
+            let forget = if is_any_away { ", and `swapmeet forget` any that is dead" } else { "" };
+            (State::Degraded, Some(format!("{cause}, and {lack}{forget}")))
         } else {
             (State::Degraded, Some(format!("{cause}, and repair is under way")))
         };
