@@ -84,6 +84,9 @@ impl<'a> Growth<'a> {
     /// Takes one step towards the size that swap should have. Returns how long to wait before the
     /// next.
     async fn step(&mut self) -> anyhow::Result<Duration> {
+        if let Some(packed) = &mut self.packed {
+            packed.end_any_stall(&*self.swap_slabs).await?;
+        }
         let used = swap_area::usage(self.device.into(), self.is_clear.len()).await?;
         if let Some(packed) = &mut self.packed
             && packed.restore(&self.areas, &*self.swap_slabs, &used).await?

@@ -16,6 +16,7 @@
 //! | `front.rs` | ublk and NBD behind one interface |
 //! | `swap_area.rs`, `growth.rs` | Turning swap on and off, and adding areas as it fills |
 //! | `packed_swap.rs`, `cgroup_limits.rs` | Discarding packed swap's dead slots, when that is safe |
+//! | `slot_filler.rs` | Ending the stall of a host whose pool refuses its swap writes |
 //! | `run_dir.rs`, `socket.rs`, `inbox.rs` | How commands find a daemon and talk to it |
 //! | `report.rs`, `metrics.rs` | What a daemon says about its volume |
 
@@ -36,6 +37,7 @@ mod report;
 mod run_dir;
 mod runtime;
 mod serve;
+mod slot_filler;
 pub mod socket;
 mod supervisor;
 pub mod swap_area;

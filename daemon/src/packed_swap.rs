@@ -26,6 +26,8 @@ const COUNT_INTERVAL: Duration = Duration::from_secs(1);
 const PAUSE_PER_COUNT: u32 = 100;
 /// How long after a refused write the pool still counts as full.
 const FULL_FOR: Duration = Duration::from_secs(10);
+/// How long writes must go on being refused before the kernel is shown that swap is full.
+const STALL_LIMIT: Duration = Duration::from_secs(15);
 
 /// Turns on all the base areas of packed swap. If one fails, the others are turned off again.
 pub(crate) fn turn_base_on(
@@ -61,6 +63,8 @@ pub(crate) struct PackedSwap<'a> {
     next_count: Instant,
     /// How many writes the volume had refused at the last step, and when that number last rose.
     refusals: (u64, Option<Instant>),
+    /// Since when writes have been refused, with no pause of `FULL_FOR`.
+    refused_since: Option<Instant>,
     /// Why an area could last not be turned off. The same reason is not logged twice in a row.
     last_obstacle: String,
 }
@@ -75,8 +79,29 @@ impl<'a> PackedSwap<'a> {
             recycling: Recycling::default(),
             next_count: Instant::now(),
             refusals: (0, None),
+            refused_since: None,
             last_obstacle: String::new(),
         }
+    }
+
+    /// Notes any refused writes. If they go on, the host is stalled, so this makes its swap full.
+    pub(crate) async fn end_any_stall(&mut self, swap_slabs: &dyn SwapSlabs) -> anyhow::Result<()> {
+        let (refused, now) = (swap_slabs.refused_writes(), Instant::now());
+        if refused == self.refusals.0 {
+            return Ok(());
+        }
+        let since = self.refused_since.filter(|_| self.is_pool_full()).unwrap_or(now);
+        (self.refusals, self.refused_since) = ((refused, Some(now)), Some(since));
+        if now < since + STALL_LIMIT {
+            return Ok(());
+        }
+        log::warn!("swap counts as full, so the kernel may kill a process. Lend more");
+        self.refused_since = None;
+        swap_area::fill_slots(self.device.into()).await
+    }
+
+    fn is_pool_full(&self) -> bool {
+        self.refusals.1.is_some_and(|last| last.elapsed() < FULL_FOR)
     }
 
     /// Budgets the areas that are on, and turns on the base areas that should be. `used` has each
@@ -87,10 +112,7 @@ impl<'a> PackedSwap<'a> {
         swap_slabs: &dyn SwapSlabs,
         used: &[Option<u64>],
     ) -> anyhow::Result<bool> {
-        let (refused, bid) = (swap_slabs.refused_writes(), areas.bid(used));
-        if refused > self.refusals.0 {
-            self.refusals = (refused, Some(Instant::now()));
-        }
+        let bid = areas.bid(used);
         for (area, bytes) in areas.ranges().iter().enumerate() {
             self.is_budgeted[area] = used[area].is_some()
                 && (self.is_budgeted[area] || swap_slabs.occupy(bytes.clone(), bid));
@@ -148,7 +170,7 @@ impl<'a> PackedSwap<'a> {
 
     /// Turns `area` off and deletes its partition, if that is safe now. Returns true if it has.
     pub(crate) async fn turn_off(&mut self, areas: &Areas, area: usize) -> bool {
-        let is_pool_full = self.refusals.1.is_some_and(|last| last.elapsed() < FULL_FOR);
+        let is_pool_full = self.is_pool_full();
         let partition = Partition::of(areas, area);
         let pressure = Pressure { is_pool_full, expected_bytes: areas.expected_growth_bytes() };
         let removed = swap_area::remove_if_safe(self.device.into(), partition, pressure).await;

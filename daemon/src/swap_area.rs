@@ -25,6 +25,7 @@ use swapmeet_protocol::Bytes;
 use tokio::task::spawn_blocking;
 
 use crate::cgroup_limits::{self, Outlook};
+use crate::slot_filler;
 
 const SECTOR_BYTES: u64 = 512;
 /// How often the room for an area's pages is checked while the area is being turned off.
@@ -54,6 +55,7 @@ enum Order {
     Remove(PathBuf, Partition),
     RemoveIfSafe(PathBuf, Partition, Pressure),
     Vacate(PathBuf),
+    FillSlots(PathBuf),
 }
 
 /// What the worker knows about the room for the pages of an area that is to be turned off.
@@ -124,6 +126,11 @@ pub(crate) async fn remove_if_safe(
     run_helper(Order::RemoveIfSafe(device, partition, pressure)).await
 }
 
+/// Takes the free slots of the device's partitions for a while, as `slot_filler.rs` explains.
+pub(crate) async fn fill_slots(device: PathBuf) -> anyhow::Result<()> {
+    run_helper(Order::FillSlots(device)).await
+}
+
 /// True if the kernel has `partition`, whether or not it is on as swap.
 pub(crate) async fn has_partition(device: &Path, partition: &Partition) -> anyhow::Result<bool> {
     let path = node(device, partition.number);
@@ -192,6 +199,13 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         Order::Remove(device, Partition { number, .. }) => {
             turn_off(&[node(&device, number)])?;
             util_linux("delpart", &device, &[number.to_string()])
+        }
+        Order::FillSlots(device) => {
+            let numbers = Vec::from_iter((1..32).filter_map(|it| number(&node(&device, it))));
+            slot_filler::fill(|| {
+                let areas = areas()?;
+                Ok(numbers.iter().filter_map(|it| areas.get(it)).map(|it| it.free_bytes).sum())
+            })
         }
         Order::Vacate(device) => {
             let partitions = (1..32).rev().map(|number| node(&device, number));

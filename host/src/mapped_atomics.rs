@@ -48,6 +48,13 @@ impl MappedAtomics {
         8 * u64s + 4 * u32s
     }
 
+    /// Asks the kernel to swap the mapping out now.
+    pub fn page_out(&self) -> io::Result<()> {
+        // SAFETY: the range is this mapping's alone, and this advice does not change its contents.
+        unsafe { mm::madvise(self.start.cast(), self.bytes, mm::Advice::LinuxPageOut)? };
+        Ok(())
+    }
+
     /// The 64-bit atomics, at the start of the mapping.
     pub fn u64s(&self) -> &[AtomicU64] {
         // SAFETY: the mapping is page-aligned, has room for `self.u64s` values, and lives as long
