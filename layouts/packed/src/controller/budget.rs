@@ -21,7 +21,7 @@ const QUIET_DELAY: Duration = Duration::from_secs(4);
 /// How much larger than those so far, in percent, the pages that swap has yet to write are
 /// budgeted.
 const SWAP_MARGIN: u64 = 125;
-/// With fewer pages written than this, their size says too little, and swap is budgeted as if
+/// With fewer objects than this, their size says too little, and swap is budgeted as if
 /// nothing compressed.
 const MIN_SAMPLE_PAGES: u64 = 256;
 
@@ -127,11 +127,12 @@ impl Budget {
     fn swap_strips(&self) -> u64 {
         let pages =
             self.areas.iter().map(|(start, end)| (end - start) / PAGE_BYTES as u64).sum::<u64>();
-        let Totals { live_bytes, written_pages, .. } = self.totals;
-        let page_bytes = match written_pages {
+        // Pages of one repeated word take no room, and say nothing about the pages to come.
+        let Totals { live_bytes, object_pages, .. } = self.totals;
+        let page_bytes = match object_pages {
             _ if pages <= self.spec.base_pages => 0,
             ..MIN_SAMPLE_PAGES => MAX_OBJECT_BYTES as u64,
-            _ => (live_bytes / written_pages * SWAP_MARGIN / 100).min(MAX_OBJECT_BYTES as u64),
+            _ => (live_bytes / object_pages * SWAP_MARGIN / 100).min(MAX_OBJECT_BYTES as u64),
         };
         self.spec.strips_for(pages * page_bytes, QUIET_FILL)
     }
