@@ -239,6 +239,18 @@ impl Simulation {
             self.turn(0);
             self.world.deliver_all_data();
             self.turn(0);
+            // A request to connect that was given up before the healing can still arrive, and fence
+            // the connection in use. That donor then fails to answer, so P3 allows more READs.
+            if self
+                .worker
+                .volume
+                .status()
+                .donors
+                .iter()
+                .any(|it| it.held_bytes > 0 && !it.reachable)
+            {
+                return;
+            }
             assert!(self.model.pending.is_empty(), "P3: a read takes more than one round trip");
         }
         let (reads, stored) =
