@@ -38,6 +38,9 @@ const MIN_STEP_BYTES: u64 = 8 << 20;
 const MAX_BASE_AREAS: u64 = 4;
 /// The smallest of the areas into which a packed volume's `--size` is divided.
 const MIN_BASE_AREA_BYTES: u64 = 4 << 20;
+/// The smallest of a packed volume's further areas. Turning an area on takes about as long whatever
+/// its size, so with smaller ones a small `--size` grows more slowly than swap fills.
+const MIN_PACKED_STEP_BYTES: u64 = 32 << 20;
 /// The least that a further area of a packed volume adds to the areas before it.
 const MIN_GROWTH_PERCENT: u64 = 25;
 /// The unit in which the kernel hands out and discards an area's slots.
@@ -188,7 +191,8 @@ impl Areas {
 fn geometric_ranges(bytes: Range<u64>, percent: u64) -> Vec<Range<u64>> {
     let (mut ranges, mut start) = (Vec::new(), bytes.start);
     while bytes.end - start >= 1 << 20 {
-        let step = (start / 100 * percent).max(MIN_STEP_BYTES).next_multiple_of(CLUSTER_BYTES);
+        let step =
+            (start / 100 * percent).max(MIN_PACKED_STEP_BYTES).next_multiple_of(CLUSTER_BYTES);
         let end = bytes.end.min(start.saturating_add(step));
         ranges.push(start..end);
         start = end;
@@ -231,12 +235,12 @@ mod tests {
             assert!(ranges.iter().all(|it| it.end - it.start >= MIB && it.end % 4096 == 0));
             assert_eq!(ranges[base_areas - 1].end, base);
             assert!(max - ranges[ranges.len() - 1].end < MIB);
-            let is_in_proportion = |it: &Range<u64>| it.end <= it.start * 5 / 2 + 10 * MIB;
+            let is_in_proportion = |it: &Range<u64>| it.end <= it.start * 5 / 2 + 32 * MIB;
             assert!(ranges[base_areas..].iter().all(is_in_proportion), "{ranges:?}");
         }
         // A new worker, perhaps of a later release, must arrive at the areas that are on.
-        let ends = Areas::packed(16 * MIB, 128 * MIB).ranges.into_iter().map(|it| it.end / MIB);
-        assert_eq!(Vec::from_iter(ends), [4, 8, 12, 16, 24, 32, 40, 50, 64, 80, 100, 126, 128]);
+        let ends = Areas::packed(16 * MIB, 256 * MIB).ranges.into_iter().map(|it| it.end / MIB);
+        assert_eq!(Vec::from_iter(ends), [4, 8, 12, 16, 48, 80, 112, 144, 180, 226, 256]);
     }
 
     #[test]

@@ -16,7 +16,7 @@ const STALL_LIMIT: Duration = Duration::from_secs(60);
 #[ignore = "it is lengthy"]
 fn a_full_pool_freezes_neither_a_cgroup_nor_the_host() -> Result<()> {
     in_lab(PLAN, |lab| {
-        let pool = Pool::start(lab, 28)?;
+        let pool = Pool::start(lab, 32)?;
         let start_swap = || pool.swap("--layout packed --size 16M --max 512M");
         outgrow_the_pool(start_swap()?, Some(8))?;
         outgrow_the_pool(start_swap()?, None)
@@ -34,7 +34,7 @@ fn outgrow_the_pool(swap: Served, limit_mib: Option<u64>) -> Result<()> {
     // Lift the bystander's limit, so that it can take its pages back without swapping others out.
     borrower.run(&format!("echo max >/sys/fs/cgroup/workload-{}/memory.max", bystander.pid()))?;
     let available_mib = borrower.memory_figure("/proc/meminfo", "MemAvailable")? / MIB;
-    let mib = limit_mib.unwrap_or(available_mib) + 28;
+    let mib = limit_mib.unwrap_or(available_mib) + 32;
     let limit = limit_mib.map(|mib| format!("--limit-mib {mib}")).unwrap_or_default();
     let mut workload = borrower.spawn(&format!(
         "lab-guest workload {mib} {limit} --heap-like --fill-seconds 25 --stop-compressing"
