@@ -223,7 +223,14 @@ pub fn not_served(run_dir: &RunDir, name: &Name) -> anyhow::Error {
         return Unanswered { name, state, reason, worker_pid: None }.into();
     }
     let advice = run_dir.advice().unwrap_or("`swapmeet status` lists those that are");
-    anyhow!("no volume called {name} is served on this host. {advice}")
+    let host = format!("{}.", swapmeet_host::name());
+    match name.as_str().strip_prefix(&host).filter(|local| !local.is_empty()) {
+        Some(local) => anyhow!(
+            "no volume called {name} is served on this host. If that is its name in the pool, \
+             call it {local} here. {advice}"
+        ),
+        None => anyhow!("no volume called {name} is served on this host. {advice}"),
+    }
 }
 
 /// Accepts connections on `listener`, and yields their questions until the receiver is dropped.

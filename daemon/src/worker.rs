@@ -17,7 +17,7 @@ use swapmeet_volume::{Access, Pool, ServeOptions, VolumeError, left_behind};
 use crate::access;
 use crate::front::FrontSetup;
 use crate::inbox::Inbox;
-use crate::layouts::{self, LayoutName, Opened};
+use crate::layouts::{self, Dimensions, LayoutName, Opened};
 use crate::metrics::Scraper;
 use crate::run_dir::RunDir;
 use crate::runtime::on_control_thread;
@@ -35,6 +35,8 @@ pub struct Job<'a> {
     pub kind: Kind,
     /// The layout that the volume gets if it has to be made.
     pub layout: LayoutName,
+    /// The dimensions that the command line gives to a swap or scratch volume.
+    pub dimensions: Option<Dimensions>,
     /// The swap priority, if the daemon is to turn swap on.
     pub priority: Option<u16>,
     /// The socket of an NBD export. Without one, the volume is a block device.
@@ -152,6 +154,7 @@ impl Job<'_> {
         config: &WorkerConfig,
         options: &ServeOptions,
     ) -> anyhow::Result<Option<Opened>> {
+        let left = options.state_file.as_deref().and_then(|path| left_behind(path).ok()?);
         let Some((mut volume, queues)) = layouts::recover(config.access()?, options.clone())?
         else {
             self.warn_if_run_dir_is_on_disk();
@@ -162,6 +165,14 @@ impl Job<'_> {
             if volume.is_ending() {
                 volume.end().await?;
                 return Ok(None);
+            }
+            if let Some(asked) = self.dimensions.filter(|_| kind == self.kind)
+                && let Some(flags) = left.and_then(|record| asked.overruled_by(&record))
+            {
+                log::warn!(
+                    "{name} is taken over from a daemon that died, and keeps {flags}. To change \
+                     that, use `swapmeet detach {name}` and start it again"
+                );
             }
             let is_another = match (kind, self.kind) {
                 (Kind::Swap, Kind::Swap) | (Kind::Scratch, Kind::Scratch) => false,

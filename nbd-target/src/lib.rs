@@ -50,8 +50,8 @@ pub const MAX_MEMORY_BYTES: u64 = (MAX_CLIENTS * client::MEMORY_BYTES) as u64;
 pub enum NbdError {
     /// Something else is at the socket's path.
     #[error(
-        "{0:?} exists and is not an abandoned socket. The daemon itself uses NAME.sock in the run \
-         directory. Give --nbd another path"
+        "{0:?} exists and is not an abandoned socket. It may be another volume's export, or a \
+         daemon's own NAME.sock in the run directory. Give --nbd another path"
     )]
     PathTaken(PathBuf),
     /// The socket could not be made.

@@ -99,6 +99,11 @@ fn in_a_full_pool_only_writes_that_add_data_fail_and_only_until_more_is_lent() -
     assert_eq!(write_until_refused(&mut tmp, stored)?, stored);
     tmp.wait_for(State::Healthy)?;
     wait_until("the refusals are logged", || Ok(tmp.daemon.log()?.contains("Lend more")))?;
+    assert!(tmp.pool.run("status")?.contains("no room for tmp to grow now"));
+    let refusal = format!("{:#}", tmp.pool.run("drain b c").unwrap_err());
+    assert!(refusal.contains("needs 2 donors, but only 1"), "{refusal}");
+    let refusal = format!("{:#}", tmp.pool.run("drain c").unwrap_err());
+    assert!(refusal.contains("needs 2 donors with room"), "{refusal}");
 
     // A discard makes room for as much again, and a page that shrinks needs none.
     tmp.pages.discard(0..512)?;
@@ -110,6 +115,8 @@ fn in_a_full_pool_only_writes_that_add_data_fail_and_only_until_more_is_lent() -
     ["a", "b", "c"].iter().try_for_each(|it| tmp.pool.run(&format!("lend {it} 64M")).map(drop))?;
     wait_until("the volume grows", || Ok(tmp.status()?.held_bytes > 30 * MIB))?;
     tmp.pages.write(stored..40 * MIB_PAGES, Random)?;
+    wait_until("the end is logged", || Ok(tmp.daemon.log()?.contains("has room again")))?;
+    assert!(tmp.pool.run("status")?.contains("It has room now"));
     tmp.finish()
 }
 

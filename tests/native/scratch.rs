@@ -184,7 +184,7 @@ fn flags_that_do_not_go_together_are_given_a_remedy() -> Result<()> {
         ("scratch tmp --size 16M --slab-size 4M", "Leave --slab-size out"),
         ("swap --size 16M --layout packed --slab-size 4M", "Leave --slab-size out"),
         ("scratch tmp --size 16M --layout mirrored --max 32M", "leave --max out"),
-        ("scratch tmp --size 32M --max 16M", "--max is less than --size"),
+        ("scratch tmp --size 32M --max 16M", "--max is less than --size: 16 MiB against 32 MiB"),
         ("scratch tmp --size 0", "--size"),
         ("scratch tmp --size 16M --max 3T", "--max"),
         ("scratch tmp --size 16M --copies 5", "1..=4"),

@@ -199,7 +199,7 @@ fn each_side_counts_the_parity_of_a_packed_volume_and_can_delete_it() -> Result<
         // must be one that holds the volume.
         pool.join = pool.donors[2].line.clone();
         // Only this checkout's prediction leaves out the released donors, which have room.
-        refuses(&pool, "drain c d", &["short of room"]);
+        refuses(&pool, "drain c d", &["needs 2 donors, but only 1 that it can use"]);
 
         pool.programs = release.into();
         let volume = pool.survey()?.volumes.remove(0);

@@ -5,8 +5,19 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use swapmeet_host::harden::HardenError;
+use swapmeet_protocol::limits::VOLUME_BYTES;
 use swapmeet_protocol::{Bytes, DonorError, Kind, Name, Refusal};
 use swapmeet_transport::DialError;
+
+/// What to do about a pool that has room for a volume of only `room_bytes`.
+fn remedy_for_room(room_bytes: u64) -> String {
+    match *VOLUME_BYTES.start() {
+        least if room_bytes < least => {
+            format!("The smallest volume is {}, so lend more", Bytes(least))
+        }
+        _ => "Lower --size, or lend more".to_owned(),
+    }
+}
 
 /// Why a volume could not be made, attached, detached or deleted.
 #[derive(Debug, thiserror::Error)]
@@ -54,9 +65,8 @@ pub enum VolumeError {
     OldDonors(String, String),
     /// The donors have too little free memory for the new volume.
     #[error(
-        "the pool has room for {} with --copies {copies}, and not for {}. Lower --size, or lend \
-         more",
-        Bytes(*.room_bytes), Bytes(*.size_bytes)
+        "the pool has room for {} with --copies {copies}, and not for {}. {}",
+        Bytes(*.room_bytes), Bytes(*.size_bytes), remedy_for_room(*.room_bytes)
     )]
     PoolTooSmall {
         /// The size of the largest volume that would fit.
@@ -74,7 +84,8 @@ pub enum VolumeError {
     Busy(Name),
     /// The pool has no volume with this name, as far as its donors know.
     #[error(
-        "there is no volume called {0} in the pool. `swapmeet pool` lists those that there are"
+        "there is no volume called {0} in the pool. `swapmeet pool` lists those that there are, \
+         with swap and scratch as HOST.NAME"
     )]
     NotFound(Name),
     /// No donor that answered has a volume with this name, but some donors did not answer. The
@@ -136,6 +147,12 @@ pub enum VolumeError {
     /// The volume's record names a layout of a later release, or breaks this release's limits.
     #[error("the record of {0} makes no sense to this release. Use the one that made it")]
     BadRecord(Name),
+    /// The volume is scratch or packed swap, which only the daemon that made it can serve.
+    #[error(
+        "{0} is a {1} volume, which ends with its daemon and cannot be attached. Use `swapmeet \
+         create` for a volume that can be"
+    )]
+    NotAttachable(Name, Kind),
     /// No donor has this name or address.
     #[error("there is no donor {0:?} in the pool. `swapmeet pool` lists those that there are")]
     NoSuchDonor(String),

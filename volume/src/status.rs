@@ -53,6 +53,9 @@ pub struct PackedStatus {
     pub stripe: String,
     /// How many writes have failed because the pool had no room, since this worker started.
     pub refused_writes: u64,
+    /// True while the volume needs to grow and the pool has no room for that.
+    #[serde(default)]
+    pub pool_is_full: bool,
     /// How much the cleaner has written again, after compression, since this worker started.
     pub cleaned_bytes: u64,
 }

@@ -13,7 +13,7 @@ use swapmeet_volume::{
 };
 
 pub use self::cache::start_cache;
-pub use self::temporary::Temporary;
+pub use self::temporary::{Dimensions, Temporary};
 pub use swapmeet_cache::CacheOptions;
 pub use swapmeet_packed::{Codec, PackedSpec};
 
@@ -58,6 +58,10 @@ pub async fn attach(
     claim: ClaimOptions,
     options: ServeOptions,
 ) -> Result<Opened, VolumeError> {
+    let record = locked.record();
+    if record.kind == Kind::Scratch || record.kind == Kind::Swap && record.layout.is_packed() {
+        return Err(VolumeError::NotAttachable(record.name.clone(), record.kind));
+    }
     MirrorVolume::attach(locked, claim, options, &Linux).await.map(boxed)
 }
 

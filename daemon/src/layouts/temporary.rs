@@ -2,7 +2,8 @@
 
 use swapmeet_mirror::MirrorVolume;
 use swapmeet_packed::{PackedSpec, PackedVolume};
-use swapmeet_protocol::Kind;
+use swapmeet_protocol::limits::PAGE_BYTES;
+use swapmeet_protocol::{Bytes, Kind, Layout, Record};
 use swapmeet_volume::{Access, Linux, NewVolume, Pool, ServeOptions, Spec};
 
 use super::{Opened, boxed};
@@ -37,5 +38,41 @@ impl Temporary {
                 boxed(PackedVolume::start(grants, spec, options, &Linux).await?)
             }
         })
+    }
+}
+
+/// What a command line asks of a swap or scratch volume.
+#[derive(Clone, Copy)]
+pub struct Dimensions {
+    /// `--size`.
+    pub size_bytes: u64,
+    /// `--max`, or `--size` without it.
+    pub max_bytes: u64,
+    /// `--copies`.
+    pub copies: u8,
+    /// True for `--layout packed`.
+    pub is_packed: bool,
+}
+
+impl Dimensions {
+    /// The flags in which the volume of `record` differs, with that volume's values, if any. A size
+    /// that differs only by rounding counts as the same.
+    pub(crate) fn overruled_by(self, record: &Record) -> Option<String> {
+        let (unit, layout) = match record.layout {
+            Layout::Mirrored { slab_bytes, .. } => (slab_bytes, "mirrored"),
+            _ => (PAGE_BYTES as u64, "packed"),
+        };
+        let size = |flag, asked: u64, kept| {
+            (asked.abs_diff(kept) >= unit).then(|| format!("{flag} {}", Bytes(kept)))
+        };
+        let copies = record.layout.copies();
+        let flags = [
+            size("--size", self.size_bytes, record.base_bytes),
+            size("--max", self.max_bytes, record.size_bytes),
+            (self.copies != copies).then(|| format!("--copies {copies}")),
+            (self.is_packed != record.layout.is_packed()).then(|| format!("--layout {layout}")),
+        ];
+        let flags = Vec::from_iter(flags.into_iter().flatten());
+        (!flags.is_empty()).then(|| flags.join(", "))
     }
 }

@@ -49,12 +49,12 @@ pub struct PackedSpec {
 /// The limit that a packed volume would break.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SpecError {
-    /// `--size` or `--max`, given here in bytes, is too small or too large.
+    /// The named flag, whose value is given in bytes, is too small or too large.
     #[error(
-        "a packed volume is {} to {}, and {} is not. Change --size or --max",
-        Bytes(*VOLUME_BYTES.start()), Bytes(MAX_BYTES), Bytes(*.0)
+        "a packed volume is {} to {}, and {} is not. Change {}",
+        Bytes(*VOLUME_BYTES.start()), Bytes(MAX_BYTES), Bytes(*.1), .0
     )]
-    Size(u64),
+    Size(&'static str, u64),
     /// `--max` is less than `--size`.
     #[error("--max is less than --size. Raise it, or leave it out")]
     MaxBelowSize,
@@ -72,8 +72,9 @@ impl PackedSpec {
         codec: Codec,
     ) -> Result<Self, SpecError> {
         let allowed = *VOLUME_BYTES.start()..=MAX_BYTES;
-        if let Some(bytes) = [base_bytes, max_bytes].into_iter().find(|it| !allowed.contains(it)) {
-            return Err(SpecError::Size(bytes));
+        let sizes = [("--size", base_bytes), ("--max", max_bytes)];
+        if let Some((flag, bytes)) = sizes.into_iter().find(|(_, it)| !allowed.contains(it)) {
+            return Err(SpecError::Size(flag, bytes));
         } else if max_bytes < base_bytes {
             return Err(SpecError::MaxBelowSize);
         } else if !(1..=MAX_COPIES).contains(&copies) {
@@ -171,8 +172,8 @@ mod tests {
     fn each_limit_is_named() {
         let new = |base, max, copies| PackedSpec::new(base, max, copies, Codec::Zstd).err();
         assert_eq!(new(16 << 20, 2 << 40, 4), None);
-        assert_eq!(new(15 << 20, 1 << 30, 2), Some(SpecError::Size(15 << 20)));
-        assert_eq!(new(1 << 30, 3 << 40, 2), Some(SpecError::Size(3 << 40)));
+        assert_eq!(new(15 << 20, 1 << 30, 2), Some(SpecError::Size("--size", 15 << 20)));
+        assert_eq!(new(1 << 30, 3 << 40, 2), Some(SpecError::Size("--max", 3 << 40)));
         assert_eq!(new(2 << 30, 1 << 30, 2), Some(SpecError::MaxBelowSize));
         assert_eq!(
             [0, 5].map(|it| new(1 << 30, 1 << 30, it)),

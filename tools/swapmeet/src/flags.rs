@@ -117,6 +117,7 @@ impl ServeFlags {
             name,
             kind,
             layout: if kind == Kind::Cache { LayoutName::Cache } else { LayoutName::Mirrored },
+            dimensions: None,
             priority: None,
             nbd_socket: None,
             pool,

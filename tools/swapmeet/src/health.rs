@@ -5,6 +5,7 @@
 
 use swapmeet_daemon::RunDir;
 use swapmeet_daemon::socket::{self, Report};
+use swapmeet_protocol::Name;
 use swapmeet_volume::{PoolStatus, PoolVolume, State};
 
 /// What is wrong with one volume.
@@ -17,7 +18,13 @@ pub(crate) struct VolumeProblem {
 /// The problems that this host's daemons report. A volume whose daemon is dead or does not answer
 /// counts as waiting.
 pub(crate) fn served_here(run_dir: &RunDir) -> Vec<VolumeProblem> {
-    let mut problems = Vec::new();
+    ask_daemons(run_dir).0
+}
+
+/// The problems of [`served_here`], and the volumes that the pool has no room to let grow. Those
+/// may well be healthy.
+pub(crate) fn ask_daemons(run_dir: &RunDir) -> (Vec<VolumeProblem>, Vec<Name>) {
+    let (mut problems, mut cannot_grow) = (Vec::new(), Vec::new());
     let reports = socket::report_all(run_dir, |error| {
         problems.push(VolumeProblem { state: State::Waiting, text: format!("{error:#}") });
     });
@@ -30,8 +37,11 @@ pub(crate) fn served_here(run_dir: &RunDir) -> Vec<VolumeProblem> {
             let text = format!("{name} is {} on this host: {reason}", status.state);
             problems.push(VolumeProblem { state: status.state, text });
         }
+        if status.packed.is_some_and(|packed| packed.pool_is_full) {
+            cannot_grow.push(name);
+        }
     }
-    problems
+    (problems, cannot_grow)
 }
 
 /// The problems of the volumes that the donors report as not healthy.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use swapmeet_cli::{parse_duration, wrong_usage};
 use swapmeet_daemon::Job;
-use swapmeet_daemon::layouts::{Codec, LayoutName, PackedSpec, Temporary};
-use swapmeet_protocol::{Kind, Name, VolumeId};
+use swapmeet_daemon::layouts::{Codec, Dimensions, LayoutName, PackedSpec, Temporary};
+use swapmeet_protocol::{Bytes, Kind, Name, VolumeId};
 use swapmeet_volume::{NewVolume, Spec};
 
 use crate::flags::{Limit, ShapeFlags};
@@ -59,15 +59,23 @@ impl TemporaryFlags {
     /// Runs the daemon of `job`, which makes a volume unless it can take over a dead worker's.
     /// Exits with a usage error if the flags do not go together.
     pub(crate) fn serve(&self, job: Job<'_>, request: &Request) -> anyhow::Result<()> {
-        if request.max_bytes.is_some_and(|max_bytes| max_bytes < request.size_bytes) {
-            wrong_usage("--max is less than --size. Raise it, or leave it out");
+        let size_bytes = request.size_bytes;
+        let max_bytes = request.max_bytes.unwrap_or(size_bytes);
+        if max_bytes < size_bytes {
+            wrong_usage(&format!(
+                "--max is less than --size: {} against {}. Raise it, or leave it out",
+                Bytes(max_bytes),
+                Bytes(size_bytes)
+            ));
         }
         let name = Name::lossy(&format!("{}.{}", swapmeet_host::name(), job.name));
         let (layout, (volume, granting)) = match request.layout {
             LayoutFlag::Mirrored => (LayoutName::Mirrored, self.mirrored(name, job.kind, request)),
             LayoutFlag::Packed => (LayoutName::Packed, self.packed(name, job.kind, request)),
         };
-        Job { layout, ..job }.run(async |inbox, access, options| {
+        let (copies, is_packed) = (self.shape.copies, layout == LayoutName::Packed);
+        let dimensions = Some(Dimensions { size_bytes, max_bytes, copies, is_packed });
+        Job { layout, dimensions, ..job }.run(async |inbox, access, options| {
             granting.show_during(volume.start(inbox, access, options)).await
         })
     }

@@ -1,6 +1,6 @@
 //! Works out whether the pool could do without some of its donors.
 
-use swapmeet_protocol::{Duty, Group, Identity, Layout, Name, Record, SlabCopy, Version};
+use swapmeet_protocol::{Bytes, Duty, Group, Identity, Layout, Name, Record, SlabCopy, Version};
 
 use super::Pool;
 use super::room::Rooms;
@@ -37,6 +37,19 @@ pub struct VolumeImpact {
     /// Why the volume's copies cannot be moved or given up now, if so. A donor that was told to
     /// stop would then keep running.
     pub blocker: Option<Blocker>,
+    /// What a packed volume needs, if the remaining donors cannot take all its groups.
+    packed_need: Option<PackedNeed>,
+}
+
+/// What the remaining donors must offer for a packed volume's groups to move.
+#[derive(Debug)]
+struct PackedNeed {
+    /// The fewest donors that a new group can be on.
+    copies: u8,
+    /// How many of the remaining donors the volume may use, whether or not they have room.
+    usable_donors: usize,
+    /// The free memory that is enough, if `copies` donors each have it.
+    bytes_each: u64,
 }
 
 /// What keeps a volume from letting a donor go.
@@ -134,6 +147,25 @@ impl Pool {
 }
 
 impl VolumeImpact {
+    /// Why the groups of a packed volume do not fit on the remaining donors, and what to do about
+    /// that, if they do not. A total of bytes would mislead, since one donor cannot take a group.
+    pub fn explain_shortfall(&self) -> Option<String> {
+        let &PackedNeed { copies, usable_donors, bytes_each } = self.packed_need.as_ref()?;
+        let (name, bytes) = (&self.name, Bytes(bytes_each));
+        let rule = format!("{name} is packed, and each group that it moves needs {copies} donors");
+        Some(if usable_donors < copies.into() {
+            format!(
+                "{rule}, but only {usable_donors} that it can use would be left. Add donors, or \
+                 drain fewer"
+            )
+        } else {
+            format!(
+                "{rule} with room. Add donors or use `swapmeet lend`, until {copies} of the others \
+                 have about {bytes} free each"
+            )
+        })
+    }
+
     /// Why the volume cannot let a donor go now, and what to do about that, if it cannot.
     pub fn explain_blocker(&self) -> Option<String> {
         let name = &self.name;
@@ -176,11 +208,22 @@ impl RemovalImpact {
                 at_risk_bytes: 0,
                 is_packed: record.layout.is_packed(),
                 blocker: None,
+                packed_need: None,
             });
             if group.current_copies(|member| rooms.keeps(record, member)) == 0 {
                 volume_impact.at_risk_bytes += group.data_bytes();
             }
-            self.shortfall_bytes += rooms.relocate(record, &group);
+            let shortfall_bytes = rooms.relocate(record, &group);
+            self.shortfall_bytes += shortfall_bytes;
+            let copies = record.layout.copies();
+            // Without parity a group is one slab, so the shortfall in bytes says it all.
+            if shortfall_bytes > 0 && record.layout.is_packed() && copies > 1 {
+                volume_impact.packed_need.get_or_insert_with(|| PackedNeed {
+                    copies,
+                    usable_donors: rooms.usable_donors(record),
+                    bytes_each: affected(record, leaving).map(|it| it.data_bytes()).sum(),
+                });
+            }
         }
         volume_impact
     }

@@ -16,6 +16,14 @@ struct Room {
     is_lending: bool,
 }
 
+impl Room {
+    /// Whether the volume of `record` may use this donor. A donor must be able to store the record,
+    /// and swap never uses its borrower's zone.
+    fn suits(&self, record: &Record) -> bool {
+        self.version >= record.version() && (record.kind != Kind::Swap || self.zone != record.zone)
+    }
+}
+
 impl Rooms {
     pub(super) fn of<'a>(sessions: impl IntoIterator<Item = &'a Session>) -> Self {
         let room = |Session { donor, route, .. }: &Session| {
@@ -33,6 +41,11 @@ impl Rooms {
     /// Whether `member` of `record` is on a remaining donor that answers.
     pub(super) fn keeps(&self, record: &Record, member: &SlabCopy) -> bool {
         self.0.contains_key(&donor_of(record, member))
+    }
+
+    /// How many remaining donors lend, and could take slabs of `record` if they had the room.
+    pub(super) fn usable_donors(&self, record: &Record) -> usize {
+        self.0.values().filter(|room| room.is_lending && room.suits(record)).count()
     }
 
     /// Simulates moving `group` onto the remaining donors, as its borrower would. Returns the bytes
@@ -90,14 +103,9 @@ impl Rooms {
         0
     }
 
-    /// The donors that the volume of `record` may use, with their free bytes. A donor must be able
-    /// to store the record, and swap never uses its borrower's zone.
+    /// The donors that the volume of `record` may use, with their free bytes.
     fn eligible(&mut self, record: &Record) -> impl Iterator<Item = (Incarnation, &mut u64)> {
-        let is_eligible = |room: &Room| {
-            room.version >= record.version()
-                && (record.kind != Kind::Swap || room.zone != record.zone)
-        };
-        let rooms = self.0.iter_mut().filter(move |(_, room)| is_eligible(room));
+        let rooms = self.0.iter_mut().filter(move |(_, room)| room.suits(record));
         rooms.map(|(&donor, room)| (donor, &mut room.free_bytes))
     }
 }

@@ -16,7 +16,7 @@ use swapmeet_volume::{
 use tokio::time::sleep;
 
 use crate::controller::PackedController;
-use crate::log::{GroupSummary, Totals};
+use crate::log::{GroupSummary, Supply, Totals};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -71,7 +71,11 @@ impl Health {
                 format!("{lost} is lost, and reading it fails until it is written or discarded");
             (State::Failed, Some(loss + &waiting))
         } else if is_waiting {
-            (State::Waiting, Some(cause))
+            let remedy = match is_any_away {
+                true => "Bring donors back, or `swapmeet forget` dead ones, which may lose pages",
+                false => "Add a donor or lend more",
+            };
+            (State::Waiting, Some(format!("{cause}. {remedy}")))
         } else if !lacks_parity && is_backed {
             (State::Healthy, None)
         } else if controller.lacks_room_to_replace() || !is_backed && controller.is_at_rest() {
@@ -116,9 +120,14 @@ pub(super) fn status(driver: &Driver<PackedController>) -> Status {
             compressed_bytes: live_bytes,
             stripe: commonest_stripe(&store.groups()),
             refused_writes: store.refused_writes.load(Relaxed),
+            pool_is_full: pool_is_full(&controller),
             cleaned_bytes,
         }),
     }
+}
+
+fn pool_is_full(controller: &PackedController) -> bool {
+    controller.store().with_log(|log| log.supply == Supply::Full)
 }
 
 /// The shape, as in `4+1`, of the groups that have the most room between them.
@@ -135,6 +144,7 @@ fn commonest_stripe(groups: &[GroupSummary]) -> String {
 pub(super) async fn log_changes(handle: ControllerHandle<PackedController>) {
     let (mut last, mut last_waiting) = ((State::Healthy, false), String::new());
     let (mut last_errors, mut last_refused, mut was_refusing) = (0, 0, false);
+    let mut awaits_room = false;
     loop {
         sleep(LOG_INTERVAL).await;
         let controller = handle.borrow();
@@ -156,6 +166,11 @@ pub(super) async fn log_changes(handle: ControllerHandle<PackedController>) {
         let refused = controller.store().refused_writes.load(Relaxed);
         if refused > last_refused && !was_refusing {
             log::warn!("writes are failing, because the pool has no more room. Lend more");
+        }
+        awaits_room |= refused > last_refused;
+        if awaits_room && !pool_is_full(&controller) {
+            log::info!("the volume has room again, and takes writes");
+            awaits_room = false;
         }
         (last, last_waiting, last_errors) = ((state, lacks_room), waiting, errors);
         (was_refusing, last_refused) = (refused > last_refused, refused);

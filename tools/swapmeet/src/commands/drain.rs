@@ -241,6 +241,9 @@ impl Drain<'_> {
 }
 
 fn shortfall(impact: &RemovalImpact) -> String {
+    if let Some(reason) = impact.volumes.iter().find_map(VolumeImpact::explain_shortfall) {
+        return reason;
+    }
     let bytes = Bytes(impact.shortfall_bytes);
     format!("the other donors are {bytes} short of room. Add a donor, or use `swapmeet lend`")
 }

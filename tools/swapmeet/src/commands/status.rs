@@ -165,17 +165,24 @@ fn footnotes(report @ Report { name, status, .. }: &Report) -> String {
 
 /// The lines that say how a packed volume stores its pages, and whether it has refused any.
 fn packing(Report { name, status, .. }: &Report) -> Option<String> {
-    let PackedStatus { compressed_bytes, stripe, refused_writes, .. } = status.packed.as_ref()?;
-    let [written, compressed, held] =
-        [status.written_bytes, *compressed_bytes, status.held_bytes].map(Bytes);
+    let PackedStatus { compressed_bytes, stripe, refused_writes, pool_is_full, .. } =
+        status.packed.as_ref()?;
+    // A lost page counts as written but takes no room, so it would pass for compression.
+    let stored_bytes = status.written_bytes.saturating_sub(status.lost_bytes);
+    let [stored, compressed, held, max] =
+        [stored_bytes, *compressed_bytes, status.held_bytes, status.max_bytes].map(Bytes);
     let mut lines = format!(
-        "\n{name} stores {written}, compressed to {compressed}. It holds {held} of the pool, in \
-         {stripe} stripes."
+        "\n{name} stores {stored}, compressed to {compressed}. It holds {held} of the pool, in \
+         {stripe} stripes. Its --max is {max}."
     );
     if *refused_writes > 0 {
-        lines += &format!(
-            "\n{name} has refused {refused_writes} writes, because the pool had no room. Lend more."
-        );
+        lines += &format!("\n{name} has refused {refused_writes} writes so far, for lack of room.");
+        if !pool_is_full {
+            lines += " It has room now.";
+        }
+    }
+    if *pool_is_full {
+        lines += &format!("\nThe pool has no room for {name} to grow now. Lend more.");
     }
     Some(lines)
 }

@@ -40,8 +40,12 @@ enum Verdict {
 pub(crate) fn run(Args { pool, run_dir }: &Args) -> anyhow::Result<()> {
     let mut findings = host::check_all(&pool.key_file);
     findings.extend(on_control_thread(async { Ok(donors::check_all(pool).await) })?);
-    let problems = health::served_here(run_dir).into_iter();
-    findings.extend(problems.map(|it| Finding::of_volume(it, "sudo swapmeet status")));
+    let (problems, cannot_grow) = health::ask_daemons(run_dir);
+    findings.extend(problems.into_iter().map(|it| Finding::of_volume(it, "sudo swapmeet status")));
+    findings.extend(cannot_grow.iter().map(|name| {
+        let text = format!("the pool has no room for {name} to grow, so its writes may fail");
+        Finding::warning("a volume", text, "sudo swapmeet lend DONOR SIZE")
+    }));
     swapmeet_cli::print(&Vec::from_iter(findings.iter().map(Finding::to_string)).join("\n"))?;
     let problems = findings.iter().filter(|it| matches!(it.verdict, Verdict::Problem(_)));
     let mut problems = Vec::from_iter(problems.map(|it| &*it.subject));
