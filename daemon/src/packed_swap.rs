@@ -172,7 +172,11 @@ impl<'a> PackedSwap<'a> {
     pub(crate) async fn turn_off(&mut self, areas: &Areas, area: usize) -> bool {
         let is_pool_full = self.is_pool_full();
         let partition = Partition::of(areas, area);
-        let pressure = Pressure { is_pool_full, expected_bytes: areas.expected_growth_bytes() };
+        let pressure = Pressure {
+            is_pool_full,
+            is_under_load: self.recycling.is_under_load(),
+            expected_bytes: areas.expected_growth_bytes(),
+        };
         let removed = swap_area::remove_if_safe(self.device.into(), partition, pressure).await;
         // The helper may have turned the area off even if it has failed.
         if let Some(is_due) = self.is_due.as_mut().and_then(|base| base.get_mut(area)) {

@@ -63,6 +63,8 @@ enum Order {
 pub(crate) struct Pressure {
     /// True if writes are being refused. Free swap then does not count as room.
     pub(crate) is_pool_full: bool,
+    /// True if programs are using swap.
+    pub(crate) is_under_load: bool,
     /// How much more the host is expected to swap out soon. Swap cannot grow during a `swapoff`.
     pub(crate) expected_bytes: u64,
 }
@@ -269,10 +271,17 @@ fn turn_off(paths: &[PathBuf]) -> anyhow::Result<()> {
 fn turn_off_if_safe(area: &Path, pressure: Pressure) -> anyhow::Result<()> {
     let number = number(area).with_context(|| format!("{} is missing", area.display()))?;
     let Some(Usage { used_bytes, .. }) = areas()?.remove(&number) else { return Ok(()) };
+    let outlook = cgroup_limits::outlook(used_bytes);
     ensure!(
-        cgroup_limits::outlook(used_bytes) != Outlook::RiskOomKill,
+        outlook != Outlook::RiskOomKill,
         "a cgroup could reach its memory.max, and its memory.swap.max or vm.swappiness keeps it \
          from swapping"
+    );
+    // A cgroup that is swapping at its limit would have to make room for the pages of `swapoff` as
+    // well as for its own. The kernel may then give up and kill, although swap has room.
+    ensure!(
+        outlook == Outlook::StayInRam || !pressure.is_under_load,
+        "a cgroup is at its memory.max, and swap is in use"
     );
     let spare_bytes = check_room(number, pressure, None)?;
     let swapoff = Command::new(find("swapoff")?).arg(area).stderr(Stdio::null()).spawn();

@@ -83,6 +83,8 @@ fn dead_slots_are_discarded_from_packed_swap_that_grows() -> Result<()> {
 /// Short-lived processes come and go beside a long-lived one, whose pages keep the kernel from
 /// freeing whole clusters. All share a cgroup that is at its limit.
 fn dead_slots_are_discarded(mut swap: Served, size_mib: u64) -> Result<()> {
+    // If a process is killed, the console then has the kernel's whole report.
+    swap.borrower.run("echo 7 >/proc/sys/kernel/printk")?;
     let mut resident = start_resident(swap.borrower, 16, 120)?;
     for _ in 0..4 {
         let job = fill_in_cgroup(swap.borrower, 90)?;

@@ -51,6 +51,8 @@ pub struct Recycling {
 #[derive(Debug)]
 struct Round {
     start: Instant,
+    /// True if swap was quiet when the round began. The round itself moves pages.
+    began_quiet: bool,
     tried_areas: Vec<usize>,
 }
 
@@ -75,7 +77,11 @@ impl Recycling {
                 return None;
             }
         }
-        let round = self.round.get_or_insert(Round { start: now, tried_areas: Vec::new() });
+        let round = self.round.get_or_insert(Round {
+            start: now,
+            began_quiet: is_quiet,
+            tried_areas: Vec::new(),
+        });
         let untried = (0..areas.len()).filter(|area| !round.tried_areas.contains(area));
         if untried.clone().map(|area| excess(&area)).sum::<u64>() > END_EXCESS_BYTES {
             let worst = untried.max_by_key(excess);
@@ -85,6 +91,11 @@ impl Recycling {
         self.rest_until = Some(now + MIN_REST.max((now - round.start) * REST_PER_ROUND));
         (self.round, self.excess_since) = (None, None);
         None
+    }
+
+    /// True during a round that began while swap was in use.
+    pub fn is_under_load(&self) -> bool {
+        self.round.as_ref().is_some_and(|round| !round.began_quiet)
     }
 
     fn is_quiet(&mut self, areas: &[Option<Contents>], now: Instant) -> bool {
@@ -131,6 +142,19 @@ mod tests {
     fn a_round_takes_the_worst_area_first_and_tries_each_once() {
         let areas = |_| [(10, 40), (90, 100), (0, 50), (0, 3)];
         assert_eq!(recycled(20, areas), [(10, 2), (11, 0)]);
+    }
+
+    #[test]
+    fn a_round_knows_whether_it_began_under_load() {
+        for (step_bytes, is_under_load) in [(0, false), (2 << 20, true)] {
+            let (mut recycling, start) = (Recycling::default(), Instant::now());
+            let is_chosen = |second| {
+                let area = Contents { live_bytes: second * step_bytes, stored_bytes: 200 << 20 };
+                recycling.decide(&[Some(area)], start + Duration::from_secs(second)).is_some()
+            };
+            assert!((0..20).any(is_chosen));
+            assert_eq!(recycling.is_under_load(), is_under_load);
+        }
     }
 
     #[test]
