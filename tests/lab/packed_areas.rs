@@ -99,7 +99,10 @@ fn dead_slots_are_discarded(mut swap: Served, size_mib: u64) -> Result<()> {
         println!("after {seconds} s of quiet, {} MiB are stored for {areas:?}", stored / MIB);
     }
     ensure!(is_lean(&swap)?, "too many dead slots are left");
-    assert!(swap_areas(swap.borrower)?.offered_bytes >= size_mib * MIB);
+    // An area may be off at this moment, in the course of being recycled.
+    wait_until("all of `--size` is on", || {
+        Ok(swap_areas(swap.borrower)?.offered_bytes >= size_mib * MIB)
+    })?;
     swap.daemon.wait_for_log("that the kernel has freed")?;
     swap.borrower.run("touch /run/go")?;
     resident.succeed()?;

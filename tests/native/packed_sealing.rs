@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use swapmeet_lab::local::Content::Random;
-use swapmeet_lab::local::{Daemon, LocalPool, Mapping};
-use swapmeet_lab::{MIB, PAGE, Signal, State, wait_until};
+use swapmeet_lab::local::{Daemon, LocalPool};
+use swapmeet_lab::{MIB, Mapping, PAGE, Signal, State, wait_until};
 
 use crate::PAGES;
 use crate::packed::Scratch;

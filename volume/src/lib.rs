@@ -60,5 +60,5 @@ pub use pool_view::{PoolView, Urgency};
 pub use records::{RecordBlocker, RecordLog};
 pub use served::{SwapSlabs, Volume};
 pub use slab_map::{CopySnapshot, Location, SlabMap, SlabSnapshot};
-pub use state::{RestartState, SLAB_WORDS, StateFile, left_behind};
+pub use state::{RestartState, SLAB_WORDS, StateFile, create_state_file, left_behind};
 pub use status::{CacheStatus, DonorStatus, PackedStatus, State, Status};

@@ -1,18 +1,11 @@
 //! The options with which any volume is served.
 
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
-use std::{fs, io};
 
-use swapmeet_host::{harden, memory};
-use swapmeet_protocol::{Name, Record};
+use swapmeet_protocol::Name;
 use swapmeet_transport::Transport;
-
-use crate::error::VolumeError;
-use crate::state::StateFile;
-
-/// A volume's donor table has room for twice its first donors, and this many more.
-const SPARE_DONORS: usize = 48;
 
 /// How to serve a volume.
 #[derive(Clone, Debug)]
@@ -54,28 +47,6 @@ impl ServeOptions {
             state_file: None,
             max_donors: None,
         }
-    }
-
-    /// Makes the state file for the volume of `record` with `create`, which gets the path and the
-    /// size of the donor table. First checks that this host has the RAM for the volume's state and
-    /// for its buffers.
-    pub fn create_state_file(
-        &self,
-        record: &Record,
-        [state_bytes, buffer_bytes]: [u64; 2],
-        create: impl FnOnce(Option<&Path>, usize) -> io::Result<StateFile>,
-    ) -> Result<StateFile, VolumeError> {
-        harden::check_growth(state_bytes)?;
-        let needed_bytes = state_bytes + buffer_bytes;
-        if memory::available_bytes().is_ok_and(|available| available < needed_bytes) {
-            return Err(VolumeError::NoLocalMemory(needed_bytes));
-        }
-        let path = self.state_file.as_deref();
-        let max_donors = self.max_donors.unwrap_or(2 * record.donors.len() + SPARE_DONORS);
-        create(path, max_donors).map_err(|error| {
-            self.remove_state();
-            VolumeError::NoStateFile(path.unwrap_or(Path::new("")).into(), error)
-        })
     }
 
     /// Removes the state file, if there is one.

@@ -5,23 +5,33 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use swapmeet_cache::{CacheOptions, CacheVolume, Origin};
-use swapmeet_protocol::Kind;
+use swapmeet_protocol::{Kind, Name};
 use swapmeet_ublk_target as ublk;
 use swapmeet_volume::{Access, ServeOptions, VolumeError};
 use tokio::time::{Instant, sleep};
 
 use super::{Opened, boxed, record_left};
-use crate::worker::Job;
+use crate::run_dir::RunDir;
 
 /// How long a cache waits for its first slabs before it is served without them.
 const WARM_UP: Duration = Duration::from_secs(1);
 const WARM_UP_POLL: Duration = Duration::from_millis(5);
 
+/// Where a cache is served.
+pub struct CacheJob<'a> {
+    /// The cache's name on this host.
+    pub name: &'a Name,
+    /// True for an NBD export, and false for a block device.
+    pub is_nbd: bool,
+    /// Where the daemon keeps its state file.
+    pub run_dir: &'a RunDir,
+}
+
 /// Starts the cache that `job` names, for the origin (the file or device to cache) at `path`. If an
 /// earlier worker has left a device for the same origin, the cache keeps that worker's id, and so
 /// takes the device over.
 pub async fn start_cache(
-    job: &Job<'_>,
+    job: CacheJob<'_>,
     path: &Path,
     cache_options: CacheOptions,
     mut access: Access,
@@ -30,7 +40,7 @@ pub async fn start_cache(
     let (name, origin) = (job.name, Origin::open(path)?);
     let size_bytes = origin.size_bytes;
     ensure!(
-        job.nbd_socket.is_some() || size_bytes.is_multiple_of(origin.block_bytes.into()),
+        job.is_nbd || size_bytes.is_multiple_of(origin.block_bytes.into()),
         "{path:?} ends in the middle of a sector, so it cannot be a block device. Use --nbd"
     );
     let left = record_left(&options)?;

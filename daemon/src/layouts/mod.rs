@@ -12,8 +12,8 @@ use swapmeet_volume::{
     Access, ClaimOptions, Geometry, Linux, Locked, ServeOptions, Volume, VolumeError, left_behind,
 };
 
-pub use self::cache::start_cache;
-pub use self::temporary::{Dimensions, Temporary};
+pub use self::cache::{CacheJob, start_cache};
+pub use self::temporary::{Dimensions, Granted, Temporary};
 pub use swapmeet_cache::CacheOptions;
 pub use swapmeet_packed::{Codec, PackedSpec};
 

@@ -4,10 +4,9 @@ use swapmeet_mirror::MirrorVolume;
 use swapmeet_packed::{PackedSpec, PackedVolume};
 use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_protocol::{Bytes, Kind, Layout, Record};
-use swapmeet_volume::{Access, Linux, NewVolume, Pool, ServeOptions, Spec};
+use swapmeet_volume::{Access, Grants, Linux, NewVolume, Pool, ServeOptions, Spec, VolumeError};
 
 use super::{Opened, boxed};
-use crate::inbox::Inbox;
 
 /// The description of a swap or scratch volume that is to be made.
 pub enum Temporary {
@@ -17,27 +16,36 @@ pub enum Temporary {
     Packed(NewVolume, PackedSpec),
 }
 
+/// A swap or scratch volume whose first slabs donors have granted. Dropping it frees them.
+pub struct Granted {
+    grants: Grants,
+    /// `None` for a mirrored volume.
+    packed: Option<PackedSpec>,
+}
+
 impl Temporary {
-    /// Gets the volume's first slabs from the donors, and starts it. A stop signal ends the wait
-    /// for the donors.
-    pub async fn start(
-        self,
-        inbox: &mut Inbox,
-        access: Access,
-        options: ServeOptions,
-    ) -> anyhow::Result<Opened> {
-        let pool = inbox.unless_stopped(Pool::find(access)).await?;
+    /// Gets the volume's first slabs from the donors. This is safe to cancel.
+    pub async fn grant(self, access: Access) -> Result<Granted, VolumeError> {
+        let pool = Pool::find(access).await?;
         Ok(match self {
             Self::Mirrored(spec, kind) => {
-                let grants = inbox.unless_stopped(pool.grant_swap(&spec, kind)).await?;
-                boxed(MirrorVolume::start(grants, options, &Linux).await?)
+                Granted { grants: pool.grant_swap(&spec, kind).await?, packed: None }
             }
-            Self::Packed(volume, spec) => {
-                let grants =
-                    inbox.unless_stopped(PackedVolume::grant(pool, &volume, &spec)).await?;
-                boxed(PackedVolume::start(grants, spec, options, &Linux).await?)
-            }
+            Self::Packed(volume, spec) => Granted {
+                grants: PackedVolume::grant(pool, &volume, &spec).await?,
+                packed: Some(spec),
+            },
         })
+    }
+}
+
+impl Granted {
+    /// Starts the volume.
+    pub async fn start(self, options: ServeOptions) -> Result<Opened, VolumeError> {
+        match self.packed {
+            None => MirrorVolume::start(self.grants, options, &Linux).await.map(boxed),
+            Some(spec) => PackedVolume::start(self.grants, spec, options, &Linux).await.map(boxed),
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Result, bail};
 
 use crate::PAGE;
-use crate::local::memory::{SLAB_FLAG, writable_mappings};
+use crate::memory::{SLAB_FLAG, writable_mappings};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"lab page");
 const HEADER_BYTES: usize = 24;

@@ -76,7 +76,8 @@ impl TemporaryFlags {
         let (copies, is_packed) = (self.shape.copies, layout == LayoutName::Packed);
         let dimensions = Some(Dimensions { size_bytes, max_bytes, copies, is_packed });
         Job { layout, dimensions, ..job }.run(async |inbox, access, options| {
-            granting.show_during(volume.start(inbox, access, options)).await
+            let granted = granting.show_during(inbox.unless_stopped(volume.grant(access))).await?;
+            Ok(granted.start(options).await?)
         })
     }
 

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use swapmeet_protocol::{Record, VolumeId};
 use swapmeet_queue::{BUFFER_BYTES, DEPTH, Engine, QueueCore};
 use swapmeet_transport::Tag;
-use swapmeet_volume::{ControlEnds, Platform, ServeOptions, SlabMap, StateFile, VolumeError, now};
+use swapmeet_volume::{
+    ControlEnds, Platform, ServeOptions, SlabMap, StateFile, VolumeError, create_state_file, now,
+};
 
 use crate::engine::{MirrorEngine, QueueSpec};
 use crate::map::Map;
@@ -24,7 +26,8 @@ pub fn buffer_bytes(queues: u16) -> u64 {
 pub(super) fn new_map(record: &Record, options: &ServeOptions) -> Result<Arc<Map>, VolumeError> {
     let geometry =
         crate::layout::geometry_of(record).ok_or(VolumeError::BadRecord(record.name.clone()))?;
-    let file = options.create_state_file(
+    let file = create_state_file(
+        options,
         record,
         [Map::bytes_for(geometry), buffer_bytes(options.queues)],
         |path, max_donors| StateFile::create(path, geometry, max_donors),

@@ -8,7 +8,7 @@ use swapmeet_protocol::{DonorInfo, GroupShape, Layout, Record, VolumeId};
 use swapmeet_queue::{BUFFER_BYTES, DEPTH, DonorIndex, QueueCore, to_bytes};
 use swapmeet_volume::{
     ControlEnds, FirstSlabs, Location, NewVolume, Platform, ServeOptions, SlabMap, StateFile,
-    VolumeError, now,
+    VolumeError, create_state_file, now,
 };
 
 use crate::background::BackgroundEngine;
@@ -97,7 +97,8 @@ pub(super) fn new_store(
     let Layout::Packed { groups, .. } = &record.layout else { return Err(bad_record()) };
     let words = State::word_count(&spec, options.queues);
     let state_bytes = 8 * words as u64 + log_bytes(&spec);
-    let file = options.create_state_file(
+    let file = create_state_file(
+        options,
         record,
         [state_bytes, buffer_bytes_for(&spec, options.queues)],
         |path, max_donors| StateFile::create_with_words(path, words, max_donors),

@@ -2,7 +2,6 @@
 
 mod checked;
 mod daemon;
-pub(crate) mod memory;
 mod nbd;
 mod soak;
 
@@ -15,7 +14,6 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result};
 pub use checked::{Checked, Content};
 pub use daemon::Daemon;
-pub use memory::Mapping;
 pub use nbd::{Nbd, Refused};
 pub use soak::{Layout, Load, soak};
 use tempfile::TempDir;

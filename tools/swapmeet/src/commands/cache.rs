@@ -8,7 +8,7 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use swapmeet_cli::{PoolFlags, parse_size};
 use swapmeet_daemon::Job;
 use swapmeet_daemon::layouts;
-use swapmeet_daemon::layouts::CacheOptions;
+use swapmeet_daemon::layouts::{CacheJob, CacheOptions};
 use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
 use swapmeet_protocol::{Bytes, Kind, Name};
 
@@ -48,7 +48,8 @@ pub(crate) fn run(
     let job = Job { nbd_socket: nbd.as_deref(), ..serve.job(name, Kind::Cache, pool) };
     let cache_options = CacheOptions { max_bytes: *max, miss_cost: *miss_cost };
     job.run(async |_, access, options| {
-        layouts::start_cache(&job, path, cache_options, access, options).await
+        let job = CacheJob { name, is_nbd: nbd.is_some(), run_dir: job.run_dir };
+        layouts::start_cache(job, path, cache_options, access, options).await
     })
 }
 
