@@ -104,11 +104,15 @@ fn a_state_file_that_is_damaged_or_from_a_later_release_is_refused() {
     let path = dir.path().join("state");
     sample(&path, "db", 2).0.save_restart_state();
     let intact = fs::read(&path).unwrap();
-    for (byte, words) in
-        [(0, "not a state file"), (8, "version 3"), (20, "damaged"), (41, "damaged")]
-    {
+    for (byte, bit, words) in [
+        (0, 2, "not a state file"),
+        (8, 4, "version 5"),
+        (8, 2, "damaged"),
+        (20, 2, "damaged"),
+        (41, 2, "damaged"),
+    ] {
         let mut changed = intact.clone();
-        changed[byte] ^= 2;
+        changed[byte] ^= bit;
         fs::write(&path, changed).unwrap();
         assert!(
             StateFile::open(&path).is_err_and(|error| error.to_string().contains(words)),
