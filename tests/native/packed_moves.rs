@@ -14,7 +14,7 @@ fn a_drain_counts_parity_and_moves_two_donors_at_once_under_load() -> Result<()>
     let Scratch { pool, pages, .. } = &mut tmp;
     wait_until("a donor could stop", || Ok(pool.run("drain a --check").is_ok()))?;
     refuses(pool, "drain a b --check", &["would lose", "tmp"]);
-    refuses(pool, "drain a", &["short"]);
+    refuses(pool, "drain a", &["needs 2 donors with room"]);
     assert_eq!(survey(pool)?.up(), "abcde", "a refused drain changes nothing");
 
     ["c", "d", "e"].iter().try_for_each(|it| pool.run(&format!("lend {it} 32M")).map(drop))?;

@@ -150,21 +150,18 @@ fn a_full_pool_goes_on_taking_overwrites_through_crashes_and_the_loss_of_a_donor
 fn a_volume_that_fills_its_pool_is_repaired_on_a_restarted_donor_and_on_a_new_one() -> Result<()> {
     let mut tmp = Scratch::full(&[6; 5], "--max 64M")?;
     write_until_refused(&mut tmp, 16 * MIB_PAGES)?;
-    let is_repaired_without = |tmp: &Scratch, dead: &str| {
-        wait_until("the volume is repaired", || {
-            let status = tmp.status()?;
-            let is_held = status.donors.iter().any(|it| it.name == dead && it.held_bytes > 0);
-            Ok(status.state == State::Healthy && !is_held)
-        })
+    let is_repaired_after = |tmp: &Scratch, news: &str| {
+        wait_until(news, || Ok(tmp.daemon.log()?.contains(news)))?;
+        tmp.wait_for(State::Healthy)
     };
-    tmp.pool.restart_donor(0, "again", "--lend 6M")?;
-    is_repaired_without(&tmp, "a")?;
+    tmp.pool.restart_donor(0, "a", "--lend 6M")?;
+    is_repaired_after(&tmp, "donor a has restarted")?;
     tmp.pool.donors[1].kill();
     tmp.pool.add_donor("new", "--lend 6M --listen 127.0.0.1:0")?;
     let says_to_forget = |reason: String| reason.contains("swapmeet forget");
     wait_until("it says what to do", || Ok(tmp.status()?.reason.is_some_and(says_to_forget)))?;
     tmp.pool.run("forget b --yes")?;
-    is_repaired_without(&tmp, "b")?;
+    is_repaired_after(&tmp, "donor b has been forgotten")?;
     // The new slabs must hold their strips, since the volume cannot do without them now.
     tmp.pool.donors[2].kill();
     tmp.finish()

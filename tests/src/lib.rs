@@ -44,7 +44,18 @@ pub fn programs() -> &'static Path {
 /// Builds the programs in release mode, and returns their directory. `cargo test` does not build
 /// other crates' programs, and debug builds are too slow under emulation.
 fn build_programs() -> PathBuf {
-    let built = Command::new(env!("CARGO"))
+    let mut cargo = Command::new(env!("CARGO"));
+    // Cargo describes this test's package in variables that `ring` watches. If the build inherited
+    // them, it would compile `ring` and all that depends on it again.
+    for (name, _) in std::env::vars_os() {
+        if name
+            .to_str()
+            .is_some_and(|it| it.starts_with("CARGO_PKG_") || it.starts_with("CARGO_MANIFEST_"))
+        {
+            cargo.env_remove(name);
+        }
+    }
+    let built = cargo
         .args(["build", "--release", "--workspace", "--quiet"])
         .current_dir(checkout())
         .status();
