@@ -128,7 +128,11 @@ impl Planner<'_> {
             let missing = wanted.saturating_sub(rest).max(1);
             let replacements = self.replacements(placer(), group, flaw, missing);
             let total = rest + replacements.iter().map(|it| it.strips(self.spec)).sum::<u64>();
-            if total >= if flaw.is_urgent() { least } else { wanted }
+            // Headroom is given up only for a replacement that ends an urgent flaw. Any other must fit
+            // in full, or its first groups would be got, found spare and given back for ever.
+            let is_of_use =
+                flaw == Flaw::WantedBack || flaw.is_urgent() && self.has_enough_donors(&placer());
+            if total >= if is_of_use { least } else { wanted }
                 && let Some(first) = replacements.into_iter().next()
             {
                 plan.get = Some((first, flaw.is_urgent()));
@@ -141,7 +145,6 @@ impl Planner<'_> {
                 return plan;
             } else if flaw.is_urgent() && self.is_surveyed && !is_any_retiring {
                 // The pool is full. Giving up headroom frees slabs that the next group can have.
-                let is_of_use = flaw == Flaw::WantedBack || self.has_enough_donors(&placer());
                 if rest >= least && is_of_use {
                     plan.retire = Some((group.number, Some(flaw)));
                     return plan;
