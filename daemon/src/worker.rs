@@ -49,8 +49,8 @@ pub struct Job<'a> {
     pub metrics: &'a MetricsFlag,
     /// The command line with which the parent starts its workers.
     pub arguments: &'a [OsString],
-    /// Makes the volume's options, given the most queues that its front end can have.
-    pub make_options: Box<dyn Fn(u16) -> anyhow::Result<ServeOptions> + 'a>,
+    /// Makes the volume's options, given its layout and the most queues that its front end can have.
+    pub make_options: Box<dyn Fn(LayoutName, u16) -> anyhow::Result<ServeOptions> + 'a>,
 }
 
 /// The result of hardening the process against deadlock on swap. A block device is not served
@@ -71,8 +71,10 @@ impl Job<'_> {
         supervisor::capture_stderr()?;
         let config = WorkerConfig::receive()?;
         let max_queues = if self.nbd_socket.is_some() { MAX_QUEUES } else { ublk::max_queues() };
-        let mut options =
-            (self.make_options)(if self.kind == Kind::Cache { 1 } else { max_queues })?;
+        let mut options = (self.make_options)(
+            self.layout,
+            if self.kind == Kind::Cache { 1 } else { max_queues },
+        )?;
         let hardened = self.harden(&options)?;
         on_control_thread(async {
             let Some(config) = config else { return self.supervise(&hardened).await };

@@ -53,7 +53,8 @@ pub(crate) struct ServeFlags {
     #[arg(long, value_name = "N", hide_short_help = true)]
     traffic_class: Option<u8>,
 
-    /// How many threads serve the volume [default: one for every two CPUs, up to 4]
+    /// How many threads serve the volume [default: one for every two CPUs, up to 4. A packed volume
+    /// has at least two if there are two CPUs]
     #[arg(long, value_name = "N", hide_short_help = true, value_parser = value_parser!(u16).range(1..=i64::from(MAX_QUEUES)))]
     queues: Option<u16>,
 
@@ -124,19 +125,24 @@ impl ServeFlags {
             run_dir: &self.run_dir,
             metrics: &self.metrics,
             arguments: &crate::ARGUMENTS,
-            make_options: Box::new(|max_queues| self.options(name, max_queues)),
+            make_options: Box::new(|layout, max_queues| self.options(name, layout, max_queues)),
         }
     }
 
     /// The options for serving the volume `name` on a front end that can have at most `max_queues`.
-    fn options(&self, name: &Name, max_queues: u16) -> anyhow::Result<ServeOptions> {
+    fn options(
+        &self,
+        name: &Name,
+        layout: LayoutName,
+        max_queues: u16,
+    ) -> anyhow::Result<ServeOptions> {
         if self.transport == TransportFlag::Rdma {
             rdma::check_devices()?;
         }
         Ok(ServeOptions {
             queues: self
                 .queues
-                .unwrap_or((swapmeet_host::cpus() / 2).clamp(1, DEFAULT_MAX_QUEUES))
+                .unwrap_or(default_queues(layout, swapmeet_host::cpus()))
                 .min(max_queues),
             transport: self.transport.into(),
             traffic_class: self.traffic_class,
@@ -149,6 +155,25 @@ impl ServeFlags {
     }
 }
 
+/// How many queues a volume gets without `--queues`. A packed volume's queues compress each page, so
+/// a single one would limit its writes while the host's other CPU is idle.
+fn default_queues(layout: LayoutName, cpus: u16) -> u16 {
+    let least = if layout == LayoutName::Packed { cpus.clamp(1, 2) } else { 1 };
+    (cpus / 2).clamp(least, DEFAULT_MAX_QUEUES)
+}
+
 pub(crate) fn parse_nonzero_duration(text: &str) -> Result<Duration, BadDuration> {
     parse_duration(text)?.filter(|period| !period.is_zero()).ok_or(BadDuration)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_packed_volume_on_a_small_host_gets_an_extra_queue() {
+        let queues = |layout| [1, 2, 3, 4, 6, 64].map(|cpus| default_queues(layout, cpus));
+        assert_eq!(queues(LayoutName::Mirrored), [1, 1, 1, 2, 3, 4]);
+        assert_eq!(queues(LayoutName::Packed), [1, 2, 2, 2, 3, 4]);
+    }
 }
