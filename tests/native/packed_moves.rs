@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use swapmeet_lab::local::Content::Random;
-use swapmeet_lab::{MIB, Signal, State, wait_until};
+use swapmeet_lab::{MIB, PAGE, Signal, State, wait_until};
 
 use crate::packed::{SPARE, Scratch, survey};
 use crate::{PAGES, refuses};
@@ -22,6 +22,25 @@ fn a_drain_counts_parity_and_moves_two_donors_at_once_under_load() -> Result<()>
     assert!(survey(pool)?.donors[..2].iter().all(|it| it.held_bytes == 0));
     // The narrower stripes still have their parity.
     tmp.wait_for(State::Healthy)?;
+    tmp.pool.donors[..3].iter_mut().for_each(|it| it.kill());
+    tmp.finish()
+}
+
+#[test]
+fn one_new_donor_is_enough_to_drain_another_in_a_full_pool() -> Result<()> {
+    let mut tmp = Scratch::empty(&[6; 5], "--size 20M")?;
+    tmp.pages.write(0..20 * MIB / PAGE as u64, Random)?;
+    refuses(&tmp.pool, "drain a", &["a new donor in place of each"]);
+    for (old, new) in [("a", "f"), ("b", "g")] {
+        tmp.pool.add_donor(new, "--lend 6M --listen 127.0.0.1:0")?;
+        wait_until("the pool has the new donor", || Ok(survey(&tmp.pool)?.up().contains(new)))?;
+        tmp.pages.under_load(|| tmp.pool.run(&format!("drain {old}")).map(drop))?;
+        tmp.pages.through_crash(|| tmp.daemon.kill_worker())?;
+        tmp.wait_for(State::Healthy)?;
+    }
+    assert!(survey(&tmp.pool)?.donors[..2].iter().all(|it| it.held_bytes == 0));
+    tmp.expect_no_leak()?;
+    // The new slabs must hold their strips, since the volume cannot do without them now.
     tmp.pool.donors[..3].iter_mut().for_each(|it| it.kill());
     tmp.finish()
 }

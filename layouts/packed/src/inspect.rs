@@ -48,6 +48,11 @@ impl PackedController {
         })
     }
 
+    /// How many slabs this worker has copied to other donors.
+    pub fn moved_slabs(&self) -> u64 {
+        self.store().with_log(|log| log.totals.moved_slabs)
+    }
+
     /// The object of `page`, if it is on donors.
     pub fn stored_object(&self, page: u64) -> Option<StoredObject> {
         let mut staged = [0; crate::object::MAX_OBJECT_BYTES];

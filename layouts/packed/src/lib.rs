@@ -23,7 +23,7 @@
 //! | `log/` | Which strips and rows are in use, and how much of each is live |
 //! | `store.rs`, `appender.rs` | What the threads share, and how one of them appends an object |
 //! | `engine/` | A front end's queue: reads, writes and discards |
-//! | `background/` | The queue that writes stripes, and cleans them |
+//! | `background/` | The queue that writes stripes, cleans them, and copies slabs |
 //! | `controller/` | How much of the pool to hold, and in which groups |
 //! | `volume/` | Starting, recovering and ending a volume, and its status |
 //!

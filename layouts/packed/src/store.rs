@@ -142,6 +142,7 @@ impl SlabMap for Store {
         self.queues_down.len()
     }
 
+    /// A slab's move leaves this as it is. The grant of the new slab has made a record due already.
     fn version(&self, slab: usize) -> u64 {
         self.state.head(slab).encode()
     }

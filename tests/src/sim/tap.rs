@@ -4,7 +4,7 @@
 //! Every page that needs an object starts with [`MARKER`]. So two objects that were sealed with one
 //! nonce start with the same ciphertext, unless compression has changed how they start.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -33,11 +33,15 @@ pub(super) type StripAddress = (usize, u32, u64);
 pub(super) struct Seen {
     /// How many READs were of less than a strip.
     pub(super) object_reads: u64,
-    /// The READs of whole strips, which only the cleaner makes, since this was last cleared.
+    /// The READs of whole strips, which only the background queue makes, since this was last
+    /// cleared.
     pub(super) strip_reads: Vec<StripAddress>,
     /// What was written to each place before the latest write there, and by that write. `None` if
     /// the scenario has no use for it.
     pub(super) images: Option<BTreeMap<StripAddress, [Vec<u8>; 2]>>,
+    /// The strips that the scenario has damaged. A slab's move writes them as they are, and their
+    /// altered tags must not be taken for a nonce's second use.
+    pub(super) damaged: BTreeSet<Vec<u8>>,
     /// The tag of each object, by the start of its ciphertext.
     tags: BTreeMap<u128, u128>,
 }
@@ -58,7 +62,9 @@ impl Tap {
             Direction::Read if bytes.len() < STRIP_BYTES => seen.object_reads += 1,
             Direction::Read => seen.strip_reads.push(place),
             Direction::Write => {
-                seen.check_strip(bytes);
+                if !seen.damaged.contains(bytes) {
+                    seen.check_strip(bytes);
+                }
                 if let Some(images) = &mut seen.images {
                     let images = images.entry(place).or_default();
                     images.swap(0, 1);

@@ -148,7 +148,7 @@ impl Pool {
 
 impl VolumeImpact {
     /// Why the groups of a packed volume do not fit on the remaining donors, and what to do about
-    /// that, if they do not. A total of bytes would mislead, since one donor cannot take a group.
+    /// that, if they do not. A total of bytes would mislead, since it matters which donors have them.
     pub fn explain_shortfall(&self) -> Option<String> {
         let &PackedNeed { copies, usable_donors, bytes_each } = self.packed_need.as_ref()?;
         let (name, bytes) = (&self.name, Bytes(bytes_each));
@@ -160,7 +160,8 @@ impl VolumeImpact {
             )
         } else {
             format!(
-                "{rule} with room. Add donors or use `swapmeet lend`, until {copies} of the others \
+                "{rule} with room, or a new donor in place of each that leaves. Add donors that \
+                 lend as much as those hold, or use `swapmeet lend` until {copies} of the others \
                  have about {bytes} free each"
             )
         })

@@ -52,27 +52,29 @@ impl Rooms {
     /// for which there is no room.
     pub(super) fn relocate(&mut self, record: &Record, group: &Group<'_>) -> u64 {
         match record.layout.is_packed() {
-            true => self.replace_group(record, group),
-            false => self.replace_copies(record, group),
+            true if self.replace_group(record, group) => 0,
+            _ => self.replace_members(record, group),
         }
     }
 
-    /// Gives each missing copy of a mirrored slab to the eligible donor with the most room.
-    fn replace_copies(&mut self, record: &Record, slab: &Group<'_>) -> u64 {
-        let kept = slab.members.iter().filter(|copy| self.keeps(record, copy));
+    /// Gives each missing member of `group`, which for a mirror is a copy of one slab, to the
+    /// eligible donor with the most room.
+    fn replace_members(&mut self, record: &Record, group: &Group<'_>) -> u64 {
+        let width = group.data + usize::from(record.layout.copies().saturating_sub(1));
+        let kept = group.members.iter().filter(|copy| self.keeps(record, copy));
         let mut holders = Vec::from_iter(kept.map(|copy| donor_of(record, copy)));
         let mut shortfall_bytes = 0_u64;
-        for _ in holders.len()..record.layout.copies().into() {
+        for _ in holders.len()..width {
             let others = self.eligible(record).filter(|(donor, _)| !holders.contains(donor));
             match others
                 .max_by_key(|(_, free)| **free)
-                .filter(|(_, free)| **free >= slab.slab_bytes)
+                .filter(|(_, free)| **free >= group.slab_bytes)
             {
                 Some((donor, free)) => {
-                    *free -= slab.slab_bytes;
+                    *free -= group.slab_bytes;
                     holders.push(donor);
                 }
-                None => shortfall_bytes = shortfall_bytes.saturating_add(slab.slab_bytes),
+                None => shortfall_bytes = shortfall_bytes.saturating_add(group.slab_bytes),
             }
         }
         shortfall_bytes
@@ -80,7 +82,8 @@ impl Rooms {
 
     /// Puts a packed group's data in the widest new group that fits, with full parity, and only
     /// then frees the old group. The record does not say how full a group is, so it counts as full.
-    fn replace_group(&mut self, record: &Record, old: &Group<'_>) -> u64 {
+    /// Returns false if no group fits.
+    fn replace_group(&mut self, record: &Record, old: &Group<'_>) -> bool {
         let parity = usize::from(record.layout.copies().saturating_sub(1));
         let mut rooms = Vec::from_iter(self.eligible(record).map(|(_, free)| free));
         rooms.sort_by_key(|free| Reverse(**free));
@@ -89,10 +92,7 @@ impl Rooms {
             .map(|data| (data + parity, old.data_bytes().div_ceil(data as u64)));
         let fits =
             |&(width, bytes): &(usize, u64)| rooms.get(width - 1).is_some_and(|it| **it >= bytes);
-        let Some((width, slab_bytes)) = shapes.find(fits) else {
-            let missing = old.members.iter().filter(|member| !self.keeps(record, member));
-            return old.slab_bytes * missing.count() as u64;
-        };
+        let Some((width, slab_bytes)) = shapes.find(fits) else { return false };
         rooms.into_iter().take(width).for_each(|free| *free -= slab_bytes);
         for member in old.members {
             if let Some(room) = self.0.get_mut(&donor_of(record, member)).filter(|it| it.is_lending)
@@ -100,7 +100,7 @@ impl Rooms {
                 room.free_bytes = room.free_bytes.saturating_add(old.slab_bytes);
             }
         }
-        0
+        true
     }
 
     /// The donors that the volume of `record` may use, with their free bytes.
@@ -189,6 +189,13 @@ pub(super) mod tests {
         let (record, needed) = (packed(Kind::Swap, 4, 1, 10), 10 * 2 * MIB + SLAB_BYTES);
         assert_eq!(shortfall(&record, [needed; 4].map(room)), 0);
         assert_eq!(shortfall(&record, [needed - 1; 4].map(room)), SLAB_BYTES);
+    }
+
+    #[test]
+    fn in_a_full_pool_a_new_donor_needs_room_only_for_the_slabs_that_leave() {
+        let record = packed(Kind::Swap, 4, 1, 10);
+        let with_new_donor = |bytes| shortfall(&record, [0, 0, 0, 0, bytes].map(room));
+        assert_eq!([10 * SLAB_BYTES, 10 * SLAB_BYTES - 1].map(with_new_donor), [0, SLAB_BYTES]);
     }
 
     #[test]

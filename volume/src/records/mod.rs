@@ -138,9 +138,13 @@ impl RecordLog {
 
     /// True if the newest record matches the map and the donor table.
     pub fn is_up_to_date(&self) -> bool {
+        !self.is_outdated && self.matches_map()
+    }
+
+    /// True if the map has not changed since the newest record.
+    pub fn matches_map(&self) -> bool {
         let versions = (0..self.map.slab_count()).map(|slab| self.map.version(slab));
-        !self.is_outdated
-            && self.newest.has_lost_pages() == self.has_lost_pages()
+        self.newest.has_lost_pages() == self.has_lost_pages()
             && versions.eq(self.slabs.iter().map(|slab| slab.version))
     }
 

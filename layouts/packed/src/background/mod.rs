@@ -1,10 +1,11 @@
-//! The background queue, which has no front end: it writes stripes, and cleans them.
+//! The background queue, which has no front end: it writes stripes, cleans them, and copies slabs.
 //!
 //! This is the only queue that writes to donors, and it writes only on a link that is up. A donor
 //! fences a queue's old connection before it admits a new one, and all of a dead worker's. So a
 //! WRITE that was given up can never land on top of a later one, and its row can be reused at once.
 
 mod cleaner;
+mod copier;
 mod flusher;
 mod lane;
 
@@ -15,6 +16,7 @@ use swapmeet_queue::{Action, Command, DonorIndex, Engine};
 use swapmeet_transport::{Buffers, Fault, Tag};
 
 use self::cleaner::Cleaner;
+use self::copier::Copier;
 use self::flusher::Flusher;
 use crate::links::Links;
 use crate::spec::PackedSpec;
@@ -34,6 +36,7 @@ pub(crate) struct BackgroundEngine {
     links: Links,
     flushers: Box<[Flusher]>,
     cleaner: Cleaner,
+    copier: Copier,
     /// The next page that the search for pages in lost strips looks at.
     next_to_sweep: u64,
     /// When the last [`LINK_WAIT`] ends.
@@ -43,7 +46,7 @@ pub(crate) struct BackgroundEngine {
 impl BackgroundEngine {
     /// How many buffers the queue needs, each as large as a strip.
     pub(crate) fn tags(spec: &PackedSpec) -> Tag {
-        first_tag(spec, flusher_lanes(spec) + 1)
+        first_tag(spec, flusher_lanes(spec) + 1) + 1
     }
 
     /// The engine of the queue with this `number`.
@@ -58,6 +61,7 @@ impl BackgroundEngine {
             links: Links::new(store.clone(), number, Self::tags(&spec), now),
             flushers: (0..lanes).map(|lane| Flusher::new(first_tag(&spec, lane))).collect(),
             cleaner: Cleaner::new(&spec, first_tag(&spec, lanes), scrub_period, now),
+            copier: Copier::new(first_tag(&spec, lanes + 1)),
             next_to_sweep: 0,
             links_due: now + LINK_WAIT,
             store,
@@ -87,7 +91,8 @@ impl Engine for BackgroundEngine {
 
     fn transfer_done(&mut self, tag: Tag, donor: DonorIndex) {
         self.links.transfer_done(tag, donor);
-        transfer_ended(&self.store.spec, &mut self.flushers, &mut self.cleaner, tag, true);
+        let Self { store, flushers, cleaner, copier, .. } = self;
+        transfer_ended(&store.spec, flushers, cleaner, copier, tag, true);
     }
 
     fn link_up(&mut self, donor: DonorIndex, _: Instant) {
@@ -102,8 +107,10 @@ impl Engine for BackgroundEngine {
     }
 
     fn link_halted(&mut self, donor: DonorIndex) {
-        let Self { store, links, flushers, cleaner, .. } = self;
-        links.halted(donor, |tag| transfer_ended(&store.spec, flushers, cleaner, tag, false));
+        let Self { store, links, flushers, cleaner, copier, .. } = self;
+        links.halted(donor, |tag| {
+            transfer_ended(&store.spec, flushers, cleaner, copier, tag, false)
+        });
     }
 
     fn turn(
@@ -116,9 +123,10 @@ impl Engine for BackgroundEngine {
         if self.store.is_abandoned() {
             return None;
         }
-        let Self { store, links, flushers, cleaner, .. } = self;
+        let Self { store, links, flushers, cleaner, copier, .. } = self;
         flushers.iter_mut().for_each(|flusher| flusher.finish(store));
         cleaner.finish(store, buffers);
+        copier.advance(store, links, buffers, act);
         if now >= self.links_due || store.with_log(|log| log.reaches_all(&|it| links.is_up(it))) {
             flushers.iter_mut().for_each(|flusher| flusher.start(store, links, buffers, act));
         }
@@ -127,7 +135,9 @@ impl Engine for BackgroundEngine {
     }
 
     fn is_busy(&self) -> bool {
-        self.cleaner.is_busy() || self.flushers.iter().any(Flusher::is_busy)
+        self.cleaner.is_busy()
+            || self.copier.is_busy()
+            || self.flushers.iter().any(Flusher::is_busy)
     }
 
     fn take_news_for_controller(&mut self) -> bool {
@@ -140,7 +150,8 @@ fn flusher_lanes(spec: &PackedSpec) -> usize {
     (8 / spec.max_width()).max(2)
 }
 
-/// The tag of the first buffer of the lane with this number. The cleaner's lane comes last.
+/// The tag of the first buffer of the lane with this number. The cleaner's lane comes last, and
+/// the copier's one buffer after it.
 fn first_tag(spec: &PackedSpec, lane: usize) -> Tag {
     (lane * spec.max_width()).try_into().unwrap_or(Tag::MAX)
 }
@@ -149,12 +160,14 @@ fn transfer_ended(
     spec: &PackedSpec,
     flushers: &mut [Flusher],
     cleaner: &mut Cleaner,
+    copier: &mut Copier,
     tag: Tag,
     has_succeeded: bool,
 ) {
     let (lane, column) = (usize::from(tag) / spec.max_width(), usize::from(tag) % spec.max_width());
     match flushers.get_mut(lane) {
         Some(flusher) => flusher.lane.transfer_ended(column, has_succeeded),
+        None if tag == copier.tag => copier.transfer_ended(has_succeeded),
         None => cleaner.lane.transfer_ended(column, has_succeeded),
     }
 }

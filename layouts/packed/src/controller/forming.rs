@@ -5,6 +5,9 @@
 //!     └────────────── a donor refuses, is dropped or takes too long: given up ──────┘
 //! ```
 //!
+//! A slab for a column that still has one is done only once the old slab has been copied to it.
+//! That time counts as granting too.
+//!
 //! No record lists the slabs of such a group, so the next record frees them. That is how a group is
 //! given up, even by a worker's death. It is also why no record is made while donors are granting.
 
@@ -18,6 +21,8 @@ const ENLISTING_TIMEOUT: Duration = Duration::from_secs(10);
 /// Donors have this long to grant, and a second more for each `SLOWEST_GRANT_BYTES` of a slab.
 const GRANTING_TIMEOUT: Duration = Duration::from_secs(3);
 const SLOWEST_GRANT_BYTES: u64 = 16 << 20;
+/// The copying of a slab may take a second for each of these.
+const SLOWEST_COPY_BYTES: u64 = 1 << 20;
 
 pub(super) struct Forming {
     /// The group's number, which is vacant if the group is new.
@@ -29,6 +34,8 @@ pub(super) struct Forming {
     /// The donor of each column, and its slab once it has granted one.
     members: Vec<(DonorIndex, Option<RemoteAddr>)>,
     pub(super) is_granting: bool,
+    /// The donor whose slab is being copied to the new one.
+    pub(super) source: Option<DonorIndex>,
     deadline: Instant,
 }
 
@@ -48,6 +55,7 @@ impl Forming {
             bid,
             members,
             is_granting: false,
+            source: None,
             deadline: now + ENLISTING_TIMEOUT,
         }
     }
@@ -101,6 +109,12 @@ impl Forming {
             let extra = Duration::from_secs(self.shape.slab_bytes / SLOWEST_GRANT_BYTES);
             (self.is_granting, self.deadline) = (true, now + GRANTING_TIMEOUT + extra);
         }
+    }
+
+    /// Goes on until the slab on `source` has been copied to the one that has been granted.
+    pub(super) fn start_copying(&mut self, source: DonorIndex, now: Instant) {
+        let extra = Duration::from_secs(self.shape.slab_bytes / SLOWEST_COPY_BYTES);
+        (self.source, self.deadline) = (Some(source), now + ENLISTING_TIMEOUT + extra);
     }
 
     /// Takes the slab that `donor` has granted. Returns every column's slab if that was the last.

@@ -9,7 +9,8 @@
 //! 4. The [`RecordLog`] makes a new record if any group has changed.
 //! 5. Each donor that is free is sent its next request: see `rpc.rs`.
 //!
-//! The controller moves no data. It marks a group as retiring, and the cleaner empties it.
+//! The controller moves no data. It marks a group as retiring, or a slab as moving, and the
+//! background queue does the rest.
 //!
 //! Invariants: every slab of a group is on a serving donor, and no donor has two slabs of one
 //! group. A donor is in the state file before any group names it.
@@ -30,15 +31,15 @@ use std::time::{Duration, Instant};
 use swapmeet_protocol::{DonorInfo, Incarnation, Layout, Price, Record};
 use swapmeet_queue::DonorIndex;
 use swapmeet_volume::{
-    Controller, DetachPhase, DonorTable, DonorTimeouts, PendingRpc, Phase, PoolView, RecordLog,
-    RestartState, RpcResult, SlabMap, Task,
+    Controller, DetachPhase, DonorEntry, DonorTable, DonorTimeouts, PendingRpc, Phase, PoolView,
+    RecordLog, RestartState, RpcResult, SlabMap, Task,
 };
 
 use self::budget::Budget;
 use self::forming::Forming;
 pub(crate) use self::placement::{Candidate, Placer};
 use self::reclaims::Reclaims;
-use crate::log::GroupSummary;
+use crate::log::{GroupSummary, Log};
 use crate::state::GroupHead;
 use crate::store::Store;
 
@@ -85,7 +86,13 @@ impl Controller for PackedController {
         }
         self.donors.update_reachability(&*self.store, now);
         self.tend_groups();
-        self.forming.take_if(|it| it.has_failed(&self.donors, now));
+        // No record can be made during a move, so a move gives way to any other change.
+        let has_failed = self.forming.as_ref().is_some_and(|it| it.has_failed(&self.donors, now));
+        if has_failed || !self.store.with_log(|log| log.is_moving()) || !self.records.matches_map()
+        {
+            self.end_move();
+        }
+        self.forming.take_if(|_| has_failed);
         self.plan(now);
         self.dismiss_unused_donors(now);
         if !self.forming.as_ref().is_some_and(|it| it.is_granting)
@@ -260,6 +267,20 @@ impl PackedController {
         }
     }
 
+    /// Ends the move of a slab, if there is one, whether or not that slab has been copied.
+    fn end_move(&mut self) {
+        let Some(Forming { number, shape, column: Some(column), source: Some(source), .. }) =
+            self.forming.take_if(|it| it.source.is_some())
+        else {
+            return;
+        };
+        self.store.with_log(Log::end_move);
+        if self.store.state.slabs(number)[column].donor != source {
+            self.reclaims.gave_back(source, shape.slab_bytes);
+        }
+        self.pool.expect_change();
+    }
+
     fn dismiss_unused_donors(&mut self, now: Instant) {
         for (donor, held_bytes) in self.donors.indices().zip(self.held_bytes()) {
             let Some(entry) = self.donors.get_mut(donor).filter(|it| it.is_listed()) else {
@@ -290,14 +311,17 @@ impl PackedController {
 
     /// Gives up the slabs on `donor`, and leaves that donor out of the next record.
     fn dismiss(&mut self, donor: DonorIndex) {
-        let Some(entry) = self.donors.get_mut(donor).filter(|it| it.is_listed()) else { return };
+        if !self.donors.is(donor, DonorEntry::is_listed) {
+            return;
+        }
+        self.end_move();
         for group in self.store.groups() {
             let columns = group.members_on(|it| it == donor);
             if !columns.is_empty() {
                 self.store.with_log(|log| log.drop_slabs(group.number, columns));
             }
         }
-        entry.set_phase(Phase::Dismissed);
+        self.donors.get_mut(donor).into_iter().for_each(|it| it.set_phase(Phase::Dismissed));
         self.forming.take_if(|it| it.has(donor));
         self.records.donor_dismissed(donor);
         self.tasks.extend(self.donors.disconnect(donor));

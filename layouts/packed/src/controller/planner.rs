@@ -12,7 +12,8 @@
 //! the replacement needs, and a retirement always leaves `--size` backed (P2).
 //!
 //! A full pool has no room for a new group. There, a group that lacks parity gets just the slab
-//! that it lacks, and the cleaner writes its stripes again within the room that the volume has.
+//! that it lacks, and the cleaner writes its stripes again within the room that the volume has. A
+//! slab that its donor wants back is copied to a donor outside its group.
 
 use std::time::Instant;
 
@@ -62,7 +63,7 @@ pub(super) struct Planner<'a> {
 pub(super) struct Plan {
     /// A group to get, and whether the volume's data needs it, so that it outbids all others.
     pub(super) get: Option<(Placement, bool)>,
-    /// A slab to get for a group that lacks one.
+    /// A slab to get for a group that lacks one, or to move one of its slabs to.
     pub(super) slab: Option<NewSlab>,
     /// The number of a group to retire, and its flaw. One without a flaw is simply not needed.
     pub(super) retire: Option<(usize, Option<Flaw>)>,
@@ -144,6 +145,10 @@ impl Planner<'_> {
                 plan.slab = Some(slab);
                 return plan;
             } else if flaw.is_urgent() && self.is_surveyed && !is_any_retiring {
+                plan.slab = self.slab_to_move(&placer());
+                if plan.slab.is_some() {
+                    return plan;
+                }
                 // The pool is full. Giving up headroom frees slabs that the next group can have.
                 if rest >= least && is_of_use {
                     plan.retire = Some((group.number, Some(flaw)));
@@ -207,20 +212,29 @@ impl Planner<'_> {
     /// A slab for a column that some group lacks. The slab of a donor that is only away is never
     /// replaced in this way, since a damaged object may yet have to be rebuilt from it (G4).
     fn new_slab(&self, placer: &Placer) -> Option<NewSlab> {
-        let identity = |donor| self.donors.get(donor).map(DonorEntry::identity);
         self.in_service().find_map(|group| {
-            let present = self.present(group);
             let columns = Columns::first(group.data() + usize::from(self.spec.parity()));
-            let column = (columns - group.members).iter().next()?;
-            let members =
-                Vec::from_iter(group.members.iter().filter_map(|it| identity(group.donors[it])));
-            let zones = Vec::from_iter(
-                present.iter().filter_map(|it| Some(&identity(group.donors[it])?.zone)),
-            );
-            let is_new = |key: usize| !members.contains(&&self.pool.donors()[key].identity);
-            let donor = placer.one_slab(group.shape.slab_bytes, &zones, is_new)?;
-            Some(NewSlab { group: group.number, column, donor })
+            self.slab_for(group, (columns - group.members).iter().next()?, placer)
         })
+    }
+
+    /// A slab to which one that its donor wants back can be copied.
+    fn slab_to_move(&self, placer: &Placer) -> Option<NewSlab> {
+        let can_move = |it| self.wants_back(it) && self.donors.is(it, DonorEntry::is_reachable);
+        self.in_service().find_map(|group| {
+            self.slab_for(group, group.members_on(can_move).iter().next()?, placer)
+        })
+    }
+
+    /// A slab for `column` of `group`, on a donor that has none of that group's slabs.
+    fn slab_for(&self, group: &GroupSummary, column: usize, placer: &Placer) -> Option<NewSlab> {
+        let identity = |it: usize| self.donors.get(group.donors[it]).map(DonorEntry::identity);
+        let members = Vec::from_iter(group.members.iter().filter_map(identity));
+        let others = self.present(group) - Columns::one(column);
+        let zones = Vec::from_iter(others.iter().filter_map(|it| Some(&identity(it)?.zone)));
+        let is_new = |key: usize| !members.contains(&&self.pool.donors()[key].identity);
+        let donor = placer.one_slab(group.shape.slab_bytes, &zones, is_new)?;
+        Some(NewSlab { group: group.number, column, donor })
     }
 
     /// True if the pool has donors enough for a stripe with all its parity, with room or without.

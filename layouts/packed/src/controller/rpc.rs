@@ -50,7 +50,7 @@ impl PackedController {
             }
             (PendingRpc::Grant(_), Ok(Reply::Granted(region))) if phase == Phase::Serving => {
                 self.records.slab_granted(donor);
-                self.granted(donor, region);
+                self.granted(donor, region, now);
             }
             (PendingRpc::Grant(_), answer) => {
                 self.pool.offer_failed(incarnation, answer.err().flatten(), now);
@@ -103,7 +103,7 @@ impl PackedController {
 
     /// Takes a slab for the group that is forming, and puts that group into service if the slab was
     /// its last. A slab that comes after its group was given up is freed by the next record.
-    fn granted(&mut self, donor: DonorIndex, region: RemoteAddr) {
+    fn granted(&mut self, donor: DonorIndex, region: RemoteAddr, now: Instant) {
         let Some(forming) = self.forming.as_mut().filter(|it| it.awaits_grant(donor)) else {
             return;
         };
@@ -112,6 +112,10 @@ impl PackedController {
         }
         if let Some(slabs) = forming.granted(donor, region) {
             if let Some(column) = forming.column {
+                let source = self.store.state.slabs(forming.number)[column].donor;
+                if self.store.with_log(|log| log.begin_move(forming.number, column, slabs[0])) {
+                    return forming.start_copying(source, now);
+                }
                 self.store.with_log(|log| log.add_slab(forming.number, column, slabs[0]));
             } else {
                 let group = Group::new(forming.shape, &slabs, self.store.spec.strip_bytes);

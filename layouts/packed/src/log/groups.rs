@@ -25,7 +25,7 @@ pub(crate) struct Group {
     shape: GroupShape,
     /// The columns whose slabs the volume still has.
     pub(super) members: Columns,
-    slabs: [Location; MAX_GROUP_SLABS],
+    pub(super) slabs: [Location; MAX_GROUP_SLABS],
     pub(super) rows: Box<[Row]>,
     free: Vec<usize>,
     rows_in_flight: usize,
@@ -36,6 +36,8 @@ pub(crate) struct Group {
     pub(super) suspect_rows: usize,
     /// True if the group gets no new stripes, and the cleaner is to empty it.
     pub(super) is_retiring: bool,
+    /// True while the group gets no new stripes, because one of its slabs is being copied.
+    pub(super) is_moving: bool,
 }
 
 #[derive(Clone)]
@@ -94,6 +96,7 @@ impl Group {
             rows_missing: [0; _],
             suspect_rows: 0,
             is_retiring: false,
+            is_moving: false,
         })
     }
 
@@ -122,7 +125,7 @@ impl Group {
 
     /// True if a stripe that could be read back can be written here, to the donors that are `up`.
     pub(super) fn takes_writes(&self, up: &impl Fn(DonorIndex) -> bool) -> bool {
-        !self.is_retiring && self.members_on(up).len() >= self.data()
+        !self.is_retiring && !self.is_moving && self.members_on(up).len() >= self.data()
     }
 
     pub(super) fn stripe(&self, row: usize) -> Stripe {

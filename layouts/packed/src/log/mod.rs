@@ -17,6 +17,7 @@
 //! | `mod.rs` | Looks pages up, and changes the index |
 //! | `stage.rs` | Opens and closes strips, and turns full strips into stripes |
 //! | `groups.rs` | Adds and removes groups and their slabs |
+//! | `slab_move.rs` | Follows a slab that is being copied to another donor |
 //! | `victims.rs` | Chooses the next stripe for the cleaner |
 //! | `recover.rs` | Counts everything again from the state file, and checks the invariants |
 //!
@@ -28,12 +29,14 @@
 
 mod groups;
 mod recover;
+mod slab_move;
 mod stage;
 mod victims;
 
 use std::ops::Range;
 
 pub(crate) use self::groups::{Group, GroupSummary};
+use self::slab_move::SlabMove;
 use self::stage::Stage;
 pub(crate) use self::stage::{NewStripe, OpenStrip, Writer};
 pub(crate) use self::victims::{Purpose, Victim};
@@ -53,6 +56,7 @@ pub(crate) struct Log {
     stage: Stage,
     /// The groups, by number.
     groups: Box<[Option<Box<Group>>]>,
+    slab_move: Option<SlabMove>,
     /// The groups at which the searches for a free row and for a stripe to clean start. They move
     /// on each time, which spreads the load over the donors.
     next_group_to_write: usize,
@@ -84,6 +88,8 @@ pub(crate) struct Totals {
     /// The size of the objects that front ends, and the cleaner, have appended in this worker.
     pub(crate) appended_bytes: u64,
     pub(crate) cleaned_bytes: u64,
+    /// How many slabs this worker has copied to other donors.
+    pub(crate) moved_slabs: u64,
 }
 
 #[derive(Clone, Copy, Default)]

@@ -22,6 +22,7 @@ impl Log {
             lost_strips: 0,
             stage: Stage::with_capacity(state.stage_strips),
             groups: (0..state.group_count()).map(|_| None).collect(),
+            slab_move: None,
             next_group_to_write: 0,
             next_group_to_clean: 0,
             next_to_scrub: (0, 0),
@@ -65,6 +66,8 @@ impl Log {
                 && head.members.iter().all(|column| slabs[column].donor.0 < max_donors);
             let mut group = is_sane.then(|| Group::new(head.shape, &slabs, spec.strip_bytes))?;
             group.members = head.members;
+            // The dead worker may have been halfway through `replace_slab`.
+            self.state.set_slabs(number, &slabs);
             self.groups[number] = Some(group);
         }
         Some(())

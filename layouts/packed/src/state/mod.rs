@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! header   format, base pages, pages, copies, codec, strip size, strips in the smallest slab,
-//!          buffers in the stage, cipher, key (4 words), the next strip's serial
+//!          buffers in the stage, cipher, key (4 words), the next strip's serial,
+//!          the slab that last replaced another (2 words)
 //! stage    the buffers, each as large as a strip
 //! groups   for each: a `GroupHead`, and for each column an address, then a key and a donor's index
 //! strips   for each: its serial, and its `Place`
@@ -33,6 +34,9 @@ const FORMAT: u64 = 1;
 const CIPHER_WORD: usize = 8;
 const KEY_WORDS: std::ops::Range<usize> = 9..13;
 const NEXT_SERIAL_WORD: usize = 13;
+const REPLACEMENT_WORD: usize = 14;
+/// A slab's second word while its two words are being replaced. The header then has the new ones.
+const BEING_REPLACED: u64 = u64::MAX;
 const HEADER_WORDS: usize = 16;
 const GROUP_WORDS: usize = 1 + 2 * MAX_GROUP_SLABS;
 
@@ -179,7 +183,9 @@ impl State {
     pub(crate) fn slabs(&self, group: usize) -> [Location; MAX_GROUP_SLABS] {
         let words = self.groups()[group][1..].as_chunks::<2>().0;
         std::array::from_fn(|column| {
-            let [address, rest] = words[column].each_ref().map(|word| word.load(Acquire));
+            let is_replaced = words[column][1].load(Acquire) == BEING_REPLACED;
+            let words = if is_replaced { self.replacement() } else { &words[column] };
+            let [address, rest] = words.each_ref().map(|word| word.load(Acquire));
             let region = RemoteAddr { address, key: (rest >> 32) as u32 };
             Location { donor: DonorIndex(to_usize(rest & u64::from(u32::MAX))), region }
         })
@@ -188,10 +194,16 @@ impl State {
     /// Stores the slabs of `group`. Those of its members must stay as they are.
     pub(crate) fn set_slabs(&self, group: usize, slabs: &[Location]) {
         let words = self.groups()[group][1..].as_chunks::<2>().0;
-        for ([address, rest], Location { donor, region }) in words.iter().zip(slabs) {
-            address.store(region.address, Release);
-            rest.store(u64::from(region.key) << 32 | donor.0 as u64, Release);
-        }
+        words.iter().zip(slabs).for_each(|(words, &slab)| store_slab(words, slab));
+    }
+
+    /// Replaces the slab of a member of `group`, so that a new worker finds either the old slab or
+    /// the new one, and never a word of each.
+    pub(crate) fn replace_slab(&self, group: usize, column: usize, slab: Location) {
+        let words = &self.groups()[group][1..].as_chunks::<2>().0[column];
+        store_slab(self.replacement(), slab);
+        words[1].store(BEING_REPLACED, Release);
+        store_slab(words, slab);
     }
 
     /// Fills `out` from `offset` in a `buffer` of the stage. Both are multiples of 8 bytes.
@@ -209,6 +221,10 @@ impl State {
 
     fn header(&self) -> &[AtomicU64] {
         &self.words.u64s()[self.starts.header..self.starts.stage]
+    }
+
+    fn replacement(&self) -> &[AtomicU64; 2] {
+        &self.header()[REPLACEMENT_WORD..].as_chunks().0[0]
     }
 
     fn buffer(&self, number: usize) -> &[AtomicU64] {
@@ -229,8 +245,45 @@ impl State {
     }
 }
 
+fn store_slab([address, rest]: &[AtomicU64; 2], Location { donor, region }: Location) {
+    address.store(region.address, Release);
+    rest.store(u64::from(region.key) << 32 | donor.0 as u64, Release);
+}
+
 fn copy_out(words: &[AtomicU64], out: &mut [u8]) {
     for (word, bytes) in words.iter().zip(out.as_chunks_mut().0) {
         *bytes = word.load(Relaxed).to_le_bytes();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::log::Log;
+
+    #[test]
+    fn a_new_worker_completes_the_replacement_of_a_slab() {
+        let spec = PackedSpec::miniature(8, 8, 1, Codec::None);
+        let file = StateFile::create_with_words(None, State::word_count(&spec, 1), 4).unwrap();
+        let state = State::create(&file, spec, 1, [7; 32]);
+        let slab = |it: u8| Location {
+            donor: DonorIndex(it.into()),
+            region: RemoteAddr { address: it.into(), key: it.into() },
+        };
+        let shape =
+            swapmeet_protocol::GroupShape { data: 1, parity: 0, slab_bytes: spec.min_slab_bytes() };
+        let members = crate::columns::Columns::one(0);
+        for group in 0..2 {
+            state.set_slabs(group, &[slab(1)]);
+            state.set_head(group, GroupHead { shape, members, ..GroupHead::default() });
+        }
+        // The worker dies before its last store.
+        state.replace_slab(0, 0, slab(2));
+        state.groups()[0][2].store(BEING_REPLACED, Release);
+
+        Log::new(state.clone(), 4).unwrap();
+        state.replace_slab(1, 0, slab(3));
+        let words = |it: Location| (it.donor.0, it.region.address, it.region.key);
+        assert_eq!([0, 1].map(|group| words(state.slabs(group)[0])), [(2, 2, 2), (3, 3, 3)]);
     }
 }

@@ -51,6 +51,7 @@ impl Simulation {
     pub(super) fn before_the_worker_ends(&mut self) {
         self.worker.controller().check_invariants();
         let figures = self.worker.volume.status().packed.expect("the volume is packed");
+        self.tally.add(Event::MovedSlab, self.worker.controller().moved_slabs());
         self.tally.add(Event::CleanedKib, figures.cleaned_bytes >> 10);
     }
 
@@ -86,6 +87,7 @@ impl Simulation {
                 gate.damage(strip.start, &mut image);
             }
         }
+        self.tap.seen().damaged.extend(self.losses.note_damage(&self.world));
         self.tally.add(Event::Damage, 1);
         Some(())
     }

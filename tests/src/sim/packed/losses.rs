@@ -9,7 +9,7 @@ use swapmeet_packed::{PackedController, StoredObject, Whereabouts};
 use swapmeet_protocol::{Duty, Identity, Incarnation, RemoteAddr, VolumeId};
 use swapmeet_volume::Location;
 
-use crate::sim::tap::StripAddress;
+use crate::sim::tap::{STRIP_BYTES, StripAddress};
 use crate::sim::wire::Gate;
 use crate::sim::world::World;
 
@@ -17,8 +17,11 @@ pub(super) struct Losses {
     volume: VolumeId,
     /// Where each page was at the last look.
     whereabouts: Vec<Whereabouts>,
-    /// For each page that was on donors at the last look: its object, as it was first seen.
+    /// For each page that was on donors at the last look: its object, as it was first seen, but
+    /// for the strips whose slabs have moved since.
     objects: Vec<Option<Object>>,
+    /// The worker's count of moved slabs at the last look.
+    moved_slabs: u64,
     /// The donors that the scenario has killed.
     pub(super) killed: BTreeSet<Incarnation>,
     /// False while the only faults are ones that the volume has promised to survive.
@@ -36,6 +39,8 @@ pub(super) struct Strip {
     pub(super) donor: usize,
     incarnation: Incarnation,
     pub(super) start: RemoteAddr,
+    /// True if the scenario has damaged the object's bytes here. A slab's move copies that damage.
+    is_damaged: bool,
 }
 
 /// What has become of an object's bytes in one strip.
@@ -51,12 +56,16 @@ pub(super) enum Fate {
 impl Losses {
     pub(super) fn new(volume: VolumeId, pages: u64) -> Self {
         let (whereabouts, objects) = (0..pages).map(|_| (Whereabouts::Local, None)).unzip();
-        Self { volume, whereabouts, objects, killed: BTreeSet::new(), is_excusing: true }
+        let (moved_slabs, killed) = Default::default();
+        Self { volume, whereabouts, objects, moved_slabs, killed, is_excusing: true }
     }
 
     /// Looks where the pages are now, and checks each new loss. Returns how many there are.
     pub(super) fn look(&mut self, controller: &PackedController, world: &World) -> u64 {
-        let mut losses = 0;
+        let (mut losses, moved_slabs) = (0, controller.moved_slabs());
+        if std::mem::replace(&mut self.moved_slabs, moved_slabs) != moved_slabs {
+            self.follow_moves(controller);
+        }
         for (page, now) in controller.whereabouts().enumerate() {
             if now == self.whereabouts[page] {
                 continue;
@@ -73,6 +82,35 @@ impl Losses {
             };
         }
         losses
+    }
+
+    fn follow_moves(&mut self, controller: &PackedController) {
+        for (page, now) in controller.whereabouts().enumerate() {
+            let old = self.objects[page].as_mut().filter(|_| now == self.whereabouts[page]);
+            let Some((old, new)) = old.zip(Object::of(page, controller)) else { continue };
+            for strip in new.strips {
+                if let Some(old) = old.strips.iter_mut().find(|it| it.column == strip.column) {
+                    *old = Strip { is_damaged: old.is_damaged, ..strip };
+                }
+            }
+        }
+    }
+
+    /// Takes note of the damage that the scenario has just done. Returns each damaged strip's bytes.
+    pub(super) fn note_damage(&mut self, world: &World) -> Vec<Vec<u8>> {
+        let (mut objects, mut images) = (std::mem::take(&mut self.objects), Vec::new());
+        for Object { stored, strips } in objects.iter_mut().flatten() {
+            for strip in strips {
+                let place = strip.start.offset(stored.offset as u64);
+                let gate = self.gate(strip, world);
+                if let Some(gate) = gate.filter(|it| it.is_damaged(place, stored.bytes)) {
+                    strip.is_damaged = true;
+                    images.push(gate.peek(strip.start, STRIP_BYTES));
+                }
+            }
+        }
+        self.objects = objects;
+        images
     }
 
     /// True if `page` is known to be lost, or if faults have left too little to read or rebuild it.
@@ -110,13 +148,12 @@ impl Losses {
 
     /// The fate of the object's bytes in each strip, with that strip's column.
     fn fates(&self, object: &Object, world: &World) -> Vec<(usize, Fate)> {
-        let StoredObject { offset, bytes, .. } = object.stored;
         let fate = |strip: &Strip| {
-            let (donor, place) = (&world.donors[strip.donor], strip.start.offset(offset as u64));
+            let donor = &world.donors[strip.donor];
             let duty = donor.ledger.as_ref().map(|it| it.describe().duty);
             if self.killed.contains(&strip.incarnation) {
                 Fate::Killed
-            } else if self.gate(strip, world).is_some_and(|it| it.is_damaged(place, bytes)) {
+            } else if strip.is_damaged {
                 Fate::Damaged
             } else if donor.identity.incarnation != strip.incarnation
                 || duty.is_none_or(|it| it == Duty::Stopping)
@@ -137,7 +174,13 @@ impl Object {
             let Location { donor, region: start } = location?;
             let entry = controller.donors().get(donor).expect("a slab's donor is in the table");
             let Identity { address, incarnation, .. } = *entry.identity();
-            Some(Strip { column, donor: address.port().into(), incarnation, start })
+            Some(Strip {
+                column,
+                donor: address.port().into(),
+                incarnation,
+                start,
+                is_damaged: false,
+            })
         };
         let strips = stored.strips.into_iter().enumerate().filter_map(strip).collect();
         Some(Self { stored, strips })

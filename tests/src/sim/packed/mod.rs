@@ -68,6 +68,8 @@ pub enum Event {
     Widening,
     /// The volume has given a group back.
     FreedGroup,
+    /// A slab was copied to another donor.
+    MovedSlab,
     /// A healthy volume had N−1 of its donors killed.
     HealthyLoss,
 }
@@ -307,6 +309,7 @@ mod tests {
             (Event::ChecksumError, SEEDS / 4),
             (Event::Widening, SEEDS / 5),
             (Event::HealthyLoss, SEEDS / 5),
+            (Event::MovedSlab, SEEDS / 20),
         ] {
             assert!(sum.counts.get(&event) > Some(&least), "{event:?} is too rare: {sum:?}");
         }
