@@ -317,7 +317,7 @@ impl Log {
         {
             self.state.set_place(strip.number, Place::Lost);
             self.lost_strips += 1;
-            let live_bytes = self.live_bytes[strip.number].cast_signed();
+            let live_bytes = self.live_bytes(strip.number).cast_signed();
             self.group_mut(group).count(row, -live_bytes);
             self.remove_strip(group, row, column);
         }

@@ -41,13 +41,14 @@ use self::stage::Stage;
 pub(crate) use self::stage::{NewStripe, OpenStrip, Writer};
 pub(crate) use self::victims::{Purpose, Victim};
 use crate::columns::Stripe;
-use crate::object::{Object, StripId, object_bytes};
+use crate::object::{ALIGNMENT, Object, StripId, object_bytes};
 use crate::state::{Entry, Place, State};
 
 pub(crate) struct Log {
     state: State,
-    /// The size of the live objects in each strip, by the strip's number.
-    live_bytes: Box<[u32]>,
+    /// The size of the live objects in each strip, by the strip's number. It is counted in units of
+    /// [`ALIGNMENT`], which halves the RAM that this takes.
+    live_units: Box<[u16]>,
     /// How many strips' numbers are free, and where the search for the next one starts.
     free_strips: usize,
     next_strip: usize,
@@ -253,7 +254,7 @@ impl Log {
         self.count(entry, 1);
         self.count(old, -1);
         if let Entry::Object { strip, .. } = old
-            && self.live_bytes[strip] == 0
+            && self.live_bytes(strip) == 0
         {
             self.release(strip);
         }
@@ -268,10 +269,17 @@ impl Log {
         let bytes = sign * i32::try_from(object_bytes(body_bytes)).unwrap_or(0);
         add(&mut self.totals.object_pages, sign);
         add(&mut self.totals.live_bytes, bytes);
-        self.live_bytes[strip] = self.live_bytes[strip].wrapping_add_signed(bytes);
+        let units = sign * i32::try_from(object_bytes(body_bytes) / ALIGNMENT).unwrap_or(0);
+        self.live_units[strip] =
+            self.live_units[strip].wrapping_add_signed(units.try_into().unwrap_or(0));
         if let Place::Stored { group, row, .. } = self.state.place(strip) {
             self.group_mut(group).count(row, bytes);
         }
+    }
+
+    /// The size of the live objects in `strip`.
+    fn live_bytes(&self, strip: usize) -> u32 {
+        u32::try_from(usize::from(self.live_units[strip]) * ALIGNMENT).unwrap_or(u32::MAX)
     }
 
     /// Frees a strip that has no live object, unless it is still open or being written.

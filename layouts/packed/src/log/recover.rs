@@ -16,7 +16,7 @@ impl Log {
     /// contradicts itself.
     pub(crate) fn new(state: State, max_donors: usize) -> Option<Self> {
         let mut log = Self {
-            live_bytes: vec![0; state.strip_count()].into(),
+            live_units: vec![0; state.strip_count()].into(),
             free_strips: 0,
             next_strip: 0,
             lost_strips: 0,
@@ -39,7 +39,7 @@ impl Log {
         log.load_index()?;
         log.groups.iter_mut().flatten().for_each(|group| group.find_free_rows());
         for strip in 0..log.state.strip_count() {
-            if log.live_bytes[strip] == 0 && log.state.place(strip) != Place::Free {
+            if log.live_bytes(strip) == 0 && log.state.place(strip) != Place::Free {
                 log.release(strip);
             }
         }
@@ -119,7 +119,7 @@ impl Log {
     /// # Panics
     /// If the log's counts do not agree with the state file.
     pub(crate) fn check_invariants(&self) {
-        let (mut live_bytes, mut total) = (vec![0; self.live_bytes.len()], 0);
+        let (mut live_bytes, mut total) = (vec![0; self.live_units.len()], 0);
         for page in 0..self.state.spec.pages {
             if let Entry::Object { strip, body_bytes, .. } = self.state.entry(page) {
                 assert_ne!(self.state.place(strip), Place::Free, "page {page} is in a free strip");
@@ -128,7 +128,7 @@ impl Log {
             }
         }
         assert!(
-            self.live_bytes.iter().map(|&it| it as usize).eq(live_bytes),
+            (0..live_bytes.len()).map(|strip| self.live_bytes(strip) as usize).eq(live_bytes),
             "a strip is miscounted"
         );
         assert_eq!(self.totals.live_bytes, total);
@@ -149,7 +149,7 @@ impl Log {
                     let place =
                         Place::Stored { group: number, row, column, missing: content.missing };
                     assert_eq!(self.state.place(strip), place);
-                    (live_bytes, stored) = (live_bytes + self.live_bytes[strip], stored + 1);
+                    (live_bytes, stored) = (live_bytes + self.live_bytes(strip), stored + 1);
                 }
                 assert_eq!(content.live_bytes, live_bytes, "a row is miscounted");
             }

@@ -128,7 +128,7 @@ impl Log {
             (Columns::all_of(head.shape) - stripe.present) | self.group(group).rows[row].missing;
         let is_stored = has_arrived && (head.members - missing).len() >= stripe.data;
         for (column, &strip) in strips[..stripe.data].iter().enumerate() {
-            let live_bytes = self.live_bytes[strip];
+            let live_bytes = self.live_bytes(strip);
             if is_stored && live_bytes > 0 {
                 self.state.set_place(strip, Place::Stored { group, row, column, missing });
                 self.group_mut(group).add_strip(row, column, strip, live_bytes);
@@ -157,7 +157,7 @@ impl Log {
 
     pub(super) fn queue_full(&mut self, strip: usize) {
         self.stage.full.push_back(strip);
-        if self.live_bytes[strip] == 0 {
+        if self.live_bytes(strip) == 0 {
             self.release(strip);
         }
     }

@@ -33,10 +33,10 @@ pub(super) fn buffer_bytes_for(spec: &PackedSpec, queues: u16) -> u64 {
         + (u64::from(BackgroundEngine::tags(spec)) + 1) * spec.strip_bytes as u64
 }
 
-/// The RAM that a worker takes for the log's counts: four bytes for each strip, and the groups'
+/// The RAM that a worker takes for the log's counts: two bytes for each strip, and the groups'
 /// rows. This counts a full volume with the widest stripes.
 pub(super) fn log_bytes(spec: &PackedSpec) -> u64 {
-    4 * spec.max_strips() + Group::ROW_BYTES * spec.max_strips() / spec.max_data_strips() as u64
+    2 * spec.max_strips() + Group::ROW_BYTES * spec.max_strips() / spec.max_data_strips() as u64
 }
 
 /// Chooses groups among `donors` that back `--size`, with all their parity.
