@@ -1,6 +1,6 @@
 //! Packed swap and scratch devices keep every page while donors and the worker are killed.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, Served, State, wait_until};
 use swapmeet_tests::{check, in_lab};
 
@@ -28,6 +28,26 @@ fn packed_swap_over_rdma_outlives_a_donor_and_the_worker() -> Result<()> {
         swap.detach()?;
         expect_no_device(lab.borrower())?;
         expect_no_failed_request(lab.borrower())
+    })
+}
+
+#[test]
+#[ignore = "it is lengthy"]
+fn the_only_slabs_of_packed_swap_are_copied_off_a_donor_over_rdma_under_load() -> Result<()> {
+    in_lab(Plan { donor_mib: 256, ..Plan::with_donors(2) }, |lab| {
+        let pool = Pool::start(lab, 96)?;
+        let swap = pool.swap("--layout packed --size 64M --copies 1 --transport rdma")?;
+        let mut workload = swap.borrower.spawn("lab-guest workload 48 --limit-mib 8")?;
+        workload.line_with("fill 70%")?;
+        let before = swap.status()?;
+        let leaving = &before.donors.iter().find(|it| it.held_bytes > 0).context("no slabs")?.name;
+        lab.donors()[0].run(&pool.command(&format!("drain {leaving}")))?;
+        lab.donors().iter().filter(|it| it.name() == leaving).for_each(Guest::kill);
+        workload.succeed()?;
+        let after = swap.status()?;
+        assert_eq!((after.held_bytes, after.checksum_errors), (before.held_bytes, 0));
+        assert_eq!((after.state, after.queue_allocations), (State::Healthy, 0));
+        expect_no_failed_request(swap.borrower)
     })
 }
 

@@ -14,7 +14,7 @@ fn a_drain_counts_parity_and_moves_two_donors_at_once_under_load() -> Result<()>
     let Scratch { pool, pages, .. } = &mut tmp;
     wait_until("a donor could stop", || Ok(pool.run("drain a --check").is_ok()))?;
     refuses(pool, "drain a b --check", &["would lose", "tmp"]);
-    refuses(pool, "drain a", &["needs 2 donors with room"]);
+    refuses(pool, "drain a", &["lends 6 MiB for each", "until 2 of the others"]);
     assert_eq!(survey(pool)?.up(), "abcde", "a refused drain changes nothing");
 
     ["c", "d", "e"].iter().try_for_each(|it| pool.run(&format!("lend {it} 32M")).map(drop))?;
@@ -27,21 +27,26 @@ fn a_drain_counts_parity_and_moves_two_donors_at_once_under_load() -> Result<()>
 }
 
 #[test]
-fn one_new_donor_is_enough_to_drain_another_in_a_full_pool() -> Result<()> {
-    let mut tmp = Scratch::empty(&[6; 5], "--size 20M")?;
+fn in_a_full_pool_one_new_donor_takes_the_place_of_each_that_is_drained() -> Result<()> {
+    // The room on `e` and a new donor's would do for a narrow group, and leave too little to drain.
+    let mut tmp = Scratch::empty(&[6, 6, 6, 6, 8], "--size 20M")?;
     tmp.pages.write(0..20 * MIB / PAGE as u64, Random)?;
-    refuses(&tmp.pool, "drain a", &["a new donor in place of each"]);
-    for (old, new) in [("a", "f"), ("b", "g")] {
-        tmp.pool.add_donor(new, "--lend 6M --listen 127.0.0.1:0")?;
-        wait_until("the pool has the new donor", || Ok(survey(&tmp.pool)?.up().contains(new)))?;
+    refuses(&tmp.pool, "drain a", &["Add a donor that lends 6 MiB"]);
+    for (old, new) in [("a", &["f"][..]), ("b c", &["g", "h"])] {
+        for name in new {
+            tmp.pool.add_donor(name, "--lend 6M --listen 127.0.0.1:0")?;
+            wait_until("the pool has the donor", || Ok(survey(&tmp.pool)?.up().contains(name)))?;
+        }
         tmp.pages.under_load(|| tmp.pool.run(&format!("drain {old}")).map(drop))?;
         tmp.pages.through_crash(|| tmp.daemon.kill_worker())?;
         tmp.wait_for(State::Healthy)?;
     }
-    assert!(survey(&tmp.pool)?.donors[..2].iter().all(|it| it.held_bytes == 0));
+    assert!(survey(&tmp.pool)?.donors[..3].iter().all(|it| it.held_bytes == 0));
+    assert_eq!(tmp.status()?.held_bytes, 30 * MIB);
+    assert!(!tmp.pool.run("status")?.contains("no room"));
     tmp.expect_no_leak()?;
     // The new slabs must hold their strips, since the volume cannot do without them now.
-    tmp.pool.donors[..3].iter_mut().for_each(|it| it.kill());
+    tmp.pool.donors[..4].iter_mut().for_each(|it| it.kill());
     tmp.finish()
 }
 
@@ -99,7 +104,8 @@ fn forget_counts_parity_and_ends_the_wait_for_donors() -> Result<()> {
     };
     tmp.pool.donors[4].kill();
     survey_from_elsewhere(&mut tmp, State::Degraded)?;
-    assert!(tmp.pool.run("forget e --yes")?.contains("tmp loses nothing"));
+    let verdict = tmp.pool.run("forget e --yes")?;
+    assert!(verdict.contains("tmp loses nothing") && !verdict.contains("served here"), "{verdict}");
     tmp.pages.verify()?;
 
     tmp.pool.donors[3].kill();

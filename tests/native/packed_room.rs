@@ -99,11 +99,11 @@ fn in_a_full_pool_only_writes_that_add_data_fail_and_only_until_more_is_lent() -
     assert_eq!(write_until_refused(&mut tmp, stored)?, stored);
     tmp.wait_for(State::Healthy)?;
     wait_until("the refusals are logged", || Ok(tmp.daemon.log()?.contains("Lend more")))?;
-    assert!(tmp.pool.run("status")?.contains("no room for tmp to grow now"));
+    assert!(tmp.pool.run("status")?.contains("to grow now. Lend more on 2 donors or more"));
     let refusal = format!("{:#}", tmp.pool.run("drain b c").unwrap_err());
     assert!(refusal.contains("needs 2 donors, but only 1"), "{refusal}");
     let refusal = format!("{:#}", tmp.pool.run("drain c").unwrap_err());
-    assert!(refusal.contains("needs 2 donors with room"), "{refusal}");
+    assert!(refusal.contains("until 2 of the others"), "{refusal}");
 
     // A discard makes room for as much again, and a page that shrinks needs none.
     tmp.pages.discard(0..512)?;

@@ -68,7 +68,7 @@ impl TemporaryFlags {
                 Bytes(size_bytes)
             ));
         }
-        let name = Name::lossy(&format!("{}.{}", swapmeet_host::name(), job.name));
+        let name = name_in_pool(job.name);
         let (layout, (volume, granting)) = match request.layout {
             LayoutFlag::Mirrored => (LayoutName::Mirrored, self.mirrored(name, job.kind, request)),
             LayoutFlag::Packed => (LayoutName::Packed, self.packed(name, job.kind, request)),
@@ -131,4 +131,9 @@ impl From<CompressFlag> for Codec {
             CompressFlag::None => Self::None,
         }
     }
+}
+
+/// The name by which the pool knows this host's swap or scratch volume `name`.
+pub(crate) fn name_in_pool(name: &Name) -> Name {
+    Name::lossy(&format!("{}.{name}", swapmeet_host::name()))
 }

@@ -50,6 +50,8 @@ struct PackedNeed {
     usable_donors: usize,
     /// The free memory that is enough, if `copies` donors each have it.
     bytes_each: u64,
+    /// The most that the volume holds on any one of the leaving donors.
+    leaving_bytes: u64,
 }
 
 /// What keeps a volume from letting a donor go.
@@ -150,19 +152,19 @@ impl VolumeImpact {
     /// Why the groups of a packed volume do not fit on the remaining donors, and what to do about
     /// that, if they do not. A total of bytes would mislead, since it matters which donors have them.
     pub fn explain_shortfall(&self) -> Option<String> {
-        let &PackedNeed { copies, usable_donors, bytes_each } = self.packed_need.as_ref()?;
-        let (name, bytes) = (&self.name, Bytes(bytes_each));
-        let rule = format!("{name} is packed, and each group that it moves needs {copies} donors");
+        let &PackedNeed { copies, usable_donors, bytes_each, leaving_bytes } =
+            self.packed_need.as_ref()?;
+        let (name, [each, leaving]) = (&self.name, [bytes_each, leaving_bytes].map(Bytes));
         Some(if usable_donors < copies.into() {
             format!(
-                "{rule}, but only {usable_donors} that it can use would be left. Add donors, or \
-                 drain fewer"
+                "{name} is packed, and needs {copies} donors, but only {usable_donors} that it can \
+                 use would be left. Add donors, or drain fewer"
             )
         } else {
             format!(
-                "{rule} with room, or a new donor in place of each that leaves. Add donors that \
-                 lend as much as those hold, or use `swapmeet lend` until {copies} of the others \
-                 have about {bytes} free each"
+                "{name} is packed, and its slabs fit on no other donors. Add a donor that lends \
+                 {leaving} for each that leaves. Or use `swapmeet lend` until {copies} of the \
+                 others have about {each} free each, so that it can rearrange its stripes"
             )
         })
     }
@@ -202,6 +204,7 @@ impl RemovalImpact {
         rooms: &mut Rooms,
     ) -> Option<VolumeImpact> {
         let mut volume_impact = None;
+        let held_on = |donor| affected(record, donor).map(|it| it.slab_bytes).sum();
         for group in affected(record, leaving) {
             let volume_impact = volume_impact.get_or_insert_with(|| VolumeImpact {
                 name: record.name.clone(),
@@ -223,6 +226,7 @@ impl RemovalImpact {
                     copies,
                     usable_donors: rooms.usable_donors(record),
                     bytes_each: affected(record, leaving).map(|it| it.data_bytes()).sum(),
+                    leaving_bytes: leaving.chunks(1).map(held_on).max().unwrap_or(0),
                 });
             }
         }

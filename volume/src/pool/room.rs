@@ -51,33 +51,27 @@ impl Rooms {
     /// Simulates moving `group` onto the remaining donors, as its borrower would. Returns the bytes
     /// for which there is no room.
     pub(super) fn relocate(&mut self, record: &Record, group: &Group<'_>) -> u64 {
-        match record.layout.is_packed() {
-            true if self.replace_group(record, group) => 0,
-            _ => self.replace_members(record, group),
-        }
-    }
-
-    /// Gives each missing member of `group`, which for a mirror is a copy of one slab, to the
-    /// eligible donor with the most room.
-    fn replace_members(&mut self, record: &Record, group: &Group<'_>) -> u64 {
+        let kept = group.members.iter().filter(|member| self.keeps(record, member));
+        let holders = Vec::from_iter(kept.map(|member| donor_of(record, member)));
         let width = group.data + usize::from(record.layout.copies().saturating_sub(1));
-        let kept = group.members.iter().filter(|copy| self.keeps(record, copy));
-        let mut holders = Vec::from_iter(kept.map(|copy| donor_of(record, copy)));
-        let mut shortfall_bytes = 0_u64;
-        for _ in holders.len()..width {
-            let others = self.eligible(record).filter(|(donor, _)| !holders.contains(donor));
-            match others
-                .max_by_key(|(_, free)| **free)
-                .filter(|(_, free)| **free >= group.slab_bytes)
-            {
-                Some((donor, free)) => {
-                    *free -= group.slab_bytes;
-                    holders.push(donor);
-                }
-                None => shortfall_bytes = shortfall_bytes.saturating_add(group.slab_bytes),
-            }
+        let missing = width.saturating_sub(holders.len());
+
+        // Each missing slab goes to another donor, the one with the most room first.
+        let mut targets = Vec::from_iter(
+            (self.eligible(record))
+                .filter(|(donor, free)| !holders.contains(donor) && **free >= group.slab_bytes)
+                .map(|(donor, free)| (*free, donor)),
+        );
+        targets.sort_by_key(|&target| Reverse(target));
+        targets.truncate(missing);
+        if targets.len() < missing && record.layout.is_packed() && self.replace_group(record, group)
+        {
+            return 0;
         }
-        shortfall_bytes
+        for (_, donor) in &targets {
+            self.0.entry(*donor).and_modify(|room| room.free_bytes -= group.slab_bytes);
+        }
+        group.slab_bytes.saturating_mul((missing - targets.len()) as u64)
     }
 
     /// Puts a packed group's data in the widest new group that fits, with full parity, and only

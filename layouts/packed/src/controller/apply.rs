@@ -39,10 +39,11 @@ impl PackedController {
             planner.targets.most = targets.most.max(held + 1);
         }
         let mut plan = planner.plan(&|| self.placer(targets.wanted, now));
-        if self.forming.as_ref().is_some_and(|it| it.is_granting) {
+        if let Some(forming) = self.forming.as_ref().filter(|it| it.is_granting) {
             // The slabs granted so far count neither as the pool's room nor as the volume's. So the
             // pool looks fuller than it is, and nothing may be given up for that.
-            (plan.retire, plan.cannot_grow, plan.cannot_replace) = (None, false, false);
+            (plan.retire, plan.cannot_replace) = (None, false);
+            plan.cannot_grow &= forming.column.is_some();
         }
         let Plan { get, slab, retire, cannot_grow, cannot_replace, needs_survey } = plan;
         let (waiting, stopping) = match cannot_replace {
@@ -77,10 +78,14 @@ impl PackedController {
         if let Some((group, Some(Flaw::Costly(donor)))) = retire {
             self.reclaims.spend(donor, self.store.state.head(group).shape.slab_bytes);
         }
+        if get.is_some() && held < targets.least {
+            // Writes will soon need the new group, and a large slab's move may take long.
+            self.end_move();
+        }
         if let Some((placement, is_firm)) = get.filter(|_| self.forming.is_none()) {
             let bid = if is_firm { Price::FIRM } else { self.budget.bid(held) };
             self.forming = self.begin_group(&placement, bid, now);
-        } else if let Some(NewSlab { group, column, donor }) =
+        } else if let Some(NewSlab { group, column, donor, .. }) =
             slab.filter(|_| self.forming.is_none())
         {
             let shape = self.store.state.head(group).shape;

@@ -73,7 +73,9 @@ impl Budget {
         let least = spec.base_strips().max(spec.strips_for(live_bytes, QUIET_FILL));
         let for_stored = spec.strips_for(live_bytes, if is_busy { BUSY_FILL } else { QUIET_FILL });
         let with_headroom = for_stored + HEADROOM_SLABS * spec.min_slab_strips;
-        let wanted = with_headroom.max(self.swap_strips()).min(spec.max_strips()).max(least);
+        // A volume that cannot store more than `--size` has no use for headroom.
+        let useful = if spec.pages > spec.base_pages { spec.max_strips() } else { least };
+        let wanted = with_headroom.max(self.swap_strips()).min(useful).max(least);
         // A busy volume keeps more than it wants, since it may well want that again in a moment.
         Targets { least, wanted, most: if is_busy { wanted + wanted / 4 } else { wanted } }
     }

@@ -282,6 +282,10 @@ impl PackedController {
     }
 
     fn dismiss_unused_donors(&mut self, now: Instant) {
+        // During a move, the background queue can give an unused donor a slab at any moment.
+        if self.forming.as_ref().is_some_and(|it| it.source.is_some()) {
+            return;
+        }
         for (donor, held_bytes) in self.donors.indices().zip(self.held_bytes()) {
             let Some(entry) = self.donors.get_mut(donor).filter(|it| it.is_listed()) else {
                 continue;

@@ -97,6 +97,11 @@ impl Placer {
         self.candidates.len()
     }
 
+    /// True if the donor with this `key` is in the borrower's own zone.
+    pub(crate) fn is_last_resort(&self, key: usize) -> bool {
+        self.candidates.iter().any(|it| it.key == key && it.offer.is_last_resort)
+    }
+
     /// This placer with only the donors that pass `test`.
     pub(crate) fn only(mut self, test: impl Fn(&Candidate) -> bool) -> Self {
         self.candidates.retain(test);

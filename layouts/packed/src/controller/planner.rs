@@ -1,7 +1,7 @@
 //! Decides which group to get next, and which to retire.
 //!
-//! Repair, draining, following a price, widening and shrinking are one mechanism: a group that has
-//! a *flaw* is replaced.
+//! Repair, draining, following a price, widening and shrinking share one mechanism: a group that
+//! has a *flaw* is replaced.
 //!
 //! ```text
 //! get better groups ──the rest have enough room──▶ retire it ──the cleaner empties it──▶ remove it
@@ -11,9 +11,10 @@
 //! pool meanwhile than it holds anyway. New groups are got only if the pool has room for all that
 //! the replacement needs, and a retirement always leaves `--size` backed (P2).
 //!
-//! A full pool has no room for a new group. There, a group that lacks parity gets just the slab
-//! that it lacks, and the cleaner writes its stripes again within the room that the volume has. A
-//! slab that its donor wants back is copied to a donor outside its group.
+//! Two cases replace a single slab instead. A slab that its donor wants back is copied to a donor
+//! outside its group if one has room, because that takes no more of the pool. And in a pool that is
+//! too full for a new group, a group that lacks parity gets just the slab that it lacks. The cleaner
+//! then writes its stripes again within the room that the volume has.
 
 use std::time::Instant;
 
@@ -82,6 +83,9 @@ pub(super) struct NewSlab {
     pub(super) column: usize,
     /// The donor's key in the placer.
     pub(super) donor: usize,
+    /// False if the slab makes the group depend more on one zone than it can afford, or lies in the
+    /// borrower's own zone.
+    is_as_safe: bool,
 }
 
 impl Flaw {
@@ -126,6 +130,12 @@ impl Planner<'_> {
             if plan.get.is_some() {
                 return plan;
             }
+            if flaw == Flaw::WantedBack
+                && let Some(slab) = self.slabs_to_move(&placer()).find(|it| it.is_as_safe)
+            {
+                plan.slab = Some(slab).filter(|_| !is_any_retiring);
+                return plan;
+            }
             let missing = wanted.saturating_sub(rest).max(1);
             let replacements = self.replacements(placer(), group, flaw, missing);
             let total = rest + replacements.iter().map(|it| it.strips(self.spec)).sum::<u64>();
@@ -145,7 +155,7 @@ impl Planner<'_> {
                 plan.slab = Some(slab);
                 return plan;
             } else if flaw.is_urgent() && self.is_surveyed && !is_any_retiring {
-                plan.slab = self.slab_to_move(&placer());
+                plan.slab = self.slabs_to_move(&placer()).next();
                 if plan.slab.is_some() {
                     return plan;
                 }
@@ -218,10 +228,10 @@ impl Planner<'_> {
         })
     }
 
-    /// A slab to which one that its donor wants back can be copied.
-    fn slab_to_move(&self, placer: &Placer) -> Option<NewSlab> {
+    /// New slabs, to each of which one that its donor wants back could be copied.
+    fn slabs_to_move(&self, placer: &Placer) -> impl Iterator<Item = NewSlab> {
         let can_move = |it| self.wants_back(it) && self.donors.is(it, DonorEntry::is_reachable);
-        self.in_service().find_map(|group| {
+        self.in_service().filter_map(move |group| {
             self.slab_for(group, group.members_on(can_move).iter().next()?, placer)
         })
     }
@@ -234,7 +244,12 @@ impl Planner<'_> {
         let zones = Vec::from_iter(others.iter().filter_map(|it| Some(&identity(it)?.zone)));
         let is_new = |key: usize| !members.contains(&&self.pool.donors()[key].identity);
         let donor = placer.one_slab(group.shape.slab_bytes, &zones, is_new)?;
-        Some(NewSlab { group: group.number, column, donor })
+        let zone = &self.pool.donors()[donor].identity.zone;
+        let is_in_old_zone = identity(column).is_some_and(|old| old.zone == *zone);
+        let sharers = zones.iter().filter(|&&it| it == zone).count();
+        let is_as_safe = is_in_old_zone
+            || sharers < group.shape.parity.max(1).into() && !placer.is_last_resort(donor);
+        Some(NewSlab { group: group.number, column, donor, is_as_safe })
     }
 
     /// True if the pool has donors enough for a stripe with all its parity, with room or without.

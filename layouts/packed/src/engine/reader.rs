@@ -208,7 +208,9 @@ impl Reader {
             return None;
         } else {
             match cx.store.with_log(|log| log.find(fetch.wanted.page, &mut self.object)) {
-                Found::Stored(object, stripe, _) if object == fetch.object => fetch.stripe = stripe,
+                Found::Stored(object, stripe, _) if fetch.still_fits(object, &stripe) => {
+                    fetch.stripe = stripe;
+                }
                 _ => return Some(Outcome::Changed),
             }
             if fetch.arrived.has(fetch.target) {
@@ -306,6 +308,13 @@ impl Reader {
 }
 
 impl Fetch {
+    /// True if this is a fetch of `object`, and its READs in flight are to the donors of `stripe`.
+    /// One to a donor whose slab has moved would never be seen to be late.
+    fn still_fits(&self, object: Object, stripe: &Stripe) -> bool {
+        object == self.object
+            && self.pending.iter().all(|column| stripe.donor(column) == self.stripe.donor(column))
+    }
+
     /// True if the READs that are in flight and not late could still deliver the page.
     fn is_on_time(&self, links: &Links) -> bool {
         let coming = self.pending.filter(|column| links.is_prompt(self.stripe.donor(column)));

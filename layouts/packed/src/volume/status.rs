@@ -79,9 +79,15 @@ impl Health {
         } else if !lacks_parity && is_backed {
             (State::Healthy, None)
         } else if controller.lacks_room_to_replace() || !is_backed && controller.is_at_rest() {
-            let lack = "the pool lacks the donors or the room for repair. Add a donor or lend more";
-            let forget = if is_any_away { ", and `swapmeet forget` any that is dead" } else { "" };
-            (State::Degraded, Some(format!("{cause}, and {lack}{forget}")))
+            let lack = "the pool lacks the donors or the room for a new group";
+            let remedy = match is_any_away {
+                true => {
+                    "Use `swapmeet forget` on a donor that is dead, so that one new donor can take \
+                     its place, or lend more on all the others"
+                }
+                false => "Add a donor, or lend more on all of them",
+            };
+            (State::Degraded, Some(format!("{cause}, and {lack}. {remedy}")))
         } else {
             (State::Degraded, Some(format!("{cause}, and repair is under way")))
         };

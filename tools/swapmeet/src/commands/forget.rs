@@ -5,8 +5,10 @@ use std::slice;
 use anyhow::{bail, ensure};
 use swapmeet_cli::PoolFlags;
 use swapmeet_daemon::{RunDir, access, layouts, on_control_thread, socket};
-use swapmeet_protocol::{Bytes, Name};
+use swapmeet_protocol::{Bytes, Kind, Name};
 use swapmeet_volume::{Blocker, Pool, VolumeImpact};
+
+use crate::temporary::name_in_pool;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -52,7 +54,12 @@ fn served_here_from(donor: &Name, run_dir: &RunDir, listed: &[VolumeImpact]) -> 
     let reports = socket::report_all(run_dir, drop).unwrap_or_default().into_iter();
     let users = reports
         .filter(|it| it.status.donors.iter().any(|it| it.name == *donor && it.held_bytes > 0));
-    users.map(|it| it.name).filter(|name| listed.iter().all(|it| it.name != *name)).collect()
+    let is_listed = |socket::Report { name, kind, .. }: &socket::Report| {
+        let name =
+            if matches!(kind, Kind::Swap | Kind::Scratch) { &name_in_pool(name) } else { name };
+        listed.iter().any(|it| it.name == *name)
+    };
+    users.filter(|it| !is_listed(it)).map(|it| it.name).collect()
 }
 
 fn describe(VolumeImpact { name, at_risk_bytes, is_packed, blocker, .. }: &VolumeImpact) -> String {

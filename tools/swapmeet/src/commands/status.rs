@@ -182,7 +182,12 @@ fn packing(Report { name, status, .. }: &Report) -> Option<String> {
         }
     }
     if *pool_is_full {
-        lines += &format!("\nThe pool has no room for {name} to grow now. Lend more.");
+        let donors = if status.copies > 1 {
+            format!(" on {} donors or more", status.copies)
+        } else {
+            String::new()
+        };
+        lines += &format!("\nThe pool has no room for {name} to grow now. Lend more{donors}.");
     }
     Some(lines)
 }
