@@ -11,8 +11,10 @@ use crate::observe::{expect_no_failed_request, is_swapping_to};
 
 const README: &str = include_str!("../../README.md");
 const OPERATING: &str = include_str!("../../docs/operating.md");
+/// A quarter of a donor's RAM must hold the manual's volume, and swap that is full of pages which do
+/// not compress.
 const PLAN: Plan =
-    Plan { borrower_mib: 384, donor_mib: 1280, has_systemd: true, ..Plan::with_donors(2) };
+    Plan { borrower_mib: 384, donor_mib: 1536, has_systemd: true, ..Plan::with_donors(2) };
 /// A script that waits until the guest has booted. `systemctl is-system-running` would not do,
 /// because it also waits for a `nofail` mount.
 pub(crate) const BOOTED: &str = "until systemctl -q is-active multi-user.target; do sleep 2; done";
