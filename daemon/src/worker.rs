@@ -49,7 +49,8 @@ pub struct Job<'a> {
     pub metrics: &'a MetricsFlag,
     /// The command line with which the parent starts its workers.
     pub arguments: &'a [OsString],
-    /// Makes the volume's options, given its layout and the most queues that its front end can have.
+    /// Makes the volume's options, given its layout and the most queues that its front end can
+    /// have.
     pub make_options: Box<dyn Fn(LayoutName, u16) -> anyhow::Result<ServeOptions> + 'a>,
 }
 

@@ -11,8 +11,8 @@ use crate::observe::{expect_no_failed_request, is_swapping_to};
 
 const README: &str = include_str!("../../README.md");
 const OPERATING: &str = include_str!("../../docs/operating.md");
-/// A quarter of a donor's RAM must hold the manual's volume, and swap that is full of pages which do
-/// not compress.
+/// A quarter of a donor's RAM must hold the manual's volume, and swap that is full of pages which
+/// do not compress.
 const PLAN: Plan =
     Plan { borrower_mib: 384, donor_mib: 1536, has_systemd: true, ..Plan::with_donors(2) };
 /// A script that waits until the guest has booted. `systemctl is-system-running` would not do,

@@ -155,8 +155,8 @@ impl ServeFlags {
     }
 }
 
-/// How many queues a volume gets without `--queues`. A packed volume's queues compress each page, so
-/// a single one would limit its writes while the host's other CPU is idle.
+/// How many queues a volume gets without `--queues`. A packed volume's queues compress each page,
+/// so a single one would limit its writes while the host's other CPU is idle.
 fn default_queues(layout: LayoutName, cpus: u16) -> u16 {
     let least = if layout == LayoutName::Packed { cpus.clamp(1, 2) } else { 1 };
     (cpus / 2).clamp(least, DEFAULT_MAX_QUEUES)

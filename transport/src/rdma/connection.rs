@@ -161,8 +161,8 @@ impl Connection for RdmaConnection {
     }
 
     fn flush(&mut self, now: Instant) -> Result<(), Fault> {
-        // Post what is queued at once. Holding transfers back to make larger batches is no faster on
-        // emulated RDMA.
+        // Post what is queued at once. Holding transfers back to make larger batches is no faster
+        // on emulated RDMA.
         let batch = self.posted..self.close_batch();
         if batch.is_empty() {
             return Ok(());

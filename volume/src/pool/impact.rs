@@ -150,7 +150,8 @@ impl Pool {
 
 impl VolumeImpact {
     /// Why the groups of a packed volume do not fit on the remaining donors, and what to do about
-    /// that, if they do not. A total of bytes would mislead, since it matters which donors have them.
+    /// that, if they do not. A total of bytes would mislead, since it matters which donors have
+    /// them.
     pub fn explain_shortfall(&self) -> Option<String> {
         let &PackedNeed { copies, usable_donors, bytes_each, leaving_bytes } =
             self.packed_need.as_ref()?;

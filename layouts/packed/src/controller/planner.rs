@@ -13,8 +13,8 @@
 //!
 //! Two cases replace a single slab instead. A slab that its donor wants back is copied to a donor
 //! outside its group if one has room, because that takes no more of the pool. And in a pool that is
-//! too full for a new group, a group that lacks parity gets just the slab that it lacks. The cleaner
-//! then writes its stripes again within the room that the volume has.
+//! too full for a new group, a group that lacks parity gets just the slab that it lacks. The
+//! cleaner then writes its stripes again within the room that the volume has.
 
 use std::time::Instant;
 
@@ -139,8 +139,8 @@ impl Planner<'_> {
             let missing = wanted.saturating_sub(rest).max(1);
             let replacements = self.replacements(placer(), group, flaw, missing);
             let total = rest + replacements.iter().map(|it| it.strips(self.spec)).sum::<u64>();
-            // Headroom is given up only for a replacement that ends an urgent flaw. Any other must fit
-            // in full, or its first groups would be got, found spare and given back for ever.
+            // Headroom is given up only for a replacement that ends an urgent flaw. Any other must
+            // fit in full, or its first groups would be got, found spare and given back for ever.
             let is_of_use =
                 flaw == Flaw::WantedBack || flaw.is_urgent() && self.has_enough_donors(&placer());
             if total >= if is_of_use { least } else { wanted }

@@ -274,8 +274,8 @@ impl Log {
         self.groups_changed();
     }
 
-    /// Gives a group in service an empty `slab` for a `column` that it lacks. Every stripe there then
-    /// counts as written without that column, so the cleaner writes it again.
+    /// Gives a group in service an empty `slab` for a `column` that it lacks. Every stripe there
+    /// then counts as written without that column, so the cleaner writes it again.
     pub(crate) fn add_slab(&mut self, number: usize, column: usize, slab: Location) {
         if self.groups[number].as_ref().is_none_or(|it| it.is_retiring || it.members.has(column)) {
             return;

@@ -96,7 +96,8 @@ impl Losses {
         }
     }
 
-    /// Takes note of the damage that the scenario has just done. Returns each damaged strip's bytes.
+    /// Takes note of the damage that the scenario has just done. Returns each damaged strip's
+    /// bytes.
     pub(super) fn note_damage(&mut self, world: &World) -> Vec<Vec<u8>> {
         let (mut objects, mut images) = (std::mem::take(&mut self.objects), Vec::new());
         for Object { stored, strips } in objects.iter_mut().flatten() {
