@@ -116,15 +116,15 @@ fn recycling_spares_a_cgroup_that_cannot_swap_and_outlives_its_worker_and_a_deta
         let (pool, borrower) = (Pool::start(lab, LEND_MIB)?, lab.borrower());
         // Each of these programs waits while a file is there, so that a step can be interrupted.
         borrower.run(
-            r#"mkdir /run/bin; for it in swapoff delpart addpart mkswap swapon; do
+            r#"mkdir /run/shims; for it in swapoff delpart addpart mkswap swapon; do
                    { echo '#!/bin/sh'
                      echo "while [ -e /run/hold-$it ]; do touch /run/at-$it; sleep 0.2; done"
-                     echo "exec $(command -v $it) \"\$@\""; } >/run/bin/$it; chmod +x /run/bin/$it
+                     echo "exec $(command -v $it) \"\$@\""; } >/run/shims/$it; chmod +x /run/shims/$it
                done"#,
         )?;
         let command = pool.command("swap --layout packed --size 160M");
         let mut swap =
-            Served::start(borrower, "swap", &format!("env PATH=/run/bin:$PATH {command}"))?;
+            Served::start(borrower, "swap", &format!("env PATH=/run/shims:$PATH {command}"))?;
         let mut resident = start_resident(borrower, 20, 30)?;
         let job = fill_in_cgroup(borrower, 130)?;
         resident.line_with("fill 100%")?;

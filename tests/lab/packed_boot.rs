@@ -53,8 +53,10 @@ fn use_both_and_shut_down(borrower: &Guest, donor: &Guest) -> Result<()> {
     assert_eq!(swap_areas(borrower)?.offered_bytes, 64 * MIB);
     ["swap", "tmp"].into_iter().try_for_each(|name| wait_until_healthy(borrower, name))?;
     borrower.run(
-        "udevadm settle; mkfs.ext4 -q /dev/swapmeet/tmp; mount /dev/swapmeet/tmp /mnt
-         seq 100000 >/mnt/file; sync",
+        "udevadm settle; mkfs.ext4 -q /dev/swapmeet/tmp; mkdir -p /srv/tmp
+         echo /dev/swapmeet/tmp /srv/tmp ext4 noauto,_netdev,x-systemd.after=swapmeet-scratch@tmp.service >/etc/fstab
+         systemctl daemon-reload; systemctl start srv-tmp.mount
+         seq 100000 >/srv/tmp/file; sync",
     )?;
     let mut workload = park_pages(borrower)?;
     let worker = status(borrower, "swap")?.worker_pid;
