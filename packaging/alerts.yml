@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: "{{ $labels.volume }} on {{ $labels.instance }} has refused writes"
           description: "It is past its --size, and the pool is full. Add a donor, or lend more."
+      - alert: SwapmeetOffloadingPaused
+        expr: swapmeet_offload_paused == 1
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "Offloading on {{ $labels.instance }} is paused"
+          description: "`swapmeet status` there says why."
       - alert: SwapmeetWorkerDown
         expr: swapmeet_up == 0
         for: 2m

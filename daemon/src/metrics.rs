@@ -79,6 +79,9 @@ fn describe(page: &mut Page, volume: &str, status: &Status) {
     page.add(("swapmeet_donors", "How many it uses."), &[volume], status.donors.len() as f64);
     page.add(("swapmeet_donors_unreachable", "How many are out of reach."), &[volume], unreachable);
     page.add(("swapmeet_donors_by_tcp", "How many are not reached by RDMA."), &[volume], by_tcp);
+    if let Some(price) = status.pool_price {
+        page.add(("swapmeet_pool_price", "What a GiB is worth on its donors."), &[volume], price);
+    }
     if let Some(CacheStatus { hits, misses, bid, .. }) = status.cache {
         for (name, help, value) in [
             ("swapmeet_cache_hits_total", "Pages that were read from donors.", hits as f64),

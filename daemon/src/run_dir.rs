@@ -42,6 +42,11 @@ impl RunDir {
         self.run_dir.clone().unwrap_or(default)
     }
 
+    /// A run directory inside this one, for a daemon whose name must not clash with a volume's.
+    pub fn subdirectory(&self, name: &str) -> Self {
+        Self { run_dir: Some(self.path().join(name)) }
+    }
+
     /// A hint for a user who has found no volume in their own default run directory, if root's
     /// exists.
     pub fn advice(&self) -> Option<&'static str> {
@@ -87,7 +92,7 @@ impl RunDir {
 
     /// Connects to the socket of `name`. The connect, and each later read and write, fails with
     /// `WouldBlock` after `timeout`.
-    pub(crate) fn connect(&self, name: &Name, timeout: Duration) -> io::Result<UnixStream> {
+    pub fn connect(&self, name: &Name, timeout: Duration) -> io::Result<UnixStream> {
         let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
         socket.set_read_timeout(Some(timeout))?;
         socket.set_write_timeout(Some(timeout))?;
@@ -166,13 +171,14 @@ fn socket_name(name: &Name) -> String {
 impl Claim {
     /// True if the locked file is still in the run directory. If it has been removed, another
     /// process could lock the same name.
-    pub(crate) fn is_valid(&self) -> bool {
+    pub fn is_valid(&self) -> bool {
         let id = |file: fs::Metadata| (file.dev(), file.ino());
         let found = fs::metadata(&self.lock_file).map(id);
         found.is_ok_and(|found| self.lock.metadata().map(id).ok() == Some(found))
     }
 
-    pub(crate) fn has_socket(&self) -> bool {
+    /// True if the socket is still in the run directory.
+    pub fn has_socket(&self) -> bool {
         self.socket.exists()
     }
 }

@@ -16,10 +16,12 @@
 //! | `address.rs`, `resolver.rs`, `network.rs` | Host names, DNS and this host's addresses |
 //! | `pending_handshakes.rs` | A limit on connections that have not finished their handshake |
 //! | `machine.rs`, `memory.rs`, `numa.rs` | This host's identity, RAM and CPUs |
+//! | `pressure.rs`, `cold_pages.rs` | How short of memory this host is, and what its kernel reclaims first |
 
 mod adaptive_poll;
 mod address;
 pub mod allocations;
+mod cold_pages;
 mod descriptors;
 mod event_fd;
 pub mod harden;
@@ -31,11 +33,13 @@ pub mod memory;
 mod network;
 pub mod numa;
 mod pending_handshakes;
+pub mod pressure;
 mod resolver;
 mod signals;
 
 pub use adaptive_poll::AdaptivePoll;
 pub use address::{Address, BadAddress};
+pub use cold_pages::OtherProcess;
 pub use event_fd::EventFd;
 pub use machine::{cpus, identity, name};
 pub use mapped_atomics::MappedAtomics;

@@ -9,7 +9,8 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use memserver::{DonorHost, Ledger, SessionId, Step};
-use swapmeet_allocator::MemoryPressure;
+use swapmeet_allocator::Shortage;
+use swapmeet_host::pressure::MemoryMonitor;
 use swapmeet_host::{harden, heap, memory};
 use swapmeet_protocol::{
     Bytes, Incarnation, Pass, PeerText, Refusal, RemoteAddr, Reply, Request, Ticket, VolumeId,
@@ -19,7 +20,6 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use crate::gossip::{Gossip, Tombstones};
-use crate::pressure::{Counters, MemoryMonitor, MemoryStats};
 
 /// The lowest floor, whatever `--keep-free` says. The floor is the available RAM that grants must
 /// leave the host, so that lending never triggers its OOM killer.
@@ -46,13 +46,6 @@ pub(crate) struct ThisHost {
     monitor: Rc<MemoryMonitor>,
     /// The RAM to keep available on this host: `--keep-free` or its default.
     floor_bytes: u64,
-}
-
-/// The host's memory at one moment.
-struct Sample {
-    time: Instant,
-    counters: Counters,
-    stats: MemoryStats,
 }
 
 impl Donor {
@@ -115,7 +108,7 @@ impl Donor {
     /// Runs for ever: ages the leases, samples memory pressure and publishes this donor's prices.
     /// Time is counted in ticks, so leases do not run out while this process is frozen.
     pub(crate) async fn run_ticks(&self) {
-        let (mut last, mut was_short) = (self.sample(), false);
+        let (mut shortage, mut is_readable, mut was_short) = (Shortage::default(), true, false);
         loop {
             let donor = self.ledger().describe();
             self.ledger().set_adverts(self.gossip.advertise(donor.advert()));
@@ -128,25 +121,17 @@ impl Donor {
                 self.ledger().pass(TICK);
                 self.free().await;
             }
-            let next = self.sample();
-            match (&last, &next) {
-                (Ok(last), Ok(next)) => self.ledger().observe(next.strain_since(last)),
-                (Ok(_), Err(error)) => {
+            let memory = self.monitor.read();
+            let was_readable = std::mem::replace(&mut is_readable, memory.is_ok());
+            match memory.map(|memory| shortage.observe(memory, Instant::now())) {
+                Ok(Some(pressure)) => self.ledger().observe(pressure),
+                Err(error) if was_readable => {
                     log::warn!("lending no more, and taking nothing back, while {error}")
                 }
-                (Err(_), _) => {}
+                _ => {}
             }
             self.free().await;
-            last = next;
         }
-    }
-
-    fn sample(&self) -> io::Result<Sample> {
-        Ok(Sample {
-            time: Instant::now(),
-            counters: self.monitor.counters()?,
-            stats: self.monitor.stats()?,
-        })
     }
 
     pub(crate) fn ledger(&self) -> RefMut<'_, Ledger<ThisHost>> {
@@ -169,21 +154,6 @@ impl Tombstones for Donor {
 
     fn learn_forgotten(&self, donors: &[Incarnation]) -> Vec<Incarnation> {
         self.ledger().learn_forgotten(donors)
-    }
-}
-
-impl Sample {
-    fn strain_since(&self, earlier: &Self) -> MemoryPressure {
-        let Self { time, counters, stats } = self;
-        MemoryPressure {
-            time: *time - earlier.time,
-            refaults: counters.refaults.saturating_sub(earlier.counters.refaults),
-            stalled: counters.stalled.saturating_sub(earlier.counters.stalled),
-            own_bytes: stats.available_bytes.saturating_sub(stats.free_bytes),
-            // Reclaim keeps a little RAM free even on a host that is thrashing, so only a host with
-            // more than an eighth free counts as idle.
-            is_idle: stats.free_bytes > stats.total_bytes / 8,
-        }
     }
 }
 

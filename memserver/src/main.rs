@@ -7,9 +7,8 @@
 //!
 //! 1. `listen` and `server`: choose the address, and accept connections on it.
 //! 2. `donor`: runs each request through the ledger, and allocates and frees memory.
-//! 3. `pressure`: measures how short of memory the host is.
-//! 4. `gossip`: keeps the donor in the pool.
-//! 5. `stop` and `metrics`: a shutdown that loses no page, and the Prometheus page.
+//! 3. `gossip`: keeps the donor in the pool.
+//! 4. `stop` and `metrics`: a shutdown that loses no page, and the Prometheus page.
 
 #![forbid(unsafe_code)]
 
@@ -17,7 +16,6 @@ mod donor;
 mod gossip;
 mod listen;
 mod metrics;
-mod pressure;
 mod server;
 mod stop;
 

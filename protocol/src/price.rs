@@ -64,4 +64,9 @@ impl Price {
     pub fn with_margin(self) -> Self {
         Self(self.0.saturating_add(self.0 / 2 + 1))
     }
+
+    /// What a holder values its memory at, if `self` is the least bid that takes it.
+    pub fn without_margin(self) -> Self {
+        Self(self.0 / 3 * 2)
+    }
 }

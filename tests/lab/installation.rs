@@ -104,7 +104,7 @@ fn apt_installs_the_package_and_needrestart_is_told_to_spare_its_units() -> Resu
                        print $rule ? $nrconf{override_rc}{$rule} : 1;
                    }' $units dbus.service ssh.service"#,
         )?;
-        assert_eq!(verdicts, "0000001", "of the five units, dbus and ssh, only ssh is restarted");
+        assert_eq!(verdicts, "00000001", "of the six units, dbus and ssh, only ssh is restarted");
         Ok(())
     })
 }

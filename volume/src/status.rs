@@ -36,6 +36,10 @@ pub struct Status {
     pub writes: Traffic,
     /// The donors that the volume uses.
     pub donors: Vec<DonorStatus>,
+    /// What a GiB of the pool is worth on the volume's donors, in seconds of stall per second.
+    /// `None` for a cache, and until a donor has said.
+    #[serde(default)]
+    pub pool_price: Option<f64>,
     /// The figures that only a cache has. `None` for swap and named volumes.
     #[serde(flatten)]
     pub cache: Option<CacheStatus>,

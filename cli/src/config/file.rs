@@ -27,12 +27,13 @@ pub(super) const COMMON: &[&str] = &[
     "zone",
 ];
 /// Each table, with the keys that it allows besides [`COMMON`].
-const TABLES: [(&str, &[&str]); 5] = [
+const TABLES: [(&str, &[&str]); 6] = [
     ("memserver", &["keep-free", "lend", "listen", "name"]),
     ("swap", &["compress", "copies", "layout", "lease", "max", "name", "priority", "size"]),
     ("scratch", &["compress", "copies", "layout", "lease", "max", "nbd", "size"]),
     ("volume", &["copies", "nbd", "size"]),
     ("cache", &["max", "miss-cost", "nbd", "origin"]),
+    ("offload", &["cgroups", "stall"]),
 ];
 /// The tables that hold one sub-table for each volume name, as in `[volume.db]`.
 const BY_NAME: [&str; 3] = ["scratch", "volume", "cache"];
@@ -110,7 +111,7 @@ impl File {
         for (key, value) in table {
             let (line, key) = (self.line_at(key.span().start), &**key.get_ref());
             let is_table = heading.is_empty() && !keys_of(key).is_empty();
-            let problem = match (value.get_ref().as_table(), text_of(value)) {
+            let problem = match (value.get_ref().as_table(), text_of(key, value)) {
                 (Some(table), _) if BY_NAME.contains(&heading) => match key.parse::<Name>() {
                     Ok(name) => {
                         self.add_table(&format!("{heading}.{name}"), table).map(|()| None)?
@@ -161,15 +162,19 @@ fn unknown_key_message(key: &str, known: &[&str]) -> String {
     format!("{key:?} is unknown here. The nearest key is \"{nearest}\"{home}")
 }
 
-/// Formats a TOML value as it would be typed after its flag. Returns `None` for a type that no flag
-/// takes, such as a boolean.
-fn text_of(value: &Spanned<DeValue<'_>>) -> Option<String> {
+/// Formats the value of `key` as it would be typed after its flag. Returns `None` for a type that
+/// no flag takes, such as a boolean.
+fn text_of(key: &str, value: &Spanned<DeValue<'_>>) -> Option<String> {
     match value.get_ref() {
         DeValue::String(text) => Some(text.to_string()),
         DeValue::Integer(it) => {
             Some(i128::from_str_radix(it.as_str(), it.radix()).ok()?.to_string())
         }
-        DeValue::Array(all) => Some(all.iter().map(text_of).collect::<Option<Vec<_>>>()?.join(",")),
+        // Any other key would read a fraction as a number of bytes or of seconds.
+        DeValue::Float(it) if key == "stall" => Some(it.as_str().to_owned()),
+        DeValue::Array(all) => {
+            Some(all.iter().map(|it| text_of(key, it)).collect::<Option<Vec<_>>>()?.join(","))
+        }
         _ => None,
     }
 }

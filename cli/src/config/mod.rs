@@ -34,8 +34,8 @@ pub fn command<P: Parser>() -> Command {
 }
 
 /// This process's arguments, plus the flags that the configuration file adds. A bad file ends the
-/// process, except that a command without `--join` only warns about a file that it cannot read or
-/// parse.
+/// process, except that a command which only asks this host's daemons just warns about a file that
+/// it cannot read or parse.
 pub fn arguments<P: Parser>() -> Vec<OsString> {
     complete(command::<P>(), std::env::args_os().collect()).unwrap_or_else(|error| {
         clap::Error::raw(ErrorKind::InvalidValue, format!("{error}\n")).exit()
@@ -87,16 +87,19 @@ fn complete(program: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsStri
         None => return Ok(arguments),
     };
     let file = match File::read(path) {
-        // A command without `--join` talks only to this host's daemons. Such commands are needed
-        // most when something is wrong, so a bad file must not stop them.
-        Err(error) if flag("join").is_none() => {
+        // A command without `--join` or `--metrics` only asks this host's daemons. Such commands
+        // are needed most when something is wrong, so a bad file must not stop them.
+        Err(error) if flag("join").or(flag("metrics")).is_none() => {
             let _ = writeln!(io::stderr(), "warning: going on without the configuration: {error}");
             return Ok(arguments);
         }
         file => file?,
     };
+    let is_given = |flag: &Arg| {
+        given.value_source(flag.get_id().as_str()).is_some_and(|it| it != ValueSource::DefaultValue)
+    };
     let is_unset = |flag: &Arg| {
-        given.value_source(flag.get_id().as_str()).is_none_or(|it| it == ValueSource::DefaultValue)
+        !is_given(flag) && !command.get_arg_conflicts_with(flag).into_iter().any(is_given)
     };
     let settings = file.settings(table_of(command.get_name()), raw_value(given, "name"));
     let mut settings = Vec::from_iter(settings.filter_map(|setting| {
@@ -130,6 +133,7 @@ fn layout_mismatch(Setting { key, .. }: &Setting, layout: &str) -> Option<String
 fn table_of(command: &str) -> &str {
     match command {
         "attach" | "create" => "volume",
+        "doctor" => "offload",
         other => other,
     }
 }

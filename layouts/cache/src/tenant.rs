@@ -168,7 +168,7 @@ impl Tenant {
                 if entry.is_listed() =>
             {
                 entry.set_phase(Phase::Serving);
-                entry.renewed(info.duty, now);
+                entry.renewed(&info, now);
                 holding.price = info.price;
                 let lost =
                     Vec::from_iter(lost.into_iter().filter(|slab| holding.slabs.remove(slab)));

@@ -162,6 +162,7 @@ impl Volume for CacheVolume {
             reads,
             writes,
             donors,
+            pool_price: None,
             packed: None,
             cache: Some(CacheStatus {
                 hits: stats.hits.load(Relaxed),

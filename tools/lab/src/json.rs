@@ -95,3 +95,25 @@ impl PoolStatus {
         self.donors.iter().filter(|it| it.state == "up").map(|it| it.name.as_str()).collect()
     }
 }
+
+/// The output of `swapmeet status --offload --json`.
+#[derive(Debug, Deserialize)]
+pub struct Offloading {
+    pub paused: Option<String>,
+    pub freed_bytes: u64,
+    pub held_bytes: u64,
+    pub saved_bytes: i64,
+    pub cgroups: Vec<OffloadedCgroup>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct OffloadedCgroup {
+    pub name: String,
+    pub state: String,
+    pub reason: Option<String>,
+    pub resident_bytes: u64,
+    pub offloaded_bytes: u64,
+    pub stall: f64,
+    pub stalled_seconds: f64,
+    pub price: Option<f64>,
+}

@@ -39,7 +39,9 @@ mod tool;
 pub mod wire;
 
 pub use guest::Guest;
-pub use json::{DonorStatus, PoolDonor, PoolStatus, PoolVolume, State, Status};
+pub use json::{
+    DonorStatus, OffloadedCgroup, Offloading, PoolDonor, PoolStatus, PoolVolume, State, Status,
+};
 pub use kernel::KernelVersion;
 pub use lab::{Lab, Plan};
 pub use memory::Mapping;

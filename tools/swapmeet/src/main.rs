@@ -14,6 +14,7 @@
 //! | `commands/` | One module for each main subcommand. Start with `create.rs` and `swap.rs` |
 //! | `temporary.rs` | What `swap` and `scratch` share, such as the choice of a layout |
 //! | `health.rs` | Which volumes are not healthy, for `pool --check` and `doctor` |
+//! | `savings.rs` | What offloading saves, for `status` and `top` |
 //! | `output.rs`, `screen.rs` | Tables, progress bars, and the full-screen display of `top` |
 //!
 //! Doc comments on clap's items are the text of `--help` and of the man pages.
@@ -24,6 +25,7 @@ mod commands;
 mod flags;
 mod health;
 mod output;
+mod savings;
 mod screen;
 mod temporary;
 
@@ -39,8 +41,8 @@ use swapmeet_host::allocations::CountingAllocator;
 use swapmeet_host::logging;
 
 use crate::commands::{
-    attach, cache, create, delete, detach, doctor, drain, forget, lend, pool, scratch, status,
-    swap, top,
+    attach, cache, create, delete, detach, doctor, drain, forget, lend, offload, pool, scratch,
+    status, swap, top,
 };
 
 /// Counts allocations, so that `status` can show that the queue threads never allocate.
@@ -62,6 +64,11 @@ enum Command {
     /// It prints the device when swap is on, and stays in the foreground. On SIGTERM or SIGINT it
     /// turns swap off and exits. If swap cannot be turned off, it keeps serving.
     Swap(swap::Args),
+    /// Move the cold memory of some cgroups to swapmeet's swap, before this host runs short
+    ///
+    /// It prints one line when it is ready, and stays in the foreground. It sets no limit, so
+    /// stopping it leaves the cgroups as they are.
+    Offload(offload::Args),
     /// Make a volume for temporary data, and serve it as a block device or an NBD export
     ///
     /// It prints the device or the URI when it is ready, and stays in the foreground. On SIGTERM or
@@ -136,6 +143,7 @@ static ARGUMENTS: LazyLock<Vec<OsString>> = LazyLock::new(|| {
 fn main() -> ExitCode {
     let outcome = match config::parse::<Cli>(&ARGUMENTS).command {
         Command::Swap(args) => swap::run(&args),
+        Command::Offload(args) => offload::run(&args),
         Command::Scratch(args) => scratch::run(&args),
         Command::Create(args) => create::run(&args),
         Command::Attach(args) => attach::run(&args),
@@ -170,7 +178,7 @@ fn main() -> ExitCode {
 #[test]
 fn every_key_of_the_configuration_is_a_flag() {
     let program = config::command::<Cli>();
-    for name in ["swap", "scratch", "attach", "cache"] {
+    for name in ["swap", "scratch", "attach", "cache", "offload"] {
         let flags = program.find_subcommand(name).unwrap().get_arguments();
         let (flags, keys) =
             (Vec::from_iter(flags.filter_map(clap::Arg::get_long)), config::keys_of(name));

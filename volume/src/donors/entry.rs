@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use swapmeet_protocol::{Duty, Identity, Record, Request, Serial};
+use swapmeet_protocol::{DonorInfo, Duty, Identity, Price, Record, Request, Serial};
 
 use crate::driver::RpcResult;
 
@@ -39,6 +39,8 @@ pub struct DonorEntry {
     has_failed: bool,
     /// Whether the donor lends, drains or stops, and since when the volume has known that.
     duty: Option<(Duty, Instant)>,
+    /// What a GiB on the donor is worth to others, by its last heartbeat.
+    pub(super) price: Option<Price>,
     unreachable_since: Option<Instant>,
     /// When the donor was added, or last had a slab.
     pub(super) last_used: Instant,
@@ -90,6 +92,7 @@ impl DonorEntry {
             heard_as_of: None,
             has_failed: false,
             duty: None,
+            price: None,
             unreachable_since: Some(now),
             last_used: now,
             next_renewal: now,
@@ -216,9 +219,12 @@ impl DonorEntry {
         self.last_used = now;
     }
 
-    /// Stores the `duty` that the donor has reported in answer to a heartbeat
+    /// Stores the duty and the price that the donor has reported in answer to a heartbeat
     /// ([`PendingRpc::Renew`]), and schedules the next heartbeat.
-    pub fn renewed(&mut self, duty: Duty, now: Instant) {
+    pub fn renewed(&mut self, info: &DonorInfo, now: Instant) {
+        let DonorInfo { duty, ask, price, .. } = *info;
+        // A slab there would displace the donor's own work, or else a cache if one can be outbid.
+        self.price = Some(if price == Price::FIRM { ask } else { price.without_margin() });
         self.next_renewal = now + RENEW_INTERVAL;
         if self.duty.is_none_or(|(known, _)| known != duty) {
             self.duty = Some((duty, now));

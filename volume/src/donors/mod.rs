@@ -19,7 +19,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use swapmeet_protocol::{Identity, Incarnation, Request};
+use swapmeet_protocol::{Identity, Incarnation, Price, Request};
 use swapmeet_queue::DonorIndex;
 
 pub use self::entry::{DonorEntry, DonorTimeouts, PendingRpc, Phase};
@@ -109,6 +109,14 @@ impl DonorTable {
     /// next record will name.
     pub fn listed(&self) -> impl Iterator<Item = (DonorIndex, &DonorEntry)> {
         self.iter().filter(|(_, entry)| entry.is_listed())
+    }
+
+    /// What a GiB of the pool is worth: the median over the listed donors, since slabs move away
+    /// from the few that are dear. `None` until a donor has answered a heartbeat.
+    pub fn pool_price(&self) -> Option<Price> {
+        let mut prices = Vec::from_iter(self.listed().filter_map(|(_, entry)| entry.price));
+        prices.sort();
+        prices.get(prices.len() / 2).copied()
     }
 
     /// The indices of the entries that pass `test`.

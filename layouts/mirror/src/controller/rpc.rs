@@ -120,7 +120,7 @@ impl MirrorController {
         if entry.duty().map_or(Duty::Lending, |(duty, _)| duty) != info.duty {
             self.pool.expect_change();
         }
-        entry.renewed(info.duty, now);
+        entry.renewed(info, now);
         self.pool.take_adverts(info, self.map.geometry.slab_bytes(), now);
         self.planner.renewed(donor, info, &self.records);
         self.forget(&info.forgotten);

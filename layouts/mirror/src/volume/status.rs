@@ -46,6 +46,7 @@ pub(super) fn status(driver: &Driver<MirrorController>) -> Status {
         reads,
         writes,
         donors,
+        pool_price: controller.donors().pool_price().map(|price| price.seconds()),
         cache: None,
         packed: None,
     }

@@ -92,7 +92,7 @@ impl PackedController {
         if entry.duty().map_or(Duty::Lending, |(duty, _)| duty) != info.duty {
             self.pool.expect_change();
         }
-        entry.renewed(info.duty, now);
+        entry.renewed(info, now);
         let slab_bytes = self.store.spec.min_slab_bytes();
         let is_up_to_date = self.records.has_newest(donor) && self.records.is_up_to_date();
         let holding = Holding { bytes: self.held_bytes()[donor.0], is_up_to_date };

@@ -121,6 +121,7 @@ pub(super) fn status(driver: &Driver<PackedController>) -> Status {
         reads,
         writes,
         donors: controller.donors().listed().map(describe).collect(),
+        pool_price: controller.donors().pool_price().map(|price| price.seconds()),
         cache: None,
         packed: Some(PackedStatus {
             compressed_bytes: live_bytes,

@@ -9,6 +9,7 @@ pub(crate) mod doctor;
 pub(crate) mod drain;
 pub(crate) mod forget;
 pub(crate) mod lend;
+pub(crate) mod offload;
 pub(crate) mod pool;
 pub(crate) mod scratch;
 pub(crate) mod status;

@@ -6,10 +6,11 @@ use std::io::{self, Write};
 use anyhow::{Context, bail};
 use swapmeet_daemon::RunDir;
 use swapmeet_daemon::socket::{self, DaemonState, Report, Unanswered};
-use swapmeet_protocol::{Bytes, Name};
+use swapmeet_offload::Report as Offloading;
+use swapmeet_protocol::{Bytes, Kind, Name};
 use swapmeet_volume::{CacheStatus, DonorStatus, PackedStatus, left_behind};
 
-use crate::output;
+use crate::{output, savings};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -19,6 +20,10 @@ pub(crate) struct Args {
     /// Print JSON: an object for NAME, or else an array
     #[arg(long)]
     json: bool,
+
+    /// Show only offloading, and fail if `swapmeet offload` is not running
+    #[arg(long, conflicts_with = "name")]
+    offload: bool,
 
     #[command(flatten)]
     run_dir: RunDir,
@@ -33,13 +38,17 @@ enum Entry<'a> {
         report: &'a Report,
         layout: &'static str,
         cost: Option<f64>,
+        /// Only swap has this, and only while `swapmeet offload` runs.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        offload: Option<&'a Offloading>,
     },
     Unanswered(&'a Unanswered),
 }
 
-impl<'a> From<&'a Report> for Entry<'a> {
-    fn from(report: &'a Report) -> Self {
-        Self::Answered { report, layout: report.layout().as_str(), cost: report.cost() }
+impl<'a> Entry<'a> {
+    fn new(report: &'a Report, offloading: Option<&'a Offloading>) -> Self {
+        let offload = offloading.filter(|_| report.kind == Kind::Swap);
+        Self::Answered { report, layout: report.layout().as_str(), cost: report.cost(), offload }
     }
 }
 
@@ -48,6 +57,8 @@ impl<'a> From<&'a Report> for Entry<'a> {
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     if let Some(name) = &args.name {
         return show_one(args, name);
+    } else if args.offload {
+        return show_offloading(args);
     }
     let (mut unanswered, mut has_warned) = (Vec::new(), false);
     let reports =
@@ -60,14 +71,18 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         })?;
     let (dead, silent): (Vec<_>, Vec<_>) =
         unanswered.iter().partition(|it| matches!(it.state, DaemonState::Dead));
+    let offloading = ask_offloading(&args.run_dir);
     if args.json {
-        let entries = reports.iter().map(Entry::from);
+        let entries = reports.iter().map(|report| Entry::new(report, offloading.as_ref()));
         let entries = Vec::from_iter(entries.chain(silent.iter().copied().map(Entry::Unanswered)));
         swapmeet_cli::print(&serde_json::to_string_pretty(&entries)?)?;
     } else if !reports.is_empty() || !unanswered.is_empty() {
         swapmeet_cli::print(&table(&reports, &unanswered))?;
     } else if !has_warned {
         swapmeet_cli::print(&none_served(&args.run_dir))?;
+    }
+    if let Some(offloading) = offloading.filter(|_| !args.json) {
+        swapmeet_cli::print(&format!("\n{}", savings::describe(&offloading)))?;
     }
     dead.iter().for_each(|daemon| drop(writeln!(io::stderr(), "warning: {daemon}")));
     if !silent.is_empty() {
@@ -81,7 +96,9 @@ fn show_one(Args { json, run_dir, .. }: &Args, name: &Name) -> anyhow::Result<()
         .and_then(|report| report.ok_or_else(|| socket::not_served(run_dir, name)));
     match report {
         Ok(report) if *json => {
-            swapmeet_cli::print(&serde_json::to_string_pretty(&Entry::from(&report))?)
+            let offloading = (report.kind == Kind::Swap).then(|| ask_offloading(run_dir)).flatten();
+            let entry = Entry::new(&report, offloading.as_ref());
+            swapmeet_cli::print(&serde_json::to_string_pretty(&entry)?)
         }
         Ok(report) => swapmeet_cli::print(&table(&[report], &[])),
         Err(error) => {
@@ -91,6 +108,23 @@ fn show_one(Args { json, run_dir, .. }: &Args, name: &Name) -> anyhow::Result<()
             Err(error)
         }
     }
+}
+
+fn show_offloading(Args { json, run_dir, .. }: &Args) -> anyhow::Result<()> {
+    let Some(report) = swapmeet_offload::ask(run_dir)? else {
+        let advice = run_dir.advice().unwrap_or("Start it with the unit swapmeet-offload");
+        bail!("`swapmeet offload` is not running on this host. {advice}");
+    };
+    let text =
+        if *json { serde_json::to_string_pretty(&report)? } else { savings::describe(&report) };
+    swapmeet_cli::print(&text)
+}
+
+/// The report of `swapmeet offload`, if it runs. No volume depends on that daemon, so its silence
+/// is only a warning.
+fn ask_offloading(run_dir: &RunDir) -> Option<Offloading> {
+    let warn = |error| drop(writeln!(io::stderr(), "warning: {error:#}"));
+    swapmeet_offload::ask(run_dir).map_err(warn).ok()?
 }
 
 /// Prints the name of the volume behind the block device `device`, for udev. The device's label and

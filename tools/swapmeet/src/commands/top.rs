@@ -15,7 +15,7 @@ use swapmeet_volume::Pool;
 
 use super::{pool, status};
 use crate::screen::Screen;
-use crate::{flags, output};
+use crate::{flags, output, savings};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -127,7 +127,13 @@ impl Sample {
                     + &String::from_iter(all.iter().filter_map(status::health))
             }
         };
-        format!("swapmeet on {host}.\n\n{volumes}{}", self.warnings.concat())
+        let offloading = match swapmeet_offload::ask(run_dir) {
+            Ok(None) => String::new(),
+            Ok(Some(report)) => format!("\n\n{}", savings::describe(&report)),
+            Err(_) if self.reports.is_err() => String::new(),
+            Err(error) => format!("\n\n{error:#}."),
+        };
+        format!("swapmeet on {host}.\n\n{volumes}{}{offloading}", self.warnings.concat())
     }
 }
 

@@ -7,6 +7,8 @@ mod device;
 mod load;
 mod memory;
 mod null;
+mod redis;
+mod service;
 mod workload;
 
 use std::io::{self, Write};
@@ -24,6 +26,10 @@ enum Command {
     Agent { port: PathBuf },
     /// Fill memory with stamped pages, rewrite them and verify them
     Workload(workload::Options),
+    /// Keep hot and cold stamped pages, and verify them at the end
+    Service(service::Options),
+    /// Fill Redis, and then read and verify its values with skewed keys
+    Redis(redis::Options),
     /// Write stamped pages to a device
     Write(device::Transfer),
     /// Read pages from a device, and fail unless each has this version
@@ -56,6 +62,8 @@ fn main() -> Result<()> {
     match Command::parse() {
         Command::Agent { port } => agent::serve(&port),
         Command::Workload(options) => workload::run(&options),
+        Command::Service(options) => service::run(&options),
+        Command::Redis(options) => redis::run(&options),
         Command::Write(transfer) => transfer.write(),
         Command::Verify(transfer) => transfer.verify(),
         Command::Load(options) => load::run(&options),

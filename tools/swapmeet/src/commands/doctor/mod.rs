@@ -3,12 +3,14 @@
 
 mod donors;
 mod host;
+mod offload;
 
 use std::fmt::{self, Display};
 
 use anyhow::ensure;
 use swapmeet_cli::PoolFlags;
 use swapmeet_daemon::{RunDir, on_control_thread};
+use swapmeet_offload::CgroupName;
 use swapmeet_volume::State;
 
 use crate::health::{self, VolumeProblem};
@@ -19,6 +21,12 @@ pub(crate) struct Args {
     pool: PoolFlags,
     #[command(flatten)]
     run_dir: RunDir,
+    /// Check that these units or cgroups can be offloaded [default: those under [offload]]
+    #[arg(long, value_name = "CGROUP,…", value_delimiter = ',')]
+    cgroups: Vec<CgroupName>,
+    /// Only here so that the configuration's value is checked
+    #[arg(long, hide = true, value_parser = super::offload::parse_percent)]
+    stall: Option<f64>,
 }
 
 /// The result of one check, which is printed as one line and perhaps a fix.
@@ -37,8 +45,9 @@ enum Verdict {
     Problem(String),
 }
 
-pub(crate) fn run(Args { pool, run_dir }: &Args) -> anyhow::Result<()> {
+pub(crate) fn run(Args { pool, run_dir, cgroups, .. }: &Args) -> anyhow::Result<()> {
     let mut findings = host::check_all(&pool.key_file);
+    findings.extend(offload::check_all(cgroups, run_dir));
     findings.extend(on_control_thread(async { Ok(donors::check_all(pool).await) })?);
     let (problems, cannot_grow) = health::ask_daemons(run_dir);
     findings.extend(problems.into_iter().map(|it| Finding::of_volume(it, "sudo swapmeet status")));

@@ -8,10 +8,12 @@ use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use swapmeet_host::memory;
+use swapmeet_allocator::HostMemory;
+
+use crate::memory;
 
 /// Reads the kernel's memory statistics for the host and for this process's cgroups.
-pub(crate) struct MemoryMonitor {
+pub struct MemoryMonitor {
     meminfo: StatFile,
     vmstat: StatFile,
     /// `/proc/pressure/memory`. `None` on a kernel without PSI, where the stall counts as zero.
@@ -39,22 +41,13 @@ struct Cgroup {
 
 /// The memory of a host or of a cgroup at one moment.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct MemoryStats {
+pub struct MemoryStats {
     /// The host's RAM, or the cgroup's limit.
-    pub(crate) total_bytes: u64,
+    pub total_bytes: u64,
     /// The memory that nothing uses.
-    pub(crate) free_bytes: u64,
+    pub free_bytes: u64,
     /// The free memory plus the caches that the kernel could drop.
-    pub(crate) available_bytes: u64,
-}
-
-/// The host's cumulative counters of memory pressure since boot.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Counters {
-    /// Pages of files that were read again after their eviction, and pages that were swapped in.
-    pub(crate) refaults: u64,
-    /// The total time for which at least one task has waited for memory, according to PSI.
-    pub(crate) stalled: Duration,
+    pub available_bytes: u64,
 }
 
 /// The file names and keys that one version of cgroups uses for memory.
@@ -81,7 +74,7 @@ const VERSION_2: CgroupFiles = CgroupFiles {
 impl MemoryMonitor {
     /// Opens the memory statistics of the host, and of each cgroup that limits this process's
     /// memory now.
-    pub(crate) fn new() -> io::Result<Self> {
+    pub fn new() -> io::Result<Self> {
         // A kernel without cgroups has no such file.
         let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         let (ram_bytes, mut cgroups) = (memory::total_bytes()?, Vec::new());
@@ -97,18 +90,23 @@ impl MemoryMonitor {
                 }
             }
         }
+        Ok(Self { cgroups, ..Self::of_host()? })
+    }
+
+    /// Opens the memory statistics of the host alone.
+    pub fn of_host() -> io::Result<Self> {
         Ok(Self {
             meminfo: StatFile::open("/proc/meminfo")?,
             vmstat: StatFile::open("/proc/vmstat")?,
             // If PSI is built in but turned off, the file opens but cannot be read.
             pressure: StatFile::open("/proc/pressure/memory").ok().filter(|it| it.read().is_ok()),
             zfs: StatFile::open("/proc/spl/kstat/zfs/arcstats").ok(),
-            cgroups,
+            cgroups: Vec::new(),
         })
     }
 
     /// Reads the current memory figures. Each is the minimum over the host and the cgroups.
-    pub(crate) fn stats(&self) -> io::Result<MemoryStats> {
+    pub fn stats(&self) -> io::Result<MemoryStats> {
         let [total_bytes, free_bytes, available_bytes] =
             self.meminfo.figures(["MemTotal:", "MemFree:", "MemAvailable:"])?.map(|kib| kib << 10);
         let zfs_bytes = self.zfs.as_ref().map_or(Ok(0), shrinkable)?;
@@ -125,20 +123,34 @@ impl MemoryMonitor {
         Ok(stats)
     }
 
-    /// Reads the counters of the whole host, even if this process is in a limited cgroup.
-    pub(crate) fn counters(&self) -> io::Result<Counters> {
+    /// Reads [`Self::stats`], and the counters of the whole host, even if this process is in a
+    /// limited cgroup.
+    pub fn read(&self) -> io::Result<HostMemory> {
+        let MemoryStats { total_bytes, free_bytes, available_bytes } = self.stats()?;
         // A missing counter is taken as zero: older kernels, and those without swap, lack them.
         let events = self.vmstat.read()?;
-        let refaults = ["workingset_refault_file", "pswpin"].map(|it| memory::figure(&events, it));
-        let micros = self.pressure.as_ref().map_or(Ok(0), |source| {
-            let total = |word: &str| word.strip_prefix("total=")?.parse().ok();
-            source.read()?.split_whitespace().find_map(total).ok_or_else(|| source.missing("total"))
+        let count = |name| memory::figure(&events, name).unwrap_or(0);
+        let stalled = self.pressure.as_ref().map_or(Ok(Duration::ZERO), |source| {
+            total_stall(&source.read()?).ok_or_else(|| source.missing("total"))
         })?;
-        Ok(Counters {
-            refaults: refaults.into_iter().flatten().sum(),
-            stalled: Duration::from_micros(micros),
+        Ok(HostMemory {
+            total_bytes,
+            free_bytes,
+            available_bytes,
+            file_refaults: count("workingset_refault_file"),
+            swap_ins: count("pswpin") + count("zswpin"),
+            reclaimed_for_host: count("pgsteal_kswapd") + count("pgsteal_direct"),
+            reclaimed_from_files: count("pgsteal_file"),
+            reclaimed_to_swap: count("pgsteal_anon"),
+            stalled,
         })
     }
+}
+
+/// The time for which at least one task has waited, from the text of a PSI file.
+pub fn total_stall(text: &str) -> Option<Duration> {
+    let total = |word: &str| word.strip_prefix("total=")?.parse().ok();
+    text.split_whitespace().find_map(total).map(Duration::from_micros)
 }
 
 impl Cgroup {
