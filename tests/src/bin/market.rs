@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 use swapmeet_lab::chart::Chart;
 use swapmeet_tests::sim::market::{self, Outcome, Trace};
+use swapmeet_tests::sim::offload;
 
 /// How many reads each tenant makes from its trace.
 const READS: u32 = 30_000_000;
@@ -65,6 +66,8 @@ fn main() -> Result<()> {
     rows.extend(
         ["Firm", "Firm, shifted"].map(String::from).into_iter().zip(market::firm_volumes()),
     );
+    let names = ["second hour", "settled", "shifting"].map(|it| format!("Offloading, {it}"));
+    rows.extend(names.into_iter().zip(offload::offloading(100, 1)));
     if let Some(one_in) = args.replay {
         let programs = std::env::current_exe()?.with_file_name("");
         let outcome = market::replay(&programs, &traces, 1024, READS, one_in)?;

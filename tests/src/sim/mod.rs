@@ -18,6 +18,7 @@ pub mod engine;
 #[cfg(test)]
 mod growth;
 pub mod market;
+pub mod offload;
 mod one_host;
 mod packed;
 mod pages;
