@@ -1,6 +1,7 @@
 //! The benchmark. It compares swapmeet with *peers*, which are other systems that do the same job.
 //! They take turns within one run.
 
+mod capacity;
 mod cluster;
 mod cost;
 mod fio;
@@ -79,6 +80,11 @@ pub(crate) struct Options {
     /// Where to draw them as SVG
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
+    /// Instead of the parts, measure how much memory a cluster of guests gains
+    #[arg(long, conflicts_with_all = ["parts", "donors"])]
+    cluster: bool,
+    #[command(flatten)]
+    capacity: capacity::Options,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -110,6 +116,13 @@ enum Part {
 }
 
 pub(crate) fn run(options: &Options, programs: &Path) -> Result<()> {
+    if options.cluster {
+        return options.write_json(&capacity::run(
+            &options.capacity,
+            programs,
+            options.chart.as_deref(),
+        )?);
+    }
     let rows = ROWS.iter().map(|it| it.name).chain(packed::WRITES.iter().map(|it| it.name));
     let rows = Vec::from_iter(rows);
     ensure!(rows.iter().any(|it| it.contains(&options.rows)), "the rows are {rows:?}");
@@ -156,9 +169,7 @@ pub(crate) fn run(options: &Options, programs: &Path) -> Result<()> {
         };
         on_machines(options, programs, run)?.into_iter().for_each(&mut keep);
     }
-    if let Some(path) = &options.json {
-        fs::write(path, serde_json::to_string_pretty(&tables)?)?;
-    }
+    options.write_json(&tables)?;
     options.chart.as_ref().map_or(Ok(()), |path| report::chart(&tables).draw(path))
 }
 
@@ -202,6 +213,11 @@ impl Options {
     fn wants(&self, part: Part) -> bool {
         let is_default = self.parts.is_empty() && (self.donors.is_empty() || part == Part::Rdma);
         is_default || self.parts.contains(&part)
+    }
+
+    fn write_json(&self, tables: &[Table]) -> Result<()> {
+        let Some(path) = &self.json else { return Ok(()) };
+        Ok(fs::write(path, serde_json::to_string_pretty(tables)?)?)
     }
 
     fn rows(&self) -> impl Iterator<Item = &'static Row> {

@@ -6,11 +6,12 @@ import signal
 import sys
 
 
-def resident_bytes():
+def resident_bytes() -> int:
     return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
-trees, goal = [], resident_bytes() + int(sys.argv[1])
+trees: list[ast.Module] = []
+goal = resident_bytes() + int(sys.argv[1])
 library = pathlib.Path(ast.__file__).parent
 for path in sorted(library.glob("*.py")) + sorted(library.glob("*/*.py")):
     if resident_bytes() >= goal:

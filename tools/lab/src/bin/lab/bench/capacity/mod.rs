@@ -1,0 +1,270 @@
+//! How much application memory a cluster of equal guests holds, with each kind of swap.
+//!
+//! In the *even* case all guests grow in step until one stalls too much or kills a process. In the
+//! *skewed* case one guest runs a job that needs three times its RAM, and the others are half idle.
+//! Everything of swapmeet runs in the guests, so its own memory counts against it.
+
+mod host;
+mod setup;
+
+use std::io::Write;
+use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::{ValueEnum, value_parser};
+use swapmeet_lab::chart::Chart;
+use swapmeet_lab::{Guest, Lab, MIB, Plan};
+use tempfile::NamedTempFile;
+
+use self::host::Host;
+use self::setup::Setup;
+use super::heap::{Heap, Source};
+use super::report::Table;
+
+/// How long each measurement of the stall lasts.
+const WINDOW: Duration = Duration::from_secs(30);
+/// How many measurements a size is given to get within the budget, once the growth to it has ended.
+const WINDOWS: u32 = 3;
+/// The least by which offloading should raise the application memory that fits.
+const GOAL: f64 = 1.2;
+
+#[derive(clap::Args)]
+#[group(id = "capacity")]
+#[command(next_help_heading = "With --cluster")]
+pub(super) struct Options {
+    /// The cases to run
+    #[arg(long, value_delimiter = ',', default_value = "even,skewed")]
+    cases: Vec<Case>,
+    /// The kinds of swap to compare
+    #[arg(long, value_delimiter = ',', default_value = "none,zram,mirrored,packed")]
+    setups: Vec<Setup>,
+    /// Each guest's RAM
+    #[arg(long, default_value_t = 768, value_parser = value_parser!(u64).range(512..=3072))]
+    guest_mib: u64,
+    /// The percentage of time for which each application may wait for memory
+    #[arg(long, default_value_t = 0.1)]
+    stall: f64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Case {
+    Even,
+    Skewed,
+}
+
+/// One boot of the cluster.
+struct Run<'a> {
+    options: &'a Options,
+    setup: Setup,
+    /// The file that Redis's values are cut from.
+    pages: &'a Path,
+    /// The Python service.
+    script: &'a Path,
+    hosts: Vec<Host<'a>>,
+    /// The RAM that each guest's kernel has.
+    ram_mib: u64,
+}
+
+/// Runs the cases. Draws the application memory of each on `chart`, as a multiple of the RAM.
+pub(super) fn run(options: &Options, programs: &Path, chart: Option<&Path>) -> Result<Vec<Table>> {
+    let (heap, mut script) = (Heap::sample(Source::Redis, 4)?, NamedTempFile::new()?);
+    script.write_all(include_bytes!("service.py"))?;
+    let (mut tables, mut bars) = (Vec::new(), vec![Vec::new(); options.setups.len()]);
+    for &case in &options.cases {
+        let mut outcomes = Vec::new();
+        for (&setup, bars) in options.setups.iter().zip(&mut bars) {
+            eprintln!("{}, {}: booting {} guests.", case.name(), setup.name(), case.guests());
+            let outcome = Lab::run(case.plan(options.guest_mib), programs, |lab| {
+                let mut run = Run::start(lab, options, setup, heap.path(), script.path())?;
+                let mib = if case == Case::Even { run.even()? } else { run.skewed()? };
+                Ok((setup, mib, run.ram_mib))
+            })?;
+            bars.push(outcome.1 / outcome.2 as f64);
+            outcomes.push(outcome);
+        }
+        tables.push(case.table(options, &outcomes));
+        println!("{}", tables[tables.len() - 1]);
+    }
+    let groups = options.setups.iter().map(|it| it.name().to_owned()).zip(bars).collect();
+    let title = "Application memory of the fullest host, as a multiple of its RAM (emulated)";
+    let series = options.cases.iter().map(|it| it.name()).collect();
+    chart.map_or(Ok(()), |path| Chart { title, series, groups }.draw(path))?;
+    Ok(tables)
+}
+
+impl Case {
+    fn name(self) -> &'static str {
+        if self == Self::Even { "Even" } else { "Skewed" }
+    }
+
+    /// The skewed case needs more guests, for their idle halves to hold the job.
+    fn guests(self) -> u8 {
+        if self == Self::Even { 4 } else { 6 }
+    }
+
+    fn plan(self, mib: u64) -> Plan {
+        let plan = Plan::with_donors(self.guests() - 1);
+        Plan { borrower_mib: mib, donor_mib: mib, borrower_cpus: 1, allows_oom_kills: true, ..plan }
+    }
+
+    /// `outcomes` has each setup's application memory and each guest's RAM, in MiB.
+    fn table(self, options: &Options, outcomes: &[(Setup, f64, u64)]) -> Table {
+        let ram_mib = outcomes.first().map_or(0, |it| it.2);
+        let what = match self {
+            Self::Even => format!(
+                "The most application memory on each guest at which none stalls for over {}% of {WINDOW:?}",
+                options.stall
+            ),
+            Self::Skewed => format!("What Redis has stored of {} MiB when it ends", 3 * ram_mib),
+        };
+        let setting =
+            format!("Emulated by QEMU, on {} guests with {ram_mib} MiB each", self.guests());
+        let mut table = Table::new(self.name(), format!("{setting}. {what}."));
+        let without_swap = outcomes.iter().find(|it| it.0 == Setup::None).map(|it| it.1);
+        for &(setup, mib, _) in outcomes {
+            table.add(setup.name(), mib, "MiB");
+            match (self, setup, without_swap) {
+                (Self::Even, Setup::Packed, Some(base)) => {
+                    table.at_least("That beside no swap", mib / base, GOAL, "times as much");
+                }
+                (Self::Skewed, Setup::Packed, _) => {
+                    table.at_least(
+                        "That beside the job",
+                        mib / (3 * ram_mib) as f64,
+                        1.0,
+                        "times as much",
+                    );
+                }
+                _ => {}
+            }
+        }
+        table
+    }
+}
+
+impl<'a> Run<'a> {
+    fn start(
+        lab: &'a Lab,
+        options: &'a Options,
+        setup: Setup,
+        pages: &'a Path,
+        script: &'a Path,
+    ) -> Result<Self> {
+        let guests = Vec::from_iter([lab.borrower()].into_iter().chain(lab.donors()));
+        let hosts = guests.iter().map(|it| Host::new(it)).collect::<Result<_>>()?;
+        let ram_mib = guests[0].memory_figure("/proc/meminfo", "MemTotal")? / MIB;
+        setup.start(lab, &guests, ram_mib, options.stall)?;
+        Ok(Self { options, setup, pages, script, hosts, ram_mib })
+    }
+
+    /// Returns the most application memory, in MiB for each guest, that has kept within the budget.
+    fn even(&mut self) -> Result<f64> {
+        self.fill_redis(0)?;
+        let (mut python_mib, mut fitted_mib) = (self.ram_mib / 3, None);
+        let reason = loop {
+            match self.grow(0, python_mib).and_then(|()| self.measure()) {
+                Ok(Some(mib)) => fitted_mib = Some(mib),
+                Ok(None) => break "the stall stays above the budget",
+                Err(error) => break self.explain(error).map(|()| "a process is killed")?,
+            }
+            python_mib += self.step_mib(python_mib)?;
+        };
+        eprintln!("With a Python heap of {python_mib} MiB, {reason}.");
+        fitted_mib.context("not even the first size fits")
+    }
+
+    /// Returns the MiB that the job has stored, which are all of them only if it has finished.
+    fn skewed(&mut self) -> Result<f64> {
+        self.fill_redis(1)?;
+        self.grow(1, self.ram_mib / 2 - self.redis_mib())?;
+        self.setup.settle(&self.guests())?;
+        let (job_mib, start) = (3 * self.ram_mib, Instant::now());
+        self.hosts[0].start_client(self.pages, job_mib, "--value-pages 8 --gets 500")?;
+        let (client, mut stored_mib) = (self.hosts[0].client()?, 0.0);
+        let mut follow = || {
+            while let Some(line) = client.next_line()? {
+                let mib = line.strip_prefix("stored ").and_then(|it| it.strip_suffix(" MiB"));
+                stored_mib = mib.map_or(Ok(stored_mib), str::parse)?;
+            }
+            client.succeed()
+        };
+        if let Err(error) = follow() {
+            self.explain(error)?;
+            eprintln!("The job is killed after {:.0?}, with {stored_mib} MiB.", start.elapsed());
+            return Ok(stored_mib);
+        }
+        eprintln!("The job has finished after {:.0?}.", start.elapsed());
+        self.hosts[1..].iter_mut().try_for_each(Host::ensure_alive)?;
+        Ok(job_mib as f64)
+    }
+
+    fn redis_mib(&self) -> u64 {
+        self.ram_mib / 8
+    }
+
+    /// Fills Redis on each host from number `first` on, and starts reading from it.
+    fn fill_redis(&mut self, first: usize) -> Result<()> {
+        let (mib, hosts) = (self.redis_mib(), &mut self.hosts[first..]);
+        hosts.iter_mut().try_for_each(|host| host.start_client(self.pages, mib, ""))?;
+        hosts.iter_mut().try_for_each(|host| host.client()?.line_with("all is stored").map(drop))
+    }
+
+    /// Grows the Python service to `mib` on each host from number `first` on.
+    fn grow(&mut self, first: usize, mib: u64) -> Result<()> {
+        let hosts = &mut self.hosts[first..];
+        hosts.iter_mut().try_for_each(|host| host.start_growing(self.script, mib))?;
+        hosts.iter_mut().try_for_each(|host| host.finish_growing(mib))
+    }
+
+    /// How much to grow next: half of what is available, since offloading needs free RAM on the
+    /// other hosts to begin with. A result is too low by up to one step, so the least step is
+    /// smallest where swap cannot add memory, lest the comparison flatter the swap that can.
+    fn step_mib(&self, python_mib: u64) -> Result<u64> {
+        let available = |host: &Host| host.guest.memory_figure("/proc/meminfo", "MemAvailable");
+        let available_mib =
+            self.hosts.iter().map(available).sum::<Result<u64>>()? / self.hosts.len() as u64 / MIB;
+        // A donor lends only what it has above a tenth of its RAM.
+        Ok(match self.setup {
+            Setup::None | Setup::Mirrored => (available_mib / 2).max(self.ram_mib / 64),
+            Setup::Zram => (available_mib / 2).max(python_mib / 6),
+            Setup::Packed => {
+                (available_mib.saturating_sub(self.ram_mib / 10) / 2).max(self.ram_mib / 24)
+            }
+        })
+    }
+
+    /// The mean application memory in MiB, if all hosts keep within the budget.
+    fn measure(&mut self) -> Result<Option<f64>> {
+        self.setup.settle(&self.guests())?;
+        for _ in 0..WINDOWS {
+            let read = || self.hosts.iter().map(Host::read).collect::<Result<Vec<_>>>();
+            let before = read()?;
+            thread::sleep(WINDOW);
+            let after = read()?;
+            self.hosts.iter_mut().try_for_each(Host::ensure_alive)?;
+            let stalls = after.iter().zip(&before).map(|(after, before)| after.stall_since(before));
+            let percent = 100.0 * stalls.fold(0.0, f64::max);
+            let bytes = after.iter().map(|it| it.application_bytes()).sum::<f64>();
+            let mib = bytes / after.len() as f64 / MIB as f64;
+            eprintln!("With {mib:.0} MiB on each guest, the worst stall is {percent:.3}%.");
+            if percent <= self.options.stall {
+                return Ok(Some(mib));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Passes `error` on, unless a kernel has killed a process for lack of memory, which is a
+    /// result.
+    fn explain(&self, error: anyhow::Error) -> Result<()> {
+        let kills = self.hosts.iter().map(Host::oom_kills).sum::<Result<f64>>();
+        ensure!(kills.is_ok_and(|kills| kills > 0.0), error);
+        Ok(())
+    }
+
+    fn guests(&self) -> Vec<&'a Guest> {
+        self.hosts.iter().map(|host| host.guest).collect()
+    }
+}
