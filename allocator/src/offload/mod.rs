@@ -181,6 +181,7 @@ impl Offload {
         match &self.phase {
             // A cgroup that stalls needs what the kernel knows of its pages.
             Phase::Unwatched => (!self.is_above_target()).then_some(Scan::Clear),
+            Phase::Watching(watch) if watch.is_outgrown(self.usage, now) => Some(Scan::Clear),
             Phase::Watching(watch) => watch.is_count_due(now).then_some(Scan::Count),
             Phase::Reclaiming(_) => None,
         }
@@ -204,7 +205,8 @@ impl Offload {
         let Phase::Watching(watch) = &mut self.phase else { return };
         // A process that has been moved here has left its memory with its old cgroup.
         let idle_bytes = idle_bytes.min(self.usage.resident_bytes);
-        let is_outdated = watch.is_at_its_limit() || watch.is_outdated(idle_bytes, self.usage, now);
+        let is_outdated =
+            watch.is_at_its_limit() || watch.is_fruitless(idle_bytes, self.usage, now);
         watch.record(idle_bytes, self.usage, refault_time, start, now);
         self.price = watch.forecast().map(|forecast| forecast.price);
         if is_outdated {

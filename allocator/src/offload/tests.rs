@@ -126,6 +126,15 @@ fn cold_pages_go_in_growing_steps_and_hot_ones_are_never_tried() {
 }
 
 #[test]
+fn memory_that_is_added_during_a_long_watch_need_not_wait_for_its_end() {
+    let mut host = Host::of([Service::of(&[(32, 1), (16, NEVER)])]);
+    host.run(500, Terms { cost: 2.0, ..IDLE_POOL });
+    host.services[0].blocks.extend(Service::of(&[(128, NEVER)]).blocks);
+    host.run(80, IDLE_POOL);
+    assert!(host.services[0].offloaded_mib() > 128);
+}
+
+#[test]
 fn warm_pages_are_waited_out_whatever_the_price() {
     let mut host = Host::of([Service::of(&[(64, 200), (32, 1), (192, NEVER)])]);
     assert_eq!(host.run(190, SHORT_HOST).iter().sum::<u64>(), 0);

@@ -98,12 +98,17 @@ impl Watch {
         self.last_count.is_some_and(|it| it.time - self.since >= self.limit)
     }
 
-    /// True if a new watch is likely to find more than this one, which has just found `idle_bytes`.
-    pub(super) fn is_outdated(&self, idle_bytes: u64, usage: Usage, now: Instant) -> bool {
+    /// True if the cgroup has grown by more than this watch has found idle, and a scan may be made.
+    pub(super) fn is_outgrown(&self, usage: Usage, now: Instant) -> bool {
         let unwatched_bytes = usage.resident_bytes.saturating_sub(self.first_resident_bytes);
+        let is_more = |it: Count| takeable_bytes(unwatched_bytes) > takeable_bytes(it.idle_bytes);
+        now >= self.soonest_count && self.last_count.is_some_and(is_more)
+    }
+
+    /// True if this watch, which has just found `idle_bytes`, has found too little to go on.
+    pub(super) fn is_fruitless(&self, idle_bytes: u64, usage: Usage, now: Instant) -> bool {
         let (bytes, age) = (takeable_bytes(idle_bytes), now - self.since);
-        takeable_bytes(unwatched_bytes) > bytes
-            || bytes == 0 && age >= FRUITLESS_WATCH
+        bytes == 0 && age >= FRUITLESS_WATCH
             || bytes < usage.resident_bytes / LITTLE_DIVISOR && age >= POOR_WATCH
     }
 

@@ -101,7 +101,7 @@ impl Case {
 
     /// The skewed case needs more guests, for their idle halves to hold the job.
     fn guests(self) -> u8 {
-        if self == Self::Even { 4 } else { 6 }
+        if self == Self::Even { 5 } else { 6 }
     }
 
     fn plan(self, mib: u64) -> Plan {
@@ -162,7 +162,7 @@ impl<'a> Run<'a> {
     /// Returns the most application memory, in MiB for each guest, that has kept within the budget.
     fn even(&mut self) -> Result<f64> {
         self.fill_redis(0)?;
-        let (mut python_mib, mut fitted_mib) = (self.ram_mib / 3, None);
+        let (mut python_mib, mut fitted_mib) = (self.ram_mib / 4, None);
         let reason = loop {
             match self.grow(0, python_mib).and_then(|()| self.measure()) {
                 Ok(Some(mib)) => fitted_mib = Some(mib),
@@ -179,7 +179,7 @@ impl<'a> Run<'a> {
     fn skewed(&mut self) -> Result<f64> {
         self.fill_redis(1)?;
         self.grow(1, self.ram_mib / 2 - self.redis_mib())?;
-        self.setup.settle(&self.guests())?;
+        self.setup.settle(&self.guests()[1..])?;
         let (job_mib, start) = (3 * self.ram_mib, Instant::now());
         self.hosts[0].start_client(self.pages, job_mib, "--value-pages 8 --gets 500")?;
         let (client, mut stored_mib) = (self.hosts[0].client()?, 0.0);
@@ -218,20 +218,19 @@ impl<'a> Run<'a> {
         hosts.iter_mut().try_for_each(|host| host.finish_growing(mib))
     }
 
-    /// How much to grow next: half of what is available, since offloading needs free RAM on the
-    /// other hosts to begin with. A result is too low by up to one step, so the least step is
-    /// smallest where swap cannot add memory, lest the comparison flatter the swap that can.
+    /// How much to grow next: a part of what the fullest host has available. A result is too low by
+    /// up to one step, so the least step is smallest where swap cannot add memory, lest the
+    /// comparison flatter the swap that can.
     fn step_mib(&self, python_mib: u64) -> Result<u64> {
         let available = |host: &Host| host.guest.memory_figure("/proc/meminfo", "MemAvailable");
-        let available_mib =
-            self.hosts.iter().map(available).sum::<Result<u64>>()? / self.hosts.len() as u64 / MIB;
-        // A donor lends only what it has above a tenth of its RAM.
+        let available = self.hosts.iter().map(available).collect::<Result<Vec<_>>>()?;
+        let available_mib = available.into_iter().min().unwrap_or(0) / MIB;
+        // Offloading needs RAM that the other hosts can lend, which is only that above a tenth.
+        let lendable_mib = available_mib.saturating_sub(self.ram_mib / 10);
         Ok(match self.setup {
-            Setup::None | Setup::Mirrored => (available_mib / 2).max(self.ram_mib / 64),
-            Setup::Zram => (available_mib / 2).max(python_mib / 6),
-            Setup::Packed => {
-                (available_mib.saturating_sub(self.ram_mib / 10) / 2).max(self.ram_mib / 24)
-            }
+            Setup::None | Setup::Mirrored => (available_mib * 3 / 4).max(self.ram_mib / 64),
+            Setup::Zram => (available_mib * 3 / 4).max(python_mib / 5),
+            Setup::Packed => (lendable_mib / 2).max(self.ram_mib / 24),
         })
     }
 

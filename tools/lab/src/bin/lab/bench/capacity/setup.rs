@@ -1,16 +1,17 @@
 //! The kinds of swap that are compared, and how each is set up on all the guests.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::ValueEnum;
-use swapmeet_lab::{Guest, Lab, Offloading, Pool, wait_until};
+use swapmeet_lab::{Guest, Lab, MIB, Offloading, Pool};
 
 use super::host::CGROUPS;
 
-/// A little more than a watch for idle pages takes, after the one that was under way.
-const WATCH: Duration = Duration::from_secs(50);
+/// How long offloading is given for memory that has just been added.
+const SETTLING_TIME: Duration = Duration::from_secs(240);
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(in crate::bench) enum Setup {
@@ -60,21 +61,28 @@ impl Setup {
         Ok(())
     }
 
-    /// Waits until the swap has done what it does about memory that has just been added.
+    /// Waits until each of `guests` has offloaded the Python service's new pages, or has paused.
     pub(super) fn settle(self, guests: &[&Guest]) -> Result<()> {
-        if self != Self::Packed {
-            return Ok(());
-        }
-        thread::sleep(WATCH);
-        for guest in guests {
-            wait_until("offloading has come to rest", || {
-                thread::sleep(Duration::from_secs(2));
+        let mut waiting = Vec::from_iter(guests.iter().map(|it| (it, false)));
+        let deadline = Instant::now() + SETTLING_TIME;
+        while self == Self::Packed && !waiting.is_empty() && Instant::now() < deadline {
+            thread::sleep(POLL_INTERVAL);
+            for (guest, has_begun) in std::mem::take(&mut waiting) {
                 let json = guest.run("swapmeet status --offload --json")?;
-                let Offloading { cgroups, .. } = serde_json::from_str(&json)?;
-                Ok(cgroups.iter().all(|it| it.state != "offloading"))
-            })?;
+                let Offloading { paused, freed_bytes, held_bytes, cgroups, .. } =
+                    serde_json::from_str(&json)?;
+                let is_offloading = cgroups.last().is_some_and(|it| it.state == "offloading");
+                if paused.is_some_and(|it| it.contains("no room")) || has_begun && !is_offloading {
+                    let [freed, held] = [freed_bytes, held_bytes].map(|it| it / MIB);
+                    eprintln!(
+                        "{} has freed {freed} MiB, and holds {held} MiB of the pool.",
+                        guest.name()
+                    );
+                } else {
+                    waiting.push((guest, has_begun || is_offloading));
+                }
+            }
         }
-        eprint!("{}", guests[0].run("swapmeet status --offload")?);
         Ok(())
     }
 }
