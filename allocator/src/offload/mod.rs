@@ -51,6 +51,8 @@ const MAX_SHORTEST_WATCH: Duration = Duration::from_secs(3600);
 /// The half-life with which that growth is forgotten.
 const WATCH_HALF_LIFE: Duration = Duration::from_secs(2 * 3600);
 
+/// That growth is forgotten at once if the cgroup exceeds its peak by one in this many bytes.
+const NEW_PEAK_DIVISOR: u64 = 32;
 /// How long a cgroup's first watch may last. If its idle pages do not all fit by then, a part of
 /// them is taken, and later watches may last twice as long. Warm pages may take hours to drop out.
 const FIRST_WATCH_LIMIT: Duration = Duration::from_secs(600);
@@ -106,6 +108,8 @@ pub struct Offload {
     watch_limit: Duration,
     /// How long pages had to be idle just after the last back-off, and when that was.
     last_back_off: Option<(Duration, Instant)>,
+    /// The cgroup's memory, in RAM and in swap, when it last reached a new peak.
+    peak_bytes: u64,
     /// True if pages have been reclaimed since the cgroup was last over its budget.
     has_reclaimed: bool,
     /// True if the last reclaim has swapped hardly anything out.
@@ -149,6 +153,7 @@ impl Offload {
             price: None,
             watch_limit: FIRST_WATCH_LIMIT,
             last_back_off: None,
+            peak_bytes: 0,
             has_reclaimed: false,
             was_in_vain: false,
         }
@@ -160,6 +165,12 @@ impl Offload {
         self.history.record(usage.stalled, now);
         if self.stall() > self.budget && std::mem::take(&mut self.has_reclaimed) {
             self.back_off(now);
+        }
+        // An allocator that grows first fills the gaps in its old pages. That is a burst too, but no
+        // longer watch would have foreseen it.
+        let bytes = usage.resident_bytes + usage.swapped_bytes;
+        if bytes > self.peak_bytes + self.peak_bytes / NEW_PEAK_DIVISOR {
+            (self.peak_bytes, self.last_back_off) = (bytes, None);
         }
         if let Phase::Reclaiming(reclaim) = &self.phase {
             self.was_in_vain = reclaim.is_in_vain(usage);

@@ -135,6 +135,18 @@ fn memory_that_is_added_during_a_long_watch_need_not_wait_for_its_end() {
 }
 
 #[test]
+fn a_service_that_stalls_each_time_that_it_grows_is_not_watched_for_ever_longer() {
+    let mut host = Host::of([Service::of(&[(128, NEVER)])]);
+    for step in 1..6 {
+        host.run(180, IDLE_POOL);
+        assert!(host.services[0].offloaded_mib() > step * 120, "step {step}");
+        host.services[0].stalled += Duration::from_secs(1);
+        host.run(1, IDLE_POOL);
+        host.services[0].blocks.extend(Service::of(&[(128, NEVER)]).blocks);
+    }
+}
+
+#[test]
 fn warm_pages_are_waited_out_whatever_the_price() {
     let mut host = Host::of([Service::of(&[(64, 200), (32, 1), (192, NEVER)])]);
     assert_eq!(host.run(190, SHORT_HOST).iter().sum::<u64>(), 0);

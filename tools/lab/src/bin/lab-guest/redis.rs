@@ -12,7 +12,7 @@ use swapmeet_lab::{MIB, PAGE};
 /// What Redis adds to a value. Each value is this much short of whole pages.
 const HEADER_BYTES: usize = 96;
 const BATCH_KEYS: u64 = 64;
-const PAUSE_BETWEEN_GETS: Duration = Duration::from_millis(20);
+const PAUSE_BETWEEN_GETS: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub(crate) struct Options {

@@ -181,7 +181,7 @@ impl<'a> Run<'a> {
         self.grow(1, self.ram_mib / 2 - self.redis_mib())?;
         self.setup.settle(&self.guests()[1..])?;
         let (job_mib, start) = (3 * self.ram_mib, Instant::now());
-        self.hosts[0].start_client(self.pages, job_mib, "--value-pages 8 --gets 500")?;
+        self.hosts[0].start_client(self.pages, job_mib, "--value-pages 8 --gets 300")?;
         let (client, mut stored_mib) = (self.hosts[0].client()?, 0.0);
         let mut follow = || {
             while let Some(line) = client.next_line()? {

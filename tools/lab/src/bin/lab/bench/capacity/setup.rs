@@ -11,7 +11,7 @@ use super::host::CGROUPS;
 
 /// How long offloading is given for memory that has just been added.
 const SETTLING_TIME: Duration = Duration::from_secs(240);
-const POLL_INTERVAL: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_secs(8);
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(in crate::bench) enum Setup {
