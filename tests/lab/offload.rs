@@ -100,6 +100,8 @@ fn prices_decide_who_gives_up_memory_and_offloading_raises_no_ask() -> Result<()
 
 /// The budget is so large that only the prices can tell the two services apart.
 fn the_service_whose_memory_is_worth_less_gives_up_more(guest: &Guest) -> Result<()> {
+    // A huge page has one accessed bit, so the dear service would seem to touch none for a minute.
+    guest.run("echo never >/sys/kernel/mm/transparent_hugepage/enabled")?;
     let dear = Service::start(guest, "dear", "--hot-mib 8 --cold-mib 64 --cold-rate 10")?;
     let cheap = Service::start(guest, "cheap", "--hot-mib 8 --cold-mib 64")?;
     let mut daemon = start_offloading(guest, "dear cheap --stall 100")?;
