@@ -128,7 +128,7 @@ fn the_service_whose_memory_is_worth_less_gives_up_more(guest: &Guest) -> Result
 fn offloaded_pages_that_come_back_leave_a_donors_ask_at_zero(
     (pool, guest): (&Pool, &Guest),
 ) -> Result<()> {
-    let flags = pool.command("").replace("swapmeet", "");
+    let flags = pool.command("").replacen("swapmeet", "", 1);
     let mut memserver =
         guest.spawn(&format!("memserver --lend 64M --listen {}:7464 {flags}", guest.ipv4()))?;
     memserver.line_with(":7464")?;

@@ -128,14 +128,15 @@ fn recycling_spares_a_cgroup_that_cannot_swap_and_outlives_its_worker_and_a_deta
         let mut resident = start_resident(borrower, 20, 30)?;
         let job = fill_in_cgroup(borrower, 130)?;
         resident.line_with("fill 100%")?;
-        borrower.run("echo 0 >/sys/fs/cgroup/jobs/memory.swap.max")?;
+        // The limit leaves no room for the pages of an area, even once the job has gone.
+        borrower.run("cd /sys/fs/cgroup/jobs; echo 4M >memory.max; echo 0 >memory.swap.max")?;
         borrower.run(&format!("kill {}", job.pid()))?;
         swap.daemon.wait_for_log("keeps it from swapping")?;
         assert!(!is_lean(&swap)?);
 
         let steps = ["swapoff", "delpart", "addpart", "mkswap", "swapon"];
         borrower.run(&format!("cd /run; touch hold-{}", steps.join(" hold-")))?;
-        borrower.run("echo max >/sys/fs/cgroup/jobs/memory.swap.max")?;
+        borrower.run("cd /sys/fs/cgroup/jobs; echo max >memory.swap.max")?;
         for step in steps {
             println!("killing the worker at {step}");
             borrower.run(&format!("until [ -e /run/at-{step} ]; do sleep 0.2; done"))?;
