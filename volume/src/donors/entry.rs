@@ -252,6 +252,11 @@ impl DonorEntry {
         Some(rpc)
     }
 
+    /// True if the donor still answers, and has had a slab so lately that it may not have freed it.
+    pub(super) fn may_soon_be_told(&self, now: Instant) -> bool {
+        !self.has_failed && !self.is_idle(now)
+    }
+
     pub(super) fn is_quiescent(&self) -> bool {
         !self.is_connected && self.pending.is_none()
     }

@@ -134,17 +134,20 @@ impl DonorTable {
         self.indices().find(|&donor| self.get(donor).is_none())
     }
 
-    /// A free index, or else that of the dropped ([`Phase::Dismissed`]) donor which has been unused
-    /// for longest.
-    pub fn reusable_index(&self) -> Option<DonorIndex> {
-        let dismissed = || self.iter().filter(|(_, it)| !it.is_listed() && it.is_quiescent());
-        self.free_index().or_else(|| Some(dismissed().min_by_key(|(_, it)| it.last_used)?.0))
+    /// A free index, or else that of a dropped ([`Phase::Dismissed`]) donor: one that is not about
+    /// to be told so if there is any, and among those the one that has been unused for longest.
+    fn reusable_index(&self, now: Instant) -> Option<DonorIndex> {
+        let dismissed = self.iter().filter(|(_, it)| !it.is_listed() && it.is_quiescent());
+        let oldest = dismissed.min_by_key(|(_, it)| (it.may_soon_be_told(now), it.last_used));
+        self.free_index().or(oldest.map(|it| it.0))
     }
 
-    /// How many more donors [`Self::enlist`] could add now.
-    pub fn vacancies(&self) -> usize {
-        self.entries.len()
-            - self.iter().filter(|(_, it)| it.is_listed() || !it.is_quiescent()).count()
+    /// How many more donors [`Self::enlist`] could add now, and still let the dropped donors that
+    /// answer hear that they may free their slabs.
+    pub fn vacancies(&self, now: Instant) -> usize {
+        let is_needed =
+            |it: &DonorEntry| it.is_listed() || !it.is_quiescent() || it.may_soon_be_told(now);
+        self.entries.len() - self.iter().filter(|(_, it)| is_needed(it)).count()
     }
 
     /// Puts a new entry at `donor`.
@@ -154,7 +157,7 @@ impl DonorTable {
 
     /// Adds a donor that has yet to hear of the volume. `None` if the table is full.
     pub fn enlist(&mut self, identity: &Identity, now: Instant) -> Option<DonorIndex> {
-        let donor = self.reusable_index()?;
+        let donor = self.reusable_index(now)?;
         log::info!("taking on donor {}", identity.name);
         self.insert(donor, identity.clone(), Phase::Enlisting, now);
         Some(donor)

@@ -135,7 +135,7 @@ impl PackedController {
         let has_vacant_number = self.vacant_number().is_some();
         let donors = self.pool.donors().iter().enumerate().filter(|_| has_vacant_number);
         Placer::new(spec, donors.filter_map(candidate).collect(), total_strips)
-            .with_new_donors(self.donors.vacancies())
+            .with_new_donors(self.donors.vacancies(now))
     }
 
     fn vacant_number(&self) -> Option<usize> {

@@ -17,11 +17,11 @@ mod progress;
 mod setup;
 mod worker;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use swapmeet_protocol::{GroupShape, Incarnation, Layout};
+use swapmeet_protocol::{GroupShape, Layout};
 use swapmeet_queue::{Command, IoError, Op};
 
 use self::faults::PLANTED_TAG;
@@ -95,11 +95,6 @@ struct Simulation {
     tally: Tally,
     /// The groups in the volume's record at the last step.
     groups: Vec<GroupShape>,
-    /// The donors in the volume's table at the last step.
-    known_donors: BTreeSet<Incarnation>,
-    /// The donors whose place in the full table has gone to another. The volume can no longer tell
-    /// those to free their slabs, so they do that only once its lease has run out.
-    evicted_donors: BTreeSet<Incarnation>,
     /// How long a command may take, if there is a limit now.
     max_wait: Option<Duration>,
 }
@@ -190,7 +185,6 @@ impl Simulation {
         self.world.run_control(time).await;
         self.world.gossip();
         self.count_new_groups();
-        self.note_evicted_donors();
         self.look_for_losses();
         for _ in 0..self.world.rng.u8(1..=2) {
             self.world.catch_up();
@@ -203,16 +197,6 @@ impl Simulation {
         let oldest = self.model.pending.values().min_by_key(|it| it.since);
         if let Some((Pending { command, since, .. }, max_wait)) = oldest.zip(self.max_wait) {
             assert!(self.world.now < *since + max_wait, "P2: {command:?} hangs: {}", self.state());
-        }
-    }
-
-    fn note_evicted_donors(&mut self) {
-        let controller = self.worker.controller();
-        let known =
-            controller.donors().iter().map(|(_, entry)| entry.identity().incarnation).collect();
-        let before = std::mem::replace(&mut self.known_donors, known);
-        if controller.donors().free_index().is_none() {
-            self.evicted_donors.extend(before.difference(&self.known_donors));
         }
     }
 
@@ -332,8 +316,8 @@ mod tests {
     }
 
     #[test]
-    fn a_volume_comes_to_rest_although_a_dropped_donor_has_lost_its_place_in_the_table() {
-        run_packed(51_297, None);
+    fn a_dropped_donor_is_told_before_it_loses_its_place_in_a_full_table() {
+        [51_297, 68_447, 88_411].into_iter().for_each(|seed| drop(run_packed(seed, None)));
     }
 
     #[test]

@@ -201,13 +201,8 @@ impl Simulation {
                 listed[usize::from(donor.address.port())] += shape.slab_bytes;
             }
         }
-        let mut donors = self.world.donors.iter().zip(listed);
-        let is_right = donors.all(|(donor, listed)| {
-            let is_evicted =
-                listed == 0 && self.evicted_donors.contains(&donor.identity.incarnation);
-            donor.ledger.as_ref().is_some_and(|it| it.held_bytes() == listed || is_evicted)
-        });
-        is_right && self.worker.volume.is_at_rest()
+        let held = self.world.donors.iter().map(|it| it.ledger.as_ref().map(|it| it.held_bytes()));
+        held.eq(listed.into_iter().map(Some)) && self.worker.volume.is_at_rest()
     }
 
     /// Checks that a quiet volume holds room for `--size`, and less than one group more than it
@@ -288,9 +283,7 @@ impl Simulation {
         self.tally.add(Event::ChecksumError, self.worker.volume.status().checksum_errors);
         self.worker.drop_queues();
         self.world.complete(self.worker.volume.end()).await.expect("G5: the volume ends");
-        let donors = self.world.donors.iter();
-        let told = donors.filter(|it| !self.evicted_donors.contains(&it.identity.incarnation));
-        let mut ledgers = told.flat_map(|it| &it.ledger);
+        let mut ledgers = self.world.donors.iter().flat_map(|it| &it.ledger);
         let holder = ledgers.find(|it| it.held_bytes() > 0).map(|it| it.describe().identity);
         assert!(holder.is_none(), "G5: {holder:?} has slabs of a volume that has ended");
         let state_file = self.machine.options.state_file.as_ref();

@@ -90,8 +90,6 @@ impl Simulation {
             bug,
             tally: Tally { counts: [(Event::Page, pages)].into(), digest: 0 },
             groups: Vec::new(),
-            known_donors: Default::default(),
-            evicted_donors: Default::default(),
             max_wait: None,
         }
     }
