@@ -72,6 +72,7 @@ fn status_top_and_the_metrics_show_the_savings(guest: &Guest) -> Result<()> {
         ("swapmeet status", "Offloading has freed 2"),
         ("swapmeet status swap --json", "\"saved_bytes\": -"),
         ("swapmeet top --count 1", "OFFLOADED"),
+        ("busybox wget -qO- 127.0.0.1:9466/metrics", "\nswapmeet_offload_paused 0"),
         (
             "busybox wget -qO- 127.0.0.1:9466/metrics",
             "swapmeet_cgroup_offloaded_bytes{cgroup=\"db\"} 2",

@@ -71,6 +71,8 @@ fn metrics_follow_the_volume_and_have_all_that_the_example_alerts_use() -> Resul
         assert!(both.lines().any(|it| it == line), "{line} is not in {both}");
     }
     let words = ALERTS.split(|it: char| !it.is_ascii_lowercase() && it != '_');
+    // Offloading needs root and cgroups, so a lab scenario looks for its metric.
+    let words = words.filter(|&it| it != "swapmeet_offload_paused");
     for name in words.filter(|it| it.starts_with("swapmeet_") || it.starts_with("memserver_")) {
         assert!(both.contains(&format!("\n{name}{{")), "there is no {name}");
     }

@@ -200,6 +200,8 @@ fn each_side_counts_the_parity_of_a_packed_volume_and_can_delete_it() -> Result<
         pool.join = pool.donors[2].line.clone();
         // Only this checkout's prediction leaves out the released donors, which have room.
         refuses(&pool, "drain c d", &["needs 2 donors, but only 1 that it can use"]);
+        // Even a lease of zero runs out only at the donors' next tick.
+        wait_until("the lease has run out", || Ok(pool.run("drain c --check").is_ok()))?;
 
         pool.programs = release.into();
         let volume = pool.survey()?.volumes.remove(0);
