@@ -42,6 +42,9 @@ fn show(lab: &Lab) -> Result<Status> {
     println!("borrower$ swapmeet swap {options} ...");
     let swap = pool.swap(&options)?;
     println!("{}", swap.device);
+    // By default the kernel refuses one mapping that is larger than RAM and the swap that is on.
+    println!("borrower$ sysctl vm.overcommit_memory=1");
+    lab.borrower().run("echo 1 >/proc/sys/vm/overcommit_memory")?;
 
     println!(
         "\nA workload fills {WORKLOAD_MIB} MiB, then checks every page. Its pages are like a \
