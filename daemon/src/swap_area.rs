@@ -6,7 +6,6 @@
 //! daemon.
 
 use std::collections::BTreeMap;
-
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
@@ -20,7 +19,7 @@ use std::{env, thread};
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 use swapmeet_allocator::Areas;
-use swapmeet_host::{harden, memory};
+use swapmeet_host::{SwapArea, harden, memory};
 use swapmeet_protocol::Bytes;
 use tokio::task::spawn_blocking;
 
@@ -329,21 +328,15 @@ fn is_swap(device: &Path) -> anyhow::Result<bool> {
 
 /// The usage of each swap area in `/proc/swaps`, by its device number.
 fn areas() -> anyhow::Result<BTreeMap<u64, Usage>> {
-    let areas = fs::read_to_string("/proc/swaps").context("cannot list the swap areas")?;
-    let parse = |line: &str| {
-        let mut words = line.split_whitespace();
-        // An area that was turned on in another mount namespace is listed without its `/dev`
-        // prefix.
-        let path = Path::new(words.next()?);
-        let number = number(path).or_else(|| number(&Path::new("/dev").join(path.file_name()?)))?;
-        let mut figures = words.skip(1).map(|kib| Some(kib.parse::<u64>().ok()? << 10));
-        let (bytes, used_bytes) = (figures.next()??, figures.next()??);
+    let usage = |SwapArea { path, bytes, used_bytes, .. }| {
+        let number =
+            number(&path).or_else(|| number(&Path::new("/dev").join(path.file_name()?)))?;
         // Free zram is not counted as room, because pages that go there still take RAM.
         let is_in_ram = path.file_name()?.as_encoded_bytes().starts_with(b"zram");
         let free_bytes = if is_in_ram { 0 } else { bytes.saturating_sub(used_bytes) };
         Some((number, Usage { used_bytes, free_bytes }))
     };
-    Ok(areas.lines().skip(1).filter_map(parse).collect())
+    Ok(SwapArea::list()?.into_iter().filter_map(usage).collect())
 }
 
 /// True if the kernel has this partition. The check uses sysfs, since a partition may be in use

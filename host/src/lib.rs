@@ -15,7 +15,7 @@
 //! | `mapped_atomics.rs` | Shared state that survives the death of a process |
 //! | `address.rs`, `resolver.rs`, `network.rs` | Host names, DNS and this host's addresses |
 //! | `pending_handshakes.rs` | A limit on connections that have not finished their handshake |
-//! | `machine.rs`, `memory.rs`, `numa.rs` | This host's identity, RAM and CPUs |
+//! | `machine.rs`, `memory.rs`, `swaps.rs`, `numa.rs` | This host's identity, RAM, swap and CPUs |
 //! | `pressure.rs`, `cold_pages.rs` | How short of memory this host is, and what its kernel reclaims first |
 
 mod adaptive_poll;
@@ -36,6 +36,7 @@ mod pending_handshakes;
 pub mod pressure;
 mod resolver;
 mod signals;
+mod swaps;
 
 pub use adaptive_poll::AdaptivePoll;
 pub use address::{Address, BadAddress};
@@ -47,3 +48,4 @@ pub use network::{Network, NetworkError, interface_with, own_addresses, route_to
 pub use pending_handshakes::PendingHandshakes;
 pub use resolver::Resolver;
 pub use signals::{StopSignals, notify_ready};
+pub use swaps::SwapArea;

@@ -19,6 +19,11 @@ pub fn swap_cached_bytes() -> io::Result<u64> {
     meminfo_bytes("SwapCached:")
 }
 
+/// The size of the swap areas that take pages. One that is being turned off does not count.
+pub fn swap_total_bytes() -> io::Result<u64> {
+    meminfo_bytes("SwapTotal:")
+}
+
 fn meminfo_bytes(field: &str) -> io::Result<u64> {
     let text = fs::read_to_string("/proc/meminfo")?;
     let kib =

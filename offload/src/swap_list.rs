@@ -1,10 +1,9 @@
-//! Reads the kernel's list of swap areas, and works out where it would put the next pages.
+//! Works out in which of its swap areas the kernel would put the next pages.
 
 use std::collections::BTreeSet;
-use std::fs;
 
-use anyhow::{Context, bail, ensure};
-use swapmeet_host::memory;
+use anyhow::{bail, ensure};
+use swapmeet_host::{SwapArea, memory};
 use swapmeet_protocol::Bytes;
 
 /// One in this many bytes of swap is left free, for when the host itself runs short. Swap with a
@@ -14,51 +13,30 @@ const MIN_ROOM_BYTES: u64 = 1 << 20;
 
 /// The swap areas that are on.
 pub(crate) struct SwapList {
-    areas: Vec<Area>,
+    areas: Vec<SwapArea>,
     /// True while an area is being turned off. It is still listed then, but takes no pages.
     is_changing: bool,
 }
 
-struct Area {
-    path: String,
-    bytes: u64,
-    used_bytes: u64,
-    priority: i32,
-}
-
 impl SwapList {
     pub(crate) fn read() -> anyhow::Result<Self> {
-        let [swaps, meminfo] = ["/proc/swaps", "/proc/meminfo"]
-            .map(|path| fs::read(path).with_context(|| format!("cannot read {path}")));
-        let total_kib = memory::figure(&String::from_utf8_lossy(&meminfo?), "SwapTotal:");
-        Self::parse(&String::from_utf8_lossy(&swaps?), total_kib.unwrap_or(0) << 10)
+        Ok(Self::new(SwapArea::list()?, memory::swap_total_bytes()?))
     }
 
-    fn parse(swaps: &str, total_bytes: u64) -> anyhow::Result<Self> {
-        let area = |line: &str| {
-            let [path, _, kib, used_kib, priority] = Vec::from_iter(line.split_whitespace())[..]
-            else {
-                return None;
-            };
-            let [bytes, used_bytes] = [kib, used_kib].map(|it| Some(it.parse::<u64>().ok()? << 10));
-            let (path, priority) = (path.to_owned(), priority.parse().ok()?);
-            Some(Area { path, bytes: bytes?, used_bytes: used_bytes?, priority })
-        };
-        let areas = swaps.lines().skip(1).map(area).collect::<Option<Vec<_>>>();
-        let areas = areas.context("cannot understand /proc/swaps")?;
-        Ok(Self { is_changing: areas.iter().map(|it| it.bytes).sum::<u64>() != total_bytes, areas })
+    fn new(areas: Vec<SwapArea>, total_bytes: u64) -> Self {
+        Self { is_changing: areas.iter().map(|it| it.bytes).sum::<u64>() != total_bytes, areas }
     }
 
     /// The ublk devices that have swap on them, as in `ublkb0`.
     pub(crate) fn devices(&self) -> BTreeSet<&str> {
-        self.areas.iter().filter_map(Area::device).collect()
+        self.areas.iter().filter_map(device).collect()
     }
 
     /// The swap that is in use on the devices that `is_ours`.
     pub(crate) fn used_bytes(&self, is_ours: impl Fn(&str) -> bool) -> u64 {
         self.areas
             .iter()
-            .filter(|it| it.device().is_some_and(&is_ours))
+            .filter(|it| device(it).is_some_and(&is_ours))
             .map(|it| it.used_bytes)
             .sum()
     }
@@ -67,14 +45,14 @@ impl SwapList {
     /// Fails with the reason if nothing can.
     pub(crate) fn room_bytes(&self, is_ours: impl Fn(&str) -> bool) -> anyhow::Result<u64> {
         let (ours, others): (Vec<_>, Vec<_>) =
-            self.areas.iter().partition(|it| it.device().is_some_and(&is_ours));
+            self.areas.iter().partition(|it| device(it).is_some_and(&is_ours));
         ensure!(
             !ours.is_empty(),
             "swapmeet's swap is not on. Start `swapmeet swap --layout packed`"
         );
         ensure!(!self.is_changing, "an area of swap is being turned on or off");
         let rival = others.into_iter().max_by_key(|it| it.priority);
-        let is_first = |area: &&&Area| rival.is_none_or(|rival| area.priority > rival.priority);
+        let is_first = |area: &&&SwapArea| rival.is_none_or(|rival| area.priority > rival.priority);
         let first = || ours.iter().filter(is_first);
         let bytes: u64 = first().map(|it| it.bytes).sum();
         let free_bytes = bytes.saturating_sub(first().map(|it| it.used_bytes).sum());
@@ -97,13 +75,11 @@ impl SwapList {
     }
 }
 
-impl Area {
-    /// The ublk device that this area is, or is a partition of. An area that was turned on in
-    /// another mount namespace is listed without its `/dev` prefix.
-    fn device(&self) -> Option<&str> {
-        let name = self.path.strip_prefix("/dev/").or_else(|| self.path.strip_prefix('/'))?;
-        name.split('p').next().filter(|it| it.starts_with("ublkb"))
-    }
+/// The ublk device that `area` is, or is a partition of.
+fn device(area: &SwapArea) -> Option<&str> {
+    let path = area.path.to_str()?;
+    let name = path.strip_prefix("/dev/").or_else(|| path.strip_prefix('/'))?;
+    name.split('p').next().filter(|it| it.starts_with("ublkb"))
 }
 
 #[cfg(test)]
@@ -113,12 +89,14 @@ mod tests {
     #[test]
     fn room_is_only_what_the_kernel_fills_before_any_other_swap() {
         let room_mib = |areas: &[(&str, u64, i32)], missing_mib: u64| {
-            let line = |(path, used, priority): &(_, u64, _)| {
-                format!("\n{path}  partition\t65536\t\t{}\t\t{priority}", used << 10)
+            let area = |&(path, used_mib, priority): &(&str, u64, _)| SwapArea {
+                path: path.into(),
+                bytes: 64 << 20,
+                used_bytes: used_mib << 20,
+                priority,
             };
-            let text = "Filename Type".to_owned() + &String::from_iter(areas.iter().map(line));
-            let list =
-                SwapList::parse(&text, (64 * areas.len() as u64 - missing_mib) << 20).unwrap();
+            let total_bytes = (64 * areas.len() as u64 - missing_mib) << 20;
+            let list = SwapList::new(areas.iter().map(area).collect(), total_bytes);
             list.room_bytes(|it| it == "ublkb1").map(|it| it >> 20).map_err(|it| it.to_string())
         };
         let ours = [("/dev/ublkb1p1", 64, 50), ("/ublkb1p2", 8, 49)];

@@ -1,18 +1,18 @@
 //! What `swapmeet doctor` checks on this host: the kernel, ublk, RDMA, limits, the key and swap.
 
-use super::Finding;
-use super::quoted;
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::{fs, io};
+
 use swapmeet_cli::key_file::KeyFile;
-use swapmeet_host::harden;
-use swapmeet_host::memory;
+use swapmeet_host::{SwapArea, harden, memory};
 use swapmeet_protocol::Key;
 use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
 use swapmeet_transport::rdma;
 use swapmeet_transport::rdma::RdmaError;
 use swapmeet_ublk_target as ublk;
+
+use super::{Finding, quoted};
 
 const NEEDED_KERNEL: [u32; 2] = [6, 4];
 const NEWER_KERNEL: &str = "sudo apt install linux-image-6.12-amd64  # on Debian 12; then reboot";
@@ -26,7 +26,7 @@ pub(super) fn check_all(key_file: &KeyFile) -> Vec<Finding> {
     findings.extend(rdma_links(Path::new("/sys/class/infiniband")));
     findings.extend([memlock(), key(key_file)]);
     findings.extend(sysctls(|name| read(Path::new("/proc/sys/vm").join(name)).parse().ok()));
-    findings.extend(disk_swap(&read("/proc/swaps")));
+    findings.extend(disk_swap(SwapArea::list()));
     findings
 }
 
@@ -173,11 +173,16 @@ fn sysctls(value_of: impl Fn(&str) -> Option<u64>) -> Vec<Finding> {
     rules.into_iter().filter_map(check).collect()
 }
 
-fn disk_swap(swaps: &str) -> Vec<Finding> {
-    let areas = swaps.lines().skip(1).filter_map(|line| line.split_whitespace().next());
+fn disk_swap(areas: io::Result<Vec<SwapArea>>) -> Vec<Finding> {
+    let areas = match areas {
+        Ok(areas) => areas.into_iter().map(|it| it.path.display().to_string()),
+        Err(error) => {
+            return vec![Finding::warning("disk swap", error, "zgrep CONFIG_SWAP /boot/config-*")];
+        }
+    };
     let disks = areas.filter(|it| !it.starts_with("/dev/ublkb") && !it.starts_with("/dev/zram"));
-    let warn = |area: &str| {
-        let area = quoted(area.replace("\\040", " "));
+    let warn = |area: String| {
+        let area = quoted(area);
         let text = format!("{area} would take the pages that the pool has no room for");
         Finding::warning(
             "disk swap",
@@ -211,9 +216,11 @@ mod tests {
         };
         assert_eq!(fixes(sysctls(values)), ["sudo sysctl vm.page-cluster=0"]);
         assert_eq!(fixes(sysctls(|name| (name == "max_map_count").then_some(4096))).len(), 1);
-        let swaps =
-            "Filename Type\n/dev/ublkb0p1 partition\n/dev/zram0 partition\n/my\\040$swap file";
-        assert_eq!(fixes(disk_swap(swaps)), ["sudo swapoff '/my $swap'"]);
+        let area =
+            |path: &str| SwapArea { path: path.into(), bytes: 0, used_bytes: 0, priority: 0 };
+        let areas = ["/dev/ublkb0p1", "/dev/zram0", "/my $swap"].map(area);
+        assert_eq!(fixes(disk_swap(Ok(areas.into()))), ["sudo swapoff '/my $swap'"]);
+        assert_eq!(fixes(disk_swap(Err(io::ErrorKind::NotFound.into()))).len(), 1);
     }
 
     #[test]
