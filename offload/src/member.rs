@@ -109,13 +109,16 @@ impl Member {
         self.state.as_ref().ok().map(|open| open.cgroup.dir())
     }
 
-    /// Opens the cgroup if it is closed and a try is due. `taken` are the others that are open.
+    /// True if the cgroup is closed, and it is time to try it again.
+    pub(crate) fn is_due_to_reopen(&self) -> bool {
+        self.state.as_ref().is_err_and(|(_, retry_at)| Instant::now() >= *retry_at)
+    }
+
+    /// Tries to open the cgroup. `taken` are the others that are open.
     pub(crate) fn reopen(&mut self, taken: &[PathBuf]) {
-        if self.state.as_ref().is_err_and(|(_, retry_at)| Instant::now() >= *retry_at) {
-            match self.open(taken) {
-                Ok(()) => log::info!("{} is offloaded from now on", self.name),
-                Err(error) => self.close(&error),
-            }
+        match self.open(taken) {
+            Ok(()) => log::info!("{} is offloaded from now on", self.name),
+            Err(error) => self.close(&error),
         }
     }
 

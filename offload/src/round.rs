@@ -27,11 +27,15 @@ const RECENT_ROUNDS: usize = 5;
 const SHORT_DIVISOR: u64 = 8;
 /// How long the reclaim of one round may take before the figures that it is based on are too old.
 const RECLAIM_DEADLINE: Duration = Duration::from_secs(2);
+/// A round begins no further scan once its scans have taken this long.
+const SCAN_TIME: Duration = Duration::from_millis(500);
 
 /// All that the daemon knows from one round to the next.
 pub(crate) struct Rounds {
     budget: f64,
     members: Vec<Member>,
+    /// The index of the member whose turn it is to be scanned.
+    next_to_scan: usize,
     swap: SwapMonitor,
     memory: MemoryMonitor,
     shortage: Shortage,
@@ -48,6 +52,7 @@ impl Rounds {
         let mut rounds = Self {
             budget,
             members: Vec::new(),
+            next_to_scan: 0,
             swap: SwapMonitor::new(run_dir, memory::total_bytes()?),
             memory: MemoryMonitor::of_host()?,
             shortage: Shortage::default(),
@@ -66,8 +71,10 @@ impl Rounds {
     /// Runs one round, which blocks for as long as the kernel takes to reclaim.
     pub(crate) fn run(&mut self) -> anyhow::Result<Report> {
         for index in 0..self.members.len() {
-            let taken = self.open_dirs();
-            self.members[index].reopen(&taken);
+            if self.members[index].is_due_to_reopen() {
+                let taken = self.open_dirs();
+                self.members[index].reopen(&taken);
+            }
         }
         let swap = self.swap.read();
         let memory = self.memory.read()?;
@@ -79,9 +86,13 @@ impl Rounds {
         };
         let start = Instant::now();
         self.members.iter_mut().for_each(|member| member.observe(conditions));
-        self.members.iter_mut().for_each(|member| member.scan(conditions));
         let Swap { room_bytes, used_bytes, held_bytes, .. } = swap;
         let reclaimed = room_bytes.and_then(|bytes| self.reclaim(&terms, bytes, start));
+        scan_in_turn(&mut self.next_to_scan, &mut self.members, |member| {
+            let start = Instant::now();
+            member.scan(conditions);
+            start.elapsed()
+        });
 
         let cgroups = Vec::from_iter(self.members.iter().map(Member::report));
         // A cgroup's swap may also be on a disk, where the kernel has put it for other reasons.
@@ -147,5 +158,38 @@ impl Rounds {
 
     fn open_dirs(&self) -> Vec<PathBuf> {
         self.members.iter().filter_map(Member::dir).map(PathBuf::from).collect()
+    }
+}
+
+/// Calls `scan` for the `members` from `next` on, until the times that it returns add up to
+/// `SCAN_TIME`. A scan of a large cgroup takes seconds. If one round made all that are due, the
+/// first counts would be out of date before any reclaim could use them.
+fn scan_in_turn<M>(next: &mut usize, members: &mut [M], mut scan: impl FnMut(&mut M) -> Duration) {
+    let mut time = Duration::ZERO;
+    for _ in 0..members.len() {
+        time += scan(&mut members[*next]);
+        *next = (*next + 1) % members.len();
+        if time >= SCAN_TIME {
+            return;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_scan_is_the_last_of_its_round_and_every_member_gets_its_turn() {
+        let (mut next, mut members) = (0, [("a", 0), ("b", 3), ("c", 3), ("d", 0)]);
+        let rounds = [(); 4].map(|()| {
+            let mut scanned = String::new();
+            scan_in_turn(&mut next, &mut members, |&mut (name, seconds)| {
+                scanned += name;
+                Duration::from_secs(seconds)
+            });
+            scanned
+        });
+        assert_eq!(rounds, ["ab", "c", "dab", "c"]);
     }
 }

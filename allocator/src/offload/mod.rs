@@ -94,8 +94,8 @@ pub enum Activity {
     Unmovable,
 }
 
-/// The decisions for one cgroup. Call [`Self::observe`] about once a second, carry out any
-/// [`Self::next_scan`], and then call [`plan_reclaim`].
+/// The decisions for one cgroup. About once a second, call [`Self::observe`] and [`plan_reclaim`],
+/// and carry out any [`Self::next_scan`].
 #[derive(Clone, Debug)]
 pub struct Offload {
     /// The share of time for which the cgroup may stall.
