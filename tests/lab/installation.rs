@@ -1,6 +1,6 @@
 //! Guests that run systemd install the package and follow the manual, as it stands.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -237,6 +237,15 @@ pub(crate) fn status(borrower: &Guest, name: &str) -> Result<Status> {
 }
 
 /// Runs `script` on all of `guests` at the same time.
+/// Installs `package` on all of `guests`, with this configuration and one new key.
+pub(crate) fn install(guests: &[&Guest], package: &Path, config: &str) -> Result<()> {
+    let package = package.display();
+    let script = format!("{BOOTED}; dpkg -i {package}; echo '{config}' >/etc/swapmeet/config.toml");
+    run_on_all(guests, &script)?;
+    let key = guests[0].run("swapmeet keygen /etc/swapmeet/key >&2; cat /etc/swapmeet/key")?;
+    run_on_all(&guests[1..], &format!("umask 077; echo '{key}' >/etc/swapmeet/key"))
+}
+
 pub(crate) fn run_on_all(guests: &[&Guest], script: &str) -> Result<()> {
     std::thread::scope(|scope| {
         let runs = Vec::from_iter(guests.iter().map(|guest| scope.spawn(|| guest.run(script))));

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use swapmeet_lab::{Exit, Guest, MIB, PATIENCE, Plan, Pool, wait_until};
 use swapmeet_tests::{check, in_lab};
 
-use crate::installation::{BOOTED, build_package, run_on_all};
+use crate::installation::{build_package, install, run_on_all};
 use crate::offload_probes::{
     Service, offloading, start_offloading, swapped_bytes, wait_for_pause, wait_for_state,
 };
@@ -98,13 +98,7 @@ stall = 0.5
     let package = build_package()?;
     in_lab(Plan { borrower_mib: 512, donor_mib: 512, has_systemd: true, ..PLAN }, |lab| {
         let (guest, [node1, node2]) = (lab.borrower(), lab.donors()) else { unreachable!() };
-        let install = format!(
-            "{BOOTED}; dpkg -i {}; echo '{CONFIG}' >/etc/swapmeet/config.toml",
-            package.display()
-        );
-        run_on_all(&[node1, node2, guest], &install)?;
-        let key = node1.run("swapmeet keygen /etc/swapmeet/key >&2; cat /etc/swapmeet/key")?;
-        run_on_all(&[node2, guest], &format!("umask 077; echo '{key}' >/etc/swapmeet/key"))?;
+        install(&[node1, node2, guest], &package, CONFIG)?;
         run_on_all(&[node1, node2], "systemctl start swapmeet-memserver")?;
         assert!(guest.attempt("swapmeet offload")?.stderr.contains("no such unit"));
         assert!(guest.attempt("swapmeet doctor")?.stderr.contains("a problem with db"));

@@ -5,7 +5,7 @@ use swapmeet_lab::{Guest, MIB, Plan, PoolStatus, wait_until};
 use swapmeet_tests::in_lab;
 
 use crate::installation::{
-    BOOTED, build_package, park_pages, run_on_all, status, wait_until_healthy,
+    BOOTED, build_package, install, park_pages, run_on_all, status, wait_until_healthy,
 };
 use crate::observe::expect_no_failed_request;
 use crate::packed_probes::swap_areas;
@@ -31,13 +31,7 @@ fn units_give_packed_swap_and_scratch_at_boot_and_free_them_at_shutdown() -> Res
     let package = build_package()?;
     in_lab(PLAN, |lab| {
         let (borrower, [node1, node2]) = (lab.borrower(), lab.donors()) else { unreachable!() };
-        let install = format!(
-            "{BOOTED}; dpkg -i {}; echo '{CONFIG}' >/etc/swapmeet/config.toml",
-            package.display()
-        );
-        run_on_all(&[node1, node2, borrower], &install)?;
-        let key = node1.run("swapmeet keygen /etc/swapmeet/key >&2; cat /etc/swapmeet/key")?;
-        run_on_all(&[node2, borrower], &format!("umask 077; echo '{key}' >/etc/swapmeet/key"))?;
+        install(&[node1, node2, borrower], &package, CONFIG)?;
         run_on_all(&[node1, node2], "systemctl enable --now swapmeet-memserver")?;
         borrower.run("systemctl enable --now swapmeet-swap swapmeet-scratch@tmp")?;
         use_both_and_shut_down(borrower, node1)?;
