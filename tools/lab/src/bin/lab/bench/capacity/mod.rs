@@ -5,20 +5,23 @@
 //! Everything of swapmeet runs in the guests, so its own memory counts against it.
 
 mod host;
+mod outcome;
 mod setup;
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::{ValueEnum, value_parser};
+use serde::{Deserialize, Serialize};
 use swapmeet_lab::chart::Chart;
 use swapmeet_lab::{Guest, Lab, MIB, Plan};
 use tempfile::NamedTempFile;
 
 use self::host::Host;
+use self::outcome::{Conditions, Outcome};
 use self::setup::Setup;
 use super::heap::{Heap, Source};
 use super::report::Table;
@@ -46,9 +49,12 @@ pub(super) struct Options {
     /// The percentage of time for which each application may wait for memory
     #[arg(long, default_value_t = 0.1)]
     stall: f64,
+    /// Keep each run's outcome in this file, and skip the runs that it has already
+    #[arg(long, value_name = "FILE")]
+    resume: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 enum Case {
     Even,
     Skewed,
@@ -75,13 +81,21 @@ pub(super) fn run(options: &Options, programs: &Path, chart: Option<&Path>) -> R
     for &case in &options.cases {
         let mut outcomes = Vec::new();
         for (&setup, bars) in options.setups.iter().zip(&mut bars) {
-            eprintln!("{}, {}: booting {} guests.", case.name(), setup.name(), case.guests());
-            let outcome = Lab::run(case.plan(options.guest_mib), programs, |lab| {
-                let mut run = Run::start(lab, options, setup, heap.path(), script.path())?;
-                let mib = if case == Case::Even { run.even()? } else { run.skewed()? };
-                Ok((setup, mib, run.ram_mib))
-            })?;
-            bars.push(outcome.1 / outcome.2 as f64);
+            eprintln!("{}, {}, on {} guests.", case.name(), setup.name(), case.guests());
+            let Options { guest_mib, stall, .. } = *options;
+            let conditions = Conditions { case, setup, guest_mib, stall };
+            let measure = || {
+                Lab::run(case.plan(guest_mib), programs, |lab| {
+                    let mut run = Run::start(lab, options, setup, heap.path(), script.path())?;
+                    let mib = if case == Case::Even { run.even()? } else { run.skewed()? };
+                    Ok(Outcome { conditions, ram_mib: run.ram_mib, application_mib: mib })
+                })
+            };
+            let outcome = match &options.resume {
+                Some(path) => outcome::resume(path, conditions, measure)?,
+                None => measure()?,
+            };
+            bars.push(outcome.application_mib / outcome.ram_mib as f64);
             outcomes.push(outcome);
         }
         tables.push(case.table(options, &outcomes));
@@ -109,9 +123,8 @@ impl Case {
         Plan { borrower_mib: mib, donor_mib: mib, borrower_cpus: 1, allows_oom_kills: true, ..plan }
     }
 
-    /// `outcomes` has each setup's application memory and each guest's RAM, in MiB.
-    fn table(self, options: &Options, outcomes: &[(Setup, f64, u64)]) -> Table {
-        let ram_mib = outcomes.first().map_or(0, |it| it.2);
+    fn table(self, options: &Options, outcomes: &[Outcome]) -> Table {
+        let ram_mib = outcomes.first().map_or(0, |it| it.ram_mib);
         let what = match self {
             Self::Even => format!(
                 "The most application memory on each guest at which none stalls for over {}% of {WINDOW:?}",
@@ -122,12 +135,14 @@ impl Case {
         let setting =
             format!("Emulated by QEMU, on {} guests with {ram_mib} MiB each", self.guests());
         let mut table = Table::new(self.name(), format!("{setting}. {what}."));
-        let without_swap = outcomes.iter().find(|it| it.0 == Setup::None).map(|it| it.1);
-        for &(setup, mib, _) in outcomes {
+        let without_swap = outcomes.iter().find(|it| it.conditions.setup == Setup::None);
+        for outcome in outcomes {
+            let (setup, mib) = (outcome.conditions.setup, outcome.application_mib);
             table.add(setup.name(), mib, "MiB");
             match (self, setup, without_swap) {
                 (Self::Even, Setup::Packed, Some(base)) => {
-                    table.at_least("That beside no swap", mib / base, GOAL, "times as much");
+                    let ratio = mib / base.application_mib;
+                    table.at_least("That beside no swap", ratio, GOAL, "times as much");
                 }
                 (Self::Skewed, Setup::Packed, _) => {
                     table.at_least(
@@ -169,7 +184,7 @@ impl<'a> Run<'a> {
                 Ok(None) => break "the stall stays above the budget",
                 Err(error) => break self.explain(error).map(|()| "a process is killed")?,
             }
-            python_mib += self.step_mib(python_mib)?;
+            python_mib += self.step_mib()?;
         };
         eprintln!("With a Python heap of {python_mib} MiB, {reason}.");
         fitted_mib.context("not even the first size fits")
@@ -221,7 +236,7 @@ impl<'a> Run<'a> {
     /// How much to grow next: a part of what the fullest host has available. A result is too low by
     /// up to one step, so the least step is smallest where swap cannot add memory, lest the
     /// comparison flatter the swap that can.
-    fn step_mib(&self, python_mib: u64) -> Result<u64> {
+    fn step_mib(&self) -> Result<u64> {
         let available = |host: &Host| host.guest.memory_figure("/proc/meminfo", "MemAvailable");
         let available = self.hosts.iter().map(available).collect::<Result<Vec<_>>>()?;
         let available_mib = available.into_iter().min().unwrap_or(0) / MIB;
@@ -229,7 +244,11 @@ impl<'a> Run<'a> {
         let lendable_mib = available_mib.saturating_sub(self.ram_mib / 10);
         Ok(match self.setup {
             Setup::None | Setup::Mirrored => (available_mib * 3 / 4).max(self.ram_mib / 64),
-            Setup::Zram => (available_mib * 3 / 4).max(python_mib / 5),
+            Setup::Zram => {
+                let swap = |field| self.hosts[0].guest.memory_figure("/proc/meminfo", field);
+                let swapped_mib = swap("SwapTotal")?.saturating_sub(swap("SwapFree")?) / MIB;
+                (available_mib * 3 / 4).max(swapped_mib / 3).max(self.ram_mib / 64)
+            }
             Setup::Packed => (lendable_mib / 2).max(self.ram_mib / 24),
         })
     }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
 use swapmeet_lab::{Guest, Lab, MIB, Offloading, Pool};
 
 use super::host::CGROUPS;
@@ -13,7 +14,7 @@ use super::host::CGROUPS;
 const SETTLING_TIME: Duration = Duration::from_secs(240);
 const POLL_INTERVAL: Duration = Duration::from_secs(8);
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub(in crate::bench) enum Setup {
     /// No swap
     None,
