@@ -23,8 +23,9 @@ use std::time::Duration;
 use swapmeet_protocol::Price;
 use swapmeet_protocol::limits::PAGE_BYTES;
 
-/// The seconds of stall charged for each refault: about what an SSD takes to read a page.
-const REFAULT_COST: f64 = 100e-6;
+/// The stall charged for each refault: about what an SSD takes to read a page.
+pub const REFAULT_TIME: Duration = Duration::from_micros(100);
+const REFAULT_COST: f64 = REFAULT_TIME.as_secs_f64();
 /// A stall below this many seconds per second is noise, and counts as zero.
 const MIN_STALL: f64 = 0.001;
 /// A stall that PSI reports counts only above this fraction of the time, and then even if refaults

@@ -29,7 +29,7 @@ mod reserves;
 mod shortage;
 
 pub use areas::{Areas, Change, Contents, Recycling, bid_for_room};
-pub use ask::{Ask, MemoryPressure};
+pub use ask::{Ask, MemoryPressure, REFAULT_TIME};
 pub use curve::{Curve, Sampler, Valuation};
 pub use membership::{Membership, News};
 pub use offload::{Activity, Offload, Scan, Terms, Usage, plan_reclaim};

@@ -104,12 +104,21 @@ fn describe_storage(page: &mut Page, volume: &str, report: &Report) {
     // Only a packed volume can refuse a write. The others report 0, so that one alert covers all.
     let heading = ("swapmeet_refused_writes_total", "Writes for which the pool had no room.");
     page.add(heading, &[volume], packed.map_or(0, |it| it.refused_writes) as f64);
-    let Some(PackedStatus { compressed_bytes, stripe, cleaned_bytes, pool_is_full, .. }) = packed
+    let Some(PackedStatus {
+        compressed_bytes,
+        stripe,
+        cleaned_bytes,
+        pool_is_full,
+        marginal_cost,
+        ..
+    }) = packed
     else {
         return;
     };
     let heading = ("swapmeet_pool_is_full", "1 while the pool has no room for the volume to grow.");
     page.add(heading, &[volume], f64::from(u8::from(*pool_is_full)));
+    let heading = ("swapmeet_marginal_cost", "The bytes held for each further byte in use.");
+    page.add(heading, &[volume], *marginal_cost);
     let heading = ("swapmeet_stripe", "The strips of data and of parity in most of its stripes.");
     page.add(heading, &[volume, ("stripe", stripe)], 1.0);
     for (name, help, value) in [

@@ -5,27 +5,20 @@ use std::fs;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use swapmeet_allocator::REFAULT_TIME;
 use swapmeet_daemon::{RunDir, socket};
 use swapmeet_protocol::{Kind, Name, Price};
-use swapmeet_volume::{PackedStatus, State, Status};
+use swapmeet_volume::{State, Status};
 
 use crate::swap_list::SwapList;
 
 const DAEMON_DEADLINE: Duration = Duration::from_secs(5);
-/// The least stall for a page that is swapped in, which is what a donor charges for any refault.
-const MIN_REFAULT_TIME: Duration = Duration::from_micros(100);
 /// The swap device's latency is averaged over about this many reads.
 const LATENCY_READS: f64 = 256.0;
 /// While a packed volume stores less than this, or less than one in `SAMPLE_DIVISOR` bytes of the
 /// host's RAM, what its pages compress to says too little about the rest.
 const MIN_SAMPLE_BYTES: u64 = 8 << 20;
 const SAMPLE_DIVISOR: u64 = 256;
-/// The room that a packed volume holds for each byte of its objects, before parity. A ninth more is
-/// for dead objects.
-const ROOM_PER_BYTE: f64 = 1.0 / 0.9;
-/// What swap that grows holds on top of that: a quarter more for pages that compress worse, and on
-/// average two fifths more for its free slots.
-const ROOM_FOR_GROWTH: f64 = 1.25 * 1.4;
 
 /// Follows the volumes that this host swaps to. A cache does not count, since it writes to a disk.
 pub(crate) struct SwapMonitor {
@@ -64,7 +57,8 @@ pub(crate) struct Swap {
     pub(crate) refault_time: RefaultTime,
 }
 
-/// How long a task waits for a page that is swapped in.
+/// How long a task waits for a page that is swapped in. It is at least what a donor charges for any
+/// refault.
 #[derive(Clone, Copy)]
 pub(crate) struct RefaultTime {
     /// By the latest reads, which is what recent swap-ins have cost.
@@ -89,7 +83,7 @@ impl SwapMonitor {
             held_bytes: 0,
             cost: 0.0,
             pool_price: Price::ZERO,
-            refault_time: RefaultTime { recent: MIN_REFAULT_TIME, usual: MIN_REFAULT_TIME },
+            refault_time: RefaultTime { recent: REFAULT_TIME, usual: REFAULT_TIME },
         };
         swap.room_bytes = self.fill_in(&mut swap);
         swap
@@ -169,20 +163,14 @@ impl Volume {
     }
 }
 
-/// The bytes of the pool that each further byte in a volume takes in the long run. The volume's
-/// present cost is often far higher, because it holds the room for `--size` from the start.
+/// The bytes of the pool that each further byte in a volume takes. It is 0 until a packed volume
+/// stores `sample_bytes`, so that offloading provides that sample.
 fn marginal_cost(status: &Status, sample_bytes: u64) -> f64 {
-    let Some(PackedStatus { compressed_bytes, stripe, .. }) = &status.packed else {
-        return status.copies.into();
-    };
-    if status.written_bytes < sample_bytes {
-        return 0.0;
+    match &status.packed {
+        None => status.copies.into(),
+        Some(_) if status.written_bytes < sample_bytes => 0.0,
+        Some(packed) => packed.marginal_cost,
     }
-    let data: f64 = stripe.split('+').next().and_then(|it| it.parse().ok()).unwrap_or(1.0);
-    let with_parity = 1.0 + (f64::from(status.copies) - 1.0) / data.max(1.0);
-    let growth = if status.size_bytes < status.max_bytes { ROOM_FOR_GROWTH } else { 1.0 };
-    let held_bytes = *compressed_bytes as f64 * with_parity * ROOM_PER_BYTE * growth;
-    held_bytes.min(status.held_bytes as f64) / status.written_bytes as f64
 }
 
 impl Latency {

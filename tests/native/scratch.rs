@@ -114,6 +114,9 @@ fn status_top_and_the_metrics_show_what_the_pages_compress_to_and_cost() -> Resu
     let figure = |field: &str| status[field].as_f64().context("it is no number");
     assert_eq!(status["written_bytes"], 4 * MIB);
     assert_eq!(figure("cost")?, figure("held_bytes")? / figure("written_bytes")?);
+    // Half as much again is for parity, and the stripes are nine tenths full.
+    let share = figure("compressed_bytes")? / figure("written_bytes")?;
+    assert!((figure("marginal_cost")? - share * 1.5 / 0.9).abs() < 1e-6, "{status}");
     let metrics = scrape(&daemon)?;
     for line in [
         "swapmeet_layout{volume=\"tmp\",layout=\"packed\"} 1",
@@ -122,6 +125,7 @@ fn status_top_and_the_metrics_show_what_the_pages_compress_to_and_cost() -> Resu
         &format!("swapmeet_compressed_bytes{{volume=\"tmp\"}} {}", status["compressed_bytes"]),
         "swapmeet_cleaned_bytes_total{volume=\"tmp\"} ",
         "swapmeet_cost{volume=\"tmp\"} ",
+        "swapmeet_marginal_cost{volume=\"tmp\"} ",
     ] {
         assert!(metrics.lines().any(|it| it.starts_with(line)), "{line} is not in {metrics}");
     }

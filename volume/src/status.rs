@@ -55,6 +55,10 @@ pub struct PackedStatus {
     pub compressed_bytes: u64,
     /// The strips of data and of parity in most of the volume's stripes, as in `4+1`.
     pub stripe: String,
+    /// The bytes of the pool that each further byte takes in the long run, if it compresses as the
+    /// stored ones do. The present cost may be far higher, because `--size` is held from the start.
+    #[serde(default)]
+    pub marginal_cost: f64,
     /// How many writes have failed because the pool had no room, since this worker started.
     pub refused_writes: u64,
     /// True while the volume needs to grow and the pool has no room for that.

@@ -1,10 +1,10 @@
 //! Tests of the decisions, on services whose pages are touched in fixed cycles.
 
 use super::*;
+use crate::REFAULT_TIME;
 
 const MIB: u64 = 1 << 20;
 const BUDGET: f64 = 0.001;
-const REFAULT_TIME: Duration = Duration::from_micros(100);
 const IDLE_POOL: Terms =
     Terms { ask: Price::ZERO, pool_price: Price::ZERO, cost: 0.5, is_donor: false };
 const SHORT_HOST: Terms = Terms { ask: Price::FIRM, ..IDLE_POOL };

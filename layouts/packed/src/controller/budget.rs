@@ -24,6 +24,9 @@ const SWAP_MARGIN: u64 = 125;
 /// With fewer objects than this, their size says too little, and swap is budgeted as if
 /// nothing compressed.
 const MIN_SAMPLE_PAGES: u64 = 256;
+/// The slots that swap which grows has on average, in percent of those in use. It keeps a quarter
+/// of them free, and adds a quarter or more at a time.
+const SWAP_SLOTS: u64 = 140;
 
 pub(super) struct Budget {
     spec: PackedSpec,
@@ -122,6 +125,14 @@ impl Budget {
         on.map(|(start, end)| end - start)
             .sum::<u64>()
             .max(self.spec.base_pages * PAGE_BYTES as u64)
+    }
+
+    /// The room that the volume holds for each further byte of objects, in the long run.
+    pub(super) fn room_per_byte(&self) -> f64 {
+        let is_growing_swap =
+            !self.areas.is_empty() && self.offered_bytes() < self.spec.pages * PAGE_BYTES as u64;
+        let percent = if is_growing_swap { SWAP_SLOTS * SWAP_MARGIN / 100 } else { 100 };
+        percent as f64 / QUIET_FILL as f64
     }
 
     /// The room for every area of swap to be wholly written. A failed write of swap can stall its

@@ -206,6 +206,10 @@ impl PackedController {
         self.budget.offered_bytes()
     }
 
+    pub(crate) fn room_per_byte(&self) -> f64 {
+        self.budget.room_per_byte()
+    }
+
     pub(crate) fn lacks_room_to_replace(&self) -> bool {
         self.lacks_room_to_replace
     }

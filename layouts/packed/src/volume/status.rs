@@ -107,6 +107,11 @@ pub(super) fn status(driver: &Driver<PackedController>) -> Status {
     let Totals { live_bytes, written_pages, lost_pages, cleaned_bytes, .. } =
         store.with_log(|log| log.totals);
     let [reads, writes] = driver.traffic();
+    let (data, parity) = commonest_stripe(&store.groups());
+    let with_parity = 1.0 + f64::from(store.spec.parity()) / f64::from(data.max(1));
+    let long_run_bytes = live_bytes as f64 * controller.room_per_byte() * with_parity;
+    let marginal_cost = long_run_bytes.min(held_bytes.iter().sum::<u64>() as f64)
+        / to_bytes(written_pages.max(1)) as f64;
     Status {
         state,
         reason,
@@ -125,7 +130,8 @@ pub(super) fn status(driver: &Driver<PackedController>) -> Status {
         cache: None,
         packed: Some(PackedStatus {
             compressed_bytes: live_bytes,
-            stripe: commonest_stripe(&store.groups()),
+            stripe: format!("{data}+{parity}"),
+            marginal_cost,
             refused_writes: store.refused_writes.load(Relaxed),
             pool_is_full: pool_is_full(&controller),
             cleaned_bytes,
@@ -137,14 +143,13 @@ fn pool_is_full(controller: &PackedController) -> bool {
     controller.store().with_log(|log| log.supply == Supply::Full)
 }
 
-/// The shape, as in `4+1`, of the groups that have the most room between them.
-fn commonest_stripe(groups: &[GroupSummary]) -> String {
+/// The strips of data and of parity in the groups that have the most room between them.
+fn commonest_stripe(groups: &[GroupSummary]) -> (u8, u8) {
     let mut strips = BTreeMap::new();
     for GroupSummary { shape, strips: more, .. } in groups {
         *strips.entry((shape.data, shape.parity)).or_insert(0) += more;
     }
-    let (data, parity) = strips.into_iter().max_by_key(|&(_, strips)| strips).unwrap_or_default().0;
-    format!("{data}+{parity}")
+    strips.into_iter().max_by_key(|&(_, strips)| strips).unwrap_or_default().0
 }
 
 /// Logs each change of health. A queue thread may not log, so this reports for the queues too.
