@@ -8,6 +8,8 @@ use swapmeet_lab::{Guest, Process, wait_until};
 
 /// The cgroups of the two applications, below the root.
 pub(super) const CGROUPS: [&str; 2] = ["redis", "python"];
+/// A guest is thrashing if it has waited for memory for more than this much of the last minute.
+const THRASHING_PERCENT: f64 = 50.0;
 
 pub(super) struct Host<'lab> {
     pub(super) guest: &'lab Guest,
@@ -80,8 +82,11 @@ impl<'lab> Host<'lab> {
         Ok(())
     }
 
-    pub(super) fn oom_kills(&self) -> Result<f64> {
-        figure(&self.guest.run("cat /proc/vmstat")?, "oom_kill ")
+    /// True if the kernel has killed a process for lack of memory, or if the guest is thrashing. A
+    /// guest without swap may reread its programs for minutes before it kills one.
+    pub(super) fn is_out_of_memory(&self) -> Result<bool> {
+        let text = self.guest.run("cat /proc/vmstat /proc/pressure/memory")?;
+        Ok(figure(&text, "oom_kill ")? > 0.0 || figure(&text, "avg60=")? > THRASHING_PERCENT)
     }
 
     pub(super) fn read(&self) -> Result<Reading> {

@@ -182,7 +182,7 @@ impl<'a> Run<'a> {
             match self.grow(0, python_mib).and_then(|()| self.measure()) {
                 Ok(Some(mib)) => fitted_mib = Some(mib),
                 Ok(None) => break "the stall stays above the budget",
-                Err(error) => break self.explain(error).map(|()| "a process is killed")?,
+                Err(error) => break self.explain(error).map(|()| "a guest is out of memory")?,
             }
             python_mib += self.step_mib()?;
         };
@@ -207,7 +207,9 @@ impl<'a> Run<'a> {
         };
         if let Err(error) = follow() {
             self.explain(error)?;
-            eprintln!("The job is killed after {:.0?}, with {stored_mib} MiB.", start.elapsed());
+            let is_killed = self.hosts[0].ensure_alive().is_err();
+            let fate = if is_killed { "is killed" } else { "makes no more progress" };
+            eprintln!("The job {fate} after {:.0?}, with {stored_mib} MiB.", start.elapsed());
             return Ok(stored_mib);
         }
         eprintln!("The job has finished after {:.0?}.", start.elapsed());
@@ -274,11 +276,9 @@ impl<'a> Run<'a> {
         Ok(None)
     }
 
-    /// Passes `error` on, unless a kernel has killed a process for lack of memory, which is a
-    /// result.
+    /// Passes `error` on, unless a guest has run out of memory, which is a result.
     fn explain(&self, error: anyhow::Error) -> Result<()> {
-        let kills = self.hosts.iter().map(Host::oom_kills).sum::<Result<f64>>();
-        ensure!(kills.is_ok_and(|kills| kills > 0.0), error);
+        ensure!(self.hosts.iter().any(|host| host.is_out_of_memory().unwrap_or(false)), error);
         Ok(())
     }
 
