@@ -71,6 +71,8 @@ struct Run<'a> {
     hosts: Vec<Host<'a>>,
     /// The RAM that each guest's kernel has.
     ram_mib: u64,
+    /// How much of that is available before any swap or application has taken some.
+    idle_mib: u64,
 }
 
 /// Runs the cases. Draws the application memory of each on `chart`, as a multiple of the RAM.
@@ -170,8 +172,9 @@ impl<'a> Run<'a> {
         let guests = Vec::from_iter([lab.borrower()].into_iter().chain(lab.donors()));
         let hosts = guests.iter().map(|it| Host::new(it)).collect::<Result<_>>()?;
         let ram_mib = guests[0].memory_figure("/proc/meminfo", "MemTotal")? / MIB;
+        let idle_mib = guests[0].memory_figure("/proc/meminfo", "MemAvailable")? / MIB;
         setup.start(lab, &guests, ram_mib, options.stall)?;
-        Ok(Self { options, setup, pages, script, hosts, ram_mib })
+        Ok(Self { options, setup, pages, script, hosts, ram_mib, idle_mib })
     }
 
     /// Returns the most application memory, in MiB for each guest, that has kept within the budget.
@@ -193,7 +196,13 @@ impl<'a> Run<'a> {
     /// Returns the MiB that the job has stored, which are all of them only if it has finished.
     fn skewed(&mut self) -> Result<f64> {
         self.fill_redis(1)?;
-        self.grow(1, self.ram_mib / 2 - self.redis_mib())?;
+        // Without any swap, half of each other guest's RAM would stay available.
+        let python_mib = self.idle_mib.saturating_sub(self.ram_mib / 2 + self.redis_mib());
+        eprintln!(
+            "The other guests get {} MiB of Redis and {python_mib} of Python.",
+            self.redis_mib()
+        );
+        self.grow(1, python_mib)?;
         self.setup.settle(&self.guests()[1..])?;
         let (job_mib, start) = (3 * self.ram_mib, Instant::now());
         self.hosts[0].start_client(self.pages, job_mib, "--value-pages 8 --gets 300")?;
