@@ -16,6 +16,7 @@
 //! | `address.rs`, `resolver.rs`, `network.rs` | Host names, DNS and this host's addresses |
 //! | `pending_handshakes.rs` | A limit on connections that have not finished their handshake |
 //! | `machine.rs`, `memory.rs`, `swaps.rs`, `numa.rs` | This host's identity, RAM, swap and CPUs |
+//! | `file_lock.rs`, `holes.rs` | Keeping writers out of a file, and finding its data |
 //! | `pressure.rs`, `cold_pages.rs` | How short of memory this host is, and what its kernel reclaims first |
 
 mod adaptive_poll;
@@ -24,8 +25,10 @@ pub mod allocations;
 mod cold_pages;
 mod descriptors;
 mod event_fd;
+pub mod file_lock;
 pub mod harden;
 pub mod heap;
+mod holes;
 pub mod logging;
 mod machine;
 mod mapped_atomics;
@@ -42,6 +45,7 @@ pub use adaptive_poll::AdaptivePoll;
 pub use address::{Address, BadAddress};
 pub use cold_pages::OtherProcess;
 pub use event_fd::EventFd;
+pub use holes::next_data;
 pub use machine::{cpus, identity, name};
 pub use mapped_atomics::MappedAtomics;
 pub use network::{Network, NetworkError, interface_with, own_addresses, route_to};

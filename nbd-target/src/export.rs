@@ -53,7 +53,7 @@ impl Export {
     pub fn start(
         socket: Socket,
         name: Name,
-        Shape { size_bytes, has_origin, .. }: Shape,
+        Shape { size_bytes, has_origin, is_read_only, .. }: Shape,
         queues: Vec<Queue>,
     ) -> Result<Self, NbdError> {
         let (ended, thread_results) = mpsc::channel(queues.len());
@@ -73,7 +73,7 @@ impl Export {
         }
         let uri = socket.uri(&name);
         let acceptor = Rc::new(Acceptor {
-            info: ExportInfo { name, size_bytes, zeroes_fast: !has_origin },
+            info: ExportInfo { name, size_bytes, zeroes_fast: !has_origin, is_read_only },
             fence,
             queues: handles.into(),
         });
@@ -129,13 +129,13 @@ impl Acceptor {
 
     /// Runs a new client's handshake, and then sends the client to the queue thread that counts it.
     async fn handshake(self: Rc<Self>, mut stream: UnixStream) {
-        if let Ok(Some((count, registration))) =
+        if let Ok(Some(((count, registration), terms))) =
             negotiate(&mut stream, &self.info, |it| self.admit(it)).await
             && let Ok(socket) = stream.into_std()
             && let Some((handle, _)) =
                 self.queues.borrow().iter().find(|it| Arc::ptr_eq(&it.1, &count))
         {
-            handle.send(Client::new(socket, self.info.size_bytes), count, registration);
+            handle.send(Client::new(socket, terms), count, registration);
             heap::reserve();
         }
     }

@@ -6,8 +6,9 @@ use std::task::{Context, Poll, Waker};
 
 use swapmeet_protocol::Name;
 use swapmeet_protocol::limits::PAGE_BYTES;
-use swapmeet_queue::{BUFFER_BYTES, Command, IoError, Op, Tag};
+use swapmeet_queue::{BUFFER_BYTES, Command, IoError, Op, Tag, is_zeros};
 
+use crate::Terms;
 use crate::client::{Client, Tags};
 use crate::handshake::{ExportInfo, negotiate};
 
@@ -16,19 +17,42 @@ pub const SIZE_BYTES: usize = 2 << 20;
 
 /// Returns whether a client that sends `bytes` gets as far as making requests.
 pub fn handshake(bytes: &[u8]) -> bool {
-    let export =
-        ExportInfo { name: Name::lossy("db"), size_bytes: SIZE_BYTES as u64, zeroes_fast: true };
+    terms_after(bytes).is_some()
+}
+
+/// The terms of a client that sends `bytes`, if it gets as far as making requests.
+pub(crate) fn terms_after(bytes: &[u8]) -> Option<Terms> {
+    let (name, size_bytes) = (Name::lossy("db"), SIZE_BYTES as u64);
+    let export = ExportInfo { name, size_bytes, zeroes_fast: true, is_read_only: false };
     let stream = tokio::io::join(bytes, tokio::io::sink());
     let outcome = pin!(negotiate(stream, &export, |_| Some(())));
-    matches!(outcome.poll(&mut Context::from_waker(Waker::noop())), Poll::Ready(Ok(Some(()))))
+    match outcome.poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(Ok(Some(((), terms)))) => Some(terms),
+        _ => None,
+    }
 }
 
 /// Sends `bytes` as a client's requests, and returns the replies. The fake socket moves at most
 /// `burst` bytes at a time, and reports `WouldBlock` in between.
 pub fn requests(bytes: &[u8], burst: usize) -> Vec<u8> {
+    exchange(bytes, burst, false)
+}
+
+/// Like [`requests`], for a client that has asked for structured replies and block status.
+pub fn structured_requests(bytes: &[u8], burst: usize) -> Vec<u8> {
+    exchange(bytes, burst, true)
+}
+
+fn exchange(bytes: &[u8], burst: usize, is_structured: bool) -> Vec<u8> {
+    let terms = Terms {
+        size_bytes: SIZE_BYTES as u64,
+        is_read_only: false,
+        has_structured_replies: is_structured,
+        has_block_status: is_structured,
+    };
     let mut replies = Vec::new();
     let socket = ChokedSocket { input: bytes, output: &mut replies, burst, is_blocked: [false; 2] };
-    let mut client = Client::new(socket, SIZE_BYTES as u64);
+    let mut client = Client::new(socket, terms);
     let mut disk = Disk { bytes: vec![0; SIZE_BYTES], ..Disk::default() };
     while !client.has_ended() {
         client.wake(true, true);
@@ -105,7 +129,11 @@ impl Tags for Disk {
             }
             (Op::Read, Some(pages)) => buffer[..pages.len()].copy_from_slice(pages),
             (Op::Write, Some(pages)) => pages.copy_from_slice(&buffer[..pages.len()]),
-            (Op::Zero, Some(pages)) => pages.fill(0),
+            (Op::Zero | Op::ZeroInPlace, Some(pages)) => pages.fill(0),
+            (Op::FindHoles, Some(pages)) => {
+                let pages = buffer.iter_mut().zip(pages.chunks(PAGE_BYTES));
+                pages.for_each(|(is_hole, page)| *is_hole = is_zeros(page).into());
+            }
             (Op::Patch { start, end }, Some(page)) => {
                 let place = usize::from(start)..usize::from(end);
                 page[place.clone()].copy_from_slice(&buffer[PAGE_BYTES..][place]);

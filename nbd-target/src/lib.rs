@@ -15,6 +15,7 @@
 //! | `client/mod.rs` | One connection, from the bytes of a request to the bytes of its reply |
 //! | `client/request.rs` | Decoding a request, and splitting it into the queue's commands |
 //! | `client/outbox.rs` | Buffering replies |
+//! | `client/chunks.rs` | Structured replies, which can report holes |
 //! | `fence.rs` | Keeping a closed connection's writes from landing after later requests |
 //! | `fuzz.rs` | Entry points for the fuzzers and the tests |
 
@@ -42,8 +43,22 @@ const MAX_CLIENTS: usize = 64;
 /// limit assume this value.
 const MAX_REQUEST_BYTES: u32 = 32 << 20;
 
+/// The number by which replies name `base:allocation`, the only metadata context: which bytes are
+/// holes.
+const ALLOCATION_CONTEXT: u32 = 1;
+
 /// The RAM that an export takes with as many clients as it allows.
 pub const MAX_MEMORY_BYTES: u64 = (MAX_CLIENTS * client::MEMORY_BYTES) as u64;
+
+/// What the handshake has settled for one connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Terms {
+    size_bytes: u64,
+    is_read_only: bool,
+    has_structured_replies: bool,
+    /// True if the client may ask which bytes are holes.
+    has_block_status: bool,
+}
 
 /// Why an export could not be served.
 #[derive(Debug, thiserror::Error)]

@@ -18,7 +18,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use swapmeet_host::{EventFd, harden};
-use swapmeet_queue::{Command, DEPTH, IoError, Op, Queue, Tag};
+use swapmeet_queue::{Command, DEPTH, IoError, Queue, Tag};
 
 use crate::MAX_CLIENTS;
 use crate::client::{Client, Tags};
@@ -310,8 +310,7 @@ impl Tags for TagPool {
     fn submit(&mut self, command: Command, fill: impl FnOnce(&mut [u8])) -> Tag {
         let tag = self.free.pop().expect("a tag is free");
         fill(self.queue.buffer(tag));
-        self.writes[usize::from(tag)] =
-            (!matches!(command.op, Op::Read | Op::Flush)).then(|| command.pages.clone());
+        self.writes[usize::from(tag)] = command.op.is_change().then(|| command.pages.clone());
         self.queue.submit(tag, command);
         tag
     }

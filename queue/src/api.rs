@@ -9,6 +9,8 @@ use swapmeet_transport::{Buffers, Fault, Memory, Tag, Transfer};
 pub const DEPTH: Tag = 32;
 /// The most bytes that one command may read or write.
 pub const BUFFER_BYTES: usize = 64 << 10;
+/// The most pages that one [`Op::FindHoles`] may cover. This bounds how long it holds up its queue.
+pub const MAX_HOLE_PAGES: u64 = 8192;
 
 /// What a front end tells its users about a volume.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +22,8 @@ pub struct Shape {
     /// True for a cache. Flushing and zeroing then go to its origin (the backing file or device),
     /// and take time.
     pub has_origin: bool,
+    /// True if the front end must refuse all writes.
+    pub is_read_only: bool,
 }
 
 impl Shape {
@@ -62,9 +66,22 @@ pub enum Op {
     },
     /// Make the pages read as zeros: both discard and write-zeroes.
     Zero,
+    /// Make the pages read as zeros, and keep the room for them. This differs from [`Self::Zero`]
+    /// only for a cache, which would otherwise punch a hole in its origin.
+    ZeroInPlace,
+    /// Set one byte at the start of the tag's buffer for each page: 1 if the page is a *hole*,
+    /// which holds no data and reads as zeros, and 0 if it may hold data.
+    FindHoles,
     /// Make the earlier writes durable. Only a cache has anything to do: it flushes its origin, the
     /// backing file or device.
     Flush,
+}
+
+impl Op {
+    /// True if the operation changes what its pages read as.
+    pub fn is_change(self) -> bool {
+        !matches!(self, Self::Read | Self::FindHoles | Self::Flush)
+    }
 }
 
 /// Why a command failed.

@@ -27,10 +27,12 @@ mod units;
 
 pub use swapmeet_transport::Tag;
 
-pub use self::api::{Action, BUFFER_BYTES, Command, DEPTH, DonorIndex, Engine, IoError, Op, Shape};
+pub use self::api::{
+    Action, BUFFER_BYTES, Command, DEPTH, DonorIndex, Engine, IoError, MAX_HOLE_PAGES, Op, Shape,
+};
 pub use self::core::{Broken, QueueCore};
 pub use self::event_loop::Queue;
 pub use self::halter::Halter;
 pub use self::mailbox::{Mailbox, Notice, ReturnChannel};
 pub use self::traffic::{Counters, Traffic};
-pub use self::units::{to_bytes, to_usize};
+pub use self::units::{is_zeros, to_bytes, to_usize};

@@ -1,4 +1,4 @@
-//! Conversions between page numbers, bytes and indices.
+//! Conversions between page numbers, bytes and indices, and the test for pages of zeros.
 
 use swapmeet_protocol::limits::PAGE_BYTES;
 
@@ -12,4 +12,9 @@ pub fn to_bytes(pages: u64) -> u64 {
 pub fn to_usize(number: u64) -> usize {
     const { assert!(usize::BITS >= u64::BITS, "swapmeet needs a 64-bit host") };
     number as usize
+}
+
+/// True if all of `bytes` are zero.
+pub fn is_zeros(bytes: &[u8]) -> bool {
+    bytes.chunks(PAGE_BYTES).all(|page| *page == [0; PAGE_BYTES][..page.len()])
 }

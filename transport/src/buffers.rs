@@ -119,6 +119,16 @@ impl Loan {
         })
     }
 
+    /// Sets the loaned bytes in `range` to `byte`.
+    ///
+    /// # Panics
+    /// If `range` reaches past the loan.
+    pub fn fill(&self, range: Range<usize>, byte: u8) {
+        assert!(range.start <= range.end && range.end <= self.bytes(), "{range:?} is not on loan");
+        // SAFETY: the bytes are part of the loan, so they are mapped and no slice of them exists.
+        unsafe { self.start().add(range.start).write_bytes(byte, range.len()) };
+    }
+
     /// Writes the loaned bytes to `file` at `offset`.
     pub fn write_to(&self, file: BorrowedFd<'_>, offset: u64) -> io::Result<()> {
         // SAFETY: the bytes are part of the loan, so they are mapped and no slice of them exists.

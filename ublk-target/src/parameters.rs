@@ -27,7 +27,7 @@ pub(crate) fn parameters(shape: Shape, buffer_bytes: u32) -> sys::ublk_params {
     sys::ublk_params {
         types: sys::UBLK_PARAM_TYPE_BASIC | discards,
         basic: sys::ublk_param_basic {
-            attrs,
+            attrs: attrs | if shape.is_read_only { sys::UBLK_ATTR_READ_ONLY } else { 0 },
             logical_bs_shift: block_shift,
             physical_bs_shift: page_shift,
             io_min_shift: page_shift,

@@ -32,9 +32,11 @@ const TABLES: [(&str, &[&str]); 6] = [
     ("swap", &["compress", "copies", "layout", "lease", "max", "name", "priority", "size"]),
     ("scratch", &["compress", "copies", "layout", "lease", "max", "nbd", "size"]),
     ("volume", &["copies", "nbd", "size"]),
-    ("cache", &["max", "miss-cost", "nbd", "origin"]),
+    ("cache", &["max", "miss-cost", "nbd", "origin", "read-only"]),
     ("offload", &["cgroups", "stall"]),
 ];
+/// The keys whose flags take no value. They are `true` or `false` in the file.
+pub(super) const SWITCHES: [&str; 1] = ["read-only"];
 /// The tables that hold one sub-table for each volume name, as in `[volume.db]`.
 const BY_NAME: [&str; 3] = ["scratch", "volume", "cache"];
 
@@ -131,6 +133,12 @@ impl File {
                 _ if !known.contains(&key) => Some(unknown_key_message(key, &known)),
                 (Some(table), _) if is_table => self.add_table(key, table).map(|()| None)?,
                 _ if is_table => Some(format!("write [{key}] on a line of its own")),
+                (_, value)
+                    if SWITCHES.contains(&key)
+                        && !matches!(value.as_deref(), Some("true" | "false" | "")) =>
+                {
+                    Some(format!("write {key} = true, or false"))
+                }
                 (_, None) => Some(format!("write the value of {key} in quotes")),
                 (_, Some(value)) => {
                     let setting =
@@ -163,7 +171,7 @@ fn unknown_key_message(key: &str, known: &[&str]) -> String {
 }
 
 /// Formats the value of `key` as it would be typed after its flag. Returns `None` for a type that
-/// no flag takes, such as a boolean.
+/// the flag does not take.
 fn text_of(key: &str, value: &Spanned<DeValue<'_>>) -> Option<String> {
     match value.get_ref() {
         DeValue::String(text) => Some(text.to_string()),
@@ -172,6 +180,7 @@ fn text_of(key: &str, value: &Spanned<DeValue<'_>>) -> Option<String> {
         }
         // Any other key would read a fraction as a number of bytes or of seconds.
         DeValue::Float(it) if key == "stall" => Some(it.as_str().to_owned()),
+        DeValue::Boolean(it) if SWITCHES.contains(&key) => Some(it.to_string()),
         DeValue::Array(all) => {
             Some(all.iter().map(|it| text_of(key, it)).collect::<Option<Vec<_>>>()?.join(","))
         }

@@ -117,6 +117,10 @@ fn complete(program: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsStri
             // overrides the table's layout together with the keys that belong to that.
             Some(_) if setting.is_shared || is_layout_given => continue,
             Some(problem) => Err(problem),
+            None if file::SWITCHES.contains(&&*setting.key) => match &*setting.value {
+                "true" => Ok(format!("--{}", setting.key).into()),
+                _ => continue,
+            },
             None => to_argument(flag, setting),
         };
         arguments.insert(end, argument.map_err(|problem| file.error(setting.line, problem))?);
@@ -132,7 +136,7 @@ fn layout_mismatch(Setting { key, .. }: &Setting, layout: &str) -> Option<String
 
 fn table_of(command: &str) -> &str {
     match command {
-        "attach" | "create" => "volume",
+        "attach" | "create" | "import" => "volume",
         "doctor" => "offload",
         other => other,
     }

@@ -23,6 +23,8 @@ pub struct CacheJob<'a> {
     pub name: &'a Name,
     /// True for an NBD export, and false for a block device.
     pub is_nbd: bool,
+    /// True if the origin is only read, and the device refuses writes.
+    pub is_read_only: bool,
     /// Where the daemon keeps its state file.
     pub run_dir: &'a RunDir,
 }
@@ -37,7 +39,7 @@ pub async fn start_cache(
     mut access: Access,
     mut options: ServeOptions,
 ) -> anyhow::Result<Opened> {
-    let (name, origin) = (job.name, Origin::open(path)?);
+    let (name, origin) = (job.name, Origin::open(path, job.is_read_only)?);
     let size_bytes = origin.size_bytes;
     ensure!(
         job.is_nbd || size_bytes.is_multiple_of(origin.block_bytes.into()),

@@ -11,7 +11,7 @@
 //!
 //! Invariants, which keep every cached page equal to that of the origin (the backing file or
 //! device):
-//! - A request stays `New` while an earlier one overlaps it, unless both are reads. A flush waits
+//! - A request stays `New` while an earlier one overlaps it, unless neither changes pages. A flush waits
 //!   for all earlier writes.
 //! - A page leaves the cache before a change to it is sent to the origin, and enters the cache only
 //!   with bytes that the origin has returned or stored.
@@ -23,7 +23,9 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use swapmeet_protocol::limits::{CACHE_SLAB_BYTES, PAGE_BYTES};
-use swapmeet_queue::{Action, Command, DonorIndex, Engine, IoError, Op, to_bytes, to_usize};
+use swapmeet_queue::{
+    Action, Command, DonorIndex, Engine, IoError, MAX_HOLE_PAGES, Op, to_bytes, to_usize,
+};
 use swapmeet_transport::{Buffers, Fault, Memory, Tag};
 
 use crate::changes::ChangeReceiver;
@@ -151,7 +153,8 @@ impl CacheEngine {
     fn must_wait(&self, place: usize, now: Instant) -> bool {
         let Command { op, pages } = &self.requests[place].command;
         let conflicts = |earlier: &Command| match (earlier.op, *op) {
-            (Op::Read, Op::Read | Op::Flush) | (Op::Flush, _) => false,
+            (Op::Flush, _) => false,
+            (earlier, later) if !earlier.is_change() && !later.is_change() => false,
             (_, Op::Flush) => true,
             _ => earlier.pages.start < pages.end && pages.start < earlier.pages.end,
         };
@@ -163,10 +166,10 @@ impl CacheEngine {
     fn begin(&mut self, place: usize, cx: &mut Context<'_>) -> Stage {
         let (tag, Command { op, pages }) =
             (self.requests[place].tag, self.requests[place].command.clone());
-        let most = if op == Op::Zero {
-            u64::MAX
-        } else {
-            (cx.buffers.get_mut(tag).len() / PAGE_BYTES) as u64
+        let most = match op {
+            Op::Zero | Op::ZeroInPlace => u64::MAX,
+            Op::FindHoles => MAX_HOLE_PAGES,
+            _ => (cx.buffers.get_mut(tag).len() / PAGE_BYTES) as u64,
         };
         let is_inside = pages.end <= self.size_bytes.div_ceil(PAGE_BYTES as u64);
         if op == Op::Flush {
@@ -181,7 +184,7 @@ impl CacheEngine {
                 numbers(&pages).for_each(|page| sampler.record(page, op == Op::Read));
             }
         }
-        if op != Op::Read {
+        if op.is_change() {
             numbers(&pages).for_each(|page| self.frames.index.remove(page));
         }
         match op {
@@ -201,7 +204,14 @@ impl CacheEngine {
                 let loan = cx.buffers.lend(tag, 0..bytes as usize);
                 self.send(tag, offset + u64::from(skip), Work::Write(loan))
             }
-            Op::Zero => self.send(tag, offset, Work::Zero(end - offset)),
+            Op::Zero | Op::ZeroInPlace => self.send(
+                tag,
+                offset,
+                Work::Zero { bytes: end - offset, may_punch: op == Op::Zero },
+            ),
+            Op::FindHoles => {
+                self.send(tag, offset, Work::FindHoles(cx.buffers.lend(tag, 0..pages.count())))
+            }
             _ => Stage::Ended(Err(IoError::OutOfRange)),
         }
     }

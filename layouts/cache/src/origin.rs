@@ -1,7 +1,7 @@
 //! A cache's origin: the slow file or device behind it, and the threads that do the origin's
 //! blocking I/O so that the queue's thread need not.
 
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
-use swapmeet_host::harden;
+use swapmeet_host::{file_lock, harden, next_data};
 use swapmeet_protocol::VolumeId;
 use swapmeet_protocol::limits::{PAGE_BYTES, VOLUME_BYTES};
-use swapmeet_queue::{Mailbox, to_usize};
+use swapmeet_queue::{Mailbox, to_bytes, to_usize};
 use swapmeet_transport::{Loan, Tag};
 use twox_hash::XxHash64;
 
@@ -27,8 +27,8 @@ const FILE_BLOCK_BYTES: u32 = 512;
 struct Aligned([u8; 16 * PAGE_BYTES]);
 static ZEROS: Aligned = Aligned([0; _]);
 
-/// An open origin: the slow file or device that a cache serves. The origin is held exclusively: a
-/// block device by `O_EXCL`, and a file by a lock.
+/// An open origin: the slow file or device that a cache serves. Other writers are kept out by
+/// locks, and from a block device also by `O_EXCL`.
 pub struct Origin {
     file: File,
     /// The same file opened with `O_DIRECT`, to bypass the page cache where possible. `None` if
@@ -38,7 +38,10 @@ pub struct Origin {
     pub size_bytes: u64,
     /// The smallest unit that the origin can write.
     pub block_bytes: u32,
-    /// A hash of the origin's device numbers, inode and size. A cache's id ends with it.
+    /// True if the origin is open only for reading.
+    pub is_read_only: bool,
+    /// A hash of the origin's device numbers, inode and size, and of whether it is read-only. A
+    /// cache's id ends with it.
     fingerprint: [u8; 8],
 }
 
@@ -46,17 +49,19 @@ pub struct Origin {
 #[derive(Debug, thiserror::Error)]
 pub enum OriginError {
     /// The path cannot be opened, for example because it is missing or access is denied.
-    #[error("cannot open the origin {0:?} to read and write: {1}. Check --origin")]
+    #[error("cannot open the origin {0:?}: {1}. Check --origin")]
     Open(PathBuf, io::Error),
+    /// The origin can be read, but not written.
+    #[error("cannot open the origin {0:?} to write: {1}. To serve it as it is, use --read-only")]
+    ReadOnly(PathBuf, io::Error),
     /// Something else is using the origin, and its writes would bypass the cache.
     #[error("the origin {0:?} is mounted, or in use by another program. Stop that first")]
     InUse(PathBuf),
-    /// It breaks a limit.
+    /// The path is neither a file nor a block device, or its size or block size is out of range.
     #[error(
         "{0:?} cannot be an origin. Give --origin a file or block device that is not empty, and \
          has at most 16 TiB in blocks of at most 4 KiB"
     )]
-    /// The path is neither a file nor a block device, or its size or block size is out of range.
     Unfit(PathBuf),
 }
 
@@ -76,8 +81,15 @@ pub enum Work {
     Read(Loan),
     /// Write the buffer to the origin.
     Write(Loan),
-    /// Set this many bytes of the origin to zero.
-    Zero(u64),
+    /// Set bytes of the origin to zero.
+    Zero {
+        /// How many.
+        bytes: u64,
+        /// True if the origin may give up the room for them.
+        may_punch: bool,
+    },
+    /// Set each byte of the buffer to 1 if the next page of the origin is a hole, and otherwise to 0.
+    FindHoles(Loan),
     /// Make all that has been written durable.
     Flush,
 }
@@ -114,16 +126,23 @@ impl OriginHandle {
 type Outcome = Result<Duration, Errno>;
 
 impl Origin {
-    /// Opens the file or block device at `path` exclusively.
-    pub fn open(path: &Path) -> Result<Self, OriginError> {
+    /// Opens the file or block device at `path`, and keeps other writers out.
+    pub fn open(path: &Path, is_read_only: bool) -> Result<Self, OriginError> {
         let failed = |error: io::Error| match error.kind() {
-            io::ErrorKind::ResourceBusy => OriginError::InUse(path.into()),
+            io::ErrorKind::ResourceBusy | io::ErrorKind::WouldBlock => {
+                OriginError::InUse(path.into())
+            }
+            io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem
+                if !is_read_only && File::open(path).is_ok() =>
+            {
+                OriginError::ReadOnly(path.into(), error)
+            }
             _ => OriginError::Open(path.into(), error),
         };
         let open = |flags: OFlags| {
             File::options()
                 .read(true)
-                .write(true)
+                .write(!is_read_only)
                 .custom_flags(flags.bits().cast_signed())
                 .open(path)
         };
@@ -133,10 +152,7 @@ impl Origin {
             (_, true) => (open(OFlags::empty()).map_err(failed)?, open(OFlags::DIRECT).ok()),
             _ => return Err(OriginError::Unfit(path.into())),
         };
-        // Only a file is locked. A lock on a block device would keep udev from probing it.
-        if kind.is_file() && matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-            return Err(OriginError::InUse(path.into()));
-        }
+        file_lock::exclude_writers(&file, is_read_only).map_err(failed)?;
         let size_bytes = file.seek(SeekFrom::End(0)).map_err(failed)?;
         let block_bytes = rustix::fs::ioctl_blksszget(&file).unwrap_or(FILE_BLOCK_BYTES);
         if !(1..=*VOLUME_BYTES.end()).contains(&size_bytes) || block_bytes as usize > PAGE_BYTES {
@@ -144,8 +160,9 @@ impl Origin {
         }
         let node = file.metadata().map_err(failed)?;
         let identity = [node.dev(), node.ino(), node.rdev(), size_bytes].map(u64::to_le_bytes);
-        let fingerprint = XxHash64::oneshot(0, identity.as_flattened()).to_le_bytes();
-        Ok(Self { file, direct, size_bytes, block_bytes, fingerprint })
+        let fingerprint =
+            XxHash64::oneshot(is_read_only.into(), identity.as_flattened()).to_le_bytes();
+        Ok(Self { file, direct, size_bytes, block_bytes, is_read_only, fingerprint })
     }
 
     /// An id for a new cache of this origin: half random, and half the origin's fingerprint.
@@ -189,7 +206,12 @@ impl Origin {
         match work {
             Work::Read(loan) => self.transfer(|file| loan.read_from(file.as_fd(), offset)),
             Work::Write(loan) => self.transfer(|file| loan.write_to(file.as_fd(), offset)),
-            Work::Zero(bytes) => self.zero(offset, bytes),
+            Work::Zero { bytes, may_punch } => self.zero(offset, bytes, may_punch),
+            Work::FindHoles(loan) => {
+                self.find_holes(offset, &loan);
+                Ok(())
+            }
+            Work::Flush if self.is_read_only => Ok(()),
             Work::Flush => self.file.sync_data(),
         }
     }
@@ -205,9 +227,26 @@ impl Origin {
         }
     }
 
-    fn zero(&self, offset: u64, bytes: u64) -> io::Result<()> {
-        let flags = FallocateFlags::ZERO_RANGE | FallocateFlags::KEEP_SIZE;
-        if rustix::fs::fallocate(&self.file, flags, offset, bytes).is_ok() {
+    /// Marks the pages from `offset` in `loan`, as [`Work::FindHoles`] says. A page that has any
+    /// data is no hole.
+    fn find_holes(&self, offset: u64, loan: &Loan) {
+        let (mut searched, end) = (offset, offset + to_bytes(loan.bytes() as u64));
+        loan.fill(0..loan.bytes(), 1);
+        while let Some(data) = next_data(&self.file, searched..end) {
+            let [first, last] = [data.start, data.end].map(|it| to_usize(it - offset));
+            loan.fill(first / PAGE_BYTES..last.div_ceil(PAGE_BYTES), 0);
+            searched = data.end;
+        }
+    }
+
+    fn zero(&self, offset: u64, bytes: u64, may_punch: bool) -> io::Result<()> {
+        let fallocate = |mode| {
+            rustix::fs::fallocate(&self.file, mode | FallocateFlags::KEEP_SIZE, offset, bytes)
+                .is_ok()
+        };
+        if may_punch && fallocate(FallocateFlags::PUNCH_HOLE)
+            || fallocate(FallocateFlags::ZERO_RANGE)
+        {
             return Ok(());
         }
         (0..bytes).step_by(ZEROS.0.len()).try_for_each(|done| {

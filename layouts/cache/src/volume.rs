@@ -131,7 +131,8 @@ impl Volume for CacheVolume {
 
     fn shape(&self) -> Shape {
         let block_bytes = self.origin.as_ref().map_or(512, |origin| origin.block_bytes);
-        Shape { size_bytes: self.record.size_bytes, block_bytes, has_origin: true }
+        let is_read_only = self.origin.as_ref().is_some_and(|origin| origin.is_read_only);
+        Shape { size_bytes: self.record.size_bytes, block_bytes, has_origin: true, is_read_only }
     }
 
     /// The cache's figures. Its state is always healthy, because a cache can lose no data.

@@ -108,6 +108,11 @@ impl Store {
         }
     }
 
+    /// True if `page` reads as zeros and takes no room.
+    pub(crate) fn is_hole(&self, page: u64) -> bool {
+        matches!(self.state.entry(page), Entry::Unwritten | Entry::Filled(0))
+    }
+
     pub(crate) fn take_news_for_controller(&self) -> bool {
         self.has_news_for_controller.load(Relaxed)
             && self.has_news_for_controller.swap(false, Relaxed)

@@ -19,6 +19,7 @@
 //! - Replies are sent in the order of the requests.
 //! - A client is dropped only when it has no command in flight.
 
+mod chunks;
 mod outbox;
 mod request;
 #[cfg(test)]
@@ -30,8 +31,10 @@ use std::ops::Range;
 
 use swapmeet_queue::{BUFFER_BYTES, Command, DEPTH, IoError, Tag};
 
+use self::chunks::Chunk;
 use self::outbox::Outbox;
-use self::request::{Cookie, Request};
+use self::request::{Form, Request};
+use crate::Terms;
 
 const INBOX_BYTES: usize = 2 * BUFFER_BYTES + 4096;
 /// The most tags that one client may hold. The queue's remaining tags let other clients make
@@ -56,7 +59,7 @@ pub(crate) trait Tags {
 
 pub(crate) struct Client<S> {
     socket: S,
-    size_bytes: u64,
+    terms: Terms,
     inbox: Box<[u8]>,
     /// The part of `inbox` that has been received but not yet consumed.
     unread: Range<usize>,
@@ -86,23 +89,23 @@ enum Readiness {
 struct Step {
     /// The tag of the piece's command. A piece of a failed or empty request has no command.
     tag: Option<Tag>,
-    /// The request's cookie, if this is the request's first piece and so begins the reply.
-    begins: Option<Cookie>,
+    chunk: Chunk,
+    /// True if this is the request's first piece, and so begins the reply.
+    is_first: bool,
     /// The NBD error, if the request had already failed when this piece was submitted.
     error: Option<u32>,
     /// The part of the tag's buffer that goes into the reply.
     reply_data: Range<usize>,
-    is_last: bool,
     /// The room that is reserved in the outbox for this piece.
     reserved_bytes: usize,
 }
 
 impl<S: Read + Write> Client<S> {
-    /// Creates a client of an export of `size_bytes`. `socket` must be non-blocking.
-    pub(crate) fn new(socket: S, size_bytes: u64) -> Self {
+    /// Creates a client that has agreed to `terms`. `socket` must be non-blocking.
+    pub(crate) fn new(socket: S, terms: Terms) -> Self {
         Self {
             socket,
-            size_bytes,
+            terms,
             inbox: vec![0; INBOX_BYTES].into(),
             unread: 0..0,
             request: None,
@@ -172,7 +175,7 @@ impl<S: Read + Write> Client<S> {
             self.request.take().or_else(|| self.next_request())
         {
             let piece = request.next_piece();
-            let reserved_bytes = outbox::HEADER_BYTES + piece.reply_data.len();
+            let reserved_bytes = chunks::max_bytes(request.form, piece.reply_data.len());
             let has_payload = self.fill(piece.payload.len());
             let may_start = has_payload
                 && self.steps.len() < MAX_TAGS
@@ -189,9 +192,15 @@ impl<S: Read + Write> Client<S> {
                     buffer[piece.zeros].fill(0);
                 })
             });
-            let (begins, error) = ((!has_begun).then_some(request.cookie), request.error);
-            let reply_data = piece.reply_data;
-            self.steps.push_back(Step { tag, begins, error, reply_data, is_last, reserved_bytes });
+            let Request { cookie, form, error, .. } = request;
+            self.steps.push_back(Step {
+                tag,
+                chunk: Chunk { cookie, form, bytes: piece.bytes, is_last },
+                is_first: !has_begun,
+                error,
+                reply_data: piece.reply_data,
+                reserved_bytes,
+            });
             self.request = (!is_last).then_some((request, true));
         }
         false
@@ -206,7 +215,7 @@ impl<S: Read + Write> Client<S> {
             && let Some(step) = self.steps.pop_front()
         {
             has_freed = true;
-            self.record(step, outcome);
+            self.record(&step, outcome);
         }
         // Send replies as soon as they are ready. Holding them back for larger batches gains
         // nothing that holds across machines and loads.
@@ -226,15 +235,24 @@ impl<S: Read + Write> Client<S> {
     }
 
     /// Adds a finished piece's data or error to the reply that the outbox is building.
-    fn record(&mut self, step: Step, outcome: Result<&[u8], IoError>) {
+    fn record(&mut self, step: &Step, outcome: Result<&[u8], IoError>) {
         self.outbox.unreserve(step.reserved_bytes);
-        step.begins.into_iter().for_each(|cookie| self.outbox.begin(cookie));
-        match step.error.map_or(outcome.map_err(request::errno), Err) {
-            Ok(buffer) => self.outbox.append(&buffer[step.reply_data.clone()]),
-            Err(errno) if self.outbox.fail(errno) => self.skip_rest_of(&step, errno),
+        let buffer = step.error.map_or(outcome.map_err(request::errno), Err);
+        let outcome = buffer.map(|buffer| &buffer[step.reply_data.clone()]);
+        if let Err(errno) = outcome {
+            self.skip_rest_of(step, errno);
+        }
+        if step.chunk.form != Form::Simple {
+            return step.chunk.append(outcome, &mut self.outbox);
+        } else if step.is_first {
+            self.outbox.begin(step.chunk.cookie);
+        }
+        match outcome {
+            Ok(data) => self.outbox.append(data),
+            Err(errno) if self.outbox.fail(errno) => {}
             Err(_) => self.abort(),
         }
-        if step.is_last {
+        if step.chunk.is_last {
             self.outbox.end();
         }
     }
@@ -242,7 +260,8 @@ impl<S: Read + Write> Client<S> {
     /// Keeps a failed request from submitting its remaining pieces, since each could take a whole
     /// `--io-timeout` to fail.
     fn skip_rest_of(&mut self, failed: &Step, errno: u32) {
-        let is_being_split = !failed.is_last && !self.steps.iter().any(|step| step.is_last);
+        let is_being_split =
+            !failed.chunk.is_last && !self.steps.iter().any(|step| step.chunk.is_last);
         if is_being_split && let Some((request, _)) = &mut self.request {
             request.fail(errno);
         }
@@ -255,9 +274,9 @@ impl<S: Read + Write> Client<S> {
     }
 
     fn next_request(&mut self) -> Option<(Request, bool)> {
-        let (bytes, size_bytes) = (size_of::<request::Header>(), self.size_bytes);
+        let (bytes, terms) = (size_of::<request::Header>(), self.terms);
         let header = self.fill(bytes).then(|| self.take(bytes))?.first_chunk()?;
-        let request = Request::decode(header, size_bytes);
+        let request = Request::decode(header, terms);
         if request.is_none() {
             self.end_input();
         }

@@ -7,10 +7,12 @@
 //!                      └──fail──▶ Failed ──end──▶ Released
 //! ```
 //!
-//! An NBD reply's error code comes before its data, so a reply is held back until it is complete. A
+//! A simple reply's error code comes before its data, so it is held back until it is complete. A
 //! reply that is too long for that is sent as it is built, and can then fail only by ending the
 //! connection. An error is held back too, until the request's last piece: a client that is still
 //! sending a write's payload does not expect the reply, and would disconnect.
+//!
+//! The chunks of a structured reply need no holding back, and are only appended.
 //!
 //! The buffered and reserved bytes together never exceed [`CAPACITY`], so nothing here reallocates.
 
@@ -19,7 +21,7 @@ use std::io::{self, Write};
 use super::request::Cookie;
 
 const MAGIC: u32 = 0x6744_6698;
-pub(super) const HEADER_BYTES: usize = 16;
+const HEADER_BYTES: usize = 16;
 pub(super) const CAPACITY: usize = (1 << 20) + 4096;
 
 pub(super) struct Outbox {

@@ -8,13 +8,15 @@ use rustix::io::Errno;
 use swapmeet_queue::{Command, IoError, Tag};
 
 use super::{Client, MAX_TAGS, Tags};
-use crate::fuzz::{SIZE_BYTES, requests};
+use crate::Terms;
+use crate::fuzz::{SIZE_BYTES, requests, structured_requests};
 
 const READ: u16 = 0;
 const WRITE: u16 = 1;
 const FLUSH: u16 = 3;
 const TRIM: u16 = 4;
 const WRITE_ZEROES: u16 = 6;
+const BLOCK_STATUS: u16 = 7;
 const COOKIE: &[u8] = b"a cookie";
 const READABLE_BYTES: usize = SIZE_BYTES - 4096;
 
@@ -62,6 +64,7 @@ fn a_request_that_fails_or_is_refused_does_not_disturb_the_next() {
         (request(TRIM, usize::MAX, 2), 22),
         (request(WRITE_ZEROES, SIZE_BYTES, 1), 28),
         (request(99, 0, 0), 22),
+        (request(BLOCK_STATUS, 0, 4096), 22),
         ([request(WRITE, SIZE_BYTES - 1, 70_000), vec![1; 70_000]].concat(), 28),
         (request(READ, 0, (32 << 20) + 1), 75),
     ] {
@@ -100,7 +103,8 @@ impl Tags for Failing {
 fn exchange(bytes: &[u8], error: IoError) -> (Vec<u8>, usize) {
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     [&ours, &theirs].iter().for_each(|it| it.set_nonblocking(true).unwrap());
-    let (mut client, mut volume) = (Client::new(ours, 32 << 20), Failing { error, submitted: 0 });
+    let terms = Terms { size_bytes: 32 << 20, ..Terms::default() };
+    let (mut client, mut volume) = (Client::new(ours, terms), Failing { error, submitted: 0 });
     let mut replies = Vec::new();
     for chunk in bytes.chunks(10_000) {
         assert_eq!(replies, [], "the reply came before the payload had been sent");
@@ -178,5 +182,41 @@ fn garbled_requests_get_well_formed_replies_or_none() {
             replies.is_empty()
                 || replies[..4] == reply(0, &[])[..4] && replies[8..16] == sent[8..16]
         );
+    }
+}
+
+/// A chunk of a structured reply, whose payload is `words` and then `data`.
+fn chunk(is_last: bool, kind: u16, words: &[u32], data: &[u8]) -> Vec<u8> {
+    let payload = Vec::from_iter(words.iter().flat_map(|it| it.to_be_bytes()).chain(data.to_vec()));
+    let length = u32::try_from(payload.len()).unwrap().to_be_bytes();
+    [&b"\x66\x8e\x33\xef\0"[..], &[is_last.into()], &kind.to_be_bytes(), COOKIE, &length, &payload]
+        .concat()
+}
+
+#[test]
+fn structured_replies_report_holes_to_the_byte_and_errors_at_any_point() {
+    let mut only_one = request(BLOCK_STATUS, 100, 1 << 20);
+    only_one[5] = 1 << 3;
+    let error = |errno| chunk(true, 0x8001, &[errno], &[0; 2]);
+    for (sent, expected) in [
+        (request(BLOCK_STATUS, 100, 70_000), chunk(true, 5, &[1, 65_436, 3, 4096, 0, 468, 3], &[])),
+        (only_one, chunk(true, 5, &[1, 65_436, 3], &[])),
+        (request(BLOCK_STATUS, 0, 0), error(22)),
+        (request(BLOCK_STATUS, SIZE_BYTES, 1), error(22)),
+        (request(READ, 100, 0), chunk(true, 0, &[], &[])),
+        (request(READ, SIZE_BYTES, 1), error(22)),
+        (
+            request(READ, 100, 65_438),
+            [chunk(false, 2, &[0, 100, 65_436], &[]), chunk(true, 1, &[0, 65_536], &[0, 7])]
+                .concat(),
+        ),
+        (
+            request(READ, SIZE_BYTES - (128 << 10), 128 << 10),
+            [chunk(false, 2, &[0, 30 << 16, 1 << 16], &[]), error(5)].concat(),
+        ),
+    ] {
+        let all = [request(WRITE, 65_537, 1), vec![7], sent.clone(), request(FLUSH, 0, 0)].concat();
+        let expected = [reply(0, &[]), expected, reply(0, &[])].concat();
+        assert_eq!(structured_requests(&all, 9999), expected, "{sent:?}");
     }
 }

@@ -126,10 +126,10 @@ impl Worker {
                     .chunks(PAGE)
                     .zip(pages)
                     .for_each(|(from, page)| page.copy_from_slice(from)),
-                Work::Zero(bytes) => {
+                Work::Zero { bytes, .. } => {
                     (0..bytes).step_by(PAGE).zip(pages).for_each(|(_, page)| page.fill(0))
                 }
-                Work::Flush => {}
+                Work::FindHoles(_) | Work::Flush => {}
             }
             let _ = self.origin.outcomes.send((tag, Ok(Duration::from_millis(1))));
         }

@@ -13,7 +13,7 @@ pub(crate) struct MirrorCommand {
     pub(crate) pages: Range<u64>,
 }
 
-/// Each [`Op`] of a front end, under the same name, and three that only repair uses.
+/// The operations of a front end, under their names in [`Op`], and four that only repair uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum MirrorOp {
     Read,
@@ -25,6 +25,7 @@ pub(crate) enum MirrorOp {
     /// Always refused, since a mirrored volume's block is a whole page.
     WriteSectors,
     Zero,
+    FindHoles,
     Flush,
     /// Copy the written pages to the copy that is being rebuilt.
     Rebuild,
@@ -50,7 +51,8 @@ impl From<Command> for MirrorCommand {
             Op::Write => MirrorOp::Write,
             Op::Patch { start, end } => MirrorOp::Patch { start, end },
             Op::WriteSectors { .. } => MirrorOp::WriteSectors,
-            Op::Zero => MirrorOp::Zero,
+            Op::Zero | Op::ZeroInPlace => MirrorOp::Zero,
+            Op::FindHoles => MirrorOp::FindHoles,
             Op::Flush => MirrorOp::Flush,
         };
         Self { op, pages }

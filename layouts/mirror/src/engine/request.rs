@@ -31,7 +31,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::limits::PAGE_BYTES;
-use swapmeet_queue::{IoError, to_bytes, to_usize};
+use swapmeet_queue::{IoError, MAX_HOLE_PAGES, to_bytes, to_usize};
 
 use super::command::{MirrorCommand, MirrorOp};
 use super::transfers::{Context, Step, Transfers, Wait};
@@ -150,7 +150,14 @@ impl Request {
             _ if cx.map.awaits_first_record() => return Flow::Break(Step::Wait(Wait::Record)),
             _ if start > end || end > cx.map.geometry.pages() => false,
             MirrorOp::Zero | MirrorOp::Rebuild | MirrorOp::Resync => true,
-            MirrorOp::WriteSectors => false,
+            MirrorOp::FindHoles if end - start <= MAX_HOLE_PAGES => {
+                let map = cx.map;
+                for (is_hole, page) in cx.buffer().iter_mut().zip(start..end) {
+                    *is_hole = map.checksums.is_unwritten(page).into();
+                }
+                return Flow::Break(Step::Finish(Ok(())));
+            }
+            MirrorOp::FindHoles | MirrorOp::WriteSectors => false,
             MirrorOp::Patch { start: from, end: to } => {
                 end - start == 1 && from <= to && usize::from(to) <= PAGE_BYTES
             }

@@ -39,6 +39,10 @@ impl Checksums {
         checksums
     }
 
+    pub(crate) fn is_unwritten(&self, page: u64) -> bool {
+        self.get(page) == UNWRITTEN
+    }
+
     pub(crate) fn count_written(&self, pages: Range<u64>) -> i64 {
         pages.map(|page| i64::from(self.get(page) != UNWRITTEN)).sum()
     }

@@ -184,7 +184,12 @@ impl Volume for MirrorVolume {
 
     fn shape(&self) -> Shape {
         let block_bytes = PAGE_BYTES.try_into().unwrap_or(u32::MAX);
-        Shape { size_bytes: self.map.geometry.bytes(), block_bytes, has_origin: false }
+        Shape {
+            size_bytes: self.map.geometry.bytes(),
+            block_bytes,
+            has_origin: false,
+            is_read_only: false,
+        }
     }
 
     fn status(&self) -> Status {

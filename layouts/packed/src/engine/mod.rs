@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_queue::{
-    Action, BUFFER_BYTES, Command, DEPTH, DonorIndex, Engine, IoError, Op, to_usize,
+    Action, BUFFER_BYTES, Command, DEPTH, DonorIndex, Engine, IoError, MAX_HOLE_PAGES, Op, to_usize,
 };
 use swapmeet_transport::{Buffers, Fault, Memory, Tag};
 
@@ -64,7 +64,7 @@ struct Request {
     op: Op,
     /// The command's first page.
     first: u64,
-    /// The pages that are yet to be written or discarded.
+    /// The pages that are yet to be written, discarded or searched for holes.
     unwritten: Range<u64>,
     /// The pages that are not in the buffer yet, and those of them that are not being fetched.
     unread: u16,
@@ -146,6 +146,11 @@ impl PackedEngine {
                 request.unwritten.start = end.min(start + discards);
                 discards -= request.unwritten.start - start;
                 self.store.discard(start..request.unwritten.start);
+                continue;
+            } else if request.op == Op::FindHoles && request.error.is_none() {
+                for (is_hole, page) in buffers.get_mut(tag).iter_mut().zip(&mut request.unwritten) {
+                    *is_hole = self.store.is_hole(page).into();
+                }
                 continue;
             }
             // Once one write has had to wait, the later ones would too, so they are not tried.
@@ -251,6 +256,7 @@ impl Engine for PackedEngine {
 impl Request {
     /// The request for `command`, on a volume of `volume_pages`.
     fn new(Command { op, pages }: Command, volume_pages: u64) -> Self {
+        let op = if op == Op::ZeroInPlace { Op::Zero } else { op };
         let count = pages.end.saturating_sub(pages.start);
         let is_valid = pages.start <= pages.end
             && pages.end <= volume_pages
@@ -259,7 +265,8 @@ impl Request {
                 Op::Patch { start, end } => {
                     count == 1 && start <= end && usize::from(end) <= PAGE_BYTES
                 }
-                Op::Zero | Op::Flush => true,
+                Op::FindHoles => count <= MAX_HOLE_PAGES,
+                Op::Zero | Op::ZeroInPlace | Op::Flush => true,
                 Op::WriteSectors { .. } => false,
             };
         let reads = is_valid && count > 0 && matches!(op, Op::Read | Op::Patch { .. });

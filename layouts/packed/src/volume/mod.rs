@@ -170,7 +170,12 @@ impl Volume for PackedVolume {
 
     fn shape(&self) -> Shape {
         let block_bytes = PAGE_BYTES.try_into().unwrap_or(u32::MAX);
-        Shape { size_bytes: to_bytes(self.store.spec.pages), block_bytes, has_origin: false }
+        Shape {
+            size_bytes: to_bytes(self.store.spec.pages),
+            block_bytes,
+            has_origin: false,
+            is_read_only: false,
+        }
     }
 
     fn status(&self) -> Status {

@@ -23,6 +23,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "PATH", value_parser = PathBufValueParser::new().try_map(check_origin))]
     origin: PathBuf,
 
+    /// Only read the origin, and refuse writes. Other programs may then read it too
+    #[arg(long)]
+    read_only: bool,
+
     /// The most pool RAM to hold [default: the origin's size]
     #[arg(long, value_name = "SIZE", value_parser = parse_max)]
     max: Option<u64>,
@@ -43,12 +47,17 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(
-    Args { name, origin: path, max, miss_cost, nbd, pool, serve }: &Args,
+    Args { name, origin: path, read_only, max, miss_cost, nbd, pool, serve }: &Args,
 ) -> anyhow::Result<()> {
     let job = Job { nbd_socket: nbd.as_deref(), ..serve.job(name, Kind::Cache, pool) };
     let cache_options = CacheOptions { max_bytes: *max, miss_cost: *miss_cost };
     job.run(async |_, access, options| {
-        let job = CacheJob { name, is_nbd: nbd.is_some(), run_dir: job.run_dir };
+        let job = CacheJob {
+            name,
+            is_nbd: nbd.is_some(),
+            is_read_only: *read_only,
+            run_dir: job.run_dir,
+        };
         layouts::start_cache(job, path, cache_options, access, options).await
     })
 }
