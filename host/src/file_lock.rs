@@ -16,9 +16,9 @@ const QEMU_DENIAL_OFFSET: i64 = 100;
 /// All the bytes that QEMU gives a meaning to.
 const QEMU_BYTES: Range<i64> = 100..300;
 
-/// Locks `file` until it is closed. If it `is_read_only`, other readers are let in. Fails with
-/// [`ErrorKind::WouldBlock`] if another program's lock is in the way. A file system that has no
-/// locks is no error, since nobody can have one there.
+/// Locks `file` until it is closed. Only if it `is_read_only` can others lock it likewise. Fails
+/// with [`ErrorKind::WouldBlock`] if another program's lock is in the way. A file system that has
+/// no locks is no error, since nobody can have one there.
 pub fn exclude_writers(file: &File, is_read_only: bool) -> io::Result<()> {
     // `flock` on a block device would keep udev from probing it.
     let is_refused = file.metadata()?.is_file()
@@ -26,23 +26,18 @@ pub fn exclude_writers(file: &File, is_read_only: bool) -> io::Result<()> {
             if is_read_only { file.try_lock_shared() } else { file.try_lock() },
             Err(TryLockError::WouldBlock)
         );
-    let is_free = match is_read_only {
-        _ if is_refused => false,
-        false => try_lock(file, libc::F_WRLCK, 0..i64::MAX),
-        true => {
-            let denials = QEMU_WRITES.map(|it| it + QEMU_DENIAL_OFFSET).map(|it| it..it + 1);
-            let mut ranges =
-                [0..QEMU_BYTES.start, QEMU_BYTES.end..i64::MAX].into_iter().chain(denials);
-            ranges.all(|bytes| try_lock(file, libc::F_RDLCK, bytes))
-                && !QEMU_WRITES.into_iter().any(|byte| is_locked_by_another(file, byte))
-        }
-    };
+    let denials = QEMU_WRITES.map(|it| it + QEMU_DENIAL_OFFSET).map(|it| it..it + 1);
+    let mut ranges = [0..QEMU_BYTES.start, QEMU_BYTES.end..i64::MAX].into_iter().chain(denials);
+    let is_free = !is_refused
+        && ranges.all(|bytes| try_read_lock(file, bytes))
+        && !QEMU_WRITES.into_iter().any(|byte| is_locked_by_another(file, byte))
+        && (is_read_only || !is_locked_by_another(file, QEMU_WRITES[0] + QEMU_DENIAL_OFFSET));
     if is_free { Ok(()) } else { Err(ErrorKind::WouldBlock.into()) }
 }
 
 /// Returns false if another's lock is in the way.
-fn try_lock(file: &File, kind: i32, bytes: Range<i64>) -> bool {
-    !fcntl(file, libc::F_OFD_SETLK, kind, bytes).is_err_and(|error| {
+fn try_read_lock(file: &File, bytes: Range<i64>) -> bool {
+    !fcntl(file, libc::F_OFD_SETLK, libc::F_RDLCK, bytes).is_err_and(|error| {
         matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::PermissionDenied)
     })
 }

@@ -103,6 +103,14 @@ fn a_cache_keeps_the_sectors_and_flushes_of_its_origin((lab, pool): (&Lab, &Pool
     assert!(flushes()? >= before + 20);
     cache.detach()?;
 
+    let cache = pool.serve(guest, "slow", "cache slow --origin /dev/loop0 --read-only")?;
+    let device = &cache.device;
+    assert_eq!(guest.run(&format!("blockdev --getro {device}"))?, "1\n");
+    guest.attempt(&format!("dd if=/dev/zero of={device} bs=4k count=1 oflag=direct"))?;
+    cache.verify(0..1024, 1)?;
+    guest.run(&format!("cmp {device} /run/origin"))?;
+    cache.detach()?;
+
     let mut export =
         guest.spawn(&pool.command("cache slow --origin /dev/loop0 --nbd /run/slow"))?;
     export.line_with("nbd+unix")?;

@@ -1,11 +1,11 @@
 //! A cache always returns what its origin holds, whatever happens to its donors or to its daemon.
 
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::process::Command;
 
 use anyhow::Result;
-use swapmeet_lab::local::{Daemon, LocalPool};
+use swapmeet_lab::local::{Daemon, LocalPool, Refused};
 use swapmeet_lab::stamp::stamped;
 use swapmeet_lab::{MIB, PAGE, Signal, State, text_of, wait_until};
 
@@ -122,5 +122,60 @@ fn a_cache_needs_no_pool_but_an_origin_that_nobody_else_has() -> Result<()> {
     {
         refuses(&pool, &format!("cache other --origin {origin} --nbd other.nbd"), &[words]);
     }
+    Ok(())
+}
+
+#[test]
+fn qemu_cannot_write_to_an_origin_and_its_writing_keeps_a_cache_from_starting() -> Result<()> {
+    let pool = pool(&[])?;
+    write_to_origin(&pool.make_origin("slow", 16 * MIB)?, 1)?;
+    for options in ["", "--read-only"] {
+        let mut daemon = pool.cache("slow", options)?;
+        let refusal = pool.script("qemu-io -f raw slow.origin -c 'write 0 4k'").unwrap_err();
+        assert!(format!("{refusal:#}").contains("lock"), "{refusal:#}");
+        pool.connect("slow")?.verify(PAGES, 1)?;
+        pool.run("detach slow")?;
+        daemon.wait()?;
+    }
+    // Even a QEMU that only reads a qcow2 file counts on its staying as it is.
+    pool.script("qemu-img create -f qcow2 base 1M")?;
+    for (opened, origin) in [
+        ("-f raw slow.origin", "slow.origin"),
+        ("-f raw slow.origin", "slow.origin --read-only"),
+        ("-r base", "base"),
+    ] {
+        let mut qemu = pool.tool(&format!("stdbuf -oL qemu-io {opened} -c length -c"));
+        qemu.arg("sleep 100000");
+        let _qemu = Daemon::start(qemu)?;
+        refuses(&pool, &format!("cache slow --nbd slow.nbd --origin {origin}"), &["in use"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_read_only_origin_is_shared_with_other_readers_and_refuses_writes() -> Result<()> {
+    let pool = pool(&[16; 2])?;
+    let origin = pool.make_origin("slow", 16 * MIB)?;
+    write_to_origin(&origin, 1)?;
+    origin.set_permissions(Permissions::from_mode(0o444))?;
+    refuses(&pool, "cache slow --origin slow.origin --nbd slow.nbd", &["--read-only"]);
+    let mut daemon = pool.cache("slow", "--read-only")?;
+    wait_until_all_hit(&pool, 1)?;
+    let _other = Daemon::start(
+        pool.swapmeet("cache other --origin slow.origin --nbd other.nbd --read-only"),
+    )?;
+    let uri = &daemon.line;
+    pool.script(&format!(
+        "nbdinfo --is read-only '{uri}'; qemu-img compare -f raw -F raw '{uri}' slow.origin"
+    ))?;
+
+    let mut export = pool.connect("slow")?;
+    for change in [export.write(0..1, 2), export.discard(0..1)] {
+        assert_eq!(change.unwrap_err().downcast_ref(), Some(&Refused(1)));
+    }
+    export.verify(PAGES, 1)?;
+    drop(export);
+    pool.run("detach slow")?;
+    assert!(daemon.wait()?.success() && !daemon.log()?.contains("flushed"));
     Ok(())
 }

@@ -18,6 +18,13 @@ enum Cli {
         #[command(flatten)]
         pool: PoolFlags,
     },
+    Cache {
+        name: String,
+        #[arg(long)]
+        read_only: bool,
+        #[command(flatten)]
+        pool: PoolFlags,
+    },
     Keygen,
 }
 
@@ -94,5 +101,18 @@ fn a_mistake_anywhere_is_given_its_line_and_its_remedy() {
     ] {
         let error = added(FILE.replace(right, wrong), "attach db").unwrap_err();
         assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn a_flag_without_a_value_is_true_or_false_with_or_without_quotes() {
+    let added = |value| added(format!("[cache.slow]\nread-only = {value}"), "cache slow");
+    for (value, expected) in
+        [("true", "--read-only"), ("'true'", "--read-only"), ("false", ""), ("''", "")]
+    {
+        assert_eq!(added(value).unwrap(), expected);
+    }
+    for wrong in ["1", "'yes'", "0.5"] {
+        assert!(added(wrong).unwrap_err().ends_with("line 2: write read-only = true, or false"));
     }
 }

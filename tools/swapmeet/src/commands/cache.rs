@@ -19,11 +19,11 @@ pub(crate) struct Args {
     /// What to call it
     name: Name,
 
-    /// The file or block device to serve. Nothing else may use it meanwhile
+    /// The file or block device to serve. Nothing else may write to it meanwhile
     #[arg(long, value_name = "PATH", value_parser = PathBufValueParser::new().try_map(check_origin))]
     origin: PathBuf,
 
-    /// Only read the origin, and refuse writes. Other programs may then read it too
+    /// Only read the origin, and refuse writes
     #[arg(long)]
     read_only: bool,
 
