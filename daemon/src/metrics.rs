@@ -61,6 +61,9 @@ fn describe(page: &mut Page, volume: &str, status: &Status) {
         ("swapmeet_held_bytes", "What donors hold, counting every copy.", status.held_bytes),
         ("swapmeet_written_bytes", "What is in use.", status.written_bytes),
         ("swapmeet_repair_bytes", "What is left to copy.", status.repair_bytes),
+        ("swapmeet_repaired_bytes_total", "What repair has copied.", status.repaired_bytes),
+        ("swapmeet_resync_bytes", "What is left to compare after a crash.", status.resync_bytes),
+        ("swapmeet_is_new", "1 if it began empty at this attach.", status.is_new.into()),
         ("swapmeet_lost_bytes", "What has no copy left.", status.lost_bytes),
         ("swapmeet_checksum_errors_total", "Bad copies of pages.", status.checksum_errors),
     ] {

@@ -8,7 +8,7 @@
 //!                └─── still in use, not forced ──┘
 //! ```
 //!
-//! - *Opening* (`open`): turn swap on or wait for a resync, and then print the device.
+//! - *Opening* (`open`): turn swap on if the volume is swap, and then print the device.
 //! - *Serving* (`serve`): answer status requests, resize swap that has a `--max`, and recycle the
 //!   areas of packed swap.
 //! - *Vacating* (`vacate`): turn swap off, and check that nothing else uses the volume.
@@ -26,7 +26,7 @@
 use std::future::pending;
 use std::path::PathBuf;
 use std::pin::pin;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{mem, process};
 
 use anyhow::{anyhow, bail};
@@ -47,8 +47,6 @@ use crate::swap_area::{self, Partition};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// How long a resync may take before the user is shown its progress.
-const EXPLAIN_AFTER: Duration = Duration::from_millis(500);
 
 /// The state of the serve loop.
 pub(crate) struct Daemon {
@@ -187,8 +185,6 @@ impl Daemon {
         let mut stop = None;
         if let Some(priority) = priority {
             stop = self.turn_swap_on(priority).await?;
-        } else if self.volume.has_opened() == Some(false) {
-            self.wait_for_resync().await?;
         }
         self.volume.note_opened();
         heap::reserve();
@@ -235,31 +231,6 @@ impl Daemon {
             turned_on => turned_on?,
         }
         Ok(stop)
-    }
-
-    /// After a crash of the last writer's host, waits until the copies agree on every page.
-    async fn wait_for_resync(&mut self) -> anyhow::Result<()> {
-        let size_bytes = self.volume.status().size_bytes;
-        let (progress, start) =
-            (swapmeet_cli::progress_bar("comparing copies", size_bytes), Instant::now());
-        let mut has_explained = false;
-        while self.volume.resync_bytes() > 0 && !self.volume.is_abandoned() {
-            if start.elapsed() > EXPLAIN_AFTER {
-                progress.set_position(size_bytes.saturating_sub(self.volume.resync_bytes()));
-                if !mem::replace(&mut has_explained, true) {
-                    log::info!("bringing the copies of {} into agreement", self.inbox.name);
-                }
-            }
-            tokio::select! {
-                () = sleep(POLL_INTERVAL) => {}
-                _ = self.wait_for_stop() => bail!("interrupted before {} was served", self.inbox.name),
-            }
-        }
-        progress.finish_and_clear();
-        match self.volume.status().reason {
-            Some(reason) if self.volume.is_abandoned() => bail!(reason),
-            _ => Ok(()),
-        }
     }
 
     /// Starts to take the volume out of use. The future fails if the volume cannot be detached now.

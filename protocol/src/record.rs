@@ -155,7 +155,7 @@ pub struct SlabCopy {
     pub donor: u16,
     /// The copy's address on that donor.
     pub region: RemoteAddr,
-    /// Whether the copy holds every acknowledged write. If not, the copy is being rebuilt.
+    /// Whether the copy holds every acknowledged write. If not, the copy is stale or being rebuilt.
     pub is_current: bool,
 }
 
@@ -226,6 +226,18 @@ impl Record {
         })
     }
 
+    /// True for a named volume that has never had a writer, and so is all zeros. No writer has the
+    /// generation with which a volume is created.
+    pub fn is_unused(&self) -> bool {
+        self.generation == Serial::default()
+    }
+
+    /// True for a named volume that has been imported, and not attached since. The first record of
+    /// any other claim names a host.
+    pub fn is_as_imported(&self) -> bool {
+        self.host.is_none() && self.sequence == Serial::first(1)
+    }
+
     /// The numbers of the slabs that are not in use now, and so need no copies.
     pub fn vacant_slabs(&self) -> impl Iterator<Item = u16> {
         self.vacant.iter().copied().filter(|&slab| slab != LOST_PAGES)
@@ -262,7 +274,7 @@ impl Record {
             && self.donors.len() <= MAX_MEMBERS
             && self.slabs.len() <= most_slabs
             // A packed volume may have lost pages while all its groups are vacant.
-&& self.vacant.len() <= self.slabs.len() + usize::from(self.layout.is_packed())
+            && self.vacant.len() <= self.slabs.len() + usize::from(self.layout.is_packed())
             && self.slabs.iter().all(is_slab)
             && self.has_valid_groups()
     }

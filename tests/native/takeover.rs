@@ -28,7 +28,7 @@ fn after_a_crash_in_mid_write_the_copies_agree_and_have_checksums_again() -> Res
     in_mid_write(export, || daemon.kill());
 
     let _daemon = elsewhere(&mut pool, "")?;
-    assert_eq!(pool.status("db")?.written_bytes, 12 * MIB);
+    assert_eq!(pool.wait_for_resync("db")?.written_bytes, 12 * MIB);
     let mut unacknowledged = [vec![0; 4 << 20], vec![0; 4 << 20]];
     for bytes in &mut unacknowledged {
         let mut export = pool.connect("db")?;
@@ -39,6 +39,53 @@ fn after_a_crash_in_mid_write_the_copies_agree_and_have_checksums_again() -> Res
         pool.donors[0].kill();
     }
     assert!(unacknowledged[0] == unacknowledged[1] && pool.status("db")?.checksum_errors == 0);
+    Ok(())
+}
+
+#[test]
+fn after_a_crash_a_volume_is_served_before_its_copies_are_compared() -> Result<()> {
+    const LAST_PAGES: std::ops::Range<u64> = 523_264..524_288;
+    let mut pool = pool(&[2048; 2])?;
+    pool.run("create db --size 2G")?;
+    let mut daemon = pool.attach("db", "")?;
+    pool.connect("db")?.write(LAST_PAGES, 1)?;
+    daemon.kill();
+
+    let mut daemon = elsewhere(&mut pool, "--force")?;
+    // The comparison cannot end while the donors are frozen.
+    pool.donors.iter().try_for_each(|donor| donor.signal(Signal::STOP))?;
+    assert!(pool.status("db")?.resync_bytes > 0 && pool.run("status")?.contains("comparing"));
+    pool.donors.iter().try_for_each(|donor| donor.signal(Signal::CONT))?;
+    pool.connect("db")?.verify(LAST_PAGES, 1)?;
+    // The next writer goes on from where a detach has left the comparison.
+    pool.run("detach db")?;
+    daemon.wait()?;
+    let _daemon = pool.attach("db", "")?;
+    assert_eq!(pool.wait_for_resync("db")?.written_bytes, 4 * MIB);
+    pool.connect("db")?.verify(LAST_PAGES, 1)
+}
+
+#[test]
+fn a_volume_that_is_made_anew_says_so_until_its_next_attach() -> Result<()> {
+    let (mut pool, mut daemon) = served_volume(&[16; 2], "", "")?;
+    pool.run("detach db")?;
+    daemon.wait()?;
+    for (donor, name) in ["a", "b"].into_iter().enumerate() {
+        pool.restart_donor(donor, name, "--lend 16M")?;
+    }
+    pool.wait_for_donors()?;
+    refuses(&pool, "attach db --nbd db.nbd", &["no volume called db"]);
+    let mut daemon = pool.attach("db", "--size 16M")?;
+    wait_until("the log warns", || Ok(daemon.log()?.contains("db is NEW and empty")))?;
+    assert!(daemon.log()?.contains("made anew") && pool.run("status")?.contains("db is NEW"));
+    daemon.kill_worker()?;
+    wait_until("a new worker serves", || Ok(pool.status("db").is_ok()))?;
+    assert!(pool.status("db")?.is_new);
+
+    pool.run("detach db")?;
+    daemon.wait()?;
+    let daemon = pool.attach("db", "--size 16M")?;
+    assert!(!pool.status("db")?.is_new && !daemon.log()?.contains("NEW"));
     Ok(())
 }
 

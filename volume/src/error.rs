@@ -79,8 +79,11 @@ pub enum VolumeError {
     /// The pool already has a named volume with this name.
     #[error("a volume called {0} already exists. Attach it, or choose another name")]
     Exists(Name),
-    /// Another command is creating, attaching or deleting the volume with this name.
-    #[error("another command is creating, attaching or deleting {0}. Try again when it has ended")]
+    /// Another command has the lock or the reservation of this name.
+    #[error(
+        "another command is creating, importing, attaching, exporting or deleting {0}, perhaps on \
+         another host. Try again when it has ended"
+    )]
     Busy(Name),
     /// The pool has no volume with this name, as far as its donors know.
     #[error(
@@ -105,6 +108,17 @@ pub enum VolumeError {
     /// The volume's record names a writer, which may be alive or dead.
     #[error("{name} is attached on {host}. Detach it there first, or take it away with --force")]
     Attached {
+        /// The volume's name.
+        name: Name,
+        /// The host of the volume's writer.
+        host: Name,
+    },
+    /// The volume cannot be exported, because its record names a writer, alive or dead.
+    #[error(
+        "{name} is attached on {host}. Detach it there first. If that daemon is dead, attach {name} \
+         on any host and detach it again"
+    )]
+    NotDetached {
         /// The volume's name.
         name: Name,
         /// The host of the volume's writer.
@@ -144,6 +158,12 @@ pub enum VolumeError {
     /// The volume lacks slabs, because its creator or a donor died before it was first attached.
     #[error("{0} lacks some slabs, and was never written. Delete it, and create it again")]
     Unfinished(Name),
+    /// The volume lacks slabs, because its import or a donor died before it was first attached.
+    #[error(
+        "{0} lacks some of the slabs that were imported. Delete it, and import it again. To get at \
+         what is left, use --accept-loss"
+    )]
+    PartlyImported(Name),
     /// The volume's record names a layout of a later release, or breaks this release's limits.
     #[error("the record of {0} makes no sense to this release. Use the one that made it")]
     BadRecord(Name),

@@ -34,8 +34,8 @@ impl ServeOptions {
     /// The default of `--scrub-period`.
     pub const DEFAULT_SCRUB_PERIOD: Duration = Duration::from_secs(24 * 60 * 60);
 
-    /// The options for a volume that has no front end, because it is opened only to be moved by
-    /// `drain` or ended by `detach --force`.
+    /// The options for a volume that has no front end, because it is opened only for the length of
+    /// one command, such as `drain`.
     pub fn unattended() -> Self {
         Self {
             queues: 0,

@@ -73,12 +73,6 @@ pub trait Volume {
         None
     }
 
-    /// How much is left to resync. After a crash of its host, a volume is not opened until this is
-    /// 0.
-    fn resync_bytes(&self) -> u64 {
-        0
-    }
-
     /// The areas of swap that grows by bidding, and the way to get their slabs. `None` if the
     /// volume is one area of a fixed size, which packed swap never is.
     fn growth(&self) -> Option<(Areas, Box<dyn SwapSlabs>)> {

@@ -18,7 +18,7 @@ pub struct Location {
 pub struct CopySnapshot {
     /// Where the copy is.
     pub location: Location,
-    /// True if the copy holds every acknowledged write, and false while it is being rebuilt.
+    /// True if the copy holds every acknowledged write, and false if it is stale or being rebuilt.
     pub is_current: bool,
 }
 
@@ -80,7 +80,7 @@ pub trait SlabMap {
 }
 
 impl SlabSnapshot {
-    /// The donors of the slab's copies, including one that is being rebuilt.
+    /// The donors of the slab's copies, including one that is stale or being rebuilt.
     pub fn donors(&self) -> impl Iterator<Item = DonorIndex> {
         self.copies.iter().flatten().map(|copy| copy.location.donor)
     }

@@ -26,6 +26,16 @@ pub struct Status {
     pub written_bytes: u64,
     /// How many bytes repair has yet to copy into the copies that are missing or being rebuilt.
     pub repair_bytes: u64,
+    /// How many bytes repair has copied since the current worker started. A packed volume counts
+    /// those as cleaned instead.
+    #[serde(default)]
+    pub repaired_bytes: u64,
+    /// How much of the volume has yet to be searched for copies that differ, as after a crash.
+    #[serde(default)]
+    pub resync_bytes: u64,
+    /// True if the named volume had never been attached before, and so began empty.
+    #[serde(default)]
+    pub is_new: bool,
     /// How much was lost with its last copy, and has not been written or discarded since.
     pub lost_bytes: u64,
     /// How often a copy of a page has failed its checksum.

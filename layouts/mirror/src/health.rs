@@ -14,7 +14,7 @@ use swapmeet_queue::{DonorIndex, to_bytes};
 use swapmeet_volume::{RecordBlocker, State};
 
 use crate::controller::MirrorController;
-use crate::map::{CopySet, Provisioning};
+use crate::map::{CopySet, Provisioning, Tracking};
 
 /// The health of a mirrored volume, summed up over its slabs.
 #[derive(Debug)]
@@ -87,12 +87,18 @@ impl Health {
             }
             let missing = u64::from(wanted).saturating_sub(usable.len());
             health.lost_bytes += to_bytes(map.checksums.lost_pages(number));
-            health.repair_bytes += written_bytes * missing.max(copies.rebuilding.len());
+            let mut to_fill = missing.max(copies.rebuilding.len());
+            if to_fill > 0 && matches!(copies.tracking, Tracking::Stale(_) | Tracking::CatchingUp) {
+                health.repair_bytes += to_bytes(map.missed.count(map.geometry.pages_of(number)));
+                to_fill -= 1;
+            }
+            health.repair_bytes += written_bytes * to_fill;
 
             let donors = |set| copies.each(set).map(|(_, copy)| copy.donor);
+            let holders = copies.each_held().map(|(_, copy)| copy.donor);
             causes
                 .unreachable
-                .extend(donors(copies.on(|it| !map.reachability(it).is_fully_connected())));
+                .extend(holders.filter(|&it| !map.reachability(it).is_fully_connected()));
             causes.unconfirmed.extend(donors(usable - confirmed));
             causes.lacks_a_copy |= missing > 0;
             causes.awaits_record |= map.awaits_record(slab, &copies);

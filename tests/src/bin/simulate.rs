@@ -49,6 +49,7 @@ fn main() -> ExitCode {
                 Ok(stats) => {
                     sum.faults += stats.faults;
                     sum.rebuilds += stats.rebuilds;
+                    sum.catch_ups += stats.catch_ups;
                     sum.takeovers += stats.takeovers;
                     sum.reads += stats.reads;
                 }
@@ -70,10 +71,10 @@ fn main() -> ExitCode {
         _ => println!("{failures} runs failed"),
     }
     if layout != Some(Layout::Packed) {
-        let Stats { faults, rebuilds, takeovers, reads, .. } = sum;
+        let Stats { faults, rebuilds, catch_ups, takeovers, reads, .. } = sum;
         println!(
-            "mirrored: {faults} faults, {rebuilds} copies rebuilt, {takeovers} takeovers, {reads} \
-             reads checked"
+            "mirrored: {faults} faults, {rebuilds} copies rebuilt, {catch_ups} caught up, \
+             {takeovers} takeovers, {reads} reads checked"
         );
     }
     if !tally.counts.is_empty() {

@@ -53,6 +53,8 @@ pub enum Bug {
     MissedWriteStaysCurrent,
     /// A copy goes stale as soon as its donor is silent.
     StaleOnTimeout,
+    /// A stale copy whose donor returns is not given the pages that it has missed.
+    ForgottenMissedPages,
     /// The writer is told that a donor has stored a record, which the donor has not.
     UnstoredRecord,
     /// A donor says that it has deleted a volume, and has only freed its own part.
@@ -80,6 +82,8 @@ pub struct Stats {
     pub faults: u64,
     /// Copies that were rebuilt or moved.
     pub rebuilds: u64,
+    /// Stale copies that became current again.
+    pub catch_ups: u64,
     /// Attaches that took a volume from another writer, dead or alive.
     pub takeovers: u64,
     /// Detaches that were carried through.
@@ -119,17 +123,19 @@ mod tests {
     #[test]
     fn the_guarantees_hold_under_random_faults() {
         let [mut rebuilds, mut takeovers, mut detaches, mut healthy_losses, mut revivals] = [0; 5];
+        let mut catch_ups = 0;
         for seed in SEEDS {
             let Ok(stats) = catch_unwind(|| run(seed, None)) else { panic!("seed {seed} fails") };
             rebuilds += stats.rebuilds;
             takeovers += stats.takeovers;
             detaches += stats.detaches;
             healthy_losses += stats.healthy_losses;
+            catch_ups += stats.catch_ups;
             revivals += stats.revivals;
         }
         assert!(
             rebuilds > SEEDS.end
-                && [takeovers, detaches, healthy_losses, revivals]
+                && [takeovers, detaches, healthy_losses, revivals, catch_ups]
                     .iter()
                     .all(|&it| it > SEEDS.end / 4),
             "the faults are too mild to show anything"
@@ -149,6 +155,8 @@ mod tests {
             (Bug::EarlyAcknowledgement, 0, ["G1", "G2"]),
             (Bug::MissedWriteStaysCurrent, 0, ["G1", "G2"]),
             (Bug::StaleOnTimeout, 0, ["G1", "G2"]),
+            (Bug::ForgottenMissedPages, 0, ["G1", "G2"]),
+            (Bug::ForgottenMissedPages, 3, ["G10", "G10"]),
             (Bug::HealthyWithoutActingSet, 0, ["G3", "G3"]),
             (Bug::EarlyAcknowledgement, 6, ["G1", "G1"]),
             (Bug::NoFencing, 3, ["G7", "G10"]),

@@ -184,6 +184,10 @@ impl Queues {
             let copies = slab.copies();
             slab.drop_stale(copies.on(|it| silent.contains(&it)), copies.live());
         }
+        let slabs = self.map.slabs().take_while(|_| world.bug == Some(Bug::ForgottenMissedPages));
+        for (number, _) in slabs.enumerate().filter(|(_, it)| it.copies().stale_donor().is_some()) {
+            self.map.forget_missed_pages(number);
+        }
         ended
     }
 

@@ -19,6 +19,12 @@ pub struct Status {
     pub held_bytes: u64,
     pub written_bytes: u64,
     pub repair_bytes: u64,
+    #[serde(default)]
+    pub repaired_bytes: u64,
+    #[serde(default)]
+    pub resync_bytes: u64,
+    #[serde(default)]
+    pub is_new: bool,
     pub lost_bytes: u64,
     pub checksum_errors: u64,
     pub queue_allocations: u64,

@@ -7,6 +7,8 @@ use swapmeet_protocol::{DonorInfo, Duty, Identity, Price, Record, Request, Seria
 use crate::driver::RpcResult;
 
 const RENEW_INTERVAL: Duration = Duration::from_secs(1);
+/// A request that fails sooner than this has been turned away, and has not merely gone unanswered.
+const AT_ONCE: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LAST_RETRY: Duration = Duration::from_secs(1);
 /// The longest pause between retries for a donor that the volume has dropped
@@ -37,6 +39,8 @@ pub struct DonorEntry {
     heard_as_of: Option<Instant>,
     /// True if the latest request failed. A refused grant is no failure.
     has_failed: bool,
+    /// True if the latest request failed at once, as it does when the donor's process is gone.
+    has_failed_at_once: bool,
     /// Whether the donor lends, drains or stops, and since when the volume has known that.
     duty: Option<(Duty, Instant)>,
     /// What a GiB on the donor is worth to others, by its last heartbeat.
@@ -91,6 +95,7 @@ impl DonorEntry {
             asked_at: now,
             heard_as_of: None,
             has_failed: false,
+            has_failed_at_once: false,
             duty: None,
             price: None,
             unreachable_since: Some(now),
@@ -151,6 +156,12 @@ impl DonorEntry {
     /// that the volume goes on without its slabs.
     pub fn is_away(&self, now: Instant) -> bool {
         self.unreachable_since.is_some_and(|since| now >= since + self.timeouts.unreachable)
+    }
+
+    /// True if the donor has been unreachable for less than `grace`, and is only silent, as a frozen
+    /// one is. A donor whose host turns requests away has most likely lost its memory.
+    pub fn may_return_within(&self, grace: Duration, now: Instant) -> bool {
+        !self.has_failed_at_once && self.unreachable_since.is_none_or(|since| now < since + grace)
     }
 
     /// True if no new slab should be expected from the donor: it is away, or sits on a request.
@@ -242,6 +253,7 @@ impl DonorEntry {
         let rpc = self.pending.take()?;
         let is_refused_grant = matches!((rpc, answer), (PendingRpc::Grant(_), Err(Some(_))));
         self.has_failed = answer.is_err() && !is_refused_grant;
+        self.has_failed_at_once = self.has_failed && now < self.asked_at + AT_ONCE;
         if answer.is_ok() {
             (self.heard_as_of, self.retry_pause) = (Some(self.asked_at), Duration::ZERO);
         } else {

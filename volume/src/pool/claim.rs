@@ -108,11 +108,7 @@ impl Locked {
         let missing_donors =
             self.missing_donors().inspect(|missing_donors| missing_donors.warn(&self.record));
         let is_clean = self.record.host.is_none() && missing_donors.is_none();
-        for slab in 0..self.record.slabs.len() {
-            if !is_clean || !self.load_checksums(slab, map).await {
-                map.lose_checksums(slab);
-            }
-        }
+        self.restore_checksums(is_clean, map).await;
 
         let claimed = self.first_record_of_claim(Serial::first(claim), host, is_clean);
         let stored = self.store(&claimed, &claimed).await;
@@ -124,6 +120,33 @@ impl Locked {
         }
         self.record = claimed;
         stored
+    }
+
+    /// Prepares to read a detached volume without claiming it, and restores its saved checksums
+    /// into `map`. Afterwards [`Self::record`] lists only the copies in reach, under a generation
+    /// that their donors accept. No donor is given that record.
+    ///
+    /// It needs the same donors as a claim, unless it `accepts_loss`. The locks keep the volume
+    /// detached. If they are lost, the next writer fences this reader, and the checksums reject
+    /// newer pages.
+    pub async fn open_for_reading(
+        &mut self,
+        accepts_loss: bool,
+        map: &impl ChecksumRestore,
+    ) -> Result<(), VolumeError> {
+        let name = self.record.name.clone();
+        if self.record.kind.ends_with_host() {
+            return Err(VolumeError::EndsWithHost(name, self.record.kind));
+        } else if let Some(writer) = &self.record.host {
+            return Err(VolumeError::NotDetached { name, host: writer.name.clone() });
+        }
+        self.check_donors(ClaimOptions { takeover: Takeover::Nobody, accepts_loss })?;
+        self.missing_donors().inspect(|missing_donors| missing_donors.warn(&self.record));
+        self.restore_checksums(true, map).await;
+        let claim = self.states.values().map(|it| it.claim).max().unwrap_or(0);
+        let generation = self.record.generation.max(Serial::first(claim));
+        self.record = self.first_record_of_claim(generation, self.pool.access.host(), false);
+        Ok(())
     }
 
     /// Fails unless `options` allow this claim, given the volume's writer and its missing donors.
@@ -150,15 +173,16 @@ impl Locked {
         }
     }
 
-    /// Fails if the volume was never fully created, or if the claim lacks donors that it needs and
-    /// `options` do not accept the loss.
+    /// Fails if the volume was never fully created or imported, or if the claim lacks donors that it
+    /// needs and `options` do not accept the loss.
     fn check_donors(&self, options: ClaimOptions) -> Result<(), VolumeError> {
         let is_gone = |copy: &SlabCopy| self.presence_of(copy.donor) == Gone;
-        if self.record.generation == Serial::default()
-            && self.record.slabs.iter().any(|copies| copies.iter().all(is_gone))
-            && self.missing_donors().is_none()
-        {
+        let lacks_slabs = self.record.slabs.iter().any(|copies| copies.iter().all(is_gone))
+            && self.missing_donors().is_none();
+        if lacks_slabs && self.record.is_unused() {
             return Err(VolumeError::Unfinished(self.record.name.clone()));
+        } else if lacks_slabs && self.record.is_as_imported() && !options.accepts_loss {
+            return Err(VolumeError::PartlyImported(self.record.name.clone()));
         }
         let Some(missing_donors) = self.missing_donors().filter(|_| !options.accepts_loss) else {
             return Ok(());
@@ -228,12 +252,30 @@ impl Locked {
         Ok(!due.is_empty())
     }
 
+    /// Gives `map` each slab's saved checksums, or tells it that there are none. They count only if
+    /// the last writer detached cleanly (`is_clean`).
+    async fn restore_checksums(&mut self, is_clean: bool, map: &impl ChecksumRestore) {
+        let mut has_all = true;
+        for slab in 0..self.record.slabs.len() {
+            if !is_clean || !self.load_checksums(slab, map).await {
+                map.lose_checksums(slab);
+                has_all = false;
+            }
+        }
+        if !has_all {
+            let name = &self.record.name;
+            log::info!(
+                "{name} lacks saved checksums, so its copies are brought into agreement as it is used"
+            );
+        }
+    }
+
     /// Loads into `map` the checksums of `slab` that the last writer saved, from any donor of the
     /// slab. Returns false if none has a valid table. A volume that was never attached needs no
     /// table.
     async fn load_checksums(&mut self, slab: usize, map: &impl ChecksumRestore) -> bool {
         let Record { volume, generation, .. } = self.record;
-        if generation == Serial::default() {
+        if self.record.is_unused() {
             return true;
         }
         let (copies, slab) = (self.record.slabs[slab].clone(), slab.try_into().unwrap_or(u32::MAX));

@@ -9,6 +9,7 @@ use swapmeet_protocol::{
 };
 
 use super::access::Access;
+use super::claim::ChecksumTableId;
 use super::spec::{FirstSlabs, NewVolume, Spec};
 use super::{ConnectedDonor, Pool, donor_error};
 use crate::error::VolumeError;
@@ -26,6 +27,13 @@ impl Pool {
     /// Makes the named volume that `spec` describes: reserves its name, gets its slabs from donors,
     /// and has those donors keep it.
     pub async fn create(mut self, spec: &Spec) -> Result<(), VolumeError> {
+        // `self` outlives the commit, so the donors that got no slab keep the name reserved.
+        self.grant_named(spec).await?.commit().await
+    }
+
+    /// Gets the slabs of the named volume that `spec` describes. Its name stays reserved until both
+    /// this pool and the grants are dropped.
+    pub async fn grant_named(&mut self, spec: &Spec) -> Result<Grants, VolumeError> {
         // Wait for every donor that is thought to be alive, since any of them may have the name.
         self.find_members().await?;
         let place = |donors: &[&DonorInfo]| spec.place(Kind::Named, donors);
@@ -33,10 +41,7 @@ impl Pool {
             self.find_all().await?;
         }
         self.reserve(&spec.name).await?;
-        let mut grants = self.grant(&spec.new_volume(Kind::Named), Version::FIRST, place).await?;
-        // `self` is still alive here, so the donors that got no slab keep the name reserved until
-        // the commit is done.
-        grants.commit().await
+        self.grant(&spec.new_volume(Kind::Named), Version::FIRST, place).await
     }
 
     /// Makes a named volume, or succeeds without change if one of that name exists. Otherwise it
@@ -52,11 +57,14 @@ impl Pool {
             Some(absences) => Err(VolumeError::MayExist(spec.name.clone(), absences)),
             None => self.create(spec).await,
         };
-        if let Err(VolumeError::Exists(name)) = created {
-            log::info!("{name} exists already, and stays as it is");
-            return Ok(());
+        match created {
+            Ok(()) => log::warn!("no donor had {}, so it has been made anew, empty", spec.name),
+            Err(VolumeError::Exists(name)) => {
+                log::info!("{name} exists already, and stays as it is")
+            }
+            Err(error) => return Err(error),
         }
-        created
+        Ok(())
     }
 
     /// Reserves `name` on every donor, for the writer of a volume that has lost all its donors. The
@@ -235,6 +243,32 @@ impl Grants {
     /// The session with each donor, in the record's order.
     pub fn sessions(&mut self) -> Vec<Option<&mut Session>> {
         self.sessions.iter_mut().map(Some).collect()
+    }
+
+    /// Makes this process the writer of the new named volume, until it is committed.
+    pub fn claim(&mut self) {
+        (self.record.sequence, self.record.generation) = (Serial::first(1), Serial::first(1));
+    }
+
+    /// Commits a named volume that has been [claimed](Self::claim) and written, as a detached one.
+    /// `table` gives each slab's checksums. Until every donor has those, none keeps the volume.
+    pub async fn commit_written(
+        &mut self,
+        table: impl Fn(ChecksumTableId) -> Vec<u8>,
+    ) -> Result<(), VolumeError> {
+        let (record, Record { volume, generation, .. }) = (&self.record, &self.record);
+        let (volume, generation) = (*volume, *generation);
+        let save = async |session: &mut Session| {
+            let failed = donor_error(session);
+            for slab in record.slabs_on(session.donor.identity.incarnation).unwrap_or_default() {
+                let table = table(ChecksumTableId { volume, generation, slab });
+                let request = Request::SaveChecksums { volume, generation, slab, table };
+                session.tell(request).await.map_err(&failed)?;
+            }
+            session.tell(Request::Store(record.clone())).await.map_err(failed)
+        };
+        try_join_all(self.sessions.iter_mut().map(save)).await?;
+        self.commit().await
     }
 
     /// Has the donors keep the volume after these sessions close. If any donor fails, all of them

@@ -8,7 +8,7 @@
 //!                   (of these six, only the version ever changes)
 //!               which restart area is current: 1, 2, or 0 for neither
 //!               the count of checksum errors
-//!               whether the front end has come into use
+//!               whether the front end has come into use, and if so whether the volume is new
 //!               restart areas 1 and 2, each a length and then an encoded `RestartState`
 //!                   (a new state goes to the area that is not current)
 //!               SLAB_WORDS words for each slab, whose meaning is up to the layout
@@ -52,6 +52,10 @@ const CURRENT_AREA: usize = 6;
 const CHECKSUM_ERRORS: usize = 7;
 const HAS_OPENED: usize = 8;
 const HEADER_WORDS: usize = 9;
+
+/// The value of the word `HAS_OPENED` for a volume that is in its first attach. Any other value but
+/// 0 is for any other volume.
+const OPENED_AS_NEW: u64 = 2;
 
 const MAX_DONORS: usize = 1 << 14;
 
@@ -225,6 +229,16 @@ impl StateFile {
     /// A flag that is nonzero once the volume's front end has come into use.
     pub fn has_opened(&self) -> &AtomicU64 {
         self.word(HAS_OPENED)
+    }
+
+    /// Sets [`Self::has_opened`] for a named volume that has never been attached before.
+    pub fn note_opened_as_new(&self) {
+        self.has_opened().store(OPENED_AS_NEW, SeqCst);
+    }
+
+    /// True if this worker or an earlier one has called [`Self::note_opened_as_new`].
+    pub fn is_new(&self) -> bool {
+        self.has_opened().load(SeqCst) == OPENED_AS_NEW
     }
 
     /// The geometry of the volume. `None` if the layout arranges its words itself.

@@ -223,6 +223,7 @@ impl MirrorController {
     /// saved.
     fn continue_detach(&mut self, now: Instant) {
         self.map.slabs().for_each(Slab::cancel_rebuild);
+        self.map.slabs().for_each(Slab::give_up_stale);
         let held = self.map.copies_held();
         for donor in self.donors.select(|it, _| held[it.0] == 0 && !self.records.is_in_overlap(it))
         {

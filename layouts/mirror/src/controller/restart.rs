@@ -5,9 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use swapmeet_protocol::{Name, Record};
-use swapmeet_queue::DonorIndex;
 use swapmeet_volume::{
-    Detach, DetachPhase, DonorTable, Location, PoolView, RecordLog, RestartState, SlabMap,
+    Detach, DetachPhase, DonorTable, PoolView, RecordLog, RestartState, SlabMap,
 };
 
 use super::{MirrorController, TIMEOUTS};
@@ -17,15 +16,7 @@ use crate::planner::Planner;
 impl MirrorController {
     /// Takes charge of a volume whose donors have `record`. `map` must have no copies yet.
     pub fn new(map: Arc<Map>, record: &Record, zone: Name, queues: u16, now: Instant) -> Self {
-        for (slab, copies) in map.slabs().zip(&record.slabs) {
-            for copy in copies.iter().filter(|copy| copy.is_current) {
-                let location =
-                    Location { donor: DonorIndex(copy.donor.into()), region: copy.region };
-                if let Some(rebuild) = slab.add(location) {
-                    slab.complete(rebuild);
-                }
-            }
-        }
+        map.add_copies(record);
         for slab in record.vacant_slabs() {
             map.slab(slab.into()).set_provisioning(Provisioning::Vacant);
         }

@@ -29,6 +29,9 @@ pub(crate) enum MirrorOp {
     Flush,
     /// Copy the written pages to the copy that is being rebuilt.
     Rebuild,
+    /// Copy the pages, written or not, to the copy that is catching up. That copy may have old data
+    /// where a page has since been discarded.
+    CatchUp,
     /// Make all copies agree on the pages that have a write intent, which is left by a write that
     /// was begun and never acknowledged.
     Resync,
@@ -40,7 +43,7 @@ pub(crate) enum MirrorOp {
 
 impl MirrorOp {
     pub(super) fn is_repair(self) -> bool {
-        matches!(self, Self::Rebuild | Self::Resync | Self::Scrub { .. })
+        matches!(self, Self::Rebuild | Self::CatchUp | Self::Resync | Self::Scrub { .. })
     }
 }
 

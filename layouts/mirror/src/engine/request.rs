@@ -12,6 +12,7 @@
 //! resync       Locking → Checking
 //! rebuild      Locking → Gathering → Filling     read from one copy, and write to the new one
 //!                           └ on a mismatch: Checking → Filling
+//! catch-up     The same as a rebuild
 //!
 //! Checking ⇄ Correcting, Resyncing               page by page, copy by copy
 //! ```
@@ -130,11 +131,13 @@ impl Request {
                 self.correct(page, bad, holders | arrived, cx)
             }
             Stage::Resyncing { page, holders } => self.resync(page, holders | arrived, cx),
-            Stage::Filling => match cx.map.checksums.written_span(self.piece.clone()) {
-                Some(written) if arrived.is_empty() => {
-                    Flow::Break(self.transfers.fill(written, cx))
+            Stage::Filling => match self.pages_to_fill(cx) {
+                Some(pages) if arrived.is_empty() => Flow::Break(self.transfers.fill(pages, cx)),
+                filled => {
+                    let pages = filled.map_or(0, |it| it.end - it.start);
+                    cx.map.repaired_pages.fetch_add(pages, Relaxed);
+                    self.next_piece(cx)
                 }
-                _ => self.next_piece(cx),
             },
         }
     }
@@ -149,7 +152,7 @@ impl Request {
             // proves that no host has.
             _ if cx.map.awaits_first_record() => return Flow::Break(Step::Wait(Wait::Record)),
             _ if start > end || end > cx.map.geometry.pages() => false,
-            MirrorOp::Zero | MirrorOp::Rebuild | MirrorOp::Resync => true,
+            MirrorOp::Zero | MirrorOp::Rebuild | MirrorOp::CatchUp | MirrorOp::Resync => true,
             MirrorOp::FindHoles if end - start <= MAX_HOLE_PAGES => {
                 let map = cx.map;
                 for (is_hole, page) in cx.buffer().iter_mut().zip(start..end) {
@@ -177,7 +180,8 @@ impl Request {
         self.piece = start..self.command.pages.end.min((start + 1).next_multiple_of(RUN_PAGES));
         // These commands may be longer than the buffer, so each piece of the command reuses the
         // buffer from its start.
-        if matches!(self.command.op, MirrorOp::Rebuild | MirrorOp::Resync) || self.writes_zeros(cx)
+        if matches!(self.command.op, MirrorOp::Rebuild | MirrorOp::CatchUp | MirrorOp::Resync)
+            || self.writes_zeros(cx)
         {
             self.piece.end = self.piece.end.min(start + (cx.buffer_bytes / PAGE_BYTES) as u64);
             self.transfers.first_page = start;
@@ -209,7 +213,8 @@ impl Request {
         let is_gathering = matches!(self.stage, Stage::Gathering);
         match written {
             Some(written)
-                if is_gathering && cx.slab_of(written.start).copies().current.is_empty() =>
+                if self.command.op == MirrorOp::Rebuild
+                    && cx.slab_of(written.start).copies().current.is_empty() =>
             {
                 cx.map
                     .checksums
@@ -218,7 +223,7 @@ impl Request {
                 Flow::Continue(Stage::Filling)
             }
             Some(written) if arrived.is_empty() => self.fetch(written, NONE, cx),
-            None if is_gathering => self.next_piece(cx),
+            None if self.command.op == MirrorOp::Rebuild => self.next_piece(cx),
             _ => match (self.verify(self.piece.clone(), cx), is_gathering) {
                 (true, false) => self.next_piece(cx),
                 (true, true) => Flow::Continue(Stage::Filling),
@@ -237,7 +242,7 @@ impl Request {
             MirrorOp::Read | MirrorOp::Scrub { .. } | MirrorOp::Patch { .. } | MirrorOp::Resync => {
                 checking(self.piece.start)
             }
-            MirrorOp::Rebuild => Flow::Continue(Stage::Gathering),
+            MirrorOp::Rebuild | MirrorOp::CatchUp => Flow::Continue(Stage::Gathering),
             _ => Flow::Continue(Stage::Writing { holders: NONE }),
         }
     }
@@ -271,6 +276,14 @@ impl Request {
     /// because the checksums that call a page unwritten do not survive a crash of this host.
     fn writes_zeros(&self, cx: &Context<'_>) -> bool {
         self.command.op == MirrorOp::Zero && cx.map.is_durable
+    }
+
+    /// The pages of `self.piece` that the copy being rebuilt must be given, if any.
+    fn pages_to_fill(&self, cx: &Context<'_>) -> Option<Range<u64>> {
+        match self.command.op {
+            MirrorOp::CatchUp => Some(self.piece.clone()),
+            _ => cx.map.checksums.written_span(self.piece.clone()),
+        }
     }
 
     /// The pages of `self.piece` that must be sent to donors, if any.
@@ -320,7 +333,7 @@ impl Request {
     /// goes on to its next pages.
     fn use_checked(&mut self, cx: &mut Context<'_>) -> Flow {
         match self.command.op {
-            MirrorOp::Rebuild => Flow::Continue(Stage::Filling),
+            MirrorOp::Rebuild | MirrorOp::CatchUp => Flow::Continue(Stage::Filling),
             MirrorOp::Patch { start, end } => {
                 let [start, end] = [start, end].map(usize::from);
                 cx.buffer().copy_within(PAGE_BYTES + start..PAGE_BYTES + end, start);

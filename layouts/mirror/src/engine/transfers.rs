@@ -155,7 +155,7 @@ impl Transfers {
         cx: &mut Context<'_>,
     ) -> ControlFlow<Step> {
         let slab = cx.slab_of(pages.start);
-        let copies = slab.copies();
+        let copies = cx.map.copies_for_write(&pages);
         let missing = (copies.live() & targets) - holders;
         if copies.current.is_empty() {
             return ControlFlow::Break(Step::Finish(Err(IoError::Lost)));
@@ -166,7 +166,8 @@ impl Transfers {
         }
         let reachable = missing & copies.on(|donor| cx.links.takes_writes(donor));
         let awaited = missing & copies.on(|donor| cx.links.is_awaited(donor, cx.now));
-        if (reachable | awaited).is_empty() && slab.drop_stale(missing, holders) {
+        if (reachable | awaited).is_empty() && !cx.map.is_fixed && slab.drop_stale(missing, holders)
+        {
             cx.map.flags.note_dropped_copy();
             return self.replicate(pages, targets, holders, cx);
         }

@@ -1,29 +1,33 @@
 //! The map: all that a mirrored volume's threads share. It says where each slab's copies are, which
 //! are current, and what each page's checksum is.
 //!
-//! The map is flat arrays of atomics, 4⅛ bytes a page, so no queue ever blocks on a mutex. What
+//! The map is flat arrays of atomics, 4¼ bytes a page, so no queue ever blocks on a mutex. What
 //! must outlast a crash of the worker is in the [`StateFile`], and is valid after every store.
 
 mod checksums;
 mod flags;
 mod lost;
+mod missed;
 mod page_locks;
 mod reachability;
 mod slab;
 mod table;
 
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use swapmeet_protocol::Kind;
+use swapmeet_protocol::{Kind, Record};
 use swapmeet_queue::DonorIndex;
-use swapmeet_volume::{CopySnapshot, Geometry, SlabMap, SlabSnapshot, StateFile};
+use swapmeet_volume::{CopySnapshot, Geometry, Location, SlabMap, SlabSnapshot, StateFile};
 
 use self::flags::SharedFlags;
+use self::missed::MissedPages;
 use self::slab::Counts;
 pub(crate) use checksums::Checksums;
 pub(crate) use page_locks::{PageLocks, RUN_PAGES, WaitTicket};
 pub(crate) use reachability::Reachability;
+pub(crate) use slab::Tracking;
 pub use slab::{Copies, CopySet, Provisioning, Slab};
 
 /// A volume's shared state, for the lifetime of one worker process.
@@ -33,9 +37,13 @@ pub struct Map {
     /// the next writer needs: writes wait until the active record shows each dropped copy, and an
     /// unwritten page is zeros in every copy.
     pub(crate) is_durable: bool,
+    /// True if no controller looks after the copies, as while an image is read or written. A write
+    /// then waits for every copy, since no record could say that one is stale.
+    pub(crate) is_fixed: bool,
     pub(crate) file: StateFile,
     pub(crate) checksums: Checksums,
     pub(crate) page_locks: PageLocks,
+    pub(crate) missed: MissedPages,
     /// Each slab's counts that are not in the state file, by slab number.
     counts: Box<[Counts]>,
     /// The state of the queues' connections to each donor, by donor index.
@@ -50,6 +58,8 @@ pub struct Map {
     pub(crate) flags: SharedFlags,
     /// How many pages the resync has yet to get through in its search for write intents.
     pub(crate) resync_pages: AtomicU64,
+    /// How many pages repair has written to copies that it was rebuilding.
+    pub(crate) repaired_pages: AtomicU64,
 }
 
 impl Map {
@@ -61,9 +71,12 @@ impl Map {
         let geometry = file.geometry().expect("the state file is of a mirrored volume");
         let checksums = Checksums::new(file.words(), geometry);
         let count = |slab| Counts::new(checksums.count_written(geometry.pages_of(slab)));
-        Self {
+        let map = Self {
             geometry,
             is_durable: kind == Kind::Named,
+            is_fixed: false,
+            missed: MissedPages::new(geometry.pages()),
+            repaired_pages: AtomicU64::new(0),
             counts: (0..geometry.slabs()).map(count).collect(),
             checksums,
             page_locks: PageLocks::new(geometry.pages()),
@@ -73,12 +86,33 @@ impl Map {
             flags: SharedFlags::default(),
             resync_pages: AtomicU64::new(geometry.pages()),
             file,
+        };
+        map.slabs().for_each(Slab::give_up_stale);
+        map
+    }
+
+    /// A map over `file` for one queue, whose copies never change.
+    pub(crate) fn fixed(file: StateFile) -> Self {
+        Self { is_durable: false, is_fixed: true, ..Self::new(file, Kind::Named, 1) }
+    }
+
+    /// Gives this map, which must have no copies yet, the current copies of `record`. A donor's
+    /// index is its place in the record.
+    pub(crate) fn add_copies(&self, record: &Record) {
+        for (slab, copies) in self.slabs().zip(&record.slabs) {
+            for copy in copies.iter().filter(|copy| copy.is_current) {
+                let location =
+                    Location { donor: DonorIndex(copy.donor.into()), region: copy.region };
+                if let Some(rebuild) = slab.add(location) {
+                    slab.complete(rebuild);
+                }
+            }
         }
     }
 
     /// About how much RAM the map of a volume with this `geometry` takes.
     pub(crate) fn bytes_for(geometry: Geometry) -> u64 {
-        geometry.pages() * 4 + geometry.pages() / 8
+        geometry.pages() * 4 + geometry.pages() / 4
     }
 
     /// The slab with this number.
@@ -89,6 +123,30 @@ impl Map {
     /// Every slab.
     pub fn slabs(&self) -> impl Iterator<Item = Slab<'_>> {
         (0..self.geometry.slabs()).map(|number| self.slab(number))
+    }
+
+    /// The copies of the slab to which `pages` are about to be written. If one is stale, those pages
+    /// are first noted as missed. They are noted before the copy can begin to catch up, or else
+    /// this returns that copy as one to write to.
+    pub(crate) fn copies_for_write(&self, pages: &Range<u64>) -> Copies {
+        let slab = self.slab(self.geometry.slab_of(pages.start));
+        loop {
+            let copies = slab.copies();
+            if copies.stale_donor().is_none() {
+                return copies;
+            }
+            self.missed.insert(pages.clone());
+            if slab.state() == copies.state() {
+                return copies;
+            }
+        }
+    }
+
+    /// Clears the missed pages of the slab with this `number`, and lets a slab that had no more use
+    /// for them keep a stale copy again. No copy of the slab may be stale or catching up.
+    pub fn forget_missed_pages(&self, number: usize) {
+        self.missed.clear(self.geometry.pages_of(number));
+        self.slab(number).track_again();
     }
 
     /// How often a copy of a page has failed its checksum.
@@ -161,9 +219,9 @@ impl SlabMap for Map {
 
     fn snapshot(&self, slab: usize) -> SlabSnapshot {
         let copies = self.slab(slab).copies();
-        let mut each = copies.each(CopySet::ALL).map(|(copy, location)| CopySnapshot {
+        let mut each = copies.each_held().map(|(copy, location)| CopySnapshot {
             location,
-            is_current: copy != copies.rebuilding,
+            is_current: !(copy & copies.current).is_empty(),
         });
         SlabSnapshot {
             version: copies.state(),

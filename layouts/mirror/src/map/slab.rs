@@ -4,12 +4,16 @@
 //! current one, and gets every write.
 //!
 //! ```text
-//! free ──add──▶ rebuilding ──complete──▶ current
-//!  ▲                │ cancel_rebuild, drop_*   │ drop_*
-//!  └────────────────┴──────────────────────────┘
+//! free ──add──▶ rebuilding ──complete──▶ current ──drop_stale──▶ stale
+//!  ▲             │       ▲                  │                     │ │
+//!  │             │       └──────────────────┼──────catch_up───────┘ │
+//!  └─────────────┴──────────────────────────┴───────────────────────┘
+//!         cancel_rebuild, drop_*, give_up_stale, or add of another copy
 //! ```
 //!
-//! A copy that goes stale just loses its slot, and its donor frees it on seeing the next record.
+//! A copy that loses its slot is freed by its donor on seeing the next record. A stale copy keeps
+//! its slot and its memory, so that it can *catch up*: be given only the pages that it has missed
+//! (`missed.rs`).
 //!
 //! A *break* is a change after which writes no longer reach the copies that an earlier record calls
 //! current: a current copy is dropped, or a slab that had none gets one.
@@ -17,7 +21,8 @@
 //! Invariants:
 //! - One *state word* has the states of all slots and the count of breaks, so every change is a
 //!   single compare-and-swap.
-//! - At most one copy is being rebuilt.
+//! - At most one copy is stale or being rebuilt, and none is stale or catching up unless another is
+//!   current.
 //! - Only `drop_lost` can drop the last current copy of a slab that is in use.
 //! - A named volume acknowledges no write to the slab until the active record shows its latest
 //!   break.
@@ -35,6 +40,14 @@ use swapmeet_volume::{Location, SLAB_WORDS};
 // A slab has its state word, and then two words for each slot: the copy's address, and its donor's
 // index (upper half) with its remote key (lower half).
 const _: () = assert!(SLAB_WORDS == 1 + 2 * SLOTS);
+
+/// How many bits of a state word count the copies that have been added.
+const ADDED_BITS: u32 = 28;
+// The codes for a `Tracking` in a state word. A slot's number is added to the middle two.
+const READY: usize = 0;
+const STALE: usize = 1;
+const CATCHING_UP: usize = STALE + SLOTS;
+const SPENT: usize = CATCHING_UP + SLOTS;
 
 /// A slab's part of the map.
 #[derive(Clone, Copy)]
@@ -64,8 +77,27 @@ pub struct Copies {
     pub(crate) added: u32,
     /// Whether the slab is in use, is getting its first copies, or is unused.
     pub provisioning: Provisioning,
+    pub(crate) tracking: Tracking,
     breaks: u16,
     slots: [Location; SLOTS],
+}
+
+/// What a slab's set of missed pages is being used for.
+///
+/// ```text
+/// Ready ──▶ Stale ──▶ CatchingUp ──▶ Spent ──the set is cleared──▶ Ready
+///             └────────────────────────▲
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tracking {
+    /// The set is clear, so the next copy that misses a write can be kept.
+    Ready,
+    /// The set has each page that the copy in this slot has missed, and writes go on adding to it.
+    Stale(usize),
+    /// The copy that is being rebuilt lacks only the pages in the set.
+    CatchingUp,
+    /// The set is of no more use. No copy can be kept until it is cleared.
+    Spent,
 }
 
 /// Whether a slab is in use. Every slab is `Offered`, except in swap that grows by bidding.
@@ -103,7 +135,7 @@ impl<'a> Slab<'a> {
         loop {
             let state = self.state();
             let mut copies = Copies::of(state);
-            for slot in copies.live().slots() {
+            for slot in copies.held().slots() {
                 let [address, rest] = [1, 2].map(|word| self.words[2 * slot + word].load(SeqCst));
                 let (donor, key) = halves(rest);
                 let (donor, region) = (DonorIndex(donor as usize), RemoteAddr { address, key });
@@ -121,19 +153,41 @@ impl<'a> Slab<'a> {
     }
 
     /// Adds a copy at `location` as the one being rebuilt, and returns the rebuild's number.
-    /// Returns `None` while another copy is being rebuilt or all slots are taken. Only one thread
-    /// may call this.
+    /// Any stale copy is given up for it. Returns `None` while another copy is being rebuilt or all
+    /// slots are taken. Only the control thread may call this.
     pub(crate) fn add(self, Location { donor, region }: Location) -> Option<u32> {
         let copies = self.copies();
-        let slot = (CopySet::ALL - copies.live())
+        let slot = (CopySet::ALL - copies.held())
             .slots()
             .next()
             .filter(|_| copies.rebuilding.is_empty())?;
         self.words[2 * slot + 1].store(region.address, SeqCst);
         self.words[2 * slot + 2].store((donor.0 as u64) << 32 | u64::from(region.key), SeqCst);
-        let (rebuilding, added) = (CopySet::only(slot), copies.added.wrapping_add(1));
-        self.change(|copies| Some(Copies { rebuilding, added, ..copies }));
+        let (rebuilding, added) = (CopySet::only(slot), copies.next_rebuild());
+        self.change(|copies| Some(Copies { rebuilding, added, ..copies.without_stale() }));
         Some(added)
+    }
+
+    /// Makes the stale copy, if there is one, the copy that is being rebuilt. Only the control
+    /// thread may call this.
+    pub(crate) fn catch_up(self) {
+        self.change(|old| {
+            let (rebuilding, added) = (old.stale(), old.next_rebuild());
+            let tracking = Tracking::CatchingUp;
+            (!rebuilding.is_empty()).then_some(Copies { rebuilding, added, tracking, ..old })
+        });
+    }
+
+    /// Drops the copy that is stale or catching up, if there is one.
+    pub(crate) fn give_up_stale(self) {
+        self.change(|copies| Some(copies.without_stale()));
+    }
+
+    /// Lets the slab keep a stale copy again. Its set of missed pages must have been cleared since
+    /// it became [`Tracking::Spent`].
+    pub(super) fn track_again(self) {
+        let ready = |copies| Copies { tracking: Tracking::Ready, ..copies };
+        self.change(|copies| (copies.tracking == Tracking::Spent).then(|| ready(copies)));
     }
 
     /// Makes the copy of rebuild number `added` current, unless it has been dropped.
@@ -156,6 +210,10 @@ impl<'a> Slab<'a> {
     /// Drops the copy on a donor that is known to have lost it. This may be the last copy.
     pub(crate) fn drop_lost(self, donor: DonorIndex) {
         self.drop_if(self.copies().on(|holder| holder == donor), |_| true);
+        // The stale copy comes second, since a queue may just have made the donor's copy stale.
+        if self.copies().stale_donor() == Some(donor) {
+            self.give_up_stale();
+        }
     }
 
     /// Drops `copies`, unless the slab is `Offered`. Any other slab holds no data, so it may lose
@@ -165,10 +223,17 @@ impl<'a> Slab<'a> {
     }
 
     /// Drops the `stale` copies, which have missed a write, if one of the `holders` of that write
-    /// stays current (G2 in `docs/guarantees.md`). Returns true if they were dropped. This is the
-    /// only drop that a queue thread makes.
+    /// stays current (G2 in `docs/guarantees.md`). Returns true if they were dropped. One of them
+    /// keeps its slot, if the slab can track what it misses. This is the only drop that a queue
+    /// thread makes.
     pub fn drop_stale(self, stale: CopySet, holders: CopySet) -> bool {
-        self.drop_if(stale, |left| !(left.current & holders).is_empty())
+        self.change(|old| {
+            let left = old.without(stale);
+            let can_track = old.tracking == Tracking::Ready && left.rebuilding.is_empty();
+            let kept = (old.current & stale).slots().next().filter(|_| can_track);
+            let tracking = kept.map_or(left.tracking, Tracking::Stale);
+            (!(left.current & holders).is_empty()).then_some(Copies { tracking, ..left })
+        })
     }
 
     /// Drops a `copy` that has been replaced, if `wanted` copies stay current and one of them is
@@ -188,10 +253,7 @@ impl<'a> Slab<'a> {
     /// Drops `copies` if `guard` accepts what would be left. The guard runs inside the
     /// compare-and-swap, so two threads cannot each drop the copy that the other counts on.
     fn drop_if(self, copies: CopySet, guard: impl Fn(&Copies) -> bool) -> bool {
-        self.change(|old| {
-            let (current, rebuilding) = (old.current - copies, old.rebuilding - copies);
-            Some(Copies { current, rebuilding, ..old }).filter(&guard)
-        })
+        self.change(|old| Some(old.without(copies)).filter(&guard))
     }
 
     pub(crate) fn set_provisioning(self, provisioning: Provisioning) {
@@ -225,7 +287,11 @@ impl<'a> Slab<'a> {
     /// `change` returns `None`.
     fn change(self, change: impl Fn(Copies) -> Option<Copies>) -> bool {
         let update = |state| {
-            let (old, new) = (Copies::of(state), change(Copies::of(state))?);
+            let (old, mut new) = (Copies::of(state), change(Copies::of(state))?);
+            let has_caught_up = new.tracking == Tracking::CatchingUp && new.rebuilding.is_empty();
+            if has_caught_up || new.current.is_empty() {
+                new = new.without_stale();
+            }
             let is_revived = old.current.is_empty() && !new.current.is_empty();
             let is_break = is_revived || !(old.current - new.current).is_empty();
             Some(Copies { breaks: old.breaks.wrapping_add(is_break.into()), ..new }.state())
@@ -238,6 +304,17 @@ impl Copies {
     /// The copies that get writes: the current ones, and the one being rebuilt.
     pub fn live(&self) -> CopySet {
         self.current | self.rebuilding
+    }
+
+    /// The donor of the copy that has missed writes and is kept so that it can catch up, if any.
+    pub fn stale_donor(&self) -> Option<DonorIndex> {
+        self.stale().slots().next().map(|slot| self.slots[slot].donor)
+    }
+
+    /// Every copy that takes memory on a donor, with its location: the live ones, and a stale one.
+    pub(crate) fn each_held(&self) -> impl Iterator<Item = (CopySet, Location)> + use<> {
+        let slots = self.slots;
+        self.held().slots().map(move |slot| (CopySet::only(slot), slots[slot]))
     }
 
     /// The live (current or rebuilding) copies on the donors for which `is_wanted` returns true.
@@ -257,23 +334,77 @@ impl Copies {
         self.slots[slot]
     }
 
+    fn stale(&self) -> CopySet {
+        if let Tracking::Stale(slot) = self.tracking { CopySet::only(slot) } else { CopySet::NONE }
+    }
+
+    fn next_rebuild(&self) -> u32 {
+        (self.added + 1) % (1 << ADDED_BITS)
+    }
+
+    fn held(&self) -> CopySet {
+        self.live() | self.stale()
+    }
+
+    /// This snapshot without those of `copies` that are live.
+    fn without(self, copies: CopySet) -> Self {
+        Self { current: self.current - copies, rebuilding: self.rebuilding - copies, ..self }
+    }
+
+    /// This snapshot without the copy that is stale or catching up.
+    fn without_stale(self) -> Self {
+        let tracking = Tracking::Spent;
+        match self.tracking {
+            Tracking::Ready | Tracking::Spent => self,
+            Tracking::Stale(_) => Self { tracking, ..self },
+            Tracking::CatchingUp => Self { tracking, rebuilding: CopySet::NONE, ..self },
+        }
+    }
+
     /// Decodes a state word. The copies' locations are not in it, and are left empty.
     fn of(state: u64) -> Self {
-        let ([current, rebuilding, low, high, ..], (added, _)) =
+        let ([current, rebuilding, low, high, ..], (upper, _)) =
             (state.to_le_bytes(), halves(state));
         let provisioning = [Provisioning::Offered, Provisioning::Wanted, Provisioning::Vacant]
             [usize::from(rebuilding >> 6).min(2)];
         let [current, rebuilding] = [current, rebuilding].map(|bits| CopySet(bits) & CopySet::ALL);
-        let breaks = u16::from_le_bytes([low, high]);
-        Self { current, rebuilding, added, provisioning, breaks, slots: Default::default() }
+        let (tracking, rebuilding) = match (upper >> ADDED_BITS) as usize {
+            READY => (Tracking::Ready, rebuilding),
+            code @ STALE..CATCHING_UP => (Tracking::Stale(code - STALE), rebuilding),
+            code @ CATCHING_UP..SPENT => (Tracking::CatchingUp, CopySet::only(code - CATCHING_UP)),
+            _ => (Tracking::Spent, rebuilding),
+        };
+        let (added, breaks) = (upper % (1 << ADDED_BITS), u16::from_le_bytes([low, high]));
+        Self {
+            current,
+            rebuilding,
+            added,
+            provisioning,
+            tracking,
+            breaks,
+            slots: Default::default(),
+        }
     }
 
     /// Encodes this snapshot as a state word. From the lowest bits up, that has `current` (8 bits),
-    /// `rebuilding` (6), `provisioning` (2), `breaks` (16) and `added` (32).
+    /// `rebuilding` (6), `provisioning` (2), `breaks` (16), `added` (28) and `tracking` (4).
+    ///
+    /// The first release takes `tracking` for a part of `added`, and so drops a copy that is stale
+    /// or catching up if it takes the state file over. The latter is left out of `rebuilding`,
+    /// because that release would take the copy's unwritten pages for zeros.
     pub(crate) fn state(&self) -> u64 {
-        let ([low, high], added) = (self.breaks.to_le_bytes(), u64::from(self.added));
-        let rebuilding = (self.provisioning as u8) << 6 | self.rebuilding.0;
-        added << 32 | u64::from(u32::from_le_bytes([self.current.0, rebuilding, low, high]))
+        let (tracking, rebuilding) = match self.tracking {
+            Tracking::Ready => (READY, self.rebuilding),
+            Tracking::Stale(slot) => (STALE + slot, self.rebuilding),
+            Tracking::CatchingUp => {
+                (CATCHING_UP + self.rebuilding.0.trailing_zeros() as usize, CopySet::NONE)
+            }
+            Tracking::Spent => (SPENT, self.rebuilding),
+        };
+        let upper = (tracking as u64) << ADDED_BITS | u64::from(self.added);
+        let ([low, high], rebuilding) =
+            (self.breaks.to_le_bytes(), (self.provisioning as u8) << 6 | rebuilding.0);
+        upper << 32 | u64::from(u32::from_le_bytes([self.current.0, rebuilding, low, high]))
     }
 }
 

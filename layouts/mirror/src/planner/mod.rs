@@ -10,6 +10,9 @@
 //!       └──the worst is dropped── one too many ◀──the repairer── rebuilding
 //! ```
 //!
+//! A donor that has fallen silent is first given a few seconds to return, since a copy that it has
+//! kept needs only the pages that it has missed.
+//!
 //! Each poll runs `review.rs`, which drops copies and lists the needs, and then `place.rs`, which
 //! finds donors for them. `moves.rs` adds moves for a better price, and `growth.rs` new swap areas.
 //!
@@ -196,8 +199,8 @@ impl Reclaim {
 }
 
 impl Candidate {
-    /// True if this donor has none of `copies`.
+    /// True if this donor has none of `copies`, not even a stale one.
     fn lacks(&self, copies: &Copies) -> bool {
-        copies.on(|donor| Some(donor) == self.index).is_empty()
+        copies.each_held().all(|(_, copy)| Some(copy.donor) != self.index)
     }
 }

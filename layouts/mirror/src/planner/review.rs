@@ -1,11 +1,16 @@
 //! Looks at every slab: drops the copies that it no longer needs, and lists it if it needs one
 //! more.
 
+use std::time::Duration;
+
 use swapmeet_protocol::Price;
 use swapmeet_volume::{DonorEntry, Location, PendingRpc};
 
 use super::{Context, Need, Planner, Review};
-use crate::map::{Copies, CopySet, Provisioning, Slab};
+use crate::map::{Copies, CopySet, Provisioning, Slab, Tracking};
+
+/// How long a silent donor may be unreachable before its copies are rebuilt elsewhere.
+const RETURN_GRACE: Duration = Duration::from_secs(6);
 
 impl Planner {
     pub(crate) fn review(&mut self, cx: &mut Context<'_>) -> Review {
@@ -36,6 +41,7 @@ impl Planner {
     /// back, so that only that many of a donor's copies are counted as leaving.
     fn review_slab(&mut self, number: usize, excess: &mut [u64], cx: &Context<'_>) -> Option<Need> {
         let (map, wanted) = (self.map.clone(), self.wanted_copies());
+        self.review_stale_copy(number, cx);
         let (slab, copies) = (map.slab(number), map.slab(number).copies());
         let away = copies.on(|donor| cx.donors.is(donor, |it| it.is_away(cx.now)));
         let mut leaving = copies.on(|donor| cx.donors.is(donor, DonorEntry::is_leaving));
@@ -65,6 +71,10 @@ impl Planner {
             }
         } else if copies.current.len() > wanted {
             self.drop_worst_copy(slab, &copies, [away, leaving], cx);
+        } else if lasting.len() < wanted
+            && lasting.len() + expected_back(&copies, away, cx) >= wanted
+        {
+            // The slab counts as busy while it waits for its donor.
         } else if !cx.donors.iter().any(is_granting) {
             let is_needy = lasting.len() < wanted && !map.is_stranded(&copies);
             return is_needy.then_some(Need {
@@ -77,6 +87,23 @@ impl Planner {
         }
         self.busy_slabs += 1;
         None
+    }
+
+    /// Has a slab's stale copy catch up once its donor is back, or gives the copy up if it is not
+    /// wanted any more.
+    fn review_stale_copy(&self, number: usize, cx: &Context<'_>) {
+        let (slab, copies) = (self.map.slab(number), self.map.slab(number).copies());
+        if copies.tracking == Tracking::Spent {
+            self.map.forget_missed_pages(number);
+        }
+        let Some(donor) = copies.stale_donor() else { return };
+        if copies.current.len() >= self.wanted_copies()
+            || cx.donors.is(donor, DonorEntry::is_leaving)
+        {
+            slab.give_up_stale();
+        } else if cx.donors.is(donor, DonorEntry::is_reachable) {
+            slab.catch_up();
+        }
     }
 
     /// Drops one copy of a slab that has too many.
@@ -105,4 +132,12 @@ impl Planner {
             }
         }
     }
+}
+
+/// How many of the copies that are stale or `away` have a donor that may be about to return.
+fn expected_back(copies: &Copies, away: CopySet, cx: &Context<'_>) -> u64 {
+    let donors = copies.each(away).map(|(_, copy)| copy.donor).chain(copies.stale_donor());
+    let may_return =
+        |it: &DonorEntry| it.may_return_within(RETURN_GRACE, cx.now) && !it.is_leaving();
+    donors.filter(|&donor| cx.donors.is(donor, may_return)).count() as u64
 }

@@ -13,6 +13,8 @@
 //! - From the moment that a copy is added, every write goes to it too, or else drops it. A pass
 //!   moves a watermark through the slab, copying the written pages under their page locks. So each
 //!   page is either copied after its last write, or written after it was copied.
+//! - A copy that is catching up has had every write but those to its missed pages, so its pass
+//!   copies only those.
 //! - A pass counts only if every queue's link to the copy's donor was up from start to end, because
 //!   a write on a broken link may land at any time until that link is made again.
 //! - A slab has at most one pass, and a pass has at most one command in flight.
@@ -30,13 +32,14 @@ use swapmeet_transport::Tag;
 pub(crate) use self::engine::RepairEngine;
 use self::resync::Resync;
 use crate::engine::{MirrorCommand, MirrorOp};
-use crate::map::{CopySet, Map};
+use crate::map::{CopySet, Map, Tracking};
 
 /// The most pages that one rebuild or resync command covers.
 const STRIDE_PAGES: u64 = 128;
 /// The most that rebuilding copies each second while the volume serves user I/O.
 const BUSY_BYTES_PER_SECOND: f64 = (200 << 20) as f64;
-/// How many tags may start a [`Pass`], the rebuild of one copy, while the volume serves user I/O.
+/// How many tags may start a [`Pass`], the rebuild of one copy, while the volume serves user I/O. As
+/// many again may resync.
 const BUSY_TAGS: usize = 2;
 /// How long rebuilding stays throttled after user I/O.
 const BUSY_FOR: Duration = Duration::from_millis(200);
@@ -79,6 +82,8 @@ struct Pass {
     unbroken_since: u64,
     /// The pages that remain to be copied. The start of this range is the watermark.
     left: Range<u64>,
+    /// True if the copy lacks only the slab's missed pages.
+    is_catch_up: bool,
     is_in_flight: bool,
 }
 
@@ -123,13 +128,16 @@ impl Repairer {
                 wake = wake.min(self.next_stride);
                 continue;
             }
-            let pages = pass.left.start..pass.left.end.min(pass.left.start + STRIDE_PAGES);
-            let bytes = to_bytes(self.map.checksums.count_written(pages.clone()).unsigned_abs());
-            self.next_stride = now + Duration::from_secs_f64(bytes as f64 / BUSY_BYTES_PER_SECOND);
-            (pass.left.start, pass.is_in_flight) = (pages.end, true);
-            submit(tag, MirrorCommand { op: MirrorOp::Rebuild, pages });
+            let command = pass.next(&self.map);
+            let pages = self.map.checksums.count_written(command.pages.clone()).unsigned_abs();
+            let seconds = to_bytes(pages) as f64 / BUSY_BYTES_PER_SECOND;
+            self.next_stride = now + Duration::from_secs_f64(seconds);
+            submit(tag, command);
         }
-        for (tag, pass) in (0..).zip(&self.passes).skip(1) {
+        // A throttled resync takes the last tags, since a throttled rebuild needs the first.
+        let first_resync_tag =
+            if is_busy { self.passes.len().saturating_sub(BUSY_TAGS) } else { 0 };
+        for (tag, pass) in (0..).zip(&self.passes).skip(first_resync_tag.max(1)) {
             if pass.is_none() && !self.resync.uses(tag) {
                 match self.resync.next(tag, &self.map, now) {
                     Some(command) => submit(tag, command),
@@ -194,8 +202,26 @@ impl Repairer {
         let unbroken_since = self.map.reachability(donor).unbroken_since()?;
         let is_taken = self.passes.iter().flatten().any(|pass| pass.slab == slab);
         let (rebuild, left) = (copies.added, self.map.geometry.pages_of(slab));
-        let pass = Pass { slab, rebuild, donor, unbroken_since, left, is_in_flight: false };
+        let is_catch_up = copies.tracking == Tracking::CatchingUp;
+        let pass =
+            Pass { slab, rebuild, donor, unbroken_since, left, is_catch_up, is_in_flight: false };
         (!is_taken && !self.map.is_stranded(&copies)).then_some((usable.len(), pass))
+    }
+}
+
+impl Pass {
+    /// Moves the watermark on, and returns the command that copies the pages which it has passed.
+    fn next(&mut self, map: &Map) -> MirrorCommand {
+        let Range { start, end } = self.left;
+        let (op, pages) = match self.is_catch_up {
+            false => (MirrorOp::Rebuild, start..end.min(start + STRIDE_PAGES)),
+            true => (
+                MirrorOp::CatchUp,
+                map.missed.first_run(start..end, STRIDE_PAGES).unwrap_or(end..end),
+            ),
+        };
+        (self.left.start, self.is_in_flight) = (pages.end, true);
+        MirrorCommand { op, pages }
     }
 }
 

@@ -19,20 +19,21 @@ use std::cell::Ref;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use swapmeet_allocator::Areas;
 use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_protocol::{Kind, Price, Record, VolumeId};
-use swapmeet_queue::{Shape, to_bytes};
+use swapmeet_queue::Shape;
 use swapmeet_volume::{
     Access, ClaimOptions, ControlEnds, ControllerHandle, DetachPhase, Driver, Grants, Locked,
     Platform, Pool, RestartState, ServeOptions, Status, SwapSlabs, Volume, VolumeError, now,
 };
 
 pub use self::setup::buffer_bytes;
+pub(crate) use self::setup::new_state_file;
 use self::setup::{new_map, new_queues};
 use crate::controller::MirrorController;
 use crate::health::Health;
@@ -43,6 +44,8 @@ pub struct MirrorVolume {
     driver: Driver<MirrorController>,
     map: Arc<Map>,
     options: ServeOptions,
+    /// True if this worker has made the volume's first attach.
+    is_new: bool,
 }
 
 /// A volume, and the queues for its front end.
@@ -84,7 +87,7 @@ impl MirrorVolume {
         options: ServeOptions,
         platform: &P,
     ) -> Result<Opened<P>, VolumeError> {
-        let map = new_map(locked.record(), &options)?;
+        let (map, is_new) = (new_map(locked.record(), &options)?, locked.record().is_unused());
         let claimed = async {
             let queues = new_queues(locked.record().volume, &map, &options, platform)?;
             locked.claim(claim, &*map).await.map(|()| queues)
@@ -98,7 +101,7 @@ impl MirrorVolume {
             now(),
         );
         controller.save_restart_state();
-        let mut volume = Self::new(locked.access(), controller, ends, options);
+        let mut volume = Self { is_new, ..Self::new(locked.access(), controller, ends, options) };
         match volume.driver.connect(locked.sessions(), &mut queues, platform).await {
             Err(error) if map.slabs().any(|slab| map.is_stranded(&slab.copies())) => {
                 volume.driver.drop_connections();
@@ -154,7 +157,7 @@ impl MirrorVolume {
         options: ServeOptions,
     ) -> Self {
         let (map, record) = (controller.map().clone(), controller.record().clone());
-        Self { driver: Driver::new(access, controller, &record, ends), map, options }
+        Self { driver: Driver::new(access, controller, &record, ends), map, options, is_new: false }
     }
 
     /// Starts the controller, and repair on the last of `queues` unless the volume is detaching.
@@ -227,7 +230,15 @@ impl Volume for MirrorVolume {
     }
 
     fn note_opened(&self) {
-        self.map.file.has_opened().store(1, SeqCst);
+        if self.is_new {
+            let name = self.controller().record().name.clone();
+            log::warn!(
+                "{name} is NEW and empty: it has never been attached before. If it should have \
+                 data, delete it, and restore a backup with `swapmeet import`"
+            );
+            self.map.file.note_opened_as_new();
+        }
+        self.map.file.has_opened().fetch_max(1, SeqCst);
     }
 
     fn has_opened(&self) -> Option<bool> {
@@ -240,10 +251,6 @@ impl Volume for MirrorVolume {
     fn reserve_bytes(&self) -> Option<u64> {
         let silent_donors = u64::from(self.map.geometry.copies() - 1).max(1);
         Some((22 << 20) + 2 * silent_donors * buffer_bytes(self.options.queues))
-    }
-
-    fn resync_bytes(&self) -> u64 {
-        to_bytes(self.map.resync_pages.load(Relaxed))
     }
 
     fn growth(&self) -> Option<(Areas, Box<dyn SwapSlabs>)> {

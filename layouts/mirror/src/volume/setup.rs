@@ -24,15 +24,21 @@ pub fn buffer_bytes(queues: u16) -> u64 {
 
 /// A map for the volume of `record`, in a new state file, with no copies and nothing written.
 pub(super) fn new_map(record: &Record, options: &ServeOptions) -> Result<Arc<Map>, VolumeError> {
+    Ok(Arc::new(Map::new(new_state_file(record, options)?, record.kind, options.queues + 1)))
+}
+
+pub(crate) fn new_state_file(
+    record: &Record,
+    options: &ServeOptions,
+) -> Result<StateFile, VolumeError> {
     let geometry =
         crate::layout::geometry_of(record).ok_or(VolumeError::BadRecord(record.name.clone()))?;
-    let file = create_state_file(
+    create_state_file(
         options,
         record,
         [Map::bytes_for(geometry), buffer_bytes(options.queues)],
         |path, max_donors| StateFile::create(path, geometry, max_donors),
-    )?;
-    Ok(Arc::new(Map::new(file, record.kind, options.queues + 1)))
+    )
 }
 
 /// Makes the front end's queues, followed by the repair queue.

@@ -1,14 +1,14 @@
 //! Reports on a mirrored volume: its status when asked, and changes of its health in the log.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use swapmeet_queue::DonorIndex;
+use swapmeet_queue::{DonorIndex, to_bytes};
 use swapmeet_volume::{ControllerHandle, DonorEntry, Driver, SlabMap, State, Status, now};
 use tokio::time::sleep;
 
 use crate::controller::MirrorController;
 use crate::health::Health;
-use crate::map::CopySet;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -16,7 +16,7 @@ pub(super) fn status(driver: &Driver<MirrorController>) -> Status {
     let controller = driver.controller().borrow();
     let (map, mut held_bytes) = (&**controller.map(), vec![0; controller.map().max_donors()]);
     for (number, slab) in map.slabs().enumerate() {
-        for (_, copy) in slab.copies().each(CopySet::ALL) {
+        for (_, copy) in slab.copies().each_held() {
             held_bytes[copy.donor.0] += map.geometry.bytes_of(number);
         }
     }
@@ -41,6 +41,9 @@ pub(super) fn status(driver: &Driver<MirrorController>) -> Status {
         held_bytes: donors.iter().map(|donor| donor.held_bytes).sum(),
         written_bytes,
         repair_bytes,
+        repaired_bytes: to_bytes(map.repaired_pages.load(Relaxed)),
+        resync_bytes: to_bytes(map.resync_pages.load(Relaxed)),
+        is_new: map.file.is_new(),
         lost_bytes,
         checksum_errors: map.checksum_errors(),
         reads,
@@ -55,6 +58,7 @@ pub(super) fn status(driver: &Driver<MirrorController>) -> Status {
 /// Logs each change of health. A queue thread may not log, so this reports for the queues too.
 pub(super) async fn log_changes(handle: ControllerHandle<MirrorController>) {
     let (mut last, mut last_waiting, mut last_errors) = ((State::Healthy, false), String::new(), 0);
+    let mut was_resyncing = false;
     loop {
         sleep(LOG_INTERVAL).await;
         let controller = handle.borrow();
@@ -73,6 +77,10 @@ pub(super) async fn log_changes(handle: ControllerHandle<MirrorController>) {
         let errors = controller.map().checksum_errors();
         if errors > last_errors {
             log::warn!("{errors} copies of pages have failed their checksums so far");
+        }
+        let is_resyncing = controller.map().resync_pages.load(Relaxed) > 0;
+        if std::mem::replace(&mut was_resyncing, is_resyncing) && !is_resyncing {
+            log::info!("the copies have been compared");
         }
         (last, last_waiting, last_errors) = ((state, lacks_room), waiting, errors);
     }

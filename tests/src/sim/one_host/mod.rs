@@ -13,7 +13,7 @@ use fastrand::Rng;
 use swapmeet_lab::PAGE;
 use swapmeet_mirror::Copies;
 use swapmeet_protocol::{Duty, Identity, Kind, VolumeId};
-use swapmeet_queue::{Command, Op};
+use swapmeet_queue::{Command, DonorIndex, Op};
 use swapmeet_volume::{DonorEntry, Geometry, Location, Pool, RecordBlocker, Takeover};
 
 use self::model::Model;
@@ -33,6 +33,8 @@ struct Simulation {
     copies: u64,
     /// For each slab, the donors of its current copies as of the last check.
     holders: Holders,
+    /// For each slab, the donor of a stale copy that has yet to catch up.
+    stale: [Option<DonorIndex>; SLABS],
     stats: Stats,
 }
 
@@ -98,6 +100,7 @@ impl Simulation {
             model,
             copies: copies.into(),
             holders,
+            stale: [None; _],
             stats: Stats::default(),
         }
     }
@@ -163,6 +166,18 @@ impl Simulation {
         let differs = self.find_a_differing_copy(false);
         assert!(differs.is_none(), "G2: a current copy of page {differs:?} is not the last write");
         self.check_that_every_holder_is_acting();
+        self.count_catch_ups();
+    }
+
+    fn count_catch_ups(&mut self) {
+        for slab in 0..SLABS {
+            let copies = self.copies_of(slab);
+            let returned = copies.on(|donor| Some(donor) == self.stale[slab]);
+            self.stats.catch_ups += (returned & copies.current).len();
+            if (returned & copies.rebuilding).is_empty() {
+                self.stale[slab] = copies.stale_donor();
+            }
+        }
     }
 
     async fn heal_until(&mut self, is_done: fn(&Self) -> bool) {
@@ -252,12 +267,14 @@ impl Simulation {
     /// corrupted counts only if `must_be_repaired` is set and a good copy is left to repair it
     /// from.
     fn find_a_differing_copy(&self, must_be_repaired: bool) -> Option<u64> {
+        // Only a named volume stores the zeros of a discarded page.
+        let stores_zeros = self.worker.controller().record().kind == Kind::Named;
         let differs = |&(&number, page): &(&u64, &model::Page)| {
-            let Some(content) = page
-                .content
-                .as_ref()
-                .filter(|it| !page.is_busy && !page.may_be_lost && it[..8] != [0; 8])
-            else {
+            let Some(content) = page.content.as_ref().filter(|it| {
+                !page.is_busy
+                    && !page.may_be_lost
+                    && (it[..8] != [0; 8] || stores_zeros && !page.is_corrupted)
+            }) else {
                 return false;
             };
             let copies = self.copies_of(slab_of(number));

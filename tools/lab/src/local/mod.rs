@@ -139,6 +139,20 @@ impl LocalPool {
         serde_json::from_str(&json).with_context(|| format!("cannot read the status {json}"))
     }
 
+    /// Waits until a volume has compared all its copies, and returns its status then.
+    pub fn wait_for_resync(&self, name: &str) -> Result<Status> {
+        wait_until("the copies have been compared", || Ok(self.status(name)?.resync_bytes == 0))?;
+        self.status(name)
+    }
+
+    /// Runs a shell script that must succeed, and returns its standard output. It runs in the pool's
+    /// directory, and its `swapmeet` uses the pool.
+    pub fn script(&self, script: &str) -> Result<String> {
+        let mut shell = self.with_pool(self.tool("bash -eo pipefail -c"));
+        let script = format!("swapmeet() {{ \"$0\" \"$@\"; }}\n{script}");
+        text_of(shell.arg(script).arg(self.programs.join("swapmeet")))
+    }
+
     /// Runs `swapmeet pool`, and parses its output.
     pub fn survey(&self) -> Result<PoolStatus> {
         let json = self.run("pool --json")?;
@@ -160,6 +174,10 @@ impl LocalPool {
     fn command(&self, program: &str, words: &str) -> Command {
         let mut command = self.tool("");
         command.arg(self.programs.join(program)).args(words.split_whitespace());
+        self.with_pool(command)
+    }
+
+    fn with_pool(&self, mut command: Command) -> Command {
         command.env_remove("SWAPMEET_JOIN").env("SWAPMEET_CONFIG", "/dev/null");
         command.env("SWAPMEET_KEY_FILE", self.path("key")).env("SWAPMEET_RUN_DIR", self.run_dir);
         command.envs((!self.join.is_empty()).then_some(("SWAPMEET_JOIN", &self.join)));

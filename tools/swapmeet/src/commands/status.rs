@@ -178,8 +178,8 @@ fn table(reports: &[Report], unanswered: &[Unanswered]) -> String {
         + &String::from_iter(reports.iter().map(footnotes))
 }
 
-/// The lines below the table for one volume: why it is not healthy, what a packed volume's pages
-/// compress to, a cache's hits and bid, and why any donor is reached by TCP.
+/// The lines below the table for one volume: why it is not healthy, whether it is new or being
+/// resynced, what a packed volume's pages compress to, a cache's hits and bid, and why any donor is reached by TCP.
 fn footnotes(report @ Report { name, status, .. }: &Report) -> String {
     let mut by_reason = BTreeMap::<_, Vec<_>>::new();
     for donor in status.donors.iter().filter(|donor| donor.reachable) {
@@ -194,7 +194,15 @@ fn footnotes(report @ Report { name, status, .. }: &Report) -> String {
         let bid = output::price(*bid);
         format!("\n{name} has had {hits} hits and {misses} misses, and bids {bid}.")
     });
-    health(report).into_iter().chain(packing(report)).chain(cache).chain(transports).collect()
+    let new = status.is_new.then(|| {
+        format!("\n{name} is NEW: it was empty when it was attached, and has nothing of any earlier {name}.")
+    });
+    let resync = (status.resync_bytes > 0).then(|| {
+        let left = Bytes(status.resync_bytes);
+        format!("\n{name} is comparing its copies, with {left} to go. That counts as written until then.")
+    });
+    let notes = [health(report), new, resync, packing(report)];
+    notes.into_iter().flatten().chain(cache).chain(transports).collect()
 }
 
 /// The lines that say how a packed volume stores its pages, and whether it has refused any.

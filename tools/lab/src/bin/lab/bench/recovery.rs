@@ -1,4 +1,5 @@
-//! The benchmark of recovery, natively over TCP: how long I/O pauses, and how fast repair runs.
+//! The benchmark of recovery, natively over TCP: how long I/O pauses, how fast repair runs, and
+//! how soon a volume is served again after a crash of its host.
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -15,6 +16,7 @@ use super::report::Table;
 
 const LOAD_PAGES: u64 = 16_384;
 const REPAIR_MIB: u64 = 1024;
+const FAILOVER_MIB: [u64; 2] = [256, 4096];
 const CHUNK_BYTES: usize = 64 << 10;
 
 pub(super) fn run(options: &Options, programs: &Path) -> Result<Table> {
@@ -31,7 +33,38 @@ pub(super) fn run(options: &Options, programs: &Path) -> Result<Table> {
     })?;
     table.add("Repair", rates[0][0], "MiB/s");
     table.add("A bare copy along the same path", rates[1][0], "MiB/s");
+    let pool = LocalPool::start(programs, &[FAILOVER_MIB.iter().sum(); 2])?;
+    for mib in FAILOVER_MIB {
+        pool.run(&format!("create v{mib} --size {mib}M"))?;
+    }
+    let times = options.take_turns(2, |side| Ok([time_failover(&pool, FAILOVER_MIB[side])?]))?;
+    for (mib, [seconds]) in FAILOVER_MIB.iter().zip(&times) {
+        table.at_most(
+            format!("`attach --force` of {mib} MiB after a crash"),
+            1e3 * seconds,
+            1e3,
+            "ms",
+        );
+    }
+    table.at_most("The larger beside the smaller", times[1][0] / times[0][0], 2.0, "times as long");
     Ok(table)
+}
+
+/// The seconds from `attach --force` until a page has been read, for a volume whose writer has died
+/// and left no state file.
+fn time_failover(pool: &LocalPool, mib: u64) -> Result<f64> {
+    let (name, last_page) = (format!("v{mib}"), mib * MIB / PAGE as u64 - 1);
+    let mut daemon = pool.attach(&name, "--force")?;
+    pool.connect(&name)?.write(last_page..last_page + 1, 1)?;
+    daemon.kill();
+    std::fs::remove_dir_all(pool.path(pool.run_dir))?;
+    let start = Instant::now();
+    let mut daemon = pool.attach(&name, "--force")?;
+    pool.connect(&name)?.verify(last_page..last_page + 1, 1)?;
+    let time = start.elapsed();
+    daemon.kill();
+    std::fs::remove_dir_all(pool.path(pool.run_dir))?;
+    Ok(time.as_secs_f64())
 }
 
 /// The longest that any request takes, from before a donor gets `signal` until repair has ended.
