@@ -1,4 +1,5 @@
 //! PostgreSQL, set up as the manual says, loses a donor and then its own host, and no transaction.
+//! It then comes back whole from a backup.
 
 use std::thread;
 use std::time::Duration;
@@ -112,14 +113,22 @@ echo 'host all all 192.0.2.0/24 trust' >>/srv/pg/data/pg_hba.conf";
     let sums =
         "SELECT sum(abalance) = (SELECT sum(delta) FROM pgbench_history) FROM pgbench_accounts";
     assert_eq!(run_steps(&second, &[&format!("{AS_POSTGRES} psql -Atc '{sums}'")])?, "t\n");
-    run_steps(
-        &second,
-        &[&format!(
-            "{AS_POSTGRES} pg_amcheck --install-missing --heapallindexed postgres
+    let check = format!(
+        "{AS_POSTGRES} pg_amcheck --install-missing --heapallindexed postgres
          {AS_POSTGRES} pg_ctl stop -D /srv/pg/data
-         {AS_POSTGRES} pg_checksums --check -D /srv/pg/data"
-        )],
-    )?;
+         {AS_POSTGRES} pg_checksums --check -D /srv/pg/data; umount /srv/pg"
+    );
+    let transactions = committed(&second, 0)?;
+    run_steps(&second, &[&check])?;
+    second.detach()?;
+
+    for command in ["export pg /srv/pg.img", "delete pg", "import pg /srv/pg.img"] {
+        next_host.run(&pool.command(command))?;
+    }
+    let third = pool.serve(next_host, "pg", attach)?;
+    run_steps(&third, &["rm /srv/pg.img", recover, start])?;
+    assert_eq!(committed(&third, 0)?, transactions);
+    run_steps(&third, &[&check])?;
     expect_no_failed_request(next_host)
 }
 

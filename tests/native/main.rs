@@ -1,6 +1,7 @@
 //! Tests that run the real programs on this host, over TCP on loopback and without privilege.
 
 mod caching;
+mod catching_up;
 mod crashes;
 mod disconnects;
 mod donors;
@@ -8,7 +9,9 @@ mod draining;
 mod errors;
 mod export;
 mod health;
+mod holes;
 mod hostile;
+mod images;
 mod logs;
 mod lost_pages;
 mod market;

@@ -15,6 +15,7 @@ use swapmeet_volume::{
 pub use self::cache::{CacheJob, start_cache};
 pub use self::temporary::{Dimensions, Granted, Temporary};
 pub use swapmeet_cache::CacheOptions;
+pub use swapmeet_mirror::{Exporting, Importing};
 pub use swapmeet_packed::{Codec, PackedSpec};
 
 /// A volume that is ready to be served, and the queues for its front end.

@@ -15,12 +15,14 @@
 //! | `controller/` | The planner and the `volume` crate's parts, joined into one `Controller` |
 //! | `health.rs` | When a volume may call itself healthy |
 //! | `volume/` | [`MirrorVolume`]: start, attach, recover and end |
+//! | `image.rs` | Reading or writing a whole volume without attaching it |
 
 #![forbid(unsafe_code)]
 
 mod controller;
 mod engine;
 mod health;
+mod image;
 mod layout;
 mod map;
 mod planner;
@@ -30,6 +32,7 @@ mod volume;
 pub use controller::MirrorController;
 pub use engine::{MirrorEngine, QueueSpec};
 pub use health::Health;
+pub use image::{Exporting, Importing};
 pub use layout::{is_mirrored, record_layout};
 pub use map::{Copies, CopySet, Map, Provisioning, Slab};
 pub use volume::{MirrorVolume, buffer_bytes};

@@ -13,6 +13,7 @@
 //! | `flags.rs` | The flags that several subcommands share |
 //! | `commands/` | One module for each main subcommand. Start with `create.rs` and `swap.rs` |
 //! | `temporary.rs` | What `swap` and `scratch` share, such as the choice of a layout |
+//! | `image.rs` | What `export` and `import` share |
 //! | `health.rs` | Which volumes are not healthy, for `pool --check` and `doctor` |
 //! | `savings.rs` | What offloading saves, for `status` and `top` |
 //! | `output.rs`, `screen.rs` | Tables, progress bars, and the full-screen display of `top` |
@@ -24,6 +25,7 @@
 mod commands;
 mod flags;
 mod health;
+mod image;
 mod output;
 mod savings;
 mod screen;
@@ -41,8 +43,8 @@ use swapmeet_host::allocations::CountingAllocator;
 use swapmeet_host::logging;
 
 use crate::commands::{
-    attach, cache, create, delete, detach, doctor, drain, forget, lend, offload, pool, scratch,
-    status, swap, top,
+    attach, cache, create, delete, detach, doctor, drain, export, forget, import, lend, offload,
+    pool, scratch, status, swap, top,
 };
 
 /// Counts allocations, so that `status` can show that the queue threads never allocate.
@@ -87,6 +89,10 @@ enum Command {
     /// Writes go through to the origin, so losing donors loses nothing. It prints the device or the
     /// URI when it is ready, and stays in the foreground.
     Cache(cache::Args),
+    /// Write a detached volume to a sparse raw image, and check every page
+    Export(export::Args),
+    /// Make a named volume from a raw image
+    Import(import::Args),
     /// Stop serving a volume on this host
     Detach(detach::Args),
     /// Free a volume that nobody serves
@@ -148,6 +154,8 @@ fn main() -> ExitCode {
         Command::Create(args) => create::run(&args),
         Command::Attach(args) => attach::run(&args),
         Command::Cache(args) => cache::run(&args),
+        Command::Export(args) => export::run(&args),
+        Command::Import(args) => import::run(&args),
         Command::Detach(args) => detach::run(&args),
         Command::Delete(args) => delete::run(&args),
         Command::Status(args) => status::run(&args),
