@@ -19,6 +19,11 @@ pub fn parse_duration(text: &str) -> Result<Option<Duration>, BadDuration> {
     duration.ok().filter(|it| *it <= MAX_DURATION).map(Some).ok_or(BadDuration)
 }
 
+/// Parses a duration as [`parse_duration`] does, but refuses zero and `never`.
+pub fn parse_nonzero_duration(text: &str) -> Result<Duration, BadDuration> {
+    parse_duration(text)?.filter(|period| !period.is_zero()).ok_or(BadDuration)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -27,7 +27,7 @@ mod progress;
 mod size;
 mod transport_flag;
 
-pub use duration::{BadDuration, parse_duration};
+pub use duration::{BadDuration, parse_duration, parse_nonzero_duration};
 pub use output::{print, unless_unread, wrong_usage};
 pub use pool_flags::PoolFlags;
 pub use progress::progress_bar;

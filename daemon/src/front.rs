@@ -68,6 +68,14 @@ impl Front {
         }
     }
 
+    /// Offers a volume that has grown at its new size, as far as the front end can.
+    pub(crate) fn grow(&self, size_bytes: u64) {
+        match self {
+            Self::Ublk(device) => device.grow(size_bytes),
+            Self::Nbd(export) => export.grow(size_bytes),
+        }
+    }
+
     /// Turns swap off if the device is swap, and fails if anything else is using the volume.
     pub(crate) fn vacate(&self) -> LocalBoxFuture<'static, anyhow::Result<()>> {
         match self {

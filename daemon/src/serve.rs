@@ -9,8 +9,8 @@
 //! ```
 //!
 //! - *Opening* (`open`): turn swap on if the volume is swap, and then print the device.
-//! - *Serving* (`serve`): answer status requests, resize swap that has a `--max`, and recycle the
-//!   areas of packed swap.
+//! - *Serving* (`serve`): answer status requests, resize swap that has a `--max`, recycle the areas
+//!   of packed swap, and grow the front end of a named volume that has grown.
 //! - *Vacating* (`vacate`): turn swap off, and check that nothing else uses the volume.
 //! - *Stopping*: wait for the front end to finish its I/O and go.
 //! - *Ending* (`end`): free or detach the volume on its donors, and retry until that succeeds.
@@ -150,10 +150,20 @@ impl Daemon {
         let is_packed = self.volume.growth().is_some_and(|(areas, _)| areas.is_packed());
         let mut growing = start_growing(&*self.volume);
         let mut vacating = stop.map(|stop| self.vacate(&front, &stop));
-        let mut is_stopping = false;
+        let (mut is_stopping, mut change) = (false, self.volume.next_change());
+        // The volume may have grown while the front end was starting.
+        if self.volume.kind() == Kind::Named {
+            front.grow(self.volume.shape().size_bytes);
+        }
         loop {
             tokio::select! {
                 _ = when_ready(&mut growing), if vacating.is_none() && !is_stopping => {}
+                () = &mut change => {
+                    change = self.volume.next_change();
+                    front.grow(self.volume.shape().size_bytes);
+                    // This line has the parent hold the new state file.
+                    let _ = swapmeet_cli::print(&self.device);
+                }
                 stop = self.wait_for_stop() => {
                     if vacating.is_some() {
                         log::info!("still detaching. `swapmeet detach --force` gives up the pages");

@@ -201,7 +201,7 @@ impl Parent<'_> {
         loop {
             tokio::select! {
                 status = worker.wait() => return Ok((status?, is_ready)),
-                Ok(Some(location)) = lines.next_line(), if !is_ready => {
+                Ok(Some(location)) = lines.next_line() => {
                     is_ready = true;
                     self.announce(location);
                     if std::mem::take(&mut self.is_stop_pending) {
@@ -220,8 +220,8 @@ impl Parent<'_> {
         }
     }
 
-    /// Handles a worker's becoming ready: holds its state file, tells the service manager the first
-    /// time, and prints the device or URI if that has changed.
+    /// Handles a worker's being ready, with a new state file: holds its state file, tells the
+    /// service manager the first time, and prints the device or URI if that has changed.
     fn announce(&mut self, location: String) {
         // If the worker was given a removed state file, any file in the run directory is not the
         // one that it uses.

@@ -170,7 +170,7 @@ impl Job<'_> {
                 return Ok(None);
             }
             if let Some(asked) = self.dimensions.filter(|_| kind == self.kind)
-                && let Some(flags) = left.and_then(|record| asked.overruled_by(&record))
+                && let Some(flags) = left.as_ref().and_then(|record| asked.overruled_by(record))
             {
                 log::warn!(
                     "{name} is taken over from a daemon that died, and keeps {flags}. To change \
@@ -180,8 +180,10 @@ impl Job<'_> {
             let is_another = match (kind, self.kind) {
                 (Kind::Swap, Kind::Swap) | (Kind::Scratch, Kind::Scratch) => false,
                 (Kind::Named, Kind::Named) => {
-                    let pool = Pool::find(config.access()?).await;
-                    let is_superseded = pool.is_ok_and(|pool| volume.is_superseded_in(&pool));
+                    let is_superseded = match (Pool::find(config.access()?).await, &left) {
+                        (Ok(mut pool), Some(own)) => pool.has_superseded(own).await,
+                        _ => false,
+                    };
                     if is_superseded && !ublk::has_device(volume.id()) {
                         log::info!("{name} has moved on since its daemon died here");
                         return Ok(None);

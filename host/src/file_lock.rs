@@ -1,8 +1,8 @@
 //! Keeps other programs from writing to a file or device, as far as they heed locks.
 //!
 //! Linux has two kinds of lock, which do not see each other: `flock` on a whole file, and `fcntl`
-//! on ranges of bytes. Programs use either, so both are taken. QEMU takes only read locks, on single
-//! bytes: one for each permission that it has, and one for each that it denies to others.
+//! on ranges of bytes. Programs use either, so both are taken. QEMU takes only read locks, on
+//! single bytes: one for each permission that it has, and one for each that it denies to others.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, ErrorKind};

@@ -76,6 +76,8 @@ impl Donor {
     ) -> Result<Reply, Refusal> {
         if let Request::Meet(members) = request {
             return Ok(Reply::Members(self.gossip.meet(members)));
+        } else if let Request::Fence { volume, .. } = request {
+            self.ledger().check_quorum(session, volume, &self.gossip.members())?;
         }
         let next = self.ledger().handle(session, request).map(|step| match step {
             Step::Reply(reply) => Ok(*reply),
@@ -195,6 +197,10 @@ impl DonorHost for ThisHost {
 
     fn fence(gate: &Gate) {
         gate.fence();
+    }
+
+    fn copy(shorter: &Slab, longer: &Slab) {
+        longer.copy_from(shorter);
     }
 
     /// The host's available RAM less its floor, the RAM that it keeps for itself. Returns 0 if the

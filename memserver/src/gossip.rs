@@ -57,6 +57,11 @@ impl Gossip {
         self.membership.borrow().own().identity
     }
 
+    /// The pool's members, starting with this donor.
+    pub(crate) fn members(&self) -> Vec<Member> {
+        self.membership.borrow().members()
+    }
+
     /// Merges a peer's list of members, and returns this donor's list.
     pub(crate) fn meet(&self, members: Vec<Member>) -> Vec<Member> {
         self.membership.borrow_mut().meet(members, Instant::now());

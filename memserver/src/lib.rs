@@ -2,19 +2,22 @@
 //!
 //! `docs/glossary.md` defines the terms that these comments use.
 //!
-//! This library holds only the [`Ledger`], which has no sockets, memory or clock, so that the
-//! simulator can run it too. The `memserver` binary in the same package supplies those.
+//! This library has no sockets, memory or clock, so that the simulator can run it too. The
+//! `memserver` binary in the same package supplies those.
 //!
 //! Read the library first:
 //!
 //! 1. `ledger`: the handling of each request.
 //! 2. `ledger::holding`: one volume's slabs, record and writer.
 //! 3. `ledger::market`: who gets memory when it is short.
+//! 4. `schedule`: when to start a tender for a volume that nobody serves.
 //!
 //! Then read the binary, from `main.rs`.
 
 #![forbid(unsafe_code)]
 
 mod ledger;
+mod schedule;
 
 pub use ledger::{DonorHost, Ledger, SessionId, Step};
+pub use schedule::{Job, Schedule};

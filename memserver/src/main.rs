@@ -8,7 +8,8 @@
 //! 1. `listen` and `server`: choose the address, and accept connections on it.
 //! 2. `donor`: runs each request through the ledger, and allocates and frees memory.
 //! 3. `gossip`: keeps the donor in the pool.
-//! 4. `stop` and `metrics`: a shutdown that loses no page, and the Prometheus page.
+//! 4. `tenders`: has `swapmeet` look after the volumes that nobody serves.
+//! 5. `stop` and `metrics`: a shutdown that loses no page, and the Prometheus page.
 
 #![forbid(unsafe_code)]
 
@@ -18,6 +19,7 @@ mod listen;
 mod metrics;
 mod server;
 mod stop;
+mod tenders;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -28,7 +30,10 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use clap::Parser;
 use swapmeet_cli::metrics::MetricsFlag;
-use swapmeet_cli::{PoolFlags, TransportFlag, config, manual, parse_size, warn_of_a_tiny_limit};
+use swapmeet_cli::{
+    PoolFlags, TransportFlag, config, manual, parse_nonzero_duration, parse_size,
+    warn_of_a_tiny_limit,
+};
 use swapmeet_host::{Address, Resolver, StopSignals, harden, logging, memory, notify_ready};
 use swapmeet_protocol::{Bytes, Identity, Incarnation, Key, Name};
 use swapmeet_transport::{Transport, rdma};
@@ -38,6 +43,7 @@ use tokio::time::timeout;
 use crate::donor::Donor;
 use crate::gossip::Gossip;
 use crate::stop::Stopped;
+use crate::tenders::Tenders;
 
 /// How long joining the members in `--join` may delay the start. Any that have not answered by then
 /// are retried in the background.
@@ -74,6 +80,10 @@ struct Args {
     /// How borrowers may reach the memory
     #[arg(long, value_enum, default_value_t)]
     transport: TransportFlag,
+
+    /// Read and check every copy of a detached volume at least this often
+    #[arg(long, value_name = "DURATION", hide_short_help = true, default_value = "24h", value_parser = parse_nonzero_duration)]
+    scrub_period: Duration,
 
     #[command(flatten)]
     pool: PoolFlags,
@@ -151,6 +161,8 @@ async fn serve(
     let identity = Identity { name, zone, address, incarnation: Incarnation::random() };
     let gossip = Rc::new(Gossip::new(identity, socket, key.clone()));
     let donor = Rc::new(Donor::new(gossip.clone(), transport, args.lend, args.keep_free)?);
+    let key_file = args.pool.key_file.path().map(PathBuf::from);
+    let tenders = Tenders::new(gossip.identity(), key_file, args.scrub_period);
     let signals = StopSignals::catch()?;
     let scraped = donor.clone();
     args.metrics.serve(async move || metrics::page(&scraped))?;
@@ -166,11 +178,17 @@ async fn serve(
         gossip.rejoin(&resolver, &*donor).await;
     };
     let background = async {
-        tokio::join!(gossip.run(), gossip.spread_tombstones(&*donor), donor.run_ticks(), join_pool)
+        tokio::join!(
+            gossip.run(),
+            gossip.spread_tombstones(&*donor),
+            donor.run_ticks(),
+            tenders.run(&donor, &gossip),
+            join_pool
+        )
     };
     tokio::select! {
         _ = background => {}
-        stopped = stop::until_stopped(&donor, signals, args.pool.key_file.path()) => {
+        stopped = stop::until_stopped(&donor, signals, &tenders) => {
             if stopped == Stopped::ForGood {
                 gossip.depart().await;
             }

@@ -73,6 +73,8 @@ async fn serve(
 ) -> Result<(), ChannelError> {
     loop {
         let request = channel.receive().await?;
+        // The version is known once the first request has come.
+        donor.ledger().note_version(session, channel.version());
         let reply = donor.answer(session, request).await.unwrap_or_else(Reply::Refused);
         channel.send(&reply.for_version(channel.version())).await?;
     }

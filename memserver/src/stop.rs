@@ -4,18 +4,15 @@
 //! do without. The donor itself counts no copies: it stays until it holds nothing. A detached
 //! volume has no borrower to move it, so the donor runs `swapmeet drain` for it.
 
-use std::path::Path;
-use std::process::Stdio;
 use std::time::Duration;
-use std::{env, io};
 
 use swapmeet_host::StopSignals;
-use swapmeet_protocol::Duty;
 use swapmeet_protocol::limits::DEAD_SILENCE;
-use tokio::process::Command;
+use swapmeet_protocol::{Duty, Host};
 use tokio::time::{Instant, sleep};
 
 use crate::donor::Donor;
+use crate::tenders::Tenders;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
@@ -34,26 +31,26 @@ pub(crate) enum Stopped {
 pub(crate) async fn until_stopped(
     donor: &Donor,
     mut signals: StopSignals,
-    key_file: Option<&Path>,
+    tenders: &Tenders,
 ) -> Stopped {
     signals.next().await;
     let was_drained = donor.ledger().describe().duty == Duty::Draining;
     donor.ledger().stop();
     tokio::select! {
-        () = until_empty(donor, key_file) => {
+        () = until_empty(donor, tenders) => {
             if was_drained { Stopped::ForGood } else { Stopped::ForNow }
         }
         () = signals.next() => Stopped::ForNow,
     }
 }
 
-async fn until_empty(donor: &Donor, key_file: Option<&Path>) {
+async fn until_empty(donor: &Donor, tenders: &Tenders) {
     let (is_empty, mut pause) = (|| donor.ledger().held_bytes() == 0, FIRST_RETRY);
     while !is_empty() {
         let volumes = donor.ledger().listings();
         let names = Vec::from_iter(volumes.iter().map(|volume| volume.name.as_str())).join(", ");
         log::warn!(
-            "stopping now could lose pages of {}. Staying until their borrowers have let go; a \
+            "stopping now could lose pages of {}. Staying until they have been moved; a \
              second signal stops at once",
             if names.is_empty() { "volumes that are being made" } else { &names }
         );
@@ -65,8 +62,8 @@ async fn until_empty(donor: &Donor, key_file: Option<&Path>) {
                  {name} elsewhere, or delete it"
             );
         }
-        if volumes.iter().any(|volume| volume.host.is_none())
-            && let Err(error) = drain(donor, key_file).await
+        if volumes.iter().any(|volume| volume.host.as_ref().is_none_or(Host::is_tender))
+            && let Err(error) = tenders.drain().await
         {
             log::warn!(
                 "cannot run `swapmeet drain` for the detached ones: {error}. Run it elsewhere"
@@ -78,15 +75,8 @@ async fn until_empty(donor: &Donor, key_file: Option<&Path>) {
         }
         pause = MAX_RETRY.min(2 * pause);
     }
-}
-
-/// Runs `swapmeet drain` to move detached volumes off this donor. If the future is dropped, the
-/// command still runs to its end, and leaves each volume detached again.
-async fn drain(donor: &Donor, key_file: Option<&Path>) -> io::Result<()> {
-    let address = donor.ledger().describe().identity.address.to_string();
-    let mut command = Command::new(env::current_exe()?.with_file_name("swapmeet"));
-    command.args(["drain", &address, "--only-detached", "--join", &address]);
-    command.args(["--config", "/dev/null"]);
-    command.envs(key_file.map(|path| ("SWAPMEET_KEY_FILE", path)));
-    command.stdin(Stdio::null()).stdout(Stdio::null()).status().await.map(drop)
+    // The service manager kills what this process leaves running.
+    while tenders.is_busy() {
+        sleep(POLL_INTERVAL).await;
+    }
 }

@@ -42,7 +42,7 @@ pub struct Export {
 
 /// What the handshake tasks share, in order to admit clients and assign them to queue threads.
 struct Acceptor {
-    info: ExportInfo,
+    info: RefCell<ExportInfo>,
     fence: Arc<Fence>,
     /// Each queue thread's handle and count of clients. Empty once the export is stopping.
     queues: RefCell<Vec<(ServerHandle, ClientCount)>>,
@@ -73,7 +73,7 @@ impl Export {
         }
         let uri = socket.uri(&name);
         let acceptor = Rc::new(Acceptor {
-            info: ExportInfo { name, size_bytes, zeroes_fast: !has_origin, is_read_only },
+            info: ExportInfo { name, size_bytes, zeroes_fast: !has_origin, is_read_only }.into(),
             fence,
             queues: handles.into(),
         });
@@ -85,6 +85,11 @@ impl Export {
     /// The `nbd+unix://` URI that clients connect to.
     pub fn uri(&self) -> &str {
         &self.uri
+    }
+
+    /// Offers `size_bytes` to the clients that connect from now on.
+    pub fn grow(&self, size_bytes: u64) {
+        self.acceptor.info.borrow_mut().size_bytes = size_bytes;
     }
 
     /// Returns a function that counts the clients which are connected when it is called.
@@ -129,8 +134,9 @@ impl Acceptor {
 
     /// Runs a new client's handshake, and then sends the client to the queue thread that counts it.
     async fn handshake(self: Rc<Self>, mut stream: UnixStream) {
+        let info = self.info.borrow().clone();
         if let Ok(Some(((count, registration), terms))) =
-            negotiate(&mut stream, &self.info, |it| self.admit(it)).await
+            negotiate(&mut stream, &info, |it| self.admit(it)).await
             && let Ok(socket) = stream.into_std()
             && let Some((handle, _)) =
                 self.queues.borrow().iter().find(|it| Arc::ptr_eq(&it.1, &count))

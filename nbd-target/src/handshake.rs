@@ -52,6 +52,7 @@ const SEND_FAST_ZERO: u16 = 1 << 11;
 type Reply = (u32, Vec<u8>);
 
 /// What the handshake tells clients about the export. Clients may also select it by the empty name.
+#[derive(Clone)]
 pub(crate) struct ExportInfo {
     pub(crate) name: Name,
     pub(crate) size_bytes: u64,

@@ -84,3 +84,7 @@ pub const DEAD_SILENCE: Duration = Duration::from_secs(5);
 
 /// A donor closes a control channel when the other host's kernel has been silent for this long.
 pub const DEAD_HOST_SILENCE: Duration = Duration::from_secs(10);
+
+/// How long a named volume's borrower must be silent, with its control channels closed, before a
+/// tender takes the volume.
+pub const TENDING_GRACE: Duration = Duration::from_secs(15);

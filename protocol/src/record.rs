@@ -20,6 +20,9 @@ use crate::{Identity, Incarnation, Name, RemoteAddr, Version, VolumeId};
 /// that does not exist, but as a donor it stores the record unchanged.
 const LOST_PAGES: u16 = u16::MAX;
 
+/// The [`Host::machine_id`] that marks a tender. This value is part of the record's format.
+const TENDER_ID: [u8; 16] = *b"swapmeet tender\0";
+
 /// What a volume is, where its copies are, and who may write to it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
@@ -42,7 +45,7 @@ pub struct Record {
     /// Orders the records of one volume. The record with the higher number supersedes the other.
     pub sequence: Serial,
     /// Identifies the volume's latest writer. Each worker process that a host starts gets a higher
-    /// generation.
+    /// generation. A claim that changes no page, such as a tender's, leaves this as it is.
     pub generation: Serial,
     /// The host on which the volume was last known to be attached. `None` means that the volume is
     /// detached, and that its checksums are saved on the donors.
@@ -182,6 +185,17 @@ impl Host {
     pub fn succeeds(&self, old: &Self) -> bool {
         (&self.name, self.machine_id) == (&old.name, old.machine_id) && self.boot_id != old.boot_id
     }
+
+    /// This host as a record names it while it *tends* the volume: repairs or moves its copies, and
+    /// changes no page. A program of version 3 or older takes a tender for a borrower.
+    pub fn as_tender(self) -> Self {
+        Self { machine_id: TENDER_ID, ..self }
+    }
+
+    /// Whether this value is from [`Self::as_tender`].
+    pub fn is_tender(&self) -> bool {
+        self.machine_id == TENDER_ID
+    }
 }
 
 impl GroupShape {
@@ -224,6 +238,42 @@ impl Record {
             Layout::Extended { .. } => Version(2),
             Layout::Packed { .. } => Version(3),
         })
+    }
+
+    /// The generation that donors demand in requests, once they have this record.
+    pub fn fenced_generation(&self) -> Serial {
+        self.generation.max(Serial::first(self.sequence.claim))
+    }
+
+    /// The host that has the volume attached, unless that is only a tender.
+    pub fn borrower(&self) -> Option<&Host> {
+        self.host.as_ref().filter(|host| !host.is_tender())
+    }
+
+    /// The host that is tending the volume, if any is.
+    pub fn tender(&self) -> Option<&Host> {
+        self.host.as_ref().filter(|host| host.is_tender())
+    }
+
+    /// How many acting donors a claim may go without, if this record says that the volume is
+    /// detached. It must also reach more than that many, so any two claims have a donor in common.
+    ///
+    /// The number is low enough that the loss of all but one of a slab's copies leaves more.
+    pub fn dispensable_donors(&self) -> usize {
+        let copies = usize::from(self.layout.copies());
+        copies.saturating_sub(1).min(self.acting_set.len().saturating_sub(copies))
+    }
+
+    /// The size of acting set at which [`Self::dispensable_donors`] is highest. *Witnesses*, which
+    /// are acting donors that hold no slab, make up the number.
+    pub fn wanted_acting_donors(&self) -> usize {
+        (2 * usize::from(self.layout.copies())).saturating_sub(1)
+    }
+
+    /// The donors that have a copy of any slab, current or not.
+    pub fn holders(&self) -> impl Iterator<Item = &Identity> {
+        let holders = BTreeSet::from_iter(self.slabs.iter().flatten().map(|copy| copy.donor));
+        holders.into_iter().filter_map(|donor| self.donors.get(usize::from(donor)))
     }
 
     /// True for a named volume that has never had a writer, and so is all zeros. No writer has the

@@ -160,6 +160,7 @@ impl Session {
             | Request::Deleted(_)
             | Request::List
             | Request::Inspect
+            | Request::WriterVersion(_)
             | Request::Connect { .. }
             | Request::Trade { .. }
             | Request::Renew { .. } => SHORT_DEADLINE,
@@ -239,4 +240,5 @@ answers! {
     RemoteAddr: Reply::Granted(region) => region,
     Ticket: Reply::Ticket(ticket) => ticket,
     Vec<u8>: Reply::Checksums(table) => table,
+    Version: Reply::WriterVersion(version) => version,
 }

@@ -7,7 +7,7 @@ use swapmeet_lab::{
 };
 use swapmeet_tests::{check, in_lab, released_programs};
 
-use crate::observe::{expect_no_device, expect_no_failed_request, mib_swapped_in};
+use crate::observe::{Pages, expect_no_device, expect_no_failed_request, mib_swapped_in};
 
 const VOLUME: &str = "--size 48M --copies 1 --queues 2";
 
@@ -24,6 +24,7 @@ fn on_linux_6_12_swap_survives_a_killed_worker_and_an_upgrade() -> Result<()> {
         check!((lab, &pool) =>
             swap_survives_a_killed_worker,
             a_new_worker_takes_over_a_released_workers_device,
+            a_device_grows_at_its_next_attach,
         );
         Ok(())
     })
@@ -80,6 +81,23 @@ fn a_new_worker_takes_over_a_released_workers_device((lab, pool): (&Lab, &Pool))
     let swap = pool.swap(VOLUME)?;
     assert_eq!(swap.device, device);
     verify_and_detach(workload, swap)
+}
+
+fn a_device_grows_at_its_next_attach((lab, pool): (&Lab, &Pool)) -> Result<()> {
+    let borrower = lab.borrower();
+    let size = |it: &Served| borrower.run(&format!("blockdev --getsize64 {}", it.device));
+    borrower.run(&pool.command("create db --size 16M --copies 1"))?;
+    let mut volume = pool.attach(borrower, "db")?;
+    volume.write(0..64, 1)?;
+    borrower.run(&pool.command("set db --size 32M"))?;
+    volume.daemon.wait_for_log("at its next attach")?;
+    assert_eq!(size(&volume)?, "16777216\n");
+    volume.verify(0..64, 1)?;
+    volume.detach()?;
+    let volume = pool.attach(borrower, "db")?;
+    assert_eq!(size(&volume)?, "33554432\n");
+    volume.verify(0..64, 1)?;
+    volume.detach()
 }
 
 /// Starts a workload with most of its pages in swap. It verifies and rewrites them until `/run/go`

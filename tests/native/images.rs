@@ -1,25 +1,16 @@
 //! `export` and `import` carry a volume through a raw image, whole or not at all.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{Read, Write};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::process::{Child, Stdio};
 
 use anyhow::Result;
 use swapmeet_lab::local::LocalPool;
-use swapmeet_lab::stamp::held_by;
 use swapmeet_lab::{MIB, PAGE, Signal, wait_until};
 use swapmeet_tests::{programs, released_programs};
 
-use crate::{PAGES, pool, refuses, served_volume};
-
-/// A pool with the detached volume `db`, which has version 1 on every page.
-fn detached_volume(lend_mib: &[u64]) -> Result<LocalPool> {
-    let (pool, mut daemon) = served_volume(lend_mib, "", "")?;
-    pool.run("detach db")?;
-    daemon.wait()?;
-    Ok(pool)
-}
+use crate::{PAGES, corrupt, detached_volume, pool, refuses};
 
 fn unfinished_files(pool: &LocalPool) -> Result<usize> {
     Ok(pool.script("ls")?.lines().filter(|it| it.contains("incomplete")).count())
@@ -160,21 +151,15 @@ fn a_mistake_is_explained_and_changes_nothing() -> Result<()> {
 fn an_export_takes_each_page_from_a_good_copy_and_leaves_no_file_if_there_is_none() -> Result<()> {
     let mut pool = detached_volume(&[16; 2])?;
     pool.run("export db good")?;
-    let corrupt = |pool: &LocalPool, donor: usize, page| {
-        let pid = pool.donors[donor].pid();
-        let (address, _) = held_by(pid)?.into_iter().find(|it| it.1.page == page).unwrap();
-        let memory = File::options().write(true).open(format!("/proc/{pid}/mem"))?;
-        anyhow::Ok(memory.write_all_at(b"wrong", address + 100)?)
-    };
     pool.donors[1].signal(Signal::STOP)?;
     refuses(&pool, "export db bad", &["do not answer: b"]);
     pool.script("swapmeet export db - --accept-loss 2>log | cmp - good; grep 'only to b' log")?;
     pool.donors[1].signal(Signal::CONT)?;
-    corrupt(&pool, 0, 4010)?;
-    corrupt(&pool, 1, 4020)?;
+    corrupt(&pool.donors[0], 4010)?;
+    corrupt(&pool.donors[1], 4020)?;
     pool.script("swapmeet export db - | cmp - good")?;
     pool.donors[1].kill();
-    corrupt(&pool, 0, 4000)?;
+    corrupt(&pool.donors[0], 4000)?;
     refuses(
         &pool,
         "export db bad --accept-loss",

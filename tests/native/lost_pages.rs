@@ -80,6 +80,7 @@ fn a_volume_that_loses_all_its_donors_starts_again_once_the_whole_pool_answers()
     pool.run("detach db")?;
     pool.join = pool.donors[2].line.clone();
     let _daemon = pool.attach("db", "")?;
+    wait_until("the witness has been dropped", || Ok(pool.survey()?.volumes[0].donors.len() == 2))?;
     pool.donors[..2].iter_mut().for_each(Daemon::kill);
     assert!(pool.run("forget a --yes")?.contains("db, which is served here"));
     pool.run("forget b --yes")?;

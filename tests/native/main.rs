@@ -2,6 +2,7 @@
 
 mod caching;
 mod catching_up;
+mod changing;
 mod crashes;
 mod disconnects;
 mod donors;
@@ -26,15 +27,18 @@ mod repair;
 mod scratch;
 mod stopped;
 mod takeover;
+mod tending;
 mod transports;
 mod upgrades;
 mod volumes;
 
+use std::os::unix::fs::FileExt;
 use std::sync::mpsc;
 use std::{fs, thread};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use swapmeet_lab::local::{Daemon, LocalPool, Nbd};
+use swapmeet_lab::stamp::held_by;
 use swapmeet_volume::{Access, Seed};
 
 /// The pages of a volume of 16 MiB.
@@ -54,6 +58,22 @@ fn served_volume(lend_mib: &[u64], create: &str, attach: &str) -> Result<(LocalP
     let daemon = pool.attach("db", attach)?;
     pool.connect("db")?.write(PAGES, 1)?;
     Ok((pool, daemon))
+}
+
+/// A pool with the detached volume `db`, which has version 1 on every page.
+fn detached_volume(lend_mib: &[u64]) -> Result<LocalPool> {
+    let (pool, mut daemon) = served_volume(lend_mib, "", "")?;
+    pool.run("detach db")?;
+    daemon.wait()?;
+    Ok(pool)
+}
+
+/// Writes over some bytes of `page` in the memory of `donor`.
+fn corrupt(donor: &Daemon, page: u64) -> Result<()> {
+    let held = held_by(donor.pid())?.into_iter().find(|it| it.1.page == page);
+    let (address, _) = held.context("the donor does not hold the page")?;
+    let memory = fs::File::options().write(true).open(format!("/proc/{}/mem", donor.pid()))?;
+    Ok(memory.write_all_at(b"wrong", address + 100)?)
 }
 
 /// Access to `pool` through one `--join` name, which resolves to the addresses of `donors`.

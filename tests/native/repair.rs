@@ -88,9 +88,11 @@ fn when_all_copies_of_a_slab_are_gone_exactly_its_pages_fail() -> Result<()> {
 
 #[test]
 fn forgetting_a_dead_donor_frees_a_detached_volume_from_it() -> Result<()> {
-    let (mut pool, _daemon) = served_volume(&[16; 3], "", "")?;
+    let (mut pool, _daemon) = served_volume(&[16; 2], "", "")?;
     pool.run("detach db")?;
     pool.donors[1].kill();
+    // This donor comes too late to be a witness.
+    pool.add_donor("c", "--lend 16M --listen 127.0.0.1:0")?;
     refuses(&pool, "attach db --nbd db.nbd", &["needs donors", "forget"]);
     assert!(pool.run("forget b --yes")?.contains("db loses nothing"));
     let _daemon = pool.attach("db", "")?;

@@ -263,7 +263,7 @@ async fn make_a_packed_volume(pool: &LocalPool) -> Result<()> {
     Ok(())
 }
 
-async fn session_with(pool: &LocalPool, donor: usize) -> Result<Session> {
+pub(crate) async fn session_with(pool: &LocalPool, donor: usize) -> Result<Session> {
     Ok(access(pool, &[donor])?.open(pool.donors[donor].line.parse()?).await?)
 }
 

@@ -8,6 +8,7 @@ use std::{io, ptr};
 
 use parking_lot::{Mutex, RwLock};
 use swapmeet_protocol::RemoteAddr;
+use swapmeet_protocol::limits::PAGE_BYTES;
 
 use crate::Mapping;
 use crate::rdma::{Domain, Registration};
@@ -75,6 +76,18 @@ impl Slab {
     /// The address by which the borrower reads and writes this slab.
     pub fn region(&self) -> RemoteAddr {
         self.region
+    }
+
+    /// Copies all of `shorter`, another slab of the same volume, to the start of this one. The
+    /// volume's connections must have been fenced.
+    pub fn copy_from(&self, shorter: &Self) {
+        let mut page = [0; PAGE_BYTES];
+        for offset in (0..).step_by(PAGE_BYTES) {
+            let read = self.slabs.read(shorter.region.offset(offset), &mut page);
+            if read.and_then(|()| self.slabs.write(self.region.offset(offset), &page)).is_none() {
+                return;
+            }
+        }
     }
 }
 

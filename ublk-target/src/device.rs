@@ -24,12 +24,12 @@ use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
 use libublk::io::UblkDev;
 use libublk::{UblkFlags, sys};
 use swapmeet_host::{harden, numa};
-use swapmeet_protocol::VolumeId;
+use swapmeet_protocol::{Bytes, VolumeId};
 use swapmeet_queue::{BUFFER_BYTES, DEPTH, Queue, Shape};
 use tokio::sync::oneshot;
 
 use crate::parameters::parameters;
-use crate::serve::Server;
+use crate::serve::{SECTOR_BYTES, Server};
 use crate::{Prepared, UblkError, failed_to, recovery};
 
 /// A block device that is being served. Dropping this starts to remove the device.
@@ -37,6 +37,7 @@ pub struct Device {
     path: PathBuf,
     is_recovered: bool,
     stop: Sender<()>,
+    sizes: Sender<u64>,
     removed: oneshot::Receiver<Result<(), UblkError>>,
 }
 
@@ -61,13 +62,20 @@ impl Device {
         let (started, path) = oneshot::channel();
         let (ended, mut removed) = oneshot::channel();
         let (stop, stopped) = crossbeam_channel::bounded(1);
-        let queue_ended = stop.clone();
+        let (queue_ended, (sizes, new_sizes)) = (stop.clone(), crossbeam_channel::unbounded());
         harden::spawn("ublk", move || {
-            let _ = ended.send(run_device(volume, shape, queues, started, &queue_ended, &stopped));
+            let _ = ended.send(run_device(
+                volume,
+                shape,
+                queues,
+                started,
+                &queue_ended,
+                (&stopped, &new_sizes),
+            ));
         })
         .map_err(no_thread)?;
         match path.await {
-            Ok((path, is_recovered)) => Ok(Self { path, is_recovered, stop, removed }),
+            Ok((path, is_recovered)) => Ok(Self { path, is_recovered, stop, sizes, removed }),
             Err(_) => Err(outcome(&mut removed).await.expect_err("it ended without starting")),
         }
     }
@@ -80,6 +88,12 @@ impl Device {
     /// True if the device was taken over from an earlier worker, and not newly added.
     pub fn is_recovered(&self) -> bool {
         self.is_recovered
+    }
+
+    /// Has the device grow to `size_bytes`, and returns at once. A warning is logged if the kernel
+    /// cannot do that.
+    pub fn grow(&self, size_bytes: u64) {
+        let _ = self.sizes.send(size_bytes);
     }
 
     /// Starts to remove the device, and returns at once. The removal ends only once the device's
@@ -111,14 +125,14 @@ fn no_thread(error: io::Error) -> UblkError {
 
 /// The "ublk" thread: adds or recovers the device, starts it, and reports its path on `started`.
 /// Removes the device when `stopped` gets a message, from [`Device::stop`] or an ending queue
-/// thread.
+/// thread. Until then it grows the device to each of `sizes`.
 fn run_device(
     volume: VolumeId,
     shape: Shape,
     queues: Vec<Queue>,
     started: oneshot::Sender<(PathBuf, bool)>,
     queue_ended: &Sender<()>,
-    stopped: &Receiver<()>,
+    (stopped, sizes): (&Receiver<()>, &Receiver<u64>),
 ) -> Result<(), UblkError> {
     let recovered = recovery::begin_recovery(volume)?;
     let is_recovered = recovered.is_some();
@@ -126,7 +140,15 @@ fn run_device(
     let mut owner = Owner { control, threads: Vec::new(), is_stopping: Arc::default() };
     let served = owner.start(shape, queues, queue_ended).map(|path| {
         if started.send((path, is_recovered)).is_ok() {
-            let _ = stopped.recv();
+            // A device that has been taken over has the size that the last worker gave it.
+            let mut size_bytes = Some(shape.size_bytes);
+            while let Some(bytes) = size_bytes {
+                owner.grow(bytes);
+                size_bytes = crossbeam_channel::select! {
+                    recv(stopped) -> _ => None,
+                    recv(sizes) -> bytes => bytes.ok(),
+                };
+            }
         }
     });
     // If a recovered device failed to start, leave it for the next worker, since it is in use.
@@ -208,6 +230,23 @@ impl Owner {
             }
         }
         Ok(self.control.get_bdev_path().into())
+    }
+
+    /// Makes the device `size_bytes` large, if it is smaller.
+    fn grow(&self, size_bytes: u64) {
+        let mut params = sys::ublk_params::default();
+        let sectors = self.control.get_params(&mut params).map(|_| params.basic.dev_sectors);
+        if sectors.is_ok_and(|it| it * u64::from(SECTOR_BYTES) >= size_bytes) {
+            return;
+        }
+        let (path, size) = (self.control.get_bdev_path(), Bytes(size_bytes));
+        match self.control.update_size(size_bytes) {
+            Ok(0..) => log::info!("{path} has grown to {size}"),
+            _ => log::warn!(
+                "{path} gets its new size of {size} at its next attach. Growing it in use takes \
+                 Linux 6.16"
+            ),
+        }
     }
 
     fn start_queue(

@@ -6,11 +6,11 @@
 //!
 //! The *acting donors* are those that must store each record before it counts. Once sealed, the
 //! volume makes a last record that names the same acting donors and no host. A new writer replaces
-//! that record on every acting donor that lives, before it writes a byte. So whoever finds it on
-//! even one of them has found the newest record, and checksums that are still right.
+//! that record on a quorum of them before it writes a byte (`pool/quorum.rs`). So whoever finds it
+//! on a quorum has found the newest record, and checksums that are still right.
 //!
-//! Invariants: the phase never goes back, not even in a new worker, and a record names no host only
-//! once the volume is sealed.
+//! Invariants: the phase never goes back, not even in a new worker. A record names no host only
+//! once the volume is sealed, and all such records of one detach have the same acting set.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -39,6 +39,8 @@ pub struct Detach {
     phase: DetachPhase,
     /// By [`DonorIndex`]: the donor has the checksums of its slabs below this number.
     saved_slabs: Vec<usize>,
+    /// The acting donors that have lost the volume since it was sealed.
+    lost: BTreeSet<DonorIndex>,
 }
 
 impl Detach {
@@ -51,7 +53,7 @@ impl Detach {
         if phase == DetachPhase::Sealed {
             records.seal();
         }
-        Self { phase, saved_slabs: vec![0; records.map().max_donors()] }
+        Self { phase, saved_slabs: vec![0; records.map().max_donors()], lost: BTreeSet::new() }
     }
 
     /// How far the detach has come.
@@ -111,6 +113,22 @@ impl Detach {
             records.seal();
             overlap
         })
+    }
+
+    /// Notes that `donor` has lost the volume, and returns true if it must stay in the acting set.
+    ///
+    /// That donor may have been dropped by the next writer. A last record without it would have a
+    /// smaller quorum, which that writer's claim need not have reached.
+    pub fn keeps_lost_donor(
+        &mut self,
+        donor: DonorIndex,
+        donors: &DonorTable,
+        records: &RecordLog,
+    ) -> bool {
+        let is_fixed = self.phase == DetachPhase::Sealed && records.is_in_overlap(donor);
+        self.lost.extend(is_fixed.then_some(donor));
+        is_fixed
+            && donors.iter().any(|(it, _)| records.is_in_overlap(it) && !self.lost.contains(&it))
     }
 
     /// True if the detach can do nothing more: the donors that answer have the last record, or no

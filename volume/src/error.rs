@@ -81,8 +81,8 @@ pub enum VolumeError {
     Exists(Name),
     /// Another command has the lock or the reservation of this name.
     #[error(
-        "another command is creating, importing, attaching, exporting or deleting {0}, perhaps on \
-         another host. Try again when it has ended"
+        "another command is creating, importing, attaching, changing, exporting or deleting {0}, \
+         perhaps on another host. Try again when it has ended"
     )]
     Busy(Name),
     /// The pool has no volume with this name, as far as its donors know.
@@ -113,10 +113,64 @@ pub enum VolumeError {
         /// The host of the volume's writer.
         host: Name,
     },
+    /// A tender is at work on the volume.
+    #[error("{name} is being repaired or moved by {host}. Try again when that is done")]
+    Tended {
+        /// The volume's name.
+        name: Name,
+        /// The tender's host.
+        host: Name,
+    },
+    /// The volume cannot be changed, because its borrower is dead, frozen or cut off.
+    #[error(
+        "{name} is attached on {host}, which is not heard from. Bring that back, or attach {name} \
+         on another host, and try again"
+    )]
+    SilentBorrower {
+        /// The volume's name.
+        name: Name,
+        /// The host of the volume's writer.
+        host: Name,
+    },
+    /// The volume cannot be changed, because its borrower is not known to be able to resume.
+    #[error(
+        "{name} is attached on {host}, and that daemon or the volume's donors are too old to change \
+         it meanwhile. Detach it first, or upgrade them"
+    )]
+    OldBorrower {
+        /// The volume's name.
+        name: Name,
+        /// The host of the volume's writer.
+        host: Name,
+    },
+    /// The volume was asked to become smaller than this size.
+    #[error(
+        "{0} has {size}, and a volume cannot shrink. Give a larger --size, or copy its files to a \
+         new volume", size = Bytes(*.1)
+    )]
+    Shrinking(Name, u64),
+    /// The volume was asked to become larger than this size, which its slab size allows.
+    #[error(
+        "{0} can grow to {size} at most. For more, export it, and import it with a larger --size",
+        size = Bytes(*.1)
+    )]
+    TooLarge(Name, u64),
+    /// The donors have too little free memory for the volume's new slabs and copies.
+    #[error(
+        "the pool has no room for that, so {0} stays as it is. Each copy needs room on a donor of \
+         its own. Ask for less, add a donor, or use `swapmeet lend`"
+    )]
+    NoRoomToChange(Name),
+    /// The volume has or would get more donors than the daemon that serves it has room for.
+    #[error("{0} needs more new donors than its daemon has room for. Detach it, and try again")]
+    TooManyDonors(Name),
+    /// The volume is no longer this borrower's, for this reason.
+    #[error("{0}")]
+    Superseded(Refusal),
     /// The volume cannot be exported, because its record names a writer, alive or dead.
     #[error(
-        "{name} is attached on {host}. Detach it there first. If that daemon is dead, attach {name} \
-         on any host and detach it again"
+        "{name} is attached on {host}. Detach it there first. If that daemon is dead, wait 20 s \
+         for the pool to detach it, or attach {name} on any host and detach it again"
     )]
     NotDetached {
         /// The volume's name.

@@ -22,6 +22,7 @@
 //! | [`RecordLog`] | The volume's records, and which donors have them |
 //! | [`PoolView`] | What the last survey found, and when the next is due |
 //! | [`Detach`] | The steps that leave a named volume for its next writer |
+//! | [`Witnesses`] | The donors that a detach adds to the acting set |
 
 #![forbid(unsafe_code)]
 
@@ -41,6 +42,7 @@ mod served;
 mod slab_map;
 mod state;
 mod status;
+mod witnesses;
 
 pub use checksum::checksum;
 pub use clock::now;
@@ -52,13 +54,14 @@ pub use geometry::{Geometry, GeometryError};
 pub use options::ServeOptions;
 pub use platform::{ControlEnds, Dialing, Linux, Platform, QueueHandle};
 pub use pool::{
-    Access, Blocker, ChecksumRestore, ChecksumTableId, ClaimOptions, DonorState, FirstSlabs,
-    Grants, Locked, NewVolume, Pool, PoolDonor, PoolStatus, PoolVolume, RemovalImpact, Seed, Spec,
-    Takeover, VolumeImpact,
+    Access, Assessment, Blocker, Change, ChecksumRestore, ChecksumTableId, ClaimOptions,
+    DonorState, FirstSlabs, Grants, Locked, Need, NewVolume, Pool, PoolDonor, PoolStatus,
+    PoolVolume, RemovalImpact, Seed, Spec, Takeover, VolumeImpact,
 };
 pub use pool_view::{PoolView, Urgency};
 pub use records::{RecordBlocker, RecordLog};
 pub use served::{SwapSlabs, Volume};
 pub use slab_map::{CopySnapshot, Location, SlabMap, SlabSnapshot};
-pub use state::{RestartState, SLAB_WORDS, StateFile, create_state_file, left_behind};
+pub use state::{Flag, RestartState, SLAB_WORDS, StateFile, create_state_file, left_behind};
 pub use status::{CacheStatus, DonorStatus, PackedStatus, State, Status};
+pub use witnesses::Witnesses;

@@ -28,6 +28,9 @@ pub struct ServeOptions {
     /// The size of the donor table, unless the layout is to choose it. The simulator sets a small
     /// one, so that indices get reused.
     pub max_donors: Option<usize>,
+    /// True to leave the copies of pages without a checksum as they are, and not resync them. A
+    /// tender does so, because a borrower that resumes may know which copy is right.
+    pub keeps_write_intents: bool,
 }
 
 impl ServeOptions {
@@ -46,6 +49,7 @@ impl ServeOptions {
             scrub_period: Self::DEFAULT_SCRUB_PERIOD,
             state_file: None,
             max_donors: None,
+            keeps_write_intents: false,
         }
     }
 

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use futures_util::future::LocalBoxFuture;
+use futures_util::FutureExt;
+use futures_util::future::{LocalBoxFuture, pending};
 use swapmeet_allocator::Areas;
 use swapmeet_protocol::{Kind, Price, VolumeId};
 use swapmeet_queue::Shape;
 
 use crate::error::VolumeError;
-use crate::pool::Pool;
 use crate::status::Status;
 
 /// A volume that this process serves. A layout makes one together with its queues, and from then on
@@ -53,9 +53,9 @@ pub trait Volume {
         true
     }
 
-    /// True if `pool` shows that this host has lost the volume, or that its name is now another's.
-    fn is_superseded_in(&self, _pool: &Pool) -> bool {
-        false
+    /// Resolves when the volume next has a new state file, and perhaps a larger [`Self::shape`].
+    fn next_change(&self) -> LocalBoxFuture<'static, ()> {
+        pending().boxed_local()
     }
 
     /// Records in the state file that the front end has come into use.

@@ -166,8 +166,8 @@ impl Offload {
         if self.stall() > self.budget && std::mem::take(&mut self.has_reclaimed) {
             self.back_off(now);
         }
-        // An allocator that grows first fills the gaps in its old pages. That is a burst too, but no
-        // longer watch would have foreseen it.
+        // An allocator that grows first fills the gaps in its old pages. That is a burst too, but
+        // no longer watch would have foreseen it.
         let bytes = usage.resident_bytes + usage.swapped_bytes;
         if bytes > self.peak_bytes + self.peak_bytes / NEW_PEAK_DIVISOR {
             (self.peak_bytes, self.last_back_off) = (bytes, None);

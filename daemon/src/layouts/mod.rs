@@ -15,7 +15,7 @@ use swapmeet_volume::{
 pub use self::cache::{CacheJob, start_cache};
 pub use self::temporary::{Dimensions, Granted, Temporary};
 pub use swapmeet_cache::CacheOptions;
-pub use swapmeet_mirror::{Exporting, Importing};
+pub use swapmeet_mirror::{Exporting, Importing, Scrubbed, empty_table, scrub};
 pub use swapmeet_packed::{Codec, PackedSpec};
 
 /// A volume that is ready to be served, and the queues for its front end.
@@ -53,7 +53,7 @@ pub fn can_attach(layout: &Layout) -> bool {
     swapmeet_mirror::is_mirrored(layout)
 }
 
-/// Becomes the writer of a named volume.
+/// Becomes the writer or the tender of a named volume.
 pub async fn attach(
     locked: Locked,
     claim: ClaimOptions,

@@ -11,8 +11,8 @@
 //!
 //! Invariants, which keep every cached page equal to that of the origin (the backing file or
 //! device):
-//! - A request stays `New` while an earlier one overlaps it, unless neither changes pages. A flush waits
-//!   for all earlier writes.
+//! - A request stays `New` while an earlier one overlaps it, unless neither changes pages. A flush
+//!   waits for all earlier writes.
 //! - A page leaves the cache before a change to it is sent to the origin, and enters the cache only
 //!   with bytes that the origin has returned or stored.
 

@@ -88,7 +88,8 @@ pub enum Work {
         /// True if the origin may give up the room for them.
         may_punch: bool,
     },
-    /// Set each byte of the buffer to 1 if the next page of the origin is a hole, and otherwise to 0.
+    /// Set each byte of the buffer to 1 if the next page of the origin is a hole, and otherwise to
+    /// 0.
     FindHoles(Loan),
     /// Make all that has been written durable.
     Flush,

@@ -103,11 +103,15 @@ impl Health {
             causes.lacks_a_copy |= missing > 0;
             causes.awaits_record |= map.awaits_record(slab, &copies);
         }
-        let record_blocker = controller
-            .record_blocker(now)
-            .filter(|it| causes.awaits_record || matches!(it, RecordBlocker::Superseded(_)));
+        let record_blocker = controller.record_blocker(now).filter(|it| {
+            causes.awaits_record
+                || matches!(it, RecordBlocker::Superseded(_) | RecordBlocker::Displaced)
+        });
         (health.state, health.reason) = match &record_blocker {
             Some(it @ RecordBlocker::Superseded(_)) => (State::Failed, Some(it.to_string())),
+            Some(it @ RecordBlocker::Displaced) => {
+                (health.state.max(State::Waiting), Some(it.to_string()))
+            }
             Some(it) if health.state < State::Waiting => (State::Waiting, Some(it.to_string())),
             Some(it) if health.state == State::Failed && !health.is_waiting => (
                 State::Failed,
@@ -120,7 +124,7 @@ impl Health {
         health.is_waiting = match record_blocker {
             // The volume was taken over or deleted, so all I/O fails at once and none waits.
             Some(RecordBlocker::Superseded(_)) => false,
-            Some(RecordBlocker::Silent(_)) => true,
+            Some(RecordBlocker::Silent(_) | RecordBlocker::Displaced) => true,
             Some(RecordBlocker::Orphaned) | None => {
                 health.is_waiting || health.state == State::Waiting
             }

@@ -34,11 +34,11 @@ pub struct Importing {
 }
 
 /// A controller that only keeps the queue connected to these donors, by their indices.
-struct FixedDonors(Vec<Identity>);
+pub(crate) struct FixedDonors(pub(crate) Vec<Identity>);
 
 impl Exporting {
-    /// Returns the volume, and a queue that reads it. With `accepts_loss`, it goes on without donors
-    /// that may know of later writes. Use it within a Tokio `LocalSet`.
+    /// Returns the volume, and a queue that reads it. With `accepts_loss`, it goes on without
+    /// donors that may know of later writes. Use it within a Tokio `LocalSet`.
     pub async fn open(
         mut locked: Locked,
         accepts_loss: bool,

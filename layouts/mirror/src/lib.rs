@@ -15,7 +15,7 @@
 //! | `controller/` | The planner and the `volume` crate's parts, joined into one `Controller` |
 //! | `health.rs` | When a volume may call itself healthy |
 //! | `volume/` | [`MirrorVolume`]: start, attach, recover and end |
-//! | `image.rs` | Reading or writing a whole volume without attaching it |
+//! | `image.rs`, `scrub.rs` | Reading, writing or checking a whole volume without attaching it |
 
 #![forbid(unsafe_code)]
 
@@ -27,6 +27,7 @@ mod layout;
 mod map;
 mod planner;
 mod repair;
+mod scrub;
 mod volume;
 
 pub use controller::MirrorController;
@@ -34,5 +35,6 @@ pub use engine::{MirrorEngine, QueueSpec};
 pub use health::Health;
 pub use image::{Exporting, Importing};
 pub use layout::{is_mirrored, record_layout};
-pub use map::{Copies, CopySet, Map, Provisioning, Slab};
+pub use map::{Copies, CopySet, Map, Provisioning, Slab, empty_table};
+pub use scrub::{Scrubbed, scrub};
 pub use volume::{MirrorVolume, buffer_bytes};

@@ -28,11 +28,12 @@ use std::time::Duration;
 
 use swapmeet_allocator::Reserves;
 use swapmeet_protocol::limits::{
-    CACHE_SLAB_BYTES, DEAD_SILENCE, MAX_CACHE_SLABS, MAX_SLABS, PAGE_BYTES, SLAB_BYTES,
+    CACHE_SLAB_BYTES, DEAD_HOST_SILENCE, DEAD_SILENCE, MAX_CACHE_SLABS, MAX_SLABS, PAGE_BYTES,
+    SLAB_BYTES,
 };
 use swapmeet_protocol::{
     Bytes, Demand, Incarnation, Inspection, Kind, Listing, Name, Price, Record, Refusal,
-    RemoteAddr, Serial, VolumeState,
+    RemoteAddr, Serial, SlabCopy, Version, VolumeState,
 };
 
 use super::{DonorHost, SessionId};
@@ -51,6 +52,8 @@ pub(super) struct Holding<P: DonorHost> {
     slabs: BTreeMap<u32, SlabEntry<P::Slab>>,
     bytes: u64,
     record: Option<Record>,
+    /// The protocol version of the session that stored `record`.
+    pub(super) writer_version: Version,
     /// The latest generation seen: the number that identifies the volume's current writer. Writers
     /// of earlier generations are refused.
     generation: Serial,
@@ -65,6 +68,8 @@ pub(super) struct Holding<P: DonorHost> {
     opened_by: Option<SessionId>,
     /// The session that holds the volume's lock.
     locked_by: Option<SessionId>,
+    /// The session that began the latest claim.
+    fenced_by: Option<SessionId>,
     /// The reserve prices of a cache's slabs. Unused for other volumes.
     reserves: Reserves,
     /// The room that a swap volume asked for in its last renewal.
@@ -88,12 +93,14 @@ impl<P: DonorHost> Holding<P> {
             slabs: BTreeMap::new(),
             bytes: 0,
             record: None,
+            writer_version: Version::FIRST,
             generation: Serial::default(),
             claimant: None,
             silence: Duration::ZERO,
             renewed_by: None,
             opened_by: Some(session),
             locked_by: None,
+            fenced_by: None,
             reserves: Reserves::default(),
             demand: None,
         }
@@ -202,13 +209,38 @@ impl<P: DonorHost> Holding<P> {
         {
             return Err(Refusal::Outdated);
         }
-        self.advance(record.generation.max(Serial::first(record.sequence.claim)));
+        self.advance(record.fenced_generation());
         match &record.host {
             Some(host) => self.claimant = Some(host.name.clone()),
             None => P::fence(&self.gate),
         }
         self.record = Some(record);
         Ok(())
+    }
+
+    /// Replaces a slab by a longer one if the stored record says so (see `Request::Store`), and
+    /// returns the shorter one. `donor` is this donor.
+    pub(super) fn lengthen_slab(&mut self, donor: Incarnation) -> Option<P::Slab> {
+        let record = self.record.as_ref()?;
+        let spare = u32::try_from(record.slabs.len()).ok()?;
+        let (longer, region) = self.slabs.get(&spare)?.memory.as_ref().ok()?;
+        let is_longer = |copy: &SlabCopy| {
+            copy.region == *region && record.donors[usize::from(copy.donor)].incarnation == donor
+        };
+        let (number, _) = (0..).zip(&record.slabs).find(|it| it.1.iter().any(is_longer))?;
+        P::copy(&self.slabs.get(&number)?.memory.as_ref().ok()?.0, longer);
+        let (mut shorter, longer) = self.slabs.remove(&number).zip(self.slabs.remove(&spare))?;
+        let checksums = std::mem::take(&mut shorter.checksums);
+        self.slabs.insert(number, SlabEntry { checksums, ..longer });
+        self.bytes -= shorter.bytes;
+        shorter.into_slab()
+    }
+
+    /// Removes and returns the slabs that `session`, as the holder of the lock, was granted for a
+    /// claim that it has not made. An interrupted `swapmeet set` leaves such slabs.
+    pub(super) fn free_unclaimed(&mut self, session: SessionId) -> Vec<P::Slab> {
+        let (is_holder, claim) = (self.locked_by == Some(session), self.generation.claim);
+        self.free_if(|_, entry| is_holder && entry.sequence.claim > claim)
     }
 
     /// Removes and returns the slabs that were granted before the stored record was made, except
@@ -224,8 +256,12 @@ impl<P: DonorHost> Holding<P> {
         Ok(())
     }
 
+    /// Gives `session` the volume's lock. A command that has stalled in the middle of a claim loses
+    /// the lock, because a borrower's I/O may be waiting for that claim to end.
     pub(super) fn lock(&mut self, session: SessionId) -> Result<VolumeState, Refusal> {
-        if [self.opened_by, self.locked_by].into_iter().flatten().any(|other| other != session) {
+        let has_stalled = self.fenced_by == self.locked_by && self.silence >= DEAD_HOST_SILENCE;
+        let holder = self.locked_by.filter(|_| !has_stalled);
+        if [self.opened_by, holder].into_iter().flatten().any(|other| other != session) {
             return Err(Refusal::Busy);
         }
         self.locked_by = Some(session);
@@ -253,7 +289,7 @@ impl<P: DonorHost> Holding<P> {
             return Err(Refusal::Busy);
         }
         self.advance(Serial::first(claim));
-        self.claimant = Some(host);
+        (self.claimant, self.fenced_by) = (Some(host), Some(session));
         self.lock(session)
     }
 

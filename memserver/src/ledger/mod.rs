@@ -29,7 +29,7 @@
 mod holding;
 mod market;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
@@ -37,8 +37,8 @@ use std::mem;
 use swapmeet_allocator::Ask;
 use swapmeet_protocol::limits::{MAX_CONNECTIONS, MAX_DELETED, MAX_VOLUMES};
 use swapmeet_protocol::{
-    Advert, Bytes, DonorInfo, Duty, Identity, Incarnation, Inspection, Kind, Listing, Name, Price,
-    Record, Refusal, RemoteAddr, Reply, Request, Serial, Ticket, VolumeId,
+    Advert, Bytes, DonorInfo, Duty, Identity, Incarnation, Inspection, Kind, Listing, Member, Name,
+    Price, Record, Refusal, RemoteAddr, Reply, Request, Serial, Ticket, Version, VolumeId,
 };
 
 use self::holding::Holding;
@@ -65,6 +65,8 @@ pub trait DonorHost {
     /// Fences all the data connections of the gate's volume, so that none of their writes can land
     /// any more.
     fn fence(gate: &Self::Gate);
+    /// Copies all of the slab `shorter` to the start of `longer`. Both are one volume's.
+    fn copy(shorter: &Self::Slab, longer: &Self::Slab);
     /// The host's available RAM less its floor, the RAM that it keeps for itself. Negative if the
     /// host is below its floor.
     fn spare_bytes(&self) -> i64;
@@ -92,6 +94,8 @@ pub struct Ledger<P: DonorHost> {
     /// The cheapest other donors' adverts, which are passed on to borrowers.
     adverts: Vec<Advert>,
     volumes: BTreeMap<VolumeId, Holding<P>>,
+    /// The protocol version of each session that is older than this program.
+    older_sessions: BTreeMap<SessionId, Version>,
     /// The name that each session is creating a volume under.
     names: BTreeMap<SessionId, Name>,
     /// Each session's pending grant: the volume, the slab's number and its size.
@@ -120,6 +124,7 @@ impl<P: DonorHost> Ledger<P> {
             ask: Ask::default(),
             adverts: Vec::new(),
             volumes: BTreeMap::new(),
+            older_sessions: BTreeMap::new(),
             names: BTreeMap::new(),
             pending_grants: BTreeMap::new(),
             forgotten: VecDeque::new(),
@@ -127,6 +132,38 @@ impl<P: DonorHost> Ledger<P> {
             released: VecDeque::new(),
             freed: Vec::new(),
         }
+    }
+
+    /// Notes the protocol version of a session. Without this call, it counts as the newest.
+    pub fn note_version(&mut self, session: SessionId, version: Version) {
+        self.older_sessions.extend((version < Version::NEWEST).then_some((session, version)));
+    }
+
+    /// Refuses an older program's claim of a detached volume, unless the pool's `members` include a
+    /// quorum of its acting donors. Such a program takes one donor's word that the volume is
+    /// detached, although a newer one may have claimed it without that donor.
+    pub fn check_quorum(
+        &mut self,
+        session: SessionId,
+        volume: VolumeId,
+        members: &[Member],
+    ) -> Result<(), Refusal> {
+        let is_older = self.older_sessions.get(&session).is_some_and(|&it| it < Version(4));
+        let record = self.get(volume)?.record()?;
+        let is_up = |donor: &&Identity| members.iter().any(|it| it.is_up && it.identity == **donor);
+        let away = record.dispensable_donors();
+        if is_older
+            && record.host.is_none()
+            && record.acting_set().filter(is_up).count() <= away
+            && away > 0
+        {
+            log::warn!(
+                "{} may have been written elsewhere. Attach it with a newer swapmeet",
+                record.name
+            );
+            return Err(Refusal::Outdated);
+        }
+        Ok(())
     }
 
     /// Handles any request but [`Request::Meet`], which the caller must pass to gossip instead.
@@ -142,10 +179,11 @@ impl<P: DonorHost> Ledger<P> {
             }
             Request::List => Ok(Reply::Volumes(self.listings())),
             Request::Inspect => Ok(Reply::Inspections(self.inspections())),
+            Request::WriterVersion(it) => Ok(Reply::WriterVersion(self.get(it)?.writer_version)),
             Request::Fetch(volume) => self.get(volume)?.record().cloned().map(Reply::Record),
             Request::Reserve(name) => self.reserve_name(session, name).map(done),
             Request::Open(volume) => self.open(session, volume).map(done),
-            Request::Store(record) => self.store(record).map(done),
+            Request::Store(record) => self.store(session, record).map(done),
             Request::Commit(volume) => self.commit(session, volume).map(done),
             Request::Lock(volume) => self.get(volume)?.lock(session).map(Reply::VolumeState),
             Request::Connect { volume, generation, queue } => Ok(Reply::Ticket(P::admit(
@@ -193,6 +231,8 @@ impl<P: DonorHost> Ledger<P> {
     pub fn end_session(&mut self, session: SessionId) {
         let _ = self.finish_grant(session, Err(Refusal::Invalid));
         self.names.remove(&session);
+        self.older_sessions.remove(&session);
+        self.freed.extend(self.volumes.values_mut().flat_map(|it| it.free_unclaimed(session)));
         self.release_if(|holding| holding.ends_with(session));
     }
 
@@ -248,6 +288,12 @@ impl<P: DonorHost> Ledger<P> {
         self.volumes.values().filter_map(Holding::inspect).collect()
     }
 
+    /// The record of each committed named volume, and what this donor knows of its writer.
+    pub fn named_volumes(&self) -> impl Iterator<Item = (&Record, Inspection)> {
+        let all = self.volumes.values().filter_map(|it| it.record().ok().zip(it.inspect()));
+        all.filter(|(record, _)| record.kind == Kind::Named)
+    }
+
     /// The memory that the donor has lent, pending grants included.
     pub fn held_bytes(&self) -> u64 {
         self.volumes.values().map(Holding::bytes).sum()
@@ -297,7 +343,7 @@ impl<P: DonorHost> Ledger<P> {
         } else if !self.volumes.contains_key(&volume) {
             self.open(session, volume)?;
         }
-        self.store(record)?;
+        self.store(session, record)?;
         self.get(volume)?.commit()
     }
 
@@ -343,13 +389,15 @@ impl<P: DonorHost> Ledger<P> {
         Ok(Step::Lend(&holding.gate, bytes))
     }
 
-    fn store(&mut self, record: Record) -> Result<(), Refusal> {
-        let (volume, kept) = (record.volume, record.slabs_on(self.identity.incarnation));
+    fn store(&mut self, session: SessionId, record: Record) -> Result<(), Refusal> {
+        let (volume, donor) = (record.volume, self.identity.incarnation);
+        let (kept, version) = (record.slabs_on(donor), self.older_sessions.get(&session).copied());
         let holding = self.get(volume)?;
         holding.store(record)?;
+        holding.writer_version = version.unwrap_or(Version::NEWEST);
         let Some(kept) = kept else { return self.release(volume) };
-        let freed = holding.free_all_but(&kept);
-        self.freed.extend(freed);
+        let (shorter, freed) = (holding.lengthen_slab(donor), holding.free_all_but(&kept));
+        self.freed.extend(freed.into_iter().chain(shorter));
         Ok(())
     }
 

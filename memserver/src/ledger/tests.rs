@@ -40,6 +40,8 @@ impl DonorHost for FakeHost {
         gate.update(|fences| fences + 1);
     }
 
+    fn copy((): &(), (): &()) {}
+
     fn spare_bytes(&self) -> i64 {
         self.0
     }
@@ -96,13 +98,13 @@ fn step(step: u64) -> Serial {
     Serial { claim: 0, step }
 }
 
-fn identity() -> Identity {
+pub(crate) fn identity() -> Identity {
     let (name, address) = (Name::lossy("a"), ([127, 0, 0, 1], 1).into());
     Identity { zone: name.clone(), name, address, incarnation: Incarnation([0; 16]) }
 }
 
 /// The record of `db`, attached, with its first `slabs` on this donor.
-fn record(sequence: u64, generation: u64, slabs: usize) -> Record {
+pub(crate) fn record(sequence: u64, generation: u64, slabs: usize) -> Record {
     let host = Host { name: Name::lossy("node7"), machine_id: [0; 16], boot_id: [0; 16] };
     Record {
         volume: A,
@@ -124,6 +126,39 @@ fn record(sequence: u64, generation: u64, slabs: usize) -> Record {
             slabs
         ],
     }
+}
+
+/// The report of a donor that holds nothing.
+pub(crate) fn idle_donor() -> DonorInfo {
+    Ledger::new(FakeHost(i64::MAX), identity(), MIB).describe()
+}
+
+#[test]
+fn slabs_that_were_granted_for_a_claim_that_never_came_end_with_the_lock() {
+    let mut ledger = Ledger::with(record(0, 0, 1));
+    ledger.lend(A, 0, 2, 0).unwrap();
+    ledger.end_session(FIRST);
+    ledger.ask(THIRD, Request::Lock(A)).unwrap();
+    let (bytes, sequence, bid) = (2 * MIB, Serial::first(1), Price::FIRM);
+    ledger.ask(THIRD, Request::Grant { volume: A, slab: 1, bytes, sequence, bid }).unwrap();
+    ledger.end_session(SECOND);
+    assert_eq!(ledger.held_bytes(), 4 * MIB);
+    ledger.end_session(THIRD);
+    assert_eq!(ledger.held_bytes(), 2 * MIB);
+}
+
+#[test]
+fn only_a_command_that_stalls_after_its_fence_loses_the_lock() {
+    let mut ledger = Ledger::with(record(0, 0, 1));
+    ledger.lend(A, 0, 2, 0).unwrap();
+    ledger.pass(Duration::from_secs(20));
+    assert_eq!(ledger.ask(THIRD, Request::Lock(A)), Err(Refusal::Busy));
+    ledger.ask(FIRST, Request::Fence { volume: A, claim: 1, host: Name::lossy("b") }).unwrap();
+    ledger.pass(Duration::from_secs(9));
+    assert_eq!(ledger.ask(THIRD, Request::Lock(A)), Err(Refusal::Busy));
+    ledger.pass(Duration::from_secs(1));
+    assert!(ledger.ask(THIRD, Request::Lock(A)).is_ok());
+    assert_eq!(ledger.ask(FIRST, Request::Lock(A)), Err(Refusal::Busy));
 }
 
 #[test]

@@ -82,9 +82,9 @@ pub(super) struct Piece {
 }
 
 impl Request {
-    /// Decodes a request on a connection with these `terms`. An invalid request gets its `error` set.
-    /// Returns `None` if the connection must end: the client has asked to disconnect, the magic is
-    /// wrong, or a write is too long.
+    /// Decodes a request on a connection with these `terms`. An invalid request gets its `error`
+    /// set. Returns `None` if the connection must end: the client has asked to disconnect, the
+    /// magic is wrong, or a write is too long.
     pub(super) fn decode(header: &Header, terms: Terms) -> Option<Self> {
         let (magic, rest) = header.split_first_chunk()?;
         let (flags, rest) = rest.split_first_chunk()?;

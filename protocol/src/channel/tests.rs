@@ -77,7 +77,7 @@ async fn the_first_message_agrees_on_the_newest_version_that_both_speak() {
             assert_eq!(far.version(), agreed);
         }
         far.send(&Reply::Done).await.unwrap();
-        assert_eq!(near.receive_frame(9).await.unwrap(), [1, 3]);
+        assert_eq!(near.receive_frame(9).await.unwrap(), [1, 4]);
     }
 }
 
@@ -109,7 +109,7 @@ async fn another_version_is_refused_and_both_are_named() {
     let error = accept_from(b"swapmeet\x00\x63", &Key::NONE).await.err().unwrap();
     assert_eq!(
         error.to_string(),
-        "it speaks protocol version 99, and this program speaks from version 1 to 3"
+        "it speaks protocol version 99, and this program speaks from version 1 to 4"
     );
 }
 

@@ -56,6 +56,10 @@ pub enum Request {
     /// Replaces the donor's record of a volume with a newer one. The donor fences any writer that
     /// the record supersedes, and frees the slabs that the record does not place on it. If the
     /// record does not list the donor at all, the donor frees the volume. Reply: [`Reply::Done`].
+    ///
+    /// From version 4, a record can lengthen a slab. The longer one is first granted under the
+    /// number after the record's last slab. A record that gives its address to the shorter one has
+    /// the donor copy the data into it, and free the shorter one.
     Store(Record),
     /// Makes an opened volume outlast this channel, until it is released, and takes its lock.
     /// Reply: [`Reply::Done`].
@@ -151,6 +155,9 @@ pub enum Request {
     /// Asks whether the writer of each of the donor's volumes is alive, without taking any lock.
     /// Reply: [`Reply::Inspections`]. Added in version 2.
     Inspect,
+    /// Asks for the protocol version of the program that stored the donor's record of a volume.
+    /// Reply: [`Reply::WriterVersion`]. Added in version 4.
+    WriterVersion(VolumeId),
 }
 
 /// A donor's answer to a [`Request`].
@@ -188,6 +195,8 @@ pub enum Reply {
     },
     /// One entry for each volume that [`Request::List`] would return.
     Inspections(Vec<Inspection>),
+    /// The protocol version of the control channel on which the donor's record came.
+    WriterVersion(Version),
 }
 
 /// What one donor knows of a volume's writer. Unlike a [`VolumeState`], this omits the record.
@@ -368,6 +377,7 @@ impl Request {
     pub fn version(&self) -> Version {
         match self {
             Self::Inspect => Version(2),
+            Self::WriterVersion(_) => Version(4),
             Self::Store(record) | Self::Enlist(record) | Self::Trade { cache: record, .. } => {
                 record.version()
             }

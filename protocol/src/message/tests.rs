@@ -17,6 +17,9 @@ const VERSION_2: &str = include_str!("version-2.hex");
 /// One line of hexadecimal for each of `version_3_requests`, and then of `version_3_replies`.
 const VERSION_3: &str = include_str!("version-3.hex");
 
+/// One line of hexadecimal for a `WriterVersion` request, its reply, and a tender's record.
+const VERSION_4: &str = include_str!("version-4.hex");
+
 const VOLUME: VolumeId = VolumeId([1; 16]);
 const SEQUENCE: Serial = Serial { claim: 3, step: 5 };
 const GENERATION: Serial = Serial { claim: 3, step: 4 };
@@ -208,12 +211,31 @@ fn version_3_replies() -> Vec<Reply> {
     ]
 }
 
+fn version_4_replies() -> Vec<Reply> {
+    let tended = record(Kind::Named, Some(host().as_tender()));
+    vec![Reply::WriterVersion(Version(4)), Reply::Record(tended)]
+}
+
+#[test]
+fn any_two_claims_of_a_detached_volume_meet_and_no_promised_loss_prevents_one() {
+    for (copies, donors) in (1..=4).flat_map(|it| (u16::from(it)..12).map(move |n| (it, n))) {
+        let layout = Layout::Mirrored { slab_bytes: 2 << 20, copies };
+        let record =
+            Record { layout, acting_set: (0..donors).collect(), ..record(Kind::Named, None) };
+        let (away, donors) = (record.dispensable_donors(), usize::from(donors));
+        let losses = usize::from(copies) - 1;
+        assert!(2 * away < donors && donors - losses > away);
+        assert_eq!(away == losses, donors >= record.wanted_acting_donors());
+    }
+}
+
 #[test]
 fn every_message_stays_as_its_version_made_it() {
     for (version, requests, replies, fixture) in [
         (1, requests(), replies(), VERSION_1),
         (2, version_2_requests(), version_2_replies(), VERSION_2),
         (3, version_3_requests(), version_3_replies(), VERSION_3),
+        (4, vec![Request::WriterVersion(VOLUME)], version_4_replies(), VERSION_4),
     ] {
         let encoded = [encode(&requests), encode(&replies)].concat();
         let text: String = encoded.iter().map(|bytes| hex::encode(bytes) + "\n").collect();

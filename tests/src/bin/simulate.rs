@@ -51,6 +51,9 @@ fn main() -> ExitCode {
                     sum.rebuilds += stats.rebuilds;
                     sum.catch_ups += stats.catch_ups;
                     sum.takeovers += stats.takeovers;
+                    sum.turns += stats.turns;
+                    sum.changes += stats.changes;
+                    sum.resumptions += stats.resumptions;
                     sum.reads += stats.reads;
                 }
                 Err(_) => fail("mirrored"),
@@ -71,10 +74,21 @@ fn main() -> ExitCode {
         _ => println!("{failures} runs failed"),
     }
     if layout != Some(Layout::Packed) {
-        let Stats { faults, rebuilds, catch_ups, takeovers, reads, .. } = sum;
+        let Stats {
+            faults,
+            rebuilds,
+            catch_ups,
+            takeovers,
+            turns,
+            changes,
+            resumptions,
+            reads,
+            ..
+        } = sum;
         println!(
             "mirrored: {faults} faults, {rebuilds} copies rebuilt, {catch_ups} caught up, \
-             {takeovers} takeovers, {reads} reads checked"
+             {takeovers} takeovers, {turns} turns of tenders, {changes} changes, \
+             {resumptions} resumptions, {reads} reads checked"
         );
     }
     if !tally.counts.is_empty() {

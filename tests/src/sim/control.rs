@@ -12,7 +12,8 @@ use fastrand::Rng;
 use memserver::SessionId;
 use parking_lot::Mutex;
 use swapmeet_protocol::{
-    ChannelError, Exchange, Host, Identity, Member, Name, Refusal, Reply, Request, RpcChannel,
+    ChannelError, Exchange, Host, Identity, Member, Name, Record, Refusal, Reply, Request,
+    RpcChannel, Serial, VolumeState,
 };
 use swapmeet_volume::Access;
 use tokio::sync::oneshot;
@@ -177,9 +178,19 @@ impl Network {
                     {
                         Ok(Reply::Done)
                     }
+                    Request::Store(record) if bug == Some(Bug::UncopiedSlab) => {
+                        donor.gate(record.volume).inspect(|gate| gate.skip_copies());
+                        donor.answer_in(ends.session, Request::Store(record))
+                    }
                     request => donor.answer_in(ends.session, request),
                 };
-                let reply = answer.or_else(|refusal| refusal.map(Reply::Refused).ok_or(())).ok()?;
+                let mut reply =
+                    answer.or_else(|refusal| refusal.map(Reply::Refused).ok_or(())).ok()?;
+                if let Reply::Record(record) | Reply::VolumeState(VolumeState { record, .. }) =
+                    &mut reply
+                {
+                    falsify(record, &donors[ends.donor].identity, bug);
+                }
                 return Some(Packet::Reply(reply.into(), caller));
             }
         }
@@ -198,6 +209,19 @@ impl RpcChannel for Client {
 impl Drop for Client {
     fn drop(&mut self) {
         self.1.0.lock().packets.push((self.0, Packet::Close));
+    }
+}
+
+/// Changes a `record` that `donor` is about to report, if `bug` is one that does so.
+fn falsify(record: &mut Record, donor: &Identity, bug: Option<Bug>) {
+    match bug {
+        Some(Bug::AttachPassesForTender) => {
+            record.generation = record.generation.min(Serial::first(1));
+        }
+        Some(Bug::OneDonorIsAQuorum) if record.host.is_none() => {
+            record.acting_set.retain(|&it| record.donors[usize::from(it)] == *donor);
+        }
+        _ => {}
     }
 }
 

@@ -123,6 +123,10 @@ impl DonorHost for Simulated {
         gate.fence();
     }
 
+    fn copy(shorter: &Slab, longer: &Slab) {
+        longer.copy_from(shorter);
+    }
+
     fn spare_bytes(&self) -> i64 {
         i64::MAX
     }

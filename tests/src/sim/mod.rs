@@ -59,6 +59,12 @@ pub enum Bug {
     UnstoredRecord,
     /// A donor says that it has deleted a volume, and has only freed its own part.
     ForgottenDeletion,
+    /// An attach looks like a tender's turn, so the borrower before it resumes.
+    AttachPassesForTender,
+    /// Any one acting donor's word is taken for it that a volume is detached.
+    OneDonorIsAQuorum,
+    /// A donor lengthens a slab of a growing volume without copying the slab's pages.
+    UncopiedSlab,
     /// A volume is called healthy as soon as its copies are in reach, even if their donors are not
     /// yet in the acting set.
     HealthyWithoutActingSet,
@@ -88,6 +94,12 @@ pub struct Stats {
     pub takeovers: u64,
     /// Detaches that were carried through.
     pub detaches: u64,
+    /// Turns that tenders began.
+    pub turns: u64,
+    /// Changes of size or copies that `set` made.
+    pub changes: u64,
+    /// Times that a borrower took its volume back from a tender or from `set`.
+    pub resumptions: u64,
     /// Times that a healthy volume had all but one of a slab's donors killed.
     pub healthy_losses: u64,
     /// Slabs that lost every copy, and got new ones.
@@ -123,7 +135,7 @@ mod tests {
     #[test]
     fn the_guarantees_hold_under_random_faults() {
         let [mut rebuilds, mut takeovers, mut detaches, mut healthy_losses, mut revivals] = [0; 5];
-        let mut catch_ups = 0;
+        let [mut catch_ups, mut turns, mut changes, mut resumptions] = [0; 4];
         for seed in SEEDS {
             let Ok(stats) = catch_unwind(|| run(seed, None)) else { panic!("seed {seed} fails") };
             rebuilds += stats.rebuilds;
@@ -131,13 +143,17 @@ mod tests {
             detaches += stats.detaches;
             healthy_losses += stats.healthy_losses;
             catch_ups += stats.catch_ups;
+            turns += stats.turns;
+            changes += stats.changes;
+            resumptions += stats.resumptions;
             revivals += stats.revivals;
         }
         assert!(
             rebuilds > SEEDS.end
                 && [takeovers, detaches, healthy_losses, revivals, catch_ups]
                     .iter()
-                    .all(|&it| it > SEEDS.end / 4),
+                    .all(|&it| it > SEEDS.end / 4)
+                && [turns, changes, resumptions].iter().all(|&it| it > SEEDS.end / 10),
             "the faults are too mild to show anything"
         );
     }
@@ -162,6 +178,9 @@ mod tests {
             (Bug::NoFencing, 3, ["G7", "G10"]),
             (Bug::UnstoredRecord, 3, ["G7", "G10"]),
             (Bug::ForgottenDeletion, 3, ["G10", "G10"]),
+            (Bug::AttachPassesForTender, 3, ["G7", "G10"]),
+            (Bug::OneDonorIsAQuorum, 3, ["G7", "G10"]),
+            (Bug::UncopiedSlab, 3, ["G10", "G10"]),
         ] {
             let mut seeds = (kind_of_seed..8 * SEEDS.end).step_by(8);
             let failure = seeds.find_map(|seed| catch_unwind(|| run(seed, Some(bug))).err());

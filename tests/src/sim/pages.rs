@@ -14,7 +14,12 @@ pub(super) const RUNS: [Range<u64>; 2] =
 
 /// A random read, write or zeroing of up to three pages within one of [`RUNS`].
 pub(super) fn draw(rng: &mut Rng) -> Command {
-    let run = RUNS[rng.usize(..RUNS.len())].clone();
+    draw_from(&RUNS, rng)
+}
+
+/// Like [`draw`], within one of `runs`.
+pub(super) fn draw_from(runs: &[Range<u64>], rng: &mut Rng) -> Command {
+    let run = runs[rng.usize(..runs.len())].clone();
     let start = rng.u64(run.clone());
     let op =
         [Op::Read, Op::Read, Op::Read, Op::Write, Op::Write, Op::Write, Op::Zero][rng.usize(..7)];

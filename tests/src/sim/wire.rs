@@ -34,6 +34,8 @@ struct GateState {
     frees: BTreeMap<u32, u32>,
     /// The keys and addresses that [`Gate::damage`] has changed, and no write has covered since.
     damaged: Vec<(u32, Range<u64>)>,
+    /// True if [`Bug::UncopiedSlab`] is planted.
+    skips_copies: bool,
 }
 
 /// A lent slab, as its gate and key. Dropping it frees the slab.
@@ -75,6 +77,16 @@ struct BorrowerEnd {
     watchdog: Watchdog,
 }
 
+impl Slab {
+    pub(super) fn copy_from(&self, shorter: &Self) {
+        let GateState { slabs, skips_copies, .. } = &mut *self.0.0.lock();
+        let pages = slabs[&shorter.1].1.clone();
+        if !*skips_copies {
+            slabs.entry(self.1).and_modify(|slab| slab.1 = pages);
+        }
+    }
+}
+
 impl Gate {
     pub(crate) fn lend(&self, bytes: u64) -> (Slab, RemoteAddr) {
         let slabs = &mut self.0.lock().slabs;
@@ -91,6 +103,10 @@ impl Gate {
 
     pub(crate) fn slabs(&self) -> usize {
         self.0.lock().slabs.len()
+    }
+
+    pub(super) fn skip_copies(&self) {
+        self.0.lock().skips_copies = true;
     }
 
     pub(crate) fn fence(&self) {

@@ -44,6 +44,7 @@ pub(super) struct Worker {
 pub(super) struct Queues {
     /// The front end's queues.
     pub(super) front: Vec<SimQueue>,
+    /// The map that the worker started with, which only a rival's claim can have replaced.
     pub(super) map: Arc<Map>,
     platform: SimPlatform,
 }
@@ -71,6 +72,7 @@ impl Machine {
             scrub_period: SCRUB_PERIOD,
             state_file: Some(run_dir.path().join("db.state")),
             max_donors: Some(world.donors.len().max(8)),
+            keeps_write_intents: false,
         };
         let access = world.control.access((number, boot), &world.donors, may_reserve);
         Self { number, access, options, dials: world.dials.clone(), _run_dir: run_dir }
@@ -111,11 +113,12 @@ impl Machine {
         Pool::find(self.access.clone()).await?.lock(&name()).await
     }
 
-    /// Does what `swapmeet attach` does. `on_claim` is called as soon as the claim has been stored.
+    /// Does what `swapmeet attach` does, or starts a tender's turn. `on_claim` is called as soon as
+    /// the claim has been stored.
     pub(super) async fn attach(
         &self,
         locked: Locked,
-        takeover: Takeover,
+        claim: ClaimOptions,
         on_claim: impl FnOnce(VolumeId, Serial) + 'static,
     ) -> Result<Worker, VolumeError> {
         // The first thing that an attach does with its claim is to dial.
@@ -126,11 +129,16 @@ impl Machine {
                     on_claim(volume, generation);
                 }
             });
-        let claim = ClaimOptions { takeover, accepts_loss: false };
-        Ok(Worker::new(
-            MirrorVolume::attach(locked, claim, self.options.clone(), &platform).await?,
-            platform,
-        ))
+        let options = match claim.is_tender {
+            true => ServeOptions {
+                queues: 0,
+                state_file: None,
+                keeps_write_intents: self.number > 0,
+                ..self.options.clone()
+            },
+            false => self.options.clone(),
+        };
+        Ok(Worker::new(MirrorVolume::attach(locked, claim, options, &platform).await?, platform))
     }
 
     /// Starts a worker from the state file, as a parent does once its last worker has died. Returns
@@ -215,6 +223,11 @@ pub(super) fn holders(controller: &MirrorController) -> Holders {
     };
     let slabs = controller.map().slabs().map(|slab| slab.copies());
     slabs.map(|it| it.each(it.current).map(|(_, copy)| identity(copy.donor)).collect()).collect()
+}
+
+/// The options of an `attach` that accepts no loss.
+pub(super) fn claim(takeover: Takeover) -> ClaimOptions {
+    ClaimOptions { takeover, accepts_loss: false, is_tender: false }
 }
 
 /// The name of the volume in every scenario.

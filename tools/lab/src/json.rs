@@ -88,6 +88,9 @@ pub struct PoolVolume {
     pub size_bytes: u64,
     pub copies: u64,
     pub donors: Vec<String>,
+    pub tender: Option<String>,
+    #[serde(default)]
+    pub witnesses: Vec<String>,
 }
 
 impl PoolStatus {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::value_parser;
 use swapmeet_cli::metrics::MetricsFlag;
 use swapmeet_cli::{
-    BadDuration, PoolFlags, TransportFlag, parse_duration, parse_size, wrong_usage,
+    PoolFlags, TransportFlag, parse_duration, parse_nonzero_duration, parse_size, wrong_usage,
 };
 use swapmeet_daemon::layouts::{self, LayoutName};
 use swapmeet_daemon::{Job, RunDir};
@@ -37,7 +37,8 @@ pub(crate) struct ShapeFlags {
 /// `--zone`.
 #[derive(clap::Args)]
 pub(crate) struct ZoneFlag {
-    /// Donors in this zone get no swap, and other slabs only as a last resort [default: this host's name]
+    /// Donors in this zone get no swap, and other slabs only as a last resort [default: this host's
+    /// name]
     #[arg(long)]
     zone: Option<Name>,
 }
@@ -49,7 +50,8 @@ pub(crate) struct ServeFlags {
     #[arg(long, value_enum, default_value_t)]
     transport: TransportFlag,
 
-    /// The traffic class of RoCE packets: four times the DSCP, as in 104 for 26 [default: the NIC's]
+    /// The traffic class of RoCE packets: four times the DSCP, as in 104 for 26 [default: the
+    /// NIC's]
     #[arg(long, value_name = "N", hide_short_help = true)]
     traffic_class: Option<u8>,
 
@@ -151,6 +153,7 @@ impl ServeFlags {
             scrub_period: self.scrub_period.unwrap_or(ServeOptions::DEFAULT_SCRUB_PERIOD),
             state_file: Some(self.run_dir.state_file(name)),
             max_donors: None,
+            keeps_write_intents: false,
         })
     }
 }
@@ -160,10 +163,6 @@ impl ServeFlags {
 fn default_queues(layout: LayoutName, cpus: u16) -> u16 {
     let least = if layout == LayoutName::Packed { cpus.clamp(1, 2) } else { 1 };
     (cpus / 2).clamp(least, DEFAULT_MAX_QUEUES)
-}
-
-pub(crate) fn parse_nonzero_duration(text: &str) -> Result<Duration, BadDuration> {
-    parse_duration(text)?.filter(|period| !period.is_zero()).ok_or(BadDuration)
 }
 
 #[cfg(test)]

@@ -51,7 +51,7 @@ pub(crate) fn in_pool(pool: &PoolStatus) -> Vec<VolumeProblem> {
             None if state == State::Failed => {
                 "Attach it, and write or discard the pages that are lost, or delete it".to_owned()
             }
-            None => "It is repaired when it is next attached".to_owned(),
+            None => "The pool repairs it once its donors answer and others have room".to_owned(),
             Some(host) if served => format!("`swapmeet status` on {host} says why"),
             Some(host) if kind.ends_with_host() => {
                 format!("Its borrower, {host}, is not heard from. Bring that back, or delete it")

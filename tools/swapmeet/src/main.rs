@@ -14,6 +14,7 @@
 //! | `commands/` | One module for each main subcommand. Start with `create.rs` and `swap.rs` |
 //! | `temporary.rs` | What `swap` and `scratch` share, such as the choice of a layout |
 //! | `image.rs` | What `export` and `import` share |
+//! | `turn.rs` | A tender's turn, which `tend`, `drain` and `set` share |
 //! | `health.rs` | Which volumes are not healthy, for `pool --check` and `doctor` |
 //! | `savings.rs` | What offloading saves, for `status` and `top` |
 //! | `output.rs`, `screen.rs` | Tables, progress bars, and the full-screen display of `top` |
@@ -30,6 +31,7 @@ mod output;
 mod savings;
 mod screen;
 mod temporary;
+mod turn;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -44,7 +46,7 @@ use swapmeet_host::logging;
 
 use crate::commands::{
     attach, cache, create, delete, detach, doctor, drain, export, forget, import, lend, offload,
-    pool, scratch, status, swap, top,
+    pool, scratch, set, status, swap, tend, top,
 };
 
 /// Counts allocations, so that `status` can show that the queue threads never allocate.
@@ -89,6 +91,11 @@ enum Command {
     /// Writes go through to the origin, so losing donors loses nothing. It prints the device or the
     /// URI when it is ready, and stays in the foreground.
     Cache(cache::Args),
+    /// Grow or rename a named volume, or change its number of copies
+    ///
+    /// It works from any host, whether or not the volume is attached, and waits until the volume
+    /// has all its copies.
+    Set(set::Args),
     /// Write a detached volume to a sparse raw image, and check every page
     Export(export::Args),
     /// Make a named volume from a raw image
@@ -128,6 +135,9 @@ enum Command {
         #[command(flatten)]
         run_dir: swapmeet_daemon::RunDir,
     },
+    /// Look after a volume that nobody serves, for a memserver
+    #[command(hide = true)]
+    Tend(tend::Args),
     #[command(hide = true)]
     SwapArea(swap_area::Args),
     /// Copy standard input to the log, for a worker whose parent has died
@@ -154,6 +164,8 @@ fn main() -> ExitCode {
         Command::Create(args) => create::run(&args),
         Command::Attach(args) => attach::run(&args),
         Command::Cache(args) => cache::run(&args),
+        Command::Set(args) => set::run(&args),
+        Command::Tend(args) => tend::run(&args),
         Command::Export(args) => export::run(&args),
         Command::Import(args) => import::run(&args),
         Command::Detach(args) => detach::run(&args),

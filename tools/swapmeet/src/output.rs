@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use comfy_table::{Table, presets};
 use swapmeet_daemon::layouts::PackedSpec;
-use swapmeet_protocol::{Bytes, Name, Price};
-use swapmeet_volume::{NewVolume, Spec};
+use swapmeet_protocol::{Bytes, Name, Price, Record};
+use swapmeet_volume::{Change, NewVolume, Spec};
 use tokio::time::timeout;
 
 const REDRAW_INTERVAL: Duration = Duration::from_millis(250);
@@ -48,8 +48,21 @@ impl Granting {
         Self { name: volume.name.clone(), expected_bytes: spec.first_bytes(), granted_bytes }
     }
 
-    /// Awaits `work`, which creates the volume. If that takes a while, a progress bar shows how
-    /// much the donors have granted.
+    /// The progress of the slabs that `change` adds to the volume of `record`.
+    pub(crate) fn of_growth(record: &Record, change: &Change) -> Self {
+        let added_bytes = change.size_bytes.unwrap_or(0).saturating_sub(record.size_bytes);
+        let copies = change.copies.unwrap_or(record.layout.copies());
+        let expected_bytes = added_bytes.saturating_mul(copies.into());
+        Self { name: record.name.clone(), expected_bytes, granted_bytes: Arc::default() }
+    }
+
+    /// The count that the work must raise as donors grant memory.
+    pub(crate) fn granted_bytes(&self) -> Arc<AtomicU64> {
+        self.granted_bytes.clone()
+    }
+
+    /// Awaits `work`, which creates or grows the volume. If that takes a while, a progress bar
+    /// shows how much the donors have granted.
     pub(crate) async fn show_during<T>(self, work: impl Future<Output = T>) -> T {
         let Self { name, expected_bytes, granted_bytes } = self;
         let bar = swapmeet_cli::progress_bar("taking memory", expected_bytes);

@@ -158,8 +158,8 @@ impl DonorEntry {
         self.unreachable_since.is_some_and(|since| now >= since + self.timeouts.unreachable)
     }
 
-    /// True if the donor has been unreachable for less than `grace`, and is only silent, as a frozen
-    /// one is. A donor whose host turns requests away has most likely lost its memory.
+    /// True if the donor has been unreachable for less than `grace`, and is only silent, as a
+    /// frozen one is. A donor whose host turns requests away has most likely lost its memory.
     pub fn may_return_within(&self, grace: Duration, now: Instant) -> bool {
         !self.has_failed_at_once && self.unreachable_since.is_none_or(|since| now < since + grace)
     }

@@ -3,8 +3,12 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use swapmeet_protocol::{DonorInfo, Identity, Name, Refusal, Reply, Request};
+use swapmeet_protocol::{
+    DonorInfo, Identity, Incarnation, Name, Record, Refusal, Reply, Request, Serial,
+};
 use swapmeet_queue::DonorIndex;
+
+use crate::error::VolumeError;
 
 /// A donor's answer to a request: its reply, its refusal, or `Err(None)` if no answer came. A donor
 /// that has restarted counts as refusing with [`Refusal::NoSuchVolume`].
@@ -33,6 +37,13 @@ pub trait Controller {
     /// task which only a named volume asks for.
     fn name_reserved(&mut self, _is_reserved: bool, _now: Instant) {}
 
+    /// Receives the outcome of a [`Task::FindLaterClaim`]: whether there is one. `None` if that is
+    /// not known.
+    fn later_claim_found(&mut self, _is_found: Option<bool>, _now: Instant) {}
+
+    /// Receives the outcome of a [`Task::Resume`]: the record to go on from.
+    fn resumed(&mut self, _record: Result<Record, VolumeError>, _now: Instant) {}
+
     /// True if the driver should keep its control session with `donor` open.
     fn keeps_session(&self, donor: DonorIndex) -> bool;
 
@@ -56,6 +67,13 @@ pub enum Task {
     /// Reserve the volume's name for long enough to store a record. This succeeds only if every
     /// donor of the pool answers that no other writer has the name.
     ReserveName(Name),
+    /// Ask the pool whether anybody has claimed the volume since this writer did.
+    FindLaterClaim,
+    /// Claim the volume again, unless another borrower has attached it. The values are this
+    /// borrower's own record and its overlap set.
+    Resume(Box<Record>, Vec<Incarnation>),
+    /// Abandon every task, and go on as the writer of this generation. No donor may be connected.
+    Restart(Serial),
     /// Make every queue take a turn, because something that it may be waiting for has changed.
     Wake,
 }

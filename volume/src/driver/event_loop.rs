@@ -14,7 +14,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::{FutureExt, LocalBoxFuture, join_all};
 use futures_util::stream::{FuturesUnordered, LocalBoxStream};
-use swapmeet_protocol::{DonorError, DonorInfo, Identity, Reply, Request, Session};
+use swapmeet_protocol::{DonorError, DonorInfo, Identity, Record, Reply, Request, Session};
 use swapmeet_queue::DonorIndex;
 use tokio::sync::watch;
 use tokio::time::{sleep, sleep_until};
@@ -23,6 +23,7 @@ use super::controller::{Controller, RpcResult, Task};
 use super::reconnector::{Installed, Reconnector};
 use super::shared::{ControllerHandle, Network};
 use crate::clock::now;
+use crate::error::VolumeError;
 use crate::pool::{Access, Pool};
 
 /// How many addresses of other donors to remember, for when those in `--join` have all died.
@@ -64,6 +65,8 @@ enum Outcome {
     /// name could not be reserved.
     Reserved(Option<Box<Pool>>),
     ReservationEnded,
+    LaterClaim(Option<bool>),
+    Resumed(Box<Result<Record, VolumeError>>),
 }
 
 impl<C: Controller> EventLoop<C> {
@@ -118,9 +121,28 @@ impl<C: Controller> EventLoop<C> {
             }
             Task::ReserveName(name) => {
                 let pool =
-                    Pool::reserve_for_writer(self.widest_access(), name, self.network.writer);
+                    Pool::reserve_for_writer(self.widest_access(), name, self.network.writer.get());
                 self.work
                     .push(pool.map(|pool| Outcome::Reserved(pool.map(Box::new))).boxed_local());
+            }
+            Task::FindLaterClaim => {
+                let found = Pool::find_later_claim(self.widest_access(), self.network.writer.get());
+                self.work.push(found.map(Outcome::LaterClaim).boxed_local());
+            }
+            Task::Resume(own, overlap) => {
+                let record = Pool::resume(
+                    self.widest_access(),
+                    *own,
+                    overlap,
+                    self.network.own_claim.clone(),
+                );
+                self.work.push(record.map(|it| Outcome::Resumed(it.into())).boxed_local());
+            }
+            Task::Restart(generation) => {
+                self.network.writer.update(|(volume, _)| (volume, generation));
+                self.work.clear();
+                self.sessions.clear();
+                self.first_connections.clear();
             }
             Task::Ask(donor, identity, request) => {
                 let session =
@@ -179,6 +201,8 @@ impl<C: Controller> EventLoop<C> {
                 self.work.push(sleep(RESERVATION).map(release).boxed_local());
             }
             Outcome::ReservationEnded => {}
+            Outcome::LaterClaim(is_found) => controller.later_claim_found(is_found, now),
+            Outcome::Resumed(record) => controller.resumed(*record, now),
             // Reconnectors also end when their queues do. The donor is then still in `stops`, and
             // the controller's `disconnected` is not called, because it gave no `Task::Disconnect`.
             Outcome::Disconnected(donor) if self.stops.contains_key(&donor) => {}

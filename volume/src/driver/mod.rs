@@ -72,7 +72,7 @@ impl<C: Controller + 'static> Driver<C> {
 
     /// The volume's id.
     pub fn volume(&self) -> VolumeId {
-        self.network.writer.0
+        self.network.writer.get().0
     }
 
     /// The controller that this driver runs.

@@ -246,7 +246,7 @@ impl Reconnector {
     }
 
     fn connect_request(&self, number: u16) -> Request {
-        let (volume, generation) = self.network.writer;
+        let (volume, generation) = self.network.writer.get();
         Request::Connect { volume, generation, queue: number }
     }
 

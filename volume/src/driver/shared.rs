@@ -21,7 +21,9 @@ pub(super) struct Network {
     pub(super) access: Access,
     /// The volume, and this worker's generation: the number by which donors tell it from earlier
     /// writers.
-    pub(super) writer: (VolumeId, Serial),
+    pub(super) writer: Cell<(VolumeId, Serial)>,
+    /// What `Pool::resume` keeps between its attempts.
+    pub(super) own_claim: Rc<Cell<u64>>,
     /// The oldest protocol version in which a donor can store the volume's record.
     pub(super) needed_version: Version,
     pub(super) queues: Vec<Box<dyn QueueHandle>>,
@@ -77,7 +79,8 @@ impl Network {
     pub(super) fn new(access: Access, record: &Record, queues: Vec<Box<dyn QueueHandle>>) -> Self {
         Self {
             access,
-            writer: (record.volume, record.generation),
+            writer: Cell::new((record.volume, record.fenced_generation())),
+            own_claim: Rc::default(),
             needed_version: record.version(),
             transports: RefCell::default(),
             backoffs: RefCell::default(),

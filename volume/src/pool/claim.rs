@@ -8,7 +8,7 @@
 //! ```
 //!
 //! 1. *Check* that the volume may be taken from its writer, and that the record can be shown to be
-//!    the newest. `records/acting_set.rs` explains why reaching the acting set shows that.
+//!    the newest. `quorum.rs` says which donors that takes.
 //! 2. *Fence* the donors with a higher claim number, so that the old writer can change nothing
 //!    more. Then check the record again, since the old writer may have stored a last one.
 //! 3. *Restore* the checksums that the last writer saved, if it detached cleanly.
@@ -23,12 +23,10 @@
 use std::collections::BTreeSet;
 
 use futures_util::future::join_all;
-use swapmeet_protocol::{
-    Bytes, Host, Identity, Record, Request, Serial, Session, SlabCopy, VolumeId,
-};
+use swapmeet_protocol::{Host, Identity, Record, Request, Serial, Session, SlabCopy, VolumeId};
 
 use super::lock::Locked;
-use super::lock::Presence::{self, Away, Gone, Here};
+use super::lock::Presence::{Gone, Here};
 use super::{ConnectedDonor, donor_error};
 use crate::error::VolumeError;
 
@@ -45,14 +43,22 @@ pub struct ClaimOptions {
     /// True to go on without donors that may have a newer record or the only copies of some slabs.
     /// This is `attach --accept-loss`.
     pub accepts_loss: bool,
+    /// True for a tender, which changes no page. It keeps the last writer's generation, so that the
+    /// saved checksums stay valid, and so that the last writer can resume.
+    pub is_tender: bool,
+}
+
+impl ClaimOptions {
+    /// A tender's claim. Call [`Locked::check_is_unserved`] first, or it takes a live borrower's
+    /// volume, whose I/O then waits until that has resumed.
+    pub const TENDER: Self =
+        Self { takeover: Takeover::Anybody, accepts_loss: false, is_tender: true };
 }
 
 /// Whom a volume may be taken from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Takeover {
-    /// Take the volume only if it is detached.
-    Nobody,
-    /// Also take the volume from a writer that has died.
+    /// Take the volume if it is detached, if a tender has it, or if its writer has died.
     TheDead,
     /// Take the volume even from a live writer. This is `attach --force`.
     Anybody,
@@ -79,15 +85,6 @@ pub struct ChecksumTableId {
     pub slab: u32,
 }
 
-/// The donors that a safe claim (the takeover of a volume) needs, and cannot reach or has lost.
-struct MissingDonors {
-    /// The missing acting donors, any of which may have or have had a later record.
-    acting_set: Vec<Identity>,
-    /// The donors that do not answer and have the only current copies of some slabs.
-    holders: Vec<Identity>,
-    stranded_slabs: u64,
-}
-
 impl Locked {
     /// Takes the volume for this host, and restores its saved checksums into `map`. Afterwards
     /// [`Self::record`] is the first record of the new claim.
@@ -98,28 +95,62 @@ impl Locked {
     ) -> Result<(), VolumeError> {
         let host = self.pool.access.host();
         self.check_options(&host, options).await?;
-        let step = if self.missing_donors().is_some() { CLAIM_STEP_AFTER_LOSS } else { 1 };
-        let claim = self.states.values().map(|it| it.claim).max().unwrap_or(0) + step;
-        let mut fenced = Vec::new();
-        while self.fence(claim, &host, &mut fenced).await? {
-            self.catch_up().await?;
-            self.check_donors(options)?;
+        let claim = self.fence_all(&host, |it| it.check_donors(options.accepts_loss)).await?;
+        self.missing_donors().inspect(|missing_donors| missing_donors.warn(&self.record));
+        self.restore_checksums(self.is_clean(), map).await;
+        match options.is_tender {
+            true => self.begin_claim(claim, host.as_tender(), self.record.generation).await,
+            false => self.begin_claim(claim, host, Serial::first(claim)).await,
         }
-        let missing_donors =
-            self.missing_donors().inspect(|missing_donors| missing_donors.warn(&self.record));
-        let is_clean = self.record.host.is_none() && missing_donors.is_none();
-        self.restore_checksums(is_clean, map).await;
+    }
 
-        let claimed = self.first_record_of_claim(Serial::first(claim), host, is_clean);
+    /// The number that a claim would get now.
+    pub(super) fn next_claim(&self) -> u64 {
+        let step = if self.missing_donors().is_some() { CLAIM_STEP_AFTER_LOSS } else { 1 };
+        self.states.values().map(|it| it.claim).max().unwrap_or(0) + step
+    }
+
+    /// Fences every donor that answers, in the name of `host`, and returns the new claim's number.
+    /// `check` must accept the record and the donors before, and after each batch.
+    pub(super) async fn fence_all(
+        &mut self,
+        host: &Host,
+        check: impl Fn(&Self) -> Result<(), VolumeError>,
+    ) -> Result<u64, VolumeError> {
+        check(self)?;
+        let (claim, mut fenced) = (self.next_claim(), Vec::new());
+        while self.fence(claim, host, &mut fenced).await? {
+            self.catch_up().await?;
+            check(self)?;
+        }
+        Ok(claim)
+    }
+
+    /// Stores the first record of `claim`, which names `host` and `generation`, and makes it
+    /// [`Self::record`]. If that fails, a volume that was detached is put back as it was.
+    pub(super) async fn begin_claim(
+        &mut self,
+        claim: u64,
+        host: Host,
+        generation: Serial,
+    ) -> Result<(), VolumeError> {
+        let first = self.first_record_of_claim(Serial::first(claim), host, self.is_clean());
+        let claimed = Record { generation, ..first };
         let stored = self.store(&claimed, &claimed).await;
         if stored.is_ok() {
             self.pool.free_leftovers(&claimed).await;
-        } else if is_clean {
+        } else if self.is_clean() && self.record.host.is_none() {
             let restored = Record { sequence: claimed.sequence.next(), ..self.record.clone() };
             let _ = self.store(&restored, &claimed).await;
         }
         self.record = claimed;
         stored
+    }
+
+    /// True if no page can have changed since the record was made, because no borrower has the
+    /// volume. The saved checksums then count, and so do the copies on donors that do not answer.
+    fn is_clean(&self) -> bool {
+        self.record.borrower().is_none() && self.missing_donors().is_none()
     }
 
     /// Prepares to read a detached volume without claiming it, and restores its saved checksums
@@ -137,10 +168,12 @@ impl Locked {
         let name = self.record.name.clone();
         if self.record.kind.ends_with_host() {
             return Err(VolumeError::EndsWithHost(name, self.record.kind));
+        } else if let Some(tender) = self.record.tender() {
+            return Err(VolumeError::Tended { name, host: tender.name.clone() });
         } else if let Some(writer) = &self.record.host {
             return Err(VolumeError::NotDetached { name, host: writer.name.clone() });
         }
-        self.check_donors(ClaimOptions { takeover: Takeover::Nobody, accepts_loss })?;
+        self.check_donors(accepts_loss)?;
         self.missing_donors().inspect(|missing_donors| missing_donors.warn(&self.record));
         self.restore_checksums(true, map).await;
         let claim = self.states.values().map(|it| it.claim).max().unwrap_or(0);
@@ -158,68 +191,17 @@ impl Locked {
         if self.record.kind.ends_with_host() {
             return Err(VolumeError::EndsWithHost(self.record.name.clone(), self.record.kind));
         }
-        let may_take = match options.takeover {
-            Takeover::Nobody => false,
-            Takeover::TheDead => self.is_unserved(Some(host)).await?,
-            Takeover::Anybody => true,
-        };
-        match (self.check_donors(options), &self.record.host) {
-            (Err(missing_donors), _) if options.takeover != Takeover::Nobody => Err(missing_donors),
-            (_, Some(writer)) if !may_take => Err(VolumeError::Attached {
+        let may_take = options.takeover == Takeover::Anybody
+            || self.record.borrower().is_none()
+            || self.is_unserved(Some(host)).await?;
+        self.check_donors(options.accepts_loss)?;
+        match self.record.borrower() {
+            Some(writer) if !may_take => Err(VolumeError::Attached {
                 name: self.record.name.clone(),
                 host: writer.name.clone(),
             }),
-            (verdict, _) => verdict,
+            _ => Ok(()),
         }
-    }
-
-    /// Fails if the volume was never fully created or imported, or if the claim lacks donors that it
-    /// needs and `options` do not accept the loss.
-    fn check_donors(&self, options: ClaimOptions) -> Result<(), VolumeError> {
-        let is_gone = |copy: &SlabCopy| self.presence_of(copy.donor) == Gone;
-        let lacks_slabs = self.record.slabs.iter().any(|copies| copies.iter().all(is_gone))
-            && self.missing_donors().is_none();
-        if lacks_slabs && self.record.is_unused() {
-            return Err(VolumeError::Unfinished(self.record.name.clone()));
-        } else if lacks_slabs && self.record.is_as_imported() && !options.accepts_loss {
-            return Err(VolumeError::PartlyImported(self.record.name.clone()));
-        }
-        let Some(missing_donors) = self.missing_donors().filter(|_| !options.accepts_loss) else {
-            return Ok(());
-        };
-        let needed = || missing_donors.acting_set.iter().chain(&missing_donors.holders);
-        // Advise `swapmeet forget` only where it would help. Forgetting an acting donor helps only
-        // if another acting donor answers and shows that the volume is detached.
-        let may_forget = missing_donors.acting_set.is_empty()
-            || self.record.host.is_none() && self.acting_set(Here).next().is_some();
-        let error = if may_forget { VolumeError::NeedsDonors } else { VolumeError::Unproven };
-        Err(error(self.record.name.clone(), list(needed())))
-    }
-
-    /// The donors that a safe claim lacks, if any. An acting donor that has lost the volume counts
-    /// as missing too, unless another acting donor shows that the volume is detached.
-    fn missing_donors(&self) -> Option<MissingDonors> {
-        let is_known_detached =
-            self.record.host.is_none() && self.acting_set(Here).next().is_some();
-        let gone = self.acting_set(Gone).filter(|_| !is_known_detached);
-        let acting_set = self.acting_set(Away).chain(gone).cloned().collect();
-        let mut missing_donors =
-            MissingDonors { acting_set, holders: Vec::new(), stranded_slabs: 0 };
-        let mut holders = BTreeSet::new();
-        for copies in &self.record.slabs {
-            let current = |presence| {
-                copies
-                    .iter()
-                    .filter(move |it| it.is_current && self.presence_of(it.donor) == presence)
-            };
-            if current(Here).next().is_none() && current(Away).next().is_some() {
-                missing_donors.stranded_slabs += 1;
-                holders.extend(current(Away).map(|copy| usize::from(copy.donor)));
-            }
-        }
-        missing_donors.holders.extend(holders.into_iter().map(|it| self.record.donors[it].clone()));
-        (!missing_donors.acting_set.is_empty() || missing_donors.stranded_slabs > 0)
-            .then_some(missing_donors)
     }
 
     /// Fences one batch of the donors that have given the lock, and adds them to `fenced`. Returns
@@ -328,7 +310,11 @@ impl Locked {
     }
 
     /// Stores `record` on every donor in the acting set of `claimed`.
-    async fn store(&mut self, record: &Record, claimed: &Record) -> Result<(), VolumeError> {
+    pub(super) async fn store(
+        &mut self,
+        record: &Record,
+        claimed: &Record,
+    ) -> Result<(), VolumeError> {
         if claimed.acting_set.is_empty() {
             return Err(VolumeError::NothingLeft(claimed.name.clone()));
         }
@@ -340,39 +326,4 @@ impl Locked {
         let acting_set = self.sessions().into_iter().flatten().filter(is_acting);
         join_all(acting_set.map(store)).await.into_iter().collect()
     }
-
-    /// The acting donors that have the given `presence`.
-    fn acting_set(&self, presence: Presence) -> impl Iterator<Item = &Identity> {
-        self.record.acting_set().filter(move |donor| self.presence(donor) == presence)
-    }
-
-    fn presence_of(&self, donor: u16) -> Presence {
-        self.presence(&self.record.donors[usize::from(donor)])
-    }
-}
-
-impl MissingDonors {
-    /// Logs what may be lost by going on without these donors.
-    fn warn(&self, record: &Record) {
-        if !self.acting_set.is_empty() {
-            let writer = record.host.as_ref().map_or("a later writer", |host| host.name.as_str());
-            log::warn!(
-                "whatever {writer} wrote only to {} is lost, and pages may be of different ages. If \
-                 it is still running, stop it. Check the data before you trust it",
-                list(&self.acting_set)
-            );
-        }
-        if self.stranded_slabs > 0 {
-            log::warn!(
-                "{} is lost, and reading it fails: only {} had it",
-                Bytes(self.stranded_slabs * record.layout.slab_bytes()),
-                list(&self.holders)
-            );
-        }
-    }
-}
-
-fn list<'a>(donors: impl IntoIterator<Item = &'a Identity>) -> String {
-    let donors = BTreeSet::from_iter(donors.into_iter().map(Identity::to_string));
-    Vec::from_iter(donors).join(", ")
 }

@@ -60,7 +60,7 @@ impl Pool {
         match created {
             Ok(()) => log::warn!("no donor had {}, so it has been made anew, empty", spec.name),
             Err(VolumeError::Exists(name)) => {
-                log::info!("{name} exists already, and stays as it is")
+                log::info!("{name} exists already, and stays as it is. `swapmeet set` changes it")
             }
             Err(error) => return Err(error),
         }
@@ -77,7 +77,10 @@ impl Pool {
     ) -> Option<Self> {
         let mut pool = Self::gather(access, false).await.ok()?;
         pool.find_all().await.ok()?;
-        if pool.absences().is_some() || pool.has_superseded(&name, volume, generation) {
+        if pool.absences().is_some()
+            || pool.has_given_up(&name, volume)
+            || pool.has_later_claim(volume, generation)
+        {
             return None;
         }
         // Skip the donors that have this writer's own record: that record already holds the name on
@@ -118,7 +121,7 @@ impl Pool {
 
     /// Reserves `name` on every donor that answers. Two creators that reach any donor in common
     /// therefore cannot both succeed.
-    async fn reserve(&mut self, name: &Name) -> Result<(), VolumeError> {
+    pub(super) async fn reserve(&mut self, name: &Name) -> Result<(), VolumeError> {
         let reserve = async |donor: &mut ConnectedDonor| {
             donor.session.ask_retrying_busy(Request::Reserve(name.clone())).await.map_err(|error| {
                 match error {

@@ -40,16 +40,14 @@ impl Locked {
     async fn check_that_nobody_serves(&mut self) -> Result<(), VolumeError> {
         let is_here = |donor| self.presence(donor) == Presence::Here;
         let is_certain = match self.record.host {
-            // One acting donor is enough to show that the volume is detached, because any later
-            // writer would have replaced the record on every acting donor.
-            None => self.record.acting_set().any(is_here),
+            None => self.is_known_detached(),
             Some(_) => self.record.kind == Kind::Named && self.record.acting_set().all(is_here),
         };
         if is_certain && self.is_unserved(None).await? {
             return Ok(());
         }
         let name = self.record.name.clone();
-        Err(match &self.record.host {
+        Err(match self.record.borrower() {
             Some(host) => VolumeError::Attached { name, host: host.name.clone() },
             None => VolumeError::MayBeAttached(name),
         })

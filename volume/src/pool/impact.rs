@@ -115,7 +115,7 @@ impl Pool {
         leaving: &[Identity],
         can_attach: fn(&Layout) -> bool,
     ) -> Option<Blocker> {
-        let Some(host) = &record.host else {
+        let Some(host) = record.borrower() else {
             let is_silent = |it: &&Identity| self.place_of(it).is_none() && !self.is_gone(it);
             let mut donors = self.present.iter().filter(|it| leaving.contains(it.identity()));
             if record.has_lost_pages()
@@ -125,9 +125,8 @@ impl Pool {
             }
             return match can_attach(&record.layout) {
                 false => Some(Blocker::NewerLayout),
-                true => record
-                    .acting_set()
-                    .find(is_silent)
+                true => (record.acting_set().filter(is_silent))
+                    .nth(record.dispensable_donors())
                     .map(|it| Blocker::SilentActingDonor(it.name.clone())),
             };
         };
@@ -209,7 +208,7 @@ impl RemovalImpact {
         for group in affected(record, leaving) {
             let volume_impact = volume_impact.get_or_insert_with(|| VolumeImpact {
                 name: record.name.clone(),
-                is_detached: record.host.is_none(),
+                is_detached: record.borrower().is_none(),
                 at_risk_bytes: 0,
                 is_packed: record.layout.is_packed(),
                 blocker: None,

@@ -15,8 +15,13 @@ impl Pool {
         // Fetch the records before inspecting. In the other order, a record stored in between would
         // make the donors seem to lag behind it.
         let records = self.records().await;
-        join_all(self.present.iter_mut().map(|donor| donor.inspect(&self.access))).await;
+        self.inspect().await;
         records
+    }
+
+    /// Asks each donor about the writers of its volumes.
+    pub(super) async fn inspect(&mut self) {
+        join_all(self.present.iter_mut().map(|donor| donor.inspect(&self.access))).await;
     }
 
     /// What each donor that answers has said about the writer of the volume of `record`.

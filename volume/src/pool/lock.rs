@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use swapmeet_protocol::limits::{DEAD_HOST_SILENCE, DEAD_SILENCE};
 use swapmeet_protocol::{
-    DonorError, Host, Identity, Incarnation, Kind, Name, Record, Refusal, Request, Serial, Session,
+    DonorError, Host, Identity, Incarnation, Kind, Name, Record, Refusal, Request, Session,
     VolumeId, VolumeState,
 };
 use tokio::time::{Instant, sleep};
@@ -45,15 +45,6 @@ pub(super) enum Presence {
 }
 
 impl Pool {
-    /// True if the donors show that the writer of `generation` has lost `volume`: the volume was
-    /// deleted, another attach has claimed it since, or `name` now belongs only to other volumes.
-    pub fn has_superseded(&self, name: &Name, volume: VolumeId, generation: Serial) -> bool {
-        let same_name = || self.listings().filter(|it| it.kind == Kind::Named && it.name == *name);
-        self.deleted.contains(&volume)
-            || same_name().next().is_some() && same_name().all(|it| it.volume != volume)
-            || self.listings().any(|it| it.volume == volume && it.sequence.claim > generation.claim)
-    }
-
     /// Hides every volume called `name` of which `donor` holds no part. `delete --on` uses this to
     /// choose among several volumes with one name.
     pub async fn narrow(&mut self, name: &Name, donor: &Name) -> Result<(), VolumeError> {
@@ -73,6 +64,17 @@ impl Pool {
         }
         let volume = self.id_of(name)?;
         let record = self.fetch(volume).await.ok_or(VolumeError::NotFound(name.clone()))?;
+        let locked = self.lock_record(record).await?;
+        // A donor that has missed a renaming still lists the volume under its old name.
+        if locked.record.name == *name {
+            Ok(locked)
+        } else {
+            Err(VolumeError::NotFound(name.clone()))
+        }
+    }
+
+    /// Locks the volume that has `record`, or a later one, on all its donors that answer.
+    pub async fn lock_record(self, record: Record) -> Result<Locked, VolumeError> {
         let (states, empty) = Default::default();
         let mut locked = Locked { pool: self, record, states, empty };
         locked.catch_up().await?;
@@ -191,7 +193,7 @@ impl Locked {
         Ok(())
     }
 
-    /// True if the volume is detached, or if its writer proves to be dead within a few seconds.
+    /// True if no borrower has the volume, or if its writer proves to be dead within a few seconds.
     ///
     /// A writer is dead if every donor has long heard nothing from it, and none has a control
     /// channel open to it. A frozen writer is silent too, but its kernel keeps its channels open.
@@ -199,7 +201,7 @@ impl Locked {
     /// ignored.
     pub(super) async fn is_unserved(&mut self, this: Option<&Host>) -> Result<bool, VolumeError> {
         let (start, mut longest_silence) = (Instant::now(), Duration::ZERO);
-        while let Some(writer) = &self.record.host {
+        while let Some(writer) = self.record.borrower() {
             let silence = self.states.values().map(|it| it.silence).min().unwrap_or_default();
             let is_connected = self.states.values().any(|it| it.is_connected)
                 && !this.is_some_and(|this| this.succeeds(writer));

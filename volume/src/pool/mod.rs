@@ -8,11 +8,14 @@
 //! | `access.rs` | Opens a session with one donor |
 //! | `spec.rs`, `create.rs` | Describes and places a new volume, and gets its slabs |
 //! | `lock.rs`, `claim.rs`, `delete.rs` | Locks a volume by name, then claims or deletes it |
+//! | `quorum.rs` | Decides whether enough donors answer for a claim |
+//! | `tending.rs`, `change.rs`, `resume.rs` | The claims that change no page, and how a borrower goes on after one |
 //! | `records.rs`, `inspect.rs` | Fetches records, and asks whether their writers are alive |
 //! | `donors.rs`, `impact.rs`, `room.rs` | Drains or forgets a donor, and predicts the effect |
 //! | `report.rs` | Gathers what `swapmeet pool` shows |
 
 mod access;
+mod change;
 mod claim;
 mod create;
 mod delete;
@@ -20,10 +23,13 @@ mod donors;
 mod impact;
 mod inspect;
 mod lock;
+mod quorum;
 mod records;
 mod report;
+mod resume;
 mod room;
 mod spec;
+mod tending;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -39,12 +45,14 @@ use tokio::time::{Instant, timeout};
 
 use crate::error::VolumeError;
 pub use access::{Access, Seed};
+pub use change::Change;
 pub use claim::{ChecksumRestore, ChecksumTableId, ClaimOptions, Takeover};
 pub use create::Grants;
 pub use impact::{Blocker, RemovalImpact, VolumeImpact};
 pub use lock::Locked;
 pub use report::{DonorState, PoolDonor, PoolStatus, PoolVolume};
 pub use spec::{FirstSlabs, NewVolume, Spec};
+pub use tending::{Assessment, Need};
 
 /// Once one donor has answered, discovery ends when no other has been heard for a grace period.
 /// This is the shortest such period. It is longer if the first donor was slow to answer.

@@ -23,14 +23,19 @@ impl Pool {
     /// donors were away.
     pub async fn free_all_leftovers(&mut self) {
         for record in self.records().await {
-            let has_it = |donor| {
-                let mut listings =
-                    self.place_of(donor).into_iter().flat_map(|it| &self.present[it].volumes);
-                listings.any(|it| (it.volume, it.sequence) == (record.volume, record.sequence))
-            };
-            if record.host.is_none() || record.acting_set().all(has_it) {
-                self.free_leftovers(&record).await;
-            }
+            self.free_leftovers_if_active(&record).await;
+        }
+    }
+
+    /// Calls [`Self::free_leftovers`] if the donors show that `record` is active.
+    pub(super) async fn free_leftovers_if_active(&mut self, record: &Record) {
+        let has_it = |donor| {
+            let mut listings =
+                self.place_of(donor).into_iter().flat_map(|it| &self.present[it].volumes);
+            listings.any(|it| (it.volume, it.sequence) == (record.volume, record.sequence))
+        };
+        if record.host.is_none() || record.acting_set().all(has_it) {
+            self.free_leftovers(record).await;
         }
     }
 

@@ -1,6 +1,6 @@
 //! What `swapmeet pool` shows: every donor and every volume.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::SocketAddr;
 
@@ -75,6 +75,8 @@ pub struct PoolVolume {
     pub served: bool,
     /// The host that has the volume attached. `None` if it is detached.
     pub host: Option<Name>,
+    /// The host on which a tender is at work on the detached volume, if one is.
+    pub tender: Option<Name>,
     /// The size that the volume offers now.
     pub size_bytes: u64,
     /// How many copies each slab should have. For a packed volume, one more than the number of
@@ -82,6 +84,8 @@ pub struct PoolVolume {
     pub copies: u8,
     /// The names of the donors that the volume uses.
     pub donors: Vec<Name>,
+    /// The names of the donors that keep a detached volume's record, and none of its slabs.
+    pub witnesses: Vec<Name>,
 }
 
 impl Pool {
@@ -129,13 +133,16 @@ impl Pool {
             None => [!self.is_gone(donor), false, false],
         };
         let presences: Vec<_> = record.donors.iter().map(presence).collect();
-        let served = self.is_served(record);
-        let best = match record.host {
+        let served = record.borrower().is_some() && self.is_served(record);
+        let best = match record.borrower() {
             _ if record.has_lost_pages() => State::Failed,
             Some(_) if !served => State::Degraded,
             _ => State::Healthy,
         };
-        let mut donors: Vec<_> = record.donors.iter().map(|donor| donor.name.clone()).collect();
+        let mut donors: Vec<_> = match record.borrower() {
+            Some(_) => record.donors.iter().map(|donor| donor.name.clone()).collect(),
+            None => record.holders().map(|donor| donor.name.clone()).collect(),
+        };
         if record.kind == Kind::Cache {
             let holders = self.present.iter().filter(|it| it.holds(record.volume));
             donors.extend(holders.map(|it| it.identity().name.clone()));
@@ -152,12 +159,20 @@ impl Pool {
             kind: record.kind,
             state: offered.map(|it| state_of(&it, &presences, copies)).fold(best, State::max),
             served,
-            host: record.host.as_ref().map(|host| host.name.clone()),
+            host: record.borrower().map(|host| host.name.clone()),
+            tender: record.tender().map(|host| host.name.clone()),
+            witnesses: witnesses(record),
             size_bytes: vacant.fold(record.size_bytes, u64::saturating_sub),
             copies,
             donors,
         }
     }
+}
+
+fn witnesses(record: &Record) -> Vec<Name> {
+    let holders = Vec::from_iter(record.holders());
+    let witnesses = record.acting_set().filter(|it| record.host.is_none() && !holders.contains(it));
+    Vec::from_iter(BTreeSet::from_iter(witnesses.map(|donor| donor.name.clone())))
 }
 
 /// The state of a `group` that should be worth `copies` copies. `presences` has three flags for

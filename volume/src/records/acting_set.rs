@@ -38,6 +38,8 @@ pub enum RecordBlocker {
     Orphaned,
     /// A donor has said that this worker is no longer the volume's writer.
     Superseded(Refusal),
+    /// A donor has told of a later claim, and this worker has yet to find out if it can resume.
+    Displaced,
 }
 
 impl RecordLog {
@@ -46,6 +48,7 @@ impl RecordLog {
         let overlap = || donors.iter().filter(|&(donor, _)| self.is_in_overlap(donor));
         match &self.superseded {
             Some(refusal) => Some(RecordBlocker::Superseded(refusal.clone())),
+            None if self.is_displaced => Some(RecordBlocker::Displaced),
             None if !self.has_acting_set() => None,
             None if overlap().any(|(donor, _)| self.answers(donor, donors, now)) => None,
             None if overlap().next().is_none() => Some(RecordBlocker::Orphaned),
@@ -60,6 +63,20 @@ impl RecordLog {
     /// because the volume was taken over or deleted.
     pub fn supersede(&mut self, refusal: Refusal) {
         self.superseded.get_or_insert(refusal);
+    }
+
+    /// Has [`Self::blocker`] report [`RecordBlocker::Displaced`] from now on.
+    pub fn displace(&mut self) {
+        self.is_displaced = true;
+    }
+
+    /// True if `donor` is to be in the acting set although it holds no slab.
+    pub fn is_witness(&self, donor: DonorIndex) -> bool {
+        self.witnesses.contains(&donor)
+    }
+
+    pub(crate) fn set_witnesses(&mut self, witnesses: Vec<DonorIndex>) {
+        self.witnesses = witnesses;
     }
 
     /// True once a donor has said that the volume was taken over or deleted ([`Self::supersede`]).
@@ -117,6 +134,7 @@ impl RecordLog {
             return Some(overlap).filter(|overlap| !overlap.is_empty());
         }
         let held = self.map.copies_held();
+        let is_wanted = |donor: DonorIndex| held[donor.0] > 0 || self.is_witness(donor);
         let is_fit = |donor: DonorIndex, entry: &DonorEntry| {
             // While a record is pending the acting set only shrinks, so one is sure to become
             // active.
@@ -124,10 +142,10 @@ impl RecordLog {
             self.answers(donor, donors, now)
                 && (self.is_in_overlap(donor) || self.is_acting(entry) || may_join)
         };
-        let mut chosen = donors.select(|donor, entry| is_fit(donor, entry) && held[donor.0] > 0);
+        let mut chosen = donors.select(|donor, entry| is_fit(donor, entry) && is_wanted(donor));
         if !chosen.iter().any(|donor| overlap.contains(donor)) {
             chosen = donors
-                .select(|it, entry| is_fit(it, entry) && (held[it.0] > 0 || overlap.contains(&it)));
+                .select(|it, entry| is_fit(it, entry) && (is_wanted(it) || overlap.contains(&it)));
         }
         // When donors fall silent, this host may be the one that is cut off, and must then stay
         // free to go on with any of them. So it drops none until another has answered since.
@@ -167,6 +185,9 @@ impl fmt::Display for RecordBlocker {
             Self::Orphaned => f.write_str(
                 "has lost every donor that could show that it is the only writer. Use `swapmeet \
                  detach --force`, and then `swapmeet attach --accept-loss`",
+            ),
+            Self::Displaced => f.write_str(
+                "a tender or `swapmeet set` may have had the volume, and it has yet to be taken back",
             ),
             Self::Superseded(refusal) => write!(f, "{refusal}, so all I/O here fails"),
         }

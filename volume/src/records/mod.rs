@@ -59,6 +59,10 @@ pub struct RecordLog {
     doubt_since: Option<Instant>,
     /// The refusal by which a donor has said that this worker is no longer the writer.
     superseded: Option<Refusal>,
+    /// True once a donor has told of a later claim, after which this borrower may yet resume.
+    is_displaced: bool,
+    /// The donors that are to be in the acting set although they hold no slab.
+    witnesses: Vec<DonorIndex>,
 }
 
 #[derive(Clone, Copy)]
@@ -109,6 +113,8 @@ impl RecordLog {
             is_sealed: false,
             doubt_since: None,
             superseded: None,
+            is_displaced: false,
+            witnesses: Vec::new(),
         }
     }
 
@@ -129,6 +135,11 @@ impl RecordLog {
             (record.name.clone(), record.zone.clone(), record.layout.clone());
         let vacant = Record::vacant_list([], record.has_lost_pages());
         Record { name, host, zone, layout, acting_set, donors, slabs, vacant, ..*record }
+    }
+
+    /// True if this process is a tender, and not the volume's borrower.
+    pub fn is_tender(&self) -> bool {
+        self.host.as_ref().is_some_and(Host::is_tender)
     }
 
     /// True while the newest record has yet to become active (stored by all its acting donors).

@@ -50,12 +50,8 @@ const VERSION_WORD: usize = 1;
 const FIXED_WORDS: usize = 6;
 const CURRENT_AREA: usize = 6;
 const CHECKSUM_ERRORS: usize = 7;
-const HAS_OPENED: usize = 8;
+const FLAGS: usize = 8;
 const HEADER_WORDS: usize = 9;
-
-/// The value of the word `HAS_OPENED` for a volume that is in its first attach. Any other value but
-/// 0 is for any other volume.
-const OPENED_AS_NEW: u64 = 2;
 
 const MAX_DONORS: usize = 1 << 14;
 
@@ -80,6 +76,18 @@ enum Body {
     Slabs(Geometry),
     /// This many words, which the layout arranges.
     Words(usize),
+}
+
+/// A fact about a volume, as its bit in the state file. The first release takes any for `Opened`.
+#[derive(Clone, Copy)]
+pub enum Flag {
+    /// The volume's front end has come into use.
+    Opened = 1,
+    /// The named volume had never been attached before.
+    New = 2,
+    /// A worker has begun to take the named volume back, and may have made a claim that this file
+    /// does not show.
+    Displaced = 4,
 }
 
 impl StateFile {
@@ -226,19 +234,14 @@ impl StateFile {
         self.word(CHECKSUM_ERRORS)
     }
 
-    /// A flag that is nonzero once the volume's front end has come into use.
-    pub fn has_opened(&self) -> &AtomicU64 {
-        self.word(HAS_OPENED)
+    /// Sets `flag`, for this worker and all later ones.
+    pub fn set(&self, flag: Flag) {
+        self.word(FLAGS).fetch_or(flag as u64, SeqCst);
     }
 
-    /// Sets [`Self::has_opened`] for a named volume that has never been attached before.
-    pub fn note_opened_as_new(&self) {
-        self.has_opened().store(OPENED_AS_NEW, SeqCst);
-    }
-
-    /// True if this worker or an earlier one has called [`Self::note_opened_as_new`].
-    pub fn is_new(&self) -> bool {
-        self.has_opened().load(SeqCst) == OPENED_AS_NEW
+    /// True if this worker or an earlier one has set `flag`.
+    pub fn has(&self, flag: Flag) -> bool {
+        self.word(FLAGS).load(SeqCst) & flag as u64 != 0
     }
 
     /// The geometry of the volume. `None` if the layout arranges its words itself.

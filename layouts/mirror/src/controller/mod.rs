@@ -16,6 +16,7 @@
 
 mod orphaned;
 mod restart;
+mod resume;
 mod rpc;
 #[cfg(test)]
 mod tests;
@@ -24,13 +25,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use swapmeet_protocol::{DonorInfo, Incarnation, Record};
+use swapmeet_protocol::{DonorInfo, Incarnation, Name, Record, Refusal};
 use swapmeet_queue::DonorIndex;
 use swapmeet_volume::{
-    Controller, Detach, DonorEntry, DonorTable, DonorTimeouts, PendingRpc, Phase, PoolView,
-    RecordBlocker, RecordLog, RpcResult, SlabMap, Task, Urgency,
+    Controller, Detach, DetachPhase, DonorEntry, DonorTable, DonorTimeouts, PendingRpc, Phase,
+    PoolView, RecordBlocker, RecordLog, RpcResult, SlabMap, Task, Urgency, VolumeError, Witnesses,
 };
 
+use self::resume::Resumer;
 use crate::map::{Map, Slab};
 use crate::planner::Context;
 use crate::planner::{Planner, WantedGrant};
@@ -52,6 +54,12 @@ pub struct MirrorController {
     pool: PoolView,
     planner: Planner,
     detach: Detach,
+    witnesses: Witnesses,
+    /// `None` unless this is the borrower of a named volume.
+    resumer: Option<Resumer>,
+    /// The new copies, by donor and slab, whose checksums a tender has yet to save. A host that
+    /// takes the volume from the tender then finds them wherever the slab has moved.
+    unsaved_tables: Vec<(DonorIndex, usize)>,
     /// How many queues the front end has, for the state file.
     queues: u16,
     /// True while a [`Task::ReserveName`] is under way.
@@ -64,6 +72,10 @@ impl Controller for MirrorController {
     fn poll(&mut self, now: Instant) -> (Vec<Task>, Duration) {
         if self.records.is_superseded() {
             return (std::mem::take(&mut self.tasks), IDLE_TICK);
+        }
+        self.continue_resuming(now);
+        if self.is_displaced() {
+            return (std::mem::take(&mut self.tasks), BUSY_TICK);
         }
         self.donors.update_reachability(&*self.map, now);
         let mut grants = Vec::new();
@@ -109,6 +121,14 @@ impl Controller for MirrorController {
         self.start_again(is_reserved, now);
     }
 
+    fn later_claim_found(&mut self, is_found: Option<bool>, now: Instant) {
+        self.handle_later_claim(is_found, now);
+    }
+
+    fn resumed(&mut self, record: Result<Record, VolumeError>, now: Instant) {
+        self.handle_resumption(record, now);
+    }
+
     fn keeps_session(&self, donor: DonorIndex) -> bool {
         self.donors.keeps_session(donor)
     }
@@ -150,6 +170,7 @@ impl MirrorController {
                     && self.records.has_newest(donor)
         };
         self.planner.is_at_rest()
+            && self.unsaved_tables.is_empty()
             && self.records.is_up_to_date()
             && self.donors.iter().all(is_up_to_date)
     }
@@ -193,6 +214,9 @@ impl MirrorController {
 
     /// Begins the detach. All queues must have ended, the repair queue too.
     pub(crate) fn begin_detach(&mut self) {
+        if self.is_displaced() {
+            self.supersede(Refusal::TakenOver(Name::lossy("another")));
+        }
         if self.detach.begin(&mut self.records) {
             self.pool.expect_change();
             self.tasks.extend(self.donors.disconnect_all());
@@ -219,21 +243,24 @@ impl MirrorController {
     }
 
     /// Advances the detach, in place of the planning of a volume that is served: cancels rebuilds,
-    /// drops the donors that are no longer needed, and makes the last record once the checksums are
-    /// saved.
+    /// finds witnesses, drops the donors that are no longer needed, and makes the last record once
+    /// the checksums are saved.
     fn continue_detach(&mut self, now: Instant) {
         self.map.slabs().for_each(Slab::cancel_rebuild);
         self.map.slabs().for_each(Slab::give_up_stale);
+        let awaits_witnesses = self.detach.phase() == DetachPhase::Begun
+            && self.witnesses.recruit(&mut self.donors, &mut self.records, &self.pool, now);
         let held = self.map.copies_held();
-        for donor in self.donors.select(|it, _| held[it.0] == 0 && !self.records.is_in_overlap(it))
-        {
+        let is_acting = |it| self.records.is_in_overlap(it) || self.records.is_witness(it);
+        for donor in self.donors.select(|it, _| held[it.0] == 0 && !is_acting(it)) {
             self.dismiss(donor);
         }
         // A donor that the detach waits for may have been declared dead with `swapmeet forget`,
         // which only other donors can say.
         let is_waiting = !self.detach.awaited(&self.donors, &self.records, now).is_empty();
-        self.tasks.extend(self.pool.survey(is_waiting, Urgency::High, now));
-        if let Some(acting) = self.detach.seal(&self.donors, &mut self.records) {
+        self.tasks.extend(self.pool.survey(is_waiting || awaits_witnesses, Urgency::High, now));
+        if !awaits_witnesses && let Some(acting) = self.detach.seal(&self.donors, &mut self.records)
+        {
             self.append_record(&acting);
         }
     }
@@ -278,15 +305,28 @@ impl MirrorController {
     /// Drops the copies of the donors that the user has declared `dead`.
     fn forget(&mut self, dead: &[Incarnation]) {
         self.pool.forget(dead);
-        for donor in self.donors.forgotten(dead) {
-            self.dismiss(donor);
+        let is_news = |dead: &Incarnation| {
+            self.donors.find(*dead).is_some_and(|(it, _)| !self.is_doubted(it))
+        };
+        for donor in self.donors.forgotten(&Vec::from_iter(dead.iter().copied().filter(is_news))) {
+            if self.must_drop_now(donor) {
+                self.dismiss(donor);
+            }
         }
+    }
+
+    /// True unless `donor`, which has lost its copies, must stay in the table for the time being.
+    fn must_drop_now(&mut self, donor: DonorIndex) -> bool {
+        !self.is_displaced()
+            && !self.doubts_loss(donor)
+            && !self.detach.keeps_lost_donor(donor, &self.donors, &self.records)
     }
 
     /// Drops the copies on `donor`, and leaves that donor out of the next record.
     fn dismiss(&mut self, donor: DonorIndex) {
         let Some(entry) = self.donors.get_mut(donor).filter(|it| it.is_listed()) else { return };
         self.map.lose_donor(donor);
+        self.unsaved_tables.retain(|&(holder, _)| holder != donor);
         entry.set_phase(Phase::Dismissed);
         self.records.donor_dismissed(donor);
         self.tasks.extend(self.donors.disconnect(donor));

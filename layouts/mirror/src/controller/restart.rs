@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use swapmeet_protocol::{Name, Record};
 use swapmeet_volume::{
-    Detach, DetachPhase, DonorTable, PoolView, RecordLog, RestartState, SlabMap,
+    Detach, DetachPhase, DonorTable, PoolView, RecordLog, RestartState, SlabMap, Witnesses,
 };
 
 use super::{MirrorController, TIMEOUTS};
@@ -61,6 +61,9 @@ impl MirrorController {
             records,
             pool: PoolView::default(),
             queues: state.queues,
+            witnesses: Witnesses::default(),
+            resumer: None,
+            unsaved_tables: Vec::new(),
             is_reserving: false,
             tasks: Vec::new(),
         }

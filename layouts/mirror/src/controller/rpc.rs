@@ -34,19 +34,30 @@ impl MirrorController {
         let Some(entry) = self.donors.get_mut(donor) else { return };
         let Some(rpc) = entry.end_rpc(&answer, now) else { return };
         let (incarnation, phase) = (entry.identity().incarnation, entry.phase());
+        let is_table_of =
+            |&(holder, slab): &_| (holder, PendingRpc::SaveChecksums(slab)) == (donor, rpc);
         match (rpc, answer) {
+            (_, Err(Some(Refusal::TakenOver(_)))) if self.can_resume() => self.displace(),
             (_, Err(Some(refusal @ (Refusal::TakenOver(_) | Refusal::Deleted)))) => {
                 self.supersede(refusal)
             }
-            (_, Err(Some(Refusal::NoSuchVolume))) => self.lose(donor),
+            (_, Err(Some(Refusal::NoSuchVolume))) if self.must_drop_now(donor) => {
+                self.drop_lost_donor(donor);
+            }
+            (_, Err(Some(Refusal::NoSuchVolume))) => {}
+            _ if self.is_displaced() => {}
             (PendingRpc::Renew, Ok(Reply::Donor(info))) => self.renewed(donor, &info, now),
             (PendingRpc::Store(sequence), Ok(_)) => self.stored(donor, sequence, now),
+            (_, Ok(_) | Err(Some(_))) if self.unsaved_tables.iter().any(is_table_of) => {
+                self.unsaved_tables.retain(|it| !is_table_of(it));
+            }
             (PendingRpc::SaveChecksums(slab), Ok(_)) => self.detach.saved(donor, slab),
             (PendingRpc::Grant(slab), Ok(Reply::Granted(region))) if phase == Phase::Serving => {
-                entry.mark_used(now);
+                self.donors.get_mut(donor).into_iter().for_each(|it| it.mark_used(now));
                 self.records.slab_granted(donor);
                 self.pool.expect_change();
                 self.pool.deduct(incarnation, self.map.geometry.slab_bytes());
+                self.unsaved_tables.extend(self.records.is_tender().then_some((donor, slab)));
                 self.add_copy(slab, Location { donor, region });
             }
             (PendingRpc::Grant(_), answer) => {
@@ -83,20 +94,24 @@ impl MirrorController {
     ) -> Option<(PendingRpc, Request)> {
         let entry = self.donors.get(donor).filter(|entry| entry.can_be_asked(now))?;
         let Record { volume, generation, sequence, .. } = *self.records.newest();
+        let fenced = self.records.newest().fenced_generation();
+        let unsaved = self.unsaved_tables.iter().find(|it| it.0 == donor).map(|it| it.1);
         let wire_number = |slab: usize| u32::try_from(slab).unwrap_or(u32::MAX);
         if entry.phase() == Phase::Serving
             && (entry.is_due_for_renewal(now) || self.records.needs_sign_of_life(donor, entry))
         {
             let demand = self.planner.standing_demand();
-            Some((PendingRpc::Renew, Request::Renew { volume, generation, demand }))
+            Some((PendingRpc::Renew, Request::Renew { volume, generation: fenced, demand }))
         } else if let Some(record) = self.records.record_for(donor, entry) {
             Some(entry.store_request(record))
-        } else if let Some(number) = self.detach.next_slab_to_save(donor, &self.records) {
+        } else if let Some(number) =
+            unsaved.or_else(|| self.detach.next_slab_to_save(donor, &self.records))
+        {
             let slab = wire_number(number);
             let table = self.map.save_checksums(ChecksumTableId { volume, generation, slab });
             Some((
                 PendingRpc::SaveChecksums(number),
-                Request::SaveChecksums { volume, generation, slab, table },
+                Request::SaveChecksums { volume, generation: fenced, slab, table },
             ))
         } else {
             let number = grant.filter(|grant| self.can_ask_for(grant))?.slab;
@@ -144,7 +159,7 @@ impl MirrorController {
     }
 
     /// Drops `donor` and its copies, after the donor has said that it holds nothing of the volume.
-    fn lose(&mut self, donor: DonorIndex) {
+    pub(super) fn drop_lost_donor(&mut self, donor: DonorIndex) {
         if let Some(entry) = self.donors.get(donor).filter(|it| it.phase() == Phase::Serving) {
             log::warn!(
                 "donor {} has restarted or freed the volume: its copies are gone",
@@ -159,7 +174,7 @@ impl MirrorController {
 
     /// Makes all of the volume's I/O fail for good, and disconnects from its donors. Called when a
     /// donor has said that the volume was taken over or deleted (G7).
-    fn supersede(&mut self, refusal: Refusal) {
+    pub(super) fn supersede(&mut self, refusal: Refusal) {
         self.records.supersede(refusal);
         self.map.flags.abandon();
         self.tasks.extend(self.donors.disconnect_all());

@@ -51,6 +51,12 @@ impl Links {
         Self { links: vec![down; map.max_donors()].into(), map, source: DonorIndex(0) }
     }
 
+    /// Starts afresh with `map`, which numbers the donors anew. Every link must be down.
+    pub(super) fn restart(&mut self, map: Arc<Map>) {
+        self.links.fill(Link::Down { awaited_until: None, has_unfenced_writes: false });
+        self.map = map;
+    }
+
     pub(super) fn is_up(&self, donor: DonorIndex) -> bool {
         matches!(self.links[donor.0], Link::Up { .. })
     }

@@ -100,6 +100,26 @@ impl MirrorEngine {
         self.idle.push_back(tag);
     }
 
+    /// Drops every request unfinished. None may have a transfer in flight, and their map must have
+    /// been replaced.
+    pub(crate) fn drop_requests(&mut self) {
+        self.requests.fill_with(|| None);
+        self.idle.clear();
+        self.unfinished = 0;
+    }
+
+    /// Moves on to the map's successor if it has one, and starts each request again there.
+    ///
+    /// The controller makes a successor only when the queue has no connection and no transfer. It
+    /// keeps the old map until every engine has left it, so nothing is freed here.
+    fn follow_successor(&mut self) {
+        while let Some(successor) = self.map.successor.get().cloned() {
+            self.links.restart(successor.clone());
+            self.requests.iter_mut().flatten().for_each(Request::restart);
+            (self.map, self.epoch, self.lagging) = (successor, 0, None);
+        }
+    }
+
     /// Reports to the map that this queue has caught up with `self.epoch`, if every transfer that
     /// began before that epoch has ended, and then starts to track the map's latest epoch. This
     /// only checks, and never waits. The controller starts a new epoch for each record, and lets
@@ -147,6 +167,7 @@ impl Engine for MirrorEngine {
     }
 
     fn link_up(&mut self, donor: DonorIndex, now: Instant) {
+        self.follow_successor();
         self.links.came_up(donor, now);
     }
 
@@ -166,6 +187,7 @@ impl Engine for MirrorEngine {
         buffers: &mut Buffers,
         act: &mut dyn FnMut(Action),
     ) -> Option<Duration> {
+        self.follow_successor();
         self.catch_up();
         let Self { map, links, requests, idle, unfinished, spec, .. } = self;
         let mut soonest = None;

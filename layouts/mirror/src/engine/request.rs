@@ -95,6 +95,12 @@ impl Request {
         }
     }
 
+    /// Puts the request back to its start, without releasing any page lock. That suits a request
+    /// whose map has been replaced.
+    pub(super) fn restart(&mut self) {
+        *self = Self::new(self.command.clone());
+    }
+
     /// Takes the request as far as it can go now. Once one piece (the pages being served now) has
     /// taken `timeout`, the request fails rather than wait for donors, page locks or a record. A
     /// repair command never waits for donors: it fails at once with [`IoError::TimedOut`].
@@ -122,6 +128,7 @@ impl Request {
         let arrived = self.transfers.take_arrived();
         match self.stage {
             _ if cx.map.flags.is_abandoned() => fail(IoError::Abandoned),
+            _ if cx.map.flags.is_paused() => Flow::Break(Step::Wait(Wait::Record)),
             Stage::New => self.begin(cx),
             Stage::Reading | Stage::Gathering => self.read(arrived, cx),
             Stage::Locking(ticket) => self.lock(ticket, cx),
@@ -348,6 +355,9 @@ impl Request {
     fn resync(&mut self, page: u64, holders: CopySet, cx: &mut Context<'_>) -> Flow {
         self.stage = Stage::Resyncing { page, holders };
         let pages = cx.map.checksums.write_intent_run(page..self.piece.end);
+        if cx.map.keeps_write_intents {
+            return checking(pages.end);
+        }
         self.transfers.replicate(pages.clone(), CopySet::ALL, holders, cx)?;
         let change = cx.map.checksums.resync(page, &cx.buffer()[self.transfers.local(&pages)]);
         cx.slab_of(page).add_written_pages(change);

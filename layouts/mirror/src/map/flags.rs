@@ -11,6 +11,7 @@ pub(crate) struct SharedFlags {
     is_repair_urgent: AtomicBool,
     has_active_record: AtomicBool,
     has_dropped_copy: AtomicBool,
+    is_paused: AtomicBool,
     is_abandoned: AtomicBool,
 }
 
@@ -56,6 +57,15 @@ impl SharedFlags {
     /// True if a queue has dropped a copy since the last call.
     pub(crate) fn take_dropped_copy(&self) -> bool {
         self.has_dropped_copy.load(Relaxed) && self.has_dropped_copy.swap(false, Acquire)
+    }
+
+    /// Makes all I/O wait from now on, until the map has a successor or is abandoned.
+    pub(crate) fn pause(&self) {
+        self.is_paused.store(true, Release);
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.is_paused.load(Acquire)
     }
 
     /// Makes all I/O fail from now on, including the I/O that is waiting.

@@ -16,10 +16,11 @@ mod table;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
 
 use swapmeet_protocol::{Kind, Record};
 use swapmeet_queue::DonorIndex;
-use swapmeet_volume::{CopySnapshot, Geometry, Location, SlabMap, SlabSnapshot, StateFile};
+use swapmeet_volume::{CopySnapshot, Flag, Geometry, Location, SlabMap, SlabSnapshot, StateFile};
 
 use self::flags::SharedFlags;
 use self::missed::MissedPages;
@@ -29,8 +30,9 @@ pub(crate) use page_locks::{PageLocks, RUN_PAGES, WaitTicket};
 pub(crate) use reachability::Reachability;
 pub(crate) use slab::Tracking;
 pub use slab::{Copies, CopySet, Provisioning, Slab};
+pub use table::empty_table;
 
-/// A volume's shared state, for the lifetime of one worker process.
+/// A volume's shared state, until its worker process ends or resumes after another's claim.
 pub struct Map {
     pub(crate) geometry: Geometry,
     /// True for a named volume, which must outlast this host. Its donors must then have all that
@@ -60,6 +62,12 @@ pub struct Map {
     pub(crate) resync_pages: AtomicU64,
     /// How many pages repair has written to copies that it was rebuilding.
     pub(crate) repaired_pages: AtomicU64,
+    /// See `ServeOptions::keeps_write_intents`.
+    pub(crate) keeps_write_intents: bool,
+    /// How many times the scrub has got through the whole volume.
+    pub(crate) scrub_rounds: AtomicU64,
+    /// The map that replaces this one, once the worker has resumed. Each engine moves on to it.
+    pub(crate) successor: OnceLock<Arc<Map>>,
 }
 
 impl Map {
@@ -77,6 +85,9 @@ impl Map {
             is_fixed: false,
             missed: MissedPages::new(geometry.pages()),
             repaired_pages: AtomicU64::new(0),
+            keeps_write_intents: false,
+            scrub_rounds: AtomicU64::new(0),
+            successor: OnceLock::new(),
             counts: (0..geometry.slabs()).map(count).collect(),
             checksums,
             page_locks: PageLocks::new(geometry.pages()),
@@ -89,6 +100,19 @@ impl Map {
         };
         map.slabs().for_each(Slab::give_up_stale);
         map
+    }
+
+    /// A map with no copies over the new `file`, with this one's checksums and counts. No queue may
+    /// be changing them.
+    pub(crate) fn carry_over(&self, file: StateFile, queues: u16) -> Self {
+        for (new, old) in file.words().u32s().iter().zip(self.file.words().u32s()) {
+            new.store(old.load(Acquire), Relaxed);
+        }
+        file.checksum_errors().store(self.checksum_errors(), Relaxed);
+        let flags = [Flag::Opened, Flag::New].into_iter().filter(|&it| self.file.has(it));
+        flags.for_each(|flag| file.set(flag));
+        let repaired_pages = self.repaired_pages.load(Relaxed).into();
+        Self { repaired_pages, ..Self::new(file, Kind::Named, queues) }
     }
 
     /// A map over `file` for one queue, whose copies never change.
@@ -125,9 +149,9 @@ impl Map {
         (0..self.geometry.slabs()).map(|number| self.slab(number))
     }
 
-    /// The copies of the slab to which `pages` are about to be written. If one is stale, those pages
-    /// are first noted as missed. They are noted before the copy can begin to catch up, or else
-    /// this returns that copy as one to write to.
+    /// The copies of the slab to which `pages` are about to be written. If one is stale, those
+    /// pages are first noted as missed. They are noted before the copy can begin to catch up, or
+    /// else this returns that copy as one to write to.
     pub(crate) fn copies_for_write(&self, pages: &Range<u64>) -> Copies {
         let slab = self.slab(self.geometry.slab_of(pages.start));
         loop {

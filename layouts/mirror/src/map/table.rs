@@ -18,10 +18,7 @@ impl Map {
     pub(crate) fn save_checksums(&self, table_id: ChecksumTableId) -> Vec<u8> {
         let pages = self.geometry.pages_of(table_id.slab as usize);
         let end = self.checksums.written_span(pages.clone()).map_or(pages.start, |span| span.end);
-        let mut table = vec![FORMAT];
-        table.extend((pages.start..end).flat_map(|page| self.checksums.get(page).to_le_bytes()));
-        table.extend(digest_of(table_id, &table));
-        table
+        encode(table_id, (pages.start..end).map(|page| self.checksums.get(page)))
     }
 
     fn restore(&self, slab: usize, checksums: impl Iterator<Item = u32>) {
@@ -48,6 +45,18 @@ impl ChecksumRestore for Map {
     fn lose_checksums(&self, slab: usize) {
         self.restore(slab, std::iter::repeat(WRITE_INTENT));
     }
+}
+
+/// The table of a slab that has no written page.
+pub fn empty_table(id: ChecksumTableId) -> Vec<u8> {
+    encode(id, std::iter::empty())
+}
+
+fn encode(id: ChecksumTableId, checksums: impl Iterator<Item = u32>) -> Vec<u8> {
+    let mut table = vec![FORMAT];
+    table.extend(checksums.flat_map(u32::to_le_bytes));
+    table.extend(digest_of(id, &table));
+    table
 }
 
 fn digest_of(id: ChecksumTableId, body: &[u8]) -> [u8; 8] {

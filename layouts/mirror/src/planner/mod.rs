@@ -68,6 +68,8 @@ struct Reclaim {
     ask: Price,
     /// How many slabs may be moved off the donor because of its price. See `moves.rs`.
     credit: f64,
+    /// True if the donor may want more back than `excess_slabs` and `credit` say so far.
+    is_provisional: bool,
 }
 
 /// The controller's other parts, which the planner works with during one poll.
@@ -162,6 +164,8 @@ impl Planner {
         let excess_slabs = info.excess_bytes.div_ceil(slab_bytes);
         reclaim.excess_slabs =
             if has_freed_all { excess_slabs } else { excess_slabs.min(reclaim.excess_slabs) };
+        reclaim.is_provisional =
+            !has_freed_all && excess_slabs > 0 || may_move && share > 0.0 && reclaim.credit < 1.0;
     }
 
     /// The index of a donor, which is added to the table if it is new. `None` if the table is full.
@@ -195,7 +199,8 @@ impl Planner {
 }
 
 impl Reclaim {
-    const NONE: Self = Self { excess_slabs: 0, ask: Price::ZERO, credit: 0.0 };
+    const NONE: Self =
+        Self { excess_slabs: 0, ask: Price::ZERO, credit: 0.0, is_provisional: false };
 }
 
 impl Candidate {

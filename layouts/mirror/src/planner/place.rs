@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use swapmeet_allocator::{Offer, place_copy};
 use swapmeet_protocol::{DonorInfo, Duty, Kind};
+use swapmeet_queue::DonorIndex;
 use swapmeet_volume::{DonorEntry, RecordBlocker, Task, Urgency};
 
 use super::{Candidate, Context, Need, Planner, Review, WantedGrant};
@@ -67,10 +68,16 @@ impl Planner {
         let awaits_survey = cx.donors.iter().any(|(_, entry)| {
             stopping_since(entry).is_some_and(|since| !cx.pool.was_surveyed_since(since))
         });
+        // A donor that has only just become unreachable is about to return, or to need replacing.
+        let is_settled = |(donor, it): (DonorIndex, &DonorEntry)| {
+            it.is_away(cx.now) || it.is_reachable() && !self.reclaims[donor.0].is_provisional
+        };
         self.is_at_rest = is_fresh
             && (unplaced.is_empty() || !awaits_survey)
             && grants.is_empty()
-            && !self.is_busy();
+            && !self.is_busy()
+            && self.moves.is_empty()
+            && cx.donors.listed().all(is_settled);
         unplaced.iter().for_each(|need| self.let_a_donor_stop(need, cx));
         grants
     }

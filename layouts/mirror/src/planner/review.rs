@@ -76,7 +76,10 @@ impl Planner {
         {
             // The slab counts as busy while it waits for its donor.
         } else if !cx.donors.iter().any(is_granting) {
-            let is_needy = lasting.len() < wanted && !map.is_stranded(&copies);
+            // A tender leaves a slab that has lost every copy to the borrower, which alone may know
+            // which of its pages were written.
+            let is_left = copies.current.is_empty() && cx.records.is_tender();
+            let is_needy = lasting.len() < wanted && !map.is_stranded(&copies) && !is_left;
             return is_needy.then_some(Need {
                 slab: number,
                 copies,

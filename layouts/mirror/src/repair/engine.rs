@@ -27,6 +27,13 @@ impl RepairEngine {
         let repairer = Repairer::new(map.clone(), spec.tags, scrub_period, now);
         Self { repairer, engine: MirrorEngine::new(map, spec) }
     }
+
+    /// Moves on to the map's successor if it has one, and drops the commands of the old map.
+    fn follow_successor(&mut self, now: Instant) {
+        while self.repairer.follow_successor(now) {
+            self.engine.drop_requests();
+        }
+    }
 }
 
 impl Engine for RepairEngine {
@@ -39,6 +46,7 @@ impl Engine for RepairEngine {
     }
 
     fn link_up(&mut self, donor: DonorIndex, now: Instant) {
+        self.follow_successor(now);
         self.engine.link_up(donor, now);
     }
 
@@ -56,6 +64,7 @@ impl Engine for RepairEngine {
         buffers: &mut Buffers,
         act: &mut dyn FnMut(Action),
     ) -> Option<Duration> {
+        self.follow_successor(now);
         let Self { repairer, engine } = self;
         let mut pause = repairer.poll(now, |tag, command| engine.begin(tag, command));
         let retry = engine.turn(now, buffers, &mut |action| match action {

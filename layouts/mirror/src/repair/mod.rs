@@ -24,6 +24,7 @@ mod resync;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use swapmeet_queue::{DonorIndex, IoError, to_bytes};
@@ -38,8 +39,8 @@ use crate::map::{CopySet, Map, Tracking};
 const STRIDE_PAGES: u64 = 128;
 /// The most that rebuilding copies each second while the volume serves user I/O.
 const BUSY_BYTES_PER_SECOND: f64 = (200 << 20) as f64;
-/// How many tags may start a [`Pass`], the rebuild of one copy, while the volume serves user I/O. As
-/// many again may resync.
+/// How many tags may start a [`Pass`], the rebuild of one copy, while the volume serves user I/O.
+/// As many again may resync.
 const BUSY_TAGS: usize = 2;
 /// How long rebuilding stays throttled after user I/O.
 const BUSY_FOR: Duration = Duration::from_millis(200);
@@ -92,6 +93,8 @@ struct Scrub {
     page: u64,
     /// The copies in which the range that starts at `page` has been read.
     done: CopySet,
+    /// The time in which to read every copy once.
+    period: Duration,
     pause: Duration,
     /// When the scrub's next read is due. `None` while a read is in flight.
     due: Option<Instant>,
@@ -101,17 +104,26 @@ impl Repairer {
     /// A repairer that uses the tags below `tags`, whose buffers must have at least 32 KiB. The
     /// scrub is paced to read every copy once in each `period`.
     fn new(map: Arc<Map>, tags: Tag, period: Duration, now: Instant) -> Self {
-        let reads = map.geometry.pages() / SCRUB_PAGES * u64::from(map.geometry.copies());
-        let pause = period.div_f64(reads as f64).min(LONGEST_SCRUB_PAUSE);
         Self {
             resync: Resync::new(&map, tags, now),
+            scrub: Scrub::new(&map, 0, period, now),
             map,
             passes: (0..tags).map(|_| None).collect(),
             next_scan: (now, 0),
             busy_until: now,
             next_stride: now,
-            scrub: Scrub { page: 0, done: CopySet::NONE, pause, due: Some(now + pause) },
         }
+    }
+
+    /// Starts afresh on the map's successor, if it has one. The scrub keeps its place. Returns true
+    /// if so, and the commands in flight must then be dropped.
+    fn follow_successor(&mut self, now: Instant) -> bool {
+        let Some(successor) = self.map.successor.get().cloned() else { return false };
+        self.passes.fill_with(|| None);
+        self.resync.restart(&successor, now);
+        self.scrub = Scrub::new(&successor, self.scrub.page, self.scrub.period, now);
+        (self.map, self.next_scan) = (successor, (now, 0));
+        true
     }
 
     /// Gives `submit` the commands that are due. Returns how soon to call again if no event comes.
@@ -226,6 +238,12 @@ impl Pass {
 }
 
 impl Scrub {
+    fn new(map: &Map, page: u64, period: Duration, now: Instant) -> Self {
+        let reads = map.geometry.pages() / SCRUB_PAGES * u64::from(map.geometry.copies());
+        let pause = period.div_f64(reads as f64).min(LONGEST_SCRUB_PAUSE);
+        Self { page, done: CopySet::NONE, period, pause, due: Some(now + pause) }
+    }
+
     fn next(&mut self, map: &Map) -> Option<MirrorCommand> {
         for _ in 0..SCRUB_SKIPS.min(swapmeet_queue::to_usize(map.geometry.pages() / SCRUB_PAGES)) {
             let pages = self.page..map.geometry.pages().min(self.page + SCRUB_PAGES);
@@ -238,6 +256,9 @@ impl Scrub {
                 }
             }
             (self.page, self.done) = (pages.end % map.geometry.pages(), CopySet::NONE);
+            if self.page == 0 {
+                map.scrub_rounds.fetch_add(1, Relaxed);
+            }
         }
         None
     }

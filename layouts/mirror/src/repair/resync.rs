@@ -43,8 +43,15 @@ pub(super) struct Resync {
 
 impl Resync {
     pub(super) fn new(map: &Map, tags: Tag, now: Instant) -> Self {
-        let (left, in_flight) = (0..map.geometry.pages(), vec![None; tags.into()].into());
+        let end = if map.keeps_write_intents { 0 } else { map.geometry.pages() };
+        let (left, in_flight) = (0..end, vec![None; tags.into()].into());
         Self { left, first_failure: None, in_flight, due: now }
+    }
+
+    /// Starts afresh on another `map`, with no command in flight.
+    pub(super) fn restart(&mut self, map: &Map, now: Instant) {
+        self.in_flight.fill(None);
+        (self.left, self.first_failure, self.due) = (0..map.geometry.pages(), None, now);
     }
 
     pub(super) fn uses(&self, tag: Tag) -> bool {

@@ -16,11 +16,18 @@ const POLL_INTERVAL: Duration = Duration::from_millis(5);
 impl MirrorVolume {
     pub(super) async fn detach(&mut self) -> Result<(), VolumeError> {
         self.driver.stop_background().await;
+        let was_abandoned = self.is_abandoned();
         self.driver.controller().borrow_mut().begin_detach();
         self.driver.controller().poll_soon();
         if self.kind() == Kind::Named {
             self.wait_for_last_record().await?;
             self.warn_if_orphaned();
+            if self.controller().records().is_superseded() && !was_abandoned {
+                log::warn!(
+                    "another command has claimed the volume, so its checksums are not saved. No \
+                     write is lost. Unless it is attached elsewhere, the pool detaches it in 20 s"
+                );
+            }
         }
         self.driver.shut_down().await;
         if self.kind().ends_with_host() {
@@ -61,7 +68,7 @@ impl MirrorVolume {
         if self.controller().record_blocker(now()) != Some(RecordBlocker::Orphaned) {
             return;
         }
-        if self.map.slabs().all(|slab| slab.copies().current.is_empty()) {
+        if self.map().slabs().all(|slab| slab.copies().current.is_empty()) {
             log::warn!("no donor has any of the volume. Use `swapmeet create` to make it again");
         } else {
             log::warn!(

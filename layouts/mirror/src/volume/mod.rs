@@ -19,21 +19,20 @@ use std::cell::Ref;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
 use futures_util::FutureExt;
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::{LocalBoxFuture, OptionFuture, pending};
 use swapmeet_allocator::Areas;
 use swapmeet_protocol::limits::PAGE_BYTES;
-use swapmeet_protocol::{Kind, Price, Record, VolumeId};
+use swapmeet_protocol::{Kind, Price, VolumeId};
 use swapmeet_queue::Shape;
 use swapmeet_volume::{
-    Access, ClaimOptions, ControlEnds, ControllerHandle, DetachPhase, Driver, Grants, Locked,
-    Platform, Pool, RestartState, ServeOptions, Status, SwapSlabs, Volume, VolumeError, now,
+    Access, ClaimOptions, ControlEnds, ControllerHandle, DetachPhase, Driver, Flag, Grants, Locked,
+    Platform, RestartState, ServeOptions, Status, SwapSlabs, Volume, VolumeError, now,
 };
 
 pub use self::setup::buffer_bytes;
-pub(crate) use self::setup::new_state_file;
+pub(crate) use self::setup::{REPAIR_TAGS, new_state_file};
 use self::setup::{new_map, new_queues};
 use crate::controller::MirrorController;
 use crate::health::Health;
@@ -42,7 +41,6 @@ use crate::map::Map;
 /// A mirrored volume that this process serves. Use it within a Tokio `LocalSet`.
 pub struct MirrorVolume {
     driver: Driver<MirrorController>,
-    map: Arc<Map>,
     options: ServeOptions,
     /// True if this worker has made the volume's first attach.
     is_new: bool,
@@ -80,7 +78,8 @@ impl MirrorVolume {
         started.await.inspect_err(|_| options.remove_state())
     }
 
-    /// Becomes the writer of a named volume. If this fails, a volume that was detached stays so.
+    /// Becomes the writer or the tender of a named volume. If this fails, a volume that was
+    /// detached stays so.
     pub async fn attach<P: Platform>(
         mut locked: Locked,
         claim: ClaimOptions,
@@ -133,7 +132,8 @@ impl MirrorVolume {
             return Err(VolumeError::Uncleared(state.record.name));
         }
         options.queues = state.queues;
-        // A volume with no queues was attached only for `drain` to move it, so it is just detached.
+        // A volume with no queues was attached only for an older `drain` to move it, so it is just
+        // detached.
         if state.queues == 0 && state.phase == DetachPhase::NotBegun {
             state.phase = DetachPhase::Begun;
         }
@@ -152,12 +152,15 @@ impl MirrorVolume {
 
     fn new(
         access: Access,
-        controller: MirrorController,
+        mut controller: MirrorController,
         ends: ControlEnds,
         options: ServeOptions,
     ) -> Self {
-        let (map, record) = (controller.map().clone(), controller.record().clone());
-        Self { driver: Driver::new(access, controller, &record, ends), map, options, is_new: false }
+        let record = controller.record().clone();
+        if record.kind == Kind::Named && record.borrower().is_some() {
+            controller.allow_resuming(options.clone(), now());
+        }
+        Self { driver: Driver::new(access, controller, &record, ends), options, is_new: false }
     }
 
     /// Starts the controller, and repair on the last of `queues` unless the volume is detaching.
@@ -169,6 +172,11 @@ impl MirrorVolume {
         self.driver.start();
         self.driver.spawn(status::log_changes(self.driver.controller().clone()));
         Ok(())
+    }
+
+    /// The volume's map, which is replaced whenever the volume resumes.
+    fn map(&self) -> Arc<Map> {
+        self.controller().map().clone()
     }
 
     fn controller(&self) -> Ref<'_, MirrorController> {
@@ -188,7 +196,7 @@ impl Volume for MirrorVolume {
     fn shape(&self) -> Shape {
         let block_bytes = PAGE_BYTES.try_into().unwrap_or(u32::MAX);
         Shape {
-            size_bytes: self.map.geometry.bytes(),
+            size_bytes: self.map().geometry.bytes(),
             block_bytes,
             has_origin: false,
             is_read_only: false,
@@ -200,7 +208,7 @@ impl Volume for MirrorVolume {
     }
 
     fn abandon(&self) {
-        self.map.flags.abandon();
+        self.map().flags.abandon();
     }
 
     fn end(&mut self) -> LocalBoxFuture<'_, Result<(), VolumeError>> {
@@ -208,7 +216,7 @@ impl Volume for MirrorVolume {
     }
 
     fn is_abandoned(&self) -> bool {
-        self.map.flags.is_abandoned()
+        self.map().flags.is_abandoned()
     }
 
     fn is_ending(&self) -> bool {
@@ -223,10 +231,16 @@ impl Volume for MirrorVolume {
         self.controller().is_at_rest(now())
     }
 
-    fn is_superseded_in(&self, pool: &Pool) -> bool {
-        let controller = self.controller();
-        let Record { name, volume, generation, .. } = controller.record();
-        pool.has_superseded(name, *volume, *generation)
+    fn next_change(&self) -> LocalBoxFuture<'static, ()> {
+        let mut changes = self.controller().changes();
+        Box::pin(async move {
+            if OptionFuture::from(changes.as_mut().map(|it| it.changed()))
+                .await
+                .is_none_or(|it| it.is_err())
+            {
+                pending::<()>().await;
+            }
+        })
     }
 
     fn note_opened(&self) {
@@ -236,25 +250,25 @@ impl Volume for MirrorVolume {
                 "{name} is NEW and empty: it has never been attached before. If it should have \
                  data, delete it, and restore a backup with `swapmeet import`"
             );
-            self.map.file.note_opened_as_new();
+            self.map().file.set(Flag::New);
         }
-        self.map.file.has_opened().fetch_max(1, SeqCst);
+        self.map().file.set(Flag::Opened);
     }
 
     fn has_opened(&self) -> Option<bool> {
-        Some(self.map.file.has_opened().load(SeqCst) != 0)
+        Some(self.map().file.has(Flag::Opened))
     }
 
     /// The free memory that the kernel must keep in order to swap to this volume. Only half of that
     /// reserve can be had when memory runs out. That half must hold a new worker's buffers. Later,
     /// the packets that were sent to each silent donor take as much.
     fn reserve_bytes(&self) -> Option<u64> {
-        let silent_donors = u64::from(self.map.geometry.copies() - 1).max(1);
+        let silent_donors = u64::from(self.map().geometry.copies() - 1).max(1);
         Some((22 << 20) + 2 * silent_donors * buffer_bytes(self.options.queues))
     }
 
     fn growth(&self) -> Option<(Areas, Box<dyn SwapSlabs>)> {
-        let (base_bytes, geometry) = (self.controller().record().base_bytes, self.map.geometry);
+        let (base_bytes, geometry) = (self.controller().record().base_bytes, self.map().geometry);
         let areas = Areas::new(base_bytes, geometry.bytes(), geometry.slab_bytes());
         let slabs: Box<dyn SwapSlabs> = Box::new(Growth(self.driver.controller().clone()));
         (areas.ranges().len() > 1).then_some((areas, slabs))

@@ -15,7 +15,7 @@ use crate::map::Map;
 use crate::repair::RepairEngine;
 
 /// One tag for the scrub, and eight for rebuilding and resync.
-const REPAIR_TAGS: Tag = 9;
+pub(crate) const REPAIR_TAGS: Tag = 9;
 
 /// The RAM that the buffers of a mirrored volume take, if its front end has `queues` queues.
 pub fn buffer_bytes(queues: u16) -> u64 {
@@ -24,7 +24,9 @@ pub fn buffer_bytes(queues: u16) -> u64 {
 
 /// A map for the volume of `record`, in a new state file, with no copies and nothing written.
 pub(super) fn new_map(record: &Record, options: &ServeOptions) -> Result<Arc<Map>, VolumeError> {
-    Ok(Arc::new(Map::new(new_state_file(record, options)?, record.kind, options.queues + 1)))
+    let mut map = Map::new(new_state_file(record, options)?, record.kind, options.queues + 1);
+    map.keeps_write_intents = options.keeps_write_intents;
+    Ok(Arc::new(map))
 }
 
 pub(crate) fn new_state_file(

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use swapmeet_queue::{DonorIndex, to_bytes};
-use swapmeet_volume::{ControllerHandle, DonorEntry, Driver, SlabMap, State, Status, now};
+use swapmeet_volume::{ControllerHandle, DonorEntry, Driver, Flag, SlabMap, State, Status, now};
 use tokio::time::sleep;
 
 use crate::controller::MirrorController;
@@ -43,7 +43,7 @@ pub(super) fn status(driver: &Driver<MirrorController>) -> Status {
         repair_bytes,
         repaired_bytes: to_bytes(map.repaired_pages.load(Relaxed)),
         resync_bytes: to_bytes(map.resync_pages.load(Relaxed)),
-        is_new: map.file.is_new(),
+        is_new: map.file.has(Flag::New),
         lost_bytes,
         checksum_errors: map.checksum_errors(),
         reads,

@@ -17,7 +17,7 @@ use std::cell::Ref;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
@@ -26,7 +26,7 @@ use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_protocol::{Kind, Price, Version, VolumeId};
 use swapmeet_queue::{Shape, to_bytes};
 use swapmeet_volume::{
-    Access, ControllerHandle, Driver, Grants, NewVolume, Platform, Pool, RestartState,
+    Access, ControllerHandle, Driver, Flag, Grants, NewVolume, Platform, Pool, RestartState,
     ServeOptions, Status, SwapSlabs, Volume, VolumeError, now,
 };
 
@@ -216,11 +216,11 @@ impl Volume for PackedVolume {
     }
 
     fn note_opened(&self) {
-        self.store.file.has_opened().store(1, SeqCst);
+        self.store.file.set(Flag::Opened);
     }
 
     fn has_opened(&self) -> Option<bool> {
-        Some(self.store.file.has_opened().load(SeqCst) != 0)
+        Some(self.store.file.has(Flag::Opened))
     }
 
     /// The free memory that the kernel must keep in order to swap to this volume. Only half of that

@@ -18,7 +18,7 @@ use swapmeet_volume::{DonorEntry, Geometry, Location, Pool, RecordBlocker, Takeo
 
 use self::model::Model;
 use super::pages::{self, SLAB_PAGES, slab_of};
-use super::worker::{Holders, Machine, TAGS, Worker, holders};
+use super::worker::{Holders, Machine, TAGS, Worker, claim, holders};
 use super::world::World;
 use super::{Bug, HEALING_STEPS, QUEUES, SLAB_BYTES, Stats, VOLUME_BYTES};
 
@@ -89,7 +89,7 @@ impl Simulation {
                 return machine.start_swap(&spec).await;
             }
             Pool::find(machine.access.clone()).await?.create(&spec).await?;
-            machine.attach(machine.lock().await?, Takeover::Nobody, |_, _| {}).await
+            machine.attach(machine.lock().await?, claim(Takeover::TheDead), |_, _| {}).await
         };
         let worker = world.complete(start).await.expect("nothing has failed yet");
         let (holders, model) = (holders(&worker.controller()), Model::new(timeout.is_some()));

@@ -10,7 +10,8 @@ use std::collections::BTreeMap;
 use swapmeet_lab::PAGE;
 use swapmeet_queue::{Command, Op};
 
-use crate::sim::pages::{RUNS, stamp};
+use super::RUNS;
+use crate::sim::pages::stamp;
 
 #[derive(Default)]
 pub(super) struct History {
@@ -20,11 +21,13 @@ pub(super) struct History {
     pub(super) is_delete_started: bool,
     /// True if a delete command has reported success.
     pub(super) is_deleted: bool,
+    /// The largest size that `set` has reported success for.
+    pub(super) size_bytes: u64,
     events: BTreeMap<CommandId, Event>,
 }
 
-/// Identifies and orders a command: its writer's claim, and a version that is higher for each
-/// command.
+/// Identifies and orders a command: the claim with which its writer attached, and a version that is
+/// higher for each command.
 pub(super) type CommandId = (u64, u32);
 
 struct Event {

@@ -145,8 +145,8 @@ impl LocalPool {
         self.status(name)
     }
 
-    /// Runs a shell script that must succeed, and returns its standard output. It runs in the pool's
-    /// directory, and its `swapmeet` uses the pool.
+    /// Runs a shell script that must succeed, and returns its standard output. It runs in the
+    /// pool's directory, and its `swapmeet` uses the pool.
     pub fn script(&self, script: &str) -> Result<String> {
         let mut shell = self.with_pool(self.tool("bash -eo pipefail -c"));
         let script = format!("swapmeet() {{ \"$0\" \"$@\"; }}\n{script}");

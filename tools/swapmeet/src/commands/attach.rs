@@ -46,7 +46,7 @@ pub(crate) fn run(
     Args { name, nbd, force, accept_loss, size, shape, pool, serve }: &Args,
 ) -> anyhow::Result<()> {
     let takeover = if *force { Takeover::Anybody } else { Takeover::TheDead };
-    let claim = ClaimOptions { takeover, accepts_loss: *accept_loss };
+    let claim = ClaimOptions { takeover, accepts_loss: *accept_loss, is_tender: false };
     let spec = size.map(|size| shape.spec(name.clone(), serve.zone.name(), size, None));
     let job = Job { nbd_socket: nbd.as_deref(), ..serve.job(name, Kind::Named, pool) };
     job.run(async |inbox, access, options| {

@@ -12,7 +12,7 @@ use swapmeet_daemon::layouts::{CacheJob, CacheOptions};
 use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
 use swapmeet_protocol::{Bytes, Kind, Name};
 
-use crate::flags::{self, ServeFlags};
+use crate::flags::ServeFlags;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -32,7 +32,7 @@ pub(crate) struct Args {
     max: Option<u64>,
 
     /// The stall that a missed page causes, which scales its bids [default: measured]
-    #[arg(long, value_name = "DURATION", value_parser = flags::parse_nonzero_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = swapmeet_cli::parse_nonzero_duration)]
     miss_cost: Option<Duration>,
 
     /// Serve it as an NBD export on this Unix socket, which needs neither root nor ublk

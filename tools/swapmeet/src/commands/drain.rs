@@ -1,7 +1,7 @@
 //! `swapmeet drain`: tells donors to drain, and waits until everything has moved off them.
 //!
 //! The borrower of an attached volume moves its slabs by itself. A detached volume has no borrower,
-//! so this command attaches it for as long as the move takes.
+//! so this command is its tender for as long as the move takes.
 
 use std::collections::BTreeSet;
 use std::future::pending;
@@ -12,19 +12,16 @@ use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, Shared};
 use indicatif::ProgressBar;
 use swapmeet_cli::{PoolFlags, parse_duration};
-use swapmeet_daemon::{RunDir, access, layouts, on_control_thread, socket};
+use swapmeet_daemon::{RunDir, access, layouts, on_control_thread};
 use swapmeet_host::StopSignals;
 use swapmeet_protocol::{Bytes, Identity, Name};
-use swapmeet_volume::{
-    Access, Blocker, ClaimOptions, Pool, RemovalImpact, ServeOptions, Takeover, VolumeError,
-    VolumeImpact,
-};
-use tokio::time::sleep;
+use swapmeet_volume::{Access, Blocker, Pool, RemovalImpact, Volume, VolumeError, VolumeImpact};
+use tokio::time::{Instant, sleep};
 
 use crate::flags::Limit;
+use crate::turn::{take_turn, tender_options};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 /// A lack of room fails the drain only after this many polls in a row, because free room comes and
 /// goes while slabs move.
 const SHORT_POLLS: u32 = 25;
@@ -50,12 +47,12 @@ pub(crate) struct Args {
     #[command(flatten)]
     pool: PoolFlags,
 
+    // The flag is released, and so stays, although a drain keeps no file.
     #[command(flatten)]
-    run_dir: RunDir,
+    _run_dir: RunDir,
 }
 
-struct Drain<'a> {
-    run_dir: &'a RunDir,
+struct Drain {
     access: Access,
     donors: Vec<Identity>,
     /// Resolves, with the reason, when a stop signal comes or `--timeout` runs out.
@@ -83,7 +80,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         }
         let give_up = give_up(StopSignals::catch()?, args.timeout).boxed_local().shared();
         let progress = swapmeet_cli::progress_bar("moving", impact.held_bytes);
-        let drain = Drain { run_dir: &args.run_dir, access, donors, give_up, progress };
+        let drain = Drain { access, donors, give_up, progress };
         if args.only_detached {
             drain.move_detached(&impact).await
         } else {
@@ -130,7 +127,7 @@ async fn give_up(mut signals: StopSignals, timeout: Limit) -> &'static str {
     }
 }
 
-impl Drain<'_> {
+impl Drain {
     async fn run(self, mut pool: Pool, first: &RemovalImpact) -> anyhow::Result<()> {
         ensure!(first.shortfall_bytes == 0, shortfall(first));
         for donor in &self.donors {
@@ -189,12 +186,12 @@ impl Drain<'_> {
     async fn move_detached(&self, impact: &RemovalImpact) -> anyhow::Result<()> {
         let (mut outcome, detached) = (Ok(()), impact.volumes.iter().filter(|it| it.is_detached));
         for volume in detached.take_while(|_| self.should_continue()) {
-            match self.attach_and_move(&volume.name).await {
+            match self.move_one(&volume.name).await {
                 // These errors are harmless: the volume has been deleted, or another process has it
                 // now and will move it.
                 Ok(())
                 | Err(
-                    VolumeError::Attached { .. } | VolumeError::Busy(_) | VolumeError::NotFound(_),
+                    VolumeError::Tended { .. } | VolumeError::Busy(_) | VolumeError::NotFound(_),
                 ) => {}
                 Err(error) => {
                     outcome = outcome.and(Err(anyhow!("cannot move {}: {error}", volume.name)))
@@ -208,35 +205,22 @@ impl Drain<'_> {
         self.give_up.clone().now_or_never().is_none()
     }
 
-    /// Attaches the volume `name` with no front end, waits until its controller has moved all that
-    /// it can, and detaches it again.
-    async fn attach_and_move(&self, name: &Name) -> Result<(), VolumeError> {
-        let locked = Pool::find(self.access.clone()).await?.lock(name).await?;
-        // Use the run directory if possible. If this process is killed, `attach` or `detach
-        // --force` on this host then finds the state file.
-        let claim = self.run_dir.claim(name).and_then(|(claim, listener)| {
-            let reason = format!("{name} is being moved by `swapmeet drain`. Wait for that");
-            Ok((claim, socket::refuse_all(listener, reason)?))
-        });
-        let state_file =
-            Some(self.run_dir.state_file(name)).filter(|it| claim.is_ok() && !it.exists());
-        let options = ClaimOptions { takeover: Takeover::Nobody, accepts_loss: false };
-        let (mut volume, _) = layouts::attach(
-            locked,
-            options,
-            ServeOptions { state_file, ..ServeOptions::unattended() },
-        )
-        .await?;
-        while !volume.is_at_rest() && !volume.is_abandoned() && self.should_continue() {
-            sleep(POLL_INTERVAL).await;
-            let _only_for_the_progress_bar = self.poll_impact().await;
+    /// Tends the volume `name` until all that can move has moved.
+    async fn move_one(&self, name: &Name) -> Result<(), VolumeError> {
+        let mut locked = Pool::find(self.access.clone()).await?.lock(name).await?;
+        if locked.record().borrower().is_some() {
+            return Ok(());
         }
-        // Keep trying to detach, because only this process has the checksums of what has moved.
-        while let Err(error) = volume.end().await {
-            log::warn!("still detaching: {error}");
-            sleep(RETRY_INTERVAL).await;
-        }
-        Ok(())
+        locked.check_is_unserved().await?;
+        let mut next_poll = Instant::now() + POLL_INTERVAL;
+        let has_work = async |volume: &dyn Volume| {
+            if Instant::now() >= next_poll {
+                let _only_for_the_progress_bar = self.poll_impact().await;
+                next_poll = Instant::now() + POLL_INTERVAL;
+            }
+            !volume.is_at_rest() && self.should_continue()
+        };
+        take_turn(locked, tender_options(swapmeet_host::name()), has_work).await
     }
 }
 

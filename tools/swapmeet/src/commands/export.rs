@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, IsTerminal, Read, Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use rustix::fs::OFlags;
@@ -15,11 +16,14 @@ use swapmeet_daemon::{access, on_control_thread};
 use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_protocol::{Bytes, Name};
 use swapmeet_queue::{MAX_HOLE_PAGES, to_bytes, to_usize};
-use swapmeet_volume::Pool;
+use swapmeet_volume::{Access, Locked, Pool, VolumeError};
 use tempfile::NamedTempFile;
+use tokio::time::sleep;
 
 use crate::image::{self, STANDARD_STREAM};
+use crate::turn::{take_turn, tender_options};
 
+const TENDER_POLL_INTERVAL: Duration = Duration::from_millis(500);
 const CANNOT_WRITE: &str = "the image cannot be written";
 
 #[derive(clap::Args)]
@@ -112,13 +116,31 @@ fn choose_target(file: &Path, may_replace: bool) -> anyhow::Result<PathBuf> {
     }
 }
 
+/// Locks the volume `name` once no tender is at work on it. A tender that has died is replaced.
+async fn lock_after_any_tender(access: Access, name: &Name) -> Result<Locked, VolumeError> {
+    let mut has_explained = false;
+    loop {
+        let mut locked = Pool::find(access.clone()).await?.lock(name).await?;
+        let Some(tender) = locked.record().tender() else { return Ok(locked) };
+        if !std::mem::replace(&mut has_explained, true) {
+            log::info!("waiting until {} has repaired or moved {name}", tender.name);
+        }
+        if locked.check_is_unserved().await.is_ok() {
+            take_turn(locked, tender_options(swapmeet_host::name()), async |_| false).await?;
+        } else {
+            drop(locked);
+            sleep(TENDER_POLL_INTERVAL).await;
+        }
+    }
+}
+
 /// Writes the whole volume to `file`, and returns its size.
 async fn export(
     Args { name, accept_loss, transport, pool, .. }: &Args,
     file: File,
 ) -> anyhow::Result<Bytes> {
     let mut output = Output::new(file)?;
-    let locked = Pool::find(access::required(pool)?).await?.lock(name).await?;
+    let locked = lock_after_any_tender(access::required(pool)?, name).await?;
     let (volume, queue) =
         Exporting::open(locked, *accept_loss, &image::options(*transport)).await?;
     let size_bytes = volume.size_bytes();

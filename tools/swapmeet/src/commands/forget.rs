@@ -45,7 +45,9 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         if !args.yes {
             bail!("nothing has changed. Add --yes if {name} is dead for good");
         }
-        Ok(pool.forget(&donor).await?)
+        pool.forget(&donor).await?;
+        log::info!("{name} is forgotten");
+        Ok(())
     })
 }
 

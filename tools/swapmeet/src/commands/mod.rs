@@ -14,6 +14,8 @@ pub(crate) mod lend;
 pub(crate) mod offload;
 pub(crate) mod pool;
 pub(crate) mod scratch;
+pub(crate) mod set;
 pub(crate) mod status;
 pub(crate) mod swap;
+pub(crate) mod tend;
 pub(crate) mod top;

@@ -83,7 +83,9 @@ fn volume_row(volume: &PoolVolume) -> [String; 7] {
         volume.kind.to_string(),
         volume.state.to_string(),
         match &volume.host {
-            None => "-".to_owned(),
+            None => {
+                volume.tender.as_ref().map_or("-".to_owned(), |it| format!("- (tended by {it})"))
+            }
             Some(host) if volume.served => host.to_string(),
             Some(host) => format!("{host} (silent)"),
         },

@@ -179,7 +179,8 @@ fn table(reports: &[Report], unanswered: &[Unanswered]) -> String {
 }
 
 /// The lines below the table for one volume: why it is not healthy, whether it is new or being
-/// resynced, what a packed volume's pages compress to, a cache's hits and bid, and why any donor is reached by TCP.
+/// resynced, what a packed volume's pages compress to, a cache's hits and bid, and why any donor is
+/// reached by TCP.
 fn footnotes(report @ Report { name, status, .. }: &Report) -> String {
     let mut by_reason = BTreeMap::<_, Vec<_>>::new();
     for donor in status.donors.iter().filter(|donor| donor.reachable) {

@@ -15,12 +15,12 @@ use swapmeet_volume::Pool;
 
 use super::{pool, status};
 use crate::screen::Screen;
-use crate::{flags, output, savings};
+use crate::{output, savings};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// How often to look
-    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = flags::parse_nonzero_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = swapmeet_cli::parse_nonzero_duration)]
     interval: Duration,
 
     /// Print so many pages and end. Without a terminal, they are printed in any case
