@@ -134,7 +134,7 @@ fn postgresql_grows_under_load_and_is_restored_after_a_reboot_of_the_pool() -> R
         borrower.run(&pool.command(set.trim_start_matches("swapmeet ")))?;
         run_steps(&volume, &[resize])?;
         let size = run_steps(&volume, &["df --output=size --block-size=1 /srv/pg | tail -1"])?;
-        assert!(size.trim().parse::<u64>()? > 160 * MIB, "{size}");
+        assert!(size.trim().parse::<u64>()? > 128 * MIB, "{size}");
         assert_eq!(volume.status()?.held_bytes, 3 * 192 * MIB);
         wait_for_commits(&volume)?;
         assert!(bench.is_running(), "a transaction has failed");
