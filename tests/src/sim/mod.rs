@@ -159,6 +159,11 @@ mod tests {
     }
 
     #[test]
+    fn an_unfinished_creation_or_an_unreached_witness_blocks_no_attach() {
+        assert!([3771, 4303, 5187, 11531].iter().all(|&seed| run(seed, None).faults > 0));
+    }
+
+    #[test]
     fn a_seed_replays_exactly() {
         (0..20).for_each(|seed| assert_eq!(run(seed, None), run(seed, None)));
         assert_ne!(run(0, None).digest, run(1, None).digest);

@@ -32,9 +32,13 @@ impl Locked {
         let is_gone = |copy: &SlabCopy| self.presence_of(copy.donor) == Gone;
         let lacks_slabs = self.record.slabs.iter().any(|copies| copies.iter().all(is_gone))
             && self.missing_donors().is_none();
-        if lacks_slabs && self.record.is_unused() {
+        // A creation that has reached too few donors leaves no quorum.
+        let lacks_donors = self.record.host.is_none()
+            && !self.is_known_detached()
+            && self.pool.absences().is_none();
+        if (lacks_slabs || lacks_donors && !accepts_loss) && self.record.is_unused() {
             return Err(VolumeError::Unfinished(self.record.name.clone()));
-        } else if lacks_slabs && self.record.is_as_imported() && !accepts_loss {
+        } else if (lacks_slabs || lacks_donors) && self.record.is_as_imported() && !accepts_loss {
             return Err(VolumeError::PartlyImported(self.record.name.clone()));
         }
         let Some(missing_donors) = self.missing_donors().filter(|_| !accepts_loss) else {

@@ -138,7 +138,10 @@ impl RecordLog {
         let is_fit = |donor: DonorIndex, entry: &DonorEntry| {
             // While a record is pending the acting set only shrinks, so one is sure to become
             // active.
-            let may_join = !self.is_pending && self.is_reachable(donor);
+            let may_join = !self.is_pending
+                && self.is_reachable(donor)
+                // A witness that an earlier writer has only listed may not have the volume at all.
+                && (held[donor.0] > 0 || self.progress[donor.0].stored.is_some());
             self.answers(donor, donors, now)
                 && (self.is_in_overlap(donor) || self.is_acting(entry) || may_join)
         };
