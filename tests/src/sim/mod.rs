@@ -159,8 +159,8 @@ mod tests {
     }
 
     #[test]
-    fn an_unfinished_creation_or_an_unreached_witness_blocks_no_attach() {
-        assert!([3771, 4303, 5187, 11531].iter().all(|&seed| run(seed, None).faults > 0));
+    fn attach_copes_with_an_unfinished_creation_an_unreached_witness_and_a_late_set() {
+        assert!([3771, 4303, 5187, 11531, 16483].iter().all(|&seed| run(seed, None).faults > 0));
     }
 
     #[test]

@@ -76,8 +76,9 @@ impl Locked {
         let sequence = Serial::first(self.next_claim()).next().next();
         self.grant(&plan, sequence, granted_bytes).await?;
 
-        let here = self.pool.access.host();
-        let claim = self.fence_all(&here, Self::check_holders).await?;
+        let (here, first) = (self.pool.access.host(), self.record.clone());
+        let claim =
+            self.fence_all(&here, |it| it.check_is_like(&first).and(it.check_holders())).await?;
         let host = self.record.borrower().cloned().unwrap_or(here.as_tender());
         self.begin_claim(claim, host, self.record.generation).await?;
         self.enlist(&plan).await?;

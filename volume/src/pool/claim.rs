@@ -93,15 +93,24 @@ impl Locked {
         options: ClaimOptions,
         map: &impl ChecksumRestore,
     ) -> Result<(), VolumeError> {
-        let host = self.pool.access.host();
+        let (host, first) = (self.pool.access.host(), self.record.clone());
         self.check_options(&host, options).await?;
-        let claim = self.fence_all(&host, |it| it.check_donors(options.accepts_loss)).await?;
+        let check = |it: &Self| it.check_is_like(&first).and(it.check_donors(options.accepts_loss));
+        let claim = self.fence_all(&host, check).await?;
         self.missing_donors().inspect(|missing_donors| missing_donors.warn(&self.record));
         self.restore_checksums(self.is_clean(), map).await;
         match options.is_tender {
             true => self.begin_claim(claim, host.as_tender(), self.record.generation).await,
             false => self.begin_claim(claim, host, Serial::first(claim)).await,
         }
+    }
+
+    /// Fails if the volume no longer has the name, size and layout of `first`, for which the caller
+    /// has prepared. The record of a `set` that has lost its lock can land until the fence.
+    pub(super) fn check_is_like(&self, first: &Record) -> Result<(), VolumeError> {
+        let Record { name, size_bytes, layout, .. } = &self.record;
+        let is_like = (name, *size_bytes, layout) == (&first.name, first.size_bytes, &first.layout);
+        is_like.then_some(()).ok_or_else(|| VolumeError::Busy(first.name.clone()))
     }
 
     /// The number that a claim would get now.
