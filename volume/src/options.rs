@@ -7,6 +7,9 @@ use std::time::Duration;
 use swapmeet_protocol::Name;
 use swapmeet_transport::Transport;
 
+/// A volume's donor table has room for twice its first donors, and this many more.
+pub(crate) const SPARE_DONORS: usize = 48;
+
 /// How to serve a volume.
 #[derive(Clone, Debug)]
 pub struct ServeOptions {

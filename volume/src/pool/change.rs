@@ -28,7 +28,7 @@ use super::quorum::list;
 use super::{ConnectedDonor, donor_error};
 use crate::error::VolumeError;
 use crate::geometry::Geometry;
-use crate::state::SPARE_DONORS;
+use crate::options::SPARE_DONORS;
 
 /// What is to change about a named volume.
 #[derive(Clone, Debug, Default)]

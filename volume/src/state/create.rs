@@ -8,10 +8,7 @@ use swapmeet_protocol::Record;
 
 use super::file::StateFile;
 use crate::error::VolumeError;
-use crate::options::ServeOptions;
-
-/// A volume's donor table has room for twice its first donors, and this many more.
-pub(crate) const SPARE_DONORS: usize = 48;
+use crate::options::{SPARE_DONORS, ServeOptions};
 
 /// Makes the state file for the volume of `record` with `create`, which gets the path and the
 /// size of the donor table. First checks that this host has the RAM for the volume's state and

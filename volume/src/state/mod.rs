@@ -7,7 +7,6 @@ mod create;
 mod file;
 mod restart;
 
-pub(crate) use self::create::SPARE_DONORS;
 pub use self::create::create_state_file;
 pub use self::file::{Flag, SLAB_WORDS, StateFile};
 pub use self::restart::{RestartState, left_behind};
