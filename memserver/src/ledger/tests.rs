@@ -151,6 +151,7 @@ fn slabs_that_were_granted_for_a_claim_that_never_came_end_with_the_lock() {
 fn only_a_command_that_stalls_after_its_fence_loses_the_lock() {
     let mut ledger = Ledger::with(record(0, 0, 1));
     ledger.lend(A, 0, 2, 0).unwrap();
+    ledger.ask(FIRST, Request::Lock(A)).unwrap();
     ledger.pass(Duration::from_secs(20));
     assert_eq!(ledger.ask(THIRD, Request::Lock(A)), Err(Refusal::Busy));
     ledger.ask(FIRST, Request::Fence { volume: A, claim: 1, host: Name::lossy("b") }).unwrap();
