@@ -42,6 +42,40 @@ groups:
         annotations:
           summary: "{{ $labels.volume }} on {{ $labels.instance }} lacks a copy"
           description: "The pool may have no room for repair. Add a donor, or lend more."
+      # Donors also know the volumes that nobody serves. Each judges by its own record, which may be
+      # out of date, so these alerts need every donor of the volume to agree.
+      - alert: SwapmeetUnservedVolumeDegraded
+        expr: >
+          max by (volume, id) (memserver_volume_state{state="healthy"}) == 0
+          and max by (volume, id) (memserver_volume_served) == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.volume }} is served by nobody, and is not healthy"
+          description: "`swapmeet pool --check` says why."
+      - alert: SwapmeetUnservedVolumeStuck
+        expr: >
+          max by (volume, id) (memserver_volume_state{state=~"healthy|degraded"}) == 0
+          and max by (volume, id) (memserver_volume_served) == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.volume }} is served by nobody, and some of its pages are out of reach"
+          description: "`swapmeet pool --check` says why."
+      - alert: SwapmeetKeyFileBroken
+        expr: memserver_key_file_broken == 1 or swapmeet_key_file_broken == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The daemon at {{ $labels.instance }} cannot read its key file"
+          description: "It goes on with the keys in its memory, but could not start again."
+      - alert: SwapmeetRotationUnfinished
+        expr: count(count by (key) (memserver_key)) > 1
+        for: 24h
+        labels: { severity: warning }
+        annotations:
+          summary: The donors have accepted more than one key for a day
+          description: "`swapmeet doctor` says which step is safe next."
       - alert: SwapmeetCorruptCopies
         expr: increase(swapmeet_checksum_errors_total[1h]) > 0
         labels: { severity: warning }

@@ -9,7 +9,8 @@
 //! |---|---|
 //! | `config/` | Merges the configuration file into the command line |
 //! | `pool_flags.rs`, `transport_flag.rs` | Flags that both programs take |
-//! | `key_file.rs` | `--key-file`, and reading and creating the pool's key |
+//! | `key_file.rs` | `--key-file`, and reading and writing the pool's keys |
+//! | `key_watch.rs` | How a daemon notices that its key file has changed |
 //! | `size.rs`, `duration.rs` | Parsers for values such as `16G` and `30s` |
 //! | `metrics.rs` | `--metrics`, and the Prometheus endpoint |
 //! | `manual.rs` | Man pages and shell completions |
@@ -19,6 +20,7 @@
 pub mod config;
 mod duration;
 pub mod key_file;
+pub mod key_watch;
 pub mod manual;
 pub mod metrics;
 mod output;

@@ -1,7 +1,7 @@
 //! A minimal HTTP endpoint that serves Prometheus metrics from a daemon's control thread.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -42,9 +42,19 @@ impl MetricsFlag {
     /// If `--metrics` was given, starts a task that answers each scrape by calling `page`. Must be
     /// called inside a tokio `LocalSet`.
     pub fn serve(&self, page: impl AsyncFn() -> Page + 'static) -> Result<(), MetricsError> {
-        let Some(address) = &self.metrics else { return Ok(()) };
-        let (listener, bound) = listen(address).map_err(|it| MetricsError(address.clone(), it))?;
-        log::info!("metrics are at http://{bound}/metrics");
+        self.serve_on(None, page).map(drop)
+    }
+
+    /// Like [`Self::serve`], but on the `inherited` listener if there is one. Returns a duplicate
+    /// of the listener, for another program to inherit.
+    pub fn serve_on(
+        &self,
+        inherited: Option<TcpListener>,
+        page: impl AsyncFn() -> Page + 'static,
+    ) -> Result<Option<TcpListener>, MetricsError> {
+        let Some(address) = &self.metrics else { return Ok(None) };
+        let (listener, duplicate) =
+            listen(address, inherited).map_err(|it| MetricsError(address.clone(), it))?;
         let (page, mut pending_handshakes) = (Rc::new(page), PendingHandshakes::default());
         tokio::task::spawn_local(async move {
             loop {
@@ -58,14 +68,18 @@ impl MetricsFlag {
                 }
             }
         });
-        Ok(())
+        Ok(Some(duplicate))
     }
 }
 
-fn listen(address: &Address) -> io::Result<(tokio::net::TcpListener, SocketAddr)> {
-    let listener = TcpListener::bind(&*address.resolve()?)?;
-    let bound = listener.set_nonblocking(true).and(listener.local_addr())?;
-    Ok((listener.try_into()?, bound))
+fn listen(
+    address: &Address,
+    inherited: Option<TcpListener>,
+) -> io::Result<(tokio::net::TcpListener, TcpListener)> {
+    let listener = inherited.map_or_else(|| TcpListener::bind(&*address.resolve()?), Ok)?;
+    listener.set_nonblocking(true)?;
+    log::info!("metrics are at http://{}/metrics", listener.local_addr()?);
+    Ok((listener.try_clone()?.try_into()?, listener))
 }
 
 async fn respond(mut stream: TcpStream, page: &impl AsyncFn() -> Page) -> io::Result<()> {
@@ -73,9 +87,7 @@ async fn respond(mut stream: TcpStream, page: &impl AsyncFn() -> Page) -> io::Re
     let request = lines.next_line().await?.unwrap_or_default();
     while lines.next_line().await?.is_some_and(|header| !header.is_empty()) {}
     let (status, body) = match Vec::from_iter(request.split([' ', '?']).take(2))[..] {
-        ["GET", "/metrics"] => {
-            ("200 OK", TextEncoder.encode_to_string(&page().await.0).map_err(io::Error::other)?)
-        }
+        ["GET", "/metrics"] => ("200 OK", page().await.to_text()?),
         _ => ("404 Not Found", "The metrics are at /metrics.\n".to_owned()),
     };
     let headers = format!("Content-Type: {TEXT_FORMAT}\r\nContent-Length: {}", body.len());
@@ -84,6 +96,11 @@ async fn respond(mut stream: TcpStream, page: &impl AsyncFn() -> Page) -> io::Re
 }
 
 impl Page {
+    /// The metrics in Prometheus's text format.
+    pub fn to_text(&self) -> io::Result<String> {
+        TextEncoder.encode_to_string(&self.0).map_err(io::Error::other)
+    }
+
     /// Adds one value: a counter if the metric's name ends in `_total`, and otherwise a gauge.
     pub fn add(&mut self, name_and_help: NameAndHelp, labels: Labels<'_>, value: f64) {
         if name_and_help.0.ends_with("_total") {

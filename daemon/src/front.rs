@@ -1,12 +1,13 @@
 //! The two front ends, a ublk block device and an NBD export, behind one interface.
 
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use swapmeet_host::memory;
-use swapmeet_nbd_target::{Export, Socket};
+use swapmeet_nbd_target::{Export, Handover, Socket, Terms};
 use swapmeet_protocol::Name;
 use swapmeet_queue::Queue;
 use swapmeet_ublk_target::{Device, Prepared};
@@ -24,7 +25,8 @@ const DISCONNECT_POLL: Duration = Duration::from_millis(5);
 /// touched, so that a failure to get them changes nothing.
 pub(crate) enum FrontSetup {
     Ublk(Prepared),
-    Nbd(Socket),
+    /// The listening socket, and the clients that an earlier worker has handed over.
+    Nbd(Socket, Vec<(OwnedFd, Terms)>),
 }
 
 /// A running front end.
@@ -48,8 +50,8 @@ impl Front {
                 )?;
                 Self::Ublk(Device::start(&prepared, volume.id(), shape, queues).await?)
             }
-            FrontSetup::Nbd(socket) => {
-                Self::Nbd(Export::start(socket, name.clone(), shape, queues)?)
+            FrontSetup::Nbd(socket, clients) => {
+                Self::Nbd(Export::start(socket, clients, name.clone(), shape, queues)?)
             }
         })
     }
@@ -73,6 +75,22 @@ impl Front {
         match self {
             Self::Ublk(device) => device.grow(size_bytes),
             Self::Nbd(export) => export.grow(size_bytes),
+        }
+    }
+
+    /// Gets ready for this process to be killed, with no client noticing. Returns what the next
+    /// worker needs. A block device needs nothing, since the kernel keeps it and reissues its I/O.
+    pub(crate) async fn pause(&self) -> anyhow::Result<Option<Handover>> {
+        match self {
+            Self::Ublk(_) => Ok(None),
+            Self::Nbd(export) => Ok(Some(export.pause().await?)),
+        }
+    }
+
+    /// Ends any [`Self::pause`].
+    pub(crate) fn resume(&self) {
+        if let Self::Nbd(export) = self {
+            export.resume();
         }
     }
 

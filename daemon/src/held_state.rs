@@ -3,7 +3,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -26,7 +26,11 @@ pub(crate) struct HeldState {
 impl HeldState {
     /// Opens and maps the state file at `path`. `None` if there is no valid one.
     pub(crate) fn open(path: &Path) -> Option<Self> {
-        let file = File::options().read(true).write(true).open(path).ok()?;
+        Self::of(File::options().read(true).write(true).open(path).ok()?)
+    }
+
+    /// Maps a state file that is open already.
+    pub(crate) fn of(file: File) -> Option<Self> {
         let state = StateFile::from_file(&file).ok()??;
         Some(Self { file, state })
     }
@@ -78,5 +82,11 @@ impl HeldState {
     /// A path that leads to the file for as long as this process holds it.
     pub(crate) fn path_in_proc(&self) -> PathBuf {
         format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd()).into()
+    }
+}
+
+impl AsFd for HeldState {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
     }
 }

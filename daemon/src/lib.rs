@@ -10,7 +10,8 @@
 //! | Read in this order | For |
 //! |---|---|
 //! | `worker.rs` | [`Job`]: hardens the process, and starts a volume or takes one over |
-//! | `supervisor.rs` | The parent |
+//! | `supervisor/` | The parent, and how it moves the daemon to a new program |
+//! | `link.rs`, `parent_link.rs` | The messages between parent and worker, and the worker's end |
 //! | `layouts/` | The only code that knows which layouts there are |
 //! | `serve.rs` | The worker's loop, from opening the front end to ending the volume |
 //! | `front.rs` | ublk and NBD behind one interface |
@@ -31,8 +32,10 @@ mod held_state;
 mod holder;
 mod inbox;
 pub mod layouts;
+mod link;
 mod metrics;
 mod packed_swap;
+mod parent_link;
 mod report;
 mod run_dir;
 mod runtime;
@@ -47,5 +50,5 @@ pub use force::{end_by_force, resume_or_kill};
 pub use inbox::Inbox;
 pub use run_dir::{Claim, RunDir};
 pub use runtime::on_control_thread;
-pub use supervisor::{Exit, is_worker};
+pub use supervisor::{Exit, has_full_arguments};
 pub use worker::Job;

@@ -40,6 +40,7 @@ impl Scraper {
         if let Some(report) = report {
             describe(&mut page, volume, &report.status);
             describe_storage(&mut page, volume, &report);
+            describe_daemon(&mut page, volume, &report);
         }
         page
     }
@@ -47,7 +48,7 @@ impl Scraper {
 
 fn describe(page: &mut Page, volume: &str, status: &Status) {
     let volume = ("volume", volume);
-    for state in [State::Healthy, State::Degraded, State::Waiting, State::Failed] {
+    for state in State::ALL {
         let labels = [volume, ("state", &state.to_string())];
         page.add(
             ("swapmeet_state", "Which state it is in."),
@@ -94,6 +95,18 @@ fn describe(page: &mut Page, volume: &str, status: &Status) {
             page.add((name, help), &[volume], value);
         }
     }
+}
+
+fn describe_daemon(page: &mut Page, volume: &str, report: &Report) {
+    let volume = ("volume", volume);
+    let labels = [volume, ("version", report.version.as_str())];
+    page.add(("swapmeet_version", "Which release its worker runs."), &labels, 1.0);
+    for (place, key) in report.keys.iter().enumerate() {
+        let heading = ("swapmeet_key", "1 for the key in use, and 0 for another that it has.");
+        page.add(heading, &[volume, ("key", key)], (place == 0).into());
+    }
+    let heading = ("swapmeet_key_file_broken", "1 while it cannot read its key file.");
+    page.add(heading, &[volume], report.is_key_file_broken.into());
 }
 
 /// Adds the metrics that say how the volume stores its pages, and what that costs the pool.

@@ -1,7 +1,7 @@
 //! A daemon's report on its volume, and the figures that are derived from it.
 
 use serde::{Deserialize, Serialize};
-use swapmeet_protocol::{Kind, Name};
+use swapmeet_protocol::{FIRST_RELEASE, Kind, Name};
 use swapmeet_volume::Status;
 
 use crate::layouts::LayoutName;
@@ -17,6 +17,15 @@ pub struct Report {
     pub device: String,
     /// The process id of the worker.
     pub worker_pid: u32,
+    /// The worker's release.
+    #[serde(default = "first_release")]
+    pub version: Name,
+    /// The fingerprint of each key that the daemon has, the one in use first.
+    #[serde(default)]
+    pub keys: Vec<String>,
+    /// True if the daemon cannot read its key file, and goes on with the keys in its memory.
+    #[serde(default)]
+    pub is_key_file_broken: bool,
     /// How often the queue threads have allocated while serving, which should be never.
     pub queue_allocations: u64,
     /// The volume's health and figures.
@@ -32,6 +41,10 @@ pub struct SentReport {
     report: Report,
     #[serde(default)]
     is_scratch: bool,
+}
+
+fn first_release() -> Name {
+    Name::lossy(FIRST_RELEASE)
 }
 
 impl Report {

@@ -8,9 +8,9 @@
 //!                └─── still in use, not forced ──┘
 //! ```
 //!
-//! - *Opening* (`open`): turn swap on if the volume is swap, and then print the device.
+//! - *Opening* (`open`): turn swap on if the volume is swap, and then announce the device.
 //! - *Serving* (`serve`): answer status requests, resize swap that has a `--max`, recycle the areas
-//!   of packed swap, and grow the front end of a named volume that has grown.
+//!   of packed swap, grow the front end of a named volume that has grown, and pause for a reload.
 //! - *Vacating* (`vacate`): turn swap off, and check that nothing else uses the volume.
 //! - *Stopping*: wait for the front end to finish its I/O and go.
 //! - *Ending* (`end`): free or detach the volume on its donors, and retry until that succeeds.
@@ -29,28 +29,34 @@ use std::pin::pin;
 use std::time::Duration;
 use std::{mem, process};
 
-use anyhow::{anyhow, bail};
+use anyhow::{anyhow, bail, ensure};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use swapmeet_host::{allocations, heap};
-use swapmeet_protocol::Kind;
+use swapmeet_protocol::{Kind, Name, RELEASE};
 use swapmeet_volume::{Volume, VolumeError};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::front::{Front, FrontSetup};
 use crate::growth::Growth;
 use crate::inbox::Inbox;
 use crate::layouts::Opened;
+use crate::link::ToParent;
 use crate::packed_swap;
+use crate::parent_link::ParentLink;
 use crate::socket::{Answer, Caller, Question, Report};
 use crate::swap_area::{self, Partition};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// How long a reload or a detach waits for a new worker to reach its donors, before it is refused.
+const CONNECTING_GRACE: Duration = Duration::from_secs(2);
 
 /// The state of the serve loop.
 pub(crate) struct Daemon {
     inbox: Inbox,
+    /// `None` in a command that ends the volume of a dead daemon.
+    parent: Option<ParentLink>,
     volume: Box<dyn Volume>,
     /// The block device's path, or the NBD export's URI.
     device: String,
@@ -71,11 +77,16 @@ impl Daemon {
     /// is also turned on as swap.
     pub(crate) async fn run(
         inbox: Inbox,
+        parent: ParentLink,
         (volume, queues): Opened,
         setup: FrontSetup,
         priority: Option<u16>,
     ) -> anyhow::Result<()> {
-        let mut daemon = Self::new(inbox, volume);
+        parent.tell(&ToParent::Adopting);
+        if let Some((_, swap_slabs)) = priority.and(volume.growth()) {
+            swap_slabs.expect_areas();
+        }
+        let mut daemon = Self { parent: Some(parent), ..Self::new(inbox, volume) };
         // An earlier worker may have died after it turned swap on and before it wrote that to the
         // state file, so any existing swap device counts as in use.
         let is_in_use = daemon.has_opened()
@@ -112,7 +123,14 @@ impl Daemon {
     }
 
     fn new(inbox: Inbox, volume: Box<dyn Volume>) -> Self {
-        Self { inbox, volume, device: String::new(), detachers: Vec::new(), is_forced: false }
+        Self {
+            inbox,
+            parent: None,
+            volume,
+            device: String::new(),
+            detachers: Vec::new(),
+            is_forced: false,
+        }
     }
 
     /// Ends the volume, releases its name, and then answers the `detach` commands that are waiting.
@@ -151,6 +169,7 @@ impl Daemon {
         let mut growing = start_growing(&*self.volume);
         let mut vacating = stop.map(|stop| self.vacate(&front, &stop));
         let (mut is_stopping, mut change) = (false, self.volume.next_change());
+        let mut pauses = self.parent.as_mut().and_then(|parent| parent.pauses.take());
         // The volume may have grown while the front end was starting.
         if self.volume.kind() == Kind::Named {
             front.grow(self.volume.shape().size_bytes);
@@ -161,12 +180,18 @@ impl Daemon {
                 () = &mut change => {
                     change = self.volume.next_change();
                     front.grow(self.volume.shape().size_bytes);
-                    // This line has the parent hold the new state file.
-                    let _ = swapmeet_cli::print(&self.device);
+                    // This has the parent hold the new state file.
+                    self.announce();
                 }
+                Some(pause) = async { pauses.as_mut()?.recv().await } => match pause {
+                    Some(number) => self.pause(&front, number, vacating.is_some() || is_stopping).await,
+                    None => front.resume(),
+                },
                 stop = self.wait_for_stop() => {
                     if vacating.is_some() {
                         log::info!("still detaching. `swapmeet detach --force` gives up the pages");
+                    } else if self.volume.kind() == Kind::Named && !self.is_forced {
+                        self.reaches_donors().await;
                     }
                     vacating.get_or_insert_with(|| self.vacate(&front, &stop));
                 }
@@ -189,8 +214,8 @@ impl Daemon {
         }
     }
 
-    /// Brings the front end into use, and prints where it is. Returns any request to stop that came
-    /// too late to keep swap from being turned on. After an error, swap is off.
+    /// Brings the front end into use, and announces where it is. Returns any request to stop that
+    /// came too late to keep swap from being turned on. After an error, swap is off.
     async fn open(&mut self, priority: Option<u16>) -> anyhow::Result<Option<Stop>> {
         let mut stop = None;
         if let Some(priority) = priority {
@@ -199,10 +224,43 @@ impl Daemon {
         self.volume.note_opened();
         heap::reserve();
         log::info!("serving {} as {}", self.inbox.name, self.device);
-        // The parent reads this line as the sign that the worker is ready, and prints it in turn.
-        // The write fails if the parent has died, which does no harm.
-        let _ = swapmeet_cli::print(&self.device);
+        // In a reload the parent replaces its program next, and loses any line that is on its way.
+        log::logger().flush();
+        self.announce();
         Ok(stop)
+    }
+
+    /// Tells the parent that the volume is being served, and where. The parent prints that.
+    fn announce(&self) {
+        self.parent.iter().for_each(|it| it.tell(&ToParent::Serving(self.device.clone())));
+    }
+
+    /// True if the volume is not waiting for donors, or stops waiting within a moment.
+    async fn reaches_donors(&self) -> bool {
+        let connected = async {
+            while self.volume.is_waiting() {
+                sleep(POLL_INTERVAL).await;
+            }
+        };
+        timeout(CONNECTING_GRACE, connected).await.is_ok()
+    }
+
+    /// Makes the pause with this `number` for a reload, or tells the parent why not.
+    async fn pause(&self, front: &Front, number: u64, is_detaching: bool) {
+        let Some(parent) = &self.parent else { return };
+        let pause = async {
+            ensure!(!is_detaching, "it is being detached");
+            ensure!(!self.volume.is_abandoned(), "it is no longer this host's. Detach it");
+            ensure!(
+                self.reaches_donors().await,
+                "it is waiting for donors, or is being changed. See `swapmeet status`, and try again"
+            );
+            Ok(parent.tell_paused(number, front.pause().await?.as_ref())?)
+        };
+        if let Err(error) = pause.await {
+            front.resume();
+            parent.tell(&ToParent::Busy { number, reason: format!("{error:#}") });
+        }
     }
 
     /// Turns swap on through a helper process, and returns any request to stop that came meanwhile.
@@ -312,6 +370,10 @@ impl Daemon {
                             tokio::spawn(caller.answer(Answer::Refused(reason)));
                         }
                         Question::Status => status_callers.push(caller),
+                        Question::Reload => {
+                            let reason = format!("{} is being detached", self.inbox.name);
+                            tokio::spawn(caller.answer(Answer::Refused(reason)));
+                        }
                         Question::Detach { force } => {
                             self.is_forced |= force;
                             self.detachers.push(caller);
@@ -332,7 +394,12 @@ impl Daemon {
         loop {
             let Some((question, caller)) = self.inbox.next().await else { return Stop::Signal };
             let Question::Detach { force } = question else {
-                tokio::spawn(caller.answer(self.report()));
+                match (question, &self.parent) {
+                    (Question::Reload, Some(parent)) => {
+                        parent.pass_reload(caller, &self.inbox.name)
+                    }
+                    _ => drop(tokio::spawn(caller.answer(self.report()))),
+                }
                 continue;
             };
             if force {
@@ -345,7 +412,15 @@ impl Daemon {
     }
 
     fn report(&self) -> Answer {
+        let held = self.parent.as_ref().map(ParentLink::keys);
         let report = Report {
+            version: Name::lossy(RELEASE),
+            keys: held
+                .iter()
+                .flat_map(|it| it.keys.fingerprints())
+                .map(|it| it.to_string())
+                .collect(),
+            is_key_file_broken: held.is_some_and(|it| it.is_file_broken),
             name: self.inbox.name.clone(),
             kind: self.volume.kind(),
             device: self.device.clone(),

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::{self, BufRead, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net;
 use std::time::{Duration, Instant};
 
@@ -47,6 +48,8 @@ pub enum Question {
         /// True to fail the waiting I/O and cut off any users of the volume.
         force: bool,
     },
+    /// Move the daemon to the installed program. The first release refuses this.
+    Reload,
 }
 
 /// A daemon's answer to a [`Question`].
@@ -57,6 +60,13 @@ pub enum Answer {
     Status(Box<SentReport>),
     /// The volume has ended.
     Detached,
+    /// The daemon now runs another program.
+    Reloaded {
+        /// The program's path.
+        program: String,
+        /// The program's release.
+        version: Name,
+    },
     /// The daemon cannot do as asked, for this reason.
     Refused(String),
 }
@@ -275,7 +285,18 @@ async fn read_question(mut caller: Caller, questions: mpsc::Sender<(Question, Ca
     }
 }
 
+impl AsFd for Caller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 impl Caller {
+    /// The command whose connection another process has passed on.
+    pub(crate) fn of(socket: OwnedFd) -> io::Result<Self> {
+        UnixStream::from_std(socket.into()).map(Self)
+    }
+
     pub(crate) async fn answer(mut self, answer: Answer) {
         let _ = timeout(QUESTION_DEADLINE, self.0.write_all(&to_line(&answer))).await;
     }

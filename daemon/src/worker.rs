@@ -2,15 +2,16 @@
 //! runs either as the parent, or as a worker that starts a volume or takes over a dead worker's.
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{self, Path};
 
 use anyhow::ensure;
 use swapmeet_cli::PoolFlags;
+use swapmeet_cli::key_watch::HeldKeys;
 use swapmeet_cli::metrics::MetricsFlag;
 use swapmeet_host::{harden, numa, route_to};
 use swapmeet_nbd_target as nbd;
 use swapmeet_protocol::limits::MAX_QUEUES;
-use swapmeet_protocol::{Kind, Name};
+use swapmeet_protocol::{Kind, Name, VolumeId};
 use swapmeet_ublk_target::{self as ublk, Prepared};
 use swapmeet_volume::{Access, Pool, ServeOptions, VolumeError, left_behind};
 
@@ -18,11 +19,13 @@ use crate::access;
 use crate::front::FrontSetup;
 use crate::inbox::Inbox;
 use crate::layouts::{self, Dimensions, LayoutName, Opened};
+use crate::link::{PoolConfig, WorkerConfig};
 use crate::metrics::Scraper;
+use crate::parent_link::{ParentLink, Started};
 use crate::run_dir::RunDir;
 use crate::runtime::on_control_thread;
 use crate::serve::Daemon;
-use crate::supervisor::{self, WorkerConfig};
+use crate::supervisor::{self, Inherited, Origin, Setup};
 
 const TMPFS_MAGIC: u32 = 0x0102_1994;
 const RAMFS_MAGIC: u32 = 0x8584_58f6;
@@ -41,6 +44,8 @@ pub struct Job<'a> {
     pub priority: Option<u16>,
     /// The socket of an NBD export. Without one, the volume is a block device.
     pub nbd_socket: Option<&'a Path>,
+    /// A cache's origin, and whether that is only read.
+    pub origin: Option<(&'a Path, bool)>,
     /// How to reach the pool.
     pub pool: &'a PoolFlags,
     /// Where the daemon keeps its lock, socket and state file.
@@ -70,7 +75,6 @@ impl Job<'_> {
         start: impl AsyncFnOnce(&mut Inbox, Access, ServeOptions) -> anyhow::Result<Opened>,
     ) -> anyhow::Result<()> {
         supervisor::capture_stderr()?;
-        let config = WorkerConfig::receive()?;
         let max_queues = if self.nbd_socket.is_some() { MAX_QUEUES } else { ublk::max_queues() };
         let mut options = (self.make_options)(
             self.layout,
@@ -78,9 +82,16 @@ impl Job<'_> {
         )?;
         let hardened = self.harden(&options)?;
         on_control_thread(async {
-            let Some(config) = config else { return self.supervise(&hardened).await };
-            // The kernel has named this process `exe`, because it was run as /proc/self/exe.
-            let _ = rustix::thread::set_name(c"swapmeet");
+            // The kernel has named this process after the path in `/proc` by which it was run.
+            if supervisor::has_full_arguments() {
+                let _ = rustix::thread::set_name(c"swapmeet");
+            }
+            if !supervisor::is_worker() {
+                return self.supervise(&hardened).await;
+            }
+            let Started { parent, config, access, handover } =
+                ParentLink::start(self.pool.key_file.path_or_default(), |it| self.check_paths(it))
+                    .await?;
             let mut inbox = match &config.removed_state {
                 None => Inbox::open(self.run_dir, self.name)?,
                 Some(path) => {
@@ -88,24 +99,48 @@ impl Job<'_> {
                     Inbox::unclaimed(self.run_dir, self.name)?
                 }
             };
-            let setup = match hardened {
+            let mut setup = match hardened {
                 Hardened::ForUblk(prepared) => FrontSetup::Ublk(prepared),
-                Hardened::ForNbd(path, _) => FrontSetup::Nbd(nbd::Socket::bind(path)?),
+                Hardened::ForNbd(path, _) => match handover {
+                    Some(it) => {
+                        FrontSetup::Nbd(nbd::Socket::inherit(it.listener, path)?, it.clients)
+                    }
+                    None => FrontSetup::Nbd(nbd::Socket::bind(path)?, Vec::new()),
+                },
             };
             self.ensure_no_waiting_device(&options)?;
             let recovered = match self.kind {
-                Kind::Swap | Kind::Scratch | Kind::Named => self.recover(&config, &options).await?,
+                Kind::Swap | Kind::Scratch | Kind::Named => {
+                    self.recover(&config, &access, &options).await?
+                }
                 Kind::Cache => None,
             };
+            let left = options.state_file.as_deref().and_then(|path| left_behind(path).ok()?);
             let volume = match recovered {
                 Some(recovered) => recovered,
-                None => start(&mut inbox, config.access()?, options).await?,
+                None => start(&mut inbox, access, options).await?,
             };
+            // The last worker's clients must not go on with other data, such as another origin's.
+            if let FrontSetup::Nbd(_, clients) = &mut setup
+                && left.is_none_or(|it| it.volume != volume.0.id())
+            {
+                clients.clear();
+            }
             if let Some(socket) = self.nbd_socket.filter(|_| config.removed_state.is_none()) {
                 self.run_dir.link_export(self.name, socket);
             }
-            Daemon::run(inbox, volume, setup, self.priority).await
+            Daemon::run(inbox, parent, volume, setup, self.priority).await
         })
+    }
+
+    /// Fails if a path on the command line no longer leads where it did for the running `volume`.
+    fn check_paths(&self, volume: VolumeId) -> anyhow::Result<()> {
+        ensure!(
+            self.nbd_socket.is_none_or(|socket| path::absolute(socket).is_ok()),
+            "--nbd is relative to a directory that is gone. Detach the volume, and start it again"
+        );
+        let Some((path, is_read_only)) = self.origin else { return Ok(()) };
+        layouts::check_origin(path, is_read_only, volume)
     }
 
     fn harden(&self, options: &ServeOptions) -> anyhow::Result<Hardened<'_>> {
@@ -127,6 +162,22 @@ impl Job<'_> {
             // moment they start.
             _ => harden::reach_into_reserve(),
         }
+        let (origin, metrics) = match Inherited::receive()? {
+            Some(mut inherited) => {
+                let metrics = inherited.metrics.take();
+                (Origin::Reloaded(inherited.into()), metrics)
+            }
+            None => (Origin::Started(self.look_up_pool()?), None),
+        };
+        let scraper = Scraper::new(self.run_dir.clone(), self.name.clone());
+        let metrics = self.metrics.serve_on(metrics, async move || scraper.page().await)?;
+        let (&Self { run_dir, name, arguments, .. }, key_file) =
+            (self, self.pool.key_file.path_or_default());
+        supervisor::supervise(Setup { run_dir, name, arguments, key_file, metrics }, origin).await
+    }
+
+    /// Reads the key file and looks the donors up, once for all the daemon's workers.
+    fn look_up_pool(&self) -> anyhow::Result<PoolConfig> {
         let access = match self.kind {
             Kind::Swap | Kind::Scratch | Kind::Named => access::required(self.pool)?,
             Kind::Cache => access::optional(self.pool)?,
@@ -134,9 +185,8 @@ impl Job<'_> {
         // Bind to the NUMA node of the NIC that leads to the donors. Workers inherit the binding.
         let local = access.local.or_else(|| access.addresses().find_map(|it| route_to(it).ok()));
         local.into_iter().for_each(numa::bind_to_nic_node);
-        let scraper = Scraper::new(self.run_dir.clone(), self.name.clone());
-        self.metrics.serve(async move || scraper.page().await)?;
-        supervisor::supervise(access, self.run_dir, self.name, self.arguments).await
+        let keys = HeldKeys::new(access.keys.borrow().clone());
+        Ok(PoolConfig { join: access.join, keys, local: access.local })
     }
 
     /// Fails if this job is an NBD export, and a dead daemon has left a block device under the same
@@ -155,11 +205,11 @@ impl Job<'_> {
     async fn recover(
         &self,
         config: &WorkerConfig,
+        access: &Access,
         options: &ServeOptions,
     ) -> anyhow::Result<Option<Opened>> {
         let left = options.state_file.as_deref().and_then(|path| left_behind(path).ok()?);
-        let Some((mut volume, queues)) = layouts::recover(config.access()?, options.clone())?
-        else {
+        let Some((mut volume, queues)) = layouts::recover(access.clone(), options.clone())? else {
             self.warn_if_run_dir_is_on_disk();
             return Ok(None);
         };
@@ -180,7 +230,7 @@ impl Job<'_> {
             let is_another = match (kind, self.kind) {
                 (Kind::Swap, Kind::Swap) | (Kind::Scratch, Kind::Scratch) => false,
                 (Kind::Named, Kind::Named) => {
-                    let is_superseded = match (Pool::find(config.access()?).await, &left) {
+                    let is_superseded = match (Pool::find(access.clone()).await, &left) {
                         (Ok(mut pool), Some(own)) => pool.has_superseded(own).await,
                         _ => false,
                     };
@@ -194,7 +244,7 @@ impl Job<'_> {
             };
             ensure!(!is_another, VolumeError::Uncleared(name.clone()));
         }
-        log::info!("taking {name} over from a worker that has died");
+        log::info!("taking {name} over from a worker that has ended");
         Ok(Some((volume, queues)))
     }
 

@@ -11,6 +11,7 @@
 //! | `allocations.rs` | Checking that the queue threads never allocate |
 //! | `logging.rs`, `descriptors.rs` | A log that never blocks its callers |
 //! | `signals.rs` | Stop signals, and telling systemd that a daemon is ready |
+//! | `exec.rs` | Replacing a daemon's program, with no signal or line of its log lost |
 //! | `event_fd.rs`, `adaptive_poll.rs` | Waking a thread, and deciding when it should poll |
 //! | `mapped_atomics.rs` | Shared state that survives the death of a process |
 //! | `address.rs`, `resolver.rs`, `network.rs` | Host names, DNS and this host's addresses |
@@ -25,6 +26,7 @@ pub mod allocations;
 mod cold_pages;
 mod descriptors;
 mod event_fd;
+mod exec;
 pub mod file_lock;
 pub mod harden;
 pub mod heap;
@@ -45,6 +47,7 @@ pub use adaptive_poll::AdaptivePoll;
 pub use address::{Address, BadAddress};
 pub use cold_pages::OtherProcess;
 pub use event_fd::EventFd;
+pub use exec::replace_program;
 pub use holes::next_data;
 pub use machine::{cpus, identity, name};
 pub use mapped_atomics::MappedAtomics;

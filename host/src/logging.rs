@@ -104,6 +104,29 @@ pub fn share_with(worker: &mut Command) -> io::Result<()> {
     Ok(())
 }
 
+/// The end of the standard error socket from which this process reads what its workers print. A
+/// program that replaces this one passes it to [`forward`].
+pub fn reader() -> io::Result<OwnedFd> {
+    STREAMS.get().ok_or(io::ErrorKind::NotFound)?.reader.try_clone().map(Into::into)
+}
+
+/// Sends to the log whatever is read from `reader`, until its writers have ended.
+pub fn forward(reader: OwnedFd) -> io::Result<()> {
+    harden::spawn("stderr", || read_stderr(&reader.into())).map(drop)
+}
+
+/// Flushes the log and passes it to `exec`, which returns only if it has failed.
+pub(crate) fn with_real_log(exec: impl FnOnce(File) -> io::Error) -> io::Error {
+    let Some(Streams { log, writer, .. }) = STREAMS.get() else {
+        return io::ErrorKind::NotFound.into();
+    };
+    Logger.flush();
+    let _ = fcntl_setfd(log, FdFlags::CLOEXEC);
+    let error = log.try_clone().map_or_else(|error| error, exec);
+    let _ = descriptors::replace_stderr(writer.as_fd());
+    error
+}
+
 /// Sends the `log` macros, and all that is printed to standard error, to the log.
 pub fn start() -> io::Result<()> {
     extern "C" fn flush_at_exit() {

@@ -13,13 +13,15 @@ use swapmeet_allocator::Shortage;
 use swapmeet_host::pressure::MemoryMonitor;
 use swapmeet_host::{harden, heap, memory};
 use swapmeet_protocol::{
-    Bytes, Incarnation, Pass, PeerText, Refusal, RemoteAddr, Reply, Request, Ticket, VolumeId,
+    Accounts, Bytes, Fingerprint, Incarnation, Pass, PeerText, Refusal, RemoteAddr, Reply, Request,
+    Ticket, VolumeId,
 };
 use swapmeet_transport::{Gate, Registrar, Slab, Transport};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use crate::gossip::{Gossip, Tombstones};
+use crate::keys::Keys;
 
 /// The lowest floor, whatever `--keep-free` says. The floor is the available RAM that grants must
 /// leave the host, so that lending never triggers its OOM killer.
@@ -31,7 +33,8 @@ const TICKS_PER_SAMPLE: u32 = 5;
 
 /// The running donor, shared by all the tasks of the daemon's main thread.
 pub(crate) struct Donor {
-    gossip: Rc<Gossip>,
+    pub(crate) gossip: Rc<Gossip>,
+    pub(crate) keys: Keys,
     monitor: Rc<MemoryMonitor>,
     ledger: RefCell<Ledger<ThisHost>>,
 }
@@ -51,6 +54,7 @@ pub(crate) struct ThisHost {
 impl Donor {
     pub(crate) fn new(
         gossip: Rc<Gossip>,
+        keys: Keys,
         transport: Result<Transport, String>,
         lend_bytes: u64,
         keep_free_bytes: Option<u64>,
@@ -64,25 +68,39 @@ impl Donor {
             monitor: monitor.clone(),
             floor_bytes,
         };
-        Ok(Self { gossip, monitor, ledger: RefCell::new(Ledger::new(host, identity, lend_bytes)) })
+        Ok(Self {
+            gossip,
+            keys,
+            monitor,
+            ledger: RefCell::new(Ledger::new(host, identity, lend_bytes)),
+        })
     }
 
-    /// Serves one control request. Slabs that the request frees are unmapped before any new slab is
-    /// allocated.
+    /// Serves one control request, whose channel was made with `key`. Slabs that the request frees
+    /// are unmapped before any new slab is allocated.
     pub(crate) async fn answer(
         &self,
         session: SessionId,
+        key: Fingerprint,
         request: Request,
     ) -> Result<Reply, Refusal> {
-        if let Request::Meet(members) = request {
-            return Ok(Reply::Members(self.gossip.meet(members)));
-        } else if let Request::Fence { volume, .. } = request {
-            self.ledger().check_quorum(session, volume, &self.gossip.members())?;
+        let mut connecting = None;
+        match request {
+            Request::Meet(members) => return Ok(Reply::Members(self.gossip.meet(members))),
+            Request::Accounts => return Ok(Reply::Accounts(self.accounts())),
+            Request::Fence { volume, .. } => {
+                self.ledger().check_quorum(session, volume, &self.gossip.members())?
+            }
+            Request::Connect { volume, queue, .. } => connecting = Some((volume, queue)),
+            _ => {}
         }
         let next = self.ledger().handle(session, request).map(|step| match step {
             Step::Reply(reply) => Ok(*reply),
             Step::Lend(gate, bytes) => Err((gate.registrar(), bytes)),
         });
+        if let Some((volume, queue)) = connecting.filter(|_| next.is_ok()) {
+            self.ledger().gate(volume).inspect(|gate| gate.note_key(queue, key));
+        }
         self.free().await;
         heap::reserve();
         match next? {
@@ -134,6 +152,29 @@ impl Donor {
             }
             self.free().await;
         }
+    }
+
+    /// Runs for ever: has gossip and the data connections follow the key file.
+    pub(crate) async fn follow_keys(&self) {
+        let fence =
+            |retired| self.ledger().gates().for_each(|it| it.fence_keys(|key| key == retired));
+        self.keys.run(|keys| self.gossip.set_keys(keys), fence).await;
+    }
+
+    /// The ledger's accounts, with the data connections of the writers that are alive.
+    fn accounts(&self) -> Accounts {
+        let ledger = self.ledger();
+        let mut accounts =
+            Accounts { is_key_file_broken: self.keys.is_file_broken(), ..ledger.accounts() };
+        for (_, _, account) in ledger.volumes().filter(|it| it.1.is_connected) {
+            let keys = ledger.gate(account.volume).map(Gate::keys_in_use).unwrap_or_default();
+            accounts
+                .connections
+                .extend(keys.into_iter().map(|key| (account.usage.owner.clone(), key)));
+        }
+        accounts.connections.sort();
+        accounts.connections.dedup();
+        accounts
     }
 
     pub(crate) fn ledger(&self) -> RefMut<'_, Ledger<ThisHost>> {

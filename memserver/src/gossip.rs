@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use swapmeet_allocator::{Membership, News};
 use swapmeet_host::Resolver;
 use swapmeet_protocol::{
-    Advert, DonorError, Identity, Incarnation, Key, Member, Request, Session, VolumeId,
+    Advert, DonorError, Identity, Incarnation, Keyring, Member, Request, Session, VolumeId,
 };
 use tokio::net::UdpSocket;
 use tokio::sync::Notify;
@@ -40,7 +40,7 @@ pub(crate) trait Tombstones {
 pub(crate) struct Gossip {
     membership: RefCell<Membership>,
     socket: UdpSocket,
-    key: Key,
+    keys: RefCell<Keyring>,
     /// Wakes the gossip loop after [`Self::meet`], which may have set a timer or queued a datagram.
     wake: Notify,
     /// The last error from joining each address, so that a repeated error is logged only once.
@@ -48,9 +48,21 @@ pub(crate) struct Gossip {
 }
 
 impl Gossip {
-    pub(crate) fn new(identity: Identity, socket: UdpSocket, key: Key) -> Self {
-        let membership = RefCell::new(Membership::new(identity, &key));
-        Self { membership, socket, key, wake: Notify::new(), join_errors: RefCell::default() }
+    pub(crate) fn new(identity: Identity, socket: UdpSocket, keys: Keyring) -> Self {
+        let membership = RefCell::new(Membership::new(identity, &keys));
+        Self {
+            membership,
+            socket,
+            keys: keys.into(),
+            wake: Notify::new(),
+            join_errors: RefCell::default(),
+        }
+    }
+
+    /// Talks to other donors under `keys` from now on.
+    pub(crate) fn set_keys(&self, keys: &Keyring) {
+        self.membership.borrow_mut().set_keys(keys);
+        self.keys.replace(keys.clone());
     }
 
     pub(crate) fn identity(&self) -> Identity {
@@ -148,7 +160,7 @@ impl Gossip {
             pending.retain(|donor| is_member(donor) && !latest.1.contains(&donor.incarnation));
             let Some(donor) = pending.pop_front() else { continue };
             let told = async {
-                let mut session = Session::open(None, donor.address, &self.key).await?;
+                let mut session = self.open(donor.address).await?;
                 exchange_tombstones(&mut session, &members, tombstones).await
             };
             if told.await.is_err() {
@@ -163,10 +175,7 @@ impl Gossip {
         let members = self.membership.borrow().members();
         let request = Request::Forget(self.identity().incarnation);
         let tell = async |member: &Member| {
-            Session::open(None, member.identity.address, &self.key)
-                .await?
-                .tell(request.clone())
-                .await
+            self.open(member.identity.address).await?.tell(request.clone()).await
         };
         let others = members.iter().skip(1).filter(|member| member.is_up);
         let told = join_all(others.map(|member| timeout(DEPARTURE_DEADLINE, tell(member)))).await;
@@ -186,13 +195,18 @@ impl Gossip {
         self.flush();
     }
 
+    async fn open(&self, address: SocketAddr) -> Result<Session, DonorError> {
+        let keys = self.keys.borrow().clone();
+        Session::open(None, address, &self.identity().name, &keys).await
+    }
+
     /// Exchanges member lists and tombstones with the donor at `address`.
     async fn contact(
         &self,
         address: SocketAddr,
         tombstones: &dyn Tombstones,
     ) -> Result<(), DonorError> {
-        let mut session = Session::open(None, address, &self.key).await?;
+        let mut session = self.open(address).await?;
         let mut members = self.membership.borrow().members();
         // Exchange twice. The first reply may list an old entry for this donor's address. This
         // donor then raises its epoch, the counter by which the newer entry for an address wins,

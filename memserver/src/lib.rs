@@ -10,7 +10,8 @@
 //! 1. `ledger`: the handling of each request.
 //! 2. `ledger::holding`: one volume's slabs, record and writer.
 //! 3. `ledger::market`: who gets memory when it is short.
-//! 4. `schedule`: when to start a tender for a volume that nobody serves.
+//! 4. `ledger::accounts` and `ledger::audit`: which host holds what, and what is logged of it.
+//! 5. `schedule`: when to start a tender for a volume that nobody serves.
 //!
 //! Then read the binary, from `main.rs`.
 
@@ -19,5 +20,5 @@
 mod ledger;
 mod schedule;
 
-pub use ledger::{DonorHost, Ledger, SessionId, Step};
+pub use ledger::{DonorHost, Ledger, Peer, SessionId, Step};
 pub use schedule::{Job, Schedule};

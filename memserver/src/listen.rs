@@ -6,7 +6,7 @@ use std::net::{self, IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, ensure};
 use swapmeet_host::{Address, Network, own_addresses, route_to};
-use swapmeet_protocol::Key;
+use swapmeet_protocol::Keyring;
 use swapmeet_protocol::limits::DEFAULT_PORT;
 use swapmeet_transport::rdma;
 use tokio::net::{TcpListener, UdpSocket};
@@ -21,19 +21,19 @@ pub(crate) fn choose(
     listen: Option<&Address>,
     network: Option<&Network>,
     seeds: &[SocketAddr],
-    key: &Key,
+    keys: &Keyring,
 ) -> anyhow::Result<SocketAddr> {
     let wildcard = SocketAddr::from((Ipv4Addr::UNSPECIFIED, DEFAULT_PORT));
     let mut address = listen.map_or(Ok(wildcard), resolve)?;
     if address.ip().is_unspecified() {
         address.set_ip(match network {
             Some(network) => network.own_address(seeds)?,
-            None if *key == Key::NONE && listen.is_none() => Ipv4Addr::LOCALHOST.into(),
+            None if keys.is_public() && listen.is_none() => Ipv4Addr::LOCALHOST.into(),
             None => address_toward(seeds).map_or_else(default_address, Ok)?,
         });
     }
     ensure!(
-        address.ip().is_loopback() || *key != Key::NONE,
+        address.ip().is_loopback() || !keys.is_public(),
         "without a key, anybody who can reach {address} could take this host's memory. Make one \
          with `swapmeet keygen /etc/swapmeet/key`, or name one with --key-file"
     );

@@ -7,7 +7,7 @@
 //!
 //! 1. `listen` and `server`: choose the address, and accept connections on it.
 //! 2. `donor`: runs each request through the ledger, and allocates and frees memory.
-//! 3. `gossip`: keeps the donor in the pool.
+//! 3. `gossip`: keeps the donor in the pool. `keys` follows the key file.
 //! 4. `tenders`: has `swapmeet` look after the volumes that nobody serves.
 //! 5. `stop` and `metrics`: a shutdown that loses no page, and the Prometheus page.
 
@@ -15,6 +15,7 @@
 
 mod donor;
 mod gossip;
+mod keys;
 mod listen;
 mod metrics;
 mod server;
@@ -35,13 +36,14 @@ use swapmeet_cli::{
     warn_of_a_tiny_limit,
 };
 use swapmeet_host::{Address, Resolver, StopSignals, harden, logging, memory, notify_ready};
-use swapmeet_protocol::{Bytes, Identity, Incarnation, Key, Name};
+use swapmeet_protocol::{Bytes, Identity, Incarnation, Keyring, Name, RELEASE};
 use swapmeet_transport::{Transport, rdma};
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::timeout;
 
 use crate::donor::Donor;
 use crate::gossip::Gossip;
+use crate::keys::Keys;
 use crate::stop::Stopped;
 use crate::tenders::Tenders;
 
@@ -55,11 +57,15 @@ const JOIN_DEADLINE: Duration = Duration::from_secs(1);
 /// once it holds the last copy of none. A second signal ends it at once. If it had been drained, it
 /// also leaves the pool.
 #[derive(Parser)]
-#[command(version)]
+#[command(version = RELEASE)]
 struct Args {
     /// The most RAM to lend, as in 16G or 25%
     #[arg(long, value_name = "SIZE", value_parser = parse_lend)]
     lend: u64,
+
+    /// The most that one borrower's host may hold here [default: no limit]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    per_host: Option<u64>,
 
     /// Below this much available RAM, take lent memory back [default: 10% of the host or cgroup]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
@@ -111,7 +117,7 @@ fn parse_lend(text: &str) -> anyhow::Result<u64> {
 }
 
 fn run(args: &Args) -> anyhow::Result<()> {
-    let key = args.pool.key_file.load()?;
+    let keys = args.pool.key_file.load()?;
     let (seeds, unknown) = args.pool.resolve();
     let flusher = harden::become_io_flusher();
     // The extra 1/512 is for the checksums that detached volumes save on this donor.
@@ -123,6 +129,7 @@ fn run(args: &Args) -> anyhow::Result<()> {
     logging::start()?;
     unknown.iter().for_each(|unknown| log::warn!("cannot look up {unknown}. Trying again"));
     warn_of_a_tiny_limit("--lend", args.lend);
+    args.per_host.into_iter().for_each(|bytes| warn_of_a_tiny_limit("--per-host", bytes));
     match flusher {
         Ok(()) => harden::reach_into_reserve(),
         Err(error) => log::warn!("two hosts that swap to each other could deadlock: {error}"),
@@ -137,18 +144,18 @@ fn run(args: &Args) -> anyhow::Result<()> {
 
     // The runtime has one blocking thread, so slabs are allocated and freed in the order asked.
     let runtime = harden::runtime().context("cannot start")?;
-    let served = LocalSet::new().block_on(&runtime, serve(args, key, &seeds, transport));
+    let served = LocalSet::new().block_on(&runtime, serve(args, keys, &seeds, transport));
     runtime.shutdown_background();
     served
 }
 
 async fn serve(
     args: &Args,
-    key: Key,
+    keys: Keyring,
     seeds: &[SocketAddr],
     transport: Result<Transport, String>,
 ) -> anyhow::Result<()> {
-    let address = listen::choose(args.listen.as_ref(), args.pool.network.as_ref(), seeds, &key)?;
+    let address = listen::choose(args.listen.as_ref(), args.pool.network.as_ref(), seeds, &keys)?;
     match (args.transport.into(), rdma::check_address(address)) {
         (Transport::Rdma, Err(error)) => return Err(error.into()),
         (Transport::Auto, Err(error)) => log::info!("serving TCP, because {}", error.cause()),
@@ -159,14 +166,15 @@ async fn serve(
     let [name, zone] =
         [&args.name, &args.zone].map(|it| it.clone().unwrap_or_else(swapmeet_host::name));
     let identity = Identity { name, zone, address, incarnation: Incarnation::random() };
-    let gossip = Rc::new(Gossip::new(identity, socket, key.clone()));
-    let donor = Rc::new(Donor::new(gossip.clone(), transport, args.lend, args.keep_free)?);
-    let key_file = args.pool.key_file.path().map(PathBuf::from);
-    let tenders = Tenders::new(gossip.identity(), key_file, args.scrub_period);
+    let gossip = Rc::new(Gossip::new(identity, socket, keys.clone()));
+    let keys = Keys::follow(keys, args.pool.key_file.path_or_default().into())?;
+    let donor = Rc::new(Donor::new(gossip.clone(), keys, transport, args.lend, args.keep_free)?);
+    donor.ledger().per_host_bytes = args.per_host;
+    let tenders = Tenders::new(gossip.identity(), args.scrub_period);
     let signals = StopSignals::catch()?;
     let scraped = donor.clone();
     args.metrics.serve(async move || metrics::page(&scraped))?;
-    spawn_local(server::accept(listener, key, donor.clone()));
+    spawn_local(server::accept(listener, donor.clone()));
 
     let resolver = Resolver::start(args.pool.join.clone(), seeds.to_vec())?;
     let join_pool = async {
@@ -182,6 +190,7 @@ async fn serve(
             gossip.run(),
             gossip.spread_tombstones(&*donor),
             donor.run_ticks(),
+            donor.follow_keys(),
             tenders.run(&donor, &gossip),
             join_pool
         )

@@ -63,7 +63,7 @@ async fn until_empty(donor: &Donor, tenders: &Tenders) {
             );
         }
         if volumes.iter().any(|volume| volume.host.as_ref().is_none_or(Host::is_tender))
-            && let Err(error) = tenders.drain().await
+            && let Err(error) = tenders.drain(donor.keys.now()).await
         {
             log::warn!(
                 "cannot run `swapmeet drain` for the detached ones: {error}. Run it elsewhere"

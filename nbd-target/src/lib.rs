@@ -17,6 +17,7 @@
 //! | `client/outbox.rs` | Buffering replies |
 //! | `client/chunks.rs` | Structured replies, which can report holes |
 //! | `fence.rs` | Keeping a closed connection's writes from landing after later requests |
+//! | `handover.rs` | Passing the clients to another process, which they do not notice |
 //! | `fuzz.rs` | Entry points for the fuzzers and the tests |
 
 #![forbid(unsafe_code)]
@@ -26,6 +27,7 @@ mod export;
 mod fence;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+mod handover;
 mod handshake;
 mod serve;
 mod socket;
@@ -34,6 +36,8 @@ use std::io;
 use std::path::PathBuf;
 
 pub use export::Export;
+pub use handover::Handover;
+use serde::{Deserialize, Serialize};
 pub use socket::Socket;
 
 /// The most connections to one export.
@@ -50,9 +54,10 @@ const ALLOCATION_CONTEXT: u32 = 1;
 /// The RAM that an export takes with as many clients as it allows.
 pub const MAX_MEMORY_BYTES: u64 = (MAX_CLIENTS * client::MEMORY_BYTES) as u64;
 
-/// What the handshake has settled for one connection.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-struct Terms {
+/// What the handshake has settled for one connection. The names of the fields are part of the
+/// format in which a worker hands its clients over.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
     size_bytes: u64,
     is_read_only: bool,
     has_structured_replies: bool,
@@ -72,6 +77,9 @@ pub enum NbdError {
     /// The socket could not be made.
     #[error("cannot listen on {0:?}: {1}. Give --nbd a short path in a directory of yours")]
     Listen(PathBuf, io::Error),
+    /// A client did not come to the end of a request in time, so it cannot be handed over.
+    #[error("an NBD client has stalled in the middle of a request. Try again, or end that client")]
+    Stalled,
     /// A system call failed, such as one that creates a thread or an `epoll`.
     #[error("cannot serve the export: {0}. Free some memory, or lower --queues")]
     Host(#[from] io::Error),

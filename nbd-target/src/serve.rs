@@ -11,6 +11,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError};
@@ -23,6 +24,7 @@ use swapmeet_queue::{Command, DEPTH, IoError, Queue, Tag};
 use crate::MAX_CLIENTS;
 use crate::client::{Client, Tags};
 use crate::fence::{Fence, Registration};
+use crate::handover::{ClientHandle, Pause};
 
 /// The `epoll` token of the volume's queue. A client's token is its index in `Server::clients`.
 const QUEUE_TOKEN: u64 = u64::MAX;
@@ -42,6 +44,7 @@ pub(crate) struct Connection {
     /// True once `epoll` watches the socket for writability. That watch adds a cost to each reply
     /// that the client reads, so it starts only when the socket first fills up.
     is_watching_writable: bool,
+    handle: Arc<ClientHandle>,
     _count: ClientCount,
     _registration: Registration,
 }
@@ -57,6 +60,7 @@ pub(crate) struct Server {
     event_fd: EventFd,
     new_clients: Receiver<Connection>,
     closer: Sender<Connection>,
+    pause: Pause,
     is_stopping: bool,
 }
 
@@ -101,6 +105,7 @@ impl Server {
         number: usize,
         fence: Arc<Fence>,
         closer: Sender<Connection>,
+        pause: Pause,
     ) -> io::Result<(Self, ServerHandle)> {
         let event_fd = EventFd::new()?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
@@ -127,6 +132,7 @@ impl Server {
                 event_fd,
                 new_clients,
                 closer,
+                pause,
                 is_stopping: false,
             },
             handle,
@@ -147,8 +153,10 @@ impl Server {
     /// that have ended. Returns how long the thread may sleep.
     fn turn(&mut self, is_readable: bool) -> Duration {
         let (mut is_stalled, mut has_freed) = (false, false);
+        let pause = self.pause.load(SeqCst);
         let (earlier, later) = self.clients.split_at_mut(self.first);
         for Connection { client, .. } in later.iter_mut().chain(earlier).flatten() {
+            client.is_paused = pause != 0;
             is_stalled |= client.submit(&mut self.tags);
         }
         let next = self.clients[self.first..].iter().position(Option::is_some);
@@ -159,6 +167,9 @@ impl Server {
             let Some(connection) = entry else { continue };
             has_freed |= connection.client.reply(&mut self.tags);
             connection.watch_writable(&self.epoll, number);
+            if pause != 0 && connection.client.is_quiet() {
+                connection.handle.note_quiet(pause);
+            }
             if let Some(connection) = entry.take_if(|connection| connection.client.has_ended()) {
                 let _ = epoll::delete(&self.epoll, connection.client.socket());
                 connection.retire(&self.tags.fence, &self.closer);
@@ -254,15 +265,21 @@ impl ServerHandle {
     pub(crate) fn send(
         &self,
         client: Client<UnixStream>,
+        handle: Arc<ClientHandle>,
         count: ClientCount,
         registration: Registration,
     ) {
         let _ = self.new_clients.try_send(Connection {
             client,
             is_watching_writable: false,
+            handle,
             _count: count,
             _registration: registration,
         });
+        self.wake();
+    }
+
+    pub(crate) fn wake(&self) {
         self.waker.0.notify();
     }
 }

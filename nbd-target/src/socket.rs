@@ -1,11 +1,14 @@
 //! The export's listening Unix socket. Its mode lets only the user who owns it connect.
 
+use std::cell::RefCell;
 use std::fs::{self, Permissions};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{self, Path, PathBuf};
+use std::rc::Rc;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use socket2::{Domain, SockAddr, Type};
@@ -19,7 +22,7 @@ const BACKLOG: i32 = 1024;
 
 /// A listening socket. Its file is removed when this is dropped.
 pub struct Socket {
-    pub(crate) listener: UnixListener,
+    listener: RefCell<Rc<UnixListener>>,
     path: PathBuf,
 }
 
@@ -34,7 +37,19 @@ impl Socket {
         } else if fs::symlink_metadata(&path).is_ok() {
             return Err(NbdError::PathTaken(path));
         }
-        Ok(Self { listener: listen(&path).map_err(failed)?, path })
+        Ok(Self { listener: Rc::new(listen(&path).map_err(failed)?).into(), path })
+    }
+
+    /// Goes on with the `listener` that another process has had at `path`.
+    pub fn inherit(listener: OwnedFd, path: &Path) -> Result<Self, NbdError> {
+        let listener = Rc::new(UnixListener::from_std(listener.into())?).into();
+        let socket = Self { listener, path: path::absolute(path)? };
+        socket.restore();
+        Ok(socket)
+    }
+
+    pub(crate) fn listener(&self) -> Rc<UnixListener> {
+        self.listener.borrow().clone()
     }
 
     /// True if `path` is a socket on which no process listens.
@@ -46,12 +61,12 @@ impl Socket {
 
     /// Recreates the socket if somebody has removed its file. A failure, as when the directory is
     /// gone too, is ignored.
-    pub(crate) fn restore(&mut self) {
+    pub(crate) fn restore(&self) {
         if !self.path.exists()
             && let Ok(listener) = listen(&self.path)
         {
             log::warn!("{:?} had been removed, and has been made again", self.path);
-            self.listener = listener;
+            self.listener.replace(listener.into());
         }
     }
 

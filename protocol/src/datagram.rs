@@ -7,16 +7,18 @@
 //! The top 16 bits of the counter announce the sender's newest version. A donor of version 1 leaves
 //! those bits zero, and accepts any counter. A donor writes in version 1 until the recipient has
 //! announced a later one.
+//!
+//! While a pool changes keys, each message is sent once under every key, and the recipient takes
+//! the first that it can open. So two donors hear each other as long as they have any key in
+//! common.
 
 use std::collections::BTreeMap;
 
-use blake2::Blake2sMac256;
-use blake2::digest::Mac;
 use chacha20poly1305::aead::{Aead, Payload};
 use chacha20poly1305::{KeyInit, XChaCha20Poly1305};
 
 use crate::limits::MAX_MEMBERS;
-use crate::{Incarnation, Key, Version};
+use crate::{Incarnation, Key, Keyring, Version};
 
 const ANNOUNCEMENT_SHIFT: u32 = 48;
 /// The most senders for which a replay window is kept. Each restart of a donor is a new sender, so
@@ -25,7 +27,8 @@ const MAX_SENDERS: usize = 64 * MAX_MEMBERS;
 
 /// Encrypts one donor's outgoing gossip datagrams, and decrypts and checks its incoming ones.
 pub struct Seal {
-    cipher: XChaCha20Poly1305,
+    /// One cipher for each key that this donor accepts.
+    ciphers: Vec<XChaCha20Poly1305>,
     own: Incarnation,
     /// The counter in the last nonce used. Its top 16 bits announce this build's newest version.
     sent: u64,
@@ -43,24 +46,30 @@ struct ReplayWindow {
 impl Seal {
     /// Makes the cipher state of the donor whose incarnation is `own`. Never make a second `Seal`
     /// for the same incarnation: it would reuse nonces.
-    pub fn new(key: &Key, own: Incarnation) -> Self {
-        let derived = Blake2sMac256::new(key.as_bytes().into()).chain_update("swapmeet gossip");
-        let cipher = XChaCha20Poly1305::new(&derived.finalize().into_bytes());
+    pub fn new(keys: &Keyring, own: Incarnation) -> Self {
         let sent = u64::from(Version::NEWEST.0) << ANNOUNCEMENT_SHIFT;
-        Self { cipher, own, sent, windows: BTreeMap::new() }
+        Self { ciphers: keys.iter().map(cipher).collect(), own, sent, windows: BTreeMap::new() }
     }
 
-    /// Encrypts `message` into a datagram that only `recipient` can open.
-    pub fn close(&mut self, recipient: Incarnation, message: &[u8]) -> Vec<u8> {
+    /// Uses `keys` from now on.
+    pub fn set_keys(&mut self, keys: &Keyring) {
+        self.ciphers = keys.iter().map(cipher).collect();
+    }
+
+    /// Encrypts `message` into one datagram for each key, which only `recipient` can open.
+    pub fn close(&mut self, recipient: Incarnation, message: &[u8]) -> Vec<Vec<u8>> {
         self.sent += 1;
         let mut nonce = [0; 24];
         nonce[..16].copy_from_slice(&self.own.0);
         nonce[16..].copy_from_slice(&self.sent.to_be_bytes());
         let version =
             self.windows.get(&recipient).map_or(Version::FIRST, ReplayWindow::agreed_version);
-        let payload = Payload { msg: message, aad: &associated_data(version, recipient) };
-        let sealed = self.cipher.encrypt(&nonce.into(), payload).expect("gossip is short");
-        [&version.0.to_be_bytes()[..], &nonce, &sealed].concat()
+        let aad = &associated_data(version, recipient);
+        let seal = |cipher: &XChaCha20Poly1305| {
+            let sealed = cipher.encrypt(&nonce.into(), Payload { msg: message, aad });
+            [&version.0.to_be_bytes()[..], &nonce, &sealed.expect("gossip is short")].concat()
+        };
+        self.ciphers.iter().map(seal).collect()
     }
 
     /// Decrypts `datagram`. Returns `None` unless a holder of the pool's key made it for this donor
@@ -69,8 +78,10 @@ impl Seal {
         let (version, rest) = datagram.split_first_chunk()?;
         let version = Some(Version(u16::from_be_bytes(*version))).filter(|it| it.is_known())?;
         let (nonce, sealed) = rest.split_first_chunk::<24>()?;
-        let payload = Payload { msg: sealed, aad: &associated_data(version, self.own) };
-        let message = self.cipher.decrypt(nonce.into(), payload).ok()?;
+        let aad = &associated_data(version, self.own);
+        let mut ciphers = self.ciphers.iter();
+        let message =
+            ciphers.find_map(|it| it.decrypt(nonce.into(), Payload { msg: sealed, aad }).ok())?;
         let sender = Incarnation(*nonce.first_chunk()?);
         if self.windows.len() >= MAX_SENDERS && !self.windows.contains_key(&sender) {
             self.windows.pop_first();
@@ -78,6 +89,10 @@ impl Seal {
         let count = u64::from_be_bytes(*nonce.last_chunk()?);
         self.windows.entry(sender).or_default().admit(count).then_some(message)
     }
+}
+
+fn cipher(key: &Key) -> XChaCha20Poly1305 {
+    XChaCha20Poly1305::new(&key.derive("swapmeet gossip").into())
 }
 
 fn associated_data(version: Version, recipient: Incarnation) -> Vec<u8> {
@@ -115,9 +130,9 @@ mod tests {
 
     #[test]
     fn only_its_recipient_opens_a_datagram_and_only_unchanged() {
-        let key = Key::random();
-        let datagram = Seal::new(&key, A).close(B, b"news");
-        assert_eq!(Seal::new(&Key::random(), B).open(&datagram), None);
+        let key = Key::random().into();
+        let datagram = Seal::new(&key, A).close(B, b"news").remove(0);
+        assert_eq!(Seal::new(&Key::random().into(), B).open(&datagram), None);
         assert_eq!(Seal::new(&key, Incarnation::random()).open(&datagram), None);
         let mut recipient = Seal::new(&key, B);
         for byte in 0..datagram.len() {
@@ -132,20 +147,34 @@ mod tests {
     #[test]
     fn a_donor_writes_in_the_newest_version_that_both_speak() {
         for (announced, agreed) in [(0, 1), (2, 2), (9, Version::NEWEST.0)] {
-            let [mut own, mut peer] = [A, B].map(|it| Seal::new(&Key::NONE, it));
+            let [mut own, mut peer] = [A, B].map(|it| Seal::new(&Keyring::none(), it));
             peer.sent = announced << ANNOUNCEMENT_SHIFT;
-            assert_eq!(own.close(B, b"")[..2], [0, 1]);
-            own.open(&peer.close(A, b"")).unwrap();
-            let datagram = own.close(B, b"news");
+            assert_eq!(own.close(B, b"")[0][..2], [0, 1]);
+            own.open(&peer.close(A, b"")[0]).unwrap();
+            let datagram = own.close(B, b"news").remove(0);
             assert_eq!(datagram[..2], agreed.to_be_bytes());
             assert_eq!(peer.open(&datagram).unwrap(), b"news");
         }
     }
 
     #[test]
+    fn a_message_arrives_once_if_the_two_donors_have_any_key_in_common() {
+        let old = Keyring::from(Key::random());
+        let added = old.clone().with_added(Key::random()).unwrap();
+        let steps = [old, added.clone(), added.clone().promoted(), added.promoted().retired()];
+        for (ours, theirs) in steps.iter().flat_map(|it| steps.iter().map(move |other| (it, other)))
+        {
+            let (datagrams, mut recipient) =
+                (Seal::new(ours, A).close(B, b""), Seal::new(theirs, B));
+            let opened = datagrams.iter().filter_map(|it| recipient.open(it)).count();
+            assert_eq!(opened, ours.meets(theirs).into());
+        }
+    }
+
+    #[test]
     fn both_versions_of_a_datagram_stay_readable() {
         for datagram in include_str!("datagrams.hex").lines() {
-            let opened = Seal::new(&Key::NONE, B).open(&hex::decode(datagram).unwrap());
+            let opened = Seal::new(&Keyring::none(), B).open(&hex::decode(datagram).unwrap());
             assert_eq!(opened.unwrap(), b"news");
         }
     }
@@ -153,8 +182,8 @@ mod tests {
     #[test]
     fn datagrams_may_come_out_of_order_but_never_twice() {
         let mut rng = fastrand::Rng::with_seed(3);
-        let [mut sender, mut recipient] = [A, B].map(|own| Seal::new(&Key::NONE, own));
-        let mut datagrams: Vec<_> = (0..600).map(|_| sender.close(B, b"")).collect();
+        let [mut sender, mut recipient] = [A, B].map(|own| Seal::new(&Keyring::none(), own));
+        let mut datagrams: Vec<_> = (0..600).flat_map(|_| sender.close(B, b"")).collect();
         datagrams.chunks_mut(100).for_each(|batch| rng.shuffle(batch));
         for (index, datagram) in datagrams.iter().enumerate() {
             assert!(recipient.open(datagram).is_some());

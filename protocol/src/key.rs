@@ -1,7 +1,11 @@
-//! The pool's key, and its form in a file.
+//! One key of a pool, its form as text, and its fingerprint.
 
 use std::fmt;
 use std::str::FromStr;
+
+use blake2::Blake2sMac256;
+use blake2::digest::{KeyInit, Mac};
+use serde::{Deserialize, Serialize};
 
 use crate::ids::random_bytes;
 
@@ -10,6 +14,10 @@ const PREFIX: &str = "swapmeet-key-v1:";
 /// The secret that every member of a pool shares.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Key([u8; 32]);
+
+/// Tells keys apart in reports, and gives nothing of a key away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Fingerprint(pub [u8; 4]);
 
 /// Text that does not hold a key.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,9 +34,20 @@ impl Key {
         Self(random_bytes())
     }
 
-    /// The contents of a key file.
+    /// The contents of a key file that has only this key.
     pub fn to_text(&self) -> String {
         format!("{PREFIX}{}\n", hex::encode(self.0))
+    }
+
+    /// The short name by which reports show this key.
+    pub fn fingerprint(&self) -> Fingerprint {
+        let [a, b, c, d, ..] = self.derive("swapmeet fingerprint");
+        Fingerprint([a, b, c, d])
+    }
+
+    /// A secret for one `purpose`, which says nothing of this key or of those for other purposes.
+    pub(crate) fn derive(&self, purpose: &str) -> [u8; 32] {
+        Blake2sMac256::new((&self.0).into()).chain_update(purpose).finalize().into_bytes().into()
     }
 
     pub(crate) fn as_bytes(&self) -> &[u8; 32] {
@@ -43,6 +62,12 @@ impl FromStr for Key {
         let text = text.trim_start_matches('\u{feff}').trim();
         let digits = text.strip_prefix(PREFIX).ok_or(BadKey)?;
         hex::FromHex::from_hex(digits).map(Self).map_err(|_| BadKey)
+    }
+}
+
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&hex::encode(self.0))
     }
 }
 

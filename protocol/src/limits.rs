@@ -47,7 +47,7 @@ pub const MAX_GROUPS: usize = 4096;
 pub const MAX_QUEUES: u16 = 64;
 
 /// The most data connections that a volume has to one donor: one for each queue, one for repair,
-/// and one with which RDMA is tried while TCP goes on.
+/// and one that is to replace another, as when RDMA is tried while TCP goes on.
 pub const MAX_CONNECTIONS: u16 = MAX_QUEUES + 2;
 
 /// The most volumes on one donor.
@@ -58,6 +58,9 @@ pub const MAX_DELETED: usize = 1024;
 
 /// The longest name of a volume, donor or zone.
 pub const MAX_NAME_CHARS: usize = 63;
+
+/// The most keys that a host accepts at once.
+pub const MAX_KEYS: usize = 8;
 
 /// The most donors in a pool.
 pub const MAX_MEMBERS: usize = 4096;

@@ -10,8 +10,9 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    Channel, ChannelError, DonorInfo, Inspection, Key, Listing, Member, Name, Record, Refusal,
-    RemoteAddr, Reply, Request, Serial, Ticket, Version, VolumeId, VolumeState,
+    Accounts, Channel, ChannelError, DonorInfo, Fingerprint, Greeting, Inspection, Key, Keyring,
+    Listing, Member, Name, Record, Refusal, RemoteAddr, Reply, Request, Serial, Ticket, Version,
+    VolumeId, VolumeState,
 };
 
 /// How long a donor has to finish the handshake, or to answer a request that takes little work.
@@ -32,6 +33,20 @@ pub struct Session {
     pub route: Route,
     /// The donor's report of itself when the session was opened.
     pub donor: DonorInfo,
+    /// What the donor said about itself then. `None` if it is too old, or simulated.
+    pub greeting: Option<Greeting>,
+    /// The keys with which the session was opened. `None` if it is simulated.
+    pub credentials: Option<Credentials>,
+}
+
+/// The keys with which a [`Session`] was opened. The data connections that it has asked for last
+/// only as long as the donor accepts the same key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Credentials {
+    /// The key that the donor has accepted.
+    pub used: Fingerprint,
+    /// All the keys that this host had, as its greeting has named them.
+    pub offered: Vec<Fingerprint>,
 }
 
 /// Carries a session's requests: a [`Channel`], or a simulated network.
@@ -42,6 +57,11 @@ pub trait RpcChannel: Send + Sync {
     /// The newest version that both ends speak, once a reply has come.
     fn version(&self) -> Version {
         Version::NEWEST
+    }
+
+    /// What the donor has said about itself, once a reply has come.
+    fn greeting(&self) -> Option<Greeting> {
+        None
     }
 }
 
@@ -91,20 +111,32 @@ pub trait Answer: Sized {
 }
 
 impl Session {
-    /// Connects to the donor at `remote`, authenticates, and asks the donor to describe itself. The
-    /// connection is made from `local`, or from an address that the kernel chooses.
+    /// Connects `host` to the donor at `remote`, with the first of `keys` that the donor accepts,
+    /// and asks the donor to describe itself. The connection is made from `local`, or from an
+    /// address that the kernel chooses.
     pub async fn open(
         local: Option<IpAddr>,
         remote: SocketAddr,
-        key: &Key,
+        host: &Name,
+        keys: &Keyring,
     ) -> Result<Self, DonorError> {
-        let handshake = async {
+        let handshake = async |key: &Key| {
             let stream = dial(local.map(|ip| (ip, 0).into()), remote).await;
             let stream = stream.map_err(ChannelError::from)?;
             let local = stream.local_addr().map_err(ChannelError::from)?;
-            Self::over(Box::new(Channel::connect(stream, key).await?), local, remote).await
+            let mut channel = Channel::connect(stream, key).await?;
+            channel.greeting = Some(Greeting::new(host.clone(), keys));
+            let credentials =
+                Some(Credentials { used: channel.key(), offered: keys.fingerprints() });
+            Ok(Self { credentials, ..Self::over(Box::new(channel), local, remote).await? })
         };
-        timeout(SHORT_DEADLINE, handshake).await.map_err(|_| DonorError::Silent)?
+        for key in Vec::from_iter(keys.iter()) {
+            match timeout(SHORT_DEADLINE, handshake(key)).await.map_err(|_| DonorError::Silent)? {
+                Err(DonorError::Channel(ChannelError::WrongKey)) => {}
+                outcome => return outcome,
+            }
+        }
+        Err(ChannelError::WrongKey.into())
     }
 
     /// Starts a session on a `line` that is already connected, by asking the donor to describe
@@ -117,7 +149,8 @@ impl Session {
         let reply = timeout(SHORT_DEADLINE, line.exchange(Request::Describe)).await;
         let donor = DonorInfo::from_reply(reply.map_err(|_| DonorError::Silent)??);
         let route = Route { local, remote, version: line.version() };
-        Ok(Self { line: Some(line), route, donor: donor.ok_or(ChannelError::Malformed)? })
+        let (donor, greeting) = (donor.ok_or(ChannelError::Malformed)?, line.greeting());
+        Ok(Self { line: Some(line), route, donor, greeting, credentials: None })
     }
 
     /// Sends a request whose reply is [`Reply::Done`], and waits for that reply.
@@ -160,6 +193,8 @@ impl Session {
             | Request::Deleted(_)
             | Request::List
             | Request::Inspect
+            | Request::Accounts
+            | Request::Report { .. }
             | Request::WriterVersion(_)
             | Request::Connect { .. }
             | Request::Trade { .. }
@@ -189,6 +224,10 @@ impl RpcChannel for Channel<TcpStream> {
 
     fn version(&self) -> Version {
         Channel::version(self)
+    }
+
+    fn greeting(&self) -> Option<Greeting> {
+        self.peer_greeting().cloned()
     }
 }
 
@@ -240,5 +279,6 @@ answers! {
     RemoteAddr: Reply::Granted(region) => region,
     Ticket: Reply::Ticket(ticket) => ticket,
     Vec<u8>: Reply::Checksums(table) => table,
+    Accounts: Reply::Accounts(accounts) => accounts,
     Version: Reply::WriterVersion(version) => version,
 }

@@ -9,6 +9,7 @@
 //! | 2 | Peers announce their versions. `Request::Inspect`. `Layout::Extended` |
 //! | 3 | `Layout::Packed`. `Kind::Scratch`. A read of any range of bytes over TCP |
 //! | 4 | `Request::WriterVersion`. A record can lengthen a slab. A borrower resumes after a tender |
+//! | 5 | Peers send a `Greeting`. `Request::Report` and `Request::Accounts` |
 //!
 //! Version 1 has no place for an announcement, so each format puts it where a program of version 1
 //! does not look: see `channel` and `datagram`. A peer that announces nothing speaks version 1.
@@ -25,7 +26,7 @@ impl Version {
     /// The first version, which every release speaks.
     pub const FIRST: Self = Self(1);
     /// The newest version that this build speaks.
-    pub const NEWEST: Self = Self(4);
+    pub const NEWEST: Self = Self(5);
 
     /// The version to use with a peer that has announced this one as its newest.
     pub fn agreed(self) -> Self {

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::time::{Duration, Instant};
 
-use swapmeet_transport::{Buffers, Connection, Fault, Memory, Tag};
+use swapmeet_transport::{Buffers, Connection, Fault, Memory, Tag, Transfer};
 
 use crate::api::{Action, Command, DonorIndex, Engine, IoError};
 
@@ -31,6 +31,10 @@ pub struct QueueCore {
     /// The most donors that the queue can be connected to.
     max_donors: usize,
     last_tick: Instant,
+    /// The donor whose connection is being replaced, and so gets no more transfers.
+    draining: Option<DonorIndex>,
+    /// The transfers that wait for that donor's next connection.
+    held: Vec<Transfer>,
 }
 
 /// A broken connection, which must be halted so that nothing touches its buffers any more. Call
@@ -52,12 +56,15 @@ impl QueueCore {
         (tags, buffer_bytes): (Tag, usize),
         now: Instant,
     ) -> io::Result<Self> {
+        let buffers = Buffers::new(tags, buffer_bytes)?;
         Ok(Self {
+            draining: None,
+            held: Vec::with_capacity(engine.memory(&buffers).tags()),
             connections: Vec::with_capacity(max_donors),
             broken: VecDeque::with_capacity(max_donors),
             engine,
             max_donors,
-            buffers: Buffers::new(tags, buffer_bytes)?,
+            buffers,
             last_tick: now,
         })
     }
@@ -79,9 +86,40 @@ impl QueueCore {
     /// [`Self::take_broken`].
     pub fn break_off(&mut self, donor: DonorIndex, fault: Fault, now: Instant) {
         if let Some(position) = self.position_of(donor) {
+            self.release_held(position);
             let (donor, connection) = self.connections.swap_remove(position);
             self.engine.link_broke(donor, fault, now);
             self.broken.push_back(Broken { donor, connection, fault });
+        }
+    }
+
+    /// Holds back new transfers with `donor`, so that its connection becomes idle. Returns false if
+    /// there is no connection.
+    pub(crate) fn drain(&mut self, donor: DonorIndex) -> bool {
+        self.draining = self.position_of(donor).map(|_| donor);
+        self.draining.is_some()
+    }
+
+    /// True if the connection that [`Self::drain`] has named has no transfer left.
+    pub(crate) fn is_drained(&self) -> bool {
+        let position = self.draining.and_then(|donor| self.position_of(donor));
+        position.is_some_and(|position| self.connections[position].1.is_idle())
+    }
+
+    /// Swaps `connection` with the one to `donor`, which must have been drained. No write is in
+    /// flight that could land late, so nothing needs fencing, and the engine need not know.
+    pub(crate) fn swap(&mut self, donor: DonorIndex, connection: &mut Box<dyn Connection>) {
+        if let Some(position) = self.position_of(donor) {
+            std::mem::swap(&mut self.connections[position].1, connection);
+            self.release_held(position);
+        }
+    }
+
+    /// Ends the draining of the connection at `position`, and gives it the transfers that waited.
+    fn release_held(&mut self, position: usize) {
+        let (donor, connection) = &mut self.connections[position];
+        if self.draining.take_if(|draining| draining == donor).is_some() {
+            self.held.drain(..).for_each(|transfer| connection.start(transfer));
         }
     }
 
@@ -139,6 +177,9 @@ impl QueueCore {
         }
         let retry = self.engine.turn(now, &mut self.buffers, &mut |action| match action {
             Action::Finish(tag, result) => finish(tag, result),
+            Action::Start(donor, transfer) if self.draining == Some(donor) => {
+                self.held.push(transfer)
+            }
             Action::Start(donor, transfer) => {
                 let link = self.connections.iter_mut().find(|(connected, _)| *connected == donor);
                 link.expect("the link is up").1.start(transfer);

@@ -19,7 +19,7 @@ use swapmeet_host::{AdaptivePoll, EventFd, harden};
 use swapmeet_transport::{Connection, Fault, Memory, Tag};
 
 use crate::api::{Command, DonorIndex, IoError};
-use crate::core::QueueCore;
+use crate::core::{Broken, QueueCore};
 use crate::halter::Halter;
 use crate::mailbox::{Mailbox, Notice, ReturnChannel};
 use crate::traffic::{Counters, Stopwatch};
@@ -37,6 +37,8 @@ pub struct Queue {
     /// By donor index: the channel that tells the task which made the current connection when that
     /// connection has broken and been halted, so that the task makes a new one.
     reconnectors: Box<[Option<ReturnChannel>]>,
+    /// A connection that is to replace a working one. See [`Notice::Standby`].
+    standby: Option<(DonorIndex, Box<dyn Connection>, ReturnChannel)>,
     epoll: OwnedFd,
     mailbox: Mailbox,
     notices: Receiver<Notice>,
@@ -68,6 +70,7 @@ impl Queue {
         Ok(Self {
             reconnectors: (0..core.max_donors()).map(|_| None).collect(),
             core,
+            standby: None,
             epoll,
             mailbox,
             notices,
@@ -134,6 +137,7 @@ impl Queue {
         } else if self.is_polling {
             self.core.poll_without_syscall(now);
         }
+        self.switch_if_drained(now);
         let mut has_worked = self.stopwatch.start(now);
         let sleep = self.core.turn(now, |tag, result| {
             has_worked |= self.stopwatch.stop(tag, result.is_err(), now);
@@ -144,7 +148,11 @@ impl Queue {
         while let Some(broken) = self.core.take_broken() {
             let _ = broken.connection.fd().map(|fd| epoll::delete(&self.epoll, fd));
             let reconnector = self.reconnectors[broken.donor.0].take();
-            self.halter.halt(broken, reconnector, self.mailbox());
+            if let Some((donor, unused, channel)) = self.standby.take_if(|it| it.0 == broken.donor)
+            {
+                self.retire(donor, unused, Some(channel));
+            }
+            self.halter.halt(broken, reconnector, Some(self.mailbox()));
         }
         if self.core.take_news_for_controller() {
             self.controller.notify();
@@ -187,24 +195,49 @@ impl Queue {
                     self.reconnectors[donor.0] = Some(reconnector);
                     self.install(donor, connection, now);
                 }
+                Notice::Standby(donor, connection, channel) => match self.core.drain(donor) {
+                    true => self.standby = Some((donor, connection, channel)),
+                    false => self.retire(donor, connection, Some(channel)),
+                },
                 Notice::HungUp(donor) => self.core.break_off(donor, Fault::HungUp, now),
                 Notice::Halted(donor) => self.core.halted(donor),
             }
         }
     }
 
-    /// Starts to use a new connection, with real-time scheduling again if the connection needs it.
+    /// Starts to use a new connection.
     fn install(&mut self, donor: DonorIndex, connection: Box<dyn Connection>, now: Instant) {
+        let watched = self.watch(donor, &*connection);
+        self.core.connected(donor, connection, now);
+        watched.unwrap_or_else(|fault| self.core.break_off(donor, fault, now));
+    }
+
+    /// Puts the standby in the place of its donor's connection, once that is idle.
+    fn switch_if_drained(&mut self, now: Instant) {
+        let standby = self.standby.take_if(|_| self.core.is_drained());
+        let Some((donor, mut connection, channel)) = standby else { return };
+        let watched = self.watch(donor, &*connection);
+        self.core.swap(donor, &mut connection);
+        let _ = connection.fd().map(|fd| epoll::delete(&self.epoll, fd));
+        let old_channel = self.reconnectors[donor.0].replace(channel);
+        self.retire(donor, connection, old_channel);
+        watched.unwrap_or_else(|fault| self.core.break_off(donor, fault, now));
+    }
+
+    /// Hands back a connection that has no transfers.
+    fn retire(&self, donor: DonorIndex, idle: Box<dyn Connection>, channel: Option<ReturnChannel>) {
+        self.halter.halt(Broken { donor, connection: idle, fault: Fault::REPLACED }, channel, None);
+    }
+
+    /// Has `epoll` watch a new connection, and takes real-time scheduling again if that needs it.
+    fn watch(&mut self, donor: DonorIndex, connection: &dyn Connection) -> Result<(), Fault> {
         if connection.allocates_to_send() && std::mem::take(&mut self.is_relaxed) {
             harden::set_reach_into_reserve(true);
         }
         let data = epoll::EventData::new_u64(donor.0 as u64);
         let events = epoll::EventFlags::IN | epoll::EventFlags::OUT | epoll::EventFlags::ET;
-        let added = connection.fd().map(|fd| epoll::add(&self.epoll, fd, data, events));
-        self.core.connected(donor, connection, now);
-        if let Some(Err(errno)) = added {
-            self.core.break_off(donor, Fault::Local(errno.raw_os_error().unsigned_abs()), now);
-        }
+        let added = connection.fd().map_or(Ok(()), |fd| epoll::add(&self.epoll, fd, data, events));
+        added.map_err(|errno| Fault::Local(errno.raw_os_error().unsigned_abs()))
     }
 }
 

@@ -22,24 +22,26 @@ pub struct Halter(Sender<Job>);
 struct Job {
     broken: Broken,
     reconnector: Option<ReturnChannel>,
-    mailbox: Mailbox,
+    mailbox: Option<Mailbox>,
 }
 
 impl Halter {
-    /// Starts the halter thread, for queues that have at most `connections` between them.
+    /// Starts the halter thread, for queues that have at most `connections` between them, and one
+    /// standby.
     pub fn start(connections: usize) -> io::Result<Self> {
-        let (sender, jobs) = crossbeam_channel::bounded(connections);
+        let (sender, jobs) = crossbeam_channel::bounded(connections + 1);
         harden::spawn("halter", || halt_all(jobs))?;
         Ok(Self(sender))
     }
 
-    /// Asks the halter thread to halt `broken`, and then to report that to the queue's `mailbox`
-    /// and to the `reconnector`, which makes the next connection. Never blocks.
+    /// Asks the halter thread to halt `broken`, and then to report that to the
+    /// `reconnector`, which makes the next connection, and to the queue's `mailbox` if its engine
+    /// is waiting for that. Never blocks.
     pub(crate) fn halt(
         &self,
         broken: Broken,
         reconnector: Option<ReturnChannel>,
-        mailbox: Mailbox,
+        mailbox: Option<Mailbox>,
     ) {
         let _ = self.0.try_send(Job { broken, reconnector, mailbox });
     }
@@ -48,7 +50,7 @@ impl Halter {
 fn halt_all(jobs: Receiver<Job>) {
     for Job { broken: Broken { donor, connection, fault }, reconnector, mailbox } in jobs {
         let halted = connection.halt();
-        mailbox.send(Notice::Halted(donor));
+        mailbox.inspect(|mailbox| mailbox.send(Notice::Halted(donor)));
         let _ = reconnector.map(|reconnector| reconnector.send((fault, halted)));
     }
 }

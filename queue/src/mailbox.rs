@@ -14,10 +14,14 @@ use crate::api::DonorIndex;
 /// been halted and so no longer uses any buffer.
 pub type ReturnChannel = oneshot::Sender<(Fault, DeferredDrop)>;
 
-/// A message to a queue. For each donor, the variants come in this order, once per connection.
+/// A message to a queue. For each donor, the variants come in this order.
 pub enum Notice {
     /// Use this new connection.
     Connected(DonorIndex, Box<dyn Connection>, ReturnChannel),
+    /// Replace the working connection to this donor by this one, as soon as that is idle. The old
+    /// one is then returned with [`Fault::REPLACED`]. If it breaks first, both are returned. A
+    /// queue takes one standby at a time.
+    Standby(DonorIndex, Box<dyn Connection>, ReturnChannel),
     /// Stop using the connection to this donor. Not sent if the queue finds the fault by itself.
     HungUp(DonorIndex),
     /// The broken connection to this donor has been halted, and no longer uses any buffer.

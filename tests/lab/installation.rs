@@ -1,11 +1,10 @@
 //! Guests that run systemd install the package and follow the manual, as it stands.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result};
-use swapmeet_lab::{Exit, Guest, MIB, Plan, Pool, PoolStatus, State, Status, text_of, wait_until};
-use swapmeet_tests::{check, in_lab};
+use swapmeet_lab::{Exit, Guest, MIB, Plan, Pool, PoolStatus, State, Status, wait_until};
+use swapmeet_tests::{block, check, in_lab};
 
 use crate::observe::{expect_no_failed_request, is_swapping_to};
 
@@ -135,9 +134,48 @@ fn the_manuals_swap_on_a_named_volume_gives_every_page_back_on_detach() -> Resul
     })
 }
 
+/// Debian 11's systemd 247 stands in for Ubuntu 22.04's 249, which Debian's mirrors do not have.
+/// Neither knows `ExitType`.
+#[test]
+#[ignore = "it is lengthy"]
+fn the_package_gives_a_donor_and_swap_under_a_systemd_before_250() -> Result<()> {
+    let (package, old_systemd) = (build_package()?, swapmeet_lab::debian_11_package("systemd")?);
+    in_lab(Plan { donors: 1, ..PLAN }, |lab| {
+        let unpack = format!(
+            "{BOOTED}; dpkg-deb --fsys-tarfile {} | tar -x --keep-directory-symlink -C /; sync",
+            old_systemd.display()
+        );
+        let guests = [lab.borrower(), &lab.donors()[0]];
+        run_on_all(&guests, &unpack)?;
+        guests.iter().for_each(|guest| guest.kill());
+        let [borrower, donor] = &[guests[0].reboot()?, guests[1].reboot()?];
+        let config =
+            "join = \"node1\"\n[memserver]\nlend = \"25%\"\n[swap]\nsize = \"64M\"\ncopies = 1";
+        install(&[donor, borrower], &package, config)?;
+        run_on_all(&[donor, borrower], "systemctl show --value -p Version | grep ^247")?;
+        donor.run("systemctl enable --now swapmeet-memserver")?;
+        borrower.run("systemctl enable --now swapmeet-swap")?;
+        let mut workload = park_pages(borrower)?;
+        borrower.run("systemctl reload swapmeet-swap")?;
+
+        // Without `ExitType`, systemd stops and starts a unit whose parent has died.
+        let worker = status(borrower, "swap")?.worker_pid;
+        borrower
+            .run("for limit in /sys/fs/cgroup/workload-*/memory.max; do echo max >$limit; done")?;
+        borrower.run("kill -9 $(systemctl show --value -p MainPID swapmeet-swap)")?;
+        wait_until("there is a new worker", || {
+            Ok(status(borrower, "swap").is_ok_and(|it| it.worker_pid != worker))
+        })?;
+        borrower.run("touch /run/go")?;
+        workload.succeed()?;
+        borrower.run("systemctl stop swapmeet-swap")?;
+        donor.run("systemctl stop swapmeet-memserver")?;
+        expect_no_failed_request(borrower)
+    })
+}
+
 pub(crate) fn build_package() -> Result<PathBuf> {
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/package");
-    Ok(text_of(&mut Command::new(script))?.trim().into())
+    Ok(swapmeet_tests::packages()?.0)
 }
 
 fn swap_survives_a_killed_worker_a_killed_parent_and_an_upgrade(
@@ -157,6 +195,17 @@ fn swap_survives_a_killed_worker_a_killed_parent_and_an_upgrade(
             Ok(status(borrower, "swap").is_ok_and(|it| it.worker_pid != worker))
         })
     };
+    let programs =
+        || borrower.run("for it in $(pgrep -x swapmeet); do readlink /proc/$it/exe; done");
+    assert!(programs()?.contains("(deleted)"));
+    borrower.run(block(OPERATING, "swapmeet reload")?)?;
+    assert!(!programs()?.contains("(deleted)"), "some process has kept the old program");
+    for (unit, name) in [("swapmeet-swap", "swap"), ("swapmeet-volume@db", "db")] {
+        let worker = status(borrower, name)?.worker_pid;
+        borrower.run(&format!("systemctl reload {unit}; systemctl is-active {unit}"))?;
+        assert_ne!(status(borrower, name)?.worker_pid, worker);
+    }
+    assert_eq!(borrower.run("echo 3 >/proc/sys/vm/drop_caches; cat /srv/db/file")?, "kept\n");
     kill_the_worker()?;
     assert_eq!((parent()?, memserver()?), before);
 
@@ -236,7 +285,6 @@ pub(crate) fn status(borrower: &Guest, name: &str) -> Result<Status> {
     Ok(serde_json::from_str(&borrower.run(&format!("sleep 1; swapmeet status {name} --json"))?)?)
 }
 
-/// Runs `script` on all of `guests` at the same time.
 /// Installs `package` on all of `guests`, with this configuration and one new key.
 pub(crate) fn install(guests: &[&Guest], package: &Path, config: &str) -> Result<()> {
     let package = package.display();
@@ -246,15 +294,10 @@ pub(crate) fn install(guests: &[&Guest], package: &Path, config: &str) -> Result
     run_on_all(&guests[1..], &format!("umask 077; echo '{key}' >/etc/swapmeet/key"))
 }
 
+/// Runs `script` on all of `guests` at the same time.
 pub(crate) fn run_on_all(guests: &[&Guest], script: &str) -> Result<()> {
     std::thread::scope(|scope| {
         let runs = Vec::from_iter(guests.iter().map(|guest| scope.spawn(|| guest.run(script))));
         runs.into_iter().try_for_each(|run| run.join().expect("it has panicked").map(drop))
     })
-}
-
-/// The first `sh` code block of the Markdown `page` that contains `words`.
-fn block<'a>(page: &'a str, words: &str) -> Result<&'a str> {
-    let mut blocks = page.split("```").filter_map(|it| it.strip_prefix("sh\n"));
-    blocks.find(|block| block.contains(words)).with_context(|| format!("no block has {words}"))
 }

@@ -25,6 +25,7 @@ mod packed_full;
 mod packed_probes;
 mod recovery;
 mod refusals;
+mod reloading;
 mod stopping;
 mod swapping;
 mod the_lab;

@@ -171,7 +171,9 @@ impl Ends {
         let entered = gate.clone();
         spawn_local(async move {
             while let Ok((stream, _)) = listener.accept().await {
-                if let Ok(Caller::Data(stream, pass)) = Caller::accept(stream, &Key::NONE).await {
+                if let Ok(Caller::Data(stream, pass)) =
+                    Caller::accept(stream, &Key::NONE.into()).await
+                {
                     let served = stream.into_std().and_then(|it| entered.enter(pass.token, it));
                     served.expect("a thread starts");
                 }

@@ -78,7 +78,7 @@ fn every_thread_is_safe_to_swap_through(swap: &Served) -> Result<()> {
 }
 
 fn the_daemon_stays_within_its_memory_bound(swap: &Served) -> Result<()> {
-    let peak = swap.daemon_memory("VmHWM")?;
+    let peak = swap.daemon_peak_memory()?;
     let bound = daemon_memory_bound(QUEUES, VOLUME_MIB * MIB);
     assert!(peak <= bound, "{peak} bytes are more than {bound}");
     Ok(())

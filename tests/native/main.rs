@@ -1,5 +1,6 @@
 //! Tests that run the real programs on this host, over TCP on loopback and without privilege.
 
+mod audit;
 mod caching;
 mod catching_up;
 mod changing;
@@ -18,16 +19,21 @@ mod lost_pages;
 mod market;
 mod membership;
 mod operating;
+mod packages;
 mod packed;
 mod packed_failures;
 mod packed_moves;
 mod packed_room;
 mod packed_sealing;
+mod reloading;
 mod repair;
+mod rotation;
 mod scratch;
+mod shares;
 mod stopped;
 mod takeover;
 mod tending;
+mod totals;
 mod transports;
 mod upgrades;
 mod volumes;
@@ -36,7 +42,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::mpsc;
 use std::{fs, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use swapmeet_lab::local::{Daemon, LocalPool, Nbd};
 use swapmeet_lab::stamp::held_by;
 use swapmeet_volume::{Access, Seed};
@@ -111,6 +117,13 @@ fn refuses(pool: &LocalPool, command: &str, words: &[&str]) {
         "{command}: {output:?}"
     );
     assert!(words.iter().all(|words| error.contains(words)), "{command}: {error}");
+}
+
+/// Runs `swapmeet COMMAND`, which must succeed, and returns its standard error.
+fn log_of(pool: &LocalPool, command: &str) -> Result<String> {
+    let output = pool.swapmeet(command).output()?;
+    ensure!(output.status.success(), "{command}: {output:?}");
+    Ok(String::from_utf8(output.stderr)?)
 }
 
 #[test]

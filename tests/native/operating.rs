@@ -14,6 +14,8 @@ use swapmeet_lab::{MIB, PATIENCE, text_of, wait_until};
 use crate::{PAGES, pool, served_volume};
 
 const ALERTS: &str = include_str!("../../packaging/alerts.yml");
+const ALERT_TESTS: &str = include_str!("../../packaging/alerts-test.yml");
+const DASHBOARD: &str = include_str!("../../packaging/dashboard.json");
 pub(crate) const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/config.toml");
 
 #[test]
@@ -57,27 +59,46 @@ fn a_unit_needs_only_the_file_which_its_workers_never_read() -> Result<()> {
 }
 
 #[test]
-fn metrics_follow_the_volume_and_have_all_that_the_example_alerts_use() -> Result<()> {
+fn metrics_follow_the_volume_and_have_all_that_the_alerts_and_the_dashboard_use() -> Result<()> {
     let (mut pool, daemon) = served_volume(&[16; 2], "", "--metrics 127.0.0.1:0")?;
-    pool.add_donor("c", "--lend 2M --listen 127.0.0.1:0 --metrics 127.0.0.1:0")?;
+    pool.add_donor("c", "--lend 16M --listen 127.0.0.1:0 --metrics 127.0.0.1:0")?;
+    pool.run("drain b")?;
     let _says_nothing = TcpStream::connect(metrics_address(&daemon)?)?;
-    let both = scrape(&daemon)? + &scrape(&pool.donors[2])?;
+    let both = scrape(&daemon)? + &scrape(&pool.donors[2])? + &pool.run("pool --prometheus")?;
     for line in [
-        "memserver_lend_bytes{donor=\"c\"} 2097152",
+        "memserver_lend_bytes{donor=\"c\"} 16777216",
         "swapmeet_state{volume=\"db\",state=\"healthy\"} 1",
         "swapmeet_io_bytes_total{volume=\"db\",op=\"write\"} 16777216",
         "swapmeet_io_duration_seconds_bucket{volume=\"db\",op=\"write\",le=\"+Inf\"} 256",
     ] {
         assert!(both.lines().any(|it| it == line), "{line} is not in {both}");
     }
-    let words = ALERTS.split(|it: char| !it.is_ascii_lowercase() && it != '_');
+    serde_json::from_str::<serde_json::Value>(DASHBOARD)?;
+    let users = [ALERTS, DASHBOARD].concat();
+    let words = users.split(|it: char| !it.is_ascii_lowercase() && it != '_');
     // Offloading needs root and cgroups, so a lab scenario looks for its metric.
     let words = words.filter(|&it| it != "swapmeet_offload_paused");
     for name in words.filter(|it| it.starts_with("swapmeet_") || it.starts_with("memserver_")) {
-        assert!(both.contains(&format!("\n{name}{{")), "there is no {name}");
+        let is_there = ["{", " "].iter().any(|next| both.contains(&format!("\n{name}{next}")));
+        assert!(is_there, "there is no {name}");
     }
     pool.donors[0].kill();
     wait_until("the volume is degraded", || Ok(scrape(&daemon)?.contains("state=\"degraded\"} 1")))
+}
+
+/// `.ci/run` has `promtool` run those tests.
+#[test]
+fn every_alert_has_a_test_in_which_it_fires() {
+    let alerts =
+        Vec::from_iter(ALERTS.lines().filter_map(|it| it.trim().strip_prefix("- alert: ")));
+    assert!(alerts.len() > 9);
+    for alert in alerts {
+        assert!(
+            ALERT_TESTS
+                .contains(&format!("ALERTS{{alertname=\"{alert}\", alertstate=\"firing\"}}")),
+            "{alert}"
+        );
+    }
 }
 
 fn metrics_address(daemon: &Daemon) -> Result<String> {

@@ -20,10 +20,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{LazyLock, Mutex, PoisonError};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use swapmeet_lab::{Lab, Plan};
 
-pub use self::released::released_programs;
+pub use self::released::{another_build, released_programs};
 
 /// Runs `scenario` in a fresh lab. Only one lab runs at a time, because the virtual machines of
 /// several would starve each other of CPU.
@@ -31,6 +31,12 @@ pub fn in_lab(plan: Plan, scenario: impl FnOnce(&Lab) -> Result<()>) -> Result<(
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     Lab::run(plan, programs(), scenario)
+}
+
+/// The first `sh` code block of the Markdown `page` that contains `words`.
+pub fn block<'a>(page: &'a str, words: &str) -> Result<&'a str> {
+    let mut blocks = page.split("```").filter_map(|it| it.strip_prefix("sh\n"));
+    blocks.find(|block| block.contains(words)).with_context(|| format!("no block has {words}"))
 }
 
 /// The directory of the programs under test.
@@ -44,7 +50,22 @@ pub fn programs() -> &'static Path {
 /// Builds the programs in release mode, and returns their directory. `cargo test` does not build
 /// other crates' programs, and debug builds are too slow under emulation.
 fn build_programs() -> PathBuf {
-    let mut cargo = Command::new(env!("CARGO"));
+    let built =
+        build_tool(env!("CARGO")).args(["build", "--release", "--workspace", "--quiet"]).status();
+    assert!(built.is_ok_and(|status| status.success()), "the programs under test do not build");
+    target_directory().join("release")
+}
+
+/// Builds the Debian package and the RPM, and returns their paths.
+pub fn packages() -> Result<(PathBuf, PathBuf)> {
+    let paths = swapmeet_lab::text_of(&mut build_tool(checkout().join("tools/package")))?;
+    let (deb, rpm) = paths.trim().split_once('\n').context("there are no two packages")?;
+    Ok((deb.into(), rpm.into()))
+}
+
+/// The command that runs `program`, which is or runs cargo, in this checkout.
+fn build_tool(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut cargo = Command::new(program);
     // Cargo describes this test's package in variables that `ring` watches. If the build inherited
     // them, it would compile `ring` and all that depends on it again.
     for (name, _) in std::env::vars_os() {
@@ -55,13 +76,8 @@ fn build_programs() -> PathBuf {
             cargo.env_remove(name);
         }
     }
-    let built = cargo
-        .args(["build", "--release", "--workspace", "--quiet"])
-        .current_dir(checkout())
-        .status();
-    assert!(built.is_ok_and(|status| status.success()), "the programs under test do not build");
-
-    target_directory().join("release")
+    cargo.current_dir(checkout());
+    cargo
 }
 
 fn checkout() -> PathBuf {

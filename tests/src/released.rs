@@ -1,4 +1,4 @@
-//! The released programs, built from git, for the tests that run them against this checkout.
+//! The released programs, and another build of this checkout.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -18,6 +18,18 @@ pub fn released_programs() -> &'static Path {
     static DIRECTORY: LazyLock<PathBuf> =
         LazyLock::new(|| obtain().expect("the released programs build"));
     &DIRECTORY
+}
+
+/// Builds this checkout's `swapmeet` with less optimisation, as the release `another`, and returns
+/// its path.
+pub fn another_build() -> Result<PathBuf> {
+    let (target, mut cargo) =
+        (crate::target_directory().join("another"), crate::build_tool(env!("CARGO")));
+    cargo
+        .args(["build", "--release", "--quiet", "--package", "swapmeet", "--target-dir"])
+        .arg(&target);
+    text_of(cargo.env("SWAPMEET_RELEASE", "another").env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1"))?;
+    Ok(target.join("release/swapmeet"))
 }
 
 fn obtain() -> Result<PathBuf> {

@@ -94,6 +94,11 @@ impl Buffers {
 }
 
 impl Memory {
+    /// The most transfers that can use this memory at once.
+    pub fn tags(&self) -> usize {
+        self.tags
+    }
+
     /// The scratch page after the last buffer, which probes may overwrite.
     pub(crate) fn scratch(&self) -> *mut u8 {
         self.mapping.start().wrapping_add(self.mapping.bytes() - PAGE_BYTES)

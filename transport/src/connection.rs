@@ -64,8 +64,8 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// This host has ended a working connection, in order to replace it at once.
-    pub const CANCELLED: Self = Self::Local(libc::ECANCELED.unsigned_abs());
+    /// This host has ended an idle connection, because another has taken its place.
+    pub const REPLACED: Self = Self::Local(libc::ECANCELED.unsigned_abs());
 }
 
 /// One queue's data connection to one donor.
@@ -83,6 +83,12 @@ pub trait Connection: Send {
 
     /// Whether [`flush`](Self::flush) makes the kernel allocate memory for the bytes, as TCP does.
     fn allocates_to_send(&self) -> bool {
+        false
+    }
+
+    /// True if every transfer that was started has been reported as done. A connection that never
+    /// says so is never replaced while it works.
+    fn is_idle(&self) -> bool {
         false
     }
 

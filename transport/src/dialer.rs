@@ -12,7 +12,7 @@ use crate::buffers::Memory;
 use crate::choice::{FallbackReason, Transport};
 use crate::connection::Connection;
 use crate::rdma::{self, RdmaError};
-use crate::tcp::{Cancel, TcpConnection};
+use crate::tcp::TcpConnection;
 
 /// Connects one queue's buffers to donors.
 pub struct Dialer {
@@ -30,9 +30,9 @@ pub struct Dialed {
     pub hangup: Hangup,
     /// Why the connection uses TCP. `None` if it uses RDMA.
     pub fallback_reason: Option<FallbackReason>,
-    /// Ends the connection, so that RDMA can replace it. Set only for a TCP connection made under
+    /// True if RDMA should replace the connection when it can: this is a TCP connection made under
     /// [`Transport::Auto`].
-    pub fallback: Option<Cancel>,
+    pub is_fallback: bool,
 }
 
 /// Reports that the donor or the device has ended an RDMA connection, which its transfers might not
@@ -93,12 +93,11 @@ impl Dialer {
         let pass = Pass { version: route.version, volume: self.volume, token };
         let connection = TcpConnection::dial(route, pass, &self.memory).await;
         let connection = Box::new(connection.map_err(DialError::Tcp)?);
-        let fallback = (self.transport == Transport::Auto).then(|| connection.canceller());
         Ok(Dialed {
             connection,
             hangup: Hangup(None),
             fallback_reason: Some(fallback_reason),
-            fallback,
+            is_fallback: self.transport == Transport::Auto,
         })
     }
 
@@ -117,7 +116,7 @@ impl Dialer {
             connection,
             hangup: Hangup(Some(hangup)),
             fallback_reason: None,
-            fallback: None,
+            is_fallback: false,
         })
     }
 }

@@ -7,12 +7,13 @@
 //! new key. So when a new device takes the address, as after a NIC's reset, new slabs are
 //! registered with that device, and TCP serves the volume until the last older slab has been freed.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use swapmeet_protocol::{PeerText, RdmaPort, Ticket, Token};
+use swapmeet_protocol::{Fingerprint, PeerText, RdmaPort, Ticket, Token};
 
 use crate::choice::Transport;
 use crate::inbound::{InboundConn, InboundConns};
@@ -31,6 +32,8 @@ pub struct Gate {
     rdma: Mutex<Rdma>,
     has_tcp: bool,
     slabs: Arc<Slabs>,
+    /// The pool's key with which each queue's latest ticket was asked for.
+    keys: Mutex<BTreeMap<u16, Fingerprint>>,
 }
 
 /// The part of a [`Gate`] that changes when its RDMA device does.
@@ -73,7 +76,7 @@ impl Gate {
         let slabs = Arc::<Slabs>::default();
         let registrar = Registrar::new(listener.as_ref().ok().map(Listener::domain), slabs.clone());
         let rdma = Mutex::new(Rdma { listener, registrar, earlier: Vec::new() });
-        Self { inbound, local, rdma, has_tcp, slabs }
+        Self { inbound, local, rdma, has_tcp, slabs, keys: Mutex::default() }
     }
 
     /// Fences `queue`'s connection, voids the queue's last [`Ticket`] (its one-time permission to
@@ -82,6 +85,24 @@ impl Gate {
         let mut rdma = self.rdma.lock();
         self.follow_device(&mut rdma);
         Ticket { token: self.inbound.expect(queue), rdma: rdma.port(), has_tcp: self.has_tcp }
+    }
+
+    /// Notes that `queue`'s latest ticket was asked for with the pool's `key`.
+    pub fn note_key(&self, queue: u16, key: Fingerprint) {
+        self.keys.lock().insert(queue, key);
+    }
+
+    /// The pool's key with which each open connection was asked for.
+    pub fn keys_in_use(&self) -> Vec<Fingerprint> {
+        let keys = self.keys.lock();
+        keys.iter().filter(|it| self.inbound.is_connected(*it.0)).map(|it| *it.1).collect()
+    }
+
+    /// Fences the connections, and voids the tickets, that were asked for with a retired key.
+    pub fn fence_keys(&self, is_retired: impl Fn(Fingerprint) -> bool) {
+        let mut keys = self.keys.lock();
+        let retired = keys.extract_if(.., |_, key| is_retired(*key));
+        retired.for_each(|(queue, _)| self.inbound.fence_queue(queue));
     }
 
     /// Serves `stream` if `token` is that of an unused [`Ticket`], and closes the stream otherwise.

@@ -60,6 +60,16 @@ impl InboundConns {
         Ok(None)
     }
 
+    /// Drops `queue`'s connection or token.
+    pub(crate) fn fence_queue(&self, queue: u16) {
+        self.0.lock().remove(&queue);
+    }
+
+    /// True if `queue` has redeemed its token, and has not been fenced since.
+    pub(crate) fn is_connected(&self, queue: u16) -> bool {
+        self.0.lock().get(&queue).is_some_and(|it| !matches!(it, InboundConn::Expected(_)))
+    }
+
     /// Drops the connections and tokens that `should_fence` selects.
     pub(crate) fn fence(&self, should_fence: impl Fn(&InboundConn) -> bool) {
         self.0.lock().retain(|_, inbound_conn| !should_fence(inbound_conn));

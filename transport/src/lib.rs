@@ -36,6 +36,5 @@ pub use dialer::{DialError, Dialed, Dialer, Hangup};
 pub use gate::Gate;
 use mapping::Mapping;
 pub use slabs::{Registrar, Slab};
-pub use tcp::Cancel;
 #[cfg(any(test, feature = "fuzz"))]
 pub use tcp::fuzz;

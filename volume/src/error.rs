@@ -76,6 +76,19 @@ pub enum VolumeError {
         /// The number of copies that both sizes assume.
         copies: u8,
     },
+    /// The donors' `--per-host` leaves a host too little of their free memory.
+    #[error(
+        "{host} may hold only {shares}, by those donors' --per-host. Raise that, or free some of \
+         that host's volumes. Within those limits, {cause}"
+    )]
+    OverShare {
+        /// The host that the memory would count against.
+        host: Name,
+        /// A list of the limits, each with its donor and what is left of it.
+        shares: String,
+        /// Why the rest of the room is not enough.
+        cause: String,
+    },
     /// The pool already has a named volume with this name.
     #[error("a volume called {0} already exists. Attach it, or choose another name")]
     Exists(Name),

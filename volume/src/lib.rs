@@ -33,6 +33,7 @@ mod donors;
 mod driver;
 mod error;
 mod geometry;
+mod growth_room;
 mod options;
 mod platform;
 mod pool;
@@ -51,17 +52,19 @@ pub use donors::{DonorEntry, DonorTable, DonorTimeouts, PendingRpc, Phase, Saved
 pub use driver::{Controller, ControllerHandle, Driver, RpcResult, Task};
 pub use error::VolumeError;
 pub use geometry::{Geometry, GeometryError};
+pub use growth_room::GrowthRoom;
 pub use options::ServeOptions;
 pub use platform::{ControlEnds, Dialing, Linux, Platform, QueueHandle};
 pub use pool::{
     Access, Assessment, Blocker, Change, ChecksumRestore, ChecksumTableId, ClaimOptions,
     DonorState, FirstSlabs, Grants, Locked, Need, NewVolume, Pool, PoolDonor, PoolStatus,
-    PoolVolume, RemovalImpact, Seed, Spec, Takeover, VolumeImpact,
+    PoolVolume, RemovalImpact, Resilience, Seed, Spec, Takeover, Totals, VolumeImpact,
 };
 pub use pool_view::{PoolView, Urgency};
 pub use records::{RecordBlocker, RecordLog};
 pub use served::{SwapSlabs, Volume};
 pub use slab_map::{CopySnapshot, Location, SlabMap, SlabSnapshot};
 pub use state::{Flag, RestartState, SLAB_WORDS, StateFile, create_state_file, left_behind};
-pub use status::{CacheStatus, DonorStatus, PackedStatus, State, Status};
+pub use status::{CacheStatus, DonorStatus, PackedStatus, Status};
+pub use swapmeet_protocol::State;
 pub use witnesses::Witnesses;

@@ -14,6 +14,7 @@ use swapmeet_protocol::limits::MAX_MEMBERS;
 use swapmeet_protocol::{DonorInfo, Identity, Incarnation, Refusal};
 
 use crate::driver::Task;
+use crate::growth_room::GrowthRoom;
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
@@ -28,6 +29,8 @@ const MAX_FORGOTTEN: usize = 1024;
 #[derive(Default)]
 pub struct PoolView {
     donors: Vec<DonorInfo>,
+    /// What the last survey left for growth, less the slabs that donors have granted since.
+    pub growth_room: GrowthRoom,
     /// When the survey of the pool that found `donors` began.
     as_of: Option<Instant>,
     surveying_since: Option<Instant>,
@@ -150,6 +153,11 @@ impl PoolView {
 
     /// Deducts `bytes` from the room of `donor`, which has just lent them.
     pub fn deduct(&mut self, donor: Incarnation, bytes: u64) {
+        self.growth_room.deduct(bytes);
+        self.lower_offer(donor, bytes);
+    }
+
+    fn lower_offer(&mut self, donor: Incarnation, bytes: u64) {
         let offers = self.donors.iter_mut().filter(|it| it.identity.incarnation == donor);
         offers.for_each(|offer| offer.free_bytes = offer.free_bytes.saturating_sub(bytes));
     }
@@ -157,7 +165,7 @@ impl PoolView {
     /// Counts `donor` as full until the next survey, because it has not granted a slab that it had
     /// advertised room for. If `refusal` shows a fault, this also excludes the donor for a while.
     pub fn offer_failed(&mut self, donor: Incarnation, refusal: Option<Refusal>, now: Instant) {
-        self.deduct(donor, u64::MAX);
+        self.lower_offer(donor, u64::MAX);
         if let Some(refusal @ (Refusal::Failed(_) | Refusal::Invalid)) = refusal {
             log::warn!("a donor has refused a new copy: {refusal}");
             self.exclude(donor, now);

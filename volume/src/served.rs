@@ -82,6 +82,10 @@ pub trait Volume {
 
 /// Gets and gives up the slabs of a swap volume's areas.
 pub trait SwapSlabs {
+    /// Says that areas may be on for which [`Self::occupy`] is yet to be called, so that the volume
+    /// does not give their room back meanwhile.
+    fn expect_areas(&self) {}
+
     /// Bids for the slabs in `bytes`. Returns true once donors hold them all, so that the kernel
     /// may write there. Call it again until then.
     ///

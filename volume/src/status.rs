@@ -1,9 +1,7 @@
 //! What a volume reports about itself. These are plain data, which each layout fills in.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
-use swapmeet_protocol::Name;
+use swapmeet_protocol::{Name, State};
 use swapmeet_queue::Traffic;
 
 /// A volume's health and figures, as its worker reports them. The field names are part of `swapmeet
@@ -92,22 +90,6 @@ pub struct CacheStatus {
     pub miss_cost_seconds: f64,
 }
 
-/// The health of a volume or of one slab. The variants are ordered from best to worst, so a
-/// volume's state is the maximum of its slabs' states.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum State {
-    /// Every slab has all its copies, and I/O could go on with any one of them.
-    Healthy,
-    /// All I/O is served, but some slab has less redundancy than it should.
-    Degraded,
-    /// Some I/O is held up until a donor is back: a slab has no reachable copy, or no acting donor
-    /// can store the record that a write depends on.
-    Waiting,
-    /// Some I/O fails, because pages are lost or this host is no longer the volume's writer.
-    Failed,
-}
-
 /// One donor, as a volume sees it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DonorStatus {
@@ -122,32 +104,4 @@ pub struct DonorStatus {
     pub held_bytes: u64,
     /// True if every queue has a connection to the donor.
     pub reachable: bool,
-}
-
-impl State {
-    /// The state of a slab that should have `copies` copies, from three counts of the copies it
-    /// has.
-    ///
-    /// - `current`: the copies that hold every acknowledged write.
-    /// - `usable`: the current copies whose donors can be reached.
-    /// - `confirmed`: the usable copies on donors with any one of which the volume could go on.
-    pub fn of_slab([current, usable, confirmed]: [u64; 3], copies: u8) -> Self {
-        match usable {
-            _ if current == 0 => Self::Failed,
-            0 => Self::Waiting,
-            _ if confirmed < copies.into() => Self::Degraded,
-            _ => Self::Healthy,
-        }
-    }
-}
-
-impl fmt::Display for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Healthy => "healthy",
-            Self::Degraded => "degraded",
-            Self::Waiting => "waiting",
-            Self::Failed => "failed",
-        })
-    }
 }

@@ -24,7 +24,7 @@ mod adverts;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::{Duration, Instant};
@@ -34,7 +34,7 @@ use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use serde::{Deserialize, Serialize};
 use swapmeet_protocol::limits::MAX_MEMBERS;
-use swapmeet_protocol::{Advert, Identity, Key, Member, Name, Seal};
+use swapmeet_protocol::{Advert, Identity, Keyring, Member, Name, Seal};
 
 use self::adverts::AdvertTable;
 
@@ -55,6 +55,8 @@ pub struct Membership {
     timers: BTreeMap<(Instant, u64), foca::Timer<Peer>>,
     timers_set: u64,
     seal: Seal,
+    /// The datagrams that repeat the last message under further keys.
+    unsent: VecDeque<(SocketAddr, Vec<u8>)>,
     adverts: AdvertTable,
     rng: SmallRng,
 }
@@ -78,7 +80,7 @@ struct Peer {
 
 impl Membership {
     /// Makes the view of a donor that knows no other member yet.
-    pub fn new(identity: Identity, key: &Key) -> Self {
+    pub fn new(identity: Identity, keys: &Keyring) -> Self {
         let config = foca::Config {
             max_packet_size: MAX_GOSSIP_BYTES,
             remove_down_after: Some(FORGET_AFTER),
@@ -88,7 +90,8 @@ impl Membership {
         let seed = identity.incarnation.0.first_chunk().copied().unwrap_or_default();
         let rng = SmallRng::seed_from_u64(u64::from_le_bytes(seed));
         Self {
-            seal: Seal::new(key, identity.incarnation),
+            seal: Seal::new(keys, identity.incarnation),
+            unsent: VecDeque::new(),
             adverts: AdvertTable::default(),
             rng: rng.clone(),
             swim: Foca::new(Peer { identity, epoch: 0 }, config, rng, PostcardCodec),
@@ -96,6 +99,11 @@ impl Membership {
             timers: BTreeMap::new(),
             timers_set: 0,
         }
+    }
+
+    /// Gossips under `keys` from now on.
+    pub fn set_keys(&mut self, keys: &Keyring) {
+        self.seal.set_keys(keys);
     }
 
     /// This donor's own entry in the list of members.
@@ -188,14 +196,18 @@ impl Membership {
     /// The next datagram to send, with its destination. It holds as many adverts as fit, and then a
     /// SWIM message.
     pub fn poll_datagram(&mut self, now: Instant) -> Option<(SocketAddr, Vec<u8>)> {
+        if let Some(next) = self.unsent.pop_front() {
+            return Some(next);
+        }
         let (Peer { identity, .. }, message) = self.output.to_send()?;
         let adverts = self.adverts.sample(&mut self.rng, now);
         let mut encodings =
             (0..=adverts.len()).rev().flat_map(|it| postcard::to_stdvec(&adverts[..it]));
         let adverts =
             encodings.find(|it| it.len() + message.len() <= MAX_GOSSIP_BYTES.get() + 1)?;
-        let datagram = self.seal.close(identity.incarnation, &[&adverts, &message[..]].concat());
-        Some((identity.address, datagram))
+        let datagrams = self.seal.close(identity.incarnation, &[&adverts, &message[..]].concat());
+        self.unsent.extend(datagrams.into_iter().map(|it| (identity.address, it)));
+        self.unsent.pop_front()
     }
 
     /// The next change to report.

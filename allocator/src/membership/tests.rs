@@ -42,7 +42,7 @@ impl Network {
             address: (Ipv4Addr::LOCALHOST, donor.try_into().unwrap()).into(),
             incarnation: Incarnation(self.rng.u128(..).to_le_bytes()),
         };
-        self.donors[donor] = Some(Membership::new(identity, &Key::NONE));
+        self.donors[donor] = Some(Membership::new(identity, &Keyring::none()));
     }
 
     fn donor(&mut self, donor: usize) -> &mut Membership {
@@ -163,7 +163,7 @@ fn a_split_pool_heals_as_its_members_meet() {
 fn whatever_a_datagram_holds_it_causes_no_panic() {
     let mut network = Network::new(3);
     let (own, now) = (network.donor(0).own().identity.incarnation, network.now);
-    let (mut member, no_adverts) = (Seal::new(&Key::NONE, Incarnation([9; 16])), [0]);
+    let (mut member, no_adverts) = (Seal::new(&Keyring::none(), Incarnation([9; 16])), [0]);
     for _ in 0..2000 {
         let mut output = AccumulatingRuntime::new();
         let recipient = network.donor(0).swim.identity().clone();
@@ -175,7 +175,7 @@ fn whatever_a_datagram_holds_it_causes_no_panic() {
         network.donor(0).handle_datagram(&message, now);
         network
             .donor(0)
-            .handle_datagram(&member.close(own, &[&no_adverts[..], &message].concat()), now);
+            .handle_datagram(&member.close(own, &[&no_adverts[..], &message].concat())[0], now);
     }
     assert_eq!(network.donor(0).members()[0].identity.incarnation, own);
 }

@@ -28,7 +28,7 @@ pub(super) const COMMON: &[&str] = &[
 ];
 /// Each table, with the keys that it allows besides [`COMMON`].
 const TABLES: [(&str, &[&str]); 6] = [
-    ("memserver", &["keep-free", "lend", "listen", "name"]),
+    ("memserver", &["keep-free", "lend", "listen", "name", "per-host"]),
     ("swap", &["compress", "copies", "layout", "lease", "max", "name", "priority", "size"]),
     ("scratch", &["compress", "copies", "layout", "lease", "max", "nbd", "size"]),
     ("volume", &["copies", "nbd", "size"]),

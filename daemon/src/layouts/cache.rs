@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
 use swapmeet_cache::{CacheOptions, CacheVolume, Origin};
-use swapmeet_protocol::{Kind, Name};
+use swapmeet_protocol::{Kind, Name, VolumeId};
 use swapmeet_ublk_target as ublk;
 use swapmeet_volume::{Access, ServeOptions, VolumeError};
 use tokio::time::{Instant, sleep};
@@ -67,4 +67,13 @@ pub async fn start_cache(
         queues[0].turn(true, |_, _| {});
     }
     Ok(boxed((cache, queues)))
+}
+
+/// Fails unless a new worker would find the running `cache`'s origin at `path`.
+pub(crate) fn check_origin(path: &Path, is_read_only: bool, cache: VolumeId) -> anyhow::Result<()> {
+    let advice = "Put it back, or detach the cache and start it again";
+    let is_same = Origin::is_at(path, is_read_only, cache)
+        .map_err(|error| anyhow!("cannot open the origin {path:?}: {error}. {advice}"))?;
+    ensure!(is_same, "the origin {path:?} has been replaced or resized. {advice}");
+    Ok(())
 }

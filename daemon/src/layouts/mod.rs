@@ -12,6 +12,7 @@ use swapmeet_volume::{
     Access, ClaimOptions, Geometry, Linux, Locked, ServeOptions, Volume, VolumeError, left_behind,
 };
 
+pub(crate) use self::cache::check_origin;
 pub use self::cache::{CacheJob, start_cache};
 pub use self::temporary::{Dimensions, Granted, Temporary};
 pub use swapmeet_cache::CacheOptions;

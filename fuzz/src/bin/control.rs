@@ -8,7 +8,7 @@ use swapmeet_protocol::{Caller, Key, Reply, Request, Version};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let stream = tokio::io::join(bytes, tokio::io::sink());
-    let caller = Caller::accept(stream, &Key::random()).now_or_never();
+    let caller = Caller::accept(stream, &Key::random().into()).now_or_never();
     assert!(!matches!(caller, Some(Ok(Caller::Control(_)))), "it was admitted without the key");
     if let Ok(Request::Store(record)) = postcard::from_bytes(bytes)
         && record.is_valid()

@@ -12,11 +12,11 @@ const OWN: Incarnation = Incarnation([0; 16]);
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (name, address, now) = (Name::lossy("a"), ([127, 0, 0, 1], 1).into(), Instant::now());
     let identity = Identity { zone: name.clone(), name, address, incarnation: OWN };
-    let mut membership = Membership::new(identity, &Key::NONE);
+    let mut membership = Membership::new(identity, &Key::NONE.into());
     membership.handle_datagram(bytes, now);
     assert!(membership.poll_datagram(now).is_none() && membership.members().len() == 1);
 
-    let sealed = Seal::new(&Key::NONE, Incarnation([1; 16])).close(OWN, bytes);
+    let sealed = Seal::new(&Key::NONE.into(), Incarnation([1; 16])).close(OWN, bytes).remove(0);
     membership.handle_datagram(&sealed, now);
     membership.meet(postcard::from_bytes(bytes).unwrap_or_default(), now);
     (1..20).for_each(|second| membership.handle_time(now + Duration::from_secs(second)));

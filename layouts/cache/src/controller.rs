@@ -155,6 +155,10 @@ impl Controller for CacheController {
         self.tenant.disconnected(donor);
     }
 
+    fn stored_bytes(&self) -> u64 {
+        self.stats.cached_pages.load(Relaxed) * PAGE_BYTES as u64
+    }
+
     fn keeps_session(&self, donor: DonorIndex) -> bool {
         self.tenant.table().keeps_session(donor)
     }

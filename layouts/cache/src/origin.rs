@@ -126,6 +126,12 @@ impl OriginHandle {
 /// How long a [`Job`] took, or why it failed.
 type Outcome = Result<Duration, Errno>;
 
+fn fingerprint(file: &File, size_bytes: u64, is_read_only: bool) -> io::Result<[u8; 8]> {
+    let node = file.metadata()?;
+    let identity = [node.dev(), node.ino(), node.rdev(), size_bytes].map(u64::to_le_bytes);
+    Ok(XxHash64::oneshot(is_read_only.into(), identity.as_flattened()).to_le_bytes())
+}
+
 impl Origin {
     /// Opens the file or block device at `path`, and keeps other writers out.
     pub fn open(path: &Path, is_read_only: bool) -> Result<Self, OriginError> {
@@ -159,11 +165,19 @@ impl Origin {
         if !(1..=*VOLUME_BYTES.end()).contains(&size_bytes) || block_bytes as usize > PAGE_BYTES {
             return Err(OriginError::Unfit(path.into()));
         }
-        let node = file.metadata().map_err(failed)?;
-        let identity = [node.dev(), node.ino(), node.rdev(), size_bytes].map(u64::to_le_bytes);
-        let fingerprint =
-            XxHash64::oneshot(is_read_only.into(), identity.as_flattened()).to_le_bytes();
+        let fingerprint = fingerprint(&file, size_bytes, is_read_only).map_err(failed)?;
         Ok(Self { file, direct, size_bytes, block_bytes, is_read_only, fingerprint })
+    }
+
+    /// True if `path` still leads to the origin of the running `cache`, and that has the same size.
+    /// This takes no lock.
+    pub fn is_at(path: &Path, is_read_only: bool, cache: VolumeId) -> io::Result<bool> {
+        // A named pipe must not block the open.
+        let flags = OFlags::NONBLOCK.bits().cast_signed();
+        let mut file =
+            File::options().read(true).write(!is_read_only).custom_flags(flags).open(path)?;
+        let size_bytes = file.seek(SeekFrom::End(0))?;
+        Ok(cache.0.ends_with(&fingerprint(&file, size_bytes, is_read_only)?))
     }
 
     /// An id for a new cache of this origin: half random, and half the origin's fingerprint.

@@ -84,7 +84,8 @@ impl Importing {
 
     /// Has the donors keep the volume. Every write must have succeeded.
     pub async fn commit(mut self) -> Result<(), VolumeError> {
-        self.grants.commit_written(|id| self.map.save_checksums(id)).await
+        let stored_bytes = to_bytes(self.map.written_pages());
+        self.grants.commit_written(stored_bytes, |id| self.map.save_checksums(id)).await
     }
 }
 
@@ -124,6 +125,11 @@ impl Controller for FixedDonors {
     fn answered(&mut self, _: DonorIndex, _: RpcResult, _: Instant) {}
 
     fn disconnected(&mut self, _: DonorIndex) {}
+
+    /// Never reported, since this controller sends no request.
+    fn stored_bytes(&self) -> u64 {
+        0
+    }
 
     fn keeps_session(&self, _: DonorIndex) -> bool {
         false

@@ -32,8 +32,8 @@ use swapmeet_protocol::limits::{
     SLAB_BYTES,
 };
 use swapmeet_protocol::{
-    Bytes, Demand, Incarnation, Inspection, Kind, Listing, Name, Price, Record, Refusal,
-    RemoteAddr, Serial, SlabCopy, Version, VolumeState,
+    Bytes, Demand, Greeting, Incarnation, Inspection, Kind, Listing, Name, Price, Record, Refusal,
+    RemoteAddr, Serial, SlabCopy, Usage, Version, VolumeState,
 };
 
 use super::{DonorHost, SessionId};
@@ -74,6 +74,9 @@ pub(super) struct Holding<P: DonorHost> {
     reserves: Reserves,
     /// The room that a swap volume asked for in its last renewal.
     demand: Option<Demand>,
+    pub(super) usage: Usage,
+    /// The greeting on the session of the writer's last heartbeat.
+    pub(super) writer: Option<Greeting>,
 }
 
 /// One slab of a volume, pending or granted.
@@ -87,7 +90,7 @@ struct SlabEntry<S> {
 }
 
 impl<P: DonorHost> Holding<P> {
-    pub(super) fn new(session: SessionId, gate: P::Gate) -> Self {
+    pub(super) fn new(session: SessionId, owner: Name, gate: P::Gate) -> Self {
         Self {
             gate,
             slabs: BTreeMap::new(),
@@ -103,6 +106,8 @@ impl<P: DonorHost> Holding<P> {
             fenced_by: None,
             reserves: Reserves::default(),
             demand: None,
+            usage: Usage { owner, stored_bytes: None },
+            writer: None,
         }
     }
 
@@ -214,7 +219,19 @@ impl<P: DonorHost> Holding<P> {
             Some(host) => self.claimant = Some(host.name.clone()),
             None => P::fence(&self.gate),
         }
+        if let Some(borrower) = record.borrower() {
+            self.usage.owner.clone_from(&borrower.name);
+        }
         self.record = Some(record);
+        Ok(())
+    }
+
+    /// Takes a writer's report, unless a later writer has been heard. It is no sign of life.
+    pub(super) fn report(&mut self, generation: Serial, usage: Usage) -> Result<(), Refusal> {
+        if generation < self.generation {
+            return Err(Refusal::Outdated);
+        }
+        self.usage = usage;
         Ok(())
     }
 

@@ -110,7 +110,9 @@ impl<P: DonorHost> Ledger<P> {
         bidder: Option<VolumeId>,
     ) -> (Price, Option<VolumeId>) {
         let floor = self.ask.price().with_margin();
-        if self.duty != Duty::Lending || self.idle_bytes(spare_bytes) < 0 {
+        let is_over_share =
+            bidder.is_some_and(|it| self.share_left(it, |_| true) < CACHE_SLAB_BYTES);
+        if self.duty != Duty::Lending || self.idle_bytes(spare_bytes) < 0 || is_over_share {
             (Price::FIRM, None)
         } else if self.idle_bytes(spare_bytes - CACHE_HEADROOM_BYTES)
             >= CACHE_SLAB_BYTES.cast_signed()
@@ -172,7 +174,7 @@ impl<P: DonorHost> Ledger<P> {
 
     /// Takes one slab from `cache`. Dropping the slab invalidates its key, so the cache's late
     /// writes land nowhere (G7).
-    fn revoke(&mut self, cache: VolumeId) {
+    pub(super) fn revoke(&mut self, cache: VolumeId) {
         self.freed.extend(self.volumes.get_mut(&cache).and_then(Holding::revoke));
     }
 }

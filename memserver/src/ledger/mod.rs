@@ -26,6 +26,8 @@
 //! - The end of a session releases its name, its locks, its pending grant and its uncommitted
 //!   volumes.
 
+mod accounts;
+mod audit;
 mod holding;
 mod market;
 #[cfg(test)]
@@ -41,6 +43,7 @@ use swapmeet_protocol::{
     Price, Record, Refusal, RemoteAddr, Reply, Request, Serial, Ticket, Version, VolumeId,
 };
 
+pub use self::accounts::Peer;
 use self::holding::Holding;
 
 /// How many departed or forgotten donors the ledger remembers.
@@ -94,8 +97,10 @@ pub struct Ledger<P: DonorHost> {
     /// The cheapest other donors' adverts, which are passed on to borrowers.
     adverts: Vec<Advert>,
     volumes: BTreeMap<VolumeId, Holding<P>>,
-    /// The protocol version of each session that is older than this program.
-    older_sessions: BTreeMap<SessionId, Version>,
+    /// The most that one host may hold here, if there is a limit.
+    pub per_host_bytes: Option<u64>,
+    /// Who is at the other end of each session.
+    peers: BTreeMap<SessionId, Peer>,
     /// The name that each session is creating a volume under.
     names: BTreeMap<SessionId, Name>,
     /// Each session's pending grant: the volume, the slab's number and its size.
@@ -124,7 +129,8 @@ impl<P: DonorHost> Ledger<P> {
             ask: Ask::default(),
             adverts: Vec::new(),
             volumes: BTreeMap::new(),
-            older_sessions: BTreeMap::new(),
+            per_host_bytes: None,
+            peers: BTreeMap::new(),
             names: BTreeMap::new(),
             pending_grants: BTreeMap::new(),
             forgotten: VecDeque::new(),
@@ -132,11 +138,6 @@ impl<P: DonorHost> Ledger<P> {
             released: VecDeque::new(),
             freed: Vec::new(),
         }
-    }
-
-    /// Notes the protocol version of a session. Without this call, it counts as the newest.
-    pub fn note_version(&mut self, session: SessionId, version: Version) {
-        self.older_sessions.extend((version < Version::NEWEST).then_some((session, version)));
     }
 
     /// Refuses an older program's claim of a detached volume, unless the pool's `members` include a
@@ -148,7 +149,7 @@ impl<P: DonorHost> Ledger<P> {
         volume: VolumeId,
         members: &[Member],
     ) -> Result<(), Refusal> {
-        let is_older = self.older_sessions.get(&session).is_some_and(|&it| it < Version(4));
+        let is_older = self.version_of(session) < Version(4);
         let record = self.get(volume)?.record()?;
         let is_up = |donor: &&Identity| members.iter().any(|it| it.is_up && it.identity == **donor);
         let away = record.dispensable_donors();
@@ -180,6 +181,10 @@ impl<P: DonorHost> Ledger<P> {
             Request::List => Ok(Reply::Volumes(self.listings())),
             Request::Inspect => Ok(Reply::Inspections(self.inspections())),
             Request::WriterVersion(it) => Ok(Reply::WriterVersion(self.get(it)?.writer_version)),
+            Request::Accounts => Ok(Reply::Accounts(self.accounts())),
+            Request::Report { volume, generation, usage } => {
+                self.get(volume)?.report(generation, usage).map(done)
+            }
             Request::Fetch(volume) => self.get(volume)?.record().cloned().map(Reply::Record),
             Request::Reserve(name) => self.reserve_name(session, name).map(done),
             Request::Open(volume) => self.open(session, volume).map(done),
@@ -200,6 +205,7 @@ impl<P: DonorHost> Ledger<P> {
             Request::Enlist(record) => self.enlist(session, record).map(done),
             Request::Renew { volume, generation, demand } => {
                 self.get(volume)?.renew(session, generation, demand)?;
+                self.note_writer(session, volume);
                 Ok(Reply::Donor(self.describe()))
             }
             Request::Reclaim(volume) if !self.get(volume)?.is_reclaimable() => Err(Refusal::Busy),
@@ -231,7 +237,7 @@ impl<P: DonorHost> Ledger<P> {
     pub fn end_session(&mut self, session: SessionId) {
         let _ = self.finish_grant(session, Err(Refusal::Invalid));
         self.names.remove(&session);
-        self.older_sessions.remove(&session);
+        self.peers.remove(&session);
         self.freed.extend(self.volumes.values_mut().flat_map(|it| it.free_unclaimed(session)));
         self.release_if(|holding| holding.ends_with(session));
     }
@@ -276,6 +282,11 @@ impl<P: DonorHost> Ledger<P> {
     /// The gate that admits `volume`'s data connections, if this donor holds the volume.
     pub fn gate(&self, volume: VolumeId) -> Option<&P::Gate> {
         self.volumes.get(&volume).map(|holding| &holding.gate)
+    }
+
+    /// The gate of every volume.
+    pub fn gates(&self) -> impl Iterator<Item = &P::Gate> {
+        self.volumes.values().map(|holding| &holding.gate)
     }
 
     /// Lists the caches and the committed volumes.
@@ -324,7 +335,8 @@ impl<P: DonorHost> Ledger<P> {
         } else if self.volumes.len() >= MAX_VOLUMES || self.volumes.contains_key(&volume) {
             return Err(Refusal::Invalid);
         }
-        self.volumes.insert(volume, Holding::new(session, self.donor_host.open_gate()?));
+        let holding = Holding::new(session, self.host_of(session), self.donor_host.open_gate()?);
+        self.volumes.insert(volume, holding);
         Ok(())
     }
 
@@ -362,6 +374,7 @@ impl<P: DonorHost> Ledger<P> {
         }
         let (lost, freed) = self.get(volume)?.trade(session, cache, kept, reserves)?;
         self.freed.extend(freed);
+        self.note_writer(session, volume);
         let (price, _) = self.offer(self.donor_host.spare_bytes(), Some(volume));
         Ok(Reply::Traded { donor: DonorInfo { price, ..self.describe() }, lost })
     }
@@ -381,7 +394,9 @@ impl<P: DonorHost> Ledger<P> {
         if self.get(volume)?.is_cache() {
             self.auction(volume, bid)?;
         } else {
+            self.check_share(volume, bytes)?;
             self.make_room(volume, bytes, bid)?;
+            self.trim_caches_of_owner(volume, bytes);
         }
         self.pending_grants.insert(session, (volume, slab, bytes));
         let holding = self.get(volume)?;
@@ -391,10 +406,12 @@ impl<P: DonorHost> Ledger<P> {
 
     fn store(&mut self, session: SessionId, record: Record) -> Result<(), Refusal> {
         let (volume, donor) = (record.volume, self.identity.incarnation);
-        let (kept, version) = (record.slabs_on(donor), self.older_sessions.get(&session).copied());
+        let (kept, version) = (record.slabs_on(donor), self.version_of(session));
         let holding = self.get(volume)?;
         holding.store(record)?;
-        holding.writer_version = version.unwrap_or(Version::NEWEST);
+        holding.writer_version = version;
+        // An older writer changes the data without reporting that.
+        holding.usage.stored_bytes.take_if(|_| version < Version(5));
         let Some(kept) = kept else { return self.release(volume) };
         let (shorter, freed) = (holding.lengthen_slab(donor), holding.free_all_but(&kept));
         self.freed.extend(freed.into_iter().chain(shorter));

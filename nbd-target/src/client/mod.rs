@@ -75,6 +75,8 @@ pub(crate) struct Client<S> {
     has_checked_closes: bool,
     /// True once the peer has closed both directions of the socket.
     is_closed: bool,
+    /// True while the client begins to read no further request. See `handover.rs`.
+    pub(crate) is_paused: bool,
 }
 
 /// The state of one direction of the socket.
@@ -115,6 +117,7 @@ impl<S: Read + Write> Client<S> {
             output: Readiness::Ready,
             has_checked_closes: false,
             is_closed: false,
+            is_paused: false,
         }
     }
 
@@ -154,6 +157,15 @@ impl<S: Read + Write> Client<S> {
     /// True if this client has no command in flight.
     pub(crate) fn is_idle(&self) -> bool {
         self.steps.is_empty()
+    }
+
+    /// True if every byte that has been read is answered, and the client may yet send more.
+    pub(crate) fn is_quiet(&self) -> bool {
+        let is_between_requests = self.request.is_none() && self.unread.is_empty();
+        is_between_requests
+            && self.is_idle()
+            && !self.outbox.has_sendable()
+            && self.input != Readiness::Ended
     }
 
     /// True if the socket is too full to take more replies.
@@ -274,6 +286,9 @@ impl<S: Read + Write> Client<S> {
     }
 
     fn next_request(&mut self) -> Option<(Request, bool)> {
+        if self.is_paused && self.unread.is_empty() {
+            return None;
+        }
         let (bytes, terms) = (size_of::<request::Header>(), self.terms);
         let header = self.fill(bytes).then(|| self.take(bytes))?.first_chunk()?;
         let request = Request::decode(header, terms);
@@ -289,7 +304,8 @@ impl<S: Read + Write> Client<S> {
         while self.unread.len() < bytes && self.input == Readiness::Ready {
             self.inbox.copy_within(self.unread.clone(), 0);
             self.unread = 0..self.unread.len();
-            match self.socket.read(&mut self.inbox[self.unread.end..]).map_err(|it| it.kind()) {
+            let end = if self.is_paused { bytes } else { INBOX_BYTES };
+            match self.socket.read(&mut self.inbox[self.unread.end..end]).map_err(|it| it.kind()) {
                 Ok(more @ 1..) => {
                     self.unread.end += more;
                     self.has_checked_closes = false;

@@ -16,7 +16,8 @@
 //!
 //! Each side appends its newest [`Version`] to its first message. A program of version 1 ignores
 //! whatever follows a message, so agreeing takes no second connection. The announcement is
-//! encrypted, so nobody on the network can force an older version.
+//! encrypted, so nobody on the network can force an older version. From version 5, a [`Greeting`]
+//! follows it.
 //!
 //! TCP data connections use the same port. A data connection starts with `swapdata` and a [`Pass`],
 //! and is then handed to the transport crate.
@@ -32,8 +33,8 @@ use serde::de::DeserializeOwned;
 use snow::{HandshakeState, TransportState};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::limits::MAX_MESSAGE_BYTES;
-use crate::{Bytes, Key, Token, Version, VolumeId};
+use crate::limits::{MAX_KEYS, MAX_MESSAGE_BYTES};
+use crate::{Bytes, Fingerprint, Greeting, Key, Keyring, Token, Version, VolumeId};
 
 const CONTROL_MAGIC: [u8; 8] = *b"swapmeet";
 const DATA_MAGIC: [u8; 8] = *b"swapdata";
@@ -60,12 +61,17 @@ pub struct Channel<S> {
     has_announced: bool,
     /// The other end's newest version, once its first message has come.
     peer_version: Option<Version>,
+    /// The key with which the channel was made.
+    key: Fingerprint,
+    /// What to say about this end with its first message.
+    pub greeting: Option<Greeting>,
+    peer_greeting: Option<Greeting>,
 }
 
 /// An incoming connection on a donor's port, classified by its first bytes.
 pub enum Caller<S> {
     /// A control channel, from a peer that has proved that it has the pool's key.
-    Control(Channel<S>),
+    Control(Box<Channel<S>>),
     /// A TCP data connection. The token in its [`Pass`] has not been checked yet.
     Data(S, Pass),
 }
@@ -111,9 +117,9 @@ pub enum ChannelError {
 impl<S: AsyncRead + AsyncWrite + Unpin> Caller<S> {
     /// Reads the start of an incoming connection: the whole handshake of a control channel, or the
     /// credentials ([`Pass`]) of a data connection.
-    pub async fn accept(mut stream: S, key: &Key) -> Result<Self, ChannelError> {
+    pub async fn accept(mut stream: S, keys: &Keyring) -> Result<Self, ChannelError> {
         match read_array(&mut stream).await? {
-            CONTROL_MAGIC => Channel::accept(stream, key).await.map(Self::Control),
+            CONTROL_MAGIC => Ok(Self::Control(Channel::accept(stream, keys).await?.into())),
             DATA_MAGIC => {
                 let version = Version(stream.read_u16().await?);
                 if !version.is_known() {
@@ -145,33 +151,50 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
         check_framing(stream.read_u16().await?)?;
         let mut noise = handshake(key)?.build_initiator()?;
         write_handshake(&mut stream, &mut noise).await?;
-        read_handshake(&mut stream, &mut noise).await?;
-        let mut channel = Self::new(stream, noise)?;
+        let answer = read_frame(&mut stream, HANDSHAKE_BYTES).await?;
+        noise.read_message(&answer, &mut []).map_err(|_| ChannelError::WrongKey)?;
+        let mut channel = Self::new(stream, noise, key)?;
         channel.send_frame(&[]).await?;
         Ok(channel)
     }
 
-    async fn accept(mut stream: S, key: &Key) -> Result<Self, ChannelError> {
+    async fn accept(mut stream: S, keys: &Keyring) -> Result<Self, ChannelError> {
         let version = stream.read_u16().await?;
         stream.write_all(&PREAMBLE).await?;
         check_framing(version)?;
-        let mut noise = handshake(key)?.build_responder()?;
-        if let Err(error) = read_handshake(&mut stream, &mut noise).await {
+        let opening = read_frame(&mut stream, HANDSHAKE_BYTES).await?;
+        let try_key = |key| {
+            let mut noise = handshake(key).ok()?.build_responder().ok()?;
+            noise.read_message(&opening, &mut []).is_ok().then_some((noise, key))
+        };
+        let Some((mut noise, key)) = keys.iter().find_map(try_key) else {
             // Send an empty frame, so that the peer can tell a wrong key from a dropped connection.
             let _ = write_frame(&mut stream, &[]).await;
-            return Err(error);
-        }
+            return Err(ChannelError::WrongKey);
+        };
         write_handshake(&mut stream, &mut noise).await?;
-        let mut channel = Self::new(stream, noise)?;
+        let mut channel = Self::new(stream, noise, key)?;
         // The first handshake message could be a replay. Only this empty frame, encrypted with the
         // new session's keys, proves that the peer has the pool's key.
         channel.receive_frame(0).await?;
         Ok(channel)
     }
 
-    fn new(stream: S, noise: HandshakeState) -> Result<Self, ChannelError> {
+    fn new(stream: S, noise: HandshakeState, key: &Key) -> Result<Self, ChannelError> {
         let noise = noise.into_transport_mode()?;
-        Ok(Self { stream, noise, has_announced: false, peer_version: None })
+        let (peer_version, greeting, peer_greeting) = Default::default();
+        let key = key.fingerprint();
+        Ok(Self { stream, noise, has_announced: false, peer_version, key, greeting, peer_greeting })
+    }
+
+    /// The key with which this channel was made.
+    pub fn key(&self) -> Fingerprint {
+        self.key
+    }
+
+    /// What the other end has said about itself, once a message has been received.
+    pub fn peer_greeting(&self) -> Option<&Greeting> {
+        self.peer_greeting.as_ref()
     }
 
     /// The newest protocol version that both ends speak, or version 1 until a message has been
@@ -183,7 +206,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
     /// Sends one message.
     pub async fn send(&mut self, message: &impl Serialize) -> Result<(), ChannelError> {
         let plain = match std::mem::replace(&mut self.has_announced, true) {
-            false => postcard::to_stdvec(&(message, Version::NEWEST)),
+            false => postcard::to_stdvec(&(message, Version::NEWEST, &self.greeting)),
             true => postcard::to_stdvec(message),
         }?;
         if plain.len() > MAX_MESSAGE_BYTES {
@@ -205,8 +228,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
             plain.extend_from_slice(&frame);
             if frame.len() < FULL_FRAME_BYTES {
                 let (message, rest) = postcard::take_from_bytes(&plain)?;
-                self.peer_version
-                    .get_or_insert_with(|| postcard::from_bytes(rest).unwrap_or_default());
+                if self.peer_version.is_none() {
+                    let (version, rest) = postcard::take_from_bytes(rest).unwrap_or_default();
+                    let greeting: Option<Greeting> = postcard::from_bytes(rest).unwrap_or_default();
+                    self.peer_version = Some(version);
+                    self.peer_greeting = greeting.filter(|it| it.keys.len() <= MAX_KEYS);
+                }
                 return Ok(message);
             }
         }
@@ -248,14 +275,6 @@ async fn write_handshake(
     let mut message = [0; HANDSHAKE_BYTES];
     noise.write_message(&[], &mut message)?;
     write_frame(stream, &message).await
-}
-
-async fn read_handshake(
-    stream: &mut (impl AsyncRead + Unpin),
-    noise: &mut HandshakeState,
-) -> Result<(), ChannelError> {
-    let message = read_frame(stream, HANDSHAKE_BYTES).await?;
-    noise.read_message(&message, &mut []).map(drop).map_err(|_| ChannelError::WrongKey)
 }
 
 async fn write_frame(

@@ -1,7 +1,10 @@
 //! The control channel admits the pool's members and nobody else.
 
 use crate::limits::MAX_MESSAGE_BYTES;
-use crate::{Caller, Channel, ChannelError, Key, Pass, Reply, Request, Token, Version, VolumeId};
+use crate::{
+    Caller, Channel, ChannelError, Greeting, Key, Keyring, Name, Pass, Reply, Request, Token,
+    Version, VolumeId,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 
 type HandshakeResult = Result<Channel<DuplexStream>, ChannelError>;
@@ -9,8 +12,8 @@ type HandshakeResult = Result<Channel<DuplexStream>, ChannelError>;
 const PIPE_BYTES: usize = 1 << 17;
 
 async fn accept(stream: DuplexStream, key: &Key) -> HandshakeResult {
-    match Caller::accept(stream, key).await? {
-        Caller::Control(channel) => Ok(channel),
+    match Caller::accept(stream, &key.clone().into()).await? {
+        Caller::Control(channel) => Ok(*channel),
         Caller::Data(..) => panic!("it was taken for a data connection"),
     }
 }
@@ -77,23 +80,37 @@ async fn the_first_message_agrees_on_the_newest_version_that_both_speak() {
             assert_eq!(far.version(), agreed);
         }
         far.send(&Reply::Done).await.unwrap();
-        assert_eq!(near.receive_frame(9).await.unwrap(), [1, 4]);
+        assert_eq!(near.receive_frame(9).await.unwrap(), [1, 5, 0]);
     }
 }
 
 #[tokio::test]
 async fn a_data_connection_shows_its_pass_in_any_version_that_the_donor_speaks() {
-    for version in [1, 2, 3, 4].map(Version) {
+    for version in [1, 2, 3, 4, 5].map(Version) {
         let pass = Pass { version, volume: VolumeId([1; 16]), token: Token([2; 16]) };
         let bytes = [&b"swapdata"[..], &version.0.to_be_bytes(), &[1; 16], &[2; 16]].concat();
         assert_eq!(pass.to_bytes(), bytes);
         let (mut near, far) = duplex(PIPE_BYTES);
         near.write_all(&bytes).await.unwrap();
-        let caller = Caller::accept(far, &Key::NONE).await;
+        let caller = Caller::accept(far, &Key::NONE.into()).await;
         assert_eq!(
             matches!(caller, Ok(Caller::Data(_, shown)) if shown == pass),
             version <= Version::NEWEST
         );
+    }
+}
+
+#[tokio::test]
+async fn a_donor_admits_each_of_its_keys_and_knows_who_has_used_which() {
+    let keys = Keyring::from(Key::random()).with_added(Key::random()).unwrap();
+    for key in keys.iter() {
+        let (near, far) = duplex(PIPE_BYTES);
+        let (near, far) = tokio::join!(Channel::connect(near, key), Caller::accept(far, &keys));
+        let (Ok(mut near), Ok(Caller::Control(mut far))) = (near, far) else { panic!("refused") };
+        near.greeting = Some(Greeting::new(Name::lossy("node7"), &keys));
+        near.send(&Request::Describe).await.unwrap();
+        far.receive::<Request>().await.unwrap();
+        assert_eq!((far.key(), far.peer_greeting()), (key.fingerprint(), near.greeting.as_ref()));
     }
 }
 
@@ -109,7 +126,7 @@ async fn another_version_is_refused_and_both_are_named() {
     let error = accept_from(b"swapmeet\x00\x63", &Key::NONE).await.err().unwrap();
     assert_eq!(
         error.to_string(),
-        "it speaks protocol version 99, and this program speaks from version 1 to 4"
+        "it speaks protocol version 99, and this program speaks from version 1 to 5"
     );
 }
 

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::limits::DEAD_SILENCE;
 use crate::{
-    Advert, Bytes, Demand, Host, Identity, Incarnation, Kind, Name, Price, Record, RemoteAddr,
-    Serial, Token, Version, VolumeId,
+    Accounts, Advert, Bytes, Demand, Host, Identity, Incarnation, Kind, Name, Price, Record,
+    RemoteAddr, Serial, Token, Usage, Version, VolumeId,
 };
 
 /// A request to a donor. Each gets one [`Reply`]: the one that its variant names, or
@@ -158,6 +158,18 @@ pub enum Request {
     /// Asks for the protocol version of the program that stored the donor's record of a volume.
     /// Reply: [`Reply::WriterVersion`]. Added in version 4.
     WriterVersion(VolumeId),
+    /// Tells the donor whose a volume is, and how much it stores. Reply: [`Reply::Done`]. Added in
+    /// version 5.
+    Report {
+        /// The volume.
+        volume: VolumeId,
+        /// The number that identifies the sender as the volume's writer ([`Record::generation`]).
+        generation: Serial,
+        /// The volume's owner and data.
+        usage: Usage,
+    },
+    /// Asks who uses the donor's memory. Reply: [`Reply::Accounts`]. Added in version 5.
+    Accounts,
 }
 
 /// A donor's answer to a [`Request`].
@@ -197,6 +209,8 @@ pub enum Reply {
     Inspections(Vec<Inspection>),
     /// The protocol version of the control channel on which the donor's record came.
     WriterVersion(Version),
+    /// Who uses the donor's memory, and with which keys.
+    Accounts(Accounts),
 }
 
 /// What one donor knows of a volume's writer. Unlike a [`VolumeState`], this omits the record.
@@ -378,6 +392,7 @@ impl Request {
         match self {
             Self::Inspect => Version(2),
             Self::WriterVersion(_) => Version(4),
+            Self::Report { .. } | Self::Accounts => Version(5),
             Self::Store(record) | Self::Enlist(record) | Self::Trade { cache: record, .. } => {
                 record.version()
             }

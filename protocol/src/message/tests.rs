@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 
 use super::*;
 use crate::limits::{MAX_GROUP_SLABS, MAX_GROUPS, MAX_MESSAGE_BYTES};
-use crate::{GroupShape, Layout, SlabCopy};
+use crate::{Account, Fingerprint, Greeting, GroupShape, Layout, SlabCopy};
 
 /// One line of hexadecimal for each of `requests`, and then for each of `replies`.
 const VERSION_1: &str = include_str!("version-1.hex");
@@ -19,6 +19,9 @@ const VERSION_3: &str = include_str!("version-3.hex");
 
 /// One line of hexadecimal for a `WriterVersion` request, its reply, and a tender's record.
 const VERSION_4: &str = include_str!("version-4.hex");
+
+/// One line of hexadecimal for each of `version_5_requests`, and then of `version_5_replies`.
+const VERSION_5: &str = include_str!("version-5.hex");
 
 const VOLUME: VolumeId = VolumeId([1; 16]);
 const SEQUENCE: Serial = Serial { claim: 3, step: 5 };
@@ -216,6 +219,35 @@ fn version_4_replies() -> Vec<Reply> {
     vec![Reply::WriterVersion(Version(4)), Reply::Record(tended)]
 }
 
+fn usage() -> Usage {
+    Usage { owner: host().name, stored_bytes: Some(1 << 20) }
+}
+
+fn version_5_requests() -> Vec<Request> {
+    vec![
+        Request::Report { volume: VOLUME, generation: GENERATION, usage: usage() },
+        Request::Accounts,
+    ]
+}
+
+fn version_5_replies() -> Vec<Reply> {
+    let (host, release, key) = (host().name, Name::lossy("0.2.0"), Fingerprint([8; 4]));
+    let connections = vec![(host.clone(), key)];
+    let writer = Some(Greeting { host, release, keys: vec![key], per_host_bytes: Some(9) });
+    let account = Account {
+        volume: VOLUME,
+        held_bytes: 2 << 20,
+        is_revocable: false,
+        usage: usage(),
+        writer,
+    };
+    vec![Reply::Accounts(Accounts {
+        volumes: vec![account],
+        connections,
+        is_key_file_broken: true,
+    })]
+}
+
 #[test]
 fn any_two_claims_of_a_detached_volume_meet_and_no_promised_loss_prevents_one() {
     for (copies, donors) in (1..=4).flat_map(|it| (u16::from(it)..12).map(move |n| (it, n))) {
@@ -236,6 +268,7 @@ fn every_message_stays_as_its_version_made_it() {
         (2, version_2_requests(), version_2_replies(), VERSION_2),
         (3, version_3_requests(), version_3_replies(), VERSION_3),
         (4, vec![Request::WriterVersion(VOLUME)], version_4_replies(), VERSION_4),
+        (5, version_5_requests(), version_5_replies(), VERSION_5),
     ] {
         let encoded = [encode(&requests), encode(&replies)].concat();
         let text: String = encoded.iter().map(|bytes| hex::encode(bytes) + "\n").collect();
@@ -273,8 +306,10 @@ fn an_older_peer_is_told_that_scratch_is_mirrored_swap() {
 
 #[test]
 fn a_garbled_message_is_refused_or_is_another_message() {
-    garble(&[requests(), version_2_requests(), version_3_requests()].concat());
-    garble(&[replies(), version_2_replies(), version_3_replies()].concat());
+    garble(
+        &[requests(), version_2_requests(), version_3_requests(), version_5_requests()].concat(),
+    );
+    garble(&[replies(), version_2_replies(), version_3_replies(), version_5_replies()].concat());
 }
 
 fn garble<T: Serialize + DeserializeOwned + PartialEq + Debug>(messages: &[T]) {

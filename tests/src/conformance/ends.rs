@@ -54,7 +54,7 @@ impl Real {
 
 async fn accept_connections(listener: TcpListener, gate: Rc<Gate>) {
     while let Ok((stream, _)) = listener.accept().await {
-        if let Ok(Caller::Data(stream, pass)) = Caller::accept(stream, &Key::NONE).await {
+        if let Ok(Caller::Data(stream, pass)) = Caller::accept(stream, &Key::NONE.into()).await {
             let entered = stream.into_std().and_then(|stream| gate.enter(pass.token, stream));
             entered.expect("a thread starts");
         }

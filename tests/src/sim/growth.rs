@@ -100,6 +100,24 @@ fn swap_grows_without_waiting_for_the_end_of_a_grant_that_a_frozen_donor_has() {
     });
 }
 
+#[test]
+fn swap_grows_only_while_that_leaves_the_room_to_repair_a_donor() {
+    for_each_seed(async |seed| {
+        let mut swap = Swap::bidding(seed, 3).await;
+        // The whole volume would fit on all three donors, but not on two.
+        let lend = |swap: &mut Swap, bytes| {
+            swap.world.donors.iter_mut().for_each(|it| drop(it.answer(Request::Lend(bytes))));
+        };
+        lend(&mut swap, VOLUME_BYTES - SLAB_BYTES);
+        for _ in 0..200 {
+            swap.step().await;
+        }
+        assert!(swap.holds_only_its_base(), "seed {seed}");
+        lend(&mut swap, VOLUME_BYTES);
+        swap.run_until(|swap| swap.has_grown).await;
+    });
+}
+
 fn for_each_seed(scenario: impl AsyncFn(u64)) {
     (0..20).for_each(|seed| super::runtime::in_virtual_time(scenario(seed)));
 }

@@ -26,6 +26,8 @@ mod platform;
 mod rivals;
 mod runtime;
 mod tap;
+#[cfg(test)]
+mod totals;
 pub(crate) mod wire;
 mod worker;
 mod world;

@@ -145,6 +145,7 @@ impl SimQueue {
                     self.reconnectors.insert(donor, reconnector);
                     self.core.connected(donor, connection, now);
                 }
+                Notice::Standby(..) => unreachable!("neither keys nor transports change"),
                 Notice::HungUp(donor) => self.core.break_off(donor, Fault::HungUp, now),
                 Notice::Halted(donor) => self.core.halted(donor),
             }
@@ -202,7 +203,7 @@ impl QueueHandle for Handle {
                 connection,
                 hangup: Hangup::default(),
                 fallback_reason: None,
-                fallback: None,
+                is_fallback: false,
             })
         })
     }

@@ -1,7 +1,7 @@
-//! Finds and downloads kernel packages. The host's own sources and packages stay as they are.
+//! Finds and downloads packages for the guests. It changes none of the host's sources or packages.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -24,15 +24,29 @@ pub(crate) struct Apt {
     options: Vec<String>,
 }
 
+/// Downloads Debian 11's build of `package` into the temporary directory, and returns its path.
+pub fn debian_11_package(package: &str) -> Result<PathBuf> {
+    let directory = std::env::temp_dir().join(format!("swapmeet-debian-11-{package}"));
+    let apt =
+        Apt::of_suite("bullseye", &directory)?.context("this host uses no mirror of Debian")?;
+    apt.download(&[package.to_owned()], &directory)?;
+    let mut files = fs::read_dir(&directory)?.flatten().map(|it| it.path());
+    files.find(|it| it.extension() == Some("deb".as_ref())).context("apt has downloaded nothing")
+}
+
 impl Apt {
     /// Debian's backports, from the mirror that the host uses, with their lists in `state`.
     /// `None` if the host uses no mirror of Debian.
     pub(crate) fn backports(state: &Path) -> Result<Option<Self>> {
+        Self::of_suite(BACKPORTS, state)
+    }
+
+    fn of_suite(suite: &str, state: &Path) -> Result<Option<Self>> {
         let query = ["indextargets", "--format", "$(REPO_URI)", "Label: Debian"];
         let mirrors = text_of(Command::new("apt-get").args(query))?;
         let Some(mirror) = mirrors.lines().next() else { return Ok(None) };
         fs::create_dir_all(state.join("lists/partial"))?;
-        let source = format!("deb [signed-by={KEYRING} target=Packages] {mirror} {BACKPORTS} main");
+        let source = format!("deb [signed-by={KEYRING} target=Packages] {mirror} {suite} main");
         fs::write(state.join("sources.list"), source + "\n")?;
         let apt = Self {
             options: vec![
@@ -46,7 +60,7 @@ impl Apt {
         };
         // A failed update must be an error, or else an older kernel would pass for the newest.
         output_of(apt.command("apt-get").args(["update", "--error-on=any"])).with_context(
-            || format!("cannot list {BACKPORTS}; it needs the network and debian-archive-keyring"),
+            || format!("cannot list {suite}; it needs the network and debian-archive-keyring"),
         )?;
         Ok(Some(apt))
     }
@@ -79,7 +93,7 @@ impl Apt {
 
     pub(crate) fn download(&self, packages: &[String], directory: &Path) -> Result<()> {
         output_of(self.command("apt-get").arg("download").args(packages).current_dir(directory))
-            .context("cannot download the kernel; `sudo apt-get update` may help")
+            .context("cannot download a package; `sudo apt-get update` may help")
             .map(drop)
     }
 

@@ -13,6 +13,9 @@ pub struct Status {
     pub reason: Option<String>,
     pub device: String,
     pub worker_pid: u32,
+    pub version: Option<String>,
+    #[serde(default)]
+    pub is_key_file_broken: bool,
     pub size_bytes: u64,
     pub max_bytes: u64,
     pub copies: u64,
@@ -66,6 +69,18 @@ pub enum State {
 pub struct PoolStatus {
     pub donors: Vec<PoolDonor>,
     pub volumes: Vec<PoolVolume>,
+    #[serde(default)]
+    pub totals: Totals,
+    pub partial: Option<String>,
+}
+
+#[derive(Debug, Default, PartialEq, Eq, Deserialize)]
+pub struct Totals {
+    pub lend_bytes: u64,
+    pub held_bytes: u64,
+    pub free_bytes: u64,
+    pub stored_bytes: u64,
+    pub can_lose: usize,
 }
 
 #[derive(Debug, Deserialize)]
@@ -77,6 +92,9 @@ pub struct PoolDonor {
     pub lend_bytes: u64,
     pub held_bytes: u64,
     pub ask: f64,
+    pub version: Option<String>,
+    #[serde(default)]
+    pub keys: Vec<String>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -91,6 +109,13 @@ pub struct PoolVolume {
     pub tender: Option<String>,
     #[serde(default)]
     pub witnesses: Vec<String>,
+    pub layout: Option<String>,
+    pub held_bytes: Option<u64>,
+    pub stored_bytes: Option<u64>,
+    pub owner: Option<String>,
+    pub version: Option<String>,
+    #[serde(default)]
+    pub keys: Vec<String>,
 }
 
 impl PoolStatus {

@@ -116,7 +116,7 @@ impl Lab {
     }
 
     /// The run's own directory. The guests see it, read-only, under the same path.
-    pub(crate) fn directory(&self) -> &Path {
+    pub fn directory(&self) -> &Path {
         &self.directory
     }
 

@@ -38,9 +38,11 @@ mod switch;
 mod tool;
 pub mod wire;
 
+pub use apt::debian_11_package;
 pub use guest::Guest;
 pub use json::{
     DonorStatus, OffloadedCgroup, Offloading, PoolDonor, PoolStatus, PoolVolume, State, Status,
+    Totals,
 };
 pub use kernel::KernelVersion;
 pub use lab::{Lab, Plan};

@@ -163,6 +163,13 @@ impl<'lab> Served<'lab> {
         Ok(figure(self.daemon.pid())? + figure(self.status()?.worker_pid)?)
     }
 
+    /// The most RAM that the daemon has taken. The parent and the worker map the same program and
+    /// libraries, which are in RAM only once.
+    pub fn daemon_peak_memory(&self) -> Result<u64> {
+        let parent = format!("/proc/{}/status", self.daemon.pid());
+        Ok(self.daemon_memory("VmHWM")? - self.borrower.memory_figure(&parent, "RssFile")?)
+    }
+
     /// Detaches the volume, and waits for its daemon to exit with status 0.
     pub fn detach(mut self) -> Result<()> {
         self.borrower.run(&format!("swapmeet detach {}", self.name))?;

@@ -123,6 +123,7 @@ impl ServeFlags {
             dimensions: None,
             priority: None,
             nbd_socket: None,
+            origin: None,
             pool,
             run_dir: &self.run_dir,
             metrics: &self.metrics,

@@ -1,12 +1,12 @@
-//! The volumes that are not healthy, for `pool --check` and `doctor`.
+//! Finds unhealthy volumes for `pool --check` and `doctor`, and checks the room for repair.
 //!
-//! Both ask this host's daemons as well as the donors, because a volume whose donors have all
-//! restarted is known only to its borrower.
+//! Both commands ask this host's daemons as well as the donors, because a volume whose donors have
+//! all restarted is known only to its borrower.
 
 use swapmeet_daemon::RunDir;
 use swapmeet_daemon::socket::{self, Report};
-use swapmeet_protocol::Name;
-use swapmeet_volume::{PoolStatus, PoolVolume, State};
+use swapmeet_protocol::{Bytes, Name};
+use swapmeet_volume::{Access, Pool, PoolStatus, PoolVolume, State};
 
 /// What is wrong with one volume.
 pub(crate) struct VolumeProblem {
@@ -63,4 +63,18 @@ pub(crate) fn in_pool(pool: &PoolStatus) -> Vec<VolumeProblem> {
         VolumeProblem { state, text: format!("{name} is {state}. {advice}") }
     };
     pool.volumes.iter().filter(|volume| volume.state != State::Healthy).map(describe).collect()
+}
+
+/// Warns if the pool lacks the room to repair the death of a donor, after a command has taken some.
+pub(crate) async fn warn_of_no_room_to_repair(access: Access) {
+    let resilience = async { Pool::find(access).await?.resilience().await };
+    match resilience.await.map(|it| it.repair_shortfall_bytes) {
+        Ok(0) => {}
+        Ok(bytes) => log::warn!(
+            "the pool now lacks {} of the room to repair the death of a donor. Add a donor, use \
+             `swapmeet lend`, or raise any --per-host that keeps a host from the free memory",
+            Bytes(bytes)
+        ),
+        Err(error) => log::warn!("cannot check that the pool still has room for repair: {error}"),
+    }
 }

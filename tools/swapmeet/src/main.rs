@@ -39,14 +39,14 @@ use std::process::ExitCode;
 use std::sync::LazyLock;
 
 use clap::{Parser, Subcommand};
-use swapmeet_cli::{config, key_file, manual};
+use swapmeet_cli::{config, manual};
 use swapmeet_daemon::swap_area;
 use swapmeet_host::allocations::CountingAllocator;
 use swapmeet_host::logging;
 
 use crate::commands::{
-    attach, cache, create, delete, detach, doctor, drain, export, forget, import, lend, offload,
-    pool, scratch, set, status, swap, tend, top,
+    attach, cache, create, delete, detach, doctor, drain, export, forget, import, keygen, lend,
+    offload, pool, reload, scratch, set, status, swap, tend, top,
 };
 
 /// Counts allocations, so that `status` can show that the queue threads never allocate.
@@ -55,7 +55,7 @@ static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 /// Swap to other machines' RAM, or keep a volume in it.
 #[derive(Parser)]
-#[command(version)]
+#[command(version = swapmeet_protocol::RELEASE)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -118,11 +118,13 @@ enum Command {
     Drain(drain::Args),
     /// Give up a donor that is dead for good, and the copies that it had
     Forget(forget::Args),
-    /// Make a key for a new pool
-    Keygen {
-        /// Where to write it. Copy the file to every donor and borrower
-        file: PathBuf,
-    },
+    /// Move this host's daemons to the installed program, while their devices stay in use
+    Reload(reload::Args),
+    /// Make a key for a new pool, or take a step in changing a running pool's key
+    ///
+    /// To change the key, run --add, --promote and --retire in turn on one host, and copy the file
+    /// to every donor and borrower after each. `swapmeet doctor` says when the next step is safe.
+    Keygen(keygen::Args),
     /// Print the script that completes this command line in a shell
     Completions { shell: clap_complete::Shell },
     /// Write the man pages and the completions, for a package
@@ -147,9 +149,9 @@ enum Command {
 
 /// The command line, with the flags from the configuration file added. A worker does not read that
 /// file, and gets the full command line from its parent instead: the file may have changed, or be
-/// unreadable while swap waits for the worker.
+/// unreadable while swap waits for the worker. A parent keeps its command line through a reload.
 static ARGUMENTS: LazyLock<Vec<OsString>> = LazyLock::new(|| {
-    if swapmeet_daemon::is_worker() {
+    if swapmeet_daemon::has_full_arguments() {
         std::env::args_os().collect()
     } else {
         config::arguments::<Cli>()
@@ -175,7 +177,8 @@ fn main() -> ExitCode {
         Command::Lend(args) => lend::run(&args),
         Command::Drain(args) => drain::run(&args),
         Command::Forget(args) => forget::run(&args),
-        Command::Keygen { file } => key_file::create(&file).map_err(Into::into),
+        Command::Keygen(args) => keygen::run(&args),
+        Command::Reload(args) => reload::run(&args),
         Command::Top(args) => top::run(args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Completions { shell } => {

@@ -19,10 +19,11 @@ pub(crate) fn tender_options(zone: Name) -> ServeOptions {
 /// Claims the `locked` volume for a tender, keeps it for as long as `has_work` says, and
 /// detaches it again. The turn also ends if somebody takes the volume.
 pub(crate) async fn take_turn(
-    locked: Locked,
+    mut locked: Locked,
     options: ServeOptions,
     mut has_work: impl AsyncFnMut(&dyn Volume) -> bool,
 ) -> Result<(), VolumeError> {
+    locked.act_for_owner().await;
     let (mut volume, _) = layouts::attach(locked, ClaimOptions::TENDER, options).await?;
     while !volume.is_abandoned() && has_work(&*volume).await {
         sleep(POLL_INTERVAL).await;

@@ -156,6 +156,10 @@ impl Connection for RdmaConnection {
         Some(self.queue_pair.completions.as_fd())
     }
 
+    fn is_idle(&self) -> bool {
+        self.work.is_empty()
+    }
+
     fn start(&mut self, transfer: Transfer) {
         self.work.push_back(Work::Transfer(transfer));
     }

@@ -15,9 +15,6 @@
 use std::collections::VecDeque;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr};
 
@@ -52,19 +49,6 @@ pub(crate) struct TcpConnection {
     /// True while the watchdog's deadline runs: from a flush until no request is left.
     is_waiting: bool,
     watchdog: Watchdog,
-    cancel: Cancel,
-}
-
-/// Ends a TCP connection from another thread.
-#[derive(Clone, Default)]
-pub struct Cancel(Arc<AtomicBool>);
-
-impl Cancel {
-    /// Makes the connection's next poll fail with [`Fault::CANCELLED`], so that the donor is not
-    /// blamed.
-    pub fn cancel(&self) {
-        self.0.store(true, Relaxed);
-    }
 }
 
 /// One request, with the memory from which it is sent and into which its answer is received.
@@ -102,12 +86,7 @@ impl TcpConnection {
             received_bytes: 0,
             is_waiting: false,
             watchdog,
-            cancel: Cancel::default(),
         })
-    }
-
-    pub(crate) fn canceller(&self) -> Cancel {
-        self.cancel.clone()
     }
 
     /// Whether to send the unsent requests now. A system call costs more than copying a page, so a
@@ -174,6 +153,10 @@ impl Connection for TcpConnection {
         true
     }
 
+    fn is_idle(&self) -> bool {
+        self.work.is_empty()
+    }
+
     fn start(&mut self, transfer: Transfer) {
         let Transfer { direction, remote, ref local, .. } = transfer;
         let header = Header { direction, remote, bytes: local.bytes() };
@@ -192,9 +175,6 @@ impl Connection for TcpConnection {
 
     fn poll(&mut self, now: Instant, done: &mut dyn FnMut(Tag)) -> Result<(), Fault> {
         while self.receive(now, done)? {}
-        if self.cancel.0.load(Relaxed) {
-            return Err(Fault::CANCELLED);
-        }
         self.is_waiting &= !self.work.is_empty();
         if self.work.is_empty() && self.watchdog.wants_probe(now) {
             self.work.push_back(Work::new(Header::PROBE, None));

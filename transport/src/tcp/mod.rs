@@ -10,7 +10,6 @@ mod responder;
 
 use std::mem;
 
-pub use connection::Cancel;
 pub(crate) use connection::TcpConnection;
 pub(crate) use responder::Responder;
 #[cfg(any(test, feature = "fuzz"))]

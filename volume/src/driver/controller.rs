@@ -9,6 +9,7 @@ use swapmeet_protocol::{
 use swapmeet_queue::DonorIndex;
 
 use crate::error::VolumeError;
+use crate::growth_room::GrowthRoom;
 
 /// A donor's answer to a request: its reply, its refusal, or `Err(None)` if no answer came. A donor
 /// that has restarted counts as refusing with [`Refusal::NoSuchVolume`].
@@ -25,6 +26,9 @@ pub trait Controller {
 
     /// Receives the outcome of a [`Task::Survey`]: the room and prices of each donor that answered.
     fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant);
+
+    /// Receives the other outcome of a [`Task::Survey`], for a volume that grows by bidding.
+    fn growth_room_found(&mut self, _room: GrowthRoom) {}
 
     /// Receives the outcome of a [`Task::Ask`]: the donor's reply, refusal or silence.
     fn answered(&mut self, donor: DonorIndex, answer: RpcResult, now: Instant);
@@ -43,6 +47,9 @@ pub trait Controller {
 
     /// Receives the outcome of a [`Task::Resume`]: the record to go on from.
     fn resumed(&mut self, _record: Result<Record, VolumeError>, _now: Instant) {}
+
+    /// How much data the volume has, which the driver reports to its donors.
+    fn stored_bytes(&self) -> u64;
 
     /// True if the driver should keep its control session with `donor` open.
     fn keeps_session(&self, donor: DonorIndex) -> bool;

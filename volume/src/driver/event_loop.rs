@@ -14,16 +14,18 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::{FutureExt, LocalBoxFuture, join_all};
 use futures_util::stream::{FuturesUnordered, LocalBoxStream};
-use swapmeet_protocol::{DonorError, DonorInfo, Identity, Record, Reply, Request, Session};
+use swapmeet_protocol::{DonorInfo, Identity, Record, Reply};
 use swapmeet_queue::DonorIndex;
 use tokio::sync::watch;
 use tokio::time::{sleep, sleep_until};
 
+use super::control_channel::{ControlChannel, ask};
 use super::controller::{Controller, RpcResult, Task};
 use super::reconnector::{Installed, Reconnector};
 use super::shared::{ControllerHandle, Network};
 use crate::clock::now;
 use crate::error::VolumeError;
+use crate::growth_room::GrowthRoom;
 use crate::pool::{Access, Pool};
 
 /// How many addresses of other donors to remember, for when those in `--join` have all died.
@@ -46,7 +48,7 @@ pub(super) struct EventLoop<C> {
     /// The connections that were made before the loop started.
     first_connections: Connections,
     /// The control sessions that have no request outstanding.
-    sessions: BTreeMap<DonorIndex, Box<Session>>,
+    sessions: BTreeMap<DonorIndex, Box<ControlChannel>>,
     /// One sender for each donor that the queues are kept connected to. Dropping it stops that
     /// donor's reconnectors.
     stops: BTreeMap<DonorIndex, watch::Sender<()>>,
@@ -58,8 +60,8 @@ pub(super) struct EventLoop<C> {
 
 /// The result of one of the futures in [`EventLoop::work`].
 enum Outcome {
-    Surveyed(Vec<DonorInfo>),
-    Answered(DonorIndex, Option<Box<Session>>, Box<RpcResult>),
+    Surveyed((Vec<DonorInfo>, GrowthRoom)),
+    Answered(DonorIndex, Option<Box<ControlChannel>>, Box<RpcResult>),
     Disconnected(DonorIndex),
     /// The name stays reserved for as long as this pool's sessions are open. `None` means that the
     /// name could not be reserved.
@@ -69,7 +71,7 @@ enum Outcome {
     Resumed(Box<Result<Record, VolumeError>>),
 }
 
-impl<C: Controller> EventLoop<C> {
+impl<C: Controller + 'static> EventLoop<C> {
     pub(super) fn new(
         controller: ControllerHandle<C>,
         network: Rc<Network>,
@@ -145,9 +147,10 @@ impl<C: Controller> EventLoop<C> {
                 self.first_connections.clear();
             }
             Task::Ask(donor, identity, request) => {
-                let session =
-                    self.sessions.remove(&donor).filter(|it| it.donor.identity == identity);
-                let asked = ask(self.network.access.clone(), session, identity, *request);
+                let session = self.sessions.remove(&donor).filter(|it| it.is_with(&identity));
+                let controller = self.controller.clone();
+                let stored_bytes = move || controller.borrow().stored_bytes();
+                let asked = ask(self.network.clone(), session, identity, *request, stored_bytes);
                 self.work.push(
                     asked
                         .map(move |(session, answer)| {
@@ -181,7 +184,8 @@ impl<C: Controller> EventLoop<C> {
         let (handle, now) = (self.controller.clone(), now());
         let mut controller = handle.borrow_mut();
         match outcome {
-            Outcome::Surveyed(donors) => {
+            Outcome::Surveyed((donors, growth_room)) => {
+                controller.growth_room_found(growth_room);
                 donors.iter().take(SEEDS).for_each(|donor| self.remember_address(&donor.identity));
                 controller.surveyed(donors, now);
             }
@@ -227,25 +231,4 @@ impl<C: Controller> EventLoop<C> {
             self.seeds.push_front(donor.address);
         }
     }
-}
-
-/// Sends `request`, on a new session if there is none. Returns the session too, unless the session
-/// has broken.
-async fn ask(
-    access: Access,
-    session: Option<Box<Session>>,
-    identity: Identity,
-    request: Request,
-) -> (Option<Box<Session>>, RpcResult) {
-    let refusal =
-        |error| if let DonorError::Refused(refusal) = error { Some(refusal) } else { None };
-    let mut session = match session {
-        Some(session) => session,
-        None => match access.reopen(&identity).await {
-            Ok(session) => Box::new(session),
-            Err(error) => return (None, Err(refusal(error))),
-        },
-    };
-    let answer = session.ask(request).await.map_err(refusal);
-    ((answer != Err(None)).then_some(session), answer)
 }

@@ -8,9 +8,6 @@ use swapmeet_protocol::Incarnation;
 
 /// The shortest wait before RDMA is tried, and so the least age of a TCP connection that is
 /// replaced.
-///
-/// This must exceed the 5 s for which the mirror engine waits for a reconnection. The engine holds
-/// writes for the replacement of an idle connection only if that connection lasted so long.
 pub(super) const FIRST_PAUSE: Duration = Duration::from_secs(6);
 /// The longest wait between failed attempts at RDMA.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -34,9 +31,9 @@ pub(super) struct Backoff {
 /// The number under which each donor knows each queue's connection.
 ///
 /// When a donor issues a ticket (the permission for one connection) for a number, the donor fences
-/// the previous connection with that number. So RDMA is tried under a spare number while the TCP
-/// connection stays in use, and on success the two numbers are swapped. The numbers are kept for as
-/// long as the worker runs, since a queue's next ticket must always fence that queue's last
+/// the previous connection with that number. So a standby is made under a spare number while the
+/// old connection stays in use, and on success the two numbers are swapped. The numbers are kept
+/// for as long as the worker runs, since a queue's next ticket must always fence that queue's last
 /// connection.
 pub(super) struct Numbers {
     queues: u16,

@@ -15,6 +15,7 @@
 //! A [`Driver`] is made, optionally [connected](Driver::connect), [started](Driver::start), and at
 //! last [shut down](Driver::shut_down). It needs a `LocalSet`.
 
+mod control_channel;
 mod controller;
 mod event_loop;
 mod fallback;

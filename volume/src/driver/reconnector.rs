@@ -1,38 +1,40 @@
 //! The reconnector: a task that keeps one queue connected to one donor.
 //!
 //! ```text
-//! Reconnecting ──a dial succeeds──▶ Installed ◀────────────────────────────┐
-//!      ▲                             │     │ on TCP, and RDMA works again  │ the donor has
-//!      ├───the connection breaks─────┘     ▼                               │ fenced TCP
-//!      └───the donor does not fence─── Switching ──────────────────────────┘
+//! Reconnecting ──a dial succeeds──▶ Installed ◀────────────────────┐
+//!      ▲                             │     │ a standby is ready    │ the old connection
+//!      ├───the connection breaks─────┘     ▼                       │ is idle
+//!      └───the old connection breaks── Switching ──────────────────┘
 //! ```
 //!
 //! - *Reconnecting* (`reconnect`): the queue has no connection. Dial, with a growing back-off.
-//! - *Installed* (`take_back`): the queue has the connection. If that has fallen back to TCP, try
-//!   now and then to make a standby connection by RDMA.
-//! - *Switching* (`switch_to`): the TCP connection is halted. Have the donor fence it, and then
-//!   give the queue the standby. Writes wait for that one request, and no copy goes stale.
+//! - *Installed* (`watch`): the queue has the connection. If that has fallen back to TCP, or was
+//!   asked for with a key that is no longer in use, try now and then to make a better one: a
+//!   *standby*.
+//! - *Switching* (`switch_to`): the queue lets the old connection's transfers end, and goes on with
+//!   the standby. No transfer fails, and no copy goes stale.
 //!
 //! The task ends when its queue does, or when the controller disconnects the donor. Invariants:
 //!
-//! - The queue gets a new connection only after the donor has fenced the old one, which the donor
-//!   does before it issues the ticket that permits the new one. So a write from the old connection
-//!   cannot land after its retry.
-//! - A TCP connection stays in use until an RDMA one has been made and has carried a page. Making
+//! - After a connection has broken, the queue gets a new one only once the donor has fenced the old
+//!   one, which the donor does before it issues the ticket that permits the new one. So a write
+//!   from the old connection cannot land after its retry.
+//! - A connection stays in use until its standby has been made and has carried a transfer. Making
 //!   an RDMA queue pair can wait for swap, so swap must not be waiting for it.
-//! - Only one of a volume's reconnectors tries to return to RDMA at a time.
+//! - Only one of a volume's reconnectors has a standby at a time.
 
 use std::cell::{Cell, RefMut};
 use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
 
-use swapmeet_protocol::{DonorError, Identity, Request, Route, Session, Ticket};
+use swapmeet_protocol::{DonorError, Fingerprint, Identity, Request, Route, Session, Ticket};
 use swapmeet_queue::{DonorIndex, Notice};
-use swapmeet_transport::{Cancel, DeferredDrop, DialError, Dialed, FallbackReason, Fault, Hangup};
+use swapmeet_transport::{DeferredDrop, DialError, Dialed, FallbackReason, Fault, Hangup};
 use tokio::sync::{MutexGuard, oneshot, watch};
 use tokio::time::{sleep, sleep_until};
 
+use super::control_channel::REKEY_INTERVAL;
 use super::fallback::{Backoff, FIRST_PAUSE};
 use super::shared::{Network, TransportInUse};
 use crate::clock::now;
@@ -51,12 +53,17 @@ pub(super) struct Reconnector {
 /// The reconnector's end of a connection that its queue is using.
 pub(super) struct Installed {
     hangup: Hangup,
-    halted: oneshot::Receiver<(Fault, DeferredDrop)>,
+    halted: Halted,
     route: Route,
-    fallback: Option<Cancel>,
+    is_fallback: bool,
+    /// The pool's key with which the connection was asked for.
+    key: Option<Fingerprint>,
 }
 
-/// A working RDMA connection that is ready to replace a TCP one. The donor knows it under the spare
+/// Says why a connection has ended, once it no longer uses any buffer.
+type Halted = oneshot::Receiver<(Fault, DeferredDrop)>;
+
+/// A working connection that is ready to replace another. The donor knows it under the spare
 /// number, and the lock guard keeps other reconnectors from using that number.
 struct Standby<'a> {
     dialed: Dialed,
@@ -70,9 +77,12 @@ struct Counted<'a>(&'a Cell<usize>);
 impl Reconnector {
     /// Makes a connection and gives it to the queue.
     pub(super) async fn connect(&self, session: &mut Session) -> Result<Installed, DialError> {
-        let route = session.route;
         let dialed = self.handle().dial(session, self.connect_request(self.number())).await?;
-        Ok(self.install(dialed, route))
+        let Dialed { connection, hangup, fallback_reason, is_fallback } = dialed;
+        let (channel, halted) = oneshot::channel();
+        self.handle().send(Notice::Connected(self.donor, connection, channel));
+        self.note_transport(fallback_reason, is_fallback, session.route);
+        Ok(Installed { hangup, halted, route: session.route, is_fallback, key: key_of(session) })
     }
 
     /// Replaces each connection that breaks, until the queue ends or `stop` loses its sender.
@@ -80,18 +90,16 @@ impl Reconnector {
         let (name, queue, mut is_new) = (&self.identity.name, self.queue, installed.is_none());
         loop {
             if let Some(old) = installed.take() {
-                let Some((fault, standby)) = self.take_back(old, &mut stop).await else { break };
-                let cause = match standby {
-                    None => fault.to_string(),
-                    Some(standby) => match self.switch_to(standby).await {
-                        Ok(new) => {
-                            installed = Some(new);
-                            continue;
-                        }
-                        Err(error) => error.to_string(),
-                    },
-                };
-                log::warn!("queue {queue} lost its connection to donor {name}: {cause}");
+                match self.watch(old, &mut stop).await {
+                    Some(Ok(new)) => {
+                        installed = Some(new);
+                        continue;
+                    }
+                    Some(Err(fault)) if stop.has_changed().is_ok() => {
+                        log::warn!("queue {queue} lost its connection to donor {name}: {fault}");
+                    }
+                    _ => break,
+                }
             }
             installed = tokio::select! {
                 biased;
@@ -106,11 +114,13 @@ impl Reconnector {
         self.network.backoffs.borrow_mut().remove(&self.donor);
     }
 
-    /// Gives the queue a connection, and logs any resulting change of the transport to the donor.
-    fn install(&self, dialed: Dialed, route: Route) -> Installed {
-        let (Dialed { connection, hangup, fallback_reason, fallback }, (reconnector, halted)) =
-            (dialed, oneshot::channel());
-        self.handle().send(Notice::Connected(self.donor, connection, reconnector));
+    /// Records the transport of a new connection, and logs any change of transport.
+    fn note_transport(
+        &self,
+        fallback_reason: Option<FallbackReason>,
+        is_fallback: bool,
+        route: Route,
+    ) {
         let (network, name) = (&self.network, &self.identity.name);
         let before = network.transport_to(self.donor);
         let transport = fallback_reason.map_or(TransportInUse::Rdma, TransportInUse::Tcp);
@@ -123,51 +133,81 @@ impl Reconnector {
                 log::warn!("fell back to TCP for donor {name}: {why}")
             }
             (None, Some(TransportInUse::Tcp(why)))
-                if fallback.is_some() && self.handle().has_rdma_at(route.local) =>
+                if is_fallback && self.handle().has_rdma_at(route.local) =>
             {
                 log::info!("using TCP for donor {name}: {why}");
             }
             _ => {}
         }
-        if fallback.is_some() {
+        if is_fallback {
             self.backoff().fell_back(now());
         }
-        Installed { hangup, halted, route, fallback }
     }
 
-    /// Waits until the queue has stopped using its connection and had it halted, and then frees the
-    /// connection. Returns why it ended, and the RDMA standby if one is ready to replace it.
-    /// Returns `None` if the queue has ended or the reconnector has been told to stop.
-    async fn take_back(
+    /// Waits until the queue has stopped using its connection, and then frees that. Returns the
+    /// standby that has taken its place, or else why it has broken. Returns `None` if the queue has
+    /// ended.
+    async fn watch(
         &self,
-        Installed { hangup, mut halted, route, fallback }: Installed,
+        mut old: Installed,
         stop: &mut watch::Receiver<()>,
-    ) -> Option<(Fault, Option<Standby<'_>>)> {
-        let mut standby = None;
-        let replace = async {
-            if let Some(tcp) = fallback {
-                standby = Some(self.wait_for_rdma(route).await);
-                tcp.cancel();
-            }
-            pending().await
-        };
-        let ended = tokio::select! {
+    ) -> Option<Result<Installed, Fault>> {
+        let (route, is_fallback, key) = (old.route, old.is_fallback, old.key);
+        let standby = tokio::select! {
             biased;
-            halted = &mut halted => Some(halted),
-            () = hangup.wait() => None,
+            halted = &mut old.halted => return self.free(halted).await.map(Err),
+            () = old.hangup.wait() => None,
             _ = stop.changed() => None,
-            never = replace => never,
+            standby = self.wait_for_rdma(route), if is_fallback => Some(standby),
+            standby = self.wait_for_new_key(key) => Some(standby),
         };
-        let (fault, old) = match ended {
-            Some(halted) => halted.ok()?,
-            None => {
-                self.handle().send(Notice::HungUp(self.donor));
-                halted.await.ok()?
+        let Some(standby) = standby else {
+            self.handle().send(Notice::HungUp(self.donor));
+            return self.free(old.halted.await).await.map(Err);
+        };
+        self.switch_to(standby, old).await
+    }
+
+    /// Frees a connection that has been `halted`, so that the next can reuse its kernel memory.
+    /// Returns why it has ended, or `None` if its queue has.
+    async fn free(&self, halted: <Halted as Future>::Output) -> Option<Fault> {
+        let (fault, rest) = halted.ok()?;
+        self.handle().destroy(rest).await;
+        Some(fault)
+    }
+
+    /// Waits until this host uses another key than `old`, and the donor accepts that. Then makes a
+    /// standby with it.
+    async fn wait_for_new_key(&self, old: Option<Fingerprint>) -> Standby<'_> {
+        let mut keys = self.network.access.keys.clone();
+        loop {
+            if old.is_none()
+                || keys.wait_for(|it| Some(it.in_use().fingerprint()) != old).await.is_err()
+            {
+                return pending().await;
             }
-        };
-        // Free the old connection first, so that the next can reuse its kernel memory.
-        self.handle().destroy(old).await;
-        stop.has_changed().is_ok().then_some((fault, standby))
+            // The donor of a key that has been retired here may be about to retire it too.
+            let is_retired = !keys.borrow().fingerprints().iter().any(|&it| Some(it) == old);
+            if let Some(standby) = self.try_new_key(old).await {
+                return standby;
+            }
+            sleep(if is_retired { LAST_BACKOFF } else { REKEY_INTERVAL }).await;
+        }
+    }
+
+    /// Makes a standby, unless the donor accepts only the `old` key. Unlike an attempt at RDMA,
+    /// this does not wait until every reconnector has a connection: a dead donor's never has, and
+    /// the old key is about to stop working.
+    async fn try_new_key(&self, old: Option<Fingerprint>) -> Option<Standby<'_>> {
+        let mut session = self.network.access.reopen(&self.identity).await.ok()?;
+        if key_of(&session) == old {
+            return None;
+        }
+        let guard = self.network.replacing.lock().await;
+        let spare =
+            self.connect_request(self.network.numbers.borrow().spare(self.identity.incarnation));
+        let dialed = self.handle().dial(&mut session, spare).await.ok()?;
+        Some(Standby { dialed, session, _guard: guard })
     }
 
     /// Tries RDMA on the donor's back-off schedule, until a connection works.
@@ -175,7 +215,7 @@ impl Reconnector {
         loop {
             let due = self.backoff().due.max(now() + FIRST_PAUSE);
             sleep_until(due.into()).await;
-            let guard = self.network.returning.lock().await;
+            let guard = self.network.replacing.lock().await;
             // Start no attempt while another reconnector has no connection. Swap may be waiting for
             // that reconnector, and so for this thread, which an attempt can make wait for swap.
             if now() < self.backoff().due || self.network.reconnecting.get() > 0 {
@@ -200,13 +240,28 @@ impl Reconnector {
         Ok((self.handle().dial_rdma(session.route, ticket).await?, session))
     }
 
-    /// Has the donor fence the TCP connection that the queue has stopped using, and only then gives
-    /// the queue the RDMA connection in `standby`.
-    async fn switch_to(&self, mut standby: Standby<'_>) -> Result<Installed, DonorError> {
-        self.ticket(&mut standby.session, self.number()).await?;
+    /// Has the queue replace the `old` connection by `standby`. Returns as [`Self::watch`] does.
+    async fn switch_to(
+        &self,
+        mut standby: Standby<'_>,
+        old: Installed,
+    ) -> Option<Result<Installed, Fault>> {
+        let Dialed { connection, hangup, fallback_reason, is_fallback } = standby.dialed;
+        let ((channel, halted), route) = (oneshot::channel(), standby.session.route);
+        self.handle().send(Notice::Standby(self.donor, connection, channel));
+        let fault = self.free(old.halted.await).await?;
+        if fault != Fault::REPLACED {
+            return self.free(halted.await).await.and(Some(Err(fault)));
+        }
+        let old_number = self.number();
         self.network.numbers.borrow_mut().take_spare(self.identity.incarnation, self.queue);
-        self.backoff().returned(now());
-        Ok(self.install(standby.dialed, standby.session.route))
+        // This only frees the donor's end of the old connection, which has nothing in flight.
+        let _ = self.ticket(&mut standby.session, old_number).await;
+        if old.is_fallback && fallback_reason.is_none() {
+            self.backoff().returned(now());
+        }
+        self.note_transport(fallback_reason, is_fallback, route);
+        Some(Ok(Installed { hangup, halted, route, is_fallback, key: key_of(&standby.session) }))
     }
 
     /// Records `why` as the reason that status shows for each queue that reaches this donor by TCP.
@@ -264,6 +319,10 @@ impl Reconnector {
     fn handle(&self) -> &dyn QueueHandle {
         &*self.network.queues[usize::from(self.queue)]
     }
+}
+
+fn key_of(session: &Session) -> Option<Fingerprint> {
+    session.credentials.as_ref().map(|it| it.used)
 }
 
 impl<'a> Counted<'a> {

@@ -32,8 +32,8 @@ pub(super) struct Network {
     /// When to try RDMA again, for each donor that some queue reaches by TCP instead.
     pub(super) backoffs: RefCell<BTreeMap<DonorIndex, Backoff>>,
     pub(super) numbers: RefCell<Numbers>,
-    /// Held by the one reconnector that is moving its connection from TCP to RDMA.
-    pub(super) returning: Mutex<()>,
+    /// Held by the one reconnector that is replacing a working connection.
+    pub(super) replacing: Mutex<()>,
     /// How many reconnectors have no connection.
     pub(super) reconnecting: Cell<usize>,
 }
@@ -85,7 +85,7 @@ impl Network {
             transports: RefCell::default(),
             backoffs: RefCell::default(),
             numbers: Numbers::new(queues.len().try_into().unwrap_or(u16::MAX)).into(),
-            returning: Mutex::default(),
+            replacing: Mutex::default(),
             reconnecting: Cell::default(),
             queues,
         }

@@ -7,16 +7,19 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use swapmeet_host::Resolver;
 use swapmeet_protocol::{
-    ChannelError, DonorError, Host, Identity, Key, Refusal, RpcChannel, Session,
+    ChannelError, DonorError, Host, Identity, Keyring, Name, Refusal, RpcChannel, Session,
 };
+use tokio::sync::watch;
 
 /// What a host needs in order to reach a pool: some donors' addresses, and the key.
 #[derive(Clone)]
 pub struct Access {
     /// The donors that `--join` names, through which the rest of the pool is found.
     pub join: Vec<Seed>,
-    /// The pool's key.
-    pub key: Key,
+    /// The pool's keys, which change while a daemon runs.
+    pub keys: watch::Receiver<Keyring>,
+    /// The host whose `--per-host` share new memory counts against, if that is not this host.
+    pub(crate) owner: Option<Name>,
     /// The local address to connect from. With `None`, the kernel's routing chooses it.
     pub local: Option<IpAddr>,
     simulated: Option<(Host, Arc<Network>)>,
@@ -37,18 +40,30 @@ type Network = dyn Fn(SocketAddr) -> Box<dyn RpcChannel> + Send + Sync;
 
 impl Access {
     /// Access to a real pool, whose sessions go over TCP.
-    pub fn new(join: Vec<Seed>, key: Key, local: Option<IpAddr>) -> Self {
-        Self { join, key, local, simulated: None, resolver: None }
+    pub fn new(join: Vec<Seed>, keys: Keyring, local: Option<IpAddr>) -> Self {
+        Self {
+            join,
+            keys: watch::channel(keys).1,
+            owner: None,
+            local,
+            simulated: None,
+            resolver: None,
+        }
     }
 
     /// Access for a simulated `host`, which opens its sessions through `network`.
     pub fn simulated(join: Vec<Seed>, host: Host, network: Arc<Network>) -> Self {
-        Self { join, key: Key::NONE, local: None, simulated: Some((host, network)), resolver: None }
+        Self { simulated: Some((host, network)), ..Self::new(join, Keyring::none(), None) }
     }
 
     /// The identity of this host in its current boot, as a record names its writer's host.
     pub fn host(&self) -> Host {
         self.simulated.as_ref().map_or_else(swapmeet_host::identity, |(host, _)| host.clone())
+    }
+
+    /// The host whose `--per-host` share the volume at hand counts against.
+    pub(crate) fn owner(&self) -> Name {
+        self.owner.clone().unwrap_or_else(swapmeet_host::name)
     }
 
     /// Keeps looking up, in the background, the seeds that have no address yet.
@@ -75,7 +90,10 @@ impl Access {
         }
         let local = self.local.filter(|local| local.is_ipv4() == donor.is_ipv4());
         match &self.simulated {
-            None => Session::open(local, donor, &self.key).await,
+            None => {
+                let keys = self.keys.borrow().clone();
+                Session::open(local, donor, &swapmeet_host::name(), &keys).await
+            }
             Some((_, dial)) => Session::over(dial(donor), donor, donor).await,
         }
     }
@@ -95,7 +113,7 @@ impl Access {
 
     /// True if this host may talk to `donor`. Without a key, only loopback addresses are allowed.
     pub(super) fn allows(&self, donor: SocketAddr) -> bool {
-        donor.ip().is_loopback() || self.key != Key::NONE
+        donor.ip().is_loopback() || !self.keys.borrow().is_public()
     }
 }
 

@@ -19,12 +19,13 @@ use swapmeet_allocator::{Offer, place};
 use swapmeet_protocol::limits::{DEAD_SILENCE, MAX_SLABS, PAGE_BYTES, VOLUME_BYTES};
 use swapmeet_protocol::{
     DonorError, Identity, Incarnation, Kind, Layout, Name, Price, Record, Refusal, RemoteAddr,
-    Request, Serial, SlabCopy, Version,
+    Request, Serial, SlabCopy, Usage, Version,
 };
 
 use super::claim::ChecksumTableId;
 use super::lock::{Locked, Presence};
 use super::quorum::list;
+use super::shares::report;
 use super::{ConnectedDonor, donor_error};
 use crate::error::VolumeError;
 use crate::geometry::Geometry;
@@ -72,7 +73,8 @@ impl Locked {
         if name != self.record.name {
             self.pool.reserve(&name).await?;
         }
-        let plan = self.plan(old, new)?;
+        self.act_for_owner().await;
+        let plan = self.plan(old, new).map_err(|it| self.pool.name_shares(it))?;
         let sequence = Serial::first(self.next_claim()).next().next();
         self.grant(&plan, sequence, granted_bytes).await?;
 
@@ -198,6 +200,7 @@ impl Locked {
         granted_bytes: &AtomicU64,
     ) -> Result<Regions, VolumeError> {
         let (record, volume) = (&self.record, self.record.volume);
+        let usage = Usage { owner: self.pool.access.owner(), stored_bytes: None };
         let grant = async |donor: &mut ConnectedDonor| {
             let (identity, mut regions) = (donor.identity().clone(), Vec::new());
             let slabs = plan.slabs_of(record, &identity);
@@ -208,7 +211,8 @@ impl Locked {
             } else if !slabs.is_empty() {
                 match donor.session.tell(Request::Open(volume)).await {
                     // The donor has the volume already, or else refuses the grants too.
-                    Ok(()) | Err(DonorError::Refused(Refusal::Invalid | Refusal::Stopping)) => {}
+                    Err(DonorError::Refused(Refusal::Invalid | Refusal::Stopping)) => {}
+                    Ok(()) => report(&mut donor.session, record, usage.clone()).await?,
                     Err(error) => return Err(error),
                 }
             }

@@ -5,11 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::future::{join_all, try_join_all};
 use swapmeet_protocol::{
     DonorError, DonorInfo, Host, Kind, Name, Price, Record, Refusal, RemoteAddr, Request, Serial,
-    Session, SlabCopy, Version, VolumeId,
+    Session, SlabCopy, Usage, Version, VolumeId,
 };
 
 use super::access::Access;
 use super::claim::ChecksumTableId;
+use super::shares::report;
 use super::spec::{FirstSlabs, NewVolume, Spec};
 use super::{ConnectedDonor, Pool, donor_error};
 use crate::error::VolumeError;
@@ -36,6 +37,7 @@ impl Pool {
     pub async fn grant_named(&mut self, spec: &Spec) -> Result<Grants, VolumeError> {
         // Wait for every donor that is thought to be alive, since any of them may have the name.
         self.find_members().await?;
+        self.keep_to_shares().await;
         let place = |donors: &[&DonorInfo]| spec.place(Kind::Named, donors);
         if self.choose(Version::FIRST, place).is_err() {
             self.find_all().await?;
@@ -143,7 +145,8 @@ impl Pool {
         version: Version,
         place: impl FnOnce(&[&DonorInfo]) -> Result<FirstSlabs, VolumeError>,
     ) -> Result<Grants, VolumeError> {
-        let (donors, first) = self.choose(version, place)?;
+        self.keep_to_shares().await;
+        let (donors, first) = self.choose(version, place).map_err(|it| self.name_shares(it))?;
         let (slabs, shares_zones) = (&first.slabs, first.shares_zones);
         if shares_zones {
             log::warn!("too few zones have room, so losing one zone could lose data");
@@ -257,10 +260,12 @@ impl Grants {
     /// `table` gives each slab's checksums. Until every donor has those, none keeps the volume.
     pub async fn commit_written(
         &mut self,
+        stored_bytes: u64,
         table: impl Fn(ChecksumTableId) -> Vec<u8>,
     ) -> Result<(), VolumeError> {
         let (record, Record { volume, generation, .. }) = (&self.record, &self.record);
         let (volume, generation) = (*volume, *generation);
+        let usage = Usage { owner: self.access.owner(), stored_bytes: Some(stored_bytes) };
         let save = async |session: &mut Session| {
             let failed = donor_error(session);
             for slab in record.slabs_on(session.donor.identity.incarnation).unwrap_or_default() {
@@ -268,7 +273,8 @@ impl Grants {
                 let request = Request::SaveChecksums { volume, generation, slab, table };
                 session.tell(request).await.map_err(&failed)?;
             }
-            session.tell(Request::Store(record.clone())).await.map_err(failed)
+            session.tell(Request::Store(record.clone())).await.map_err(&failed)?;
+            report(session, record, usage.clone()).await.map_err(failed)
         };
         try_join_all(self.sessions.iter_mut().map(save)).await?;
         self.commit().await

@@ -1,9 +1,10 @@
 //! Works out whether the pool could do without some of its donors.
 
+use futures_util::future::join_all;
 use swapmeet_protocol::{Bytes, Duty, Group, Identity, Layout, Name, Record, SlabCopy, Version};
 
-use super::Pool;
-use super::room::Rooms;
+use super::room::{Mover, Placed, Rooms};
+use super::{ConnectedDonor, Pool};
 
 /// What would happen if some donors, the *leaving* donors, were removed from the pool.
 #[derive(Debug, Default)]
@@ -80,14 +81,11 @@ impl Pool {
         leaving: &[Identity],
         can_attach: fn(&Layout) -> bool,
     ) -> RemovalImpact {
-        let sessions = self
-            .present
-            .iter()
-            .map(|it| &it.session)
-            .filter(|it| !self.is_gone(&it.donor.identity));
+        join_all(self.present.iter_mut().map(ConnectedDonor::fetch_accounts)).await;
+        let donors = self.present.iter().filter(|it| !self.is_gone(it.identity()));
         let (going, staying): (Vec<_>, Vec<_>) =
-            sessions.partition(|it| leaving.contains(&it.donor.identity));
-        let going = Vec::from_iter(going.into_iter().map(|it| &it.donor));
+            donors.partition(|it| leaving.contains(it.identity()));
+        let going = Vec::from_iter(going.into_iter().map(|it| &it.session.donor));
         let silent = leaving.iter().filter(|it| self.place_of(it).is_none() && !self.is_gone(it));
         let lending = going.iter().filter(|it| it.duty == Duty::Lending);
         let mut impact = RemovalImpact {
@@ -98,7 +96,7 @@ impl Pool {
         };
         let mut rooms = Rooms::of(staying);
         for record in self.inspected_records().await {
-            let volume_impact = impact.add(&record, leaving, &mut rooms);
+            let volume_impact = impact.add(&self.mover(&record), leaving, &mut rooms);
             let blocked = |volume_impact| VolumeImpact {
                 blocker: self.blocker(&record, leaving, can_attach),
                 ..volume_impact
@@ -199,7 +197,7 @@ impl RemovalImpact {
     /// Returns the impact on the volume, or `None` if it has no slab on a leaving donor.
     fn add(
         &mut self,
-        record: &Record,
+        volume @ &Mover { record, .. }: &Mover<'_>,
         leaving: &[Identity],
         rooms: &mut Rooms,
     ) -> Option<VolumeImpact> {
@@ -217,14 +215,14 @@ impl RemovalImpact {
             if group.current_copies(|member| rooms.keeps(record, member)) == 0 {
                 volume_impact.at_risk_bytes += group.data_bytes();
             }
-            let shortfall_bytes = rooms.relocate(record, &group);
+            let shortfall_bytes = rooms.relocate(volume, &mut Placed::of(record, &group));
             self.shortfall_bytes += shortfall_bytes;
             let copies = record.layout.copies();
             // Without parity a group is one slab, so the shortfall in bytes says it all.
             if shortfall_bytes > 0 && record.layout.is_packed() && copies > 1 {
                 volume_impact.packed_need.get_or_insert_with(|| PackedNeed {
                     copies,
-                    usable_donors: rooms.usable_donors(record),
+                    usable_donors: rooms.usable_donors(record).count(),
                     bytes_each: affected(record, leaving).map(|it| it.data_bytes()).sum(),
                     leaving_bytes: leaving.chunks(1).map(held_on).max().unwrap_or(0),
                 });

@@ -12,7 +12,8 @@
 //! | `tending.rs`, `change.rs`, `resume.rs` | The claims that change no page, and how a borrower goes on after one |
 //! | `records.rs`, `inspect.rs` | Fetches records, and asks whether their writers are alive |
 //! | `donors.rs`, `impact.rs`, `room.rs` | Drains or forgets a donor, and predicts the effect |
-//! | `report.rs` | Gathers what `swapmeet pool` shows |
+//! | `shares.rs` | Keeps a host within each donor's `--per-host` |
+//! | `report.rs`, `losses.rs` | Gathers what `swapmeet pool` shows, and how many donors could die |
 
 mod access;
 mod change;
@@ -23,11 +24,13 @@ mod donors;
 mod impact;
 mod inspect;
 mod lock;
+mod losses;
 mod quorum;
 mod records;
 mod report;
 mod resume;
 mod room;
+mod shares;
 mod spec;
 mod tending;
 
@@ -37,20 +40,22 @@ use std::time::Duration;
 
 use swapmeet_protocol::limits::MAX_MEMBERS;
 use swapmeet_protocol::{
-    ChannelError, DonorError, DonorInfo, Identity, Inspection, Listing, Member, Request, Session,
-    Version, VolumeId,
+    Accounts, ChannelError, DonorError, DonorInfo, Identity, Inspection, Listing, Member, Request,
+    Session, Version, VolumeId,
 };
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
 use crate::error::VolumeError;
+use crate::growth_room::GrowthRoom;
 pub use access::{Access, Seed};
 pub use change::Change;
 pub use claim::{ChecksumRestore, ChecksumTableId, ClaimOptions, Takeover};
 pub use create::Grants;
 pub use impact::{Blocker, RemovalImpact, VolumeImpact};
 pub use lock::Locked;
-pub use report::{DonorState, PoolDonor, PoolStatus, PoolVolume};
+pub use losses::Resilience;
+pub use report::{DonorState, PoolDonor, PoolStatus, PoolVolume, Totals};
 pub use spec::{FirstSlabs, NewVolume, Spec};
 pub use tending::{Assessment, Need};
 
@@ -82,6 +87,10 @@ struct ConnectedDonor {
     volumes: Vec<Listing>,
     /// What the donor says about its volumes' writers. Empty until `Pool::inspected_records`.
     inspections: Vec<Inspection>,
+    /// Who uses the donor's memory. `None` until it has been asked, and if it cannot say.
+    accounts: Option<Accounts>,
+    /// True if the donor's `--per-host` has lowered the free memory in `session.donor`.
+    is_capped: bool,
 }
 
 type Handshake = (ConnectedDonor, Vec<Member>, Vec<VolumeId>);
@@ -96,14 +105,15 @@ impl Pool {
         Self::gather(access, true).await
     }
 
-    /// Returns the room and prices of the donors that answer promptly, and closes the sessions.
-    /// Donors that do not speak version `needed` are left out, since they could not store the
-    /// volume's record.
-    pub(crate) async fn survey(access: Access, needed: Version) -> Vec<DonorInfo> {
-        let present =
-            Self::gather(access, false).await.map(|pool| pool.present).unwrap_or_default();
-        let sessions = present.into_iter().map(|donor| donor.session);
-        sessions.filter(|it| it.route.version >= needed).map(|it| it.donor).collect()
+    /// Returns the room and prices that the donors which answer promptly have for this host, and
+    /// closes the sessions. Donors that do not speak version `needed` are left out, since they
+    /// could not store the volume's record.
+    pub(crate) async fn survey(access: Access, needed: Version) -> (Vec<DonorInfo>, GrowthRoom) {
+        let Ok(mut pool) = Self::gather(access, false).await else { return Default::default() };
+        let growth_room = GrowthRoom::of(pool.usable());
+        pool.keep_to_shares().await;
+        let sessions = pool.present.into_iter().map(|donor| donor.session);
+        (sessions.filter(|it| it.route.version >= needed).map(|it| it.donor).collect(), growth_room)
     }
 
     async fn gather(access: Access, is_strict: bool) -> Result<Self, VolumeError> {
@@ -117,10 +127,15 @@ impl Pool {
                 return Err(VolumeError::NoAnswer(pool.absences().unwrap_or_default()));
             }
         }
-        let grace = MIN_GRACE.max(3 * start.elapsed());
-        while timeout(grace, pool.await_one_call()).await.unwrap_or(Ok(false))? {}
-        pool.purge().await;
+        pool.find_prompt(MIN_GRACE.max(3 * start.elapsed())).await?;
         Ok(pool)
+    }
+
+    /// Waits for the attempts to connect, until none has ended for `grace`.
+    async fn find_prompt(&mut self, grace: Duration) -> Result<(), VolumeError> {
+        while timeout(grace, self.await_one_call()).await.unwrap_or(Ok(false))? {}
+        self.purge().await;
+        Ok(())
     }
 
     /// Waits until every attempt to connect has succeeded or failed, however slow the donor.
@@ -246,7 +261,8 @@ async fn handshake(access: &Access, donor: SocketAddr) -> Result<Handshake, Dono
     let members = session.ask(Request::Meet(Vec::new())).await?;
     let volumes = session.ask(Request::List).await?;
     let deleted = session.ask(Request::Deleted(Vec::new())).await?;
-    Ok((ConnectedDonor { session, volumes, inspections: Vec::new() }, members, deleted))
+    let (inspections, accounts, is_capped) = Default::default();
+    Ok((ConnectedDonor { session, volumes, inspections, accounts, is_capped }, members, deleted))
 }
 
 /// Returns a function that wraps an error with the name of the donor of `session`.

@@ -7,7 +7,8 @@ use std::collections::BTreeSet;
 use futures_util::future::join_all;
 use swapmeet_protocol::{Listing, Record, Request, VolumeId};
 
-use super::{ConnectedDonor, Pool};
+use super::{ConnectedDonor, MIN_GRACE, Pool};
+use crate::error::VolumeError;
 
 impl Pool {
     /// The newest record of every volume.
@@ -17,6 +18,24 @@ impl Pool {
             records.extend(self.fetch(volume).await);
         }
         records
+    }
+
+    /// Like [`Self::records`], but also connects to the donors that only records name, which gossip
+    /// has yet to spread and which may hold further volumes. Also fetches every donor's accounts.
+    pub(super) async fn all_records(&mut self) -> Result<Vec<Record>, VolumeError> {
+        loop {
+            let (records, called) = (self.records().await, self.called.len());
+            for donor in records.iter().flat_map(|record| &record.donors) {
+                if !self.members.contains_key(&donor.address) && !self.is_gone(donor) {
+                    self.call(donor.address);
+                }
+            }
+            if self.called.len() == called {
+                join_all(self.present.iter_mut().map(ConnectedDonor::fetch_accounts)).await;
+                return Ok(records);
+            }
+            self.find_prompt(MIN_GRACE).await?;
+        }
     }
 
     /// Frees the slabs that donors still hold for volumes that dropped those donors while the

@@ -1,106 +1,189 @@
 //! Predicts whether the remaining donors have room for what must move off the leaving ones.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use swapmeet_protocol::{Duty, Group, Incarnation, Kind, Name, Record, Session, SlabCopy, Version};
+use swapmeet_protocol::{Duty, Group, Incarnation, Kind, Name, Record, SlabCopy, Version};
+
+use super::{ConnectedDonor, Pool};
 
 /// The free memory of each remaining donor that answers, as the predicted moves use it up.
-pub(super) struct Rooms(BTreeMap<Incarnation, Room>);
+#[derive(Clone, Default)]
+pub(super) struct Rooms {
+    rooms: BTreeMap<Incarnation, Room>,
+    /// The same donors, ordered by their free memory.
+    by_free_bytes: BTreeSet<(u64, Incarnation)>,
+}
 
+#[derive(Clone)]
 struct Room {
     free_bytes: u64,
     zone: Name,
     version: Version,
     /// False if the donor is draining too, so that memory which is freed there is of no use.
     is_lending: bool,
+    /// The donor's `--per-host`, and what each host holds of that.
+    shares: Option<(u64, BTreeMap<Name, u64>)>,
+}
+
+/// A volume whose slabs may have to move.
+pub(super) struct Mover<'a> {
+    pub(super) record: &'a Record,
+    /// The host against whose share the volume counts, if that is known.
+    pub(super) owner: Option<Name>,
+}
+
+/// Where one group of a volume is, or is predicted to be.
+#[derive(Clone)]
+pub(super) struct Placed {
+    data: usize,
+    pub(super) slab_bytes: u64,
+    pub(super) donors: Vec<Incarnation>,
+}
+
+impl Pool {
+    pub(super) fn mover<'a>(&self, record: &'a Record) -> Mover<'a> {
+        Mover {
+            record,
+            owner: self.accounts_of(record.volume).next().map(|it| it.usage.owner.clone()),
+        }
+    }
+}
+
+impl Mover<'_> {
+    fn parity(&self) -> usize {
+        self.record.layout.copies().saturating_sub(1).into()
+    }
+}
+
+impl Placed {
+    pub(super) fn of(record: &Record, group: &Group<'_>) -> Self {
+        let donors = group.members.iter().map(|member| donor_of(record, member)).collect();
+        Self { data: group.data, slab_bytes: group.slab_bytes, donors }
+    }
 }
 
 impl Room {
+    fn of(donor: &ConnectedDonor) -> Self {
+        let shares =
+            donor.per_host_bytes().zip(donor.accounts.as_ref()).map(|(bytes, accounts)| {
+                let owners = BTreeSet::from_iter(accounts.volumes.iter().map(|it| &it.usage.owner));
+                (
+                    bytes,
+                    owners.into_iter().map(|it| (it.clone(), accounts.firm_bytes_of(it))).collect(),
+                )
+            });
+        let info = &donor.session.donor;
+        Self {
+            free_bytes: info.free_bytes,
+            zone: info.identity.zone.clone(),
+            version: donor.session.route.version,
+            is_lending: info.duty == Duty::Lending,
+            shares,
+        }
+    }
+
     /// Whether the volume of `record` may use this donor. A donor must be able to store the record,
     /// and swap never uses its borrower's zone.
     fn suits(&self, record: &Record) -> bool {
         self.version >= record.version() && (record.kind != Kind::Swap || self.zone != record.zone)
     }
+
+    /// Whether the share of `owner` has room for `bytes` more.
+    fn allows(&self, owner: Option<&Name>, bytes: u64) -> bool {
+        self.shares.as_ref().zip(owner).is_none_or(|((share_bytes, held), owner)| {
+            held.get(owner).unwrap_or(&0).saturating_add(bytes) <= *share_bytes
+        })
+    }
 }
 
 impl Rooms {
-    pub(super) fn of<'a>(sessions: impl IntoIterator<Item = &'a Session>) -> Self {
-        let room = |Session { donor, route, .. }: &Session| {
-            let room = Room {
-                free_bytes: donor.free_bytes,
-                zone: donor.identity.zone.clone(),
-                version: route.version,
-                is_lending: donor.duty == Duty::Lending,
-            };
-            (donor.identity.incarnation, room)
-        };
-        Self(sessions.into_iter().map(room).collect())
+    pub(super) fn of<'a>(donors: impl IntoIterator<Item = &'a ConnectedDonor>) -> Self {
+        Self::new(donors.into_iter().map(|it| (it.identity().incarnation, Room::of(it))).collect())
+    }
+
+    fn new(rooms: BTreeMap<Incarnation, Room>) -> Self {
+        let by_free_bytes = rooms.iter().map(|(&donor, room)| (room.free_bytes, donor)).collect();
+        Self { rooms, by_free_bytes }
+    }
+
+    /// Each remaining donor, with its free memory.
+    pub(super) fn donors(&self) -> impl Iterator<Item = (u64, Incarnation)> {
+        self.by_free_bytes.iter().copied()
+    }
+
+    /// Takes `donor` out of the remaining donors.
+    pub(super) fn remove(&mut self, donor: Incarnation) {
+        if let Some(room) = self.rooms.remove(&donor) {
+            self.by_free_bytes.remove(&(room.free_bytes, donor));
+        }
     }
 
     /// Whether `member` of `record` is on a remaining donor that answers.
     pub(super) fn keeps(&self, record: &Record, member: &SlabCopy) -> bool {
-        self.0.contains_key(&donor_of(record, member))
+        self.rooms.contains_key(&donor_of(record, member))
     }
 
-    /// How many remaining donors lend, and could take slabs of `record` if they had the room.
-    pub(super) fn usable_donors(&self, record: &Record) -> usize {
-        self.0.values().filter(|room| room.is_lending && room.suits(record)).count()
+    /// The remaining donors that lend, and could take slabs of `record` if they had the room.
+    pub(super) fn usable_donors(&self, record: &Record) -> impl Iterator<Item = Incarnation> {
+        self.rooms.iter().filter(|(_, room)| room.is_lending && room.suits(record)).map(|it| *it.0)
     }
 
     /// Simulates moving `group` onto the remaining donors, as its borrower would. Returns the bytes
     /// for which there is no room.
-    pub(super) fn relocate(&mut self, record: &Record, group: &Group<'_>) -> u64 {
-        let kept = group.members.iter().filter(|member| self.keeps(record, member));
-        let holders = Vec::from_iter(kept.map(|member| donor_of(record, member)));
-        let width = group.data + usize::from(record.layout.copies().saturating_sub(1));
-        let missing = width.saturating_sub(holders.len());
-
+    pub(super) fn relocate(&mut self, volume: &Mover<'_>, group: &mut Placed) -> u64 {
+        group.donors.retain(|donor| self.rooms.contains_key(donor));
+        let missing = (group.data + volume.parity()).saturating_sub(group.donors.len());
         // Each missing slab goes to another donor, the one with the most room first.
-        let mut targets = Vec::from_iter(
-            (self.eligible(record))
-                .filter(|(donor, free)| !holders.contains(donor) && **free >= group.slab_bytes)
-                .map(|(donor, free)| (*free, donor)),
-        );
-        targets.sort_by_key(|&target| Reverse(target));
-        targets.truncate(missing);
-        if targets.len() < missing && record.layout.is_packed() && self.replace_group(record, group)
+        let others =
+            self.roomiest(volume, group.slab_bytes).filter(|it| !group.donors.contains(it));
+        let targets = Vec::from_iter(others.take(missing));
+        if targets.len() < missing
+            && volume.record.layout.is_packed()
+            && self.replace_group(volume, group)
         {
             return 0;
         }
-        for (_, donor) in &targets {
-            self.0.entry(*donor).and_modify(|room| room.free_bytes -= group.slab_bytes);
-        }
+        targets.iter().for_each(|&it| self.lend(it, volume, group.slab_bytes.cast_signed()));
+        group.donors.extend(&targets);
         group.slab_bytes.saturating_mul((missing - targets.len()) as u64)
     }
 
     /// Puts a packed group's data in the widest new group that fits, with full parity, and only
     /// then frees the old group. The record does not say how full a group is, so it counts as full.
     /// Returns false if no group fits.
-    fn replace_group(&mut self, record: &Record, old: &Group<'_>) -> bool {
-        let parity = usize::from(record.layout.copies().saturating_sub(1));
-        let mut rooms = Vec::from_iter(self.eligible(record).map(|(_, free)| free));
-        rooms.sort_by_key(|free| Reverse(**free));
-        let mut shapes = (1..=old.data)
-            .rev()
-            .map(|data| (data + parity, old.data_bytes().div_ceil(data as u64)));
-        let fits =
-            |&(width, bytes): &(usize, u64)| rooms.get(width - 1).is_some_and(|it| **it >= bytes);
-        let Some((width, slab_bytes)) = shapes.find(fits) else { return false };
-        rooms.into_iter().take(width).for_each(|free| *free -= slab_bytes);
-        for member in old.members {
-            if let Some(room) = self.0.get_mut(&donor_of(record, member)).filter(|it| it.is_lending)
-            {
-                room.free_bytes = room.free_bytes.saturating_add(old.slab_bytes);
-            }
-        }
+    fn replace_group(&mut self, volume: &Mover<'_>, group: &mut Placed) -> bool {
+        let data_bytes = group.slab_bytes.saturating_mul(group.data as u64);
+        let place = |data: usize| {
+            let (slab_bytes, width) = (data_bytes.div_ceil(data as u64), data + volume.parity());
+            let donors = Vec::from_iter(self.roomiest(volume, slab_bytes).take(width));
+            (donors.len() == width).then_some(Placed { data, slab_bytes, donors })
+        };
+        let Some(new) = (1..=group.data).rev().find_map(place) else { return false };
+        new.donors.iter().for_each(|&it| self.lend(it, volume, new.slab_bytes.cast_signed()));
+        let old = std::mem::replace(group, new);
+        old.donors.iter().for_each(|&it| self.lend(it, volume, -old.slab_bytes.cast_signed()));
         true
     }
 
-    /// The donors that the volume of `record` may use, with their free bytes.
-    fn eligible(&mut self, record: &Record) -> impl Iterator<Item = (Incarnation, &mut u64)> {
-        let rooms = self.0.iter_mut().filter(move |(_, room)| room.suits(record));
-        rooms.map(|(&donor, room)| (donor, &mut room.free_bytes))
+    /// The donors that could give `volume` a slab of `bytes`, the one with the most room first.
+    fn roomiest(&self, volume: &Mover<'_>, bytes: u64) -> impl Iterator<Item = Incarnation> {
+        let with_room = self.by_free_bytes.iter().rev().take_while(move |it| it.0 >= bytes);
+        with_room.map(|it| it.1).filter(move |donor| {
+            let room = &self.rooms[donor];
+            room.suits(volume.record) && room.allows(volume.owner.as_ref(), bytes)
+        })
+    }
+
+    /// Counts `bytes` that `donor` lends to `volume`, or gets back from it if they are negative.
+    fn lend(&mut self, donor: Incarnation, volume: &Mover<'_>, bytes: i64) {
+        let Some(room) = self.rooms.get_mut(&donor).filter(|it| it.is_lending) else { return };
+        self.by_free_bytes.remove(&(room.free_bytes, donor));
+        room.free_bytes = room.free_bytes.saturating_sub_signed(bytes);
+        self.by_free_bytes.insert((room.free_bytes, donor));
+        if let Some(((_, held), owner)) = room.shares.as_mut().zip(volume.owner.clone()) {
+            let held = held.entry(owner).or_default();
+            *held = held.saturating_add_signed(bytes);
+        }
     }
 }
 
@@ -109,7 +192,7 @@ fn donor_of(record: &Record, member: &SlabCopy) -> Incarnation {
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+mod tests {
     use swapmeet_protocol::{GroupShape, Identity, Layout, RemoteAddr, Serial, VolumeId};
 
     use super::*;
@@ -118,7 +201,7 @@ pub(super) mod tests {
     const SLAB_BYTES: u64 = 6 * MIB;
 
     /// A volume in zone `home` with `groups` groups, each on donors 0, 1 and so on.
-    pub(in crate::pool) fn packed(kind: Kind, data: u8, parity: u8, groups: usize) -> Record {
+    fn packed(kind: Kind, data: u8, parity: u8, groups: usize) -> Record {
         let donor = |number| Identity {
             name: Name::lossy("a"),
             zone: Name::lossy("away"),
@@ -151,13 +234,20 @@ pub(super) mod tests {
     }
 
     fn room(free_bytes: u64) -> Room {
-        Room { free_bytes, zone: Name::lossy("away"), version: Version::NEWEST, is_lending: true }
+        Room {
+            free_bytes,
+            zone: Name::lossy("away"),
+            version: Version::NEWEST,
+            is_lending: true,
+            shares: None,
+        }
     }
 
     /// The shortfall if donor 0 leaves, and donors 1, 2 and so on have `rooms`.
     fn shortfall(record: &Record, rooms: impl IntoIterator<Item = Room>) -> u64 {
-        let mut rooms = Rooms((1..).map(|it| Incarnation([it; 16])).zip(rooms).collect());
-        record.groups().map(|group| rooms.relocate(record, &group)).sum()
+        let mut rooms = Rooms::new((1..).map(|it| Incarnation([it; 16])).zip(rooms).collect());
+        let volume = Mover { record, owner: Some(Name::lossy("owner")) };
+        record.groups().map(|group| rooms.relocate(&volume, &mut Placed::of(record, &group))).sum()
     }
 
     #[test]
@@ -190,6 +280,13 @@ pub(super) mod tests {
         let record = packed(Kind::Swap, 4, 1, 10);
         let with_new_donor = |bytes| shortfall(&record, [0, 0, 0, 0, bytes].map(room));
         assert_eq!([10 * SLAB_BYTES, 10 * SLAB_BYTES - 1].map(with_new_donor), [0, SLAB_BYTES]);
+    }
+
+    #[test]
+    fn a_donor_takes_no_more_than_the_owners_share() {
+        let held = BTreeMap::from(["owner", "other"].map(|it| (Name::lossy(it), SLAB_BYTES)));
+        let capped = Room { shares: Some((3 * SLAB_BYTES, held)), ..room(1 << 30) };
+        assert_eq!(shortfall(&packed(Kind::Swap, 1, 0, 5), [capped]), 3 * SLAB_BYTES);
     }
 
     #[test]

@@ -44,6 +44,7 @@ impl Pool {
         let record = self.fetch(volume).await?;
         self.free_leftovers_if_active(&record).await;
         self.inspect().await;
+        self.act_for_owner_of(volume).await;
         let holders = Vec::from_iter(record.donors.iter().map(|it| self.holder(&record, it)));
         let (mut copies_need, mut unsettled_bytes) = (Need::Nothing, 0);
         for copies in &record.slabs {

@@ -26,10 +26,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::{DonorInfo, Incarnation, Name, Record, Refusal};
-use swapmeet_queue::DonorIndex;
+use swapmeet_queue::{DonorIndex, to_bytes};
 use swapmeet_volume::{
-    Controller, Detach, DetachPhase, DonorEntry, DonorTable, DonorTimeouts, PendingRpc, Phase,
-    PoolView, RecordBlocker, RecordLog, RpcResult, SlabMap, Task, Urgency, VolumeError, Witnesses,
+    Controller, Detach, DetachPhase, DonorEntry, DonorTable, DonorTimeouts, GrowthRoom, PendingRpc,
+    Phase, PoolView, RecordBlocker, RecordLog, RpcResult, SlabMap, Task, Urgency, VolumeError,
+    Witnesses,
 };
 
 use self::resume::Resumer;
@@ -101,6 +102,14 @@ impl Controller for MirrorController {
             && (is_moving || is_recording)
             && self.record_blocker(now).is_none();
         (std::mem::take(&mut self.tasks), if is_busy { BUSY_TICK } else { IDLE_TICK })
+    }
+
+    fn growth_room_found(&mut self, room: GrowthRoom) {
+        self.pool.growth_room = room;
+    }
+
+    fn stored_bytes(&self) -> u64 {
+        to_bytes(self.map.written_pages())
     }
 
     fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant) {

@@ -144,6 +144,11 @@ impl Map {
         Slab::new(self.file.slab(number), &self.counts[number])
     }
 
+    /// How many pages have been written, and not discarded since.
+    pub(crate) fn written_pages(&self) -> u64 {
+        self.slabs().map(Slab::written_pages).sum()
+    }
+
     /// Every slab.
     pub fn slabs(&self) -> impl Iterator<Item = Slab<'_>> {
         (0..self.geometry.slabs()).map(|number| self.slab(number))

@@ -10,6 +10,7 @@
 use std::ops::Range;
 
 use swapmeet_protocol::{Demand, Price};
+use swapmeet_volume::GrowthRoom;
 
 use super::{Candidate, Planner};
 use crate::map::{Copies, CopySet, Provisioning, Slab};
@@ -68,11 +69,16 @@ impl Planner {
         self.demand.filter(|_| !self.is_room_too_small)
     }
 
-    /// True if `candidates` have room for every *wanted* slab: one that swap is growing into. If
-    /// they have not, and `is_certain` says that no donor's answer is missing, the volume gives up
-    /// the copies of its wanted slabs. Part of an area is of no use, and two volumes that each held
-    /// a part could wait for each other for ever.
-    pub(super) fn can_grow(&mut self, candidates: &[Candidate], is_certain: bool) -> bool {
+    /// True if `candidates` have room for every *wanted* slab, which is one that swap is growing
+    /// into, and `growth_room` allows that much. If not, and `is_certain` says that no donor's
+    /// answer is missing, the volume gives up the copies of its wanted slabs. Part of an area is of
+    /// no use, and two volumes that each held a part could wait for each other for ever.
+    pub(super) fn can_grow(
+        &mut self,
+        candidates: &[Candidate],
+        growth_room: GrowthRoom,
+        is_certain: bool,
+    ) -> bool {
         let wanted =
             || self.map.slabs().filter(|slab| slab.copies().provisioning == Provisioning::Wanted);
         let lack =
@@ -82,6 +88,8 @@ impl Planner {
             donor.offer.free_slabs.min(short.iter().filter(|it| donor.lacks(it)).count() as u64)
         };
         let room: u64 = candidates.iter().map(could_take).sum();
+        let geometry = self.map.geometry;
+        let room = room.min(growth_room.bytes_for(geometry.copies()) / geometry.slab_bytes());
         let has_room = room >= short.iter().map(lack).sum();
         self.is_room_too_small = is_certain && room > 0 && !has_room;
         if !has_room && is_certain && self.busy_slabs == 0 {

@@ -42,8 +42,8 @@ impl Planner {
         let is_orphaned = cx.records.blocker(cx.donors, cx.now) == Some(RecordBlocker::Orphaned);
         let candidates = if is_orphaned { Vec::new() } else { self.candidates(cx) };
         let is_fresh = cx.pool.is_fresh();
-        if self.demand.is_none() || !self.can_grow(&candidates, is_fresh && is_survey_complete(cx))
-        {
+        let is_certain = is_fresh && is_survey_complete(cx);
+        if self.demand.is_none() || !self.can_grow(&candidates, cx.pool.growth_room, is_certain) {
             needs.retain(|need| need.copies.provisioning == Provisioning::Offered);
         }
         let (mut grants, mut unplaced) = (Vec::new(), Vec::new());

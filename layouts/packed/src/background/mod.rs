@@ -26,9 +26,8 @@ use crate::store::{PAGES_PER_LOCK, Store};
 const SWEEP_PAGES: u64 = 128 * PAGES_PER_LOCK;
 const SWEEP_PAUSE: Duration = Duration::from_millis(1);
 
-/// How long stripes wait in the stage for links that are down through no fault of their donors:
-/// when a worker starts, and when a link moves from TCP to RDMA. A stripe that went ahead would
-/// lack parity although no donor has been lost (P1).
+/// How long stripes wait in the stage for the first links of a new worker. A stripe that went ahead
+/// would lack parity although no donor has been lost (P1).
 const LINK_WAIT: Duration = Duration::from_secs(1);
 
 pub(crate) struct BackgroundEngine {
@@ -39,7 +38,7 @@ pub(crate) struct BackgroundEngine {
     copier: Copier,
     /// The next page that the search for pages in lost strips looks at.
     next_to_sweep: u64,
-    /// When the last [`LINK_WAIT`] ends.
+    /// When [`LINK_WAIT`] ends.
     links_due: Instant,
 }
 
@@ -99,11 +98,8 @@ impl Engine for BackgroundEngine {
         self.links.set_up(donor, true);
     }
 
-    fn link_broke(&mut self, donor: DonorIndex, fault: Fault, now: Instant) {
+    fn link_broke(&mut self, donor: DonorIndex, _: Fault, _: Instant) {
         self.links.set_up(donor, false);
-        if fault == Fault::CANCELLED {
-            self.links_due = now + LINK_WAIT;
-        }
     }
 
     fn link_halted(&mut self, donor: DonorIndex) {
@@ -214,12 +210,10 @@ mod tests {
         assert_eq!(strips_sent(Duration::ZERO, |_, _| {}), 0);
         assert_eq!(strips_sent(Duration::ZERO, |engine, now| engine.link_up(other, now)), 2);
         assert_eq!(strips_sent(LINK_WAIT, |_, _| {}), 1);
-        for (fault, strips) in [(Fault::CANCELLED, 0), (Fault::HungUp, 1)] {
-            let breaks = |engine: &mut BackgroundEngine, now| {
-                engine.link_up(other, now);
-                engine.link_broke(other, fault, now);
-            };
-            assert_eq!(strips_sent(LINK_WAIT, breaks), strips);
-        }
+        let breaks = |engine: &mut BackgroundEngine, now| {
+            engine.link_up(other, now);
+            engine.link_broke(other, Fault::HungUp, now);
+        };
+        assert_eq!(strips_sent(LINK_WAIT, breaks), 1);
     }
 }

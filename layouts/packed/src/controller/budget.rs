@@ -38,6 +38,8 @@ pub(super) struct Budget {
     areas: BTreeMap<u64, u64>,
     /// The start of the area that swap is bidding for, and its bid.
     bidding: Option<(u64, Price)>,
+    /// True while areas may be on that `areas` lacks, as in a new worker.
+    has_unknown_areas: bool,
 }
 
 /// How many strips of data the volume should have room for.
@@ -45,6 +47,8 @@ pub(super) struct Budget {
 pub(super) struct Targets {
     /// With fewer, `--size` is not backed, or what is stored barely fits.
     pub(super) least: u64,
+    /// With fewer, the volume may take even the room that the pool's repair needs.
+    pub(super) promised: u64,
     /// With fewer, the volume bids for more.
     pub(super) wanted: u64,
     /// With more, the volume gives some back.
@@ -54,7 +58,15 @@ pub(super) struct Targets {
 impl Budget {
     pub(super) fn new(spec: PackedSpec, now: Instant) -> Self {
         let (totals, areas, bidding) = Default::default();
-        Self { spec, totals, window: (now, 0), busy_until: now, areas, bidding }
+        Self {
+            spec,
+            totals,
+            window: (now, 0),
+            busy_until: now,
+            areas,
+            bidding,
+            has_unknown_areas: false,
+        }
     }
 
     /// Takes the volume's latest figures.
@@ -79,8 +91,18 @@ impl Budget {
         // A volume that cannot store more than `--size` has no use for headroom.
         let useful = if spec.pages > spec.base_pages { spec.max_strips() } else { least };
         let wanted = with_headroom.max(self.swap_strips()).min(useful).max(least);
-        // A busy volume keeps more than it wants, since it may well want that again in a moment.
-        Targets { least, wanted, most: if is_busy { wanted + wanted / 4 } else { wanted } }
+        // The kernel may write to any area that is on, and its host stalls if that fails.
+        let promised = match self.areas.is_empty() {
+            true => spec.base_strips(),
+            false => with_headroom.max(self.strips_for_swap(self.offered_bytes())).max(least),
+        };
+        let most = match (self.has_unknown_areas, is_busy) {
+            (true, _) => u64::MAX,
+            // A busy volume keeps more than it wants, since it may well want that again soon.
+            (false, true) => wanted + wanted / 4,
+            (false, false) => wanted,
+        };
+        Targets { least, promised, wanted, most }
     }
 
     /// The live bytes at which the volume has used up half its headroom, if it holds `strips`.
@@ -100,8 +122,14 @@ impl Budget {
         self.bidding.map_or(Price::LEAST, |(_, bid)| bid).max(for_stored)
     }
 
+    /// Has the volume give no room back until the first call of [`Self::occupy`].
+    pub(super) fn expect_areas(&mut self) {
+        self.has_unknown_areas = true;
+    }
+
     /// Budgets an area of swap. Returns true if the `strips` that the volume holds are enough.
     pub(super) fn occupy(&mut self, area: Range<u64>, bid: Price, strips: u64) -> bool {
+        self.has_unknown_areas = false;
         self.areas.insert(area.start, area.end);
         let is_held = self.swap_strips() <= strips;
         if !is_held {
@@ -138,8 +166,11 @@ impl Budget {
     /// The room for every area of swap to be wholly written. A failed write of swap can stall its
     /// host, so that room is held before the kernel is given the area.
     fn swap_strips(&self) -> u64 {
-        let pages =
-            self.areas.iter().map(|(start, end)| (end - start) / PAGE_BYTES as u64).sum::<u64>();
+        self.strips_for_swap(self.areas.iter().map(|(start, end)| end - start).sum())
+    }
+
+    fn strips_for_swap(&self, bytes: u64) -> u64 {
+        let pages = bytes / PAGE_BYTES as u64;
         // Pages of one repeated word take no room, and say nothing about the pages to come.
         let Totals { live_bytes, object_pages, .. } = self.totals;
         let page_bytes = match object_pages {
@@ -148,5 +179,30 @@ impl Budget {
             _ => (live_bytes / object_pages * SWAP_MARGIN / 100).min(MAX_OBJECT_BYTES as u64),
         };
         self.spec.strips_for(pages * page_bytes, QUIET_FILL)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Codec;
+
+    const MIB: u64 = 1 << 20;
+
+    #[test]
+    fn swap_is_promised_the_room_for_the_areas_that_are_on_and_keeps_it_in_a_new_worker() {
+        let spec = PackedSpec::new(16 * MIB, 1024 * MIB, 2, Codec::Zstd).unwrap();
+        let now = Instant::now();
+        let mut budget = Budget::new(spec, now);
+        assert_eq!(budget.targets(now).promised, spec.base_strips());
+        budget.expect_areas();
+        assert_eq!(budget.targets(now).most, u64::MAX);
+
+        assert!(budget.occupy(0..256 * MIB, Price::LEAST, u64::MAX));
+        let on = budget.targets(now);
+        assert_eq!((on.promised, on.most), (on.wanted, on.wanted));
+        assert!(!budget.occupy(256 * MIB..512 * MIB, Price::LEAST, on.wanted));
+        let bidding = budget.targets(now);
+        assert!(bidding.promised == on.promised && bidding.wanted > on.wanted);
     }
 }

@@ -29,10 +29,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::{DonorInfo, Incarnation, Layout, Price, Record};
-use swapmeet_queue::DonorIndex;
+use swapmeet_queue::{DonorIndex, to_bytes};
 use swapmeet_volume::{
-    Controller, DetachPhase, DonorEntry, DonorTable, DonorTimeouts, PendingRpc, Phase, PoolView,
-    RecordLog, RestartState, RpcResult, SlabMap, Task,
+    Controller, DetachPhase, DonorEntry, DonorTable, DonorTimeouts, GrowthRoom, PendingRpc, Phase,
+    PoolView, RecordLog, RestartState, RpcResult, SlabMap, Task,
 };
 
 use self::budget::Budget;
@@ -112,6 +112,14 @@ impl Controller for PackedController {
         }
         let is_busy = self.forming.is_some() || !self.store.has_caught_up_with(self.store.epoch());
         (std::mem::take(&mut self.tasks), if is_busy { BUSY_TICK } else { IDLE_TICK })
+    }
+
+    fn growth_room_found(&mut self, room: GrowthRoom) {
+        self.pool.growth_room = room;
+    }
+
+    fn stored_bytes(&self) -> u64 {
+        to_bytes(self.store.with_log(|log| log.totals.written_pages))
     }
 
     fn surveyed(&mut self, donors: Vec<DonorInfo>, now: Instant) {
@@ -225,6 +233,11 @@ impl PackedController {
 
     pub(crate) fn is_ending(&self) -> bool {
         self.is_ending
+    }
+
+    /// Keeps all of the volume's room until it is told which areas of swap are on.
+    pub(crate) fn expect_areas(&mut self) {
+        self.budget.expect_areas();
     }
 
     /// Budgets an area of swap, and returns true once the volume holds the room for it.

@@ -75,6 +75,11 @@ impl Placement {
         donors
     }
 
+    /// The memory that the group takes on all its donors.
+    pub(crate) fn held_bytes(&self) -> u64 {
+        self.donors.len() as u64 * self.shape.slab_bytes
+    }
+
     /// How many strips of data the group has room for.
     pub(crate) fn strips(&self, spec: &PackedSpec) -> u64 {
         u64::from(self.shape.data) * self.shape.slab_bytes / spec.strip_bytes as u64
@@ -105,6 +110,16 @@ impl Placer {
     /// This placer with only the donors that pass `test`.
     pub(crate) fn only(mut self, test: impl Fn(&Candidate) -> bool) -> Self {
         self.candidates.retain(test);
+        self
+    }
+
+    /// This placer, limited so that its widest group takes at most `bytes` in all.
+    pub(crate) fn within(mut self, bytes: u64) -> Self {
+        let width = self.spec.max_width().min(self.candidates.len()).max(1) as u64;
+        let slabs = bytes / width / self.spec.min_slab_bytes();
+        self.candidates
+            .iter_mut()
+            .for_each(|it| it.offer.free_slabs = it.offer.free_slabs.min(slabs));
         self
     }
 

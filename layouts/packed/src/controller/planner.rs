@@ -112,7 +112,7 @@ impl Planner<'_> {
 
     /// Makes the plan. `placer` returns the donors that the last survey found.
     pub(super) fn plan(&self, placer: &dyn Fn() -> Placer) -> Plan {
-        let (held, Targets { least, wanted, most }) = (self.held_strips(), self.targets);
+        let (held, Targets { least, wanted, most, .. }) = (self.held_strips(), self.targets);
         let mut plan = Plan::default();
         if held < wanted {
             plan.needs_survey = true;
@@ -216,7 +216,14 @@ impl Planner<'_> {
         let (parity, base_strips) = (self.spec.parity(), self.spec.base_strips());
         let may_be_short = held < base_strips || !self.has_enough_donors(&placer);
         let least_parity = if may_be_short && self.is_surveyed { 0 } else { parity };
-        (least_parity..=parity).rev().find_map(|it| placer.clone().plan(1, it, |_| true).pop())
+        let growth_bytes = self.pool.growth_room.bytes_for(self.spec.copies);
+        let most_bytes = if held < self.targets.promised { u64::MAX } else { growth_bytes };
+        let next = |parity| {
+            let fits = |group: &Placement| group.held_bytes() <= most_bytes;
+            let ideal = placer.clone().plan(1, parity, fits).pop();
+            ideal.or_else(|| placer.clone().within(most_bytes).plan(1, parity, fits).pop())
+        };
+        (least_parity..=parity).rev().find_map(next)
     }
 
     /// A slab for a column that some group lacks. The slab of a donor that is only away is never

@@ -245,6 +245,10 @@ impl SwapRoom {
 }
 
 impl SwapSlabs for SwapRoom {
+    fn expect_areas(&self) {
+        self.controller.borrow_mut().expect_areas();
+    }
+
     fn occupy(&self, bytes: Range<u64>, bid: Price) -> bool {
         self.controller.poll_soon();
         self.controller.borrow_mut().occupy(bytes, bid)

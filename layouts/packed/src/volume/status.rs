@@ -180,7 +180,9 @@ pub(super) async fn log_changes(handle: ControllerHandle<PackedController>) {
         }
         let refused = controller.store().refused_writes.load(Relaxed);
         if refused > last_refused && !was_refusing {
-            log::warn!("writes are failing, because the pool has no more room. Lend more");
+            log::warn!(
+                "writes are failing, because the pool has no more room, besides any that repair needs. Lend more"
+            );
         }
         awaits_room |= refused > last_refused;
         if awaits_room && !pool_is_full(&controller) {

@@ -22,7 +22,7 @@ impl Gossip {
     /// Starts gossip among `donors`, which are running and all know each other.
     pub(super) fn new(donors: &[Donor], now: Instant) -> Self {
         let mut members = Vec::from_iter(
-            donors.iter().map(|it| Membership::new(it.identity.clone(), &Key::NONE)),
+            donors.iter().map(|it| Membership::new(it.identity.clone(), &Key::NONE.into())),
         );
         let all = Vec::from_iter(members.iter().map(Membership::own));
         members.iter_mut().for_each(|member| member.assume(all.clone(), now));

@@ -29,6 +29,10 @@ pub struct LocalPool {
     pub join: String,
     /// The `--run-dir` that commands are given, relative to the pool's temporary directory.
     pub run_dir: &'static str,
+    /// The key file that commands are given, relative to the pool's temporary directory.
+    pub key_file: String,
+    /// The host name that commands run under, if it is not this host's.
+    pub host: Option<&'static str>,
     /// The directory from which `memserver` and `swapmeet` are started. A test may change it.
     pub programs: PathBuf,
     /// A shell that leads the process group of everything that the pool starts. When its standard
@@ -47,8 +51,17 @@ impl LocalPool {
         let mut reaper = Command::new("sh");
         reaper.args(["-c", r#"read -r _; rm -rf "$0"; kill -KILL 0"#]).arg(directory.path());
         let reaper = reaper.stdin(Stdio::piped()).process_group(0).spawn()?;
-        let mut pool =
-            Self { donors, join: String::new(), run_dir: "run", programs, reaper, directory };
+        let (join, key_file) = (String::new(), "key".to_owned());
+        let mut pool = Self {
+            donors,
+            join,
+            run_dir: "run",
+            key_file,
+            host: None,
+            programs,
+            reaper,
+            directory,
+        };
         output_of(pool.swapmeet("keygen").arg(pool.path("key")))?;
         let names = ('a'..='z').map(String::from).chain((27..).map(|number| number.to_string()));
         for (name, lend_mib) in names.zip(lend_mib) {
@@ -163,7 +176,12 @@ impl LocalPool {
     /// limit, and ends with the pool.
     pub fn tool(&self, words: &str) -> Command {
         let mut command = Command::new("prlimit");
-        command.args(["--memlock=65536", "setpriv"]).process_group(self.reaper.id().cast_signed());
+        command.arg("--memlock=65536").process_group(self.reaper.id().cast_signed());
+        if let Some(host) = self.host {
+            let script = r#"hostname "$0" && exec "$@""#;
+            command.args(["unshare", "--map-root-user", "--uts", "sh", "-c", script, host]);
+        }
+        command.arg("setpriv");
         if rustix::process::geteuid().is_root() {
             command.args(["--bounding-set=-all", "--inh-caps=-all"]);
         }
@@ -179,7 +197,9 @@ impl LocalPool {
 
     fn with_pool(&self, mut command: Command) -> Command {
         command.env_remove("SWAPMEET_JOIN").env("SWAPMEET_CONFIG", "/dev/null");
-        command.env("SWAPMEET_KEY_FILE", self.path("key")).env("SWAPMEET_RUN_DIR", self.run_dir);
+        command
+            .env("SWAPMEET_KEY_FILE", self.path(&self.key_file))
+            .env("SWAPMEET_RUN_DIR", self.run_dir);
         command.envs((!self.join.is_empty()).then_some(("SWAPMEET_JOIN", &self.join)));
         command
     }

@@ -49,7 +49,8 @@ pub(crate) struct Args {
 pub(crate) fn run(
     Args { name, origin: path, read_only, max, miss_cost, nbd, pool, serve }: &Args,
 ) -> anyhow::Result<()> {
-    let job = Job { nbd_socket: nbd.as_deref(), ..serve.job(name, Kind::Cache, pool) };
+    let origin = Some((path.as_path(), *read_only));
+    let job = Job { nbd_socket: nbd.as_deref(), origin, ..serve.job(name, Kind::Cache, pool) };
     let cache_options = CacheOptions { max_bytes: *max, miss_cost: *miss_cost };
     job.run(async |_, access, options| {
         let job = CacheJob {

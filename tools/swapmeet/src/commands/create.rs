@@ -1,11 +1,14 @@
 //! `swapmeet create`: makes a named volume on the donors, without attaching it.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use swapmeet_cli::{PoolFlags, parse_size};
 use swapmeet_daemon::{access, on_control_thread};
 use swapmeet_protocol::Name;
 use swapmeet_volume::Pool;
 
 use crate::flags::{ShapeFlags, ZoneFlag};
+use crate::health::warn_of_no_room_to_repair;
 use crate::output::Granting;
 
 #[derive(clap::Args)]
@@ -34,11 +37,16 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let spec = args.shape.spec(args.name.clone(), args.zone.name(), args.size, None);
     on_control_thread(async {
-        let pool = Pool::find(access::required(&args.pool)?).await?;
-        Ok(if args.if_missing {
-            Granting::of(&spec).show_during(pool.create_if_missing(&spec)).await
+        let access = access::required(&args.pool)?;
+        let pool = Pool::find(access.clone()).await?;
+        if args.if_missing {
+            Granting::of(&spec).show_during(pool.create_if_missing(&spec)).await?;
         } else {
-            Granting::of(&spec).show_during(pool.create(&spec)).await
-        }?)
+            Granting::of(&spec).show_during(pool.create(&spec)).await?;
+        }
+        if spec.granted_bytes.load(Relaxed) > 0 {
+            warn_of_no_room_to_repair(access).await;
+        }
+        Ok(())
     })
 }

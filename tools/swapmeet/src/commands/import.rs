@@ -21,6 +21,7 @@ use swapmeet_queue::{BUFFER_BYTES, DEPTH, is_zeros, to_usize};
 use swapmeet_volume::Pool;
 
 use crate::flags::{ShapeFlags, ZoneFlag};
+use crate::health::warn_of_no_room_to_repair;
 use crate::image::{self, Pages, STANDARD_STREAM};
 use crate::output::Granting;
 
@@ -80,8 +81,8 @@ pub(crate) fn run(args @ Args { name, .. }: &Args) -> anyhow::Result<()> {
     };
     let size_bytes = volume_bytes(image_bytes, args.size)?;
     let spec = args.shape.spec(name.clone(), args.zone.name(), size_bytes, None);
-    let write = async {
-        let mut pool = Pool::find(access::required(&args.pool)?).await?;
+    let write = async |access| {
+        let mut pool = Pool::find(access).await?;
         let grants = Granting::of(&spec).show_during(pool.grant_named(&spec)).await?;
         let (volume, queue) = Importing::open(grants, &image::options(args.transport)).await?;
         let copy = move |target: &mut Pages, progress: &ProgressBar| match &input.bytes {
@@ -92,8 +93,9 @@ pub(crate) fn run(args @ Args { name, .. }: &Args) -> anyhow::Result<()> {
     };
     on_control_thread(async {
         let failed = || format!("{name} is not imported");
+        let access = access::required(&args.pool).with_context(failed)?;
         let (_reserves_the_name, volume) =
-            image::unless_interrupted(write).await.with_context(failed)?;
+            image::unless_interrupted(write(access.clone())).await.with_context(failed)?;
         volume.commit().await.with_context(failed)?;
         let [image, size] = [image_bytes, spec.base_bytes].map(Bytes);
         match image_bytes.next_multiple_of(PAGE) < spec.base_bytes {
@@ -102,6 +104,7 @@ pub(crate) fn run(args @ Args { name, .. }: &Args) -> anyhow::Result<()> {
             ),
             false => log::info!("imported {size} as {name}"),
         }
+        warn_of_no_room_to_repair(access).await;
         Ok(())
     })
 }

@@ -13,6 +13,7 @@ use swapmeet_protocol::{Bytes, Name, Record};
 use swapmeet_volume::{Access, Assessment, Change, Locked, Need, Pool, Volume, VolumeError};
 use tokio::time::{Instant, sleep};
 
+use crate::health::warn_of_no_room_to_repair;
 use crate::image::unless_interrupted;
 use crate::output::Granting;
 use crate::turn::{take_turn, tender_options};
@@ -53,13 +54,16 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         let new = locked.record().clone();
         let is_changed = new.sequence != old.sequence;
         let own_turn = Some(locked).filter(|_| is_changed && new.borrower().is_none());
-        let finished = unless_interrupted(finish(access, &new, own_turn)).await;
+        let finished = unless_interrupted(finish(access.clone(), &new, own_turn)).await;
         let state = describe(&new);
         finished.with_context(|| {
             format!("{state}, and the pool goes on copying, but this command has stopped waiting")
         })?;
         log::info!("{state}");
         explain_what_is_left(&old, &new);
+        if new.size_bytes > old.size_bytes || new.layout.copies() > old.layout.copies() {
+            warn_of_no_room_to_repair(access).await;
+        }
         Ok(())
     })
 }

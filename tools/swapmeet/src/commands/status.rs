@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 use swapmeet_daemon::RunDir;
 use swapmeet_daemon::socket::{self, DaemonState, Report, Unanswered};
 use swapmeet_offload::Report as Offloading;
-use swapmeet_protocol::{Bytes, Kind, Name};
+use swapmeet_protocol::{Bytes, Kind, Name, RELEASE};
 use swapmeet_volume::{CacheStatus, DonorStatus, PackedStatus, left_behind};
 
 use crate::{output, savings};
@@ -202,7 +202,13 @@ fn footnotes(report @ Report { name, status, .. }: &Report) -> String {
         let left = Bytes(status.resync_bytes);
         format!("\n{name} is comparing its copies, with {left} to go. That counts as written until then.")
     });
-    let notes = [health(report), new, resync, packing(report)];
+    let key_file = report.is_key_file_broken.then(|| {
+        format!("\n{name} cannot read its key file, and goes on with the keys in its memory.")
+    });
+    let release = (report.version.as_str() != RELEASE).then(|| {
+        format!("\n{name} is served by release {}, and this command is {RELEASE}.", report.version)
+    });
+    let notes = [health(report), new, resync, packing(report), key_file, release];
     notes.into_iter().flatten().chain(cache).chain(transports).collect()
 }
 

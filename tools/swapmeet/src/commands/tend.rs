@@ -10,7 +10,7 @@ use swapmeet_daemon::layouts::{self, Scrubbed};
 use swapmeet_daemon::{Exit, access, on_control_thread};
 use swapmeet_host::{StopSignals, harden};
 use swapmeet_protocol::{Record, VolumeId};
-use swapmeet_volume::{Assessment, Need, Pool, ServeOptions, Volume, VolumeError};
+use swapmeet_volume::{Access, Assessment, Need, Pool, ServeOptions, Volume, VolumeError};
 
 use crate::flags::ZoneFlag;
 use crate::turn::{take_turn, tender_options};
@@ -34,7 +34,9 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     harden::become_ordinary();
     on_control_thread(async {
-        let Some((pool, Assessment { record, need, .. })) = assess(args).await? else {
+        // The memserver passes its keys through a pipe, which can be read only once.
+        let access = access::required(&args.pool)?;
+        let Some((pool, Assessment { record, need, .. })) = assess(args, &access).await? else {
             return Ok(());
         };
         let name = record.name.clone();
@@ -52,16 +54,16 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
             ) => false,
             outcome => outcome.with_context(|| format!("cannot look after {name}"))?,
         };
-        let is_needy =
-            !args.scrub && assess(args).await?.is_some_and(|(_, it)| it.need != Need::Nothing);
+        let is_needy = !args.scrub
+            && assess(args, &access).await?.is_some_and(|(_, it)| it.need != Need::Nothing);
         if is_done && !is_needy { Ok(()) } else { Err(Exit(1).into()) }
     })
 }
 
 /// The pool and the volume's state. `None` if the volume is none of this tender's business: it is
 /// gone, it is being served, or it has a layout of a later release.
-async fn assess(args: &Args) -> anyhow::Result<Option<(Pool, Assessment)>> {
-    let mut pool = Pool::find(access::required(&args.pool)?).await?;
+async fn assess(args: &Args, access: &Access) -> anyhow::Result<Option<(Pool, Assessment)>> {
+    let mut pool = Pool::find(access.clone()).await?;
     // A donor that is only slow must not be taken for down.
     pool.find_members().await?;
     let assessment = pool.assess(VolumeId(args.volume.to_be_bytes())).await;

@@ -66,7 +66,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
 
 async fn survey(flags: &PoolFlags) -> anyhow::Result<String> {
     anyhow::ensure!(!flags.join.is_empty(), "name a donor with --join");
-    Ok(pool::tables(&Pool::find(access::required(flags)?).await?.status().await))
+    let status = Pool::find(access::required(flags)?).await?.status().await?;
+    // The totals come first, because a large pool's tables do not fit on the screen.
+    Ok(format!("{}\n\n{}", pool::summary(&status), pool::tables(&status)))
 }
 
 impl Sample {

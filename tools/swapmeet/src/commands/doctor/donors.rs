@@ -11,11 +11,13 @@ use swapmeet_cli::PoolFlags;
 use swapmeet_cli::key_file::KeyFileError;
 use swapmeet_daemon::access;
 use swapmeet_host::interface_with;
-use swapmeet_protocol::{ChannelError, DonorError, DonorInfo, Request, Route, Session, Version};
+use swapmeet_protocol::{
+    Bytes, ChannelError, DonorError, DonorInfo, Request, Route, Session, Version,
+};
 use swapmeet_volume::{Access, Pool, PoolStatus, Seed};
 use tokio::time::timeout;
 
-use super::{Finding, quoted};
+use super::{Finding, quoted, rotation};
 use crate::{health, output};
 
 /// How many donors are checked at a time.
@@ -49,11 +51,9 @@ pub(super) async fn check_all(flags: &PoolFlags) -> Vec<Finding> {
             return findings;
         }
     };
-    let status = match Pool::find(access.clone()).await {
-        Ok(pool) => pool.status().await,
-        // The check of each donor below reports why the pool cannot be reached.
-        Err(_) => PoolStatus::default(),
-    };
+    let status = async { Pool::find(access.clone()).await?.status().await };
+    // If the pool cannot be reached, the check of each donor below reports why.
+    let status: PoolStatus = status.await.unwrap_or_default();
     let listed = Vec::from_iter(status.donors.iter().map(|donor| donor.address));
     // A name may have several addresses, of which a donor listens on one.
     let is_among =
@@ -71,6 +71,11 @@ pub(super) async fn check_all(flags: &PoolFlags) -> Vec<Finding> {
     let checks =
         stream::iter(donors).map(|donor| check_donor(&access, donor, &key)).buffered(AT_ONCE);
     findings.extend(checks.collect::<Vec<_>>().await);
+    findings.extend(rotation::check(&access.keys.borrow(), &status, &key));
+    if let bytes @ 1.. = status.totals.repair_shortfall_bytes {
+        let text = format!("it lacks {} of the room to repair the death of a donor", Bytes(bytes));
+        findings.push(Finding::warning("pool", text, "sudo swapmeet lend DONOR SIZE"));
+    }
     let problems = health::in_pool(&status).into_iter();
     findings.extend(problems.map(|it| Finding::of_volume(it, "sudo swapmeet pool")));
     findings

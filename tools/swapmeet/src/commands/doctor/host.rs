@@ -6,7 +6,6 @@ use std::{fs, io};
 
 use swapmeet_cli::key_file::KeyFile;
 use swapmeet_host::{SwapArea, harden, memory};
-use swapmeet_protocol::Key;
 use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
 use swapmeet_transport::rdma;
 use swapmeet_transport::rdma::RdmaError;
@@ -118,7 +117,7 @@ fn key(file: &KeyFile) -> Finding {
     let path = file.path_or_default();
     let (name, is_root) = (quoted(path.display()), rustix::process::geteuid().is_root());
     match (file.load(), fs::metadata(path).map(|it| (it.mode() & 0o777, it.uid()))) {
-        (Ok(key), _) if key == Key::NONE => {
+        (Ok(keys), _) if keys.is_public() => {
             let fix = format!("sudo swapmeet keygen {name}  # or copy it from a member");
             Finding::warning("key", "there is none, so both programs keep to loopback", fix)
         }

@@ -4,6 +4,7 @@
 mod donors;
 mod host;
 mod offload;
+mod rotation;
 
 use std::fmt::{self, Display};
 

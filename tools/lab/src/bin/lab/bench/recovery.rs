@@ -27,6 +27,9 @@ pub(super) fn run(options: &Options, programs: &Path) -> Result<Table> {
         let longest = pauses.collect::<Result<Vec<_>>>()?.into_iter().max().unwrap_or_default();
         table.add(format!("Longest pause when a donor {what}"), 1e3 * longest.as_secs_f64(), "ms");
     }
+    let pauses = (0..options.rounds).map(|_| longest_pause_of_reloads(programs));
+    let longest = pauses.collect::<Result<Vec<_>>>()?.into_iter().max().unwrap_or_default();
+    table.at_most("Longest pause in a reload", 1e3 * longest.as_secs_f64(), 200.0, "ms");
     let rates = options.take_turns(2, |side| {
         let time = if side == 0 { time_repair(programs)? } else { time_link()? };
         Ok([REPAIR_MIB as f64 / time.as_secs_f64()])
@@ -77,6 +80,21 @@ fn longest_pause(programs: &Path, signal: Signal) -> Result<Duration> {
         thread::sleep(Duration::from_millis(500));
         pool.donors[1].signal(signal)?;
         pool.wait_for_repair("db", &["b"])
+    });
+    Ok(load?.longest)
+}
+
+/// The longest that any request takes while its daemon is reloaded ten times.
+fn longest_pause_of_reloads(programs: &Path) -> Result<Duration> {
+    let mut pool = LocalPool::start(programs, &[1024; 3])?;
+    pool.run("create db --size 1G")?;
+    let _daemon = pool.attach("db", "")?;
+    pool.connect("db")?.write(0..LOAD_PAGES, 1)?;
+    let load = pool.under_load("db", LOAD_PAGES, |pool| {
+        (0..10).try_for_each(|_| {
+            thread::sleep(Duration::from_millis(200));
+            pool.run("reload db").map(drop)
+        })
     });
     Ok(load?.longest)
 }
