@@ -30,7 +30,7 @@ pub struct HeldKeys {
 pub enum Role {
     /// A donor accepts just the keys in its file.
     Donor,
-    /// A borrower whose file suddenly has none of its keys also goes on trying the one in use. The
+    /// A borrower whose file suddenly has none of its keys also goes on trying those keys. The
     /// file may be a mistake, and a host that lost its swap would freeze.
     Borrower,
 }
