@@ -12,6 +12,9 @@ const MAKE_ROOM: &str =
      for it in /root /usr/local/lib; do mount -t tmpfs -o mode=700 tmpfs $it; done
      mkdir /root/.ssh";
 
+/// A script that prints the kernel's settings that a run changes.
+const SETTINGS: &str = "cat /proc/sys/vm/page-cluster /proc/sys/vm/min_free_kbytes /proc/swaps";
+
 #[test]
 #[ignore = "it is lengthy"]
 fn the_benchmark_runs_on_given_machines_and_undoes_its_changes() -> Result<()> {
@@ -33,18 +36,26 @@ fn the_benchmark_runs_on_given_machines_and_undoes_its_changes() -> Result<()> {
         }
 
         let donors = Vec::from_iter(lab.donors().iter().map(|it| it.ipv4().to_string())).join(",");
+        let settings = borrower.run(SETTINGS)?;
         let table = borrower.run(&format!(
-            "TMPDIR=/run /run/lab/lab bench --donors {donors} --rows 128 --rounds 1 --seconds 1 2>&1"
+            "TMPDIR=/run /run/lab/lab bench --donors {donors} --rows 128 --rows alone --rounds 1 \
+                 --seconds 1 --sample-mib 1 --write-mib 4 --memservers 1 2>&1"
         ))?;
-        assert!(table.contains("| 128 KiB write") && !table.contains("warning"), "{table}");
+        for device in ["mirrored", "packed", "zram", "peer"] {
+            for row in ["128 KiB write, depth 4", "Page fault, alone"] {
+                assert!(table.contains(&format!("| {row} | {device} |")), "{table}");
+            }
+        }
+        assert!(!table.contains("warning"), "{table}");
+        assert_eq!(borrower.run(SETTINGS)?, settings);
         lab.donors().iter().chain([borrower]).try_for_each(expect_no_trace)
     })
 }
 
 fn expect_no_trace(guest: &Guest) -> Result<()> {
     let traces = guest.run(
-        "find /usr/local/lib /run /dev -name '*swapmeet-bench*' -o -name 'ublkb*' -o -name 'nvme?n*' \
-             -o -name 'ram?'
+        "find /usr/local/lib /run /dev /sys/fs/cgroup -name '*swapmeet-bench*' -o -name 'ublkb*' \
+             -o -name 'nvme?n*' -o -name 'ram?' -o -name 'zram?'
          find /proc/[0-9]*/exe -lname '*swapmeet-bench*' 2>/dev/null || :
          grep -s ^md /proc/mdstat || :",
     )?;

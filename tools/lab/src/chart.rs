@@ -10,7 +10,7 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 const COLOURS: [RGBColor; 3] =
     [RGBColor(170, 170, 170), RGBColor(0, 114, 178), RGBColor(230, 159, 0)];
 const BAR_PIXELS: i32 = 14;
-const LABEL_PIXELS: i32 = 230;
+const LABEL_PIXELS: i32 = 320;
 const PLOT_PIXELS: f64 = 440.0;
 
 /// A chart of horizontal bars, in groups that have one bar for each series.
@@ -19,7 +19,7 @@ pub struct Chart<'a> {
     pub title: &'a str,
     /// The name of each series, for the legend. There are at most three.
     pub series: Vec<&'a str>,
-    /// Each group's name, and its value in each series.
+    /// Each group's name, and its value in each series. A value that is NaN gets no bar.
     pub groups: Vec<(String, Vec<f64>)>,
 }
 
@@ -28,7 +28,7 @@ impl Chart<'_> {
     pub fn draw(&self, path: &Path) -> Result<()> {
         let group_pixels = BAR_PIXELS * (i32::try_from(self.series.len())? + 1);
         let height = 70 + group_pixels * i32::try_from(self.groups.len())?;
-        let area = SVGBackend::new(path, (740, height.try_into()?)).into_drawing_area();
+        let area = SVGBackend::new(path, (830, height.try_into()?)).into_drawing_area();
         let text = |text: &str, place, side| {
             area.draw_text(
                 text,
@@ -43,7 +43,7 @@ impl Chart<'_> {
             ))
         };
         area.fill(&WHITE)?;
-        text(self.title, (370, 16), HPos::Center)?;
+        text(self.title, (415, 16), HPos::Center)?;
         for ((name, colour), x) in
             self.series.iter().zip(COLOURS).zip((LABEL_PIXELS..).step_by(150))
         {
@@ -59,6 +59,9 @@ impl Chart<'_> {
             let top = 72 + number * group_pixels;
             text(name, (LABEL_PIXELS - 10, top + group_pixels / 2 - BAR_PIXELS), HPos::Right)?;
             for (row, (value, colour)) in (0..).zip(values.iter().zip(COLOURS)) {
+                if value.is_nan() {
+                    continue;
+                }
                 #[expect(clippy::cast_possible_truncation)]
                 let (width, y) = ((value / most * PLOT_PIXELS) as i32, top + row * BAR_PIXELS);
                 bar((LABEL_PIXELS, y), width, colour)?;

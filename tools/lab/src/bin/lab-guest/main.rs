@@ -1,14 +1,20 @@
 //! The lab's tools inside a guest: the agent, and the loads and probes that scenarios run.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod agent;
+mod cgroup;
 mod device;
+mod faults;
+mod heap;
+mod latency;
 mod load;
 mod memory;
 mod null;
 mod redis;
 mod service;
+mod sort;
+mod sys;
 mod workload;
 
 use std::io::{self, Write};
@@ -18,6 +24,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Parser;
+
+use self::cgroup::Cgroup;
 
 #[derive(Parser)]
 #[command(about = "The lab's tools inside a guest. PAGES is a range such as 0..512")]
@@ -34,8 +42,16 @@ enum Command {
     Write(device::Transfer),
     /// Read pages from a device, and fail unless each has this version
     Verify(device::Transfer),
-    /// Write a file's pages to a device, and print the speed as JSON
+    /// Read a device or write a file's pages to it, and print the speed as JSON
     Load(load::Options),
+    /// Touch pages that are swapped out, and print the faults' latency as JSON
+    Faults(faults::Options),
+    /// Swap a file's pages out as fast as possible, from this cgroup
+    SwapOut { heap: PathBuf, cgroup: Cgroup },
+    /// Sort records of which half are swapped out, and print the time as JSON
+    Sort(sort::Options),
+    /// Swap half of a cgroup's memory out, and keep the cgroup to the other half
+    Halve { cgroup: Cgroup },
     /// Write to the same pages from CPU 0 (version 1) and CPU 1 (version 2) at once
     Race {
         device: PathBuf,
@@ -62,6 +78,10 @@ fn main() -> Result<()> {
     match Command::parse() {
         Command::Agent { port } => agent::serve(&port),
         Command::Workload(options) => workload::run(&options),
+        Command::Faults(options) => faults::run(&options),
+        Command::SwapOut { heap, cgroup } => faults::swap_out(&heap, &cgroup),
+        Command::Sort(options) => sort::run(&options),
+        Command::Halve { cgroup } => cgroup.halve(),
         Command::Service(options) => service::run(&options),
         Command::Redis(options) => redis::run(&options),
         Command::Write(transfer) => transfer.write(),

@@ -1,45 +1,56 @@
-//! A pool on the benchmark's machines that talks RDMA, and the block devices that it serves.
+//! A pool on the benchmark's machines, and the block devices that it serves.
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result};
-use swapmeet_lab::{PoolStatus, Status, wait_until};
+use anyhow::{Result, ensure};
+use swapmeet_lab::{PoolStatus, State, Status, wait_until};
 
-use super::fio::{self, Run};
-use super::machine::{CPU_LINE, Machine, busy_seconds, process_seconds};
+use super::Options;
+use super::comparison::Device;
+use super::machine::{Machine, Network, process_seconds};
 
 /// The port of each machine's first memserver. It is not the default, since a real machine may
 /// already run a memserver.
 const PORT: u16 = 7466;
 
 pub(super) struct Cluster<'a> {
-    pub(super) borrower: &'a Machine<'a>,
-    pub(super) donors: &'a [Machine<'a>],
+    borrower: &'a Machine<'a>,
+    network: Network,
     /// The machine and process id of each memserver.
     pub(super) memservers: Vec<(&'a Machine<'a>, u32)>,
-    /// The flags with which a program joins the pool.
+    /// The flags with which a volume is served.
     flags: String,
 }
 
 impl<'a> Cluster<'a> {
-    /// Starts `each` memservers on each of `donors`. Every memserver has a zone of its own.
+    /// Starts the pool of `layout`, to which each of `donors` lends `lend_mib`. Each layout has a
+    /// pool of its own. A mirrored volume's has one memserver on each machine, so that its copies
+    /// are where the peer's are. A packed volume's has several, so that its stripes are wide.
     pub(super) fn start(
+        options: &Options,
         borrower: &'a Machine<'a>,
         donors: &'a [Machine<'a>],
-        each: u8,
+        network: Network,
+        layout: Device,
         lend_mib: u64,
     ) -> Result<Self> {
-        eprintln!("Setting up swapmeet.");
-        let key = borrower.run("modprobe ublk_drv; swapmeet keygen key; cat key")?;
-        let address = |donor: &Machine, number| SocketAddr::new(donor.address, PORT + number);
+        let (first_port, each) = match layout {
+            Device::Packed => (PORT + 1, u16::from(options.memservers)),
+            _ => (PORT, 1),
+        };
+        let (layout, lend_mib) = (layout.name(), lend_mib.div_ceil(each.into()).max(32));
+        eprintln!("Setting up the pool for the {layout} volume.");
+        let key = borrower
+            .run(&format!("modprobe ublk_drv; swapmeet keygen {layout}.key; cat {layout}.key"))?;
+        let address = |donor: &Machine, number| SocketAddr::new(donor.address, first_port + number);
         let join = Vec::from_iter(donors.iter().map(|it| address(it, 0).to_string())).join(",");
-        let pool_flags = format!("--key-file key --join {join}");
-        let flags = format!("--transport rdma {pool_flags}");
+        let pool_flags = format!("--key-file {layout}.key --join {join}");
+        let flags = format!("--transport {} {pool_flags}", network.name());
         let mut memservers = Vec::new();
         for donor in donors {
-            donor.run(&format!("echo '{}' >key", key.trim()))?;
-            for address in (0..each.into()).map(|number| address(donor, number).to_string()) {
-                let name = format!("memserver{}", memservers.len());
+            donor.run(&format!("echo '{}' >{layout}.key", key.trim()))?;
+            for address in (0..each).map(|number| address(donor, number).to_string()) {
+                let name = format!("{layout}{}", memservers.len());
                 let command = format!(
                     "memserver --lend {lend_mib}M --listen {address} --name {name} --zone {name} \
                      {flags}"
@@ -51,7 +62,8 @@ impl<'a> Cluster<'a> {
             let json = borrower.run(&format!("swapmeet pool --json {pool_flags}"))?;
             Ok(serde_json::from_str::<PoolStatus>(&json)?.donors.len() == memservers.len())
         })?;
-        Ok(Self { borrower, donors, memservers, flags })
+        let flags = format!("{flags} {}", options.swapmeet_flags);
+        Ok(Self { borrower, network, memservers, flags })
     }
 
     /// Runs `swapmeet WORDS`, which serves the volume `name`. Returns the process id of its parent
@@ -65,30 +77,17 @@ impl<'a> Cluster<'a> {
         Ok(serde_json::from_str(&json)?)
     }
 
-    /// Runs a fio job on `device`. Returns its results, and the borrower's CPU seconds without
-    /// fio's start-up.
-    pub(super) fn fio(&self, device: &str, job: &str) -> Result<(Run, f64)> {
-        let output = self.borrower.run(&format!(
-            "fio {} --ioengine=libaio --direct=1 --filename={device} --exec_prerun='{CPU_LINE}' \
-             --exec_postrun='{CPU_LINE}'\ncat bench.prerun.txt bench.postrun.txt",
-            fio::arguments(job)
-        ))?;
-        let mut lines = output.lines().rev().map(busy_seconds);
-        let (after, before) = lines.next().zip(lines.next()).context("fio printed nothing")?;
-        Ok((Run::parse(&output)?, after - before))
-    }
-
-    /// Runs `load`, which returns its results and the borrower's CPU seconds. Adds the CPU seconds
-    /// that the donors' machines used meanwhile.
-    pub(super) fn with_donors_seconds(
-        &self,
-        load: impl FnOnce() -> Result<(Run, f64)>,
-    ) -> Result<(Run, [f64; 2])> {
-        let seconds = || -> Result<f64> {
-            self.donors.iter().map(|donor| Ok(busy_seconds(&donor.run(CPU_LINE)?))).sum()
-        };
-        let (before, (run, borrower_seconds)) = (seconds()?, load()?);
-        Ok((run, [borrower_seconds, seconds()? - before]))
+    /// Fails unless the volume `name` has all its copies, and reaches them by the pool's network.
+    /// A volume that has lost a copy would be unfairly fast.
+    pub(super) fn check(&self, name: &str) -> Result<()> {
+        let status = self.status(name)?;
+        let is_on_network = status.donors.iter().all(|it| it.transport == self.network.name());
+        ensure!(
+            status.state == State::Healthy && !status.donors.is_empty() && is_on_network,
+            "{name} is not healthy over {}: {status:?}",
+            self.network.name()
+        );
+        Ok(())
     }
 
     /// The CPU seconds that all the memservers have used so far.

@@ -1,4 +1,4 @@
-//! A machine that the RDMA benchmark runs on: a guest of the lab, or a real one.
+//! A machine that block devices are compared on: a guest of the lab, or a real one.
 //!
 //! Each step that changes the machine first appends its undo command to a script on that machine.
 //! So if a run is cut short, the next run cleans up after it.
@@ -10,6 +10,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
 use swapmeet_lab::{Guest, text_of, wait_until};
 
 /// The working directory of every script, which also holds the undo script.
@@ -22,8 +23,25 @@ pub(super) const CPU_LINE: &str = "head -n 1 /proc/stat";
 
 pub(super) struct Machine<'lab> {
     access: Access<'lab>,
-    /// The machine's address on the RDMA network. The borrower's is not used.
+    /// The machine's address on the network under test. The borrower's is not used.
     pub(super) address: IpAddr,
+}
+
+/// How the borrower reaches the donors' memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Network {
+    Rdma,
+    Tcp,
+}
+
+impl Network {
+    /// The transport's name, which is the same to swapmeet and to NVMe-oF.
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Rdma => "rdma",
+            Self::Tcp => "tcp",
+        }
+    }
 }
 
 /// How commands reach a machine.
@@ -69,6 +87,17 @@ impl<'lab> Machine<'lab> {
         let mut file = tempfile::tempfile()?;
         write!(file, "{{ {script}\n}} </dev/null").and_then(|()| file.rewind())?;
         text_of(self.shell("sh -es").stdin(file)).with_context(|| format!("on {}", self.address))
+    }
+
+    /// Runs a shell script that prints JSON, and parses that.
+    pub(super) fn json<T: DeserializeOwned>(&self, script: &str) -> Result<T> {
+        let output = self.run(script)?;
+        serde_json::from_str(&output).with_context(|| format!("`{script}` printed {output}"))
+    }
+
+    /// Has the kernel's setting in `file` put back to its present value when the benchmark is over.
+    pub(super) fn restore_later(&self, file: &str) -> Result<()> {
+        self.run(&format!("echo \"echo $(cat {file}) >{file}\" >>undo")).map(drop)
     }
 
     /// Runs `script` now, and records `undo` to be run when the benchmark is over.

@@ -1,21 +1,26 @@
 //! The benchmark. It compares swapmeet with *peers*, which are other systems that do the same job.
 //! They take turns within one run.
 
+mod block;
 mod capacity;
 mod cluster;
+mod comparison;
 mod cost;
+mod devices;
 mod fio;
 mod footprint;
 mod heap;
+mod loads;
 mod machine;
-mod mirror;
+mod memory;
 mod native;
-mod packed;
-mod rdma;
+mod peer;
 mod recovery;
 mod redis;
 mod report;
 mod silence;
+mod swapping;
+mod testbed;
 
 use std::fs;
 use std::net::IpAddr;
@@ -25,10 +30,13 @@ use anyhow::{Result, ensure};
 use clap::{ValueEnum, value_parser};
 use swapmeet_lab::{Lab, Plan};
 
-use self::fio::{ROWS, Row};
+use self::comparison::Device;
+use self::devices::Selection;
 use self::heap::{Heap, Source};
-use self::machine::Machine;
+use self::loads::{LOADS, Load};
+use self::machine::{Machine, Network};
 use self::report::Table;
+use self::swapping::Program;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -38,14 +46,29 @@ pub(crate) struct Options {
     #[arg(long, value_name = "IP,IP", value_delimiter = ',')]
     donors: Vec<IpAddr>,
     /// How often to measure each row on each device
-    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
     rounds: u32,
     /// How long each measurement lasts
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..=120))]
     seconds: u32,
-    /// Only the rows whose names contain this
-    #[arg(long, default_value = "")]
-    rows: String,
+    /// Only the rows whose names contain this, in any case. May be given several times
+    #[arg(long)]
+    rows: Vec<String>,
+    /// The block devices to set up and compare. Ratios and their goals need the peer
+    #[arg(long, value_delimiter = ',', default_value = "mirrored,packed,zram,peer")]
+    devices: Vec<Device>,
+    /// Further flags for each swapmeet that serves a block device, as in "--queues 2"
+    #[arg(long, value_name = "FLAGS", default_value = "", allow_hyphen_values = true)]
+    swapmeet_flags: String,
+    /// vm.page-cluster, for the rows that swap. The kernel's default is 3
+    #[arg(long, default_value_t = 0, value_parser = value_parser!(u8).range(..=5))]
+    page_cluster: u8,
+    /// The fewest page faults to time in each measurement, however long they take
+    #[arg(long, default_value_t = 500, value_parser = value_parser!(u16).range(100..=2000))]
+    faults: u16,
+    /// How much the sort sorts
+    #[arg(long, default_value_t = 8, value_parser = value_parser!(u16).range(4..=48))]
+    sort_mib: u16,
     /// The borrower's CPUs in the lab
     #[arg(long, default_value_t = 2, value_parser = value_parser!(u8).range(1..))]
     cpus: u8,
@@ -68,10 +91,10 @@ pub(crate) struct Options {
     /// How long a volume is left alone before its cost is read
     #[arg(long, default_value_t = 20)]
     quiet_seconds: u64,
-    /// How much each timed load of writes in the packed part writes
+    /// The least that each timed load writes to a packed volume, after a warm-up of half as much
     #[arg(long, default_value_t = 48, value_parser = value_parser!(u64).range(1..=1 << 20))]
     write_mib: u64,
-    /// How many memservers each donor machine runs in the packed parts
+    /// How many memservers each donor machine runs for a packed volume
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u8).range(1..=16))]
     memservers: u8,
     /// Where to write the figures as JSON
@@ -89,10 +112,17 @@ pub(crate) struct Options {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Part {
-    /// fio on a block device, beside md-raid1 over NVMe-oF/RDMA
+    /// I/O, page faults, Redis and a sort on both layouts, zram and md-raid1 over NVMe/RDMA
     Rdma,
-    /// Redis with half its data swapped out to each of those
+    /// The same over TCP, beside md-raid1 over NVMe/TCP
+    UblkTcp,
+    /// Only the Redis row of rdma
+    #[value(alias = "packed-redis")]
     Redis,
+    /// Only the I/O rows of rdma, and the RAM that an empty packed block device takes
+    Packed,
+    /// The available memory that a small guest loses to swap over RDMA
+    Memory,
     /// fio on an NBD export over loopback, beside QEMU's mirror of two nbdkit servers
     Tcp,
     /// An idle daemon's CPU, and latency with many donors
@@ -109,10 +139,6 @@ enum Part {
     Footprint,
     /// The longest read of a packed volume while a donor is frozen
     Silence,
-    /// Reads and sustained writes of heap pages over RDMA, packed beside mirrored
-    Packed,
-    /// Redis with half its data swapped out to each of those
-    PackedRedis,
 }
 
 pub(crate) fn run(options: &Options, programs: &Path) -> Result<()> {
@@ -123,14 +149,16 @@ pub(crate) fn run(options: &Options, programs: &Path) -> Result<()> {
             options.chart.as_deref(),
         )?);
     }
-    let rows = ROWS.iter().map(|it| it.name).chain(packed::WRITES.iter().map(|it| it.name));
+    let rows = LOADS.iter().map(|it| it.name).chain(Program::ALL.map(Program::name));
     let rows = Vec::from_iter(rows);
-    ensure!(rows.iter().any(|it| it.contains(&options.rows)), "the rows are {rows:?}");
+    for words in &options.rows {
+        ensure!(rows.iter().any(|it| contains(it, words)), "the rows are {rows:?}");
+    }
     ensure!([0, 2].contains(&options.donors.len()), "--donors takes two addresses");
-    let wants_any = |parts: &[Part]| parts.iter().any(|&it| options.wants(it));
-    let wants_cost = wants_any(&[Part::Cost, Part::Zram]);
-    let wants_packed = wants_any(&[Part::Packed, Part::PackedRedis]);
-    let wants_a_heap = wants_packed || options.wants(Part::Footprint);
+    let selections = [Network::Rdma, Network::Tcp].map(|it| Selection::new(options, it));
+    let selections = Vec::from_iter(selections.into_iter().flatten());
+    let wants_cost = options.wants(Part::Cost) || options.wants(Part::Zram);
+    let wants_a_heap = !selections.is_empty() || options.wants(Part::Footprint);
     let sources =
         options.heaps.iter().take(if wants_cost { usize::MAX } else { wants_a_heap.into() });
     let heaps =
@@ -141,20 +169,21 @@ pub(crate) fn run(options: &Options, programs: &Path) -> Result<()> {
         println!("{table}");
         tables.push(table);
     };
-    if wants_any(&[Part::Rdma, Part::Redis]) {
+    for selection in &selections {
         let run = |borrower: &Machine, donors: &[Machine], setting: &str| {
-            rdma::run(options, borrower, donors, setting)
+            devices::run(options, selection, borrower, donors, setting, &heaps[0])
         };
-        on_machines(options, programs, run)?.into_iter().for_each(&mut keep);
+        keep(on_machines(options, programs, selection.network, run)?);
     }
-    let natives = [
+    let others = [
         (Part::Tcp, native::compare as fn(&Options, &Path) -> _),
         (Part::Scale, native::scale),
         (Part::Recovery, recovery::run),
         (Part::Engine, native::engine),
         (Part::Silence, silence::run),
+        (Part::Memory, memory::run),
     ];
-    for (_, run) in natives.into_iter().filter(|it| options.wants(it.0)) {
+    for (_, run) in others.into_iter().filter(|it| options.wants(it.0)) {
         keep(run(options, programs)?);
     }
     if options.wants(Part::Footprint) {
@@ -163,12 +192,7 @@ pub(crate) fn run(options: &Options, programs: &Path) -> Result<()> {
     if wants_cost {
         keep(cost::run(options, programs, &heaps)?);
     }
-    if wants_packed {
-        let run = |borrower: &Machine, donors: &[Machine], setting: &str| {
-            packed::run(options, borrower, donors, setting, &heaps[0])
-        };
-        on_machines(options, programs, run)?.into_iter().for_each(&mut keep);
-    }
+    ensure!(!tables.is_empty(), "these parts have none of the rows that --rows names");
     options.write_json(&tables)?;
     options.chart.as_ref().map_or(Ok(()), |path| report::chart(&tables).draw(path))
 }
@@ -178,8 +202,9 @@ pub(crate) fn run(options: &Options, programs: &Path) -> Result<()> {
 fn on_machines(
     options: &Options,
     programs: &Path,
-    run: impl Fn(&Machine, &[Machine], &str) -> Result<Vec<Table>>,
-) -> Result<Vec<Table>> {
+    network: Network,
+    run: impl Fn(&Machine, &[Machine], &str) -> Result<Table>,
+) -> Result<Table> {
     let run = |borrower: &Machine, donors: &[Machine], setting: &str| {
         let (kernel, rounds) = (borrower.run("uname -r")?, options.rounds);
         run(
@@ -192,9 +217,9 @@ fn on_machines(
         let [one, other] = [0, 1].map(|it| Machine::real(Some(options.donors[it]), programs));
         // The borrower is cleaned up before the donors, whose RAM it is using.
         let (donors, borrower) = ([one?, other?], Machine::real(None, programs)?);
-        let tables = run(&borrower, &donors, "On real machines");
+        let table = run(&borrower, &donors, "On real machines");
         drop(borrower);
-        return tables;
+        return table;
     }
     let (borrower_cpus, plan) = (options.cpus, Plan::with_donors(2));
     eprintln!("Booting a borrower and two donors.");
@@ -203,7 +228,12 @@ fn on_machines(
         programs,
         |lab| {
             let donors = [0, 1].map(|it| Machine::guest(&lab.donors()[it]));
-            let setting = "Emulated by QEMU on Soft-RoCE, which says nothing about real NICs";
+            let setting = match network {
+                Network::Rdma => {
+                    "Emulated by QEMU on Soft-RoCE, which says nothing about real NICs"
+                }
+                Network::Tcp => "Emulated by QEMU, which says nothing about real NICs",
+            };
             run(&Machine::guest(lab.borrower()), &donors, setting)
         },
     )
@@ -220,8 +250,17 @@ impl Options {
         Ok(fs::write(path, serde_json::to_string_pretty(tables)?)?)
     }
 
-    fn rows(&self) -> impl Iterator<Item = &'static Row> {
-        ROWS.iter().filter(|row| row.name.contains(&self.rows))
+    fn wants_row(&self, name: &str) -> bool {
+        self.rows.is_empty() || self.rows.iter().any(|words| contains(name, words))
+    }
+
+    fn loads(&self) -> impl Iterator<Item = &'static Load> {
+        LOADS.iter().filter(|load| self.wants_row(load.name))
+    }
+
+    /// The selected devices, each once, in the order of the tables.
+    fn devices(&self) -> Vec<Device> {
+        Device::value_variants().iter().copied().filter(|it| self.devices.contains(it)).collect()
     }
 
     /// Calls `measure` for each of `sides` systems in every round, and returns each system's median
@@ -250,7 +289,7 @@ fn median(mut samples: Vec<f64>) -> f64 {
     samples[(samples.len() - 1) / 2].midpoint(samples[samples.len() / 2])
 }
 
-/// The median of each round's ratio of `ours` to `theirs`. A machine's speed drifts between rounds.
-fn median_ratio(ours: &[f64], theirs: &[f64]) -> f64 {
-    median(ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs).collect())
+/// True if `name` contains `words`, in any case.
+fn contains(name: &str, words: &str) -> bool {
+    name.to_lowercase().contains(&words.to_lowercase())
 }

@@ -11,12 +11,17 @@ use anyhow::{Context, Result, ensure};
 use swapmeet_lab::local::{Daemon, LocalPool};
 use swapmeet_lab::{PAGE, State, text_of, wait_until};
 
-use super::fio::{self, FILL, ROWS, Run, VOLUME_MIB};
+use super::comparison::{Comparison, Device};
+use super::fio::{self, FILL};
+use super::loads::{COLUMNS, LOADS, Run, VOLUME_MIB};
 use super::machine::process_seconds;
 use super::report::Table;
 use super::{Options, median, recovery};
 
 const IDLE_TIME: Duration = Duration::from_secs(20);
+/// The pool in which an idle borrower should take at most [`IDLE_BOUND_PERCENT`] of a core.
+const MANY_DONORS: usize = 30;
+const IDLE_BOUND_PERCENT: f64 = 0.3;
 /// The most that a packed volume's queue should take for a page, beyond its codec and its cipher.
 const PACKED_BOUND_NS: f64 = 3000.0;
 
@@ -31,24 +36,36 @@ pub(super) fn compare(options: &Options, programs: &Path) -> Result<Table> {
     let sides = [Export::swapmeet(programs, 2)?, Export::qemu(programs)?];
     let peer = "The peer is qemu-storage-daemon's quorum over two `nbdkit memory`.";
     let mut table = Table::new("TCP", format!("{} {peer}", method(options)));
-    table.rows = fio::compare(options, |side, job| sides[side].measure(|it| it.fio(job)))?;
+    eprintln!("Filling both.");
+    sides.iter().try_for_each(|side| side.fio(FILL).map(drop))?;
+    for load in options.loads() {
+        let (job, devices) = (fio::job(load, options.seconds), [Device::Mirrored, Device::Peer]);
+        let row = Comparison::measure(options, load.name, &COLUMNS, &devices, |device| {
+            let side = &sides[usize::from(device == Device::Peer)];
+            side.measure(|it| it.fio(&job)).map(|(run, cpu_seconds)| run.figures(cpu_seconds))
+        })?;
+        table.judge(&row, Device::Mirrored, 0, load.goals.nbd);
+        table.rows.push(row);
+    }
     ensure!(sides[0].pool.status("db")?.state == State::Healthy, "the volume lost a copy");
     table.add("Floor: a bare TCP round trip with 4 KiB", round_trip_us()?, "µs");
 
     // An unwritten page needs no donor, so this shows what the donors cost.
-    let (unwritten, job) = (Export::swapmeet(programs, 2)?, ROWS[2].job(options));
+    let (unwritten, job) = (Export::swapmeet(programs, 2)?, fio::job(&LOADS[2], options.seconds));
     let ratio = |_| Ok([unwritten.fio(&job)?.iops / sides[1].fio(&job)?.iops]);
-    let name = format!("{}, of pages that need no donor", ROWS[2].name);
+    let name = format!("{}, of pages that need no donor", LOADS[2].name);
     table.add(name, options.take_turns(1, ratio)?[0][0], "times the peer");
     Ok(table)
 }
 
 pub(super) fn scale(options: &Options, programs: &Path) -> Result<Table> {
     let mut table = Table::new("Scale", method(options));
-    let sides = [Export::swapmeet(programs, 3)?, Export::swapmeet(programs, 30)?];
+    let sides = [Export::swapmeet(programs, 3)?, Export::swapmeet(programs, MANY_DONORS)?];
     sides.iter().try_for_each(|side| side.fio(FILL).map(drop))?;
-    let read = |side: usize| Ok([sides[side].fio(&ROWS[0].job(options))?.median_us]);
-    for (side, [median_us]) in sides.iter().zip(options.take_turns(2, read)?) {
+    let job = fio::job(&LOADS[0], options.seconds);
+    let read = |side: usize| Ok([sides[side].fio(&job)?.median_us]);
+    let medians = options.take_turns(2, read)?;
+    for ((side, [median_us]), has_goal) in sides.iter().zip(medians).zip([false, true]) {
         let donors = side.pool.status("db")?.donors.len();
         let ((), seconds) = side.measure(|_| {
             thread::sleep(IDLE_TIME);
@@ -56,7 +73,11 @@ pub(super) fn scale(options: &Options, programs: &Path) -> Result<Table> {
         })?;
         let [borrower, all] = seconds.map(|it| 100.0 * it / IDLE_TIME.as_secs_f64());
         table.add(format!("On {donors} donors, a read"), median_us, "µs");
-        table.add(format!("On {donors} donors, the idle borrower"), borrower, "% of a core");
+        let name = format!("On {donors} donors, the idle borrower");
+        match has_goal {
+            true => table.at_most(name, borrower, IDLE_BOUND_PERCENT, "% of a core"),
+            false => table.add(name, borrower, "% of a core"),
+        }
         table.add(
             format!("On {donors} donors, each idle donor"),
             all / donors as f64,
@@ -153,7 +174,7 @@ impl Export {
     fn fio(&self, job: &str) -> Result<Run> {
         let mut fio = Command::new("fio");
         fio.args(fio::arguments(job).split_whitespace());
-        Run::parse(&text_of(fio.arg("--ioengine=nbd").arg(format!("--uri={}", self.uri)))?)
+        fio::parse(&text_of(fio.arg("--ioengine=nbd").arg(format!("--uri={}", self.uri)))?)
     }
 
     /// Runs `work`. Returns its result, and the CPU seconds that the borrower's daemon and the

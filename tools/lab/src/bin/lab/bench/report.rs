@@ -5,39 +5,17 @@ use std::fmt;
 use serde::Serialize;
 use swapmeet_lab::chart::Chart;
 
-/// The two sides of a comparison between swapmeet and other software.
-pub(super) const PEER_SIDES: [&str; 2] = ["swapmeet", "peer"];
+use super::comparison::{Cell, Column, Comparison, Device, Kind};
 
 /// The results of one part of the benchmark.
 #[derive(Default, Serialize)]
 pub(super) struct Table {
     pub(super) name: &'static str,
     pub(super) method: String,
-    /// What each of `rows` compares. A row calls the first side `swapmeet` and the second `peer`.
-    pub(super) sides: [&'static str; 2],
     pub(super) rows: Vec<Comparison>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) grid: Option<Grid>,
     pub(super) figures: Vec<Figure>,
-}
-
-#[derive(Serialize)]
-pub(super) struct Comparison {
-    pub(super) name: &'static str,
-    /// The median of the rounds' ratios of IOPS, since a machine's speed drifts between rounds.
-    pub(super) ratio: f64,
-    pub(super) swapmeet: Speed,
-    pub(super) peer: Speed,
-}
-
-/// One system's figures for one fio job. Each figure is the median over the rounds.
-#[derive(Serialize)]
-pub(super) struct Speed {
-    pub(super) iops: f64,
-    pub(super) median_us: f64,
-    pub(super) p99_us: f64,
-    pub(super) borrower_cpu_us: f64,
-    pub(super) donors_cpu_us: f64,
 }
 
 #[derive(Serialize)]
@@ -66,7 +44,7 @@ pub(super) struct Grid {
 
 impl Table {
     pub(super) fn new(name: &'static str, method: String) -> Self {
-        Self { name, method, sides: PEER_SIDES, ..Self::default() }
+        Self { name, method, ..Self::default() }
     }
 
     pub(super) fn add(&mut self, name: impl Into<String>, value: f64, unit: &'static str) {
@@ -97,10 +75,15 @@ impl Table {
         self.figures.push(Figure { name: name.into(), value, unit, goal });
     }
 
-    /// Adds a row whose ratio should be at least `bound`.
-    pub(super) fn judge(&mut self, row: Comparison, bound: f64) {
-        self.at_least(row.name, row.ratio, bound, "times as fast");
-        self.rows.push(row);
+    /// Adds the goal that the ratio of `device` to the peer, in one column of `row`, is `bound` or
+    /// better. Adds nothing unless both were measured.
+    pub(super) fn judge(&mut self, row: &Comparison, device: Device, column: usize, bound: f64) {
+        let Some(ratio) = row.ratio(device, column) else { return };
+        let Column { heading, kind, .. } = row.columns[column];
+        let figure = heading.split(',').next().unwrap_or_default();
+        let name = format!("{}, {}: {figure}", row.name, device.name());
+        let add = if kind == Kind::Time { Self::at_most } else { Self::at_least };
+        add(self, name, ratio, bound, "times the peer's");
     }
 }
 
@@ -114,31 +97,31 @@ impl Grid {
     }
 }
 
-/// A chart of the rows that compare swapmeet with other software.
+/// A chart of the rows that compare swapmeet with a peer.
 pub(super) fn chart(tables: &[Table]) -> Chart<'static> {
-    let groups = tables.iter().filter(|it| it.sides == PEER_SIDES).flat_map(|table| {
-        table.rows.iter().map(|row| (format!("{}, {}", table.name, row.name), vec![1.0, row.ratio]))
+    let rows = tables.iter().flat_map(|table| table.rows.iter().map(|row| (table.name, row)));
+    let groups = rows.filter_map(|(table, row)| {
+        let speedups = Device::LAYOUTS.map(|it| row.speedup(it));
+        let bars = [Some(1.0)].into_iter().chain(speedups).map(|it| it.unwrap_or(f64::NAN));
+        let name = format!("{table}, {}", row.name);
+        speedups.iter().any(Option::is_some).then(|| (name, bars.collect()))
     });
-    let title = "IOPS with two copies, as a multiple of the peer's";
-    Chart { title, series: vec!["Peer", "swapmeet"], groups: groups.collect() }
+    let title = "Speed as a multiple of the peer's (for page faults, by their p99)";
+    Chart { title, series: vec!["Peer", "Mirrored", "Packed"], groups: groups.collect() }
 }
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "## {}\n\n{}\n", self.name, self.method)?;
-        if !self.rows.is_empty() {
-            writeln!(
-                f,
-                "| {} | Ratio | IOPS | Median, µs | p99, µs | Borrower's CPU, µs \
-                 | Donors' CPU, µs |\n\
-                 |---|--:|--:|--:|--:|--:|--:|",
-                self.sides.join(" / ")
-            )?;
-        }
-        for Comparison { name, ratio, swapmeet, peer } in &self.rows {
-            write!(f, "| {name} | {ratio:.2} |")?;
-            for (ours, theirs) in swapmeet.figures().into_iter().zip(peer.figures()) {
-                write!(f, " {} / {} |", rounded(ours), rounded(theirs))?;
+        for rows in self.rows.chunk_by(|one, other| one.columns == other.columns) {
+            let headings = Vec::from_iter(rows[0].columns.iter().map(|it| it.heading));
+            let rules = "--:|".repeat(headings.len());
+            writeln!(f, "| Row | Device | {} |\n|---|---|{rules}", headings.join(" | "))?;
+            for Comparison { name, sides, .. } in rows {
+                for (device, cells) in sides {
+                    let cells = Vec::from_iter(cells.iter().map(Cell::to_string));
+                    writeln!(f, "| {name} | {} | {} |", device.name(), cells.join(" | "))?;
+                }
             }
             writeln!(f)?;
         }
@@ -169,13 +152,10 @@ impl fmt::Display for Figure {
     }
 }
 
-impl Speed {
-    pub(super) fn new([iops, median_us, p99_us, borrower_cpu_us, donors_cpu_us]: [f64; 5]) -> Self {
-        Self { iops, median_us, p99_us, borrower_cpu_us, donors_cpu_us }
-    }
-
-    fn figures(&self) -> [f64; 5] {
-        [self.iops, self.median_us, self.p99_us, self.borrower_cpu_us, self.donors_cpu_us]
+impl fmt::Display for Cell {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", rounded(self.value))?;
+        self.ratio.map_or(Ok(()), |ratio| write!(f, " ({ratio:.2}×)"))
     }
 }
 

@@ -1,5 +1,5 @@
-//! Sets up the system that the RDMA benchmark compares swapmeet with. It is all in the kernel:
-//! md-raid1 over one RAM disk on each donor, reached by NVMe-oF/RDMA.
+//! Sets up the system that swapmeet's block devices are compared with. It is all in the kernel:
+//! md-raid1 over one RAM disk on each donor, reached by NVMe over RDMA or TCP.
 //!
 //! A real machine has disks of its own, which must not be touched. So every device is looked up by
 //! a name that this module gave it.
@@ -7,20 +7,23 @@
 use anyhow::{Result, ensure};
 use swapmeet_lab::wait_until;
 
-use super::fio::VOLUME_MIB;
-use super::machine::Machine;
+use super::loads::VOLUME_MIB;
+use super::machine::{Machine, Network};
 
-pub(super) const DEVICE: &str = "/dev/md/swapmeet-bench";
+const DEVICE: &str = "/dev/md/swapmeet-bench";
 const NAME: &str = "swapmeet-bench";
 const PORT: u16 = 7465;
 
-pub(super) fn assemble(borrower: &Machine, donors: &[Machine]) -> Result<()> {
-    borrower.run("modprobe --all nvme_rdma raid1")?;
+/// Assembles the mirror, and returns its block device.
+pub(super) fn assemble(borrower: &Machine, donors: &[Machine], network: Network) -> Result<String> {
+    eprintln!("Setting up the peer.");
+    let transport = network.name();
+    borrower.run(&format!("modprobe --all nvme_{transport} raid1"))?;
     let mut legs = Vec::new();
     for (number, donor) in donors.iter().enumerate() {
         let name = format!("{NAME}-{number}");
-        export_ram_disk(donor, &name)?;
-        legs.push(connect(borrower, donor, &name)?);
+        export_ram_disk(donor, &name, transport)?;
+        legs.push(connect(borrower, donor, &name, transport)?);
     }
     // Use no write-intent bitmap and no initial resync, either of which would slow the mirror down.
     let create = format!(
@@ -31,7 +34,7 @@ pub(super) fn assemble(borrower: &Machine, donors: &[Machine]) -> Result<()> {
     );
     borrower
         .change(&create, &format!("MDADM_NO_UDEV=1 mdadm --stop {DEVICE} && rm -f {DEVICE}"))?;
-    check(borrower)
+    check(borrower).map(|()| DEVICE.to_owned())
 }
 
 /// Fails unless the mirror has both legs and is doing no work of its own.
@@ -43,7 +46,7 @@ pub(super) fn check(borrower: &Machine) -> Result<()> {
     Ok(())
 }
 
-fn export_ram_disk(donor: &Machine, name: &str) -> Result<()> {
+fn export_ram_disk(donor: &Machine, name: &str, transport: &str) -> Result<()> {
     // The extra 8 MiB is room for md's superblock.
     let (address, size_kib) = (donor.address, (VOLUME_MIB + 8) << 10);
     let family = if address.is_ipv4() { "ipv4" } else { "ipv6" };
@@ -51,14 +54,14 @@ fn export_ram_disk(donor: &Machine, name: &str) -> Result<()> {
     // `--first-time` fails if `brd` is already loaded, since its RAM disks may then be in use.
     donor.run(&format!("modprobe --first-time brd rd_nr=1 rd_size={size_kib}"))?;
     let export = format!(
-        "modprobe nvmet_rdma
+        "modprobe nvmet_{transport}
          mountpoint -q /sys/kernel/config || mount -t configfs configfs /sys/kernel/config
          cd /sys/kernel/config/nvmet
          mkdir subsystems/{name} {disk} {port}
          echo 1 >subsystems/{name}/attr_allow_any_host
          echo /dev/ram0 >{disk}/device_path
          echo 1 >{disk}/enable
-         echo rdma >{port}/addr_trtype
+         echo {transport} >{port}/addr_trtype
          echo {family} >{port}/addr_adrfam
          echo {address} >{port}/addr_traddr
          echo {PORT} >{port}/addr_trsvcid
@@ -72,12 +75,13 @@ fn export_ram_disk(donor: &Machine, name: &str) -> Result<()> {
 }
 
 /// Connects the borrower to the donor's NVMe-oF subsystem `name`, and returns the disk's path.
-fn connect(borrower: &Machine, donor: &Machine, name: &str) -> Result<String> {
+fn connect(borrower: &Machine, donor: &Machine, name: &str, transport: &str) -> Result<String> {
     let address = donor.address;
     let all = |files| format!("$(grep -slx {name} {files}/subsysnqn | sed 's,/subsysnqn,,')");
     borrower.change(
         &format!(
-            "echo transport=rdma,traddr={address},trsvcid={PORT},nqn={name} >/dev/nvme-fabrics"
+            "echo transport={transport},traddr={address},trsvcid={PORT},nqn={name} \
+             >/dev/nvme-fabrics"
         ),
         &format!("for it in {}; do echo 1 >$it/delete_controller; done", all("/sys/class/nvme/*")),
     )?;
