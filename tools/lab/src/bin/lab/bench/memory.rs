@@ -42,6 +42,7 @@ fn measure(options: &Options, lab: &Lab, layout: Device, table: &mut Table) -> R
     let donors = donors.map(Machine::guest);
     let cluster = Cluster::start(options, &borrower, &donors, Network::Rdma, layout, LEND_MIB)?;
     let (old_reserve, before) = (guest.run(&format!("cat {RESERVE}"))?, available_mib(guest)?);
+    let kernel_before = kernel_mib(guest)?;
     let (parent, _) = cluster.serve("swap", &format!("swap --size {SWAP_MIB}M --layout {name}"))?;
     thread::sleep(START_TIME);
     cluster.check("swap")?;
@@ -63,12 +64,21 @@ fn measure(options: &Options, lab: &Lab, layout: Device, table: &mut Table) -> R
         ("the daemon's anonymous memory", daemon_mib("Pss_Anon")?),
         ("the daemon's mapped files", daemon_mib("Pss_File")?),
         ("the daemon's shared memory", daemon_mib("Pss_Shmem")?),
+        ("the kernel's slabs, page tables and vmalloc", kernel_mib(guest)? - kernel_before),
     ];
+    // The rest may be negative, since the daemon shares libraries that were in RAM before it.
     let rest = before - after - shares.iter().map(|it| it.1).sum::<f64>();
-    for (what, mib) in shares.into_iter().chain([("the rest, which is the kernel's", rest)]) {
+    for (what, mib) in shares.into_iter().chain([("the rest", rest)]) {
         table.add(format!("Of that, {what}"), mib, "MiB");
     }
     Ok(())
+}
+
+/// The memory that the guest's kernel has allocated for itself, and cannot reclaim.
+fn kernel_mib(guest: &Guest) -> Result<f64> {
+    let fields = ["SUnreclaim", "PageTables", "VmallocUsed", "Percpu"];
+    let bytes = fields.into_iter().map(|it| guest.memory_figure("/proc/meminfo", it));
+    Ok(bytes.sum::<Result<u64>>()? as f64 / MIB as f64)
 }
 
 /// The guest's MemAvailable, with the free pages on its per-CPU lists. The kernel leaves those out,
