@@ -7,8 +7,8 @@ build_packages=(build-essential clang cmake libclang-dev pkg-config)
 client_packages=(fio iproute2 libnbd-bin libnss-wrapper procps qemu-utils rpm)
 lab_packages=(
     busybox-static cpio cryptsetup-bin debian-archive-keyring dropbear-bin e2fsprogs ibverbs-providers
-    kmod libibverbs1 librdmacm1 mdadm mount openssh-client perftest postgresql qemu-system-x86
-    strace systemd udev util-linux xfsprogs xz-utils zstd "${client_packages[@]}"
+    kmod libelf1 libibverbs1 librdmacm1 mdadm mount openssh-client perftest postgresql
+    qemu-system-x86 strace systemd udev util-linux xfsprogs xz-utils zstd "${client_packages[@]}"
 )
 
 fail() {

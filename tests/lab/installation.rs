@@ -220,7 +220,8 @@ fn swap_survives_a_killed_worker_a_killed_parent_and_an_upgrade(
 
 fn the_doctor_finds_an_mtu_that_differs((borrower, _): (&Guest, &Guest)) -> Result<()> {
     let findings = borrower.run("ip link set eth0 mtu 4400; swapmeet doctor")?;
-    assert!(findings.contains("ok       RDMA rxe0/1"), "{findings}");
+    let device = borrower.run("ls /sys/class/infiniband")?;
+    assert!(findings.contains(&format!("ok       RDMA {}/1", device.trim())), "{findings}");
     let fix = findings.lines().find_map(|line| line.split_once("$ sudo ip link"));
     borrower
         .run(&format!("ip link{}", fix.context("the doctor suggests no `ip link` command")?.1))?;

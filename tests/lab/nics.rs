@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use swapmeet_host::harden;
-use swapmeet_lab::{Lab, PAGE, PATIENCE, Plan, Pool, Served, Signal, State, text_of, wait_until};
+use swapmeet_lab::{
+    Fabric, Lab, PAGE, PATIENCE, Plan, Pool, Served, Signal, State, text_of, wait_until,
+};
 use swapmeet_protocol::{Caller, Key, Route, Version, VolumeId};
 use swapmeet_tests::{check, in_lab};
 use swapmeet_transport::{Buffers, Dialer, Direction, Gate, Slab, Transfer, Transport};
@@ -25,7 +27,8 @@ const DROP_UDP: &str = "modprobe -a sch_ingress cls_u32 act_gact; tc qdisc add d
 #[test]
 #[ignore = "it is lengthy"]
 fn rdma_is_used_again_once_it_works() -> Result<()> {
-    in_lab(Plan::with_donors(2), |lab| {
+    // These checks drop UDP and add Soft-RoCE devices, so they need that fabric.
+    in_lab(Plan { fabric: Some(Fabric::SoftRoce), ..Plan::with_donors(2) }, |lab| {
         check!(lab =>
             connections_return_from_tcp_under_load_and_the_log_says_so,
             a_donor_opens_only_the_nic_that_it_uses,

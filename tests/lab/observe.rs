@@ -149,3 +149,15 @@ pub(crate) fn mib_swapped_in(guest: &Guest) -> Result<u64> {
 pub(crate) fn vmstat(guest: &Guest, counter: &str) -> Result<u64> {
     Ok(guest.run(&format!("sed -n 's/^{counter} //p' /proc/vmstat"))?.trim().parse()?)
 }
+
+/// Checks that the borrower reaches its live donors by RDMA, on the lab's fabric and no other.
+pub(crate) fn expect_rdma(lab: &Lab, volume: &Served) -> Result<()> {
+    let status = volume.status()?;
+    let mut reachable = status.donors.iter().filter(|it| it.reachable);
+    ensure!(reachable.all(|it| it.transport == "rdma"), "{status:?}");
+    let pairs = volume.borrower.run("rdma resource show qp")?;
+    let link = format!("link {}0/", lab.fabric().driver());
+    let is_connected = |pair: &str| pair.starts_with(&link) && pair.contains("type RC state RTS");
+    ensure!(pairs.lines().any(is_connected), "{pairs}");
+    Ok(())
+}

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, Served, State, wait_until};
 use swapmeet_tests::{check, in_lab};
 
-use crate::observe::{expect_no_device, expect_no_failed_request, mib_swapped_in};
+use crate::observe::{expect_no_device, expect_no_failed_request, expect_rdma, mib_swapped_in};
 use crate::packed_probes::{kill_the_worker, swap_areas};
 
 #[test]
@@ -69,6 +69,7 @@ fn overload(lab: &Lab, copies: usize) -> Result<()> {
     let options = format!("--layout packed --size 336M --copies {copies}");
     let swap = Pool::start(lab, 256)?.swap(&options)?;
     swap.wait_for(State::Healthy)?;
+    expect_rdma(lab, &swap)?;
     let (victims, status) = (&lab.donors()[1..copies], swap.status()?);
     for victim in victims {
         assert!(status.donors.iter().any(|it| it.name == victim.name() && it.held_bytes > 0));

@@ -129,11 +129,12 @@ fn a_bad_size_is_refused(fixture: &Fixture) -> Result<()> {
 }
 
 fn no_rdma_device_is_refused(fixture: &Fixture) -> Result<()> {
-    fixture.borrower().run("rdma link delete rxe0")?;
+    let driver = fixture.lab.fabric().driver();
+    fixture.borrower().run(&format!("rdma link delete {driver}0"))?;
     for command in [fixture.swap(), fixture.memserver()] {
         fixture.refuses(&command, &["no RDMA device", "rdma link add"])?;
     }
-    fixture.borrower().run("rdma link add rxe0 type rxe netdev eth0").map(drop)
+    fixture.borrower().run(&format!("rdma link add {driver}0 type {driver} netdev eth0")).map(drop)
 }
 
 impl Fixture<'_> {

@@ -1,10 +1,14 @@
 //! The main job: a borrower with no disk and default sysctls swaps to its donors.
 
 use anyhow::Result;
-use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, Process, Served, State, daemon_memory_bound};
+use swapmeet_lab::{
+    Fabric, Guest, Lab, MIB, Plan, Pool, Process, Served, State, daemon_memory_bound,
+};
 use swapmeet_tests::{check, in_lab};
 
-use crate::observe::{expect_no_failed_request, major_faults, mib_swapped_in, threads};
+use crate::observe::{
+    expect_no_failed_request, expect_rdma, major_faults, mib_swapped_in, threads,
+};
 
 const PLAN: Plan = Plan::with_donors(3);
 const VOLUME_MIB: u64 = 336;
@@ -14,8 +18,18 @@ const QUEUES: u64 = 2;
 const IO_FLUSHER: u64 = 0x0008_0000 | 0x0010_0000;
 
 #[test]
+#[ignore = "it is lengthy"]
 fn a_workload_of_twice_the_ram_verifies_and_the_daemon_stays_out_of_swap() -> Result<()> {
-    in_lab(PLAN, |lab| {
+    swap_twice_the_ram(PLAN)
+}
+
+#[test]
+fn over_iwarp_twice_the_ram_verifies_and_the_daemon_stays_out_of_swap() -> Result<()> {
+    swap_twice_the_ram(Plan { fabric: Some(Fabric::Iwarp), ..PLAN })
+}
+
+fn swap_twice_the_ram(plan: Plan) -> Result<()> {
+    in_lab(plan, |lab| {
         let default_reserve = min_free_kbytes(lab.borrower())?;
         let mut swap = start_swap(lab)?;
         assert!(min_free_kbytes(lab.borrower())? > default_reserve);
@@ -24,6 +38,7 @@ fn a_workload_of_twice_the_ram_verifies_and_the_daemon_stays_out_of_swap() -> Re
         let faults_at_start = major_faults(swap.borrower, swap.status()?.worker_pid)?;
         check!(&swap => twice_a_cgroups_limit_verifies);
         swap.wait_for(State::Healthy)?;
+        expect_rdma(lab, &swap)?;
         check!((lab, &swap) => twice_the_ram_verifies_with_a_donor_killed_in_mid_run);
         check!(&swap =>
             every_thread_is_safe_to_swap_through,
@@ -53,7 +68,7 @@ fn twice_the_ram_verifies_with_a_donor_killed_in_mid_run(
     for donor in &status.donors {
         assert_eq!(donor.reachable, donor.name != victim.name(), "{status:?}");
     }
-    Ok(())
+    expect_rdma(lab, swap)
 }
 
 fn twice_a_cgroups_limit_verifies(swap: &Served) -> Result<()> {

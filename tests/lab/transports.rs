@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, Served};
+use swapmeet_lab::{Fabric, Guest, Lab, MIB, Plan, Pool, Served};
 use swapmeet_tests::{check, conformance, in_lab};
 use swapmeet_transport::Transport;
 
@@ -18,8 +18,7 @@ const VOLUME: &str = "--size 192M";
 #[ignore = "it is lengthy"]
 fn swap_under_global_pressure_verifies_on_every_kind_of_path() -> Result<()> {
     in_lab(Plan::with_donors(2), |lab| {
-        check!(lab => the_transport_contract_holds_over_rdma);
-        lab.donors()[1].run("rdma link delete rxe0")?;
+        lab.donors()[1].run(&format!("rdma link delete {}0", lab.fabric().driver()))?;
         let pool = Pool::start(lab, 192 + 16)?;
         // A ublk device must keep its buffers while it is idle. This one idles during the other
         // checks, and is used again after them.
@@ -59,8 +58,18 @@ fn two_guests_that_swap_to_each_other_both_finish() -> Result<()> {
     })
 }
 
+#[test]
+#[ignore = "it is lengthy"]
+fn the_transport_contract_holds_on_both_fabrics() -> Result<()> {
+    [Fabric::SoftRoce, Fabric::Iwarp].into_iter().try_for_each(|fabric| {
+        println!("checking {fabric:?}");
+        let plan = Plan { fabric: Some(fabric), borrower_mib: 640, ..Plan::with_donors(0) };
+        in_lab(plan, the_transport_contract_holds_over_rdma)
+    })
+}
+
 fn the_transport_contract_holds_over_rdma(lab: &Lab) -> Result<()> {
-    let (guest, this_test) = (&lab.donors()[0], std::env::current_exe()?);
+    let (guest, this_test) = (lab.borrower(), std::env::current_exe()?);
     let output = guest.run(&format!(
         "ADDRESS={} '{}' --ignored --exact transports::conformance_in_a_guest",
         guest.ipv4(),

@@ -91,7 +91,16 @@ impl Apt {
         Ok(packages)
     }
 
-    pub(crate) fn download(&self, packages: &[String], directory: &Path) -> Result<()> {
+    /// Downloads `packages` into the empty directory `scratch`, and unpacks them all under `root`.
+    pub(crate) fn unpack(&self, packages: &[String], scratch: &Path, root: &Path) -> Result<()> {
+        self.download(packages, scratch)?;
+        for archive in fs::read_dir(scratch)?.collect::<Result<Vec<_>, _>>()? {
+            output_of(Command::new("dpkg-deb").arg("--extract").arg(archive.path()).arg(root))?;
+        }
+        Ok(())
+    }
+
+    fn download(&self, packages: &[String], directory: &Path) -> Result<()> {
         output_of(self.command("apt-get").arg("download").args(packages).current_dir(directory))
             .context("cannot download a package; `sudo apt-get update` may help")
             .map(drop)

@@ -12,6 +12,7 @@ set -eu
 export PATH=/bin
 run_directory=$(cat /run-directory)
 kernel_directory=$(cat /kernel-directory)
+rdma_driver=$(cat /rdma-driver)
 
 for module in /*.ko; do
     insmod "$module"
@@ -21,7 +22,7 @@ mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=262144 host /h
 # An MTU of 4200 lets one RoCE packet carry a whole page.
 connect="ip link set lo up; ip link set eth0 mtu 4200 up; \
 ip address add $lab_ipv4/24 dev eth0; ip address add $lab_ipv6/64 dev eth0 nodad; \
-rdma link add rxe0 type rxe netdev eth0"
+rdma link add ${rdma_driver}0 type $rdma_driver netdev eth0"
 
 # shellcheck source=tools/lab/src/systemd.sh
 [ ! -e /systemd.sh ] || . /systemd.sh

@@ -8,13 +8,13 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use crate::fabric::Fabric;
 use crate::kernel::Kernel;
 use crate::tool::output_of;
 
 /// The modules that every guest loads at boot. They are packed decompressed, because the host
 /// decompresses much faster than an emulated guest.
-const MODULES: [&str; 6] =
-    ["virtio_pci", "virtio_console", "virtio_net", "9pnet_virtio", "9p", "rdma_rxe"];
+const MODULES: [&str; 5] = ["virtio_pci", "virtio_console", "virtio_net", "9pnet_virtio", "9p"];
 /// The extra modules for a guest without systemd.
 const WITHOUT_SYSTEMD: &[&str] = &["rdma_ucm", "ublk_drv"];
 /// The extra modules for a guest with systemd, for its disk. swapmeet's units load the others.
@@ -23,7 +23,12 @@ const WITH_SYSTEMD: &[&str] = &["virtio_blk", "ext4", "overlay"];
 const CHECKSUM: &str = "crc32c_generic";
 
 /// Builds a cpio archive that boots the guest and starts the agent from `run_directory`.
-pub(crate) fn build(kernel: &Kernel, run_directory: &Path, has_systemd: bool) -> Result<Vec<u8>> {
+pub(crate) fn build(
+    kernel: &Kernel,
+    fabric: Fabric,
+    run_directory: &Path,
+    has_systemd: bool,
+) -> Result<Vec<u8>> {
     let staging = tempfile::tempdir()?;
     let mut names = String::new();
     let mut add = |name: &str, contents: &[u8]| {
@@ -37,11 +42,13 @@ pub(crate) fn build(kernel: &Kernel, run_directory: &Path, has_systemd: bool) ->
     add("busybox", &fs::read("/bin/busybox").context("the lab needs busybox-static")?)?;
     add("run-directory", run_directory.as_os_str().as_encoded_bytes())?;
     add("kernel-directory", kernel.root.as_os_str().as_encoded_bytes())?;
+    add("rdma-driver", fabric.driver().as_bytes())?;
     if has_systemd {
         add("systemd.sh", include_bytes!("systemd.sh"))?;
     }
     let mut modules =
         [&MODULES[..], if has_systemd { WITH_SYSTEMD } else { WITHOUT_SYSTEMD }].concat();
+    modules.push(fabric.module());
     if has_systemd && kernel.module_files(&[CHECKSUM]).is_ok() {
         modules.insert(0, CHECKSUM);
     }

@@ -7,6 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::apt::Apt;
+use crate::siw;
 use crate::tool::{output_of, text_of};
 
 /// The metapackages that name the default kernel. The first that apt knows is used. They are for
@@ -46,11 +47,7 @@ pub(crate) struct Kernel {
 impl Kernel {
     /// Finds the kernel in the user's cache directory, downloading it the first time.
     pub(crate) fn obtain(version: KernelVersion) -> Result<Self> {
-        let cache = cache_directory()?;
-        fs::create_dir_all(&cache)?;
-        let lock = File::create(cache.join("lock"))?;
-        lock.lock()?;
-
+        let (cache, _lock) = lock_cache()?;
         let chosen = std::env::var("SWAPMEET_LAB_KERNEL").unwrap_or_default();
         match (version, chosen.as_str()) {
             (KernelVersion::Default, "") => Self::cached(&cache, "kernel", |scratch| {
@@ -74,6 +71,35 @@ impl Kernel {
                 })
             }
         }
+    }
+
+    /// Builds software iWARP into the cached kernel, unless the kernel has that module already.
+    pub(crate) fn add_siw(&self) -> Result<()> {
+        let (cache, _lock) = lock_cache()?;
+        if self.module_files(&["siw"]).is_ok() {
+            return Ok(());
+        }
+        let scratch = tempfile::tempdir_in(&cache)?;
+        let headers = format!("linux-headers-{}", self.release);
+        let mut apt = Apt::default();
+        if !apt.names(&headers)?.contains(&headers) {
+            apt = Apt::backports(&cache.join("backports"))?.unwrap_or(apt);
+        }
+        let module = siw::build(&apt, &self.release, scratch.path()).with_context(|| {
+            format!(
+                "cannot build software iWARP for Linux {}. If apt no longer offers that kernel, \
+                 delete {} to get a newer one",
+                self.release,
+                self.root.display()
+            )
+        })?;
+        fs::rename(module, self.modules().join("kernel/siw.ko"))?;
+        self.index_modules()
+    }
+
+    fn index_modules(&self) -> Result<()> {
+        output_of(Command::new("depmod").arg("--basedir").arg(&self.root).arg(&self.release))
+            .map(drop)
     }
 
     fn cached(cache: &Path, name: &str, get: impl FnOnce(&Path) -> Result<Self>) -> Result<Self> {
@@ -123,13 +149,18 @@ impl Kernel {
     }
 }
 
-fn cache_directory() -> Result<PathBuf> {
+/// The lab's cache directory, and a lock that keeps other labs out of it until dropped.
+fn lock_cache() -> Result<(PathBuf, File)> {
     let base = std::env::var_os("XDG_CACHE_HOME")
         .map(PathBuf::from)
         .filter(|base| base.is_absolute())
         .or_else(|| Some(std::env::home_dir()?.join(".cache")))
         .context("there is nowhere to keep the guests' kernel: set HOME or XDG_CACHE_HOME")?;
-    Ok(base.join("swapmeet-lab"))
+    let cache = base.join("swapmeet-lab");
+    fs::create_dir_all(&cache)?;
+    let lock = File::create(cache.join("lock"))?;
+    lock.lock()?;
+    Ok((cache, lock))
 }
 
 fn default_packages() -> Result<Vec<String>> {
@@ -178,13 +209,8 @@ fn packages_of(apt: &Apt, release: &str) -> Result<Vec<String>> {
 
 fn download(apt: &Apt, packages: &[String], scratch: &Path) -> Result<Kernel> {
     eprintln!("Downloading a kernel for the guests (not installing it): {}", packages.join(" "));
-    apt.download(packages, scratch)?;
-
-    let archives = fs::read_dir(scratch)?.collect::<Result<Vec<_>, _>>()?;
     let root = scratch.join("kernel");
-    for archive in archives {
-        output_of(Command::new("dpkg-deb").arg("--extract").arg(archive.path()).arg(&root))?;
-    }
+    apt.unpack(packages, scratch, &root)?;
     if !root.join("lib").exists() {
         std::os::unix::fs::symlink("usr/lib", root.join("lib"))?;
     }
@@ -195,7 +221,7 @@ fn download(apt: &Apt, packages: &[String], scratch: &Path) -> Result<Kernel> {
             fs::remove_dir_all(unused)?;
         }
     }
-    output_of(Command::new("depmod").arg("--basedir").arg(&kernel.root).arg(&kernel.release))?;
+    kernel.index_modules()?;
     kernel.module_files(&["ublk_drv", "rdma_rxe"]).with_context(|| {
         format!("Linux {} lacks ublk or Soft-RoCE; enable the security updates", kernel.release)
     })?;

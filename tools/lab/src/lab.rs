@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
+use crate::fabric::Fabric;
 use crate::guest::Guest;
 use crate::kernel::{Kernel, KernelVersion};
 use crate::qemu::{INITRAMFS, Machine};
@@ -38,6 +39,8 @@ pub struct Plan {
     pub allows_oom_kills: bool,
     /// Every guest's kernel.
     pub kernel: KernelVersion,
+    /// Every guest's RDMA. `None` means Soft-RoCE, unless `SWAPMEET_LAB_FABRIC` is `iwarp`.
+    pub fabric: Option<Fabric>,
 }
 
 impl Plan {
@@ -52,6 +55,7 @@ impl Plan {
             has_systemd: false,
             allows_oom_kills: false,
             kernel: KernelVersion::Default,
+            fabric: None,
         }
     }
 
@@ -79,6 +83,7 @@ impl Plan {
 /// A borrower and its donors, booted and on one network.
 pub struct Lab {
     guests: Vec<Guest>,
+    fabric: Fabric,
     directory: PathBuf,
     passed: bool,
 }
@@ -94,8 +99,12 @@ impl Lab {
         scenario: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
         let kernel = Kernel::obtain(plan.kernel)?;
+        let fabric = plan.fabric.map_or_else(Fabric::from_environment, Ok)?;
+        if fabric == Fabric::Iwarp {
+            kernel.add_siw()?;
+        }
         let directory = tempfile::Builder::new().prefix("swapmeet-lab-").tempdir()?.keep();
-        let mut lab = Self { guests: Vec::new(), directory, passed: false };
+        let mut lab = Self { guests: Vec::new(), fabric, directory, passed: false };
         let outcome = lab.boot(plan, &kernel, programs).and_then(|()| scenario(&lab));
         let outcome = match (outcome, lab.check_consoles(plan.allows_oom_kills)) {
             (Err(error), Err(kernel_failure)) => Err(error.context(kernel_failure)),
@@ -115,6 +124,11 @@ impl Lab {
         &self.guests[1..]
     }
 
+    /// The kind of RDMA that the guests have.
+    pub fn fabric(&self) -> Fabric {
+        self.fabric
+    }
+
     /// The run's own directory. The guests see it, read-only, under the same path.
     pub fn directory(&self) -> &Path {
         &self.directory
@@ -124,7 +138,7 @@ impl Lab {
         self.copy_programs(programs)?;
         fs::write(
             self.directory.join(INITRAMFS),
-            initramfs::build(kernel, &self.directory, plan.has_systemd)?,
+            initramfs::build(kernel, self.fabric, &self.directory, plan.has_systemd)?,
         )?;
 
         let machines = plan.machines();

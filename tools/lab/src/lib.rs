@@ -14,6 +14,7 @@
 //! | `agent.rs`, `wire.rs` | The protocol between the lab and a guest's agent |
 //! | `qemu.rs`, `switch.rs`, `console.rs` | A guest's hardware, network and kernel log |
 //! | `kernel.rs`, `apt.rs`, `initramfs.rs` | What a guest boots |
+//! | `fabric.rs`, `siw.rs` | A guest's RDMA: Soft-RoCE or software iWARP |
 //! | `bin/lab-guest/` | The agent, and the workloads that run inside a guest |
 //! | `bin/lab/` | The demonstrations, the benchmarks and the soak test |
 
@@ -23,6 +24,7 @@ mod agent;
 mod apt;
 pub mod chart;
 mod console;
+mod fabric;
 mod guest;
 mod initramfs;
 mod json;
@@ -33,12 +35,14 @@ mod memory;
 mod process;
 mod product;
 mod qemu;
+mod siw;
 pub mod stamp;
 mod switch;
 mod tool;
 pub mod wire;
 
 pub use apt::debian_11_package;
+pub use fabric::Fabric;
 pub use guest::Guest;
 pub use json::{
     DonorStatus, OffloadedCgroup, Offloading, PoolDonor, PoolStatus, PoolVolume, State, Status,
