@@ -56,6 +56,10 @@ impl Gate {
         let inbound = Arc::<InboundConns>::default();
         let listener = match Listener::open(local, Arc::downgrade(&inbound)) {
             Err(error) if transport == Transport::Rdma => return Err(error),
+            Err(error @ RdmaError::Exhausted(..)) => {
+                log::warn!("a volume is served by TCP: {error}");
+                Err(PeerText(error.cause()))
+            }
             opened => opened.map_err(|error| PeerText(error.cause())),
         };
         Ok(Self::new(inbound, Some(local), listener, transport == Transport::Auto))

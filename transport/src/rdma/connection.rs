@@ -138,7 +138,9 @@ impl RdmaConnection {
     /// Makes the device fail all posted work, and waits until it has released that work's memory.
     /// Returns false if that takes longer than `DRAIN_DEADLINE`.
     fn drain(&mut self) -> bool {
-        self.queue_pair.move_to_error();
+        if self.queue_pair.move_to_error() {
+            return true;
+        }
         let deadline = Instant::now() + DRAIN_DEADLINE;
         while self.released_until < self.first_id + self.posted as u64 {
             match self.queue_pair.completions.take() {
@@ -154,6 +156,10 @@ impl RdmaConnection {
 impl Connection for RdmaConnection {
     fn fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.queue_pair.completions.as_fd())
+    }
+
+    fn allocates_to_send(&self) -> bool {
+        self.registration.domain.device.limits.is_siw
     }
 
     fn is_idle(&self) -> bool {

@@ -2,17 +2,19 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use swapmeet_host::harden;
 use swapmeet_protocol::{RdmaPort, Route, Token};
 
 use super::connection::RdmaConnection;
 use super::sys::{
     Access, CompletionQueue, Device, Event, Events, Id, MemoryRegion, ProtectionDomain, QueuePair,
+    let_siw_reach_into_reserve,
 };
-use super::{RdmaError, check_address};
+use super::{PORT_ATTEMPTS, RdmaError, check_address};
 use crate::{Connection, Memory};
 
 const STEP_DEADLINE: Duration = Duration::from_secs(5);
@@ -43,6 +45,22 @@ impl Dialer {
 
     pub(crate) async fn dial(
         &self,
+        route: Route,
+        token: Token,
+        port: RdmaPort,
+    ) -> Result<(Box<dyn Connection>, Hangup), RdmaError> {
+        for _ in 1..PORT_ATTEMPTS {
+            match self.dial_from_any_port(route, token, port).await {
+                // The request never left this host, so the token is still unused.
+                Err(error) if error.is_port_taken() => {}
+                dialed => return dialed,
+            }
+        }
+        self.dial_from_any_port(route, token, port).await
+    }
+
+    async fn dial_from_any_port(
+        &self,
         Route { mut local, remote: mut donor, .. }: Route,
         token: Token,
         RdmaPort { port, read_depth, scratch }: RdmaPort,
@@ -61,7 +79,7 @@ impl Dialer {
         let depth = RdmaConnection::depth_wanted(&self.memory).min(limits.work_requests).max(2);
         let completions = CompletionQueue::new(registration.domain.clone(), depth)?;
         let mut queue_pair = QueuePair::new(id, completions, depth)?;
-        queue_pair.connect(token, limits.reads_sent.min(read_depth))?;
+        queue_pair.connect(token, reads_in_flight(limits.reads_sent, read_depth))?;
         advance(&events).await?;
 
         let memory = self.memory.clone();
@@ -79,10 +97,21 @@ impl Dialer {
             return Ok(registration.clone());
         }
         let domain = ProtectionDomain::new(Device::at(local)?)?;
+        // A daemon that may use the kernel's reserve runs in real time. A mere command does not.
+        if domain.device.limits.is_siw && harden::is_real_time() {
+            static RAISED: Once = Once::new();
+            RAISED.call_once(let_siw_reach_into_reserve);
+        }
         let registration = Arc::new(domain.register(self.memory.mapping.clone(), Access::Local)?);
         registrations.insert(local, registration.clone());
         Ok(registration)
     }
+}
+
+/// How many READs to keep in flight, given what this device sends and the donor's serves. The number
+/// is a power of two, because mlx5 rounds any other up, and would then overrun another make of NIC.
+fn reads_in_flight(sent: u8, served: u8) -> u8 {
+    1 << sent.min(served).max(1).ilog2()
 }
 
 /// Waits for the connection manager to finish the current step of connecting.
@@ -101,4 +130,11 @@ impl Hangup {
     pub(crate) async fn wait(&self) {
         let _ = self.0.next().await;
     }
+}
+
+#[cfg(test)]
+#[test]
+fn reads_in_flight_are_a_power_of_two_that_both_devices_allow() {
+    let depths = [(128, 128), (16, 126), (128, 126), (16, 12), (16, 0)];
+    assert_eq!(depths.map(|(sent, served)| reads_in_flight(sent, served)), [128, 16, 64, 8, 1]);
 }

@@ -12,7 +12,7 @@ use super::sys::{
     Access, CompletionQueue, Device, Event, Events, Id, IdKey, MemoryRegion, ProtectionDomain,
     QueuePair,
 };
-use super::{RdmaError, check_devices};
+use super::{PORT_ATTEMPTS, RdmaError, check_devices};
 use crate::Mapping;
 use crate::task::Task;
 
@@ -105,21 +105,32 @@ impl Domain {
         self.0.register(mapping, Access::Remote).map(Registration)
     }
 
-    fn listen(
-        self,
-        mut local: SocketAddr,
-        inbound: Weak<impl ConnTable>,
-    ) -> Result<Bound, RdmaError> {
-        local.set_port(0);
+    fn listen(self, local: SocketAddr, inbound: Weak<impl ConnTable>) -> Result<Bound, RdmaError> {
         let events = Events::new()?;
+        let mut listening = self.listen_on_any_port(local, &events);
+        for _ in 1..PORT_ATTEMPTS {
+            if listening.as_ref().is_err_and(RdmaError::is_port_taken) {
+                listening = self.listen_on_any_port(local, &events);
+            }
+        }
+        let (id, port) = listening?;
+        let accept_task = Task::spawn(self.handle_events(id.key(), events, inbound));
+        Ok(Bound { _id: id, accept_task, port })
+    }
+
+    fn listen_on_any_port(
+        &self,
+        mut local: SocketAddr,
+        events: &Events,
+    ) -> Result<(Id, u16), RdmaError> {
+        local.set_port(0);
         let mut id = events.create_id()?;
         let port = id.bind(local)?;
         if !self.0.device.has(&id) {
             return Err(RdmaError::NoDeviceAt(local.ip()));
         }
         id.listen(MAX_CONNECTIONS)?;
-        let accept_task = Task::spawn(self.handle_events(id.key(), events, inbound));
-        Ok(Bound { _id: id, accept_task, port })
+        Ok((id, port))
     }
 
     /// Handles connection requests and disconnections, until the `listener` id itself has ended or
@@ -162,7 +173,9 @@ impl Domain {
 
     fn accept(&self, id: Id, read_depth: u8) -> Result<Accepted, RdmaError> {
         let mut queue_pair = QueuePair::new(id, CompletionQueue::new(self.0.clone(), 2)?, 1)?;
-        queue_pair.accept(read_depth.min(self.0.device.limits.reads_served))?;
+        // Every borrower reads, but irdma's iWARP reports a depth of 0 whatever was asked for.
+        let most = self.0.device.limits.reads_served;
+        queue_pair.accept(if read_depth == 0 { most } else { read_depth.min(most) })?;
         Ok(Accepted(queue_pair))
     }
 }

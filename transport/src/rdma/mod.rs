@@ -11,15 +11,21 @@ mod sys;
 use std::io;
 use std::net::IpAddr;
 
+use swapmeet_protocol::Bytes;
+
 pub(crate) use dialer::{Dialer, Hangup};
 pub(crate) use listener::{Accepted, ConnTable, Domain, Listener, Registration};
-pub use sys::{check_address, check_devices, check_host};
+pub use sys::{Limit, check_address, check_devices, check_host, max_regions};
 
 use crate::Fault;
 
 const ADD_A_DEVICE: &str = "Load the NIC's driver and install rdma-core and ibverbs-providers, \
      or use Soft-RoCE: `rdma link add rxe0 type rxe netdev eth0`. Ubuntu keeps some drivers in \
      linux-modules-extra";
+
+/// How many ports to try when listening or connecting. The connection manager picks a port that is
+/// free among its own, but iWARP needs the TCP port of that number too, which may be taken.
+const PORT_ATTEMPTS: u32 = 32;
 
 /// Whether the kernel lists any RDMA device. Check this before a repeated search through the
 /// libraries: on a host with no device, each such search makes the kernel run `modprobe`.
@@ -45,6 +51,20 @@ pub enum RdmaError {
     /// A call into verbs or the connection manager failed.
     #[error("cannot {0}: {1}")]
     Call(&'static str, io::Error),
+    /// The device had no room for another object, of the kind that this limit counts.
+    #[error(
+        "cannot {0}: {1}; the device's {name} is {count}, for all programs together. See what uses \
+         it with `rdma resource`, and raise the limit in the NIC's firmware or in the cgroup's \
+         rdma.max, or use --transport tcp",
+        name = .2.name,
+        count = .2.count
+    )]
+    Exhausted(&'static str, io::Error, Limit),
+    /// The memory is larger than the device's largest region.
+    #[error(
+        "cannot register {0} with the RDMA device, whose max_mr_size is {1}. Use --transport tcp"
+    )]
+    TooLarge(Bytes, Bytes),
     /// The connection manager could not reach the donor.
     #[error("the RDMA connection failed with {0}. Check that both ends have an active RDMA link")]
     Unreachable(&'static str),
@@ -56,6 +76,10 @@ pub enum RdmaError {
 }
 
 impl RdmaError {
+    fn is_port_taken(&self) -> bool {
+        matches!(self, Self::Call(_, cause) if cause.kind() == io::ErrorKind::AddrInUse)
+    }
+
     /// The error's message without its advice, for when the caller falls back to TCP instead.
     pub fn cause(&self) -> String {
         let message = self.to_string();

@@ -261,6 +261,10 @@ impl Drop for Id {
     }
 }
 
+/// The parameters that both ends start from. Each end leaves one read depth at zero, since only the
+/// borrower reads: mlx5, irdma, cxgb4 and bnxt_re all take that, and cxgb4 draws every connection's
+/// `responder_resources` from one budget. Nothing is sent to a receive queue, so no RNR retry is
+/// needed.
 fn parameters() -> ffi::rdma_conn_param {
     ffi::rdma_conn_param {
         private_data: ptr::null(),

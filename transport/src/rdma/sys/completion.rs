@@ -31,10 +31,14 @@ impl CompletionQueue {
         let raw = unsafe { ffi::ibv_create_comp_channel(context) };
         let channel = Channel(created("make an RDMA completion channel", raw)?);
         let entries = entries.try_into().unwrap_or(i32::MAX);
+        let vector = domain.device.next_vector();
         // SAFETY: the domain keeps the device open, and the channel outlives the queue.
-        let raw =
-            unsafe { ffi::ibv_create_cq(context, entries, ptr::null_mut(), channel.0.as_ptr(), 0) };
-        let queue = Self { raw: created("make an RDMA completion queue", raw)?, channel, domain };
+        let raw = unsafe {
+            ffi::ibv_create_cq(context, entries, ptr::null_mut(), channel.0.as_ptr(), vector)
+        };
+        let raw = created("make an RDMA completion queue", raw);
+        let raw = raw.map_err(|it| domain.device.limits.completion_queues.explain(it))?;
+        let queue = Self { raw, channel, domain };
         set_nonblocking(queue.as_fd())?;
         Ok(queue)
     }

@@ -1,12 +1,13 @@
 //! RDMA devices: finding them, their limits, and their asynchronous events.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 use std::io;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -14,6 +15,9 @@ use tokio::io::unix::AsyncFd;
 use super::ffi::{self, ibv_event_type as kind};
 use super::{Events, Id, RdmaError, check_library, set_nonblocking, succeeded};
 use crate::task::Task;
+
+/// The vendor that the kernel's software iWARP reports.
+const SIW_VENDOR_ID: u32 = 0x0062_6d74;
 
 /// The device that has one of this host's addresses.
 pub(in crate::rdma) struct Device {
@@ -30,6 +34,37 @@ pub(in crate::rdma) struct Limits {
     pub(in crate::rdma) reads_sent: u8,
     /// The most READs from its peer that one queue pair serves at once.
     pub(in crate::rdma) reads_served: u8,
+    /// The largest memory region.
+    pub(super) region_bytes: u64,
+    pub(super) regions: Limit,
+    pub(super) domains: Limit,
+    pub(super) completion_queues: Limit,
+    pub(super) queue_pairs: Limit,
+    /// Whether the device is the kernel's software iWARP.
+    pub(in crate::rdma) is_siw: bool,
+}
+
+/// How many objects of one kind a device has room for, among all the programs that use it.
+#[derive(Clone, Copy, Debug)]
+pub struct Limit {
+    /// The limit's name in the output of `ibv_devinfo -v`.
+    pub name: &'static str,
+    /// The number of objects.
+    pub count: u64,
+}
+
+impl Limit {
+    /// Names this limit in `error`, if the device may have failed the call for lack of room.
+    pub(super) fn explain(self, error: RdmaError) -> RdmaError {
+        // Drivers give `ENOMEM` or `ENOSPC`, and the RDMA cgroup controller gives `EAGAIN`.
+        let is_lack = |it| matches!(it, Some(libc::ENOMEM | libc::ENOSPC | libc::EAGAIN));
+        match error {
+            RdmaError::Call(what, cause) if is_lack(cause.raw_os_error()) => {
+                RdmaError::Exhausted(what, cause, self)
+            }
+            error => error,
+        }
+    }
 }
 
 struct Context {
@@ -62,6 +97,12 @@ pub fn check_address(address: SocketAddr) -> Result<(), RdmaError> {
     Context::at(address).map(drop)
 }
 
+/// The most memory regions that the device at `address` allows. Needs a tokio runtime.
+pub fn max_regions(address: SocketAddr) -> Result<u64, RdmaError> {
+    check_devices()?;
+    Ok(Context::at(address)?.limits()?.regions.count)
+}
+
 impl Device {
     pub(in crate::rdma) fn at(address: SocketAddr) -> Result<Self, RdmaError> {
         let context = Arc::new(Context::at(address)?);
@@ -83,6 +124,15 @@ impl Device {
 
     pub(super) fn as_ptr(&self) -> *mut ffi::ibv_context {
         self.context.as_ptr()
+    }
+
+    /// The completion vector for a new completion queue. Queues on one vector share an interrupt,
+    /// and so a CPU, so they take the vectors in turn. Each process starts at a different one.
+    pub(super) fn next_vector(&self) -> c_int {
+        static TAKEN: AtomicU32 = AtomicU32::new(0);
+        // SAFETY: the context is open, and its number of vectors never changes.
+        let vectors = unsafe { (*self.as_ptr()).num_comp_vectors }.max(1).cast_unsigned();
+        (TAKEN.fetch_add(1, Relaxed).wrapping_add(std::process::id()) % vectors).cast_signed()
     }
 
     pub(super) fn is_iwarp(&self) -> bool {
@@ -122,10 +172,17 @@ impl Context {
             attributes.assume_init()
         };
         let depth = |reads: i32| u8::try_from(reads.clamp(1, 128)).unwrap_or(1);
+        let limit = |name, count: i32| Limit { name, count: count.try_into().unwrap_or(0) };
         Ok(Limits {
             work_requests: attributes.max_qp_wr.min(attributes.max_cqe).try_into().unwrap_or(0),
             reads_sent: depth(attributes.max_qp_init_rd_atom),
             reads_served: depth(attributes.max_qp_rd_atom),
+            region_bytes: attributes.max_mr_size,
+            regions: limit("max_mr", attributes.max_mr),
+            domains: limit("max_pd", attributes.max_pd),
+            completion_queues: limit("max_cq", attributes.max_cq),
+            queue_pairs: limit("max_qp", attributes.max_qp),
+            is_siw: attributes.vendor_id == SIW_VENDOR_ID,
         })
     }
 

@@ -9,6 +9,7 @@ mod device;
 mod ffi;
 mod queue_pair;
 mod region;
+mod siw;
 
 use std::ffi::c_int;
 use std::io;
@@ -18,9 +19,10 @@ use std::ptr::NonNull;
 pub(super) use cm::{Event, Events, Id, IdKey};
 pub(super) use completion::CompletionQueue;
 pub(super) use device::Device;
-pub use device::{check_address, check_devices, check_host};
+pub use device::{Limit, check_address, check_devices, check_host, max_regions};
 pub(super) use queue_pair::{QueuePair, WorkRequest};
 pub(super) use region::{Access, MemoryRegion, ProtectionDomain};
+pub(super) use siw::let_siw_reach_into_reserve;
 
 use super::RdmaError;
 

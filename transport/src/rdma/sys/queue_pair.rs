@@ -57,7 +57,8 @@ impl QueuePair {
         let domain = completions.domain.as_ptr();
         // SAFETY: the queue pair owns the id and the completion queue, which keeps the domain.
         let status = unsafe { ffi::rdma_create_qp(id.as_ptr(), domain, &raw mut attributes) };
-        succeeded("make an RDMA queue pair", status)?;
+        succeeded("make an RDMA queue pair", status)
+            .map_err(|it| completions.domain.device.limits.queue_pairs.explain(it))?;
         Ok(Self { id, completions, batch: Vec::with_capacity(depth) })
     }
 
@@ -99,15 +100,20 @@ impl QueuePair {
         }
     }
 
-    /// Has the device fail, in order, all the work that it has not finished.
-    pub(in crate::rdma) fn move_to_error(&mut self) {
+    /// Has the device fail, in order, all the work that it has not finished. Returns true if
+    /// the device has let go of that work's memory already, so that no completion need be awaited.
+    ///
+    /// Software iWARP stops within the call. It never completes work that was posted after its
+    /// socket had closed, so a caller that waited for the completions would wait in vain.
+    pub(in crate::rdma) fn move_to_error(&mut self) -> bool {
         // SAFETY: the attributes are plain numbers, and only the state is read.
-        unsafe {
+        let status = unsafe {
             let mut attributes: ffi::ibv_qp_attr = mem::zeroed();
             attributes.qp_state = ffi::ibv_qp_state::IBV_QPS_ERR;
             let mask = ffi::ibv_qp_attr_mask::IBV_QP_STATE.0.cast_signed();
-            ffi::ibv_modify_qp(self.as_ptr(), &raw mut attributes, mask);
-        }
+            ffi::ibv_modify_qp(self.as_ptr(), &raw mut attributes, mask)
+        };
+        status == 0 && self.completions.domain.device.limits.is_siw
     }
 
     fn as_ptr(&self) -> *mut ffi::ibv_qp {

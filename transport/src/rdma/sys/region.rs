@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use swapmeet_protocol::RemoteAddr;
+use swapmeet_protocol::{Bytes, RemoteAddr};
 
 use super::ffi::{self, ibv_access_flags as flags};
 use super::{Device, RdmaError, created};
@@ -42,7 +42,8 @@ impl ProtectionDomain {
     pub(in crate::rdma) fn new(device: Device) -> Result<Arc<Self>, RdmaError> {
         // SAFETY: the device is open, and the domain keeps it so.
         let raw = unsafe { ffi::ibv_alloc_pd(device.as_ptr()) };
-        Ok(Arc::new(Self { raw: created("make an RDMA protection domain", raw)?, device }))
+        let raw = created("make an RDMA protection domain", raw);
+        Ok(Arc::new(Self { raw: raw.map_err(|it| device.limits.domains.explain(it))?, device }))
     }
 
     pub(in crate::rdma) fn register(
@@ -58,9 +59,14 @@ impl ProtectionDomain {
             Access::Local => flags::IBV_ACCESS_LOCAL_WRITE,
         };
         let (start, bytes) = (mapping.start().cast(), mapping.bytes());
+        let limits = &self.device.limits;
+        if bytes as u64 > limits.region_bytes {
+            return Err(RdmaError::TooLarge(Bytes(bytes as u64), Bytes(limits.region_bytes)));
+        }
         // SAFETY: the region keeps both the domain and the memory alive.
         let raw = unsafe { ffi::ibv_reg_mr(self.as_ptr(), start, bytes, access.0.cast_signed()) };
-        let raw = created("register memory with the RDMA device", raw)?;
+        let raw = created("register memory with the RDMA device", raw);
+        let raw = raw.map_err(|it| limits.regions.explain(it))?;
         Ok(MemoryRegion { raw, domain: self.clone(), mapping })
     }
 
