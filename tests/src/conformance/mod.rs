@@ -32,15 +32,19 @@ struct Rig<E> {
 
 /// Runs the suite between two ends at `address`. Panics where the contract is broken.
 pub fn run(address: IpAddr, transport: Transport) {
-    run_on(async |memory| Real::new(address, transport, memory).await);
+    run_on(
+        async |memory| Real::new(address, transport, memory).await,
+        transport == Transport::Rdma,
+    );
 }
 
 /// Runs the suite on the simulator's transport.
 pub fn run_simulated() {
-    run_on(async |_| Simulated::default());
+    run_on(async |_| Simulated::default(), false);
 }
 
-fn run_on<E: Ends>(ends: impl AsyncFn(Memory) -> E) {
+/// `is_rdma` adds the checks of what only a device does: making keys, and holding on to buffers.
+fn run_on<E: Ends>(ends: impl AsyncFn(Memory) -> E, is_rdma: bool) {
     let rig = async || {
         let buffers = Buffers::new(TAGS, MAX_TRANSFER_BYTES).expect("there is memory");
         let ends = ends(buffers.memory()).await;
@@ -52,6 +56,10 @@ fn run_on<E: Ends>(ends: impl AsyncFn(Memory) -> E) {
         nothing_outside_the_holders_slabs_can_be_reached(rig().await, rig().await).await;
         a_read_of_any_range_in_a_slab_brings_those_bytes_alone(rig().await).await;
         a_fenced_connection_changes_nothing(rig().await).await;
+        if is_rdma {
+            work_posted_after_the_donor_has_gone_is_halted_without_a_drop(rig().await).await;
+            a_late_write_misses_a_new_slab_that_has_the_old_key(rig().await).await;
+        }
         a_ticket_admits_once_and_only_until_the_next(rig().await).await;
         an_idle_connection_notices_that_the_donor_has_gone(rig().await).await;
     };
@@ -159,6 +167,19 @@ async fn a_fenced_connection_changes_nothing(mut rig: Rig<impl Ends>) {
     }
 }
 
+async fn a_late_write_misses_a_new_slab_that_has_the_old_key(mut rig: Rig<impl Ends>) {
+    let mut connection = rig.connect(0).await;
+    let freed = rig.ends.lend(SLAB_BYTES).1;
+    let (_memory, new) = rig.ends.lend(SLAB_BYTES);
+    // A device cannot be made to repeat a key, so send what the late write would be if it had.
+    let late = RemoteAddr { key: new.key, ..freed };
+    rig.buffers.get_mut(0).fill(1);
+    rig.start(&mut *connection, 0, Write, 0..PAGE, late);
+    assert!(finish(&mut *connection, 1).await.is_err(), "{freed:?} is inside {new:?}");
+    let _deferred_drop = connection.halt();
+    assert_eq!(rig.page(new).await, [0; PAGE]);
+}
+
 async fn a_ticket_admits_once_and_only_until_the_next(rig: Rig<impl Ends>) {
     let (voided, ticket) = (rig.ends.admit(0), rig.ends.admit(0));
     assert!(rig.ends.redeem(&voided).await.is_none());
@@ -170,6 +191,17 @@ async fn an_idle_connection_notices_that_the_donor_has_gone(rig: Rig<impl Ends>)
     let mut connection = rig.connect(0).await;
     rig.ends.fence();
     assert!(finish(&mut *connection, 1).await.is_err());
+}
+
+/// Destroying a queue pair can wait for swap-out, so a halt must leave that to its caller.
+async fn work_posted_after_the_donor_has_gone_is_halted_without_a_drop(rig: Rig<impl Ends>) {
+    let mut connection = rig.connect(0).await;
+    rig.ends.fence();
+    // Let the end of the connection reach this side's device first.
+    sleep(Duration::from_millis(500)).await;
+    rig.start(&mut *connection, 0, Write, 0..PAGE, rig.slab);
+    assert!(finish(&mut *connection, 1).await.is_err());
+    assert!(connection.halt().is_some());
 }
 
 impl<E: Ends> Rig<E> {
