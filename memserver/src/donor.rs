@@ -16,6 +16,7 @@ use swapmeet_protocol::{
     Accounts, Bytes, Fingerprint, Incarnation, Pass, PeerText, Refusal, RemoteAddr, Reply, Request,
     Ticket, VolumeId,
 };
+use swapmeet_transport::rdma::RdmaError;
 use swapmeet_transport::{Gate, Registrar, Slab, Transport};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
@@ -107,7 +108,12 @@ impl Donor {
             Ok(reply) => Ok(reply),
             Err((registrar, bytes)) => {
                 let lent = lend(registrar, bytes).await;
-                self.ledger().finish_grant(session, lent)
+                let is_device_full = lent.as_ref().is_err_and(is_device_full);
+                let reply = self.ledger().finish_grant(session, lent.map_err(failed));
+                if is_device_full {
+                    self.ledger().note_failed_registration();
+                }
+                reply
             }
         }
     }
@@ -265,12 +271,15 @@ impl DonorHost for ThisHost {
 }
 
 /// Allocates and registers a slab. That is slow, so it runs on the blocking thread.
-async fn lend(registrar: Registrar, bytes: u64) -> Result<(Slab, RemoteAddr), Refusal> {
-    let bytes = usize::try_from(bytes).map_err(failed)?;
-    let slab =
-        spawn_blocking(move || registrar.lend(bytes)).await.map_err(failed)?.map_err(failed)?;
+async fn lend(registrar: Registrar, bytes: u64) -> io::Result<(Slab, RemoteAddr)> {
+    let bytes = usize::try_from(bytes).map_err(io::Error::other)?;
+    let slab = spawn_blocking(move || registrar.lend(bytes)).await??;
     let region = slab.region();
     Ok((slab, region))
+}
+
+fn is_device_full(error: &io::Error) -> bool {
+    matches!(error.get_ref().and_then(|it| it.downcast_ref()), Some(RdmaError::Exhausted(..)))
 }
 
 fn failed(error: impl Display) -> Refusal {

@@ -9,7 +9,7 @@
 //!
 //! 1. `ledger`: the handling of each request.
 //! 2. `ledger::holding`: one volume's slabs, record and writer.
-//! 3. `ledger::market`: who gets memory when it is short.
+//! 3. `ledger::market`: who gets memory when it is short. `ledger::regions`: the NIC's limit.
 //! 4. `ledger::accounts` and `ledger::audit`: which host holds what, and what is logged of it.
 //! 5. `schedule`: when to start a tender for a volume that nobody serves.
 //!

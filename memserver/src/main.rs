@@ -35,10 +35,10 @@ use swapmeet_cli::{
     PoolFlags, TransportFlag, config, manual, parse_nonzero_duration, parse_size,
     warn_of_a_tiny_limit,
 };
-use swapmeet_host::{Address, Resolver, StopSignals, harden, logging, memory, notify_ready};
+use swapmeet_host::{Address, Resolver, StopSignals, harden, logging, memory, notify_ready, numa};
 use swapmeet_protocol::{Bytes, Identity, Incarnation, Keyring, Name, RELEASE};
 use swapmeet_transport::{Transport, rdma};
-use tokio::task::{LocalSet, spawn_local};
+use tokio::task::{LocalSet, spawn_blocking, spawn_local};
 use tokio::time::timeout;
 
 use crate::donor::Donor;
@@ -168,8 +168,14 @@ async fn serve(
     let identity = Identity { name, zone, address, incarnation: Incarnation::random() };
     let gossip = Rc::new(Gossip::new(identity, socket, keys.clone()));
     let keys = Keys::follow(keys, args.pool.key_file.path_or_default().into())?;
+    let offers_rdma = transport.as_ref().is_ok_and(|it| *it != Transport::Tcp);
     let donor = Rc::new(Donor::new(gossip.clone(), keys, transport, args.lend, args.keep_free)?);
     donor.ledger().per_host_bytes = args.per_host;
+    if offers_rdma && let Ok(max_regions) = rdma::max_regions(address) {
+        donor.ledger().set_max_regions(max_regions);
+    }
+    // The policy belongs to one thread, and the one blocking thread allocates every slab.
+    spawn_blocking(move || numa::prefer_nic_node(address.ip())).await?;
     let tenders = Tenders::new(gossip.identity(), args.scrub_period);
     let signals = StopSignals::catch()?;
     let scraped = donor.clone();

@@ -12,6 +12,7 @@ mod file_systems;
 mod installation;
 mod kernels;
 mod market;
+mod nic_limits;
 mod nics;
 mod observe;
 mod offload;

@@ -115,6 +115,10 @@ impl<P: DonorHost> Holding<P> {
         self.bytes
     }
 
+    pub(super) fn slab_count(&self) -> u64 {
+        self.slabs.len() as u64
+    }
+
     pub(super) fn record(&self) -> Result<&Record, Refusal> {
         self.record.as_ref().ok_or(Refusal::Invalid)
     }

@@ -61,6 +61,7 @@ impl<P: DonorHost> Ledger<P> {
     /// borrowers.
     pub fn pass(&mut self, time: Duration) {
         self.volumes.values_mut().for_each(|holding| holding.pass(time));
+        self.region_limit.pass(time);
         let donor = self.identity.incarnation;
         self.release_if(|holding| holding.is_abandoned(donor));
         self.take_back(match self.duty {
@@ -82,7 +83,9 @@ impl<P: DonorHost> Ledger<P> {
         let demands =
             self.volumes.iter().filter(|it| *it.0 != volume).filter_map(|it| it.1.demand());
         let higher = Vec::from_iter(demands.filter(|demand| demand.bid > bid));
-        if bytes > free_bytes {
+        if bytes > free_bytes && self.registrable_bytes() < self.idle_ram_bytes(spare_bytes) {
+            return Err(self.lack_of_regions());
+        } else if bytes > free_bytes {
             return Err(Refusal::Full { free_bytes });
         } else if higher.iter().fold(bytes, |sum, it| sum.saturating_add(it.bytes)) > free_bytes {
             return Err(Refusal::Outbid(higher.iter().map(|it| it.bid).max().unwrap_or(bid)));
@@ -147,6 +150,11 @@ impl<P: DonorHost> Ledger<P> {
     /// The memory that the donor could lend without taking any back from a volume. Negative if it
     /// has lent too much.
     fn idle_bytes(&self, spare_bytes: i64) -> i64 {
+        self.idle_ram_bytes(spare_bytes).min(self.registrable_bytes())
+    }
+
+    /// [`Self::idle_bytes`], if the RDMA device could register any number of slabs.
+    fn idle_ram_bytes(&self, spare_bytes: i64) -> i64 {
         let allowed = i64::try_from(self.lend_bytes).unwrap_or(i64::MAX);
         allowed.saturating_sub_unsigned(self.held_bytes()).min(spare_bytes)
     }

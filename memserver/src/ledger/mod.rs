@@ -30,6 +30,7 @@ mod accounts;
 mod audit;
 mod holding;
 mod market;
+mod regions;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -45,6 +46,7 @@ use swapmeet_protocol::{
 
 pub use self::accounts::Peer;
 use self::holding::Holding;
+use self::regions::RegionLimit;
 
 /// How many departed or forgotten donors the ledger remembers.
 const MAX_FORGOTTEN: usize = 256;
@@ -92,6 +94,7 @@ pub struct Ledger<P: DonorHost> {
     donor_host: P,
     identity: Identity,
     lend_bytes: u64,
+    region_limit: RegionLimit,
     duty: Duty,
     ask: Ask,
     /// The cheapest other donors' adverts, which are passed on to borrowers.
@@ -125,6 +128,7 @@ impl<P: DonorHost> Ledger<P> {
             donor_host,
             identity,
             lend_bytes,
+            region_limit: RegionLimit::default(),
             duty: Duty::Lending,
             ask: Ask::default(),
             adverts: Vec::new(),
@@ -450,6 +454,7 @@ impl<P: DonorHost> Ledger<P> {
         self.donor_host.check_limit(lend_bytes)?;
         (self.lend_bytes, self.duty) = (lend_bytes, Duty::Lending);
         log::info!("lending up to {}", Bytes(lend_bytes));
+        self.warn_of_region_limit();
         Ok(())
     }
 

@@ -457,3 +457,28 @@ mod market {
         assert_eq!([4.0, 6.0].map(|bid| ledger.wins(B, 0, bid)), [false, true]);
     }
 }
+
+#[test]
+fn a_donor_offers_no_more_slabs_than_its_device_can_register() {
+    let mut ledger = Ledger::with(record(0, 0, 0));
+    ledger.set_max_regions(2);
+    assert_eq!(ledger.describe().free_bytes, 4 * MIB);
+    assert_eq!([ledger.lend(B, 0, 1, 0), ledger.lend(B, 1, 1, 0)], [Ok(()), Ok(())]);
+    let donor = ledger.describe();
+    assert_eq!((donor.free_bytes, donor.excess_bytes, donor.price), (0, 0, Price::FIRM));
+    let refusal = ledger.lend(B, 2, 1, 0).unwrap_err().to_string();
+    assert!(refusal.contains("only 2 slabs") && refusal.contains("max_mr"), "{refusal}");
+    assert_eq!(ledger.ask(SECOND, Request::Release(B)), DONE);
+    assert_eq!(ledger.describe().free_bytes, 4 * MIB);
+}
+
+#[test]
+fn a_failed_registration_caps_a_donor_for_a_minute() {
+    let mut ledger = Ledger::with(record(0, 0, 0));
+    ledger.lend(B, 0, 2, 0).unwrap();
+    ledger.note_failed_registration();
+    ledger.pass(Duration::from_secs(59));
+    assert_eq!(ledger.describe().free_bytes, 0);
+    ledger.pass(Duration::from_secs(1));
+    assert_eq!(ledger.lend(B, 1, 2, 0), Ok(()));
+}

@@ -33,6 +33,8 @@ pub struct Plan {
     pub donors: u8,
     /// Each donor's RAM.
     pub donor_mib: u64,
+    /// How many NUMA nodes each donor's kernel divides its RAM into.
+    pub donor_nodes: u8,
     /// Makes each guest run systemd, and keep its changes to the host's files on a disk of its own.
     pub has_systemd: bool,
     /// Lets the run pass although a guest's kernel has killed a process for lack of memory.
@@ -52,6 +54,7 @@ impl Plan {
             parallel_cpus: false,
             donors,
             donor_mib: 640,
+            donor_nodes: 1,
             has_systemd: false,
             allows_oom_kills: false,
             kernel: KernelVersion::Default,
@@ -64,6 +67,7 @@ impl Plan {
             name: "borrower".to_owned(),
             number: BORROWER_NUMBER,
             memory_mib: self.borrower_mib,
+            nodes: 1,
             cpus: self.borrower_cpus,
             parallel_cpus: self.parallel_cpus,
             has_disk: self.has_systemd,
@@ -72,6 +76,7 @@ impl Plan {
             name: format!("donor{number}"),
             number,
             memory_mib: self.donor_mib,
+            nodes: self.donor_nodes,
             cpus: 1,
             parallel_cpus: self.parallel_cpus,
             has_disk: self.has_systemd,

@@ -22,6 +22,8 @@ pub(crate) struct Machine {
     /// The last part of the guest's MAC, IPv4 and IPv6 addresses.
     pub(crate) number: u8,
     pub(crate) memory_mib: u64,
+    /// How many NUMA nodes the kernel divides the RAM into.
+    pub(crate) nodes: u8,
     pub(crate) cpus: u8,
     pub(crate) parallel_cpus: bool,
     pub(crate) has_disk: bool,
@@ -71,12 +73,13 @@ impl Qemu {
         network: UnixStream,
         agent: UnixStream,
     ) -> Result<Self> {
-        let Machine { name, memory_mib, cpus, parallel_cpus, .. } = machine;
+        let Machine { name, memory_mib, nodes, cpus, parallel_cpus, .. } = machine;
         let threads = if *parallel_cpus { "multi" } else { "single" };
         let mac = machine.mac().map(|byte| format!("{byte:02x}")).join(":");
+        let numa = if *nodes > 1 { format!(" numa=fake={nodes}") } else { String::new() };
         let kernel_options = format!(
             "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check net.ifnames=0 \
-             lab_name={name} lab_ipv4={} lab_ipv6={}",
+             lab_name={name} lab_ipv4={} lab_ipv6={}{numa}",
             machine.ipv4(),
             machine.ipv6(),
         );

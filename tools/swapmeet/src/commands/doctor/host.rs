@@ -1,11 +1,12 @@
 //! What `swapmeet doctor` checks on this host: the kernel, ublk, RDMA, limits, the key and swap.
 
+use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{fs, io};
 
 use swapmeet_cli::key_file::KeyFile;
-use swapmeet_host::{SwapArea, harden, memory};
+use swapmeet_host::{SwapArea, harden, memory, own_addresses};
 use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
 use swapmeet_transport::rdma;
 use swapmeet_transport::rdma::RdmaError;
@@ -97,6 +98,25 @@ fn rdma_links(devices: &Path) -> Vec<Finding> {
         Finding::warning("RDMA", format!("{}, so pages go by TCP", error.cause()), fix)
     }));
     findings
+}
+
+/// Checks that each RDMA device could register all of this host's RAM. Needs a tokio runtime.
+pub(super) fn check_region_limits() -> Vec<Finding> {
+    let ram_bytes = memory::total_bytes().unwrap_or(0);
+    let check =
+        |address| region_limit(address, rdma::max_regions((address, 0).into()).ok()?, ram_bytes);
+    own_addresses().unwrap_or_default().into_iter().filter_map(check).collect()
+}
+
+fn region_limit(address: IpAddr, max_regions: u64, ram_bytes: u64) -> Option<Finding> {
+    let bytes = max_regions.saturating_mul(CACHE_SLAB_BYTES);
+    let text = format!(
+        "its max_mr is {max_regions}, so a donor here can lend less than {} in small slabs",
+        swapmeet_protocol::Bytes(bytes)
+    );
+    let fix = "sudoedit /etc/swapmeet/config.toml  # to lend more, set transport to tcp, or raise \
+               max_mr in the NIC's firmware";
+    (bytes < ram_bytes).then(|| Finding::warning(format!("RDMA at {address}"), text, fix))
 }
 
 fn memlock() -> Finding {
@@ -220,6 +240,13 @@ mod tests {
         let areas = ["/dev/ublkb0p1", "/dev/zram0", "/my $swap"].map(area);
         assert_eq!(fixes(disk_swap(Ok(areas.into()))), ["sudo swapoff '/my $swap'"]);
         assert_eq!(fixes(disk_swap(Err(io::ErrorKind::NotFound.into()))).len(), 1);
+    }
+
+    #[test]
+    fn a_device_with_too_few_regions_for_the_hosts_ram_is_named() {
+        let finding = |ram_gib: u64| region_limit([192, 0, 2, 1].into(), 65_536, ram_gib << 30);
+        assert!(finding(128).is_none());
+        assert!(finding(256).unwrap().to_string().contains("max_mr is 65536"));
     }
 
     #[test]

@@ -49,7 +49,11 @@ enum Verdict {
 pub(crate) fn run(Args { pool, run_dir, cgroups, .. }: &Args) -> anyhow::Result<()> {
     let mut findings = host::check_all(&pool.key_file);
     findings.extend(offload::check_all(cgroups, run_dir));
-    findings.extend(on_control_thread(async { Ok(donors::check_all(pool).await) })?);
+    on_control_thread(async {
+        findings.extend(host::check_region_limits());
+        findings.extend(donors::check_all(pool).await);
+        Ok(())
+    })?;
     let (problems, cannot_grow) = health::ask_daemons(run_dir);
     findings.extend(problems.into_iter().map(|it| Finding::of_volume(it, "sudo swapmeet status")));
     findings.extend(cannot_grow.iter().map(|name| {
