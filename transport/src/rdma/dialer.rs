@@ -108,8 +108,8 @@ impl Dialer {
     }
 }
 
-/// How many READs to keep in flight, given what this device sends and the donor's serves. The number
-/// is a power of two, because mlx5 rounds any other up, and would then overrun another make of NIC.
+/// How many READs to keep in flight, given what this device sends and the donor's serves. It is a
+/// power of two, because mlx5 rounds any other up, and would then overrun another make of NIC.
 fn reads_in_flight(sent: u8, served: u8) -> u8 {
     1 << sent.min(served).max(1).ilog2()
 }
