@@ -60,11 +60,12 @@ pub async fn end_by_force(name: &Name, run_dir: &RunDir, key_file: &KeyFile) -> 
     let access = Access::new(Vec::new(), key_file.load()?, None);
     let options =
         ServeOptions { state_file: Some(run_dir.state_file(name)), ..ServeOptions::unattended() };
+    let buffer_bytes = options.buffer_bytes;
     let Some((volume, queues)) = layouts::recover_to_end(access, options)? else {
         bail!("{name} has not been served since this host booted, so there is nothing to detach");
     };
     let setup = ublk::has_device(volume.id())
-        .then(|| Prepared::new(0).map(FrontSetup::Ublk))
+        .then(|| Prepared::new(0).map(|it| FrontSetup::Ublk(it, buffer_bytes)))
         .transpose()?;
     Daemon::end_by_force(inbox, (volume, queues), setup).await
 }

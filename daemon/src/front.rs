@@ -24,7 +24,8 @@ const DISCONNECT_POLL: Duration = Duration::from_millis(5);
 /// The resources that a front end needs in order to start. They are acquired before the volume is
 /// touched, so that a failure to get them changes nothing.
 pub(crate) enum FrontSetup {
-    Ublk(Prepared),
+    /// The proof that this process is hardened, and the size of the queues' buffers.
+    Ublk(Prepared, usize),
     /// The listening socket, and the clients that an earlier worker has handed over.
     Nbd(Socket, Vec<(OwnedFd, Terms)>),
 }
@@ -44,11 +45,13 @@ impl Front {
     ) -> anyhow::Result<Self> {
         let shape = volume.shape();
         Ok(match setup {
-            FrontSetup::Ublk(prepared) => {
+            FrontSetup::Ublk(prepared, buffer_bytes) => {
                 volume.reserve_bytes().map_or(Ok(()), memory::raise_reserve).context(
                     "make /proc/sys writable, because vm.min_free_kbytes must be raised",
                 )?;
-                Self::Ublk(Device::start(&prepared, volume.id(), shape, queues).await?)
+                Self::Ublk(
+                    Device::start(&prepared, volume.id(), shape, queues, buffer_bytes).await?,
+                )
             }
             FrontSetup::Nbd(socket, clients) => {
                 Self::Nbd(Export::start(socket, clients, name.clone(), shape, queues)?)

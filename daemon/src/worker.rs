@@ -11,9 +11,9 @@ use swapmeet_cli::metrics::MetricsFlag;
 use swapmeet_host::{harden, numa, route_to};
 use swapmeet_nbd_target as nbd;
 use swapmeet_protocol::limits::MAX_QUEUES;
-use swapmeet_protocol::{Kind, Name, VolumeId};
+use swapmeet_protocol::{Kind, Name, Record, VolumeId};
 use swapmeet_ublk_target::{self as ublk, Prepared};
-use swapmeet_volume::{Access, Pool, ServeOptions, VolumeError, left_behind};
+use swapmeet_volume::{Access, Pool, ServeOptions, VolumeError};
 
 use crate::access;
 use crate::front::FrontSetup;
@@ -99,8 +99,12 @@ impl Job<'_> {
                     Inbox::unclaimed(self.run_dir, self.name)?
                 }
             };
+            let left = layouts::record_left(&options).ok().flatten();
+            if self.nbd_socket.is_none() && self.kind != Kind::Cache {
+                options.buffer_bytes = ublk::buffer_bytes(left.as_ref().map(|it| it.volume));
+            }
             let mut setup = match hardened {
-                Hardened::ForUblk(prepared) => FrontSetup::Ublk(prepared),
+                Hardened::ForUblk(prepared) => FrontSetup::Ublk(prepared, options.buffer_bytes),
                 Hardened::ForNbd(path, _) => match handover {
                     Some(it) => {
                         FrontSetup::Nbd(nbd::Socket::inherit(it.listener, path)?, it.clients)
@@ -108,14 +112,13 @@ impl Job<'_> {
                     None => FrontSetup::Nbd(nbd::Socket::bind(path)?, Vec::new()),
                 },
             };
-            self.ensure_no_waiting_device(&options)?;
+            self.ensure_no_waiting_device(left.as_ref())?;
             let recovered = match self.kind {
                 Kind::Swap | Kind::Scratch | Kind::Named => {
-                    self.recover(&config, &access, &options).await?
+                    self.recover(&config, &access, &options, left.as_ref()).await?
                 }
                 Kind::Cache => None,
             };
-            let left = options.state_file.as_deref().and_then(|path| left_behind(path).ok()?);
             let volume = match recovered {
                 Some(recovered) => recovered,
                 None => start(&mut inbox, access, options).await?,
@@ -144,7 +147,7 @@ impl Job<'_> {
     }
 
     fn harden(&self, options: &ServeOptions) -> anyhow::Result<Hardened<'_>> {
-        let bytes = layouts::buffer_bytes(self.layout, options.queues);
+        let bytes = layouts::buffer_bytes(self.layout, options);
         let Some(path) = self.nbd_socket else {
             ublk::check_host()?;
             return Ok(Hardened::ForUblk(Prepared::new(bytes)?));
@@ -191,10 +194,9 @@ impl Job<'_> {
 
     /// Fails if this job is an NBD export, and a dead daemon has left a block device under the same
     /// name. The export would take over that device's state, and leave the device's I/O waiting.
-    fn ensure_no_waiting_device(&self, options: &ServeOptions) -> anyhow::Result<()> {
-        let state_file = self.nbd_socket.and(options.state_file.as_deref());
-        let left = state_file.and_then(|path| left_behind(path).ok()?);
-        let is_waiting = left.is_some_and(|record| ublk::has_device(record.volume));
+    fn ensure_no_waiting_device(&self, left: Option<&Record>) -> anyhow::Result<()> {
+        let is_waiting =
+            self.nbd_socket.and(left).is_some_and(|record| ublk::has_device(record.volume));
         ensure!(!is_waiting, VolumeError::Uncleared(self.name.clone()));
         Ok(())
     }
@@ -207,8 +209,8 @@ impl Job<'_> {
         config: &WorkerConfig,
         access: &Access,
         options: &ServeOptions,
+        left: Option<&Record>,
     ) -> anyhow::Result<Option<Opened>> {
-        let left = options.state_file.as_deref().and_then(|path| left_behind(path).ok()?);
         let Some((mut volume, queues)) = layouts::recover(access.clone(), options.clone())? else {
             self.warn_if_run_dir_is_on_disk();
             return Ok(None);
@@ -220,7 +222,7 @@ impl Job<'_> {
                 return Ok(None);
             }
             if let Some(asked) = self.dimensions.filter(|_| kind == self.kind)
-                && let Some(flags) = left.as_ref().and_then(|record| asked.overruled_by(record))
+                && let Some(flags) = left.and_then(|record| asked.overruled_by(record))
             {
                 log::warn!(
                     "{name} is taken over from a daemon that died, and keeps {flags}. To change \
@@ -230,7 +232,7 @@ impl Job<'_> {
             let is_another = match (kind, self.kind) {
                 (Kind::Swap, Kind::Swap) | (Kind::Scratch, Kind::Scratch) => false,
                 (Kind::Named, Kind::Named) => {
-                    let is_superseded = match (Pool::find(access.clone()).await, &left) {
+                    let is_superseded = match (Pool::find(access.clone()).await, left) {
                         (Ok(mut pool), Some(own)) => pool.has_superseded(own).await,
                         _ => false,
                     };

@@ -21,7 +21,9 @@ use crate::heap;
 
 /// The stack size of the threads that this module starts. It is small because every stack is locked
 /// in RAM in full.
-const STACK_BYTES: usize = 256 << 10;
+const STACK_BYTES: usize = 128 << 10;
+/// The stack size of the runtime's helper thread, which runs the C library's name lookups.
+const HELPER_STACK_BYTES: usize = 256 << 10;
 
 /// A generous estimate of the RAM that a daemon locks for its code, libraries, stacks and heap.
 const PROGRAM_BYTES: u64 = 48 << 20;
@@ -180,7 +182,7 @@ pub fn runtime() -> io::Result<Runtime> {
         .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
         .on_thread_start(|| drop(set_scheduler(libc::SCHED_OTHER, 0)))
         .thread_name("helper")
-        .thread_stack_size(STACK_BYTES)
+        .thread_stack_size(HELPER_STACK_BYTES)
         .build()
 }
 

@@ -2,8 +2,12 @@
 
 use std::hint::black_box;
 
+use crate::memory::is_small_host;
+
 /// The size of the heap's reserve: enough for the control thread to redo all connections at once.
 const RESERVE_BYTES: usize = 2 << 20;
+/// The size on a small host, whose volumes have few queues and so few connections.
+const SMALL_RESERVE_BYTES: usize = 1 << 20;
 
 /// Sets up the C library's heap, which Rust and libibverbs share, so that it never shrinks.
 pub(crate) fn never_shrink() {
@@ -18,5 +22,6 @@ pub(crate) fn never_shrink() {
 /// Tops up the reserve of free heap in a process that is locked in RAM, whose heap never shrinks.
 /// Call this after each long-lived allocation, since those come out of the reserve.
 pub fn reserve() {
-    drop(black_box(Vec::<u8>::with_capacity(RESERVE_BYTES)));
+    let bytes = if is_small_host() { SMALL_RESERVE_BYTES } else { RESERVE_BYTES };
+    drop(black_box(Vec::<u8>::with_capacity(bytes)));
 }

@@ -1,12 +1,21 @@
 //! Reads this host's memory figures from `/proc`, and raises the kernel's reserve of free memory.
 
+use std::sync::LazyLock;
 use std::{fs, io};
 
 const MIN_FREE_KBYTES: &str = "/proc/sys/vm/min_free_kbytes";
+const SMALL_HOST_BYTES: u64 = 512 << 20;
 
 /// All of this host's RAM.
 pub fn total_bytes() -> io::Result<u64> {
     meminfo_bytes("MemTotal:")
+}
+
+/// True if this host has so little RAM that a daemon should give up some speed to take less of it.
+pub fn is_small_host() -> bool {
+    static IS_SMALL: LazyLock<bool> =
+        LazyLock::new(|| total_bytes().is_ok_and(|bytes| bytes < SMALL_HOST_BYTES));
+    *IS_SMALL
 }
 
 /// The RAM that the kernel could hand out without swapping.
@@ -35,6 +44,13 @@ fn meminfo_bytes(field: &str) -> io::Result<u64> {
 pub fn figure(text: &str, name: &str) -> Option<u64> {
     let line = text.lines().find(|line| line.split_whitespace().next() == Some(name))?;
     line.split_whitespace().rev().find_map(|it| it.parse().ok())
+}
+
+/// The part of the kernel's reserve that a borrower needs beyond that for its buffers: twice what a
+/// new worker takes for its heap, its stacks and its connections, since only half of the reserve can
+/// be had. On a host that can spare it, that is doubled again, for volumes with many donors.
+pub fn base_reserve_bytes() -> u64 {
+    if is_small_host() { 10 << 20 } else { 22 << 20 }
 }
 
 /// Raises `vm.min_free_kbytes` to at least `floor_bytes`, so that the kernel can still allocate

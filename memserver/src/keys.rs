@@ -8,9 +8,8 @@ use std::time::{Duration, Instant};
 use swapmeet_cli::key_watch::{HeldKeys, Role};
 use swapmeet_protocol::{Fingerprint, Keyring};
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::sleep_until;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long the connections that were made with a key outlast its retirement. No new one is made
 /// meanwhile. A borrower that has got the same file at the same time moves to the new key in that
 /// time, and so loses no copy.
@@ -47,8 +46,14 @@ impl Keys {
     /// connections must end.
     pub(crate) async fn run(&self, changed: impl Fn(&Keyring), fence: impl Fn(Fingerprint)) {
         let (mut last, mut retired_at) = (self.now(), BTreeMap::new());
+        let mut held = self.held.clone();
         loop {
-            sleep(POLL_INTERVAL).await;
+            let cut_off_at = retired_at.values().min().map(|&then: &Instant| then + GRACE);
+            tokio::select! {
+                Ok(()) = held.changed() => {}
+                () = sleep_until(cut_off_at.unwrap_or_else(Instant::now).into()), if cut_off_at.is_some() => {}
+                else => return std::future::pending().await,
+            }
             let keys = self.now();
             if keys != last {
                 changed(&keys);

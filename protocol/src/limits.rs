@@ -82,7 +82,7 @@ pub const MAX_PENDING_HANDSHAKES: usize = 64;
 pub const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(5);
 
 /// How long a volume's writer must be silent before it may be presumed dead. A live writer contacts
-/// each of its donors every second.
+/// each of its donors every second or two.
 pub const DEAD_SILENCE: Duration = Duration::from_secs(5);
 
 /// A donor closes a control channel when the other host's kernel has been silent for this long.

@@ -12,11 +12,16 @@ use swapmeet_transport::{Buffers, Connection, Fault, Memory, Tag, Transfer};
 
 use crate::api::{Action, Command, DonorIndex, Engine, IoError};
 
-/// How often every connection is polled while a command is unfinished, in case a wake-up was lost
-/// or a deadline has passed.
-const BUSY_TICK: Duration = Duration::from_millis(25);
-/// How often every connection is polled while the queue has no command.
+/// How often the connections with transfers are polled while a command is unfinished, in case a
+/// wake-up was lost or a deadline has passed.
+pub const BUSY_TICK: Duration = Duration::from_millis(25);
+/// How often they are polled while the queue has no command.
 const IDLE_TICK: Duration = Duration::from_millis(500);
+/// The idle connections are polled too, which has them probe their donors. The pause between those
+/// *sweeps* is this long for each connection, so that more donors cost no more CPU time.
+const SWEEP_PAUSE_EACH: Duration = Duration::from_millis(125);
+/// The longest pause between sweeps, which bounds how long a donor's silence goes unnoticed.
+const MAX_SWEEP_PAUSE: Duration = Duration::from_secs(4);
 
 /// Carries out what a queue's engine decides.
 pub struct QueueCore {
@@ -26,11 +31,13 @@ pub struct QueueCore {
     /// The connections that have broken, until [`Self::take_broken`] hands them out to be halted:
     /// stopped, so that they no longer touch any buffer.
     broken: VecDeque<Broken>,
-    /// One buffer for each tag. The front end may use a buffer while its tag has no command.
+    /// One buffer for each tag, and then any spares of the engine's. The front end may use a tag's
+    /// buffer while that tag has no command.
     pub buffers: Buffers,
     /// The most donors that the queue can be connected to.
     max_donors: usize,
     last_tick: Instant,
+    next_sweep: Instant,
     /// The donor whose connection is being replaced, and so gets no more transfers.
     draining: Option<DonorIndex>,
     /// The transfers that wait for that donor's next connection.
@@ -49,14 +56,14 @@ pub struct Broken {
 }
 
 impl QueueCore {
-    /// A queue with no connections yet, and `tags` buffers of `buffer_bytes` each.
+    /// A queue with no connections yet, and `buffers` of `buffer_bytes` each.
     pub fn new(
         engine: Box<dyn Engine>,
         max_donors: usize,
-        (tags, buffer_bytes): (Tag, usize),
+        (buffers, buffer_bytes): (Tag, usize),
         now: Instant,
     ) -> io::Result<Self> {
-        let buffers = Buffers::new(tags, buffer_bytes)?;
+        let buffers = Buffers::new(buffers, buffer_bytes)?;
         Ok(Self {
             draining: None,
             held: Vec::with_capacity(engine.memory(&buffers).tags()),
@@ -66,6 +73,7 @@ impl QueueCore {
             max_donors,
             buffers,
             last_tick: now,
+            next_sweep: now,
         })
     }
 
@@ -171,9 +179,7 @@ impl QueueCore {
         let mut since_tick = now - self.last_tick;
         if since_tick >= self.tick() {
             (self.last_tick, since_tick) = (now, Duration::ZERO);
-            for position in (0..self.connections.len()).rev() {
-                self.poll(self.connections[position].0, now);
-            }
+            self.poll_on_tick(now);
         }
         let retry = self.engine.turn(now, &mut self.buffers, &mut |action| match action {
             Action::Finish(tag, result) => finish(tag, result),
@@ -213,6 +219,20 @@ impl QueueCore {
     pub(crate) fn sends_without_allocating(&self) -> bool {
         !self.connections.is_empty()
             && self.connections.iter().all(|(_, it)| !it.allocates_to_send())
+    }
+
+    fn poll_on_tick(&mut self, now: Instant) {
+        let is_sweep = now >= self.next_sweep;
+        if is_sweep {
+            let connections = self.connections.len().try_into().unwrap_or(u32::MAX);
+            self.next_sweep = now + MAX_SWEEP_PAUSE.min(SWEEP_PAUSE_EACH * connections);
+        }
+        for position in (0..self.connections.len()).rev() {
+            let (donor, connection) = &self.connections[position];
+            if is_sweep || !connection.is_idle() {
+                self.poll(*donor, now);
+            }
+        }
     }
 
     fn tick(&self) -> Duration {

@@ -11,6 +11,7 @@
 //! | `api.rs` | What front ends submit, and what a layout's engine implements |
 //! | `event_loop.rs` | [`Queue`]: waits on `epoll` for its connections and its mailbox |
 //! | `core.rs` | [`QueueCore`]: the engine, buffers and connections. The simulator runs this |
+//! | `pace.rs` | [`Pace`]: tells an engine which donors are late |
 //! | `mailbox.rs` | How the control thread gives a queue its connections |
 //! | `halter.rs` | The thread that halts the connections which break |
 //! | `traffic.rs` | The counters behind `status` and the metrics |
@@ -22,6 +23,7 @@ mod core;
 mod event_loop;
 mod halter;
 mod mailbox;
+mod pace;
 mod traffic;
 mod units;
 
@@ -30,9 +32,10 @@ pub use swapmeet_transport::Tag;
 pub use self::api::{
     Action, BUFFER_BYTES, Command, DEPTH, DonorIndex, Engine, IoError, MAX_HOLE_PAGES, Op, Shape,
 };
-pub use self::core::{Broken, QueueCore};
+pub use self::core::{BUSY_TICK, Broken, QueueCore};
 pub use self::event_loop::Queue;
 pub use self::halter::Halter;
 pub use self::mailbox::{Mailbox, Notice, ReturnChannel};
+pub use self::pace::Pace;
 pub use self::traffic::{Counters, Traffic};
 pub use self::units::{is_zeros, to_bytes, to_usize};

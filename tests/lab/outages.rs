@@ -1,7 +1,9 @@
 //! Donors go silent, come back or restart. I/O waits, or fails once the loss is certain.
 
 use anyhow::Result;
-use swapmeet_lab::{Guest, Lab, PAGE, PATIENCE, Plan, Pool, Served, State, wait_until};
+use swapmeet_lab::{
+    Guest, KernelVersion, Lab, PAGE, PATIENCE, Plan, Pool, Served, State, wait_until,
+};
 use swapmeet_tests::{check, in_lab};
 
 use crate::observe::{Pages, SLAB_PAGES, ZEROS, expect_io_error, expect_waiting, pages_held};
@@ -13,6 +15,7 @@ fn io_waits_for_a_current_copy_and_never_takes_a_stale_one() -> Result<()> {
         check!((lab, &pool) => a_full_origin_gives_enospc, an_io_timeout_gives_etimedout);
         let swap = pool.raw_device("--size 16M")?;
         check!((lab, &pool, &swap) =>
+            reads_go_around_a_silent_donor,
             io_waits_out_a_cut_of_every_link,
             a_copy_that_missed_a_write_is_never_read,
         );
@@ -42,6 +45,16 @@ fn a_donor_that_restarts_with_the_only_copy_fails_its_pages_until_they_are_writt
     })
 }
 
+/// A read that has gone around a donor ends in another buffer, from which the kernel must copy.
+#[test]
+#[ignore = "it is lengthy"]
+fn on_the_newest_linux_reads_go_around_a_silent_donor() -> Result<()> {
+    in_lab(Plan { kernel: KernelVersion::Newest, ..Plan::with_donors(2) }, |lab| {
+        let pool = Pool::start(lab, 16)?;
+        reads_go_around_a_silent_donor((lab, &pool, &pool.raw_device("--size 16M")?))
+    })
+}
+
 fn a_full_origin_gives_enospc((lab, pool): (&Lab, &Pool)) -> Result<()> {
     let guest = lab.borrower();
     guest.run(
@@ -67,6 +80,24 @@ fn an_io_timeout_gives_etimedout((lab, pool): (&Lab, &Pool)) -> Result<()> {
     swap.verify(0..64, 1)?;
     assert_eq!(swap.status()?.queue_allocations, 0);
     swap.detach()
+}
+
+fn reads_go_around_a_silent_donor((lab, _, swap): (&Lab, &Pool, &Served)) -> Result<()> {
+    swap.write(0..64, 5)?;
+    // Reads keep to one donor, so whichever that is, one of the two cuts meets it.
+    for donor in lab.donors() {
+        donor.cut_link();
+        swap.verify(0..64, 5)?;
+        donor.restore_link();
+        swap.wait_for(State::Healthy)?;
+    }
+    // A read that had waited for its connection's deadline would be in the last bucket, of 2 s to
+    // 4 s, or in none.
+    let status: serde_json::Value =
+        serde_json::from_str(&lab.borrower().run("swapmeet status swap --json")?)?;
+    let buckets: Vec<u64> = serde_json::from_value(status["reads"]["latencies"].clone())?;
+    assert_eq!(status["reads"]["requests"], buckets.iter().rev().skip(1).sum::<u64>(), "{status}");
+    Ok(())
 }
 
 fn io_waits_out_a_cut_of_every_link((lab, _, swap): (&Lab, &Pool, &Served)) -> Result<()> {

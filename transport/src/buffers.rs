@@ -82,6 +82,11 @@ impl Buffers {
         slots.expect("the tags are of two buffers").map(Slot::bytes_mut)
     }
 
+    /// Gives each of two tags the other's buffer. A [`Loan`] stays with the bytes that it covers.
+    pub fn exchange(&mut self, one: Tag, other: Tag) {
+        self.slots.swap(one.into(), other.into());
+    }
+
     /// Lends `range` of a buffer to a device.
     ///
     /// # Panics

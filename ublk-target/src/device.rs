@@ -25,7 +25,7 @@ use libublk::io::UblkDev;
 use libublk::{UblkFlags, sys};
 use swapmeet_host::{harden, numa};
 use swapmeet_protocol::{Bytes, VolumeId};
-use swapmeet_queue::{BUFFER_BYTES, DEPTH, Queue, Shape};
+use swapmeet_queue::{DEPTH, Queue, Shape};
 use tokio::sync::oneshot;
 
 use crate::parameters::parameters;
@@ -51,13 +51,15 @@ struct Owner {
 }
 
 impl Device {
-    /// Serves `volume` with a thread for each of `queues`. Takes over the device that a dead worker
-    /// has left for the volume, if there is one, and otherwise adds a new device.
+    /// Serves `volume` with a thread for each of `queues`, whose buffers hold `buffer_bytes`. Takes
+    /// over the device that a dead worker has left for the volume, if there is one, and otherwise
+    /// adds a new device.
     pub async fn start(
         _: &Prepared,
         volume: VolumeId,
         shape: Shape,
         queues: Vec<Queue>,
+        buffer_bytes: usize,
     ) -> Result<Self, UblkError> {
         let (started, path) = oneshot::channel();
         let (ended, mut removed) = oneshot::channel();
@@ -67,7 +69,7 @@ impl Device {
             let _ = ended.send(run_device(
                 volume,
                 shape,
-                queues,
+                (queues, buffer_bytes.try_into().unwrap_or(u32::MAX)),
                 started,
                 &queue_ended,
                 (&stopped, &new_sizes),
@@ -129,14 +131,14 @@ fn no_thread(error: io::Error) -> UblkError {
 fn run_device(
     volume: VolumeId,
     shape: Shape,
-    queues: Vec<Queue>,
+    (queues, buffer_bytes): (Vec<Queue>, u32),
     started: oneshot::Sender<(PathBuf, bool)>,
     queue_ended: &Sender<()>,
     (stopped, sizes): (&Receiver<()>, &Receiver<u64>),
 ) -> Result<(), UblkError> {
-    let recovered = recovery::begin_recovery(volume)?;
+    let recovered = recovery::begin_recovery(volume, buffer_bytes)?;
     let is_recovered = recovered.is_some();
-    let control = recovered.map_or_else(|| Owner::add(volume, queues.len()), Ok)?;
+    let control = recovered.map_or_else(|| Owner::add(volume, queues.len(), buffer_bytes), Ok)?;
     let mut owner = Owner { control, threads: Vec::new(), is_stopping: Arc::default() };
     let served = owner.start(shape, queues, queue_ended).map(|path| {
         if started.send((path, is_recovered)).is_ok() {
@@ -156,13 +158,13 @@ fn run_device(
 }
 
 impl Owner {
-    fn add(volume: VolumeId, queues: usize) -> Result<UblkCtrl, UblkError> {
+    fn add(volume: VolumeId, queues: usize, buffer_bytes: u32) -> Result<UblkCtrl, UblkError> {
         let recovery = u64::from(sys::UBLK_F_USER_RECOVERY | sys::UBLK_F_USER_RECOVERY_REISSUE);
         let control = UblkCtrlBuilder::default()
             .name("swapmeet")
             .nr_queues(queues.try_into().unwrap_or(u16::MAX))
             .depth(DEPTH)
-            .io_buf_bytes(BUFFER_BYTES.try_into().unwrap_or(u32::MAX))
+            .io_buf_bytes(buffer_bytes)
             .ctrl_flags(recovery)
             .ctrl_target_flags(recovery::label(volume))
             .dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV)

@@ -16,9 +16,10 @@
 //! | `ring.rs` | The io_uring commands with which that loop talks to the driver |
 //! | `device.rs` | Adding, starting, stopping and deleting the device |
 //! | `recovery.rs` | Taking over the device of a dead worker |
-//! | `parameters.rs` | The size and limits that the kernel is given |
+//! | `parameters.rs`, `buffer_size.rs` | The size and limits that the kernel is given |
 //! | `prepare.rs`, `kernel.rs` | Checks of the host, and hardening, before there is a device |
 
+mod buffer_size;
 mod device;
 mod kernel;
 mod parameters;
@@ -29,6 +30,7 @@ mod serve;
 
 use std::io;
 
+pub use buffer_size::buffer_bytes;
 pub use device::Device;
 pub use kernel::{first_fixed_kernel, is_kernel_patched};
 pub use prepare::{Prepared, check_host, check_io_uring, max_queues};

@@ -38,6 +38,11 @@ pub fn path_of(volume: VolumeId) -> Option<String> {
     find(volume).map(|control| control.get_bdev_path())
 }
 
+/// The size of the buffers with which the device of `volume` was added, if there is such a device.
+pub(crate) fn buffer_bytes_of(volume: VolumeId) -> Option<usize> {
+    find(volume)?.dev_info().max_io_buf_bytes.try_into().ok()
+}
+
 /// Deletes the stopped device of `volume`, without waiting for those who still have it open.
 ///
 /// Before Linux 6.11 there is only the synchronous delete command, which deletes the device and
@@ -64,7 +69,11 @@ pub(crate) fn delete(control: UblkCtrl, volume: VolumeId) -> Result<(), UblkErro
 
 /// Starts the recovery of `volume`'s device, and returns it ready for new queue threads. Returns
 /// `None` if there is no device, or only a stopped or never started one, which this deletes.
-pub(crate) fn begin_recovery(volume: VolumeId) -> Result<Option<UblkCtrl>, UblkError> {
+/// Fails if the device's requests would overrun buffers of `buffer_bytes`.
+pub(crate) fn begin_recovery(
+    volume: VolumeId,
+    buffer_bytes: u32,
+) -> Result<Option<UblkCtrl>, UblkError> {
     let Some(control) = find(volume) else { return Ok(None) };
     let deadline = Instant::now() + QUIESCE_DEADLINE;
     while u32::from(control.dev_info().state) == sys::UBLK_S_DEV_LIVE && Instant::now() < deadline {
@@ -73,6 +82,10 @@ pub(crate) fn begin_recovery(volume: VolumeId) -> Result<Option<UblkCtrl>, UblkE
     }
     if u32::from(control.dev_info().state) == sys::UBLK_S_DEV_DEAD {
         return delete(control, volume).map(|()| None);
+    }
+    if control.dev_info().max_io_buf_bytes > buffer_bytes {
+        let cause = io::Error::other("its requests are larger than this worker's buffers");
+        return Err(UblkError::Driver("recover the ublk device", cause));
     }
     match control.start_user_recover().map_err(failed_to("recover the ublk device")) {
         Ok(0..) => Ok(Some(control)),

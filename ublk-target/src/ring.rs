@@ -53,7 +53,7 @@ impl<'a> Ring<'a> {
     }
 
     /// Completes a tag's request with a byte count or a negative errno, and asks for its next
-    /// request.
+    /// request. The driver takes a read's data from `buffer`, which need not be the tag's last one.
     ///
     /// # Safety
     /// `buffer` must stay valid, and be left to the kernel, until the tag's next [`Event`].

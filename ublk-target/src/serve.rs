@@ -36,9 +36,9 @@ pub(crate) struct Server<'a> {
     live_tags: Tag,
 }
 
-/// A tag's buffer, and what is needed to complete its current request.
+/// What is needed to complete a tag's current request.
+#[derive(Clone, Copy, Default)]
 struct Slot {
-    buffer: *const u8,
     /// The result to give the kernel if the request succeeds: its length in bytes.
     success: i32,
     /// For a read that starts within a page, its offset in that page. The queue reads whole pages,
@@ -50,17 +50,15 @@ impl<'a> Server<'a> {
     /// Asks the driver for a request on every tag.
     pub(crate) fn new(device: &'a UblkDev, number: u16, queue: Queue) -> Result<Self, UblkError> {
         let ring = Ring::new(device, number).map_err(failed_to("set up a ublk queue"))?;
-        let mut slots = [const { Slot { buffer: std::ptr::null(), success: 0, skip: 0 } }; _];
-        for (tag, slot) in (0..).zip(&mut slots) {
-            slot.buffer = queue.buffer_address(tag);
+        for tag in 0..DEPTH {
             // SAFETY: the queue leaves a buffer alone until a command is submitted on its tag. The
             // driver copies only while this thread is in `Ring::wait`, and only the `Server`, which
             // owns the queue and so its buffers, calls that.
-            unsafe { ring.fetch(tag, slot.buffer) };
+            unsafe { ring.fetch(tag, queue.buffer_address(tag)) };
         }
         ring.watch(queue.as_fd());
         device.notify_buffer_registration_complete(false);
-        Ok(Self { ring, queue, slots, live_tags: DEPTH })
+        Ok(Self { ring, queue, slots: [Slot::default(); _], live_tags: DEPTH })
     }
 
     /// Serves requests until the device stops.
@@ -86,13 +84,13 @@ impl<'a> Server<'a> {
     }
 
     fn commit(&mut self, tag: Tag, result: Result<(), IoError>) {
-        let Slot { buffer, success, skip } = self.slots[usize::from(tag)];
+        let Slot { success, skip } = self.slots[usize::from(tag)];
         if result.is_ok() && skip > 0 {
             self.queue.buffer(tag).copy_within(skip..skip + success.unsigned_abs() as usize, 0);
         }
         let result = result.map_or_else(|error| -errno(error).raw_os_error(), |()| success);
-        // SAFETY: the command has ended, so the queue has finished with the buffer.
-        unsafe { self.ring.commit(tag, buffer, result) };
+        // SAFETY: the command has ended, so the queue has finished with the tag's present buffer.
+        unsafe { self.ring.commit(tag, self.queue.buffer_address(tag), result) };
     }
 
     /// Handles all of the ring's completions. Returns true if the queue's descriptor is readable.
@@ -125,7 +123,7 @@ impl<'a> Server<'a> {
                 self.queue.submit(tag, command);
             }
             // SAFETY: no command was submitted on this tag, so the queue is not using its buffer.
-            Err(errno) => unsafe { self.ring.commit(tag, slot.buffer, -errno) },
+            Err(errno) => unsafe { self.ring.commit(tag, self.queue.buffer_address(tag), -errno) },
         }
     }
 }

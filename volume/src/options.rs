@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use swapmeet_protocol::Name;
+use swapmeet_queue::BUFFER_BYTES;
 use swapmeet_transport::Transport;
 
 /// A volume's donor table has room for twice its first donors, and this many more.
@@ -15,6 +16,8 @@ pub(crate) const SPARE_DONORS: usize = 48;
 pub struct ServeOptions {
     /// How many queues the front end has. Each is served by its own thread.
     pub queues: u16,
+    /// The size of the buffer that each of those queues has for each command.
+    pub buffer_bytes: usize,
     /// The transport by which the queues reach the donors.
     pub transport: Transport,
     /// The traffic class of RDMA packets. `None` leaves the RDMA device's default.
@@ -45,6 +48,7 @@ impl ServeOptions {
     pub fn unattended() -> Self {
         Self {
             queues: 0,
+            buffer_bytes: BUFFER_BYTES,
             transport: Transport::Auto,
             traffic_class: None,
             zone: swapmeet_host::name(),

@@ -91,16 +91,16 @@ pub(crate) fn recover_to_end(
 }
 
 /// The RAM to set aside for the buffers of a volume of this `layout` that has `queues` queues.
-pub(crate) fn buffer_bytes(layout: LayoutName, queues: u16) -> u64 {
+pub(crate) fn buffer_bytes(layout: LayoutName, options: &ServeOptions) -> u64 {
     match layout {
-        LayoutName::Mirrored => swapmeet_mirror::buffer_bytes(queues),
-        LayoutName::Packed => swapmeet_packed::buffer_bytes(queues),
+        LayoutName::Mirrored => swapmeet_mirror::buffer_bytes(options),
+        LayoutName::Packed => swapmeet_packed::buffer_bytes(options),
         LayoutName::Cache => CacheVolume::BUFFER_BYTES,
     }
 }
 
 /// The record that a worker has left in this boot, in the state file of `options`.
-fn record_left(options: &ServeOptions) -> Result<Option<Record>, VolumeError> {
+pub(crate) fn record_left(options: &ServeOptions) -> Result<Option<Record>, VolumeError> {
     options.state_file.as_deref().map_or(Ok(None), left_behind)
 }
 

@@ -168,7 +168,7 @@ impl Tenant {
                 if entry.is_listed() =>
             {
                 entry.set_phase(Phase::Serving);
-                entry.renewed(&info, now);
+                entry.renewed(&info, false, now);
                 holding.price = info.price;
                 let lost =
                     Vec::from_iter(lost.into_iter().filter(|slab| holding.slabs.remove(slab)));

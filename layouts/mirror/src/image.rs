@@ -102,6 +102,7 @@ async fn connect(
     let spec = QueueSpec {
         number: 0,
         tags: DEPTH,
+        spares: 0,
         buffer_bytes: BUFFER_BYTES,
         timeout: options.io_timeout,
     };

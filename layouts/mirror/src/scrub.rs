@@ -42,8 +42,13 @@ pub async fn scrub(mut locked: Locked, options: &ServeOptions) -> Result<Scrubbe
     map.add_copies(locked.record());
     let bytes = map.geometry.bytes() * u64::from(map.geometry.copies());
     let period = Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND);
-    let spec =
-        QueueSpec { number: 0, tags: REPAIR_TAGS, buffer_bytes: BUFFER_BYTES, timeout: None };
+    let spec = QueueSpec {
+        number: 0,
+        tags: REPAIR_TAGS,
+        spares: 0,
+        buffer_bytes: BUFFER_BYTES,
+        timeout: None,
+    };
     let engine = Box::new(RepairEngine::new(map.clone(), spec, period, now()));
     let core = QueueCore::new(engine, map.max_donors(), (REPAIR_TAGS, BUFFER_BYTES), now())?;
     let (mut queues, ends) = Linux.make_queues(locked.record().volume, vec![core], options)?;

@@ -1,7 +1,6 @@
 //! One queue's *links*, which are its connections to donors, and the transfers on them.
 //!
-//! A link is *late* while it has transfers in flight and has finished none for much longer than is
-//! usual for it. Reads then go around its donor, long before the connection's own deadline.
+//! Reads go around a donor that is late (see [`Pace`]).
 //!
 //! Invariants:
 //!
@@ -11,39 +10,24 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use swapmeet_queue::{Action, DonorIndex};
+use swapmeet_queue::{Action, DonorIndex, Pace};
 use swapmeet_transport::{Tag, Transfer};
 
 use crate::store::Store;
 
-/// The least and the most time without a finished transfer after which a link is late.
-const MIN_PATIENCE: Duration = Duration::from_millis(20);
-const MAX_PATIENCE: Duration = Duration::from_secs(1);
-
 pub(crate) struct Links {
     store: Arc<Store>,
     queue: usize,
-    /// By donor index.
-    links: Box<[Link]>,
+    /// By donor index: whether the link is up.
+    is_up: Box<[bool]>,
+    pace: Pace,
     /// By tag: the transfer in flight, if there is one.
     flights: Box<[Option<Flight>]>,
-    /// The donors that have finished a transfer since the last turn.
-    progressed: Vec<DonorIndex>,
     /// The time and the store's epoch at the start of this turn.
     now: Instant,
     epoch: u64,
-}
-
-#[derive(Clone, Copy)]
-struct Link {
-    is_up: bool,
-    in_flight: usize,
-    /// When the link last finished a transfer, or got one while it was idle.
-    waiting_since: Instant,
-    /// A moving average of how long the link takes to finish its next transfer.
-    usual_wait: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -56,14 +40,12 @@ impl Links {
     /// The links of the queue with this `number`, which has up to `tags` transfers at once.
     pub(crate) fn new(store: Arc<Store>, number: u16, tags: Tag, now: Instant) -> Self {
         let donors = store.queues_down.len();
-        let down =
-            Link { is_up: false, in_flight: 0, waiting_since: now, usual_wait: Duration::ZERO };
         Self {
             store,
             queue: number.into(),
-            links: vec![down; donors].into(),
+            is_up: vec![false; donors].into(),
+            pace: Pace::new(donors),
             flights: vec![None; tags.into()].into(),
-            progressed: Vec::with_capacity(donors),
             now,
             epoch: 0,
         }
@@ -77,26 +59,20 @@ impl Links {
             let oldest = self.flights.iter().flatten().map(|flight| flight.epoch).min();
             caught_up.store(oldest.unwrap_or(self.epoch), Release);
         }
-        for donor in self.progressed.drain(..) {
-            let link = &mut self.links[donor.0];
-            // One long silence counts only up to the patience, so that the next is noticed as soon.
-            let wait = now.saturating_duration_since(link.waiting_since).min(link.patience());
-            (link.usual_wait, link.waiting_since) = ((7 * link.usual_wait + wait) / 8, now);
-        }
+        self.pace.begin_turn(now);
     }
 
     pub(crate) fn is_up(&self, donor: DonorIndex) -> bool {
-        self.links[donor.0].is_up
+        self.is_up[donor.0]
     }
 
     /// True if the link to `donor` is up, and not late.
     pub(crate) fn is_prompt(&self, donor: DonorIndex) -> bool {
-        let link = &self.links[donor.0];
-        link.is_up && (link.in_flight == 0 || self.now < link.waiting_since + link.patience())
+        self.is_up(donor) && !self.pace.is_late(donor, self.now)
     }
 
     pub(crate) fn in_flight(&self, donor: DonorIndex) -> usize {
-        self.links[donor.0].in_flight
+        self.pace.in_flight(donor)
     }
 
     /// Starts `transfer` on the link to `donor`, which must be up.
@@ -106,26 +82,19 @@ impl Links {
         transfer: Transfer,
         act: &mut dyn FnMut(Action),
     ) {
-        let link = &mut self.links[donor.0];
-        if link.in_flight == 0 {
-            link.waiting_since = self.now;
-        }
-        link.in_flight += 1;
+        self.pace.started(donor, self.now);
         self.flights[usize::from(transfer.tag)] = Some(Flight { donor, epoch: self.epoch });
         act(Action::Start(donor, transfer));
     }
 
     pub(crate) fn transfer_done(&mut self, tag: Tag, donor: DonorIndex) {
         self.flights[usize::from(tag)] = None;
-        self.links[donor.0].in_flight -= 1;
-        if !self.progressed.contains(&donor) {
-            self.progressed.push(donor);
-        }
+        self.pace.finished(donor);
     }
 
     pub(crate) fn set_up(&mut self, donor: DonorIndex, is_up: bool) {
         let queues_down = &self.store.queues_down[donor.0];
-        match (std::mem::replace(&mut self.links[donor.0].is_up, is_up), is_up) {
+        match (std::mem::replace(&mut self.is_up[donor.0], is_up), is_up) {
             (false, true) => _ = queues_down.fetch_sub(1, AcqRel),
             (true, false) => _ = queues_down.fetch_add(1, AcqRel),
             _ => {}
@@ -134,17 +103,11 @@ impl Links {
 
     /// Ends the transfers on the halted link to `donor`, and reports each one's tag to `failed`.
     pub(crate) fn halted(&mut self, donor: DonorIndex, mut failed: impl FnMut(Tag)) {
-        self.links[donor.0].in_flight = 0;
+        self.pace.halted(donor);
         for (tag, flight) in (0..).zip(&mut self.flights) {
             if flight.take_if(|it| it.donor == donor).is_some() {
                 failed(tag);
             }
         }
-    }
-}
-
-impl Link {
-    fn patience(&self) -> Duration {
-        (8 * self.usual_wait).clamp(MIN_PATIENCE, MAX_PATIENCE)
     }
 }

@@ -39,6 +39,7 @@ struct Worker {
 
 pub(super) async fn run(rng: Rng, bug: Option<Bug>) -> Stats {
     let (mut world, mut stats) = (World::new(rng, bug, 4, 1), Stats::default());
+    world.checks_frees = false;
     world.draw_control_speed();
     (0..3).for_each(|donor| world.start_donor(donor, 2 * SLAB_BYTES));
     let mut origin =

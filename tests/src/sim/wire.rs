@@ -51,6 +51,8 @@ struct WireState {
     token: Token,
     bug: Option<Bug>,
     tap: Option<Tap>,
+    /// True if no transfer may reach a slab that has been freed.
+    checks_frees: bool,
     requests: VecDeque<Sent>,
     answers: VecDeque<Result<Vec<u8>, Fault>>,
     /// How many of the answers have reached the borrower.
@@ -126,6 +128,7 @@ impl Gate {
             token,
             bug,
             tap: None,
+            checks_frees: false,
             requests,
             answers,
             arrived: 0,
@@ -200,9 +203,11 @@ impl Drop for Slab {
 }
 
 impl Wire {
-    /// Shows every transfer to `tap` from now on, and checks that none goes to a freed slab.
-    pub(super) fn set_tap(&self, tap: Option<Tap>) {
-        self.0.lock().tap = tap;
+    /// Shows every transfer to `tap` from now on, and with `checks_frees` checks that none goes to
+    /// a freed slab.
+    pub(super) fn watch(&self, tap: Option<Tap>, checks_frees: bool) {
+        let mut state = self.0.lock();
+        (state.tap, state.checks_frees) = (tap, checks_frees);
     }
 
     /// True if the borrower still has its end, or if requests that it sent may still land.
@@ -268,7 +273,7 @@ impl WireState {
         }
         let size = gate.slabs.get(&remote.key).map_or(0, |slab| slab.0);
         let end = remote.address.saturating_add(bytes.len() as u64);
-        if self.tap.is_some() && is_admitted && !bytes.is_empty() {
+        if self.checks_frees && is_admitted && !bytes.is_empty() {
             // A request that its sender has given up on may find its slab gone, but a write must
             // never find another slab in that place.
             let is_same_slab = end <= size && gate.frees.get(&remote.key).copied() == frees;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use swapmeet_mirror::{Map, MirrorController, MirrorVolume};
 use swapmeet_protocol::{Identity, Name, Serial, VolumeId};
-use swapmeet_queue::{IoError, QueueCore};
+use swapmeet_queue::{BUFFER_BYTES, IoError, QueueCore};
 use swapmeet_transport::{Tag, Transport};
 use swapmeet_volume::{
     Access, ClaimOptions, Geometry, Locked, Pool, ServeOptions, Spec, Takeover, VolumeError,
@@ -65,6 +65,7 @@ impl Machine {
         let run_dir = Rc::new(TempDir::new().expect("there is a temporary directory"));
         let options = ServeOptions {
             queues: QUEUES,
+            buffer_bytes: BUFFER_BYTES,
             transport: Transport::Auto,
             traffic_class: None,
             zone: Name::lossy("hosts"),

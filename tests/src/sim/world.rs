@@ -34,6 +34,8 @@ pub(super) struct World {
     pub(super) scale: Scale,
     /// What is shown the transfers of each new data connection, if anything is.
     pub(super) tap: Option<Tap>,
+    /// True if no transfer may reach a freed slab (G7). A cache's may, since donors take its slabs.
+    pub(super) checks_frees: bool,
 
     /// Every data connection, with the numbers of the host, the queue and the donor at its ends.
     wires: Vec<((usize, u16, usize), Wire)>,
@@ -79,6 +81,7 @@ impl World {
                 spared_donors: 1,
             },
             tap: None,
+            checks_frees: true,
             wires: Vec::new(),
             promptness,
             deliveries_per_step: MAX_DELIVERIES,
@@ -164,7 +167,7 @@ impl World {
                 donor.gate(volume).and_then(|it| it.redeem(token, bug, now()))
         {
             let number = identity.address.port().into();
-            wire.set_tap(self.tap.as_ref().map(|tap| tap.to_donor(number)));
+            wire.watch(self.tap.as_ref().map(|tap| tap.to_donor(number)), self.checks_frees);
             self.wires.push(((host, queue, number), wire));
             let _unless_the_worker_has_died = outcome.send(connection);
         }

@@ -143,6 +143,7 @@ impl ServeFlags {
             rdma::check_devices()?;
         }
         Ok(ServeOptions {
+            buffer_bytes: swapmeet_queue::BUFFER_BYTES,
             queues: self
                 .queues
                 .unwrap_or(default_queues(layout, swapmeet_host::cpus()))

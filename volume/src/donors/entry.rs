@@ -7,6 +7,9 @@ use swapmeet_protocol::{DonorInfo, Duty, Identity, Price, Record, Request, Seria
 use crate::driver::RpcResult;
 
 const RENEW_INTERVAL: Duration = Duration::from_secs(1);
+/// A volume with many donors renews this seldom with those that want no memory back, in order to
+/// keep its idle cost down. That is still well within the protocol's `DEAD_SILENCE`.
+const SLOW_RENEW_INTERVAL: Duration = Duration::from_secs(2);
 /// A request that fails sooner than this has been turned away, and has not merely gone unanswered.
 const AT_ONCE: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(200);
@@ -231,12 +234,15 @@ impl DonorEntry {
     }
 
     /// Stores the duty and the price that the donor has reported in answer to a heartbeat
-    /// ([`PendingRpc::Renew`]), and schedules the next heartbeat.
-    pub fn renewed(&mut self, info: &DonorInfo, now: Instant) {
-        let DonorInfo { duty, ask, price, .. } = *info;
+    /// ([`PendingRpc::Renew`]), and schedules the next heartbeat. With `may_wait`, that comes later
+    /// if the donor wants no memory back.
+    pub fn renewed(&mut self, info: &DonorInfo, may_wait: bool, now: Instant) {
+        let DonorInfo { duty, ask, price, excess_bytes, wish_bytes, .. } = *info;
         // A slab there would displace the donor's own work, or else a cache if one can be outbid.
         self.price = Some(if price == Price::FIRM { ask } else { price.without_margin() });
-        self.next_renewal = now + RENEW_INTERVAL;
+        let is_content = duty == Duty::Lending && excess_bytes == 0 && wish_bytes == 0;
+        let is_slow = is_content && may_wait;
+        self.next_renewal = now + if is_slow { SLOW_RENEW_INTERVAL } else { RENEW_INTERVAL };
         if self.duty.is_none_or(|(known, _)| known != duty) {
             self.duty = Some((duty, now));
         }

@@ -111,6 +111,11 @@ impl DonorTable {
         self.iter().filter(|(_, entry)| entry.is_listed())
     }
 
+    /// True if the volume has so many donors that their heartbeats are most of its idle cost.
+    pub fn is_large(&self) -> bool {
+        self.listed().nth(8).is_some()
+    }
+
     /// What a GiB of the pool is worth: the median over the listed donors, since slabs move away
     /// from the few that are dear. `None` until a donor has answered a heartbeat.
     pub fn pool_price(&self) -> Option<Price> {

@@ -72,10 +72,11 @@ impl ControlChannel {
     /// after it fails at once.
     async fn report(&mut self, network: &Network, stored_bytes: u64) {
         let ((volume, generation), stored_bytes) = (network.writer.get(), Some(stored_bytes));
+        if self.reported_bytes == stored_bytes {
+            return;
+        }
         let usage = Usage { owner: network.access.owner(), stored_bytes };
-        if self.reported_bytes != stored_bytes
-            && self.session.tell(Request::Report { volume, generation, usage }).await.is_ok()
-        {
+        if self.session.tell(Request::Report { volume, generation, usage }).await.is_ok() {
             self.reported_bytes = stored_bytes;
         }
     }

@@ -131,11 +131,12 @@ impl MirrorController {
     }
 
     fn renewed(&mut self, donor: DonorIndex, info: &DonorInfo, now: Instant) {
+        let may_wait = self.donors.is_large();
         let Some(entry) = self.donors.get_mut(donor) else { return };
         if entry.duty().map_or(Duty::Lending, |(duty, _)| duty) != info.duty {
             self.pool.expect_change();
         }
-        entry.renewed(info, now);
+        entry.renewed(info, may_wait, now);
         self.pool.take_adverts(info, self.map.geometry.slab_bytes(), now);
         self.planner.renewed(donor, info, &self.records);
         self.forget(&info.forgotten);

@@ -1,4 +1,5 @@
-//! Which donors a queue can reach, and which of the others a write should still wait for.
+//! Which donors a queue can reach, which of them to read from, and which of the others a write
+//! should still wait for.
 //!
 //! A *link* is the queue's connection to one donor. Links start out down.
 //!
@@ -16,8 +17,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use swapmeet_queue::DonorIndex;
-use swapmeet_transport::Fault;
+use swapmeet_queue::{DEPTH, DonorIndex, Pace};
+use swapmeet_transport::{Fault, Tag};
 use swapmeet_volume::SlabMap;
 
 use crate::map::Map;
@@ -26,12 +27,22 @@ use crate::map::Map;
 /// is long enough to reconnect to a donor that is up.
 pub(super) const RECONNECT_GRACE: Duration = Duration::from_secs(5);
 
+/// Reads keep to one donor while it has fewer pages than this in flight. With half the depth, one
+/// donor never has more than half of a queue's reads that another could serve, which is how many
+/// spare buffers it takes to leave a late donor.
+pub(crate) const BATCH_PAGES: Tag = DEPTH / 2;
+
 pub(super) struct Links {
     map: Arc<Map>,
     /// The state of this queue's connection to each donor, by donor index.
     links: Box<[Link]>,
-    /// The donor of the latest read. Reads prefer this donor, so that they travel in batches.
-    pub(super) source: DonorIndex,
+    pace: Pace,
+    /// By donor index: how many pages are in flight.
+    pages_in_flight: Box<[u64]>,
+    /// By the id of a buffer: how many pages each of its latest transfers has.
+    transfer_pages: Box<[u64]>,
+    /// The donor of the latest read.
+    source: DonorIndex,
 }
 
 #[derive(Clone, Copy)]
@@ -46,9 +57,16 @@ enum Link {
 }
 
 impl Links {
-    pub(super) fn new(map: Arc<Map>) -> Self {
+    pub(super) fn new(map: Arc<Map>, buffers: Tag) -> Self {
         let down = Link::Down { awaited_until: None, has_unfenced_writes: false };
-        Self { links: vec![down; map.max_donors()].into(), map, source: DonorIndex(0) }
+        Self {
+            links: vec![down; map.max_donors()].into(),
+            pace: Pace::new(map.max_donors()),
+            pages_in_flight: vec![0; map.max_donors()].into(),
+            transfer_pages: vec![0; buffers.into()].into(),
+            map,
+            source: DonorIndex(0),
+        }
     }
 
     /// Starts afresh with `map`, which numbers the donors anew. Every link must be down.
@@ -59,6 +77,27 @@ impl Links {
 
     pub(super) fn is_up(&self, donor: DonorIndex) -> bool {
         matches!(self.links[donor.0], Link::Up { .. })
+    }
+
+    /// True if the link to `donor` is up, and the donor is not late (see [`Pace`]).
+    pub(super) fn is_prompt(&self, donor: DonorIndex, now: Instant) -> bool {
+        self.is_up(donor) && !self.pace.is_late(donor, now)
+    }
+
+    /// Chooses which of `donors` to read from. A late donor is the last choice. The first is the
+    /// donor of the latest read, so that reads travel in batches, until it has [`BATCH_PAGES`] in
+    /// flight. Then it is the donor with the fewest transfers, so that a load uses every NIC.
+    pub(super) fn choose_source(
+        &mut self,
+        donors: impl Iterator<Item = DonorIndex>,
+        now: Instant,
+    ) -> Option<DonorIndex> {
+        let source = donors.min_by_key(|&it| {
+            let has_room = it == self.source && self.pages_in_flight[it.0] < BATCH_PAGES.into();
+            (self.pace.is_late(it, now), !has_room, self.pace.in_flight(it))
+        })?;
+        self.source = source;
+        Some(source)
     }
 
     /// True if this queue is connected to `donor`, and no queue has given up on a write to that
@@ -89,7 +128,25 @@ impl Links {
         }
     }
 
-    pub(super) fn carried_a_transfer(&mut self, donor: DonorIndex) {
+    pub(super) fn begin_turn(&mut self, now: Instant) {
+        self.pace.begin_turn(now);
+    }
+
+    /// Counts a transfer of `pages` between the buffer with this `id` and `donor`.
+    pub(super) fn started(&mut self, id: Tag, donor: DonorIndex, pages: u64, now: Instant) {
+        self.pace.started(donor, now);
+        self.transfer_pages[usize::from(id)] = pages;
+        self.pages_in_flight[donor.0] += pages;
+    }
+
+    pub(super) fn halted(&mut self, donor: DonorIndex) {
+        self.pace.halted(donor);
+        self.pages_in_flight[donor.0] = 0;
+    }
+
+    pub(super) fn finished(&mut self, id: Tag, donor: DonorIndex) {
+        self.pace.finished(donor);
+        self.pages_in_flight[donor.0] -= self.transfer_pages[usize::from(id)];
         if let Link::Up { has_worked, .. } = &mut self.links[donor.0] {
             *has_worked = true;
         }

@@ -1,8 +1,8 @@
 //! One queue's engine for a mirrored volume: holds a request for each tag, and advances them.
 //!
 //! `request.rs` has the stages of one request, `transfers.rs` chooses the copies that it reads and
-//! writes, and `links.rs` knows which donors the queue can reach. Each tag is in one of three
-//! states:
+//! writes, and `links.rs` knows which donors the queue can reach. A read whose donor is late starts
+//! again on another copy, with a buffer from `spares.rs`. Each tag is in one of three states:
 //!
 //! ```text
 //! free ──submit──▶ idle ──a turn starts transfers──▶ in flight
@@ -21,6 +21,7 @@
 mod command;
 mod links;
 mod request;
+mod spares;
 #[cfg(test)]
 mod tests;
 mod transfers;
@@ -33,18 +34,26 @@ use swapmeet_queue::{Action, Command, DonorIndex, Engine};
 use swapmeet_transport::{Buffers, Fault, Tag};
 
 pub(crate) use self::command::{MirrorCommand, MirrorOp};
+pub(crate) use self::links::BATCH_PAGES;
 use self::links::Links;
 use self::request::Request;
+use self::spares::Spares;
 use self::transfers::{Context, Step, Wait};
 use crate::map::Map;
+
+/// How often the reads in flight are checked for a late donor.
+const LATENESS_CHECK: Duration = Duration::from_millis(5);
 
 /// The settings of one queue's engine.
 #[derive(Clone, Copy)]
 pub struct QueueSpec {
     /// The queue's number among the volume's queues, counting from 0.
     pub number: u16,
-    /// How many commands the queue takes at once. At most 64.
+    /// How many commands the queue takes at once.
     pub tags: Tag,
+    /// How many buffers the queue has beyond those of its tags, for reads to leave a late donor
+    /// with. There may be 64 buffers in all.
+    pub spares: Tag,
     /// The size of each tag's buffer.
     pub buffer_bytes: usize,
     /// How long a command may wait without progress before it fails. `None` means for ever.
@@ -55,6 +64,9 @@ pub struct QueueSpec {
 pub struct MirrorEngine {
     map: Arc<Map>,
     links: Links,
+    spares: Spares,
+    /// When to look for reads with a late donor again. `None` means at once.
+    next_lateness_check: Option<Instant>,
     /// By tag: the unfinished request, if there is one.
     requests: Box<[Option<Request>]>,
     /// The tags of the requests that have no transfer in flight, which the next turn advances.
@@ -65,8 +77,8 @@ pub struct MirrorEngine {
     /// The latest value of the map's epoch that this queue has seen. The controller advances that
     /// counter for each new record, to learn when older transfers have ended.
     epoch: u64,
-    /// A bit for each tag with transfers in flight that began before the queue saw the map's
-    /// counter reach `epoch`. `None` once the queue has reported that it has caught up with
+    /// A bit for the id of each buffer with transfers in flight that began before the queue saw the
+    /// map's counter reach `epoch`. `None` once the queue has reported that it has caught up with
     /// `epoch`.
     lagging: Option<u64>,
 }
@@ -75,9 +87,11 @@ impl MirrorEngine {
     /// An engine that is connected to no donor yet.
     pub fn new(map: Arc<Map>, spec: QueueSpec) -> Self {
         let tags = usize::from(spec.tags);
-        assert!(tags <= 64, "each tag has a bit");
+        assert!(spec.tags + spec.spares <= 64, "each buffer has a bit");
         Self {
-            links: Links::new(map.clone()),
+            links: Links::new(map.clone(), spec.tags + spec.spares),
+            spares: Spares::new(spec.tags, spec.spares),
+            next_lateness_check: None,
             map,
             requests: (0..tags).map(|_| None).collect(),
             idle: VecDeque::with_capacity(tags),
@@ -132,25 +146,48 @@ impl MirrorEngine {
             if self.lagging.is_some() || self.epoch == self.map.epoch() {
                 return;
             }
-            let is_in_flight = |request: &Option<Request>| {
-                request.as_ref().is_some_and(|it| !it.transfers.is_idle())
+            let is_in_flight = |id| match self.spares.tag_of(id) {
+                Some(tag) => self.requests[usize::from(tag)]
+                    .as_ref()
+                    .is_some_and(|it| !it.transfers.is_idle()),
+                None => self.spares.is_abandoned(id),
             };
+            let ids = 0..self.spec.tags + self.spec.spares;
             self.epoch = self.map.epoch();
-            self.lagging = Some(
-                self.requests.iter().rfold(0, |bits, it| bits << 1 | u64::from(is_in_flight(it))),
-            );
+            self.lagging = Some(ids.rfold(0, |bits, id| bits << 1 | u64::from(is_in_flight(id))));
         }
     }
 
-    /// Ends the transfer between `tag` and `donor`, if there is one. `is_done` is true if it
-    /// succeeded.
-    fn end_transfer(&mut self, tag: Tag, donor: DonorIndex, is_done: bool) {
-        let request = self.requests[usize::from(tag)].as_mut();
-        if request.is_some_and(|request| request.transfers.end(donor, is_done)) {
-            self.lagging = self.lagging.map(|tags| tags & !(1 << tag));
+    /// Starts each read again whose donor is late, if a prompt donor has its pages too.
+    fn leave_late_donors(&mut self, now: Instant, buffers: &mut Buffers) {
+        if self.next_lateness_check.is_some_and(|due| now < due) {
+            return;
+        }
+        self.next_lateness_check = Some(now + LATENESS_CHECK);
+        for (tag, slot) in (0..).zip(&mut self.requests) {
+            if let Some(request) = slot
+                && let Some(donor) = request.late_donor(&self.map, &self.links, now)
+                && self.spares.abandon(tag, donor, buffers)
+            {
+                request.restart_read(&self.map);
+                self.idle.push_front(tag);
+            }
+        }
+    }
+
+    /// Ends the transfer between the buffer with this `id` and `donor`, if there is one. `is_done`
+    /// is true if it succeeded.
+    fn end_transfer(&mut self, id: Tag, donor: DonorIndex, is_done: bool) {
+        let tag = self.spares.tag_of(id);
+        let was_last = match tag.and_then(|tag| self.requests[usize::from(tag)].as_mut()) {
+            Some(request) => request.transfers.end(donor, is_done),
+            None => self.spares.end(id, donor),
+        };
+        if was_last {
+            self.lagging = self.lagging.map(|ids| ids & !(1 << id));
             // The request goes first, since others may be waiting for page locks that it is about
             // to release.
-            self.idle.push_front(tag);
+            tag.into_iter().for_each(|tag| self.idle.push_front(tag));
         }
     }
 }
@@ -161,9 +198,9 @@ impl Engine for MirrorEngine {
         self.begin(tag, command.into());
     }
 
-    fn transfer_done(&mut self, tag: Tag, donor: DonorIndex) {
-        self.links.carried_a_transfer(donor);
-        self.end_transfer(tag, donor, true);
+    fn transfer_done(&mut self, id: Tag, donor: DonorIndex) {
+        self.links.finished(id, donor);
+        self.end_transfer(id, donor, true);
     }
 
     fn link_up(&mut self, donor: DonorIndex, now: Instant) {
@@ -176,8 +213,9 @@ impl Engine for MirrorEngine {
     }
 
     fn link_halted(&mut self, donor: DonorIndex) {
-        for (tag, _) in (0..).zip(0..self.requests.len()) {
-            self.end_transfer(tag, donor, false);
+        self.links.halted(donor);
+        for id in 0..self.spec.tags + self.spec.spares {
+            self.end_transfer(id, donor, false);
         }
     }
 
@@ -189,13 +227,16 @@ impl Engine for MirrorEngine {
     ) -> Option<Duration> {
         self.follow_successor();
         self.catch_up();
-        let Self { map, links, requests, idle, unfinished, spec, .. } = self;
+        self.links.begin_turn(now);
+        self.leave_late_donors(now, buffers);
+        let Self { map, links, spares, requests, idle, unfinished, spec, .. } = self;
         let mut soonest = None;
         idle.retain(|&tag| {
             let slot = &mut requests[usize::from(tag)];
             let Some(request) = slot else { return false };
-            let buffer_bytes = spec.buffer_bytes;
-            let mut context = Context { map, links, now, tag, buffers, buffer_bytes, act };
+            let (buffer_id, buffer_bytes) = (spares.id_of(tag), spec.buffer_bytes);
+            let mut context =
+                Context { map, links, now, tag, buffer_id, buffers, buffer_bytes, act };
             match request.advance(spec.timeout, &mut context) {
                 Step::Wait(Wait::Transfers) => false,
                 Step::Wait(reason) => {

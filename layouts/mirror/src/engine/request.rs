@@ -32,11 +32,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use swapmeet_protocol::limits::PAGE_BYTES;
-use swapmeet_queue::{IoError, MAX_HOLE_PAGES, to_bytes, to_usize};
+use swapmeet_queue::{DonorIndex, IoError, MAX_HOLE_PAGES, to_bytes, to_usize};
 
 use super::command::{MirrorCommand, MirrorOp};
+use super::links::Links;
 use super::transfers::{Context, Step, Transfers, Wait};
-use crate::map::{CopySet, RUN_PAGES, WaitTicket};
+use crate::map::{CopySet, Map, RUN_PAGES, WaitTicket};
 
 const NONE: CopySet = CopySet::NONE;
 
@@ -99,6 +100,28 @@ impl Request {
     /// whose map has been replaced.
     pub(super) fn restart(&mut self) {
         *self = Self::new(self.command.clone());
+    }
+
+    /// The donor that a front end's read is waiting for, if that donor is late or has lost its
+    /// connection, and a prompt donor has a copy that has not failed its checksum.
+    pub(super) fn late_donor(&self, map: &Map, links: &Links, now: Instant) -> Option<DonorIndex> {
+        let donor = self.transfers.source().filter(|&it| !links.is_prompt(it, now))?;
+        let bad = match (self.command.op, self.stage) {
+            (MirrorOp::Read, Stage::Reading) => NONE,
+            (MirrorOp::Read, Stage::Checking { bad, .. }) => bad,
+            _ => return None,
+        };
+        let copies = map.slab(map.geometry.slab_of(self.piece.start)).copies();
+        let others = (copies.current - bad) & copies.on(|it| links.is_prompt(it, now));
+        (!others.is_empty()).then_some(donor)
+    }
+
+    /// Puts a read with a [`Self::late_donor`] back to its start, since it has another buffer now.
+    pub(super) fn restart_read(&mut self, map: &Map) {
+        if matches!(self.stage, Stage::Checking { .. }) {
+            map.page_locks.release(&self.piece);
+        }
+        self.restart();
     }
 
     /// Takes the request as far as it can go now. Once one piece (the pages being served now) has

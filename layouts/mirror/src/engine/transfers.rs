@@ -35,6 +35,8 @@ pub(super) struct Context<'a> {
     pub(super) links: &'a mut Links,
     pub(super) now: Instant,
     pub(super) tag: Tag,
+    /// The id under which transfers use the tag's buffer. See `spares.rs`.
+    pub(super) buffer_id: Tag,
     pub(super) buffers: &'a mut Buffers,
     /// The size of the tag's buffer.
     pub(super) buffer_bytes: usize,
@@ -82,6 +84,13 @@ impl Transfers {
         self.donors.iter().all(Option::is_none)
     }
 
+    /// The donor from which a READ is in flight, if one is. `None` too while an interrupted write
+    /// has yet to be given to [`Self::note_abandoned_writes`], since a restart would forget it.
+    pub(super) fn source(&self) -> Option<DonorIndex> {
+        let only_reads = self.direction == Direction::Read && !self.has_interrupted_write;
+        self.donors.into_iter().flatten().next().filter(|_| only_reads)
+    }
+
     /// Ends the transfer with `donor`, which succeeded if `is_done`. Returns true if there was such
     /// a transfer and it was the request's last in flight.
     pub(super) fn end(&mut self, donor: DonorIndex, is_done: bool) -> bool {
@@ -112,7 +121,7 @@ impl Transfers {
     }
 
     /// Reads `pages` from one current copy that is not `bad`, or waits until one can be reached.
-    /// The first choice is the `preferred` copy, and the second is the donor of the last read.
+    /// The first choice is the `preferred` copy. Otherwise [`Links::choose_source`] decides.
     pub(super) fn fetch(
         &mut self,
         pages: Range<u64>,
@@ -135,9 +144,9 @@ impl Transfers {
         let is_fit =
             |it| if has_write_intent { cx.links.takes_writes(it) } else { cx.links.is_up(it) };
         let reachable = sources & copies.on(is_fit);
-        let last_used = reachable & copies.on(|it| it == cx.links.source);
-        let chosen = (reachable & preferred).or(last_used).or(reachable).first();
-        chosen.slots().for_each(|slot| cx.links.source = copies.at(slot).donor);
+        let donors = copies.each((reachable & preferred).or(reachable)).map(|(_, it)| it.donor);
+        let source = cx.links.choose_source(donors, cx.now);
+        let chosen = reachable & copies.on(|it| Some(it) == source);
         self.start(Direction::Read, pages, &copies, chosen, cx)
     }
 
@@ -202,8 +211,9 @@ impl Transfers {
         for slot in chosen.slots() {
             let copy = copies.at(slot);
             self.donors[slot] = Some(copy.donor);
-            let (tag, remote) = (cx.tag, copy.region.offset(offset));
-            let local = cx.buffers.lend(tag, self.local(&pages));
+            let (tag, remote) = (cx.buffer_id, copy.region.offset(offset));
+            let local = cx.buffers.lend(cx.tag, self.local(&pages));
+            cx.links.started(tag, copy.donor, pages.end - pages.start, cx.now);
             (cx.act)(Action::Start(copy.donor, Transfer { tag, direction, local, remote }));
         }
         Step::Wait(if chosen.is_empty() { Wait::Donors } else { Wait::Transfers })

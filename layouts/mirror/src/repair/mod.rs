@@ -49,7 +49,7 @@ const SCAN_INTERVAL: Duration = Duration::from_millis(500);
 
 const SCRUB_TAG: Tag = 0;
 /// How many pages one scrub command reads.
-const SCRUB_PAGES: u64 = 8;
+pub(crate) const SCRUB_PAGES: u64 = 8;
 /// How many ranges in a row the scrub may skip as unwritten before it pauses anyway. This bounds
 /// the work of one turn.
 const SCRUB_SKIPS: usize = 4096;

@@ -23,6 +23,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, OptionFuture, pending};
 use swapmeet_allocator::Areas;
+use swapmeet_host::memory::base_reserve_bytes;
 use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_protocol::{Kind, Price, VolumeId};
 use swapmeet_queue::Shape;
@@ -264,7 +265,7 @@ impl Volume for MirrorVolume {
     /// the packets that were sent to each silent donor take as much.
     fn reserve_bytes(&self) -> Option<u64> {
         let silent_donors = u64::from(self.map().geometry.copies() - 1).max(1);
-        Some((22 << 20) + 2 * silent_donors * buffer_bytes(self.options.queues))
+        Some(base_reserve_bytes() + 2 * silent_donors * buffer_bytes(&self.options))
     }
 
     fn growth(&self) -> Option<(Areas, Box<dyn SwapSlabs>)> {

@@ -88,11 +88,12 @@ impl PackedController {
     }
 
     fn renewed(&mut self, donor: DonorIndex, info: &DonorInfo, now: Instant) {
+        let may_wait = self.donors.is_large();
         let Some(entry) = self.donors.get_mut(donor) else { return };
         if entry.duty().map_or(Duty::Lending, |(duty, _)| duty) != info.duty {
             self.pool.expect_change();
         }
-        entry.renewed(info, now);
+        entry.renewed(info, may_wait, now);
         let slab_bytes = self.store.spec.min_slab_bytes();
         let is_up_to_date = self.records.has_newest(donor) && self.records.is_up_to_date();
         let holding = Holding { bytes: self.held_bytes()[donor.0], is_up_to_date };

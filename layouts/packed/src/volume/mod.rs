@@ -22,6 +22,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use swapmeet_allocator::Areas;
+use swapmeet_host::memory::base_reserve_bytes;
 use swapmeet_protocol::limits::PAGE_BYTES;
 use swapmeet_protocol::{Kind, Price, Version, VolumeId};
 use swapmeet_queue::{Shape, to_bytes};
@@ -227,7 +228,7 @@ impl Volume for PackedVolume {
     /// reserve can be had when memory runs out, and that half must hold a new worker.
     fn reserve_bytes(&self) -> Option<u64> {
         let spec = &self.store.spec;
-        Some((22 << 20) + 2 * (buffer_bytes_for(spec, self.options.queues) + log_bytes(spec)))
+        Some(base_reserve_bytes() + 2 * (buffer_bytes_for(spec, &self.options) + log_bytes(spec)))
     }
 
     fn growth(&self) -> Option<(Areas, Box<dyn SwapSlabs>)> {

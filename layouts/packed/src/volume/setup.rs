@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use swapmeet_protocol::limits::{MAX_COPIES, VOLUME_BYTES};
 use swapmeet_protocol::{DonorInfo, GroupShape, Layout, Record, VolumeId};
-use swapmeet_queue::{BUFFER_BYTES, DEPTH, DonorIndex, QueueCore, to_bytes};
+use swapmeet_queue::{DEPTH, DonorIndex, QueueCore, to_bytes};
 use swapmeet_volume::{
     ControlEnds, FirstSlabs, Location, NewVolume, Platform, ServeOptions, SlabMap, StateFile,
     VolumeError, create_state_file, now,
@@ -20,16 +20,17 @@ use crate::spec::PackedSpec;
 use crate::state::State;
 use crate::store::Store;
 
-/// The most RAM that the buffers of a packed volume take, if its front end has `queues` queues.
-pub fn buffer_bytes(queues: u16) -> u64 {
+/// The most RAM that the buffers of a packed volume take, if it is served with `options`.
+pub fn buffer_bytes(options: &ServeOptions) -> u64 {
     let bytes = *VOLUME_BYTES.start();
     let widest = PackedSpec::new(bytes, bytes, MAX_COPIES, Codec::Zstd);
-    widest.map_or(0, |spec| buffer_bytes_for(&spec, queues))
+    widest.map_or(0, |spec| buffer_bytes_for(&spec, options))
 }
 
 /// The RAM that a worker takes for the buffers of this volume, outside the state file.
-pub(super) fn buffer_bytes_for(spec: &PackedSpec, queues: u16) -> u64 {
-    u64::from(queues) * (u64::from(DEPTH) * BUFFER_BYTES as u64 + PackedEngine::own_bytes(spec))
+pub(super) fn buffer_bytes_for(spec: &PackedSpec, options: &ServeOptions) -> u64 {
+    let each = u64::from(DEPTH) * options.buffer_bytes as u64 + PackedEngine::own_bytes(spec);
+    u64::from(options.queues) * each
         + (u64::from(BackgroundEngine::tags(spec)) + 1) * spec.strip_bytes as u64
 }
 
@@ -100,7 +101,7 @@ pub(super) fn new_store(
     let file = create_state_file(
         options,
         record,
-        [state_bytes, buffer_bytes_for(&spec, options.queues)],
+        [state_bytes, buffer_bytes_for(&spec, options)],
         |path, max_donors| StateFile::create_with_words(path, words, max_donors),
     )?;
     State::create(&file, spec, options.queues, key);
@@ -147,7 +148,12 @@ fn new_cores(store: &Arc<Store>, options: &ServeOptions) -> io::Result<Vec<Queue
     let mut cores = Vec::new();
     for number in 0..options.queues {
         let engine = PackedEngine::new(store.clone(), number, options.io_timeout, now)?;
-        cores.push(QueueCore::new(Box::new(engine), max_donors, (DEPTH, BUFFER_BYTES), now)?);
+        cores.push(QueueCore::new(
+            Box::new(engine),
+            max_donors,
+            (DEPTH, options.buffer_bytes),
+            now,
+        )?);
     }
     let engine = BackgroundEngine::new(store.clone(), options.queues, options.scrub_period, now);
     let buffers = (BackgroundEngine::tags(&store.spec), store.spec.strip_bytes);

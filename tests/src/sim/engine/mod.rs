@@ -55,7 +55,7 @@ pub fn time_reads(geometry: Geometry) -> Result<Vec<Duration>> {
     let mut queue = QueueCore::new(
         Box::new(MirrorEngine::new(
             map,
-            QueueSpec { number: 0, tags, buffer_bytes, timeout: None },
+            QueueSpec { number: 0, tags, spares: 0, buffer_bytes, timeout: None },
         )),
         2,
         (tags, buffer_bytes),

@@ -6,6 +6,8 @@
 
 mod health;
 mod model;
+#[cfg(test)]
+mod silence;
 
 use std::time::Duration;
 

@@ -315,3 +315,62 @@ fn waiting_ends_in_an_error_when_the_loss_is_certain_or_the_user_says_so() {
     world.map.flags.abandon();
     assert_eq!(world.deliver_all(), Some(Err(IoError::Abandoned)));
 }
+
+/// Starts a read of `pages` on `tag`, lets its donor be late, and returns that donor.
+fn read_from_a_late_donor(world: &mut World, tag: Tag, pages: std::ops::Range<u64>) -> usize {
+    world.submit(0, tag, MirrorOp::Read, pages, 0);
+    let late = world.in_flight[0].donor;
+    world.wait(Duration::from_millis(25));
+    world.advance(0);
+    late
+}
+
+#[test]
+fn a_read_leaves_a_late_donor_whose_answer_then_disturbs_nothing() {
+    let mut world = mirror();
+    let late = read_from_a_late_donor(&mut world, 0, 0..2);
+    assert_eq!(Vec::from_iter(world.in_flight.iter().map(|it| it.donor)), [late, 1 - late]);
+    world.deliver(1);
+    world.advance(0);
+    assert_eq!((world.queues[0].results[0], world.versions(0, 0, 0..2)), (DONE, vec![1, 1]));
+
+    // The same tag writes, and the abandoned READ lands before the write's bytes are sent.
+    world.submit(0, 0, MirrorOp::Write, 4..6, 2);
+    world.deliver(0);
+    world.deliver(world.in_flight.iter().position(|it| it.donor != late).unwrap());
+    world.advance(0);
+    assert_eq!(world.queues[0].results[0], WAITING, "the READ's end passed for the write's");
+    assert_eq!(world.deliver_all(), DONE);
+    assert_eq!([0, 1].map(|donor| world.held(donor, 4)), [Some(2); 2]);
+    assert_eq!(world.current(0), [0, 1]);
+}
+
+#[test]
+fn a_read_stays_with_a_late_donor_that_has_the_only_current_copy() {
+    let mut world = mirror();
+    world.break_link(0, 0, Fault::Silent);
+    assert_eq!(world.run(MirrorOp::Write, 0..1, 2), DONE);
+    world.connect(0, 0);
+    assert_eq!((read_from_a_late_donor(&mut world, 0, 0..1), world.in_flight.len()), (1, 1));
+    assert_eq!((world.deliver_all(), world.versions(0, 0, 0..1)), (DONE, vec![2]));
+}
+
+#[test]
+fn no_slab_is_freed_under_an_abandoned_read() {
+    let mut world = mirror();
+    read_from_a_late_donor(&mut world, 0, 0..1);
+    world.deliver(1);
+    world.advance(0);
+    let epoch = world.map.next_epoch();
+    world.advance(0);
+    assert!(!world.map.has_caught_up_with(epoch));
+    world.deliver_all();
+    assert!(world.map.has_caught_up_with(epoch));
+}
+
+#[test]
+fn reads_keep_to_one_donor_until_it_has_a_batch() {
+    let mut world = mirror();
+    (0..4).for_each(|tag| world.submit(0, tag, MirrorOp::Read, 0..8, 0));
+    assert_eq!(Vec::from_iter(world.in_flight.iter().map(|it| it.donor)), [0, 0, 1, 1]);
+}

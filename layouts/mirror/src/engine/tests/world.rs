@@ -15,6 +15,7 @@ use crate::engine::{MirrorEngine, QueueSpec};
 use crate::map::Map;
 
 pub(super) const TAGS: Tag = 4;
+const SPARES: Tag = TAGS / 2;
 pub(super) const BUFFER_PAGES: u64 = 8;
 pub(super) const TIMEOUT: Duration = Duration::from_secs(1_000_000);
 const VOLUME_BYTES: u64 = 16 << 20;
@@ -42,7 +43,9 @@ pub(super) struct Queue {
 pub(super) struct InFlight {
     pub(super) queue: usize,
     pub(super) donor: usize,
+    /// The transfer's own tag, and where its buffer starts. The engine may move that buffer.
     tag: Tag,
+    buffer: usize,
     direction: Direction,
     local: Range<usize>,
     remote: Range<usize>,
@@ -67,11 +70,17 @@ impl World {
         map.flags.note_active_record();
         let buffer_bytes = to_usize(to_bytes(BUFFER_PAGES));
         let buffers = || {
-            let mut buffers = Buffers::new(TAGS, buffer_bytes).unwrap();
-            (0..TAGS).for_each(|tag| buffers.get_mut(tag).fill(0xee));
+            let mut buffers = Buffers::new(TAGS + SPARES, buffer_bytes).unwrap();
+            (0..TAGS + SPARES).for_each(|tag| buffers.get_mut(tag).fill(0xee));
             buffers
         };
-        let spec = |number| QueueSpec { number, tags: TAGS, buffer_bytes, timeout: Some(TIMEOUT) };
+        let spec = |number| QueueSpec {
+            number,
+            tags: TAGS,
+            spares: SPARES,
+            buffer_bytes,
+            timeout: Some(TIMEOUT),
+        };
         let queue = |number| Queue {
             engine: MirrorEngine::new(map.clone(), spec(number)),
             buffers: buffers(),
@@ -162,21 +171,32 @@ impl World {
                 // The loan ends here, and the test moves the same bytes through the buffer instead.
                 Action::Start(donor, Transfer { tag, direction, local, remote }) => {
                     assert!(engine.links.is_up(donor));
-                    let start = local.start().addr() - buffers.address(tag).addr();
+                    let buffer =
+                        starts(buffers).filter(|&it| it <= local.start().addr()).max().unwrap();
+                    let start = local.start().addr() - buffer;
                     let local = start..start + local.bytes();
                     let remote = to_usize(remote.address)..to_usize(remote.address) + local.len();
                     let donor = donor.0;
-                    self.in_flight.push(InFlight { queue, donor, tag, direction, local, remote });
+                    self.in_flight.push(InFlight {
+                        queue,
+                        donor,
+                        tag,
+                        buffer,
+                        direction,
+                        local,
+                        remote,
+                    });
                 }
             }
         }
     }
 
     pub(super) fn deliver(&mut self, transfer: usize) {
-        let InFlight { queue, donor, tag, direction, local, remote } =
+        let InFlight { queue, donor, tag, buffer, direction, local, remote } =
             self.in_flight.remove(transfer);
         let Queue { engine, buffers, .. } = &mut self.queues[queue];
-        let (local, remote) = (&mut buffers.get_mut(tag)[local], &mut self.donors[donor][remote]);
+        let (local, remote) =
+            (&mut bytes_at(buffers, buffer)[local], &mut self.donors[donor][remote]);
         match direction {
             Direction::Read => local.copy_from_slice(remote),
             Direction::Write => remote.copy_from_slice(local),
@@ -192,7 +212,7 @@ impl World {
         let Queue { engine, buffers, .. } = &mut self.queues[queue];
         engine.link_broke(DonorIndex(donor), fault, self.now);
         for transfer in self.in_flight.extract_if(.., |it| (it.queue, it.donor) == (queue, donor)) {
-            let bytes = &mut buffers.get_mut(transfer.tag)[transfer.local.clone()];
+            let bytes = &mut bytes_at(buffers, transfer.buffer)[transfer.local.clone()];
             match transfer.direction {
                 Direction::Read => bytes.fill(0xdd),
                 Direction::Write => self.unfenced_writes.push((transfer, bytes.to_vec())),
@@ -225,6 +245,16 @@ impl World {
         let copies = self.map.slab(self.map.geometry.slab_of(page)).copies();
         copies.each(copies.current).map(|(_, copy)| copy.donor.0).collect()
     }
+}
+
+/// The address of each of `buffers`.
+fn starts(buffers: &Buffers) -> impl Iterator<Item = usize> {
+    (0..TAGS + SPARES).map(|tag| buffers.address(tag).addr())
+}
+
+fn bytes_at(buffers: &mut Buffers, start: usize) -> &mut [u8] {
+    let place = starts(buffers).position(|it| it == start).unwrap();
+    buffers.get_mut(place.try_into().unwrap())
 }
 
 /// A page filled with its own number and `version`, so that a stale or misplaced page shows.

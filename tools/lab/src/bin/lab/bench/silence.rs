@@ -1,4 +1,4 @@
-//! Measures the longest read of a packed volume while one of its donors is frozen, natively.
+//! Measures the longest read of a volume in each layout while a donor is frozen, natively.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -24,12 +24,31 @@ pub(super) fn run(options: &Options, programs: &Path) -> Result<Table> {
          {seconds} s after a donor gets SIGSTOP. The longest of {rounds} rounds, on new pools."
     );
     let mut table = Table::new("Silence", method);
+    let layouts = [
+        ("Mirrored", format!("--layout mirrored --size {VOLUME_MIB}M")),
+        ("Packed", format!("--size 16M --max {VOLUME_MIB}M --compress {compress}")),
+    ];
+    for (layout, flags) in layouts {
+        let [before, after] = measure(options, programs, &flags)?.map(|it| 1e3 * it.as_secs_f64());
+        table.add(format!("{layout}, the longest read in the second before"), before, "ms");
+        table.at_most(
+            format!("{layout}, the longest read with a donor frozen"),
+            after,
+            BOUND_MS,
+            "ms",
+        );
+    }
+    Ok(table)
+}
+
+/// The longest read of a scratch volume with `flags` before a donor is frozen, and after.
+fn measure(options: &Options, programs: &Path, flags: &str) -> Result<[Duration; 2]> {
+    let Options { rounds, seconds, .. } = options;
     let (mut before, mut after) = (Duration::ZERO, Duration::ZERO);
     for round in 0..*rounds as usize {
         let pool = LocalPool::start(programs, &[VOLUME_MIB; DONORS])?;
         pool.wait_for_donors()?;
-        let flags = format!("--size 16M --max {VOLUME_MIB}M --compress {compress}");
-        let _daemon = pool.scratch("db", &flags)?;
+        let _daemon = pool.scratch("db", flags)?;
         let mut export = pool.connect("db")?;
         export.write(0..PAGES, VERSION)?;
         before = before.max(longest_read(&mut export, Duration::from_secs(1))?);
@@ -46,14 +65,7 @@ pub(super) fn run(options: &Options, programs: &Path) -> Result<Table> {
         eprintln!("With donor {name} frozen, the longest read took {longest:.1?}.");
         after = after.max(longest);
     }
-    table.add("The longest read in the second before", 1e3 * before.as_secs_f64(), "ms");
-    table.at_most(
-        "The longest read with a donor frozen",
-        1e3 * after.as_secs_f64(),
-        BOUND_MS,
-        "ms",
-    );
-    Ok(table)
+    Ok([before, after])
 }
 
 fn longest_read(export: &mut Nbd, time: Duration) -> Result<Duration> {
