@@ -22,8 +22,8 @@ use crate::heap;
 /// The stack size of the threads that this module starts. It is small because every stack is locked
 /// in RAM in full.
 const STACK_BYTES: usize = 128 << 10;
-/// The stack size of the runtime's helper thread, which runs the C library's name lookups.
-const HELPER_STACK_BYTES: usize = 256 << 10;
+/// The stack size of the threads that may look names up, and so run the C library's NSS modules.
+const LOOKUP_STACK_BYTES: usize = 256 << 10;
 
 /// A generous estimate of the RAM that a daemon locks for its code, libraries, stacks and heap.
 const PROGRAM_BYTES: u64 = 48 << 20;
@@ -171,6 +171,18 @@ pub fn spawn<T: Send + 'static>(
     thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES).spawn(work)
 }
 
+/// Starts a named thread whose stack is large enough for looking names up.
+pub(crate) fn spawn_for_lookups(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<()> {
+    thread::Builder::new()
+        .name(name.to_owned())
+        .stack_size(LOOKUP_STACK_BYTES)
+        .spawn(work)
+        .map(drop)
+}
+
 /// Builds the control thread's single-threaded tokio runtime. Blocking tasks run in order on one
 /// helper thread, which has ordinary scheduling and never exits for being idle.
 pub fn runtime() -> io::Result<Runtime> {
@@ -182,7 +194,7 @@ pub fn runtime() -> io::Result<Runtime> {
         .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
         .on_thread_start(|| drop(set_scheduler(libc::SCHED_OTHER, 0)))
         .thread_name("helper")
-        .thread_stack_size(HELPER_STACK_BYTES)
+        .thread_stack_size(LOOKUP_STACK_BYTES)
         .build()
 }
 

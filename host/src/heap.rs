@@ -6,7 +6,7 @@ use crate::memory::is_small_host;
 
 /// The size of the heap's reserve: enough for the control thread to redo all connections at once.
 const RESERVE_BYTES: usize = 2 << 20;
-/// The size on a small host, whose volumes have few queues and so few connections.
+/// The size on a small host, which has few CPUs as a rule, and so few queues to connect.
 const SMALL_RESERVE_BYTES: usize = 1 << 20;
 
 /// Sets up the C library's heap, which Rust and libibverbs share, so that it never shrinks.

@@ -26,7 +26,7 @@ impl Resolver {
     pub fn start(names: Vec<Address>, addresses: Vec<SocketAddr>) -> io::Result<Self> {
         let (sender, receiver) = watch::channel(addresses);
         if !names.iter().all(Address::is_numeric) {
-            harden::spawn("resolver", move || refresh(&names, &sender))?;
+            harden::spawn_for_lookups("resolver", move || refresh(&names, &sender))?;
         }
         Ok(Self(receiver))
     }

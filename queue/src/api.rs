@@ -7,7 +7,7 @@ use swapmeet_transport::{Buffers, Fault, Memory, Tag, Transfer};
 
 /// How many commands a front end's queue takes at once. Its tags are the numbers below this.
 pub const DEPTH: Tag = 32;
-/// The most bytes that one command may read or write.
+/// The most bytes that one command may read or write. A small host's block device takes fewer.
 pub const BUFFER_BYTES: usize = 64 << 10;
 /// The most pages that one [`Op::FindHoles`] may cover. This bounds how long it holds up its queue.
 pub const MAX_HOLE_PAGES: u64 = 8192;
@@ -173,6 +173,15 @@ pub trait Engine: Send {
 
     /// True if something has happened since the last call that the controller should see at once.
     fn take_news_for_controller(&mut self) -> bool;
+
+    /// How many pages of writes each connection may always have in flight, even during page faults
+    /// (see `write_window.rs`). `None` if connections must keep the order of the engine's transfers.
+    ///
+    /// On emulated RDMA, 16 pages on all connections together shorten faults as much as fewer do.
+    /// The default is for writes that go to two donors.
+    fn write_window_pages(&self) -> Option<usize> {
+        Some(8)
+    }
 
     /// The memory that the engine's transfers borrow from, which connections must be able to reach.
     fn memory(&self, buffers: &Buffers) -> Memory {

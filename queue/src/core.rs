@@ -205,6 +205,10 @@ impl QueueCore {
         self.max_donors
     }
 
+    pub(crate) fn write_window_pages(&self) -> Option<usize> {
+        self.engine.write_window_pages()
+    }
+
     pub(crate) fn memory(&self) -> Memory {
         self.engine.memory(&self.buffers)
     }

@@ -18,12 +18,14 @@ use rustix::event::{Timespec, epoll};
 use swapmeet_host::{AdaptivePoll, EventFd, harden};
 use swapmeet_transport::{Connection, Fault, Memory, Tag};
 
-use crate::api::{Command, DonorIndex, IoError};
+use crate::api::{Command, DonorIndex, IoError, Op};
 use crate::core::{Broken, QueueCore};
 use crate::halter::Halter;
 use crate::mailbox::{Mailbox, Notice, ReturnChannel};
+use crate::page_faults::PageFaults;
 use crate::traffic::{Counters, Stopwatch};
 use crate::units::to_usize;
+use crate::write_window::WriteWindow;
 
 /// The mailbox's key in `epoll`. A connection's key is its donor's index.
 const MAILBOX: u64 = u64::MAX;
@@ -49,6 +51,9 @@ pub struct Queue {
     is_relaxed: bool,
     /// True if the queue's thread starts out with real-time scheduling.
     is_real_time: bool,
+    faults: PageFaults,
+    /// True if a read has been submitted since the last turn.
+    has_new_read: bool,
     stopwatch: Stopwatch,
     adaptive_poll: AdaptivePoll,
     /// True while the thread busy-polls instead of sleeping. A real-time thread never does, because
@@ -57,8 +62,14 @@ pub struct Queue {
 }
 
 impl Queue {
-    /// Wraps `core`. The queue notifies `controller` when its engine has news.
-    pub fn new(core: QueueCore, halter: Halter, controller: EventFd) -> io::Result<Self> {
+    /// Wraps `core`. The queue notifies `controller` when its engine has news, and notes its
+    /// reads in the volume's `faults`.
+    pub fn new(
+        core: QueueCore,
+        halter: Halter,
+        controller: EventFd,
+        faults: PageFaults,
+    ) -> io::Result<Self> {
         let (mailbox, notices) = Mailbox::new(core.max_donors())?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(
@@ -78,6 +89,8 @@ impl Queue {
             controller,
             is_relaxed: false,
             is_real_time: harden::is_real_time(),
+            faults,
+            has_new_read: false,
             stopwatch: Stopwatch::new(),
             adaptive_poll: AdaptivePoll::default(),
             is_polling: false,
@@ -97,6 +110,12 @@ impl Queue {
     /// The memory that this queue's transfers use, which its connections must be able to reach.
     pub fn memory(&self) -> Memory {
         self.core.memory()
+    }
+
+    /// The window of writes that this queue's connections should have, if any.
+    pub fn write_window(&self) -> Option<WriteWindow> {
+        let (min_pages, tags) = (self.core.write_window_pages()?, self.memory().tags());
+        Some(WriteWindow { min_pages, tags, faults: self.faults.clone() })
     }
 
     /// The address of a tag's buffer. The buffer belongs to the queue from a command's submission
@@ -120,8 +139,14 @@ impl Queue {
     /// # Panics
     /// If the tag is in use.
     pub fn submit(&mut self, tag: Tag, command: Command) {
+        self.has_new_read |= command.op == Op::Read;
         self.stopwatch.submit(tag, &command);
         self.core.submit(tag, command);
+    }
+
+    /// Notes that the kernel is swapping out to the volume, whose reads are then page faults.
+    pub fn note_swap_out(&self) {
+        self.faults.note_swap_out();
     }
 
     /// Collects finished transfers, starts new ones, and reports the commands that have ended to
@@ -133,6 +158,9 @@ impl Queue {
         mut finish: impl FnMut(Tag, Result<(), IoError>),
     ) -> Duration {
         let now = Instant::now();
+        if std::mem::take(&mut self.has_new_read) {
+            self.faults.note_read(now);
+        }
         if is_readable {
             self.poll_ready(now);
         } else if self.is_polling {

@@ -12,6 +12,7 @@
 //! | `event_loop.rs` | [`Queue`]: waits on `epoll` for its connections and its mailbox |
 //! | `core.rs` | [`QueueCore`]: the engine, buffers and connections. The simulator runs this |
 //! | `pace.rs` | [`Pace`]: tells an engine which donors are late |
+//! | `write_window.rs`, `page_faults.rs` | How writes give way to the reads of page faults |
 //! | `mailbox.rs` | How the control thread gives a queue its connections |
 //! | `halter.rs` | The thread that halts the connections which break |
 //! | `traffic.rs` | The counters behind `status` and the metrics |
@@ -24,8 +25,10 @@ mod event_loop;
 mod halter;
 mod mailbox;
 mod pace;
+mod page_faults;
 mod traffic;
 mod units;
+mod write_window;
 
 pub use swapmeet_transport::Tag;
 
@@ -37,5 +40,7 @@ pub use self::event_loop::Queue;
 pub use self::halter::Halter;
 pub use self::mailbox::{Mailbox, Notice, ReturnChannel};
 pub use self::pace::Pace;
+pub use self::page_faults::PageFaults;
 pub use self::traffic::{Counters, Traffic};
 pub use self::units::{is_zeros, to_bytes, to_usize};
+pub use self::write_window::WriteWindow;

@@ -121,6 +121,13 @@ impl Loan {
         self.range.len()
     }
 
+    /// Shortens this loan to its first `bytes`, and returns a loan of the rest, if there is any.
+    pub fn split_off(&mut self, bytes: usize) -> Option<Self> {
+        let rest = self.range.start.saturating_add(bytes)..self.range.end;
+        self.range.end = self.range.end.min(rest.start);
+        (!rest.is_empty()).then(|| Self { slot: self.slot.clone(), range: rest })
+    }
+
     /// Fills the loaned bytes by reading `file` at `offset`.
     pub fn read_from(&self, file: BorrowedFd<'_>, offset: u64) -> io::Result<()> {
         // SAFETY: the bytes are part of the loan, so no slice of them exists.

@@ -24,6 +24,8 @@ pub enum FallbackReason {
     RdmaFailed(String),
     /// The donor offers no RDMA, for the reason that it gave.
     DonorLacksRdma(PeerText),
+    /// iWARP has not been tried yet, because swap may have been waiting for the connection.
+    IwarpComesLater,
 }
 
 impl fmt::Display for FallbackReason {
@@ -31,6 +33,9 @@ impl fmt::Display for FallbackReason {
         match self {
             Self::Requested => f.write_str("--transport tcp was given"),
             Self::RdmaFailed(cause) => f.write_str(cause),
+            Self::IwarpComesLater => {
+                f.write_str("iWARP is connected only once TCP carries the I/O")
+            }
             Self::DonorLacksRdma(reason) => write!(f, "on the donor, {reason}"),
         }
     }

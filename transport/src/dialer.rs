@@ -87,7 +87,34 @@ impl Dialer {
                 Err(error) => error.fallback_reason().ok_or(error)?,
             },
         };
-        let Ticket { token, has_tcp: true, .. } = ticket().await? else {
+        self.dial_tcp(route, ticket().await?, fallback_reason).await
+    }
+
+    /// Like [`Self::dial`], for a connection that swap may be waiting for. On iWARP this takes TCP
+    /// if it may, and RDMA then replaces that. The kernel's workers make iWARP's connections, and
+    /// with no free memory they wait for swap, and block the caller as they do.
+    pub async fn redial(
+        &self,
+        route: Route,
+        mut ticket: impl AsyncFnMut() -> Result<Ticket, DonorError>,
+    ) -> Result<Dialed, DialError> {
+        if self.transport == Transport::Auto
+            && rdma::kernel_has_devices()
+            && rdma::is_iwarp_at(route.local)
+            && let ticket @ Ticket { has_tcp: true, rdma: Ok(_), .. } = ticket().await?
+        {
+            return self.dial_tcp(route, ticket, FallbackReason::IwarpComesLater).await;
+        }
+        self.dial(route, ticket).await
+    }
+
+    async fn dial_tcp(
+        &self,
+        route: Route,
+        ticket: Ticket,
+        fallback_reason: FallbackReason,
+    ) -> Result<Dialed, DialError> {
+        let Ticket { token, has_tcp: true, .. } = ticket else {
             return Err(DialError::DonorLacksTcp(fallback_reason));
         };
         let pass = Pass { version: route.version, volume: self.volume, token };

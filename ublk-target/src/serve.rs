@@ -115,6 +115,9 @@ impl<'a> Server<'a> {
     }
 
     fn accept(&mut self, tag: Tag, request: &sys::ublksrv_io_desc) {
+        if request.op_flags & sys::UBLK_IO_F_SWAP != 0 {
+            self.queue.note_swap_out();
+        }
         let slot = &mut self.slots[usize::from(tag)];
         match command(request) {
             Ok((command, skip)) => {

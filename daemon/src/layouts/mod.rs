@@ -90,7 +90,7 @@ pub(crate) fn recover_to_end(
     Ok(Some(boxed(CacheVolume::start(access, record, None, nothing, options)?)))
 }
 
-/// The RAM to set aside for the buffers of a volume of this `layout` that has `queues` queues.
+/// The RAM to set aside for the buffers of a volume of this `layout` that is served with `options`.
 pub(crate) fn buffer_bytes(layout: LayoutName, options: &ServeOptions) -> u64 {
     match layout {
         LayoutName::Mirrored => swapmeet_mirror::buffer_bytes(options),

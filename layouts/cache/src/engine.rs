@@ -284,6 +284,11 @@ impl Engine for CacheEngine {
         None
     }
 
+    /// A page is in the index as soon as its WRITE has been started, so a READ must not overtake it.
+    fn write_window_pages(&self) -> Option<usize> {
+        None
+    }
+
     fn is_busy(&self) -> bool {
         !self.requests.is_empty()
     }

@@ -90,7 +90,9 @@ impl<P: DonorHost> Ledger<P> {
         } else if higher.iter().fold(bytes, |sum, it| sum.saturating_add(it.bytes)) > free_bytes {
             return Err(Refusal::Outbid(higher.iter().map(|it| it.bid).max().unwrap_or(bid)));
         }
-        self.take_back(bytes.cast_signed().saturating_sub(self.idle_bytes(spare_bytes)));
+        // A slab of any size takes one memory region, which taking back any one slab frees.
+        let lacking_bytes = bytes.cast_signed().saturating_sub(self.idle_ram_bytes(spare_bytes));
+        self.take_back(lacking_bytes.max((self.registrable_bytes() == 0).into()));
         Ok(())
     }
 

@@ -12,12 +12,18 @@ use std::time::Instant;
 use futures_util::future::LocalBoxFuture;
 use futures_util::{FutureExt, StreamExt, stream};
 use swapmeet_protocol::{Identity, Request, Route, Serial, Session, Token, VolumeId};
-use swapmeet_queue::{Broken, Counters, DonorIndex, IoError, Notice, QueueCore, ReturnChannel};
+use swapmeet_queue::{
+    Broken, Counters, DonorIndex, IoError, Notice, PageFaults, QueueCore, ReturnChannel,
+    WriteWindow,
+};
 use swapmeet_transport::{Connection, DeferredDrop, DialError, Dialed, Fault, Hangup, Tag};
 use swapmeet_volume::{ControlEnds, Dialing, Platform, QueueHandle, ServeOptions, now};
 use tokio::sync::{mpsc, oneshot};
 
 use swapmeet_protocol::Ticket;
+
+/// More tags than any queue of a mirrored volume has.
+const MAX_TAGS: usize = 64;
 
 /// The platform of one simulated worker. Clones share the worker's background queue.
 #[derive(Clone)]
@@ -36,6 +42,8 @@ pub(super) struct Dials {
     /// The number of a queue that cannot make connections. That queue asks for no ticket either, so
     /// its old connections stay unfenced while the other queues go on.
     pub(super) stranded_queue: Rc<Cell<Option<u16>>>,
+    /// If set, each new connection has a window of writes, which applies while these are expected.
+    pub(super) page_faults: Option<PageFaults>,
 }
 
 /// An attempt to redeem a ticket. Dropping it makes the attempt fail.
@@ -199,6 +207,12 @@ impl QueueHandle for Handle {
                 outcome,
             });
             let connection = connection.await.map_err(|_| unreachable())?;
+            let connection = match dials.page_faults.clone() {
+                Some(faults) => {
+                    WriteWindow { min_pages: 2, tags: MAX_TAGS, faults }.apply(connection)
+                }
+                None => connection,
+            };
             Ok(Dialed {
                 connection,
                 hangup: Hangup::default(),

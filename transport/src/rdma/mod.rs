@@ -15,6 +15,7 @@ use swapmeet_protocol::Bytes;
 
 pub(crate) use dialer::{Dialer, Hangup};
 pub(crate) use listener::{Accepted, ConnTable, Domain, Listener, Registration};
+pub(crate) use sys::is_iwarp_at;
 pub use sys::{Limit, check_address, check_devices, check_host, max_regions};
 
 use crate::Fault;
@@ -55,7 +56,7 @@ pub enum RdmaError {
     #[error(
         "cannot {0}: {1}; the device's {name} is {count}, for all programs together. See what uses \
          it with `rdma resource`, and raise the limit in the NIC's firmware or in the cgroup's \
-         rdma.max, or use --transport tcp",
+         rdma.max, or use --transport tcp. A lack of RAM or a low `ulimit -l` fails the same way",
         name = .2.name,
         count = .2.count
     )]

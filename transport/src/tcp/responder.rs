@@ -4,6 +4,7 @@
 //! written.
 
 use std::io::{self, Read, Write};
+use std::mem;
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -30,6 +31,17 @@ pub(crate) struct Responder {
     thread: Option<JoinHandle<()>>,
 }
 
+/// What the next read from the socket is for, which decides how it waits.
+#[derive(Clone, Copy)]
+enum Expected {
+    /// One request, whose answer the borrower will be waiting for. That is worth busy polling.
+    Request,
+    /// Another batch. A borrower that sends batches loses little if this thread sleeps.
+    Batch,
+    /// The rest of a long write, which fills the buffer. One system call takes all of its packets.
+    RestOfWrite,
+}
+
 /// Answers that are yet to be sent.
 struct SendBuffer<W> {
     writer: W,
@@ -45,12 +57,11 @@ impl Responder {
         let (thread_stream, mut adaptive_poll) =
             (stream.clone(), (!harden::is_real_time()).then(AdaptivePoll::default));
         let thread = harden::spawn("tcp", move || {
-            // Busy-poll only after a single request. A borrower that sends batches is not waiting
-            // on one answer, so a sleep here costs it little.
-            let receive = |buffer: &mut [u8], is_after_a_batch: bool| match &mut adaptive_poll {
-                Some(adaptive_poll) if !is_after_a_batch => {
-                    poll_then_read(&thread_stream, adaptive_poll, buffer)
+            let receive = |buffer: &mut [u8], expected| match (expected, &mut adaptive_poll) {
+                (Expected::RestOfWrite, _) => {
+                    Ok(recv(&thread_stream, buffer, RecvFlags::WAITALL)?.0)
                 }
+                (Expected::Request, Some(it)) => poll_then_read(&thread_stream, it, buffer),
                 _ => (&*thread_stream).read(buffer),
             };
             let _ = serve(receive, &*thread_stream, &slabs);
@@ -87,17 +98,22 @@ fn poll_then_read(
     }
 }
 
-/// Serves requests until the borrower closes the connection or sends an invalid one. The second
-/// argument of `receive` is true if the previous read brought more than one request.
+/// Serves requests until the borrower closes the connection or sends an invalid one.
 fn serve(
-    mut receive: impl FnMut(&mut [u8], bool) -> io::Result<usize>,
+    mut receive: impl FnMut(&mut [u8], Expected) -> io::Result<usize>,
     writer: impl Write,
     slabs: &Slabs,
 ) -> io::Result<()> {
-    let (mut received, mut filled, mut batch) = (vec![0; BUFFER_BYTES], 0, 0);
+    let (mut received, mut filled) = (vec![0; BUFFER_BYTES], 0);
+    let (mut batch, mut missing_bytes) = (0, 0);
     let mut send_buffer = SendBuffer { writer, bytes: vec![0; BUFFER_BYTES].into(), filled: 0 };
     loop {
-        match receive(&mut received[filled..], std::mem::take(&mut batch) > 1) {
+        let (end, expected) = match (mem::take(&mut missing_bytes), mem::take(&mut batch)) {
+            (bytes, _) if bytes > PAGE_BYTES => (filled + bytes, Expected::RestOfWrite),
+            (_, 2..) => (BUFFER_BYTES, Expected::Batch),
+            _ => (BUFFER_BYTES, Expected::Request),
+        };
+        match receive(&mut received[filled..end], expected) {
             Ok(0) => return Ok(()),
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             bytes => filled += bytes?,
@@ -105,7 +121,10 @@ fn serve(
         let mut rest = &received[..filled];
         while let Some(encoded) = rest.first_chunk() {
             let Some(header) = Header::decode(encoded) else { return send_buffer.refuse() };
-            let Some(pages) = rest[HEADER_BYTES..].get(..header.request_bytes()) else { break };
+            let Some(pages) = rest[HEADER_BYTES..].get(..header.request_bytes()) else {
+                missing_bytes = HEADER_BYTES + header.request_bytes() - rest.len();
+                break;
+            };
             let answer = send_buffer.room(1 + header.answer_bytes())?;
             if execute(header, pages, answer, slabs).is_none() {
                 return send_buffer.refuse();
@@ -142,7 +161,7 @@ impl<W: Write> SendBuffer<W> {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.writer.write_all(&self.bytes[..std::mem::take(&mut self.filled)])
+        self.writer.write_all(&self.bytes[..mem::take(&mut self.filled)])
     }
 
     fn refuse(&mut self) -> io::Result<()> {

@@ -8,8 +8,9 @@ use crate::driver::RpcResult;
 
 const RENEW_INTERVAL: Duration = Duration::from_secs(1);
 /// A volume with many donors renews this seldom with those that want no memory back, in order to
-/// keep its idle cost down. That is still well within the protocol's `DEAD_SILENCE`.
-const SLOW_RENEW_INTERVAL: Duration = Duration::from_secs(2);
+/// keep its idle cost down. With the controller's tick that is under 2 s, after which `attach`
+/// starts to suspect that the writer is dead.
+const SLOW_RENEW_INTERVAL: Duration = Duration::from_millis(1700);
 /// A request that fails sooner than this has been turned away, and has not merely gone unanswered.
 const AT_ONCE: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(200);

@@ -32,7 +32,7 @@ use swapmeet_protocol::{DonorError, Fingerprint, Identity, Request, Route, Sessi
 use swapmeet_queue::{DonorIndex, Notice};
 use swapmeet_transport::{DeferredDrop, DialError, Dialed, FallbackReason, Fault, Hangup};
 use tokio::sync::{MutexGuard, oneshot, watch};
-use tokio::time::{sleep, sleep_until};
+use tokio::time::{sleep, sleep_until, timeout};
 
 use super::control_channel::REKEY_INTERVAL;
 use super::fallback::{Backoff, FIRST_PAUSE};
@@ -42,6 +42,9 @@ use crate::platform::QueueHandle;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const LAST_BACKOFF: Duration = Duration::from_secs(1);
+/// How long a new connection waits for the old one to be freed. Freeing can itself wait for swap,
+/// and so for the new connection.
+const TEARDOWN_PATIENCE: Duration = Duration::from_secs(3);
 
 pub(super) struct Reconnector {
     pub(super) network: Rc<Network>,
@@ -75,14 +78,18 @@ struct Standby<'a> {
 struct Counted<'a>(&'a Cell<usize>);
 
 impl Reconnector {
-    /// Makes a connection and gives it to the queue.
+    /// Makes the first connection of a volume that is starting, and gives it to the queue.
     pub(super) async fn connect(&self, session: &mut Session) -> Result<Installed, DialError> {
         let dialed = self.handle().dial(session, self.connect_request(self.number())).await?;
+        Ok(self.install(dialed, session))
+    }
+
+    fn install(&self, dialed: Dialed, session: &Session) -> Installed {
         let Dialed { connection, hangup, fallback_reason, is_fallback } = dialed;
         let (channel, halted) = oneshot::channel();
         self.handle().send(Notice::Connected(self.donor, connection, channel));
         self.note_transport(fallback_reason, is_fallback, session.route);
-        Ok(Installed { hangup, halted, route: session.route, is_fallback, key: key_of(session) })
+        Installed { hangup, halted, route: session.route, is_fallback, key: key_of(session) }
     }
 
     /// Replaces each connection that breaks, until the queue ends or `stop` loses its sender.
@@ -172,7 +179,7 @@ impl Reconnector {
     /// Returns why it has ended, or `None` if its queue has.
     async fn free(&self, halted: <Halted as Future>::Output) -> Option<Fault> {
         let (fault, rest) = halted.ok()?;
-        self.handle().destroy(rest).await;
+        let _ = timeout(TEARDOWN_PATIENCE, self.handle().destroy(rest)).await;
         Some(fault)
     }
 
@@ -283,7 +290,10 @@ impl Reconnector {
             sleep(backoff).await;
             backoff = LAST_BACKOFF.min(backoff * 2);
             let attempt = async {
-                self.connect(&mut self.network.access.reopen(&self.identity).await?).await
+                let mut session = self.network.access.reopen(&self.identity).await?;
+                let connect = self.connect_request(self.number());
+                let dialed = self.handle().redial(&mut session, connect).await?;
+                Ok::<_, DialError>(self.install(dialed, &session))
             };
             match attempt.await {
                 Ok(installed) => return installed,

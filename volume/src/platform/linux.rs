@@ -5,15 +5,18 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Instant;
 
 use crossbeam_channel::Sender;
 use futures_util::future::LocalBoxFuture;
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, TryFutureExt, stream};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use swapmeet_host::{EventFd, allocations, harden};
 use swapmeet_protocol::{Request, Route, Session, Ticket, VolumeId};
-use swapmeet_queue::{Counters, Halter, Mailbox, Notice, Queue, QueueCore};
-use swapmeet_transport::{DeferredDrop, Dialer};
+use swapmeet_queue::{
+    Counters, Halter, Mailbox, Notice, PageFaults, Queue, QueueCore, WriteWindow,
+};
+use swapmeet_transport::{DeferredDrop, Dialed, Dialer};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::sync::oneshot;
@@ -26,6 +29,7 @@ pub struct Linux;
 
 struct Handle {
     dialer: Dialer,
+    window: Option<WriteWindow>,
     mailbox: Mailbox,
     counters: Arc<[Counters; 2]>,
     teardown: Sender<Teardown>,
@@ -46,7 +50,10 @@ impl Platform for Linux {
     ) -> io::Result<(Vec<Queue>, ControlEnds)> {
         let halter = Halter::start(cores.iter().map(QueueCore::max_donors).sum())?;
         let (teardown, news) = (start_teardown_thread()?, EventFd::new()?);
-        let queues = cores.into_iter().map(|core| Queue::new(core, halter.clone(), news.clone()));
+        let faults = PageFaults::new(Instant::now());
+        let queues = cores
+            .into_iter()
+            .map(|core| Queue::new(core, halter.clone(), news.clone(), faults.clone()));
         let queues = queues.collect::<io::Result<Vec<_>>>()?;
         let handle = |queue: &Queue| -> Box<dyn QueueHandle> {
             Box::new(Handle {
@@ -56,6 +63,7 @@ impl Platform for Linux {
                     options.transport,
                     options.traffic_class,
                 ),
+                window: queue.write_window(),
                 mailbox: queue.mailbox(),
                 counters: queue.counters(),
                 teardown: teardown.clone(),
@@ -90,13 +98,28 @@ impl Platform for Linux {
     }
 }
 
+impl Handle {
+    fn with_window(&self, dialed: Dialed) -> Dialed {
+        let Some(window) = &self.window else { return dialed };
+        Dialed { connection: window.apply(dialed.connection), ..dialed }
+    }
+}
+
 impl QueueHandle for Handle {
     fn dial<'a>(&'a self, session: &'a mut Session, connect: Request) -> Dialing<'a> {
-        Box::pin(self.dialer.dial(session.route, async move || session.ask(connect.clone()).await))
+        let dialing =
+            self.dialer.dial(session.route, async move || session.ask(connect.clone()).await);
+        dialing.map_ok(|it| self.with_window(it)).boxed_local()
+    }
+
+    fn redial<'a>(&'a self, session: &'a mut Session, connect: Request) -> Dialing<'a> {
+        let dialing =
+            self.dialer.redial(session.route, async move || session.ask(connect.clone()).await);
+        dialing.map_ok(|it| self.with_window(it)).boxed_local()
     }
 
     fn dial_rdma(&self, route: Route, ticket: Ticket) -> Dialing<'_> {
-        self.dialer.dial_rdma(route, ticket).boxed_local()
+        self.dialer.dial_rdma(route, ticket).map_ok(|it| self.with_window(it)).boxed_local()
     }
 
     fn has_rdma_at(&self, local: SocketAddr) -> bool {

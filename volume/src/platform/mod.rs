@@ -65,6 +65,11 @@ pub trait QueueHandle {
     /// fences the previous connection.
     fn dial<'a>(&'a self, session: &'a mut Session, connect: Request) -> Dialing<'a>;
 
+    /// Like [`Self::dial`], for a connection that swap may be waiting for.
+    fn redial<'a>(&'a self, session: &'a mut Session, connect: Request) -> Dialing<'a> {
+        self.dial(session, connect)
+    }
+
     /// Makes a data connection by RDMA alone.
     fn dial_rdma(&self, route: Route, ticket: Ticket) -> Dialing<'_>;
 

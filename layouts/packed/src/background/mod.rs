@@ -130,6 +130,11 @@ impl Engine for BackgroundEngine {
         if self.sweep() { Some(SWEEP_PAUSE) } else { until_scrub }
     }
 
+    /// A stripe goes to about five donors at once.
+    fn write_window_pages(&self) -> Option<usize> {
+        Some(3)
+    }
+
     fn is_busy(&self) -> bool {
         self.cleaner.is_busy()
             || self.copier.is_busy()

@@ -33,7 +33,7 @@ use crate::spec::PackedSpec;
 use crate::store::Store;
 
 /// The most pages that one turn writes, and the most that it discards.
-const WRITES_PER_TURN: usize = 32;
+const WRITES_PER_TURN: usize = 8;
 const DISCARDS_PER_TURN: u64 = 16 << 10;
 /// The most RAM that a codec's contexts take.
 const COMPRESSOR_BYTES: u64 = 256 << 10;
@@ -53,6 +53,8 @@ pub(crate) struct PackedEngine {
     requests: [Option<Request>; DEPTH as usize],
     /// The tags of the unfinished commands, oldest first.
     order: Vec<Tag>,
+    /// The size of each command's buffer.
+    buffer_bytes: usize,
     /// How long a command may wait. `None` means for ever.
     timeout: Option<Duration>,
     /// When to try the pages again whose donors could not be reached. `None` means at once.
@@ -83,6 +85,7 @@ impl PackedEngine {
     pub(crate) fn new(
         store: Arc<Store>,
         number: u16,
+        buffer_bytes: usize,
         timeout: Option<Duration>,
         now: Instant,
     ) -> io::Result<Self> {
@@ -93,6 +96,7 @@ impl PackedEngine {
             writer: PageWriter::new(),
             requests: [const { None }; _],
             order: Vec::with_capacity(DEPTH.into()),
+            buffer_bytes,
             timeout,
             retry_at: None,
             store,
@@ -201,7 +205,7 @@ impl PackedEngine {
 
 impl Engine for PackedEngine {
     fn submit(&mut self, tag: Tag, command: Command) {
-        let request = Request::new(command, self.store.spec.pages);
+        let request = Request::new(command, self.store.spec.pages, self.buffer_bytes);
         assert!(self.requests[usize::from(tag)].replace(request).is_none(), "tag {tag} is in use");
         self.order.push(tag);
     }
@@ -254,14 +258,16 @@ impl Engine for PackedEngine {
 }
 
 impl Request {
-    /// The request for `command`, on a volume of `volume_pages`.
-    fn new(Command { op, pages }: Command, volume_pages: u64) -> Self {
+    /// The request for `command`, on a volume of `volume_pages`, with a buffer of `buffer_bytes`.
+    fn new(Command { op, pages }: Command, volume_pages: u64, buffer_bytes: usize) -> Self {
         let op = if op == Op::ZeroInPlace { Op::Zero } else { op };
         let count = pages.end.saturating_sub(pages.start);
         let is_valid = pages.start <= pages.end
             && pages.end <= volume_pages
             && match op {
-                Op::Read | Op::Write => count <= (BUFFER_BYTES / PAGE_BYTES) as u64,
+                Op::Read | Op::Write => {
+                    count <= (buffer_bytes.min(BUFFER_BYTES) / PAGE_BYTES) as u64
+                }
                 Op::Patch { start, end } => {
                     count == 1 && start <= end && usize::from(end) <= PAGE_BYTES
                 }

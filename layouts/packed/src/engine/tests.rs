@@ -14,7 +14,7 @@ fn writes_that_wait_for_doubtful_room_leave_tags_for_reads() {
     let file = StateFile::create_with_words(None, State::word_count(&spec, 1), 2).unwrap();
     State::create(&file, spec, 1, [1; 32]);
     let store = Arc::new(Store::new(file, 1).unwrap());
-    let mut engine = PackedEngine::new(store.clone(), 0, None, now).unwrap();
+    let mut engine = PackedEngine::new(store.clone(), 0, BUFFER_BYTES, None, now).unwrap();
     let mut buffers = Buffers::new(DEPTH, BUFFER_BYTES).unwrap();
     for tag in 0..DEPTH {
         buffers.get_mut(tag)[0] = 1;

@@ -147,7 +147,13 @@ fn new_cores(store: &Arc<Store>, options: &ServeOptions) -> io::Result<Vec<Queue
     let (now, max_donors) = (now(), store.max_donors());
     let mut cores = Vec::new();
     for number in 0..options.queues {
-        let engine = PackedEngine::new(store.clone(), number, options.io_timeout, now)?;
+        let engine = PackedEngine::new(
+            store.clone(),
+            number,
+            options.buffer_bytes,
+            options.io_timeout,
+            now,
+        )?;
         cores.push(QueueCore::new(
             Box::new(engine),
             max_donors,

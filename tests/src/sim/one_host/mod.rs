@@ -15,7 +15,7 @@ use fastrand::Rng;
 use swapmeet_lab::PAGE;
 use swapmeet_mirror::Copies;
 use swapmeet_protocol::{Duty, Identity, Kind, VolumeId};
-use swapmeet_queue::{Command, DonorIndex, Op};
+use swapmeet_queue::{Command, DonorIndex, Op, PageFaults};
 use swapmeet_volume::{DonorEntry, Geometry, Location, Pool, RecordBlocker, Takeover};
 
 use self::model::Model;
@@ -83,6 +83,10 @@ impl Simulation {
         let geometry = Geometry::new(VOLUME_BYTES, None, copies).expect("the geometry is valid");
         (0..first_donors).for_each(|donor| world.start_donor(donor.into(), VOLUME_BYTES));
         let kind = [Kind::Swap, Kind::Named][world.rng.usize(..2)];
+        if kind == Kind::Swap {
+            let faults = world.dials.page_faults.insert(PageFaults::new(world.now));
+            faults.note_swap_out();
+        }
         let mut machine = Machine::new(0, 0, true, &world);
         machine.options.io_timeout = timeout;
         let spec = machine.spec(VolumeId(world.rng.u128(..).to_le_bytes()), geometry);
@@ -136,6 +140,8 @@ impl Simulation {
     fn submit(&mut self, command: Command) {
         let (number, tag) = (self.world.rng.u16(..QUEUES), self.world.rng.u16(..TAGS));
         if self.model.allows((number, tag), &command) {
+            let faults = self.world.dials.page_faults.iter().filter(|_| command.op == Op::Read);
+            faults.for_each(|it| it.note_read(self.world.now));
             let queue = self.worker.queues.core(number);
             self.model.begin((number, tag), command.clone(), queue.buffers.get_mut(tag));
             queue.submit(tag, command);

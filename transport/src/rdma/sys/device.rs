@@ -97,6 +97,11 @@ pub fn check_address(address: SocketAddr) -> Result<(), RdmaError> {
     Context::at(address).map(drop)
 }
 
+/// True if an iWARP device has `address`.
+pub(crate) fn is_iwarp_at(address: SocketAddr) -> bool {
+    check_devices().is_ok() && Context::at(address).is_ok_and(|context| context.is_iwarp())
+}
+
 /// The most memory regions that the device at `address` allows. Needs a tokio runtime.
 pub fn max_regions(address: SocketAddr) -> Result<u64, RdmaError> {
     check_devices()?;
@@ -136,7 +141,7 @@ impl Device {
     }
 
     pub(super) fn is_iwarp(&self) -> bool {
-        self.context.device().transport_type == ffi::ibv_transport_type::IBV_TRANSPORT_IWARP
+        self.context.is_iwarp()
     }
 }
 
@@ -161,6 +166,10 @@ impl Context {
     fn device(&self) -> &ffi::ibv_device {
         // SAFETY: an open context keeps its device, which never changes.
         unsafe { &*(*self.as_ptr()).device }
+    }
+
+    fn is_iwarp(&self) -> bool {
+        self.device().transport_type == ffi::ibv_transport_type::IBV_TRANSPORT_IWARP
     }
 
     fn limits(&self) -> Result<Limits, RdmaError> {

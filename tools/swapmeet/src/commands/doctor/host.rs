@@ -162,6 +162,7 @@ fn key(file: &KeyFile) -> Finding {
 fn sysctls(value_of: impl Fn(&str) -> Option<u64>) -> Vec<Finding> {
     // At worst, each slab that a donor lends is a mapping of its own.
     let mappings = memory::total_bytes().unwrap_or(0) / CACHE_SLAB_BYTES + 4096;
+    let reserve_kib = (memory::base_reserve_bytes() >> 10) + 1024;
     let rules = [
         (
             "max_map_count",
@@ -173,8 +174,8 @@ fn sysctls(value_of: impl Fn(&str) -> Option<u64>) -> Vec<Finding> {
         ("page-cluster", 0..=1, 0, "each swap-in also fetches pages that may not be needed"),
         (
             "min_free_kbytes",
-            23 << 10..=u64::MAX,
-            32_768,
+            reserve_kib..=u64::MAX,
+            if memory::is_small_host() { 16_384 } else { 32_768 },
             "packets may fail when memory runs out. A borrower raises it itself",
         ),
     ];

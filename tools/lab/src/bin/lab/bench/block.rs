@@ -7,6 +7,7 @@ use swapmeet_lab::{MIB, PAGE, wait_until};
 use super::comparison::Device;
 use super::loads::{COLUMNS, Load, Run, VOLUME_MIB};
 use super::machine::{CPU_LINE, Network, busy_seconds};
+use super::profile;
 use super::report::Table;
 use super::testbed::Testbed;
 
@@ -38,6 +39,12 @@ pub(super) fn compare(testbed: &Testbed, loads: &[&Load], table: &mut Table) -> 
             fill(testbed, Device::Packed, READ_MIB)?;
         }
         compare_load(testbed, load, table)?;
+        for volume in testbed.volumes.iter().filter(|_| testbed.options.profile) {
+            let command = command(testbed, testbed.path(volume.layout)?, load);
+            let report = testbed.borrower.run(&profile::script(&command))?;
+            profile::add(table, format!("{}, {}", load.name, volume.layout.name()), &report)?;
+            testbed.settle(volume.layout)?;
+        }
     }
     if let Some(packed) = testbed.volume(Device::Packed) {
         let status = packed.cluster.status(packed.layout.name())?;
@@ -50,13 +57,17 @@ pub(super) fn compare(testbed: &Testbed, loads: &[&Load], table: &mut Table) -> 
 
 /// Runs `load` on the block device `path`, with further `flags` for `lab-guest load`.
 pub(super) fn run(testbed: &Testbed, path: &str, load: &Load, flags: &str) -> Result<Report> {
+    testbed.borrower.json(&format!("{} {flags}", command(testbed, path, load)))
+}
+
+fn command(testbed: &Testbed, path: &str, load: &Load) -> String {
     let Load { request_pages, depth, .. } = load;
     let (read, span_mib) = if load.is_read { ("--read", READ_MIB) } else { ("", VOLUME_MIB) };
-    testbed.borrower.json(&format!(
+    format!(
         "lab-guest load {path} heap {read} --span-mib {span_mib} --request-pages {request_pages} \
-         --depth {depth} --seconds {} {flags}",
+         --depth {depth} --seconds {}",
         testbed.options.seconds
-    ))
+    )
 }
 
 /// Writes `device` in order, from `start_mib` to its end.

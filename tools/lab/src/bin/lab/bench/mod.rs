@@ -15,6 +15,7 @@ mod machine;
 mod memory;
 mod native;
 mod peer;
+mod profile;
 mod recovery;
 mod redis;
 mod report;
@@ -46,7 +47,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "IP,IP", value_delimiter = ',')]
     donors: Vec<IpAddr>,
     /// How often to measure each row on each device
-    #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     rounds: u32,
     /// How long each measurement lasts
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..=120))]
@@ -69,6 +70,9 @@ pub(crate) struct Options {
     /// How much the sort sorts
     #[arg(long, default_value_t = 8, value_parser = value_parser!(u16).range(4..=48))]
     sort_mib: u16,
+    /// Also show where the borrower's CPU time goes in each row of I/O, with perf
+    #[arg(long)]
+    profile: bool,
     /// The borrower's CPUs in the lab
     #[arg(long, default_value_t = 2, value_parser = value_parser!(u8).range(1..))]
     cpus: u8,

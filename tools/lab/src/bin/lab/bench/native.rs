@@ -16,9 +16,10 @@ use super::fio::{self, FILL};
 use super::loads::{COLUMNS, LOADS, Run, VOLUME_MIB};
 use super::machine::process_seconds;
 use super::report::Table;
-use super::{Options, median, recovery};
+use super::{Options, median, profile, recovery};
 
-const IDLE_TIME: Duration = Duration::from_secs(20);
+/// CPU time is counted in ticks of 10 ms, so this resolves it to 0.02% of a core.
+const IDLE_TIME: Duration = Duration::from_secs(60);
 /// The pool in which an idle borrower should take at most [`IDLE_BOUND_PERCENT`] of a core.
 const MANY_DONORS: usize = 30;
 const IDLE_BOUND_PERCENT: f64 = 0.3;
@@ -46,15 +47,22 @@ pub(super) fn compare(options: &Options, programs: &Path) -> Result<Table> {
         })?;
         table.judge(&row, Device::Mirrored, 0, load.goals.nbd);
         table.rows.push(row);
+        if options.profile {
+            profile::add(&mut table, load.name.to_owned(), &sides[0].profile(&job)?)?;
+        }
     }
     ensure!(sides[0].pool.status("db")?.state == State::Healthy, "the volume lost a copy");
     table.add("Floor: a bare TCP round trip with 4 KiB", round_trip_us()?, "µs");
 
-    // An unwritten page needs no donor, so this shows what the donors cost.
-    let (unwritten, job) = (Export::swapmeet(programs, 2)?, fio::job(&LOADS[2], options.seconds));
-    let ratio = |_| Ok([unwritten.fio(&job)?.iops / sides[1].fio(&job)?.iops]);
-    let name = format!("{}, of pages that need no donor", LOADS[2].name);
-    table.add(name, options.take_turns(1, ratio)?[0][0], "times the peer");
+    // A packed volume sends no donor the pages of zeros that it is given, nor asks for them. So this
+    // is the most that fio's NBD client lets any export do.
+    let donorless = Export::packed(programs)?;
+    for load in options.loads() {
+        let job = fio::job(load, options.seconds) + " --zero_buffers";
+        let ratio = |_| Ok([donorless.fio(&job)?.iops / sides[1].fio(&job)?.iops]);
+        let name = format!("Ceiling: {}, of pages that need no donor", load.name);
+        table.add(name, options.take_turns(1, ratio)?[0][0], "times the peer");
+    }
     Ok(table)
 }
 
@@ -146,6 +154,12 @@ impl Export {
         Ok(Self { uri: borrower.line.clone(), borrower, pool })
     }
 
+    fn packed(programs: &Path) -> Result<Self> {
+        let pool = LocalPool::start(programs, &[VOLUME_MIB; 2])?;
+        let borrower = pool.scratch("db", &format!("--size 16M --max {VOLUME_MIB}M"))?;
+        Ok(Self { uri: borrower.line.clone(), borrower, pool })
+    }
+
     /// Serves the peer: QEMU's quorum driver over two nbdkit servers. It is set to read only one
     /// copy, as swapmeet does.
     fn qemu(programs: &Path) -> Result<Self> {
@@ -175,6 +189,15 @@ impl Export {
         let mut fio = Command::new("fio");
         fio.args(fio::arguments(job).split_whitespace());
         fio::parse(&text_of(fio.arg("--ioengine=nbd").arg(format!("--uri={}", self.uri)))?)
+    }
+
+    /// Runs a fio `job` under `perf`, and returns the report.
+    fn profile(&self, job: &str) -> Result<String> {
+        let fio = format!("fio {} --ioengine=nbd --uri=\"$0\"", fio::arguments(job));
+        let mut shell = Command::new("sh");
+        text_of(
+            shell.args(["-ec", &profile::script(&fio), &self.uri]).current_dir(self.pool.path("")),
+        )
     }
 
     /// Runs `work`. Returns its result, and the CPU seconds that the borrower's daemon and the

@@ -39,7 +39,7 @@ struct Goal {
 #[derive(Serialize)]
 pub(super) struct Grid {
     pub(super) columns: Vec<String>,
-    rows: Vec<(&'static str, Vec<f64>)>,
+    rows: Vec<(String, Vec<f64>)>,
 }
 
 impl Table {
@@ -92,8 +92,8 @@ impl Grid {
         Self { columns: columns.into_iter().collect(), rows: Vec::new() }
     }
 
-    pub(super) fn add(&mut self, name: &'static str, values: impl IntoIterator<Item = f64>) {
-        self.rows.push((name, values.into_iter().collect()));
+    pub(super) fn add(&mut self, name: impl Into<String>, values: impl IntoIterator<Item = f64>) {
+        self.rows.push((name.into(), values.into_iter().collect()));
     }
 }
 
