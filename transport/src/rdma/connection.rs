@@ -182,14 +182,18 @@ impl Connection for RdmaConnection {
         }
         self.posted = batch.end;
         let [first_id, last_id] = [batch.start, batch.end - 1].map(|it| self.first_id + it as u64);
+        // The READs that start a batch get a completion of their own, so that they do not wait for
+        // the WRITEs behind them.
+        let directions = self.work.range(batch.clone()).map(Work::direction);
+        let leading_reads = directions.take_while(|&it| it == Direction::Read).count() as u64;
         let requests = self.work.range(batch).zip(first_id..).map(|(work, id)| {
             let (local, bytes, remote) = match work {
                 Work::Transfer(it) => (it.local.start(), it.local.bytes(), it.remote),
                 Work::Probe { bytes, .. } => (self.memory.scratch(), *bytes, self.remote_scratch),
             };
             let (direction, local_key) = (work.direction(), self.registration.local_key());
-            let is_signalled =
-                direction == Direction::Read && (id == last_id || id % SIGNAL_EVERY == 0);
+            let is_last = id == last_id || id + 1 == first_id + leading_reads;
+            let is_signalled = direction == Direction::Read && (is_last || id % SIGNAL_EVERY == 0);
             WorkRequest { id, direction, local, local_key, bytes, remote, is_signalled }
         });
         // SAFETY: each loan stays in `work` until a completion covers it or the queue pair is gone,
