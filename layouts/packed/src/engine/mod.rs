@@ -5,7 +5,8 @@
 //! and writes it back only if it is still the same version. Otherwise it starts again.
 //!
 //! A turn does reads first and only a little of the writes, so that a read never waits behind much
-//! compression.
+//! compression. The queue sends a turn's READs and results only when the turn is over, so a turn
+//! that has any leaves the writes to the next.
 
 mod reader;
 #[cfg(test)]
@@ -59,6 +60,8 @@ pub(crate) struct PackedEngine {
     timeout: Option<Duration>,
     /// When to try the pages again whose donors could not be reached. `None` means at once.
     retry_at: Option<Instant>,
+    /// True if the last turn put its writes off. The next may not, so reads cannot starve writes.
+    has_deferred_writes: bool,
 }
 
 /// An unfinished command. In its sets of pages, bit `n` stands for the command's page `n`.
@@ -99,6 +102,7 @@ impl PackedEngine {
             buffer_bytes,
             timeout,
             retry_at: None,
+            has_deferred_writes: false,
             store,
         })
     }
@@ -137,6 +141,13 @@ impl PackedEngine {
                 }
             }
         }
+    }
+
+    /// True if there are writes, and they would hold up a read that this turn has sent or ended.
+    fn should_defer_writes(&self, has_sent: bool) -> bool {
+        let requests = || self.requests.iter().flatten();
+        requests().any(Request::can_write)
+            && (has_sent || requests().any(|it| it.op == Op::Read && it.unread == 0))
     }
 
     /// Writes and discards pages, oldest command first. Returns true if more could be done at once.
@@ -238,8 +249,13 @@ impl Engine for PackedEngine {
         if self.store.is_abandoned() {
             self.requests.iter_mut().flatten().for_each(|it| it.error = Some(IoError::Abandoned));
         }
-        self.read(now, buffers, act);
-        let has_more = self.write(now, buffers);
+        let mut has_sent = false;
+        self.read(now, buffers, &mut |action| {
+            has_sent = true;
+            act(action);
+        });
+        self.has_deferred_writes = !self.has_deferred_writes && self.should_defer_writes(has_sent);
+        let has_more = self.has_deferred_writes || self.write(now, buffers);
         self.finish(now, act);
         has_more.then_some(Duration::ZERO)
     }

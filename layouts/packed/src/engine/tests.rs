@@ -1,4 +1,4 @@
-//! Tests how the engine shares its tags. The simulator tests the rest of it.
+//! Tests how the engine shares its tags and its turns. The simulator tests the rest of it.
 
 use swapmeet_volume::StateFile;
 
@@ -7,15 +7,39 @@ use crate::codec::Codec;
 use crate::log::Supply;
 use crate::state::State;
 
-#[test]
-fn writes_that_wait_for_doubtful_room_leave_tags_for_reads() {
-    // The volume has no groups and no `--size`, so no write has room.
-    let (spec, now) = (PackedSpec::miniature(0, 64, 2, Codec::None), Instant::now());
+/// An engine whose volume has no groups and no `--size`, so that no write has room, unless its page
+/// is one repeated word.
+fn engine_without_room(now: Instant) -> (Arc<Store>, PackedEngine, Buffers) {
+    let spec = PackedSpec::miniature(0, 64, 2, Codec::None);
     let file = StateFile::create_with_words(None, State::word_count(&spec, 1), 2).unwrap();
     State::create(&file, spec, 1, [1; 32]);
     let store = Arc::new(Store::new(file, 1).unwrap());
-    let mut engine = PackedEngine::new(store.clone(), 0, BUFFER_BYTES, None, now).unwrap();
-    let mut buffers = Buffers::new(DEPTH, BUFFER_BYTES).unwrap();
+    let engine = PackedEngine::new(store.clone(), 0, BUFFER_BYTES, None, now).unwrap();
+    (store, engine, Buffers::new(DEPTH, BUFFER_BYTES).unwrap())
+}
+
+#[test]
+fn a_write_gives_way_to_reads_for_one_turn() {
+    let now = Instant::now();
+    let (_, mut engine, mut buffers) = engine_without_room(now);
+    engine.submit(0, Command { op: Op::Write, pages: 0..1 });
+    let mut turn_with_a_read = || {
+        engine.submit(1, Command { op: Op::Read, pages: 1..2 });
+        let mut ended = Vec::new();
+        let sleep = engine.turn(now, &mut buffers, &mut |action| match action {
+            Action::Finish(tag, Ok(())) => ended.push(tag),
+            _ => panic!("pages of zeros need no donor"),
+        });
+        (ended, sleep)
+    };
+    assert_eq!(turn_with_a_read(), (vec![1], Some(Duration::ZERO)));
+    assert_eq!(turn_with_a_read(), (vec![0, 1], None));
+}
+
+#[test]
+fn writes_that_wait_for_doubtful_room_leave_tags_for_reads() {
+    let now = Instant::now();
+    let (store, mut engine, mut buffers) = engine_without_room(now);
     for tag in 0..DEPTH {
         buffers.get_mut(tag)[0] = 1;
         engine.submit(tag, Command { op: Op::Write, pages: tag.into()..u64::from(tag) + 1 });
