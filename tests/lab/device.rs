@@ -42,6 +42,7 @@ fn the_device_is_described_as_asked_for(swap: &Served) -> Result<()> {
     assert_eq!(show("cat queue/logical_block_size queue/rotational")?, "4096\n0\n");
     assert_eq!(show("ls mq")?, "0\n1\n");
     assert!(show("cat queue/scheduler")?.contains("[none]"));
+    assert_eq!(show("cat queue/wbt_lat_usec")?, "1000\n");
     Ok(())
 }
 

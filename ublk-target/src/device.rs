@@ -30,6 +30,7 @@ use tokio::sync::oneshot;
 
 use crate::parameters::parameters;
 use crate::serve::{SECTOR_BYTES, Server};
+use crate::settings;
 use crate::{Prepared, UblkError, failed_to, recovery};
 
 /// A block device that is being served. Dropping this starts to remove the device.
@@ -141,6 +142,9 @@ fn run_device(
     let control = recovered.map_or_else(|| Owner::add(volume, queues.len(), buffer_bytes), Ok)?;
     let mut owner = Owner { control, threads: Vec::new(), is_stopping: Arc::default() };
     let served = owner.start(shape, queues, queue_ended).map(|path| {
+        if !is_recovered && !shape.has_origin {
+            settings::throttle_writes_sooner(owner.control.dev_info().dev_id);
+        }
         if started.send((path, is_recovered)).is_ok() {
             // A device that has been taken over has the size that the last worker gave it.
             let mut size_bytes = Some(shape.size_bytes);
@@ -214,23 +218,7 @@ impl Owner {
             errno => Err(libublk::UblkError::OtherError(errno)),
         });
         started.map_err(failed_to("start the ublk device"))?;
-
-        // Use no I/O scheduler: it only adds latency to RAM, and allocates on the way to swap. Also
-        // keep one tag always free, because the kernel then notices at once if this process dies.
-        for (setting, value) in
-            [("scheduler", "none".to_owned()), ("nr_requests", (DEPTH - 1).to_string())]
-        {
-            let path = format!("/sys/block/ublkb{}/queue/{setting}", device.dev_info.dev_id);
-            let is_set =
-                |text: String| text.trim() == value || text.contains(&format!("[{value}]"));
-            // Write only a setting that differs. The write waits for all I/O on the device, and a
-            // recovered device may have a backlog.
-            if !fs::read_to_string(&path).is_ok_and(is_set)
-                && let Err(error) = fs::write(&path, &value)
-            {
-                log::warn!("cannot set {path} to {value}: {error}");
-            }
-        }
+        settings::apply(device.dev_info.dev_id);
         Ok(self.control.get_bdev_path().into())
     }
 

@@ -15,6 +15,7 @@
 //! | `serve.rs` | A queue thread's loop, which every request passes through |
 //! | `ring.rs` | The io_uring commands with which that loop talks to the driver |
 //! | `device.rs` | Adding, starting, stopping and deleting the device |
+//! | `settings.rs` | The block layer's settings for the device |
 //! | `recovery.rs` | Taking over the device of a dead worker |
 //! | `parameters.rs`, `buffer_size.rs` | The size and limits that the kernel is given |
 //! | `prepare.rs`, `kernel.rs` | Checks of the host, and hardening, before there is a device |
@@ -27,6 +28,7 @@ mod prepare;
 mod recovery;
 mod ring;
 mod serve;
+mod settings;
 
 use std::io;
 
