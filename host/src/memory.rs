@@ -47,8 +47,8 @@ pub fn figure(text: &str, name: &str) -> Option<u64> {
 }
 
 /// The part of the kernel's reserve that a borrower needs beyond that for its buffers: twice what a
-/// new worker takes for its heap, its stacks and its connections, since only half of the reserve can
-/// be had. On a host that can spare it, there is more, for volumes with many donors.
+/// new worker takes for its heap, its stacks and its connections, since only half of the reserve
+/// can be had. On a host that can spare it, there is more, for volumes with many donors.
 pub fn base_reserve_bytes() -> u64 {
     if is_small_host() { 12 << 20 } else { 22 << 20 }
 }

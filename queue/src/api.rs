@@ -175,7 +175,8 @@ pub trait Engine: Send {
     fn take_news_for_controller(&mut self) -> bool;
 
     /// How many pages of writes each connection may always have in flight, even during page faults
-    /// (see `write_window.rs`). `None` if connections must keep the order of the engine's transfers.
+    /// (see `write_window.rs`). `None` if connections must keep the order of the engine's
+    /// transfers.
     ///
     /// On emulated RDMA, 16 pages on all connections together shorten faults as much as fewer do.
     /// The default is for writes that go to two donors.

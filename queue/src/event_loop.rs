@@ -119,8 +119,8 @@ impl Queue {
     }
 
     /// The address of a tag's buffer. The buffer belongs to the queue from a command's submission
-    /// to its end, and to the front end at all other times. A read may end in another buffer than it
-    /// began with, so ask again after each command.
+    /// to its end, and to the front end at all other times. A read may end in another buffer than
+    /// it began with, so ask again after each command.
     pub fn buffer_address(&self, tag: Tag) -> *const u8 {
         self.core.buffers.address(tag)
     }

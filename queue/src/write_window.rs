@@ -1,7 +1,7 @@
 //! Keeps a page fault's read from waiting behind bulk writes.
 //!
-//! A connection delivers in order, and the NICs at its ends serve all connections in turn. So a read
-//! waits for whatever has been sent before it. While [`PageFaults`] are expected, a connection
+//! A connection delivers in order, and the NICs at its ends serve all connections in turn. So a
+//! read waits for whatever has been sent before it. While [`PageFaults`] are expected, a connection
 //! therefore sends only a *window* of writes at a time, in parts if need be, and reads go ahead of
 //! the rest.
 //!
@@ -106,8 +106,8 @@ impl Writes {
         Some(write)
     }
 
-    /// Handles the end of the inner connection's transfer with this `tag`, and reports that to `done`
-    /// unless it is a part of a write that has more.
+    /// Handles the end of the inner connection's transfer with this `tag`, and reports that to
+    /// `done` unless it is a part of a write that has more.
     fn finish(&mut self, tag: Tag, now: Instant, done: &mut dyn FnMut(Tag)) {
         let Some(Part { bytes, sent_at, rest }) = self.parts[usize::from(tag)].take() else {
             return done(tag);
@@ -177,7 +177,8 @@ impl Connection for WindowedConnection {
         inner.poll_without_syscall(now, &mut |tag| self.writes.finish(tag, now, done))
     }
 
-    /// Frees no memory of its own, since the heap's lock may be held by a thread that waits for swap.
+    /// Frees no memory of its own, since the heap's lock may be held by a thread that waits for
+    /// swap.
     fn halt(mut self: Box<Self>) -> DeferredDrop {
         self._halted = self.inner.take().and_then(Connection::halt);
         self.writes.waiting.clear();

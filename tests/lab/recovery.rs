@@ -87,7 +87,8 @@ fn parent_and_worker_are_killed_together(fixture: &mut Fixture) -> Result<()> {
 }
 
 fn every_connection_breaks_at_once(fixture: &mut Fixture) -> Result<()> {
-    // The last worker's start may have begun a repair, on a donor that is about to be dropped again.
+    // The last worker's start may have begun a repair, on a donor that is about to be dropped
+    // again.
     fixture.wait_for_repair_without("")?;
     // Ask first. Without its donors, the borrower may have no memory to run a command with.
     let donors = fixture.swap.status()?.donors;

@@ -284,7 +284,8 @@ impl Engine for CacheEngine {
         None
     }
 
-    /// A page is in the index as soon as its WRITE has been started, so a READ must not overtake it.
+    /// A page is in the index as soon as its WRITE has been started, so a READ must not overtake
+    /// it.
     fn write_window_pages(&self) -> Option<usize> {
         None
     }

@@ -4,8 +4,9 @@
 //! is halted. So the request exchanges that buffer for a spare, and the *abandoned* READ keeps the
 //! buffer that it has. Nothing ever looks at what an abandoned READ brings.
 //!
-//! A buffer's *place* is its tag in the queue's [`Buffers`]: first come the commands' tags, and then
-//! the spares. An exchange changes places, so a transfer goes by its buffer's *id*, which is fixed.
+//! A buffer's *place* is its tag in the queue's [`Buffers`]: first come the commands' tags, and
+//! then the spares. An exchange changes places, so a transfer goes by its buffer's *id*, which is
+//! fixed.
 
 use swapmeet_queue::DonorIndex;
 use swapmeet_transport::{Buffers, Tag};
@@ -37,8 +38,8 @@ impl Spares {
         Some(self.places[usize::from(id)]).filter(|&place| place < self.first)
     }
 
-    /// Leaves the buffer of `tag` to its READ from `donor`, and gives the tag a spare. Returns false,
-    /// and changes nothing, if no spare is free.
+    /// Leaves the buffer of `tag` to its READ from `donor`, and gives the tag a spare. Returns
+    /// false, and changes nothing, if no spare is free.
     pub(super) fn abandon(&mut self, tag: Tag, donor: DonorIndex, buffers: &mut Buffers) -> bool {
         let mut spares = (self.first..).zip(&mut self.abandoned[usize::from(self.first)..]);
         let Some((spare, read)) = spares.find(|(_, read)| read.is_none()) else { return false };

@@ -54,8 +54,8 @@ pub(super) fn compare(options: &Options, programs: &Path) -> Result<Table> {
     ensure!(sides[0].pool.status("db")?.state == State::Healthy, "the volume lost a copy");
     table.add("Floor: a bare TCP round trip with 4 KiB", round_trip_us()?, "µs");
 
-    // A packed volume sends no donor the pages of zeros that it is given, nor asks for them. So this
-    // is the most that fio's NBD client lets any export do.
+    // A packed volume sends no donor the pages of zeros that it is given, nor asks for them. So
+    // this is the most that fio's NBD client lets any export do.
     let donorless = Export::packed(programs)?;
     for load in options.loads() {
         let job = fio::job(load, options.seconds) + " --zero_buffers";
