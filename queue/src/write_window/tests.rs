@@ -102,10 +102,10 @@ impl Rig {
         done
     }
 
-    /// Keeps every tag busy for 50 ms. Returns the longest read, and the share of the bandwidth
-    /// that the writes got.
+    /// Keeps every tag busy for 400 ms, in which the window has time to grow. Returns the longest
+    /// read, and the share of the bandwidth that the writes got.
     fn load(&mut self) -> (Duration, f64) {
-        let (time, mut longest, mut writes) = (Duration::from_millis(50), Duration::ZERO, 0);
+        let (time, mut longest, mut writes) = (Duration::from_millis(400), Duration::ZERO, 0);
         let (end, mut read_at) = (self.now + time, self.now);
         (0..=READ_TAG).rev().for_each(|tag| self.start(tag));
         while self.now < end {

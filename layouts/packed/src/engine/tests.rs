@@ -47,10 +47,11 @@ fn writes_that_wait_for_doubtful_room_leave_tags_for_reads() {
     let mut refusals_with = |supply| {
         store.with_log(|log| log.supply = supply);
         let mut refusals = 0;
-        engine.turn(now, &mut buffers, &mut |action| {
+        let mut count = |action| {
             assert!(matches!(action, Action::Finish(_, Err(IoError::NoSpace))));
             refusals += 1;
-        });
+        };
+        while engine.turn(now, &mut buffers, &mut count) == Some(Duration::ZERO) {}
         refusals
     };
     let supplies = [Supply::Open, Supply::Doubtful, Supply::Doubtful, Supply::Full];
