@@ -5,10 +5,12 @@ use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use swapmeet_host::logging;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
 
 use crate::link::Link;
 
@@ -16,6 +18,9 @@ use crate::link::Link;
 pub(super) const WORKER: &str = "SWAPMEET_WORKER";
 /// The environment variable that tells a process that it has replaced a parent.
 pub(super) const RELOADED: &str = "SWAPMEET_RELOADED";
+/// How often a parent asks whether its worker has ended, even without a SIGCHLD. A parent that was
+/// stopped meanwhile can miss that signal, and swap would then wait for a new worker for ever.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A worker that has not been waited for. It is known only by its id, because a parent that has
 /// reloaded did not start it. Dropping this leaves the worker running.
@@ -50,7 +55,7 @@ pub(super) async fn wait(pid: Pid) -> io::Result<ExitStatus> {
         if let Some((_, status)) = waitpid(Some(pid), WaitOptions::NOHANG)? {
             return Ok(ExitStatus::from_raw(status.as_raw()));
         }
-        ends.recv().await;
+        let _ = timeout(RECHECK_INTERVAL, ends.recv()).await;
     }
 }
 
