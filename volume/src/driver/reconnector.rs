@@ -58,6 +58,7 @@ pub(super) struct Installed {
     hangup: Hangup,
     halted: Halted,
     route: Route,
+    is_rdma: bool,
     is_fallback: bool,
     /// The pool's key with which the connection was asked for.
     key: Option<Fingerprint>,
@@ -88,8 +89,16 @@ impl Reconnector {
         let Dialed { connection, hangup, fallback_reason, is_fallback } = dialed;
         let (channel, halted) = oneshot::channel();
         self.handle().send(Notice::Connected(self.donor, connection, channel));
+        let is_rdma = fallback_reason.is_none();
         self.note_transport(fallback_reason, is_fallback, session.route);
-        Installed { hangup, halted, route: session.route, is_fallback, key: key_of(session) }
+        Installed {
+            hangup,
+            halted,
+            route: session.route,
+            is_rdma,
+            is_fallback,
+            key: key_of(session),
+        }
     }
 
     /// Replaces each connection that breaks, until the queue ends or `stop` loses its sender.
@@ -162,7 +171,7 @@ impl Reconnector {
         let (route, is_fallback, key) = (old.route, old.is_fallback, old.key);
         let standby = tokio::select! {
             biased;
-            halted = &mut old.halted => return self.free(halted).await.map(Err),
+            halted = &mut old.halted => return self.free(halted, old.is_rdma).await.map(Err),
             () = old.hangup.wait() => None,
             _ = stop.changed() => None,
             standby = self.wait_for_rdma(route), if is_fallback => Some(standby),
@@ -170,16 +179,22 @@ impl Reconnector {
         };
         let Some(standby) = standby else {
             self.handle().send(Notice::HungUp(self.donor));
-            return self.free(old.halted.await).await.map(Err);
+            return self.free(old.halted.await, old.is_rdma).await.map(Err);
         };
         self.switch_to(standby, old).await
     }
 
-    /// Frees a connection that has been `halted`, so that the next can reuse its kernel memory.
-    /// Returns why it has ended, or `None` if its queue has.
-    async fn free(&self, halted: <Halted as Future>::Output) -> Option<Fault> {
+    /// Frees a connection that has been `halted`. Waits for that if it `is_rdma`, so that the next
+    /// can reuse its kernel memory. Returns why it has ended, or `None` if its queue has.
+    async fn free(&self, halted: <Halted as Future>::Output, is_rdma: bool) -> Option<Fault> {
         let (fault, rest) = halted.ok()?;
-        let _ = timeout(TEARDOWN_PATIENCE, self.handle().destroy(rest)).await;
+        let destroying = self.handle().destroy(rest);
+        if is_rdma {
+            // Meanwhile the queue has no connection, unless a standby has taken over.
+            let _counted =
+                (fault != Fault::REPLACED).then(|| Counted::among(&self.network.reconnecting));
+            let _ = timeout(TEARDOWN_PATIENCE, destroying).await;
+        }
         Some(fault)
     }
 
@@ -223,14 +238,15 @@ impl Reconnector {
             let due = self.backoff().due.max(now() + FIRST_PAUSE);
             sleep_until(due.into()).await;
             let guard = self.network.replacing.lock().await;
-            // Start no attempt while another reconnector has no connection. Swap may be waiting for
-            // that reconnector, and so for this thread, which an attempt can make wait for swap.
-            if now() < self.backoff().due || self.network.reconnecting.get() > 0 {
+            if now() < self.backoff().due || self.is_any_reconnecting() {
                 continue;
             }
             if self.handle().has_rdma_at(route.local) {
                 match self.try_rdma().await {
-                    Ok((dialed, session)) => return Standby { dialed, session, _guard: guard },
+                    Ok(Some((dialed, session))) => {
+                        return Standby { dialed, session, _guard: guard };
+                    }
+                    Ok(None) => continue,
                     Err(error) => {
                         error.fallback_reason().iter().for_each(|why| self.explain_tcp(why))
                     }
@@ -240,11 +256,22 @@ impl Reconnector {
         }
     }
 
-    async fn try_rdma(&self) -> Result<(Dialed, Session), DialError> {
+    /// Dials RDMA under the spare number. Returns `None` if a connection has broken meanwhile.
+    async fn try_rdma(&self) -> Result<Option<(Dialed, Session)>, DialError> {
         let mut session = self.network.access.reopen(&self.identity).await?;
         let spare = self.network.numbers.borrow().spare(self.identity.incarnation);
         let ticket = self.ticket(&mut session, spare).await?;
-        Ok((self.handle().dial_rdma(session.route, ticket).await?, session))
+        if self.is_any_reconnecting() {
+            return Ok(None);
+        }
+        Ok(Some((self.handle().dial_rdma(session.route, ticket).await?, session)))
+    }
+
+    /// True while some reconnector has no connection. No attempt at RDMA may start then: swap may
+    /// be waiting for that reconnector, and so for this thread, which an attempt can make wait for
+    /// swap.
+    fn is_any_reconnecting(&self) -> bool {
+        self.network.reconnecting.get() > 0
     }
 
     /// Has the queue replace the `old` connection by `standby`. Returns as [`Self::watch`] does.
@@ -254,21 +281,29 @@ impl Reconnector {
         old: Installed,
     ) -> Option<Result<Installed, Fault>> {
         let Dialed { connection, hangup, fallback_reason, is_fallback } = standby.dialed;
+        let is_rdma = fallback_reason.is_none();
         let ((channel, halted), route) = (oneshot::channel(), standby.session.route);
         self.handle().send(Notice::Standby(self.donor, connection, channel));
-        let fault = self.free(old.halted.await).await?;
+        let fault = self.free(old.halted.await, old.is_rdma).await?;
         if fault != Fault::REPLACED {
-            return self.free(halted.await).await.and(Some(Err(fault)));
+            return self.free(halted.await, is_rdma).await.and(Some(Err(fault)));
         }
         let old_number = self.number();
         self.network.numbers.borrow_mut().take_spare(self.identity.incarnation, self.queue);
         // This only frees the donor's end of the old connection, which has nothing in flight.
         let _ = self.ticket(&mut standby.session, old_number).await;
-        if old.is_fallback && fallback_reason.is_none() {
+        if old.is_fallback && is_rdma {
             self.backoff().returned(now());
         }
         self.note_transport(fallback_reason, is_fallback, route);
-        Some(Ok(Installed { hangup, halted, route, is_fallback, key: key_of(&standby.session) }))
+        Some(Ok(Installed {
+            hangup,
+            halted,
+            route,
+            is_rdma,
+            is_fallback,
+            key: key_of(&standby.session),
+        }))
     }
 
     /// Records `why` as the reason that status shows for each queue that reaches this donor by TCP.

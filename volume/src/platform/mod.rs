@@ -77,7 +77,8 @@ pub trait QueueHandle {
     fn has_rdma_at(&self, local: SocketAddr) -> bool;
 
     /// Frees what is left of a connection after `Connection::halt`. That can take seconds, so it
-    /// must not block the control thread, which renews leases and stores records meanwhile.
+    /// must not block the control thread, which renews leases and stores records meanwhile. The
+    /// freeing starts at once, and goes on if the future is dropped.
     fn destroy(&self, halted: DeferredDrop) -> LocalBoxFuture<'_, ()>;
 
     /// Sends the queue a notice, which is dropped if the queue has ended.
