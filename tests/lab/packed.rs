@@ -1,7 +1,7 @@
 //! Packed swap and scratch devices keep every page while donors and the worker are killed.
 
 use anyhow::{Context, Result};
-use swapmeet_lab::{Guest, Lab, MIB, Plan, Pool, Served, State, wait_until};
+use swapmeet_lab::{Fabric, Guest, Lab, MIB, Plan, Pool, Served, State, wait_until};
 use swapmeet_tests::{check, in_lab};
 
 use crate::observe::{expect_no_device, expect_no_failed_request, expect_rdma, mib_swapped_in};
@@ -55,6 +55,13 @@ fn the_only_slabs_of_packed_swap_are_copied_off_a_donor_over_rdma_under_load() -
 #[ignore = "it is lengthy"]
 fn twice_the_ram_verifies_on_packed_swap_with_a_donor_and_the_worker_killed() -> Result<()> {
     in_lab(Plan { donor_mib: 400, ..Plan::with_donors(4) }, |lab| overload(lab, 2))
+}
+
+#[test]
+#[ignore = "it is lengthy"]
+fn over_iwarp_twice_the_ram_verifies_on_packed_swap() -> Result<()> {
+    let plan = Plan { fabric: Some(Fabric::Iwarp), donor_mib: 400, ..Plan::with_donors(4) };
+    in_lab(plan, |lab| overload(lab, 2))
 }
 
 #[test]

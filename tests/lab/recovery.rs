@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use swapmeet_lab::{
-    Guest, Lab, MIB, PATIENCE, Plan, Pool, Process, Served, Signal, State, wait_until,
+    Fabric, Guest, Lab, MIB, PATIENCE, Plan, Pool, Process, Served, Signal, State, wait_until,
 };
 use swapmeet_tests::{check, in_lab};
 
@@ -28,7 +28,17 @@ struct Fixture<'lab> {
 #[test]
 #[ignore = "it is lengthy"]
 fn every_page_verifies_through_crashes_cuts_and_a_drain() -> Result<()> {
-    in_lab(Plan::with_donors(4), |lab| {
+    survive_crashes_cuts_and_a_drain(Plan::with_donors(4))
+}
+
+#[test]
+#[ignore = "it is lengthy"]
+fn over_iwarp_every_page_verifies_through_crashes_and_cuts() -> Result<()> {
+    survive_crashes_cuts_and_a_drain(Plan { fabric: Some(Fabric::Iwarp), ..Plan::with_donors(4) })
+}
+
+fn survive_crashes_cuts_and_a_drain(plan: Plan) -> Result<()> {
+    in_lab(plan, |lab| {
         let pool = Pool::start(lab, 96)?;
         let swap = pool.swap(VOLUME)?;
         lab.borrower().run("modprobe brd rd_nr=1 rd_size=16384; mkswap /dev/ram0")?;
