@@ -21,6 +21,17 @@ pub const MAX_SLABS: u32 = 16_384;
 /// The size of a cache's slabs.
 pub const CACHE_SLAB_BYTES: u64 = 2 << 20;
 
+/// How many slabs a donor holds at most, if its RDMA device allows `max_regions` memory regions.
+/// Slabs leave an eighth of those to the volumes' scratch pages and to other programs.
+pub fn slabs_within(max_regions: u64) -> u64 {
+    max_regions - max_regions / 8
+}
+
+/// The most that a donor offers at once, if its RDMA device allows `max_regions` memory regions.
+pub fn offer_limit_bytes(max_regions: u64) -> u64 {
+    slabs_within(max_regions).saturating_mul(*SLAB_BYTES.start())
+}
+
 /// The most slabs in one cache.
 pub const MAX_CACHE_SLABS: u32 = 1 << 19;
 

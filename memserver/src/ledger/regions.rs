@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use swapmeet_protocol::limits::SLAB_BYTES;
+use swapmeet_protocol::limits::{SLAB_BYTES, offer_limit_bytes, slabs_within};
 use swapmeet_protocol::{Bytes, PeerText, Refusal};
 
 use super::holding::Holding;
@@ -22,16 +22,6 @@ pub(super) struct RegionLimit {
     reported: Option<u64>,
     /// How many slabs were held when a registration last failed, and how long ago that was.
     failure: Option<(u64, Duration)>,
-}
-
-/// The most that a donor offers at once, if its RDMA device allows `max_regions` memory regions.
-fn offer_limit_bytes(max_regions: u64) -> u64 {
-    slabs_within(max_regions).saturating_mul(*SLAB_BYTES.start())
-}
-
-/// Slabs leave an eighth of the regions to the volumes' scratch pages and to other programs.
-fn slabs_within(max_regions: u64) -> u64 {
-    max_regions - max_regions / 8
 }
 
 impl RegionLimit {

@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use swapmeet_cli::key_file::KeyFile;
 use swapmeet_host::{SwapArea, harden, memory, own_addresses};
-use swapmeet_protocol::limits::CACHE_SLAB_BYTES;
+use swapmeet_protocol::limits::{CACHE_SLAB_BYTES, offer_limit_bytes};
 use swapmeet_transport::rdma;
 use swapmeet_transport::rdma::RdmaError;
 use swapmeet_ublk_target as ublk;
@@ -109,9 +109,9 @@ pub(super) fn check_region_limits() -> Vec<Finding> {
 }
 
 fn region_limit(address: IpAddr, max_regions: u64, ram_bytes: u64) -> Option<Finding> {
-    let bytes = max_regions.saturating_mul(CACHE_SLAB_BYTES);
+    let bytes = offer_limit_bytes(max_regions);
     let text = format!(
-        "its max_mr is {max_regions}, so a donor here can lend less than {} in small slabs",
+        "its max_mr is {max_regions}, so a donor here can lend at most {} in small slabs",
         swapmeet_protocol::Bytes(bytes)
     );
     let fix = "sudoedit /etc/swapmeet/config.toml  # to lend more, set transport to tcp, or raise \
@@ -246,8 +246,8 @@ mod tests {
     #[test]
     fn a_device_with_too_few_regions_for_the_hosts_ram_is_named() {
         let finding = |ram_gib: u64| region_limit([192, 0, 2, 1].into(), 65_536, ram_gib << 30);
-        assert!(finding(128).is_none());
-        assert!(finding(256).unwrap().to_string().contains("max_mr is 65536"));
+        assert!(finding(112).is_none());
+        assert!(finding(113).unwrap().to_string().contains("max_mr is 65536"));
     }
 
     #[test]
