@@ -77,8 +77,11 @@ pub enum NbdError {
     /// The socket could not be made.
     #[error("cannot listen on {0:?}: {1}. Give --nbd a short path in a directory of yours")]
     Listen(PathBuf, io::Error),
-    /// A client did not come to the end of a request in time, so it cannot be handed over.
-    #[error("an NBD client has stalled in the middle of a request. Try again, or end that client")]
+    /// A client's request did not end in time, so the client cannot be handed over.
+    #[error(
+        "an NBD client has stalled in the middle of a request, or the request is waiting for a \
+         donor. Try again once `swapmeet status` is healthy, and if that fails, end the client"
+    )]
     Stalled,
     /// A system call failed, such as one that creates a thread or an `epoll`.
     #[error("cannot serve the export: {0}. Free some memory, or lower --queues")]

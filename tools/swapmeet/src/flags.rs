@@ -46,7 +46,7 @@ pub(crate) struct ZoneFlag {
 /// How to serve it.
 #[derive(clap::Args)]
 pub(crate) struct ServeFlags {
-    /// How to reach the donors' memory
+    /// How to reach the donors' memory. Swap over iWARP needs auto
     #[arg(long, value_enum, default_value_t)]
     transport: TransportFlag,
 

@@ -25,7 +25,7 @@ mod testbed;
 
 use std::fs;
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::{ValueEnum, value_parser};
@@ -146,6 +146,14 @@ enum Part {
 }
 
 pub(crate) fn run(options: &Options, programs: &Path) -> Result<()> {
+    // These are written last, so a mistake in a path would otherwise cost the whole run.
+    for path in options.json.iter().chain(&options.chart) {
+        let has_directory = path::absolute(path)?.parent().is_some_and(Path::is_dir);
+        ensure!(
+            has_directory && !path.is_dir(),
+            "{path:?} must be a file in an existing directory"
+        );
+    }
     if options.cluster {
         return options.write_json(&capacity::run(
             &options.capacity,
@@ -156,7 +164,10 @@ pub(crate) fn run(options: &Options, programs: &Path) -> Result<()> {
     let rows = LOADS.iter().map(|it| it.name).chain(Program::ALL.map(Program::name));
     let rows = Vec::from_iter(rows);
     for words in &options.rows {
-        ensure!(rows.iter().any(|it| contains(it, words)), "the rows are {rows:?}");
+        ensure!(
+            rows.iter().any(|it| contains(it, words)),
+            "no row has {words:?}. The rows are {rows:?}"
+        );
     }
     ensure!([0, 2].contains(&options.donors.len()), "--donors takes two addresses");
     let selections = [Network::Rdma, Network::Tcp].map(|it| Selection::new(options, it));
