@@ -53,16 +53,6 @@ pub(super) fn compare(options: &Options, programs: &Path) -> Result<Table> {
     }
     ensure!(sides[0].pool.status("db")?.state == State::Healthy, "the volume lost a copy");
     table.add("Floor: a bare TCP round trip with 4 KiB", round_trip_us()?, "µs");
-
-    // A packed volume sends no donor the pages of zeros that it is given, nor asks for them. So
-    // this is the most that fio's NBD client lets any export do.
-    let donorless = Export::packed(programs)?;
-    for load in options.loads() {
-        let job = fio::job(load, options.seconds) + " --zero_buffers";
-        let ratio = |_| Ok([donorless.fio(&job)?.iops / sides[1].fio(&job)?.iops]);
-        let name = format!("Ceiling: {}, of pages that need no donor", load.name);
-        table.add(name, options.take_turns(1, ratio)?[0][0], "times the peer");
-    }
     Ok(table)
 }
 
@@ -151,12 +141,6 @@ impl Export {
         let pool = LocalPool::start(programs, &vec![lend_mib; donors])?;
         pool.run(&format!("create db --size {}M", lend_mib * donors as u64 / 4 * 2))?;
         let borrower = pool.attach("db", "")?;
-        Ok(Self { uri: borrower.line.clone(), borrower, pool })
-    }
-
-    fn packed(programs: &Path) -> Result<Self> {
-        let pool = LocalPool::start(programs, &[VOLUME_MIB; 2])?;
-        let borrower = pool.scratch("db", &format!("--size 16M --max {VOLUME_MIB}M"))?;
         Ok(Self { uri: borrower.line.clone(), borrower, pool })
     }
 
