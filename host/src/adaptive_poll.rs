@@ -6,7 +6,8 @@
 //!
 //! Beside a busy process, polling does harm: a thread that yields stays off the CPU for that
 //! process's whole time slice, while one that sleeps preempts it as soon as its work arrives. So a
-//! thread that has lost a slice this way stops polling for a while.
+//! thread that has lost a slice this way stops polling for a while. An idle host also has the odd
+//! short task, so that pause is long only if slices keep being lost.
 
 use std::time::{Duration, Instant};
 
@@ -18,8 +19,12 @@ const MAX_POLL_TIME: Duration = Duration::from_micros(200);
 const MAX_CREDIT: u8 = 16;
 /// A yield that takes this long has given a time slice to a busy process.
 const LOST_SLICE: Duration = Duration::from_micros(700);
-/// How long a thread does not poll after it has lost a time slice.
-const PAUSE: Duration = Duration::from_millis(250);
+/// The least and the most time for which a thread does not poll after it has lost a time slice.
+const MIN_PAUSE: Duration = Duration::from_millis(4);
+const MAX_PAUSE: Duration = Duration::from_millis(256);
+/// A slice that is lost within this time of the last pause's end makes the pause four times as
+/// long.
+const SOON_AFTER_PAUSE: Duration = Duration::from_millis(20);
 
 /// One thread's history of waits for work, from which it decides whether to poll.
 #[derive(Default)]
@@ -28,7 +33,8 @@ pub struct AdaptivePoll {
     credit: u8,
     /// When the thread yielded, if the last call made it do so.
     yielded_at: Option<Instant>,
-    paused_until: Option<Instant>,
+    /// The end and the length of the last pause.
+    pause: Option<(Instant, Duration)>,
 }
 
 impl AdaptivePoll {
@@ -36,9 +42,11 @@ impl AdaptivePoll {
     /// check found no work, this first yields the CPU. Call it after each check for work.
     pub fn poll_again(&mut self, has_found_work: bool, now: Instant) -> bool {
         if self.yielded_at.take().is_some_and(|then| now >= then + LOST_SLICE) {
-            self.paused_until = Some(now + PAUSE);
+            let recent = self.pause.filter(|&(end, _)| now < end + SOON_AFTER_PAUSE);
+            let length = recent.map_or(MIN_PAUSE, |(_, length)| MAX_PAUSE.min(4 * length));
+            self.pause = Some((now + length, length));
         }
-        if self.paused_until.is_some_and(|until| now < until) {
+        if self.pause.is_some_and(|(end, _)| now < end) {
             return false;
         }
         let is_soon = self.last_work.is_some_and(|last| now < last + MAX_POLL_TIME);
@@ -79,15 +87,24 @@ mod tests {
     }
 
     #[test]
-    fn a_thread_that_has_lost_a_time_slice_does_not_poll_for_a_while() {
-        let (mut adaptive_poll, start) = (AdaptivePoll::default(), Instant::now());
-        let mut polls_after_work = |from: Duration| {
-            let times = (0..20).map(|it| start + from + Duration::from_micros(it));
-            times.for_each(|now| _ = adaptive_poll.poll_again(true, now));
-            adaptive_poll.poll_again(false, start + from + Duration::from_micros(20))
+    fn the_pause_after_a_lost_time_slice_grows_while_slices_keep_being_lost() {
+        let (mut adaptive_poll, mut now) = (AdaptivePoll::default(), Instant::now());
+        let step = Duration::from_micros(10);
+        // Works for `time`, and loses a slice. Returns for how many milliseconds it does not poll.
+        let mut pause_after = |time: Duration| {
+            let end = now + time;
+            while !adaptive_poll.poll_again(true, now) || now < end {
+                now += step;
+            }
+            assert!(adaptive_poll.poll_again(false, now));
+            now += Duration::from_millis(3);
+            let lost_at = now;
+            while !adaptive_poll.poll_again(true, now) {
+                now += step;
+            }
+            (now - lost_at).as_millis()
         };
-        let slice = Duration::from_millis(3);
-        let polls = [Duration::ZERO, slice, PAUSE, PAUSE + 2 * slice].map(&mut polls_after_work);
-        assert_eq!(polls, [true, false, false, true]);
+        let pauses = [0, 0, 0, 0, 0, 50].map(|it| pause_after(Duration::from_millis(it)));
+        assert_eq!(pauses, [4, 16, 64, 256, 256, 4]);
     }
 }
