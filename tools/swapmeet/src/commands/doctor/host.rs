@@ -171,7 +171,7 @@ fn sysctls(value_of: impl Fn(&str) -> Option<u64>) -> Vec<Finding> {
             "a donor may run out of mappings for its slabs",
         ),
         ("swappiness", 60..=200, 100, "the kernel drops files from disk rather than swap to RAM"),
-        ("page-cluster", 0..=1, 0, "each swap-in also fetches pages that may not be needed"),
+        ("page-cluster", 0..=3, 3, "a swap-in may fetch many pages that may not be needed"),
         (
             "min_free_kbytes",
             reserve_kib..=u64::MAX,
@@ -232,9 +232,9 @@ mod tests {
     fn only_a_failed_check_gets_a_fix_that_can_be_pasted() {
         assert_eq!(fixes(["6.1.0-37-amd64", "6.4", "6.12.9+deb12", "7.0.1"].map(kernel)).len(), 1);
         let values = |name: &str| {
-            Some(if name == "page-cluster" { 3 } else { 100 }).filter(|_| !name.contains('_'))
+            Some(if name == "page-cluster" { 4 } else { 100 }).filter(|_| !name.contains('_'))
         };
-        assert_eq!(fixes(sysctls(values)), ["sudo sysctl vm.page-cluster=0"]);
+        assert_eq!(fixes(sysctls(values)), ["sudo sysctl vm.page-cluster=3"]);
         assert_eq!(fixes(sysctls(|name| (name == "max_map_count").then_some(4096))).len(), 1);
         let area =
             |path: &str| SwapArea { path: path.into(), bytes: 0, used_bytes: 0, priority: 0 };
