@@ -37,6 +37,8 @@ const FLUSH_READ: Work = Work::Probe { direction: Direction::Read, bytes: 8 };
 /// Within a batch, a READ is also signalled if its id is a multiple of this, so that the first
 /// results can be used while the last are on their way.
 const SIGNAL_EVERY: u64 = 16;
+/// How often a new connection of software iWARP sends another READ while its probe is unanswered.
+const PROBE_REPEAT: Duration = Duration::from_millis(250);
 const DRAIN_POLL: Duration = Duration::from_micros(200);
 const DRAIN_DEADLINE: Duration = Duration::from_secs(1);
 
@@ -104,7 +106,14 @@ impl RdmaConnection {
         for direction in [Direction::Write, Direction::Read] {
             self.work.push_back(Work::Probe { direction, bytes: PAGE_BYTES });
         }
+        let mut sent_at = Instant::now();
         while !self.work.is_empty() {
+            // Software iWARP accepts a connection just before it starts to watch the socket. What
+            // arrives in between is read only once more arrives.
+            if self.registration.domain.device.limits.is_siw && sent_at.elapsed() >= PROBE_REPEAT {
+                self.work.push_back(FLUSH_READ);
+                sent_at = Instant::now();
+            }
             self.flush(Instant::now())?;
             tokio::time::sleep(Duration::from_millis(1)).await;
             self.poll(Instant::now(), &mut |_| {})?;
