@@ -268,10 +268,7 @@ impl Owner {
         });
         let thread = thread.map_err(no_thread)?;
         let Ok(thread_id) = thread_id.recv() else { return join(thread) };
-        // Pin the thread to the CPUs that submit to its queue, unless the process is already
-        // confined to some CPUs. Staying on the NIC's NUMA node matters more. Unpinned threads
-        // are no faster on emulated RDMA.
-        if !numa::is_confined() {
+        if should_pin(self.control.dev_info().nr_hw_queues) {
             self.control.set_thread_affinity(number, thread_id.as_raw_pid());
         }
         self.threads.push(thread);
@@ -285,6 +282,15 @@ impl Owner {
         let served = self.threads.into_iter().map(join).fold(Ok(()), Result::and);
         served.and(recovery::delete(self.control, volume))
     }
+}
+
+/// Whether to pin each thread of a device with `queues` to the CPUs that submit to its queue.
+///
+/// A process that is already confined to some CPUs stays so, since the NIC's NUMA node matters
+/// more. Nor is a thread pinned to a single CPU: with real-time scheduling it would preempt the
+/// submitter at every request, and never get a batch.
+fn should_pin(queues: u16) -> bool {
+    !numa::is_confined() && swapmeet_host::cpus() / 2 >= queues
 }
 
 fn join(thread: Thread) -> Result<(), UblkError> {
