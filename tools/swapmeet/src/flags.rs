@@ -9,6 +9,7 @@ use swapmeet_cli::{
 };
 use swapmeet_daemon::layouts::{self, LayoutName};
 use swapmeet_daemon::{Job, RunDir};
+use swapmeet_host::memory::is_small_host;
 use swapmeet_protocol::limits::{MAX_COPIES, MAX_QUEUES};
 use swapmeet_protocol::{Kind, Name, VolumeId};
 use swapmeet_transport::rdma;
@@ -56,7 +57,7 @@ pub(crate) struct ServeFlags {
     traffic_class: Option<u8>,
 
     /// How many threads serve the volume [default: one for every two CPUs, up to 4. A packed volume
-    /// has at least two if there are two CPUs]
+    /// has at least two if there are two CPUs and 512 MiB of RAM]
     #[arg(long, value_name = "N", hide_short_help = true, value_parser = value_parser!(u16).range(1..=i64::from(MAX_QUEUES)))]
     queues: Option<u16>,
 
@@ -146,7 +147,7 @@ impl ServeFlags {
             buffer_bytes: swapmeet_queue::BUFFER_BYTES,
             queues: self
                 .queues
-                .unwrap_or(default_queues(layout, swapmeet_host::cpus()))
+                .unwrap_or(default_queues(layout, swapmeet_host::cpus(), is_small_host()))
                 .min(max_queues),
             transport: self.transport.into(),
             traffic_class: self.traffic_class,
@@ -161,9 +162,10 @@ impl ServeFlags {
 }
 
 /// How many queues a volume gets without `--queues`. A packed volume's queues compress each page,
-/// so a single one would limit its writes while the host's other CPU is idle.
-fn default_queues(layout: LayoutName, cpus: u16) -> u16 {
-    let least = if layout == LayoutName::Packed { cpus.clamp(1, 2) } else { 1 };
+/// so a single one would limit its writes while the host's other CPU is idle. A small host needs the
+/// memory of that second queue more.
+fn default_queues(layout: LayoutName, cpus: u16, is_small_host: bool) -> u16 {
+    let least = if layout == LayoutName::Packed && !is_small_host { cpus.clamp(1, 2) } else { 1 };
     (cpus / 2).clamp(least, DEFAULT_MAX_QUEUES)
 }
 
@@ -172,9 +174,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_packed_volume_on_a_small_host_gets_an_extra_queue() {
-        let queues = |layout| [1, 2, 3, 4, 6, 64].map(|cpus| default_queues(layout, cpus));
-        assert_eq!(queues(LayoutName::Mirrored), [1, 1, 1, 2, 3, 4]);
-        assert_eq!(queues(LayoutName::Packed), [1, 2, 2, 2, 3, 4]);
+    fn only_a_packed_volume_with_few_cpus_and_enough_ram_gets_an_extra_queue() {
+        let queues = |layout, is_small_host| {
+            [1, 2, 3, 4, 6, 64].map(|cpus| default_queues(layout, cpus, is_small_host))
+        };
+        assert_eq!(queues(LayoutName::Mirrored, false), [1, 1, 1, 2, 3, 4]);
+        assert_eq!(queues(LayoutName::Packed, false), [1, 2, 2, 2, 3, 4]);
+        assert_eq!(queues(LayoutName::Packed, true), [1, 1, 1, 2, 3, 4]);
     }
 }
