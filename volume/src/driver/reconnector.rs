@@ -29,8 +29,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use swapmeet_protocol::{DonorError, Fingerprint, Identity, Request, Route, Session, Ticket};
-use swapmeet_queue::{DonorIndex, Notice};
-use swapmeet_transport::{DeferredDrop, DialError, Dialed, FallbackReason, Fault, Hangup};
+use swapmeet_queue::{DonorIndex, Notice, ReturnChannel};
+use swapmeet_transport::{
+    Connection, DeferredDrop, DialError, Dialed, FallbackReason, Fault, Hangup,
+};
 use tokio::sync::{MutexGuard, oneshot, watch};
 use tokio::time::{sleep, sleep_until, timeout};
 
@@ -86,19 +88,23 @@ impl Reconnector {
     }
 
     fn install(&self, dialed: Dialed, session: &Session) -> Installed {
-        let Dialed { connection, hangup, fallback_reason, is_fallback } = dialed;
+        let (installed, fallback_reason) = self.hand_over(dialed, session, Notice::Connected);
+        self.note_transport(fallback_reason, installed.is_fallback, installed.route);
+        installed
+    }
+
+    /// Sends a connection to the queue in a `notice`. Returns this task's end of it, and the reason
+    /// why it is not RDMA, if any.
+    fn hand_over(
+        &self,
+        Dialed { connection, hangup, fallback_reason, is_fallback }: Dialed,
+        session: &Session,
+        notice: fn(DonorIndex, Box<dyn Connection>, ReturnChannel) -> Notice,
+    ) -> (Installed, Option<FallbackReason>) {
         let (channel, halted) = oneshot::channel();
-        self.handle().send(Notice::Connected(self.donor, connection, channel));
-        let is_rdma = fallback_reason.is_none();
-        self.note_transport(fallback_reason, is_fallback, session.route);
-        Installed {
-            hangup,
-            halted,
-            route: session.route,
-            is_rdma,
-            is_fallback,
-            key: key_of(session),
-        }
+        self.handle().send(notice(self.donor, connection, channel));
+        let (route, is_rdma, key) = (session.route, fallback_reason.is_none(), key_of(session));
+        (Installed { hangup, halted, route, is_rdma, is_fallback, key }, fallback_reason)
     }
 
     /// Replaces each connection that breaks, until the queue ends or `stop` loses its sender.
@@ -280,30 +286,21 @@ impl Reconnector {
         mut standby: Standby<'_>,
         old: Installed,
     ) -> Option<Result<Installed, Fault>> {
-        let Dialed { connection, hangup, fallback_reason, is_fallback } = standby.dialed;
-        let is_rdma = fallback_reason.is_none();
-        let ((channel, halted), route) = (oneshot::channel(), standby.session.route);
-        self.handle().send(Notice::Standby(self.donor, connection, channel));
+        let (new, fallback_reason) =
+            self.hand_over(standby.dialed, &standby.session, Notice::Standby);
         let fault = self.free(old.halted.await, old.is_rdma).await?;
         if fault != Fault::REPLACED {
-            return self.free(halted.await, is_rdma).await.and(Some(Err(fault)));
+            return self.free(new.halted.await, new.is_rdma).await.and(Some(Err(fault)));
         }
         let old_number = self.number();
         self.network.numbers.borrow_mut().take_spare(self.identity.incarnation, self.queue);
         // This only frees the donor's end of the old connection, which has nothing in flight.
         let _ = self.ticket(&mut standby.session, old_number).await;
-        if old.is_fallback && is_rdma {
+        if old.is_fallback && new.is_rdma {
             self.backoff().returned(now());
         }
-        self.note_transport(fallback_reason, is_fallback, route);
-        Some(Ok(Installed {
-            hangup,
-            halted,
-            route,
-            is_rdma,
-            is_fallback,
-            key: key_of(&standby.session),
-        }))
+        self.note_transport(fallback_reason, new.is_fallback, new.route);
+        Some(Ok(new))
     }
 
     /// Records `why` as the reason that status shows for each queue that reaches this donor by TCP.
