@@ -19,6 +19,7 @@
 //!   queue pair is destroyed.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::thread;
@@ -190,19 +191,15 @@ impl Connection for RdmaConnection {
             self.watchdog.begin(now);
         }
         self.posted = batch.end;
-        let [first_id, last_id] = [batch.start, batch.end - 1].map(|it| self.first_id + it as u64);
-        // The READs that start a batch get a completion of their own, so that they do not wait for
-        // the WRITEs behind them.
-        let directions = self.work.range(batch.clone()).map(Work::direction);
-        let leading_reads = directions.take_while(|&it| it == Direction::Read).count() as u64;
-        let requests = self.work.range(batch).zip(first_id..).map(|(work, id)| {
+        let ids = self.first_id + batch.start as u64..self.first_id + batch.end as u64;
+        let signals = Signals::new(&ids, self.work.range(batch.clone()).map(Work::direction));
+        let requests = self.work.range(batch).zip(ids).map(|(work, id)| {
             let (local, bytes, remote) = match work {
                 Work::Transfer(it) => (it.local.start(), it.local.bytes(), it.remote),
                 Work::Probe { bytes, .. } => (self.memory.scratch(), *bytes, self.remote_scratch),
             };
             let (direction, local_key) = (work.direction(), self.registration.local_key());
-            let is_last = id == last_id || id + 1 == first_id + leading_reads;
-            let is_signalled = direction == Direction::Read && (is_last || id % SIGNAL_EVERY == 0);
+            let is_signalled = signals.is_for(id, direction);
             WorkRequest { id, direction, local, local_key, bytes, remote, is_signalled }
         });
         // SAFETY: each loan stays in `work` until a completion covers it or the queue pair is gone,
@@ -242,6 +239,28 @@ impl Connection for RdmaConnection {
     }
 }
 
+/// Which work requests of a batch get a completion.
+///
+/// Only a READ does, since only that proves the arrival of the WRITEs before it. The batch's last
+/// READ must. So does the last of the READs that start it, which then do not wait for the WRITEs
+/// behind them.
+struct Signals {
+    end_of_leading_reads: u64,
+    end_of_batch: u64,
+}
+
+impl Signals {
+    fn new(ids: &Range<u64>, directions: impl Iterator<Item = Direction>) -> Self {
+        let leading_reads = directions.take_while(|&it| it == Direction::Read).count() as u64;
+        Self { end_of_leading_reads: ids.start + leading_reads, end_of_batch: ids.end }
+    }
+
+    fn is_for(&self, id: u64, direction: Direction) -> bool {
+        let is_an_end = [self.end_of_leading_reads, self.end_of_batch].contains(&(id + 1));
+        direction == Direction::Read && (is_an_end || id.is_multiple_of(SIGNAL_EVERY))
+    }
+}
+
 impl Work {
     fn direction(&self) -> Direction {
         match self {
@@ -250,4 +269,18 @@ impl Work {
             }
         }
     }
+}
+
+#[cfg(test)]
+#[test]
+fn the_reads_that_start_a_batch_are_signalled_before_its_writes() {
+    use Direction::{Read, Write};
+    let signalled = |first: u64, batch: &[Direction]| {
+        let signals = Signals::new(&(first..first + batch.len() as u64), batch.iter().copied());
+        Vec::from_iter((first..).zip(batch).map(|(id, &it)| u8::from(signals.is_for(id, it))))
+    };
+    assert_eq!(signalled(1, &[Read, Read, Write, Read, Read]), [0, 1, 0, 0, 1]);
+    assert_eq!(signalled(1, &[Write, Read, Write, Read]), [0, 0, 0, 1]);
+    assert_eq!(signalled(SIGNAL_EVERY, &[Read, Read, Read]), [1, 0, 1]);
+    assert_eq!(signalled(SIGNAL_EVERY, &[Write, Read]), [0, 1]);
 }
