@@ -174,6 +174,9 @@ pub trait Engine: Send {
     /// True if something has happened since the last call that the controller should see at once.
     fn take_news_for_controller(&mut self) -> bool;
 
+    /// Tells the engine whether page faults are expected, so that its turns should be short.
+    fn expect_faults(&mut self, _are_expected: bool) {}
+
     /// How many pages of writes each connection may always have in flight, even during page faults
     /// (see `write_window.rs`). `None` if connections must keep the order of the engine's
     /// transfers.

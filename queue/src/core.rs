@@ -155,18 +155,26 @@ impl QueueCore {
         }
     }
 
-    /// For busy polling: tells the engine of the finished transfers, on any connection, that can be
-    /// seen without a system call.
-    pub(crate) fn poll_without_syscall(&mut self, now: Instant) {
+    /// Tells the engine of the finished transfers, on any connection, that can be seen without a
+    /// system call. Returns true if there were any.
+    pub(crate) fn poll_without_syscall(&mut self, now: Instant) -> bool {
+        let mut has_found = false;
         for position in (0..self.connections.len()).rev() {
             let (donor, connection) = &mut self.connections[position];
             let donor = *donor;
-            if let Err(fault) = connection
-                .poll_without_syscall(now, &mut |tag| self.engine.transfer_done(tag, donor))
-            {
+            let polled = connection.poll_without_syscall(now, &mut |tag| {
+                has_found = true;
+                self.engine.transfer_done(tag, donor);
+            });
+            if let Err(fault) = polled {
                 self.break_off(donor, fault, now);
             }
         }
+        has_found
+    }
+
+    pub(crate) fn expect_faults(&mut self, are_expected: bool) {
+        self.engine.expect_faults(are_expected);
     }
 
     /// Lets the engine advance its commands, sends the transfers that it starts, and reports the

@@ -54,6 +54,12 @@ pub struct Queue {
     faults: PageFaults,
     /// True if a read has been submitted since the last turn.
     has_new_read: bool,
+    /// How many commands are unfinished.
+    commands: usize,
+    /// True if the latest command is a read, and found no other unfinished.
+    is_read_alone: bool,
+    /// True if the last turn left the readable descriptor for this one. See [`Self::collect`].
+    is_still_readable: bool,
     stopwatch: Stopwatch,
     adaptive_poll: AdaptivePoll,
     /// True while the thread busy-polls instead of sleeping. A real-time thread never does, because
@@ -91,6 +97,9 @@ impl Queue {
             is_real_time: harden::is_real_time(),
             faults,
             has_new_read: false,
+            commands: 0,
+            is_read_alone: false,
+            is_still_readable: false,
             stopwatch: Stopwatch::new(),
             adaptive_poll: AdaptivePoll::default(),
             is_polling: false,
@@ -140,6 +149,8 @@ impl Queue {
     /// If the tag is in use.
     pub fn submit(&mut self, tag: Tag, command: Command) {
         self.has_new_read |= command.op == Op::Read;
+        self.is_read_alone = command.op == Op::Read && self.commands == 0;
+        self.commands += 1;
         self.stopwatch.submit(tag, &command);
         self.core.submit(tag, command);
     }
@@ -161,14 +172,12 @@ impl Queue {
         if std::mem::take(&mut self.has_new_read) {
             self.faults.note_read(now);
         }
-        if is_readable {
-            self.poll_ready(now);
-        } else if self.is_polling {
-            self.core.poll_without_syscall(now);
-        }
+        self.core.expect_faults(self.faults.are_expected(now));
+        self.collect(is_readable, now);
         self.switch_if_drained(now);
         let mut has_worked = self.stopwatch.start(now);
         let sleep = self.core.turn(now, |tag, result| {
+            self.commands -= 1;
             has_worked |= self.stopwatch.stop(tag, result.is_err(), now);
             finish(tag, result);
         });
@@ -186,7 +195,7 @@ impl Queue {
         if self.core.take_news_for_controller() {
             self.controller.notify();
         }
-        if self.is_polling { Duration::ZERO } else { sleep }
+        if self.is_polling || self.is_still_readable { Duration::ZERO } else { sleep }
     }
 
     /// Turns off this thread's real-time scheduling until a connection needs it again.
@@ -198,6 +207,23 @@ impl Queue {
         if !self.is_relaxed && self.core.sends_without_allocating() {
             harden::set_reach_into_reserve(false);
             self.is_relaxed = true;
+        }
+    }
+
+    /// Collects the finished transfers, and any notices.
+    ///
+    /// Clearing the descriptor and arming an RDMA connection again takes three system calls. A lone
+    /// read, such as a page fault, need not wait for those, so they are left to the next turn.
+    fn collect(&mut self, is_readable: bool, now: Instant) {
+        if std::mem::take(&mut self.is_still_readable) {
+            self.poll_ready(now);
+        } else if is_readable {
+            self.is_still_readable = self.is_read_alone && self.core.poll_without_syscall(now);
+            if !self.is_still_readable {
+                self.poll_ready(now);
+            }
+        } else if self.is_polling {
+            self.core.poll_without_syscall(now);
         }
     }
 

@@ -36,6 +36,9 @@ use crate::store::Store;
 /// The most pages that one turn writes, and the most that it discards.
 const WRITES_PER_TURN: usize = 8;
 const DISCARDS_PER_TURN: u64 = 16 << 10;
+/// The most pages that one turn writes while page faults are expected. A fault that comes during a
+/// turn waits for all of its compression.
+const WRITES_PER_TURN_AMONG_FAULTS: usize = 1;
 /// The most RAM that a codec's contexts take.
 const COMPRESSOR_BYTES: u64 = 256 << 10;
 /// The most writes that wait for room which will probably not come. Further ones fail at once, so
@@ -62,6 +65,8 @@ pub(crate) struct PackedEngine {
     retry_at: Option<Instant>,
     /// True if the last turn put its writes off. The next may not, so reads cannot starve writes.
     has_deferred_writes: bool,
+    /// The most pages that the next turn writes.
+    writes_per_turn: usize,
 }
 
 /// An unfinished command. In its sets of pages, bit `n` stands for the command's page `n`.
@@ -103,6 +108,7 @@ impl PackedEngine {
             timeout,
             retry_at: None,
             has_deferred_writes: false,
+            writes_per_turn: WRITES_PER_TURN,
             store,
         })
     }
@@ -152,7 +158,7 @@ impl PackedEngine {
 
     /// Writes and discards pages, oldest command first. Returns true if more could be done at once.
     fn write(&mut self, now: Instant, buffers: &mut Buffers) -> bool {
-        let (mut writes, mut discards) = (WRITES_PER_TURN, DISCARDS_PER_TURN);
+        let (mut writes, mut discards) = (self.writes_per_turn, DISCARDS_PER_TURN);
         let (mut is_blocked, mut is_doubtful, mut has_more, mut waiting) = (false, false, false, 0);
         for &tag in &self.order {
             let Some(request) = &mut self.requests[usize::from(tag)] else { continue };
@@ -172,7 +178,6 @@ impl PackedEngine {
             let is_too_many = is_doubtful && waiting >= MAX_DOUBTFUL_WRITES;
             is_blocked &= !is_too_many;
             while request.can_write() && writes > 0 && !is_blocked {
-                writes -= 1;
                 let write = request.next_page(tag, buffers.get_mut(tag));
                 match self.writer.write(write, &self.store, &mut self.compressor, now) {
                     Written::Done => request.unwritten.start += 1,
@@ -184,6 +189,9 @@ impl PackedEngine {
                         request.error = Some(IoError::NoSpace);
                     }
                 }
+                // A write that waits does not count, or it would keep those that must be refused
+                // from their turn.
+                writes -= usize::from(!is_blocked);
             }
             has_more |= request.can_write() && !is_blocked;
             waiting += usize::from(request.can_write());
@@ -258,6 +266,11 @@ impl Engine for PackedEngine {
         let has_more = self.has_deferred_writes || self.write(now, buffers);
         self.finish(now, act);
         has_more.then_some(Duration::ZERO)
+    }
+
+    fn expect_faults(&mut self, are_expected: bool) {
+        self.writes_per_turn =
+            if are_expected { WRITES_PER_TURN_AMONG_FAULTS } else { WRITES_PER_TURN };
     }
 
     fn is_busy(&self) -> bool {

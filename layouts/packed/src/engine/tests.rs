@@ -37,9 +37,32 @@ fn a_write_gives_way_to_reads_for_one_turn() {
 }
 
 #[test]
+fn a_turn_writes_one_page_while_faults_are_expected() {
+    let now = Instant::now();
+    let (_, mut engine, mut buffers) = engine_without_room(now);
+    let mut turns_for_16_pages = |are_faults_expected| {
+        engine.expect_faults(are_faults_expected);
+        engine.submit(0, Command { op: Op::Write, pages: 0..16 });
+        let mut turns = 1;
+        while engine.turn(now, &mut buffers, &mut |_| {}) == Some(Duration::ZERO) {
+            turns += 1;
+        }
+        assert!(!engine.is_busy());
+        turns
+    };
+    assert_eq!([true, false].map(&mut turns_for_16_pages), [16, 2]);
+}
+
+#[test]
 fn writes_that_wait_for_doubtful_room_leave_tags_for_reads() {
+    assert_eq!([false, true].map(refusals_as_room_runs_out), [[0, 4, 0, 28]; 2]);
+}
+
+/// How many writes are refused when room is expected, then twice doubtful, and then gone.
+fn refusals_as_room_runs_out(are_faults_expected: bool) -> [usize; 4] {
     let now = Instant::now();
     let (store, mut engine, mut buffers) = engine_without_room(now);
+    engine.expect_faults(are_faults_expected);
     for tag in 0..DEPTH {
         buffers.get_mut(tag)[0] = 1;
         engine.submit(tag, Command { op: Op::Write, pages: tag.into()..u64::from(tag) + 1 });
@@ -51,9 +74,9 @@ fn writes_that_wait_for_doubtful_room_leave_tags_for_reads() {
             assert!(matches!(action, Action::Finish(_, Err(IoError::NoSpace))));
             refusals += 1;
         };
-        while engine.turn(now, &mut buffers, &mut count) == Some(Duration::ZERO) {}
+        let mut turns = (0..=DEPTH).map(|_| engine.turn(now, &mut buffers, &mut count));
+        assert!(turns.any(|sleep| sleep != Some(Duration::ZERO)), "the queue never sleeps");
         refusals
     };
-    let supplies = [Supply::Open, Supply::Doubtful, Supply::Doubtful, Supply::Full];
-    assert_eq!(supplies.map(&mut refusals_with), [0, 4, 0, 28]);
+    [Supply::Open, Supply::Doubtful, Supply::Doubtful, Supply::Full].map(&mut refusals_with)
 }
