@@ -12,7 +12,10 @@ use super::machine::Machine;
 const KEYS: u64 = 6000;
 /// The size of each Redis value, chosen so that a value and its header take one page.
 const VALUE_BYTES: usize = 4000;
-const REQUESTS_PER_SECOND_ASKED_FOR: u32 = 500;
+const REQUESTS_PER_SECOND_ASKED_FOR: u32 = 1500;
+/// How many GETs come before those that are timed. Until then, how many of the pages in RAM have
+/// yet to be written to swap depends on how the device happened to keep up with the first reclaim.
+const WARM_UP_REQUESTS: u64 = KEYS;
 
 pub(super) static COLUMNS: [Column; 3] = [
     Column::new("gets_per_second", "GETs a second", Kind::Rate),
@@ -53,8 +56,10 @@ impl<'a> Redis<'a> {
             "echo {pid} >{cgroup}/cgroup.procs
              redis-cli -s redis --pipe <'{}' >/dev/null
              lab-guest halve {cgroup}
+             get() {{ redis-benchmark -s redis --csv -c 4 -r {KEYS} -n $1 get key:__rand_int__; }}
+             get {WARM_UP_REQUESTS} >/dev/null
              before={faults}
-             redis-benchmark -s redis --csv -c 4 -r {KEYS} -n {requests} get key:__rand_int__
+             get {requests}
              echo $(({faults} - before))
              kill -KILL {pid}
              while grep -q 'populated 1' {cgroup}/cgroup.events; do sleep 0.1; done",
