@@ -150,9 +150,12 @@ fn recycling_spares_a_cgroup_that_cannot_swap_and_outlives_its_worker_and_a_deta
         resident.succeed()?;
 
         println!("detaching while an area is off");
+        // The daemon may be recycling the area itself just now, and then `swapoff` fails.
         borrower.run(&format!(
-            "rm /run/at-*; touch /run/hold-swapon; swapoff {0}p2; delpart {0} 2
-             until [ -e /run/at-swapon ]; do sleep 0.2; done",
+            "rm /run/at-*; touch /run/hold-swapon
+             until [ -e /run/at-swapon ]; do
+                 if swapoff {0}p2; then delpart {0} 2; fi; sleep 0.2
+             done",
             swap.device
         ))?;
         let mut detach = borrower.spawn("swapmeet detach swap")?;
