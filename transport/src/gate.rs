@@ -56,7 +56,7 @@ impl Gate {
         let inbound = Arc::<InboundConns>::default();
         let listener = match Listener::open(local, Arc::downgrade(&inbound)) {
             Err(error) if transport == Transport::Rdma => return Err(error),
-            Err(error @ RdmaError::Exhausted(..)) => {
+            Err(error @ (RdmaError::Exhausted(..) | RdmaError::NoRoomToOpen(_))) => {
                 log::warn!("a volume is served by TCP: {error}");
                 Err(PeerText(error.cause()))
             }

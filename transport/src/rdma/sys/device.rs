@@ -56,15 +56,18 @@ pub struct Limit {
 impl Limit {
     /// Names this limit in `error`, if the device may have failed the call for lack of room.
     pub(super) fn explain(self, error: RdmaError) -> RdmaError {
-        // Drivers give `ENOMEM` or `ENOSPC`, and the RDMA cgroup controller gives `EAGAIN`.
-        let is_lack = |it| matches!(it, Some(libc::ENOMEM | libc::ENOSPC | libc::EAGAIN));
         match error {
-            RdmaError::Call(what, cause) if is_lack(cause.raw_os_error()) => {
+            RdmaError::Call(what, cause) if is_lack_of_room(&cause) => {
                 RdmaError::Exhausted(what, cause, self)
             }
             error => error,
         }
     }
+}
+
+/// Drivers give `ENOMEM` or `ENOSPC`, and the RDMA cgroup controller gives `EAGAIN`.
+fn is_lack_of_room(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::ENOSPC | libc::EAGAIN))
 }
 
 struct Context {
@@ -149,12 +152,13 @@ impl Context {
     fn at(mut address: SocketAddr) -> Result<Self, RdmaError> {
         address.set_port(0);
         let mut anchor = Events::new()?.create_id()?;
-        let is_bound = anchor.bind(address).is_ok();
-        let context = Self { anchor };
-        if is_bound && !context.as_ptr().is_null() {
-            Ok(context)
-        } else {
-            Err(RdmaError::NoDeviceAt(address.ip()))
+        let (bound, context) = (anchor.bind(address), Self { anchor });
+        match bound {
+            Ok(_) if !context.as_ptr().is_null() => Ok(context),
+            Err(RdmaError::Call(_, cause)) if is_lack_of_room(&cause) => {
+                Err(RdmaError::NoRoomToOpen(cause))
+            }
+            _ => Err(RdmaError::NoDeviceAt(address.ip())),
         }
     }
 
