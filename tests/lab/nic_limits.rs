@@ -1,10 +1,11 @@
-//! A donor lives within what its NIC allows: its memory regions, its ports and its NUMA node.
+//! Donors and borrowers live within what their NICs allow: objects, ports and NUMA nodes.
 
 use anyhow::{Result, ensure};
-use swapmeet_lab::{Fabric, Lab, MIB, PATIENCE, Plan, Pool, Signal, State};
+use swapmeet_lab::{Fabric, Lab, MIB, PATIENCE, Plan, Pool, Signal, State, wait_until};
 use swapmeet_tests::{check, in_lab};
 
 use crate::observe::{Pages, expect_rdma, wait_until_no_slab_is_held};
+use crate::packed_probes::kill_the_worker;
 
 #[test]
 #[ignore = "it is lengthy"]
@@ -14,6 +15,8 @@ fn a_donor_lives_within_what_its_nic_allows() -> Result<()> {
         check!(lab =>
             slabs_fill_the_nics_node_first_and_then_the_other,
             a_donor_that_runs_out_of_regions_says_so_and_is_passed_over,
+            a_borrower_names_the_limit_that_keeps_it_from_connecting,
+            a_firewall_that_drops_iwarp_does_not_block_the_daemon,
             iwarp_finds_ports_that_tcp_has_not_taken,
         );
         Ok(())
@@ -60,6 +63,51 @@ fn a_donor_that_runs_out_of_regions_says_so_and_is_passed_over(lab: &Lab) -> Res
     volume.verify(0..64, 1)?;
     let donors = volume.status()?.donors;
     ensure!(donors.iter().all(|it| it.name != "donor1" || it.held_bytes <= 4 * MIB), "{donors:?}");
+    volume.detach()?;
+    stop(pool)
+}
+
+fn a_borrower_names_the_limit_that_keeps_it_from_connecting(lab: &Lab) -> Result<()> {
+    let (pool, borrower) = (Pool::start(lab, 16)?, lab.borrower());
+    borrower.run("cd /sys/fs/cgroup; echo +rdma >cgroup.subtree_control; mkdir few")?;
+    let scratch = pool.command("scratch few --size 16M --copies 1 --queues 1 --transport rdma");
+    // The objects that a first connection needs, in order. librdmacm makes the first for itself.
+    let needs = ["max_pd", "max_pd", "max_mr", "max_cq", "max_qp"];
+    for (objects, limit) in needs.into_iter().enumerate() {
+        let attempt = borrower.attempt(&format!(
+            "echo siw0 hca_object={objects} >/sys/fs/cgroup/few/rdma.max
+             echo $$ >/sys/fs/cgroup/few/cgroup.procs; {scratch}"
+        ))?;
+        ensure!(attempt.stderr.contains(limit), "with room for {objects}: {}", attempt.stderr);
+        wait_until_no_slab_is_held(lab, &pool)?;
+    }
+    stop(pool)
+}
+
+/// Software iWARP's call to connect blocks for as long as TCP repeats its SYN: two minutes.
+fn a_firewall_that_drops_iwarp_does_not_block_the_daemon(lab: &Lab) -> Result<()> {
+    let (pool, borrower) = (Pool::start(lab, 16)?, lab.borrower());
+    let mut volume = pool.raw_device("--size 16M --queues 1")?;
+    volume.write(0..64, 1)?;
+    let firewall = |verb| {
+        let rule = format!("ip rule {verb} ipproto tcp sport 32768-60999 blackhole");
+        lab.donors().iter().try_for_each(|donor| donor.run(&rule).map(drop))
+    };
+    firewall("add")?;
+    // The new worker starts on TCP, and then tries iWARP.
+    kill_the_worker(&volume)?;
+    let is_dialing = || Ok(!borrower.run("ss -Ht state syn-sent")?.is_empty());
+    wait_until("a dial is blocked", is_dialing)?;
+    let status = volume.status()?;
+    ensure!(status.donors.iter().all(|it| it.transport == "tcp"), "{status:?}");
+    borrower.run("ss --kill -t state established")?;
+    volume.daemon.wait_for_log("lost its connection")?;
+    volume.verify(0..64, 1)?;
+    ensure!(is_dialing()?, "the daemon went on only once the dial had ended");
+
+    firewall("del")?;
+    wait_until("RDMA is used again", || Ok(expect_rdma(lab, &volume).is_ok()))?;
+    volume.verify(0..64, 1)?;
     volume.detach()?;
     stop(pool)
 }

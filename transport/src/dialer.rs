@@ -5,6 +5,7 @@
 use std::future::pending;
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use swapmeet_protocol::{DonorError, Pass, PeerText, Route, Ticket, VolumeId};
 
@@ -19,7 +20,7 @@ pub struct Dialer {
     volume: VolumeId,
     transport: Transport,
     memory: Memory,
-    rdma: rdma::Dialer,
+    rdma: Arc<rdma::Dialer>,
 }
 
 /// A connection that has been shown to work.
@@ -68,7 +69,8 @@ impl Dialer {
         transport: Transport,
         traffic_class: Option<u8>,
     ) -> Self {
-        Self { volume, transport, rdma: rdma::Dialer::new(memory.clone(), traffic_class), memory }
+        let rdma = Arc::new(rdma::Dialer::new(memory.clone(), traffic_class));
+        Self { volume, transport, memory, rdma }
     }
 
     /// Connects along `route`, by RDMA if that is allowed and works, or else by TCP. Each attempt
@@ -92,7 +94,7 @@ impl Dialer {
 
     /// Like [`Self::dial`], for a connection that swap may be waiting for. On iWARP this takes TCP
     /// if it may, and RDMA then replaces that. The kernel's workers make iWARP's connections, and
-    /// with no free memory they wait for swap, and block the caller as they do.
+    /// with no free memory they wait for swap.
     pub async fn redial(
         &self,
         route: Route,

@@ -10,14 +10,18 @@ use swapmeet_host::harden;
 use swapmeet_protocol::{RdmaPort, Route, Token};
 
 use super::connection::RdmaConnection;
+use super::dial_thread::DialThread;
 use super::sys::{
     Access, CompletionQueue, Device, Event, Events, Id, MemoryRegion, ProtectionDomain, QueuePair,
-    let_siw_reach_into_reserve,
+    is_iwarp_at, let_siw_reach_into_reserve,
 };
 use super::{PORT_ATTEMPTS, RdmaError, check_address};
 use crate::{Connection, Memory};
 
 const STEP_DEADLINE: Duration = Duration::from_secs(5);
+/// How long all the steps of an iWARP dial may take, since a step that blocks misses no deadline
+/// of its own.
+const IWARP_DEADLINE: Duration = Duration::from_secs(10);
 
 /// Makes RDMA connections between one queue's buffers and donors.
 pub(crate) struct Dialer {
@@ -44,6 +48,21 @@ impl Dialer {
     }
 
     pub(crate) async fn dial(
+        self: &Arc<Self>,
+        route: Route,
+        token: Token,
+        port: RdmaPort,
+    ) -> Result<(Box<dyn Connection>, Hangup), RdmaError> {
+        static IWARP_THREAD: DialThread = DialThread::new();
+        let dialer = self.clone();
+        let dial = async move { dialer.dial_from_a_free_port(route, token, port).await };
+        match is_iwarp_at(route.local) {
+            true => IWARP_THREAD.run(IWARP_DEADLINE, dial).await,
+            false => dial.await,
+        }
+    }
+
+    async fn dial_from_a_free_port(
         &self,
         route: Route,
         token: Token,

@@ -4,6 +4,7 @@
 //! covers InfiniBand, RoCE and iWARP. From then on the donor's CPU has no part in a transfer.
 
 mod connection;
+mod dial_thread;
 mod dialer;
 mod listener;
 mod sys;
@@ -61,6 +62,13 @@ pub enum RdmaError {
         count = .2.count
     )]
     Exhausted(&'static str, io::Error, Limit),
+    /// The device had no room for the protection domain that librdmacm makes in order to open it.
+    #[error(
+        "cannot open the RDMA device: {0}; its max_pd may be used up. See what uses it with \
+         `rdma resource`, and raise the limit in the NIC's firmware or in the cgroup's rdma.max, \
+         or use --transport tcp. A lack of RAM fails the same way"
+    )]
+    NoRoomToOpen(io::Error),
     /// The memory is larger than the device's largest region.
     #[error(
         "cannot register {0} with the RDMA device, whose max_mr_size is {1}. Use --transport tcp"
