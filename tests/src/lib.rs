@@ -27,9 +27,11 @@ pub use self::released::{another_build, released_programs};
 
 /// Runs `scenario` in a fresh lab. Only one lab runs at a time, because the virtual machines of
 /// several would starve each other of CPU.
+/// With `SWAPMEET_LAB_JOBS`, `tools/test` limits how many run at once instead.
 pub fn in_lab(plan: Plan, scenario: impl FnOnce(&Lab) -> Result<()>) -> Result<()> {
     static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let take_turn = || TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = std::env::var_os("SWAPMEET_LAB_JOBS").is_none().then(take_turn);
     Lab::run(plan, programs(), scenario)
 }
 
