@@ -8,7 +8,7 @@ use swapmeet_lab::{Fabric, Guest, Lab, MIB, Plan, Pool, Served};
 use swapmeet_tests::{check, conformance, in_lab};
 use swapmeet_transport::Transport;
 
-use crate::observe::{Pages, expect_no_failed_request, major_faults, mib_swapped_in};
+use crate::observe::{Pages, expect_no_failed_request, expect_rdma, major_faults, mib_swapped_in};
 
 /// How much a workload takes beyond the guest's available RAM.
 const EXCESS_MIB: u64 = 32;
@@ -55,6 +55,36 @@ fn two_guests_that_swap_to_each_other_both_finish() -> Result<()> {
         })?;
         assert_eq!(major_faults(guests[0], pool.memservers[0].pid())?, faults);
         swaps.iter().try_for_each(|swap| expect_no_failed_request(swap.borrower))
+    })
+}
+
+/// Each guest's memserver must fence a broken connection while its own host waits for swap.
+#[test]
+#[ignore = "it is lengthy"]
+fn over_iwarp_two_guests_that_swap_to_each_other_outlast_a_cut() -> Result<()> {
+    let plan = Plan { fabric: Some(Fabric::Iwarp), ..Plan::with_donors(1) };
+    let mib = plan.borrower_mib + 128;
+    in_lab(Plan { borrower_mib: mib, donor_mib: mib, ..plan }, |lab| {
+        let guests = [lab.borrower(), &lab.donors()[0]];
+        let pool = Pool::start_on(lab, &guests, 128, |guest| guest.ipv4().into())?;
+        let options = "--size 128M --copies 1";
+        let mut swaps = [pool.swap_on(guests[0], options)?, pool.swap_on(guests[1], options)?];
+        swaps.iter().try_for_each(|swap| expect_rdma(lab, swap))?;
+        let mut workloads = Vec::new();
+        for guest in guests {
+            let mib = guest.memory_figure("/proc/meminfo", "MemAvailable")? / MIB + EXCESS_MIB;
+            let workload = format!("lab-guest workload {mib} --rewrites 1000 --until /run/go");
+            workloads.push(guest.spawn(&workload)?);
+        }
+        workloads.iter_mut().try_for_each(|it| it.line_with("fill 100%").map(drop))?;
+        guests[0].cut_link();
+        swaps.iter_mut().try_for_each(|it| it.daemon.wait_for_log("lost its connection"))?;
+        guests[0].restore_link();
+        for (guest, workload) in guests.into_iter().zip(&mut workloads) {
+            guest.run("touch /run/go")?;
+            assert!(workload.succeed()?.ends_with("pages are right\n"));
+        }
+        guests.into_iter().try_for_each(expect_no_failed_request)
     })
 }
 

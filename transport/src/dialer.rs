@@ -102,7 +102,7 @@ impl Dialer {
     ) -> Result<Dialed, DialError> {
         if self.transport == Transport::Auto
             && rdma::kernel_has_devices()
-            && rdma::is_iwarp_at(route.local)
+            && rdma::is_iwarp_at(route.local).unwrap_or(false)
             && let ticket @ Ticket { has_tcp: true, rdma: Ok(_), .. } = ticket().await?
         {
             return self.dial_tcp(route, ticket, FallbackReason::IwarpComesLater).await;

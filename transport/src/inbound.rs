@@ -12,7 +12,7 @@
 //! `fence` removes an entry in any state. Invariants:
 //!
 //! - A token admits one connection, once, and only until the queue's next `expect`.
-//! - A queue's old connection is destroyed before the token for its next is handed out, so a late
+//! - A queue's old connection is fenced before the token for its next is handed out, so a late
 //!   write lands nowhere (G7 in `docs/guarantees.md`).
 
 use std::collections::HashMap;

@@ -1,85 +1,70 @@
-//! The thread on which this process makes its iWARP connections.
+//! Runs each iWARP dial on a thread of its own.
 //!
 //! On iWARP, the calls that make a connection and that give it up can block for minutes. Software
 //! iWARP waits for a TCP handshake, which a firewall may drop. And the kernel's workers that take
 //! part wait for swap when memory has run out. The control thread must meanwhile renew leases, and
-//! make the TCP connections that swap is waiting for.
+//! make the TCP connections that swap is waiting for. Dials to other donors must go on too.
 
-use std::future::pending;
+use std::collections::BTreeSet;
 use std::io;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use swapmeet_host::harden;
-use tokio::runtime::{Builder, Handle};
-use tokio::task::JoinHandle;
+use tokio::runtime::Builder;
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::RdmaError;
 
-/// A thread that runs dials, and is started by the first.
-pub(super) struct DialThread {
-    runtime: Mutex<Option<Handle>>,
-    /// True from when a dial has missed its deadline until the thread runs again.
-    is_blocked: AtomicBool,
+const NO_ANSWER: RdmaError = RdmaError::Unreachable("no answer");
+
+/// The donors that have a dial which has missed its deadline, and is still blocked.
+static OVERDUE: Mutex<BTreeSet<IpAddr>> = Mutex::new(BTreeSet::new());
+
+/// Runs a `dial` to `donor` on a new thread. Fails after `deadline`, or at once if an earlier dial
+/// to that donor is overdue, so that blocked threads do not pile up.
+///
+/// If this fails or is cancelled, the dial's own thread frees whatever the dial has made.
+pub(super) async fn run<T: Send + 'static>(
+    donor: IpAddr,
+    deadline: Duration,
+    dial: impl Future<Output = Result<T, RdmaError>> + Send + 'static,
+) -> Result<T, RdmaError> {
+    if OVERDUE.lock().contains(&donor) {
+        return Err(NO_ANSWER);
+    }
+    // The thread keeps its share of the outcome until `_caller` has gone, and so is the last owner.
+    let (_caller, mut caller_gone) = oneshot::channel::<()>();
+    let (outcome, (ended, has_ended)) = (Arc::new(Mutex::new(None)), oneshot::channel());
+    let shared_outcome = outcome.clone();
+    let started = start(async move {
+        tokio::select! {
+            biased;
+            _ = &mut caller_gone => {}
+            dialed = dial => {
+                *shared_outcome.lock() = Some(dialed);
+                let _ = ended.send(());
+                let _ = caller_gone.await;
+            }
+        }
+        drop(shared_outcome);
+        OVERDUE.lock().remove(&donor);
+    });
+    started.map_err(|error| RdmaError::Call("start a thread", error))?;
+    if timeout(deadline, has_ended).await.is_err() {
+        OVERDUE.lock().insert(donor);
+    }
+    outcome.lock().take().unwrap_or(Err(NO_ANSWER))
 }
 
-/// A dial that has been started. Dropping this ends the dial, and frees on the dial's own thread
-/// whatever it has made.
-struct Started<T: Send + 'static> {
-    task: Option<JoinHandle<T>>,
-    runtime: Handle,
-}
-
-impl DialThread {
-    pub(super) const fn new() -> Self {
-        Self { runtime: Mutex::new(None), is_blocked: AtomicBool::new(false) }
-    }
-
-    /// Runs `dial` on the thread. Fails after `deadline`, or at once if an earlier dial still
-    /// blocks the thread.
-    pub(super) async fn run<T: Send + 'static>(
-        &'static self,
-        deadline: Duration,
-        dial: impl Future<Output = Result<T, RdmaError>> + Send + 'static,
-    ) -> Result<T, RdmaError> {
-        const NO_ANSWER: RdmaError = RdmaError::Unreachable("no answer");
-        if self.is_blocked.load(Relaxed) {
-            return Err(NO_ANSWER);
-        }
-        let runtime = self.runtime().map_err(|error| RdmaError::Call("start a thread", error))?;
-        let mut started = Started { task: None, runtime };
-        let task = started.task.insert(started.runtime.spawn(dial));
-        let Ok(outcome) = timeout(deadline, task).await else {
-            self.is_blocked.store(true, Relaxed);
-            started.runtime.spawn(async { self.is_blocked.store(false, Relaxed) });
-            return Err(NO_ANSWER);
-        };
-        started.task = None;
-        outcome.map_err(|error| RdmaError::Call("connect by RDMA", error.into()))?
-    }
-
-    fn runtime(&self) -> io::Result<Handle> {
-        let mut running = self.runtime.lock();
-        if let Some(handle) = &*running {
-            return Ok(handle.clone());
-        }
-        let runtime = Builder::new_current_thread().enable_all().build()?;
-        let handle = runtime.handle().clone();
-        harden::spawn("dial", move || runtime.block_on(pending::<()>()))?;
-        Ok(running.insert(handle).clone())
-    }
-}
-
-impl<T: Send + 'static> Drop for Started<T> {
-    fn drop(&mut self) {
-        if let Some(task) = self.task.take() {
-            task.abort();
-            self.runtime.spawn(async { drop(task.await) });
-        }
-    }
+/// Starts a thread for `work`, which may use tokio's timers but not its descriptors.
+fn start(work: impl Future<Output = ()> + Send + 'static) -> io::Result<()> {
+    let run =
+        move || Builder::new_current_thread().enable_time().build().map(|it| it.block_on(work));
+    harden::spawn("dial", run).map(drop)
 }
 
 #[cfg(test)]
@@ -101,29 +86,38 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_dial_that_blocks_holds_up_no_caller_and_frees_what_it_made_itself() {
-        static THREAD: DialThread = DialThread::new();
-        let ((dropper, dropped_on), (release, released)) = (mpsc::channel(), mpsc::channel());
-        let (entered, has_entered) = tokio::sync::oneshot::channel();
-        let blocking = async move {
-            entered.send(()).unwrap();
-            released.recv().map(|()| Made(dropper)).map_err(|_| RdmaError::NoDevice)
-        };
-        tokio::select! {
-            _ = THREAD.run(LONG, blocking) => panic!("the dial has not been released"),
-            _ = has_entered => {}
-        }
-        assert!(THREAD.run(Duration::from_millis(10), async { Ok(()) }).await.is_err());
-        // The second dial has shown that the thread is blocked, so the third does not wait.
-        assert!(timeout(LONG / 2, THREAD.run(LONG, async { Ok(()) })).await.unwrap().is_err());
+    async fn a_dial_that_blocks_holds_up_nothing_else_and_frees_what_it_made_itself() {
+        let [blocked, other] = [1, 2].map(|it| IpAddr::from([192, 0, 2, it]));
+        let ((dropper, dropped_on), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+        let made = Made(dropper);
+        let blocking = async move { Ok((released.recv(), made)) };
+        assert!(run(blocked, Duration::from_millis(200), blocking).await.is_err());
+        let succeeds = async |donor| run(donor, LONG, async { Ok(()) }).await.is_ok();
+        assert!(succeeds(other).await);
 
-        release.send(()).unwrap();
+        drop(release);
         assert_eq!(dropped_on.recv().unwrap().as_deref(), Some("dial"));
         let recovery = async {
-            while THREAD.run(LONG, async { Ok(()) }).await.is_err() {
+            while !succeeds(blocked).await {
                 tokio::task::yield_now().await;
             }
         };
         timeout(LONG, recovery).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_donor_with_an_overdue_dial_gets_no_other() {
+        let donor = IpAddr::from([192, 0, 2, 3]);
+        let ((_release, released), (enter, entered)) = (mpsc::channel::<()>(), mpsc::channel());
+        let blocking = async move { Ok((enter.send(()), released.recv())) };
+        let mut first = Box::pin(run(donor, Duration::from_millis(10), blocking));
+        // The first poll starts the thread. The deadline is checked only once that is blocked.
+        tokio::select! {
+            biased;
+            _ = &mut first => panic!("the dial has not been released"),
+            () = async { entered.recv().unwrap() } => {}
+        }
+        assert!(first.await.is_err());
+        assert!(run(donor, LONG, async { Ok(()) }).await.is_err());
     }
 }

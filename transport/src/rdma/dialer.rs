@@ -8,14 +8,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use swapmeet_host::harden;
 use swapmeet_protocol::{RdmaPort, Route, Token};
+use tokio::runtime::Handle;
 
 use super::connection::RdmaConnection;
-use super::dial_thread::DialThread;
 use super::sys::{
     Access, CompletionQueue, Device, Event, Events, Id, MemoryRegion, ProtectionDomain, QueuePair,
     is_iwarp_at, let_siw_reach_into_reserve,
 };
-use super::{PORT_ATTEMPTS, RdmaError, check_address};
+use super::{PORT_ATTEMPTS, RdmaError, check_address, dial_thread};
 use crate::{Connection, Memory};
 
 const STEP_DEADLINE: Duration = Duration::from_secs(5);
@@ -44,7 +44,9 @@ impl Dialer {
     /// Checks that this host can do RDMA from `local`.
     pub(crate) fn check(&self, mut local: SocketAddr) -> Result<(), RdmaError> {
         local.set_port(0);
-        if self.registrations.lock().contains_key(&local) { Ok(()) } else { check_address(local) }
+        // A dial's thread may hold the lock while it waits for memory.
+        let is_registered = self.registrations.try_lock().is_some_and(|it| it.contains_key(&local));
+        if is_registered { Ok(()) } else { check_address(local) }
     }
 
     pub(crate) async fn dial(
@@ -53,29 +55,30 @@ impl Dialer {
         token: Token,
         port: RdmaPort,
     ) -> Result<(Box<dyn Connection>, Hangup), RdmaError> {
-        static IWARP_THREAD: DialThread = DialThread::new();
-        let dialer = self.clone();
-        let dial = async move { dialer.dial_from_a_free_port(route, token, port).await };
-        match is_iwarp_at(route.local) {
-            true => IWARP_THREAD.run(IWARP_DEADLINE, dial).await,
+        let (dialer, caller) = (self.clone(), Handle::current());
+        let dial = async move { dialer.dial_from_a_free_port(route, token, port, &caller).await };
+        match is_iwarp_at(route.local)? {
+            true => dial_thread::run(route.remote.ip(), IWARP_DEADLINE, dial).await,
             false => dial.await,
         }
     }
 
+    /// The `caller`'s runtime watches the descriptors, which outlive any thread of the dial's.
     async fn dial_from_a_free_port(
         &self,
         route: Route,
         token: Token,
         port: RdmaPort,
+        caller: &Handle,
     ) -> Result<(Box<dyn Connection>, Hangup), RdmaError> {
         for _ in 1..PORT_ATTEMPTS {
-            match self.dial_from_any_port(route, token, port).await {
+            match self.dial_from_any_port(route, token, port, caller).await {
                 // The request never left this host, so the token is still unused.
                 Err(error) if error.is_port_taken() => {}
                 dialed => return dialed,
             }
         }
-        self.dial_from_any_port(route, token, port).await
+        self.dial_from_any_port(route, token, port, caller).await
     }
 
     async fn dial_from_any_port(
@@ -83,17 +86,18 @@ impl Dialer {
         Route { mut local, remote: mut donor, .. }: Route,
         token: Token,
         RdmaPort { port, read_depth, scratch }: RdmaPort,
+        caller: &Handle,
     ) -> Result<(Box<dyn Connection>, Hangup), RdmaError> {
         local.set_port(0);
         donor.set_port(port);
-        let events = Events::new()?;
+        let events = within(caller, Events::new)?;
         let mut id = events.create_id()?;
         id.resolve_address(local, donor, STEP_DEADLINE)?;
         advance(&events).await?;
         id.resolve_route(self.traffic_class, STEP_DEADLINE)?;
         advance(&events).await?;
 
-        let registration = self.register(local, &id)?;
+        let registration = within(caller, || self.register(local, &id))?;
         let limits = &registration.domain.device.limits;
         let depth = RdmaConnection::depth_wanted(&self.memory).min(limits.work_requests).max(2);
         let completions = CompletionQueue::new(registration.domain.clone(), depth)?;
@@ -125,6 +129,11 @@ impl Dialer {
         registrations.insert(local, registration.clone());
         Ok(registration)
     }
+}
+
+fn within<T>(runtime: &Handle, work: impl FnOnce() -> T) -> T {
+    let _entered = runtime.enter();
+    work()
 }
 
 /// How many READs to keep in flight, given what this device sends and the donor's serves. It is a

@@ -8,6 +8,7 @@ use std::time::Duration;
 use swapmeet_protocol::limits::{MAX_CONNECTIONS, PAGE_BYTES};
 use swapmeet_protocol::{PeerText, RdmaPort, RemoteAddr, Token};
 
+use super::accepted::Accepted;
 use super::sys::{
     Access, CompletionQueue, Device, Event, Events, Id, IdKey, MemoryRegion, ProtectionDomain,
     QueuePair,
@@ -37,9 +38,6 @@ pub(crate) struct Domain(Arc<ProtectionDomain>);
 
 /// Memory that is in a [`Domain`] until this is dropped.
 pub(crate) struct Registration(MemoryRegion);
-
-/// The donor's end of a connection. Dropping it fences the connection.
-pub(crate) struct Accepted(QueuePair);
 
 /// The table that holds a volume's tokens and owns the connections that a [`Listener`] accepts.
 pub(crate) trait ConnTable: Send + Sync + 'static {
@@ -164,7 +162,7 @@ impl Domain {
                 unauthorized.into_iter().for_each(Id::reject);
             }
             Event::Ended { id, .. } => {
-                inbound.fence_rdma(|it| it.0.key() == id);
+                inbound.fence_rdma(|it| it.has(id));
             }
             Event::Advanced => {}
         }
@@ -176,7 +174,7 @@ impl Domain {
         // Every borrower reads, but irdma's iWARP reports a depth of 0 whatever was asked for.
         let most = self.0.device.limits.reads_served;
         queue_pair.accept(if read_depth == 0 { most } else { read_depth.min(most) })?;
-        Ok(Accepted(queue_pair))
+        Accepted::new(queue_pair)
     }
 }
 

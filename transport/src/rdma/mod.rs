@@ -3,6 +3,7 @@
 //! A borrower's dialer connects to a donor's listener through the connection manager, which
 //! covers InfiniBand, RoCE and iWARP. From then on the donor's CPU has no part in a transfer.
 
+mod accepted;
 mod connection;
 mod dial_thread;
 mod dialer;
@@ -14,8 +15,9 @@ use std::net::IpAddr;
 
 use swapmeet_protocol::Bytes;
 
+pub(crate) use accepted::Accepted;
 pub(crate) use dialer::{Dialer, Hangup};
-pub(crate) use listener::{Accepted, ConnTable, Domain, Listener, Registration};
+pub(crate) use listener::{ConnTable, Domain, Listener, Registration};
 pub(crate) use sys::is_iwarp_at;
 pub use sys::{Limit, check_address, check_devices, check_host, max_regions};
 

@@ -101,8 +101,9 @@ pub fn check_address(address: SocketAddr) -> Result<(), RdmaError> {
 }
 
 /// True if an iWARP device has `address`.
-pub(crate) fn is_iwarp_at(address: SocketAddr) -> bool {
-    check_devices().is_ok() && Context::at(address).is_ok_and(|context| context.is_iwarp())
+pub(crate) fn is_iwarp_at(address: SocketAddr) -> Result<bool, RdmaError> {
+    check_devices()?;
+    Ok(Context::at(address)?.is_iwarp())
 }
 
 /// The most memory regions that the device at `address` allows. Needs a tokio runtime.

@@ -113,7 +113,11 @@ impl QueuePair {
             let mask = ffi::ibv_qp_attr_mask::IBV_QP_STATE.0.cast_signed();
             ffi::ibv_modify_qp(self.as_ptr(), &raw mut attributes, mask)
         };
-        status == 0 && self.completions.domain.device.limits.is_siw
+        status == 0 && self.is_siw()
+    }
+
+    pub(in crate::rdma) fn is_siw(&self) -> bool {
+        self.completions.domain.device.limits.is_siw
     }
 
     fn as_ptr(&self) -> *mut ffi::ibv_qp {
