@@ -1,7 +1,6 @@
 //! Donors log who has asked for each change to a volume or to the pool.
 
 use anyhow::Result;
-use swapmeet_lab::wait_until;
 use swapmeet_tests::{programs, released_programs};
 
 use crate::pool;
@@ -27,7 +26,7 @@ fn a_donor_logs_each_change_with_the_host_that_asked() -> Result<()> {
     pool.run("create old --size 16M --copies 1")?;
     pool.programs = programs().into();
 
-    wait_until("the last line is logged", || Ok(pool.donors[0].log()?.contains("create old")))?;
+    pool.donors[0].wait_for_log("create old")?;
     let log = pool.donors[0].log()?.replace(" at 127.0.0.1", "").replace(".0 MiB", " MiB");
     let mut trail = Vec::from_iter(log.lines().filter_map(|line| line.strip_prefix("audit: ")));
     trail.retain(|line| !line.starts_with("tend "));

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use swapmeet_lab::local::{Daemon, LocalPool};
 use swapmeet_lab::{MIB, Signal, State, wait_until};
 use swapmeet_tests::{programs, released_programs};
@@ -35,7 +35,7 @@ fn a_volume_under_load_gains_a_copy_grows_and_loses_the_copy_again() -> Result<(
 fn a_worker_that_dies_after_a_change_is_replaced_by_one_that_has_it() -> Result<()> {
     let pool = detached_volume(&[32; 2])?;
     let daemon = pool.attach("db", "--size 32M --copies 3")?;
-    assert!(daemon.log()?.contains("stays as it is. `swapmeet set` changes it"));
+    daemon.wait_for_log("stays as it is. `swapmeet set` changes it")?;
     pool.run("set db --size 32M")?;
     pool.connect("db")?.write(8000..8192, 2)?;
     daemon.kill_worker()?;
@@ -64,7 +64,7 @@ fn a_worker_whose_state_file_cannot_be_replaced_still_resumes() -> Result<()> {
     std::fs::create_dir(pool.path("run/db.draft"))?;
     pool.run("set db --size 32M")?;
     pool.connect("db")?.verify(PAGES, 1)?;
-    daemon.log()?.contains("cannot be replaced").then_some(()).context("it has not warned")
+    daemon.wait_for_log("cannot be replaced")
 }
 
 #[test]

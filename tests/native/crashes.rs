@@ -125,7 +125,7 @@ fn a_worker_is_replaced_after_the_run_directory_has_been_removed() -> Result<()>
     // The restored state file serves a new parent as well.
     daemon.kill();
     let daemon = pool.attach("db", "")?;
-    wait_until("the recovery is logged", || Ok(daemon.log()?.contains("taking db over")))?;
+    daemon.wait_for_log("taking db over")?;
     pool.connect("db")?.verify(PAGES, 2)?;
     assert_eq!(pool.status("db")?.checksum_errors, 0);
     Ok(())

@@ -39,7 +39,7 @@ fn a_size_that_cannot_be_meant_gets_a_warning_that_says_how_it_was_read() -> Res
         pool.add_donor(name, &format!("{options} --listen 127.0.0.1:0"))?;
         let donor = pool.donors.last().unwrap();
         // The log is written by another thread, so wait for a line that follows the warnings.
-        wait_until("the donor has started", || Ok(donor.log()?.contains("donor a is up")))?;
+        donor.wait_for_log("donor a is up")?;
         let log = donor.log()?;
         assert!(words.iter().all(|words| log.contains(words)), "{options}: {log}");
     }

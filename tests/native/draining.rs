@@ -111,7 +111,7 @@ fn a_volume_whose_drain_is_killed_can_be_attached() -> Result<()> {
 fn a_lower_limit_moves_the_excess_once_there_is_room_for_it() -> Result<()> {
     let (mut pool, daemon) = served_volume(&[16], "--copies 1", "")?;
     pool.run("lend a 10M")?;
-    wait_until("the lack of room is logged", || Ok(daemon.log()?.contains("no other has room")))?;
+    daemon.wait_for_log("no other has room")?;
     pool.add_donor("b", SPARE)?;
     let held = || {
         Ok::<_, anyhow::Error>(Vec::from_iter(
@@ -148,7 +148,7 @@ fn of_two_donors_that_stop_with_nowhere_to_move_one_stays_until_there_is() -> Re
             Ok(pool.donors.iter_mut().any(|donor| !donor.is_running()))
         })?;
         pool.donors.retain_mut(|donor| donor.is_running());
-        assert!(pool.donors[0].log()?.contains("could lose pages of db"));
+        pool.donors[0].wait_for_log("could lose pages of db")?;
 
         pool.join = pool.donors[0].line.clone();
         pool.add_donor("c", SPARE)?;

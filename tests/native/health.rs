@@ -81,9 +81,7 @@ fn a_volume_whose_borrower_is_dead_is_not_healthy_and_a_drains_check_says_so() -
     assert!(pool.run("pool --json")?.contains(r#""served": false"#));
 
     pool.donors[0].signal(Signal::TERM)?;
-    wait_until("the donor logs why it stays", || {
-        Ok(pool.donors[0].log()?.contains("not heard from"))
-    })?;
+    pool.donors[0].wait_for_log("not heard from")?;
     let _daemon = pool.attach("db", "")?;
     assert!(pool.donors[0].wait()?.success());
     pool.connect("db")?.verify(PAGES, 1)

@@ -74,7 +74,7 @@ fn a_worker_is_replaced_while_systemd_reads_nothing() -> Result<()> {
     let mut attach = pool.swapmeet("attach db --nbd db.nbd");
     attach.env("NOTIFY_SOCKET", pool.path("notify"));
     let daemon = Daemon::spawn(attach)?;
-    wait_until("the volume is served", || Ok(daemon.log()?.contains("serving db")))?;
+    daemon.wait_for_log("serving db")?;
     pool.connect("db")?.write(PAGES, 1)?;
     daemon.kill_worker()?;
     wait_until("another worker serves", || Ok(daemon.log()?.matches("serving db").count() == 2))?;
@@ -94,7 +94,7 @@ fn a_worker_whose_parent_has_died_still_has_its_log() -> Result<()> {
     daemon.signal(Signal::KILL)?;
     daemon.wait()?;
     pool.run("detach db")?;
-    wait_until("the detach is logged", || Ok(daemon.log()?.contains("detaching nbd+unix")))
+    daemon.wait_for_log("detaching nbd+unix")
 }
 
 /// Writes to `log` until the next write would wait.

@@ -102,7 +102,7 @@ fn every_alert_has_a_test_in_which_it_fires() {
 }
 
 fn metrics_address(daemon: &Daemon) -> Result<String> {
-    wait_until("the metrics address is logged", || Ok(daemon.log()?.contains("/metrics")))?;
+    daemon.wait_for_log("/metrics")?;
     let log = daemon.log()?;
     let address = log.split_once("http://").and_then(|(_, rest)| rest.split_once('/'));
     Ok(address.context("there is no address")?.0.to_owned())

@@ -68,14 +68,12 @@ fn of_donors_that_stop_with_nowhere_to_move_as_many_stay_as_a_stripe_needs() -> 
     let Scratch { pool, pages, daemon, .. } = &mut tmp;
     pool.donors.iter().try_for_each(|donor| donor.signal(Signal::TERM))?;
     wait_until("one donor has exited", || Ok(pool.donors.iter_mut().any(|it| !it.is_running())))?;
-    wait_until("the others are told to wait", || {
-        Ok(daemon.log()?.contains("wants its memory back"))
-    })?;
+    daemon.wait_for_log("wants its memory back")?;
     pages.scatter(1024, Random)?;
     pages.verify()?;
     pool.donors.retain_mut(|donor| donor.is_running());
     assert_eq!(pool.donors.len(), 2);
-    assert!(pool.donors[0].log()?.contains("could lose pages of"));
+    pool.donors[0].wait_for_log("could lose pages of")?;
 
     pages.under_load(|| {
         ["d", "e"].into_iter().try_for_each(|name| pool.add_donor(name, SPARE))?;
@@ -127,9 +125,7 @@ fn a_lower_limit_moves_the_excess_once_there_is_room_for_it() -> Result<()> {
     let mut tmp = Scratch::full(&[10; 3], "")?;
     let Scratch { pool, pages, daemon, .. } = &mut tmp;
     pool.run("lend a 6M")?;
-    wait_until("the lack of room is logged", || {
-        Ok(daemon.log()?.contains("donor a wants its memory back"))
-    })?;
+    daemon.wait_for_log("donor a wants its memory back")?;
     assert_eq!(survey(pool)?.donors[0].held_bytes, 10 * MIB);
     pages.under_load(|| {
         ["d", "e"].into_iter().try_for_each(|name| pool.add_donor(name, SPARE))?;

@@ -98,7 +98,7 @@ fn in_a_full_pool_only_writes_that_add_data_fail_and_only_until_more_is_lent() -
     tmp.pages.scatter(1024, Random)?;
     assert_eq!(write_until_refused(&mut tmp, stored)?, stored);
     tmp.wait_for(State::Healthy)?;
-    wait_until("the refusals are logged", || Ok(tmp.daemon.log()?.contains("Lend more")))?;
+    tmp.daemon.wait_for_log("Lend more")?;
     assert!(tmp.pool.run("status")?.contains("to grow now. Lend more on 2 donors or more"));
     let refusal = format!("{:#}", tmp.pool.run("drain b c").unwrap_err());
     assert!(refusal.contains("needs 2 donors, but only 1"), "{refusal}");
@@ -115,7 +115,7 @@ fn in_a_full_pool_only_writes_that_add_data_fail_and_only_until_more_is_lent() -
     ["a", "b", "c"].iter().try_for_each(|it| tmp.pool.run(&format!("lend {it} 64M")).map(drop))?;
     wait_until("the volume grows", || Ok(tmp.status()?.held_bytes > 30 * MIB))?;
     tmp.pages.write(stored..40 * MIB_PAGES, Random)?;
-    wait_until("the end is logged", || Ok(tmp.daemon.log()?.contains("has room again")))?;
+    tmp.daemon.wait_for_log("has room again")?;
     assert!(tmp.pool.run("status")?.contains("It has room now"));
     tmp.finish()
 }
@@ -151,7 +151,7 @@ fn a_volume_that_fills_its_pool_is_repaired_on_a_restarted_donor_and_on_a_new_on
     let mut tmp = Scratch::full(&[6; 5], "--max 64M")?;
     write_until_refused(&mut tmp, 16 * MIB_PAGES)?;
     let is_repaired_after = |tmp: &Scratch, news: &str| {
-        wait_until(news, || Ok(tmp.daemon.log()?.contains(news)))?;
+        tmp.daemon.wait_for_log(news)?;
         tmp.wait_for(State::Healthy)
     };
     tmp.pool.restart_donor(0, "a", "--lend 6M")?;

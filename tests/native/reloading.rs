@@ -138,7 +138,7 @@ fn the_old_program_goes_on_with_the_clients_if_the_new_worker_dies_before_it_ser
     let (mut slow_client, request) = (pool.connect("db")?, Nbd::header(3, 0, 0));
     slow_client.0.write_all(&request[..9])?;
     let mut reload = Daemon::spawn(pool.swapmeet("reload db"))?;
-    wait_until("the new worker waits", || Ok(daemon.log()?.contains("is ready to take over")))?;
+    daemon.wait_for_log("is ready to take over")?;
     let children = pool.script(&format!("pgrep -P {}", daemon.pid()))?;
     let standby =
         children.lines().find(|it| *it != worker.to_string()).context("there is no standby")?;

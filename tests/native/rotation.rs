@@ -187,7 +187,7 @@ fn a_worker_without_a_parent_follows_steps_that_nobody_has_waited_between() -> R
     client.write(PAGES, Content::Random)?;
     client.under_load(|| {
         pool.script("for step in add promote retire; do swapmeet keygen key --$step; done")?;
-        wait_until("the old key is cut off", || Ok(pool.donors[1].log()?.contains("retired key")))
+        pool.donors[1].wait_for_log("retired key")
     })?;
     drop(client);
     let status = pool.status("db")?;

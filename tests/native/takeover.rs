@@ -76,7 +76,7 @@ fn a_volume_that_is_made_anew_says_so_until_its_next_attach() -> Result<()> {
     pool.wait_for_donors()?;
     refuses(&pool, "attach db --nbd db.nbd", &["no volume called db"]);
     let mut daemon = pool.attach("db", "--size 16M")?;
-    wait_until("the log warns", || Ok(daemon.log()?.contains("db is NEW and empty")))?;
+    daemon.wait_for_log("db is NEW and empty")?;
     assert!(daemon.log()?.contains("made anew") && pool.run("status")?.contains("db is NEW"));
     daemon.kill_worker()?;
     wait_until("a new worker serves", || Ok(pool.status("db").is_ok()))?;
@@ -109,7 +109,7 @@ fn a_stale_copy_is_served_only_to_one_who_accepts_the_loss() -> Result<()> {
     pool.add_donor("a", &format!("--lend 16M --listen {}", pool.donors[0].line))?;
     refuses(&pool, "attach db --nbd db.nbd --force", &[&needed]);
     let daemon = pool.attach("db", "--accept-loss")?;
-    assert!(daemon.log()?.contains(&format!("wrote only to {needed} is lost")));
+    daemon.wait_for_log(&format!("wrote only to {needed} is lost"))?;
     pool.connect("db")?.verify(0..2048, 1)
 }
 

@@ -174,7 +174,7 @@ fn the_release_is_refused_a_stale_copy_whose_donor_a_quorum_has_gone_without() -
     refuses(&pool, "attach db --nbd db.nbd", &["--accept-loss"]);
     pool.programs = released_programs().into();
     assert!(pool.attach("db", "").is_err());
-    assert!(pool.donors[0].log()?.contains("may have been written elsewhere"));
+    pool.donors[0].wait_for_log("may have been written elsewhere")?;
     Ok(())
 }
 

@@ -110,9 +110,7 @@ fn each_sides_worker_takes_over_the_state_file_of_the_other() -> Result<()> {
 
         pool.programs = second.into();
         let daemon = pool.attach("db", "")?;
-        wait_until("the recovery is logged", || {
-            Ok(daemon.log()?.contains("taking db over from a worker"))
-        })?;
+        daemon.wait_for_log("taking db over from a worker")?;
         pool.connect("db")?.verify(1024..PAGES.end, 1)?;
         pool.connect("db")?.write(PAGES, 2)?;
         pool.connect("db")?.verify(PAGES, 2)?;

@@ -256,7 +256,7 @@ fn a_detach_waits_for_a_donor_to_take_the_checksums() -> Result<()> {
     pool.connect("db")?.write(PAGES, 2)?;
     pool.donors.iter().try_for_each(|donor| donor.signal(Signal::STOP))?;
     daemon.signal(Signal::TERM)?;
-    wait_until("the delay is logged", || Ok(daemon.log()?.contains("still detaching")))?;
+    daemon.wait_for_log("still detaching")?;
     pool.donors.iter().try_for_each(|donor| donor.signal(Signal::CONT))?;
     assert!(daemon.wait()?.success());
     let _daemon = pool.attach("db", "")?;

@@ -103,6 +103,12 @@ impl Daemon {
         Ok(fs::read_to_string(&self.log)?)
     }
 
+    /// Waits until the log has `words`. A thread of its own writes the log, so a line may come
+    /// after what the daemon does next.
+    pub fn wait_for_log(&self, words: &str) -> Result<()> {
+        wait_until(&format!("the log has {words:?}"), || Ok(self.log()?.contains(words)))
+    }
+
     /// A memory figure such as `VmRSS`, in bytes, of the daemon's worker, or of the daemon itself
     /// if it has no worker.
     pub fn memory(&self, field: &str) -> Result<u64> {
