@@ -2,6 +2,7 @@
 //! runs either as the parent, or as a worker that starts a volume or takes over a dead worker's.
 
 use std::ffi::OsString;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{self, Path};
 
 use anyhow::ensure;
@@ -12,6 +13,7 @@ use swapmeet_host::{harden, numa, route_to};
 use swapmeet_nbd_target as nbd;
 use swapmeet_protocol::limits::MAX_QUEUES;
 use swapmeet_protocol::{Kind, Name, Record, VolumeId};
+use swapmeet_transport::{Transport, rdma};
 use swapmeet_ublk_target::{self as ublk, Prepared};
 use swapmeet_volume::{Access, Pool, ServeOptions, VolumeError};
 
@@ -99,6 +101,9 @@ impl Job<'_> {
                     Inbox::unclaimed(self.run_dir, self.name)?
                 }
             };
+            if !config.is_replacement {
+                self.warn_if_iwarp_has_no_fallback(&access, &options);
+            }
             let left = layouts::record_left(&options).ok().flatten();
             if self.nbd_socket.is_none() && self.kind != Kind::Cache {
                 options.buffer_bytes = ublk::buffer_bytes(left.as_ref().map(|it| it.volume));
@@ -186,8 +191,7 @@ impl Job<'_> {
             Kind::Cache => access::optional(self.pool)?,
         };
         // Bind to the NUMA node of the NIC that leads to the donors. Workers inherit the binding.
-        let local = access.local.or_else(|| access.addresses().find_map(|it| route_to(it).ok()));
-        local.into_iter().for_each(numa::bind_to_nic_node);
+        local_address(&access).into_iter().for_each(numa::bind_to_nic_node);
         let keys = HeldKeys::new(access.keys.borrow().clone());
         Ok(PoolConfig { join: access.join, keys, local: access.local })
     }
@@ -250,6 +254,20 @@ impl Job<'_> {
         Ok(Some((volume, queues)))
     }
 
+    /// Warns of swap that could not reconnect once memory has run out.
+    fn warn_if_iwarp_has_no_fallback(&self, access: &Access, options: &ServeOptions) {
+        let is_iwarp = |local| rdma::is_iwarp_at(SocketAddr::new(local, 0)).unwrap_or(false);
+        if self.kind == Kind::Swap
+            && options.transport == Transport::Rdma
+            && local_address(access).is_some_and(is_iwarp)
+        {
+            log::warn!(
+                "swap over iWARP can stall if a connection breaks when memory has run out, unless \
+                 it may reconnect by TCP. Use --transport auto"
+            );
+        }
+    }
+
     /// Warns if a block device's run directory is not in RAM.
     fn warn_if_run_dir_is_on_disk(&self) {
         let dir = self.run_dir.path();
@@ -261,4 +279,9 @@ impl Job<'_> {
             );
         }
     }
+}
+
+/// The address from which this host reaches the donors.
+fn local_address(access: &Access) -> Option<IpAddr> {
+    access.local.or_else(|| access.addresses().find_map(|it| route_to(it).ok()))
 }

@@ -105,6 +105,8 @@ fn a_firewall_that_drops_iwarp_does_not_block_the_daemon(lab: &Lab) -> Result<()
     volume.verify(0..64, 1)?;
     ensure!(is_dialing()?, "the daemon went on only once the dial had ended");
 
+    let explains = || Ok(borrower.run("swapmeet status")?.contains("because of a firewall"));
+    wait_until("status names the cause", explains)?;
     firewall("del")?;
     wait_until("RDMA is used again", || Ok(expect_rdma(lab, &volume).is_ok()))?;
     volume.verify(0..64, 1)?;
@@ -124,7 +126,8 @@ fn iwarp_finds_ports_that_tcp_has_not_taken(lab: &Lab) -> Result<()> {
         listener.line_with("listening")?;
         listeners.push(listener);
     }
-    let volume = Pool::start(lab, 16)?.raw_device("--size 16M --queues 2 --transport rdma")?;
+    let mut volume = Pool::start(lab, 16)?.raw_device("--size 16M --queues 2 --transport rdma")?;
+    volume.daemon.wait_for_log("swap over iWARP can stall")?;
     volume.wait_for(State::Healthy)?;
     expect_rdma(lab, &volume)
 }

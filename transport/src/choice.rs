@@ -33,9 +33,9 @@ impl fmt::Display for FallbackReason {
         match self {
             Self::Requested => f.write_str("--transport tcp was given"),
             Self::RdmaFailed(cause) => f.write_str(cause),
-            Self::IwarpComesLater => {
-                f.write_str("iWARP is connected only once TCP carries the I/O")
-            }
+            Self::IwarpComesLater => f.write_str(
+                "iWARP is tried later, since the worker is new or a connection has broken",
+            ),
             Self::DonorLacksRdma(reason) => write!(f, "on the donor, {reason}"),
         }
     }

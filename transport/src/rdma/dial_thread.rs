@@ -19,8 +19,6 @@ use tokio::time::timeout;
 
 use super::RdmaError;
 
-const NO_ANSWER: RdmaError = RdmaError::Unreachable("no answer");
-
 /// The donors that have a dial which has missed its deadline, and is still blocked.
 static OVERDUE: Mutex<BTreeSet<IpAddr>> = Mutex::new(BTreeSet::new());
 
@@ -34,7 +32,7 @@ pub(super) async fn run<T: Send + 'static>(
     dial: impl Future<Output = Result<T, RdmaError>> + Send + 'static,
 ) -> Result<T, RdmaError> {
     if OVERDUE.lock().contains(&donor) {
-        return Err(NO_ANSWER);
+        return Err(RdmaError::IwarpUnanswered(donor));
     }
     // The thread keeps its share of the outcome until `_caller` has gone, and so is the last owner.
     let (_caller, mut caller_gone) = oneshot::channel::<()>();
@@ -57,7 +55,7 @@ pub(super) async fn run<T: Send + 'static>(
     if timeout(deadline, has_ended).await.is_err() {
         OVERDUE.lock().insert(donor);
     }
-    outcome.lock().take().unwrap_or(Err(NO_ANSWER))
+    outcome.lock().take().unwrap_or(Err(RdmaError::IwarpUnanswered(donor)))
 }
 
 /// Starts a thread for `work`, which may use tokio's timers but not its descriptors.

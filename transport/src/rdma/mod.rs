@@ -18,8 +18,7 @@ use swapmeet_protocol::Bytes;
 pub(crate) use accepted::Accepted;
 pub(crate) use dialer::{Dialer, Hangup};
 pub(crate) use listener::{ConnTable, Domain, Listener, Registration};
-pub(crate) use sys::is_iwarp_at;
-pub use sys::{Limit, check_address, check_devices, check_host, max_regions};
+pub use sys::{Limit, check_address, check_devices, check_host, is_iwarp_at, max_regions};
 
 use crate::Fault;
 
@@ -50,25 +49,28 @@ pub enum RdmaError {
     #[error("this host has no RDMA device. {ADD_A_DEVICE}")]
     NoDevice,
     /// The host has a device, but on another network.
-    #[error("no RDMA device has the address {0}. Use an address on the RDMA network")]
+    #[error(
+        "no usable RDMA device has the address {0}. Use an address on the RDMA network, and a \
+         cgroup whose rdma.max allows a handle"
+    )]
     NoDeviceAt(IpAddr),
     /// A call into verbs or the connection manager failed.
     #[error("cannot {0}: {1}")]
     Call(&'static str, io::Error),
     /// The device had no room for another object, of the kind that this limit counts.
     #[error(
-        "cannot {0}: {1}; the device's {name} is {count}, for all programs together. See what uses \
-         it with `rdma resource`, and raise the limit in the NIC's firmware or in the cgroup's \
-         rdma.max, or use --transport tcp. A lack of RAM or a low `ulimit -l` fails the same way",
+        "cannot {0}: {1}; the device's {name} is {count} for all programs together, and a cgroup's \
+         rdma.max may be less. See what uses it with `rdma resource`, and raise the limit, or use \
+         --transport tcp on this host. A lack of RAM or a low `ulimit -l` fails the same way",
         name = .2.name,
         count = .2.count
     )]
     Exhausted(&'static str, io::Error, Limit),
     /// The device had no room for the protection domain that librdmacm makes in order to open it.
     #[error(
-        "cannot open the RDMA device: {0}; its max_pd may be used up. See what uses it with \
-         `rdma resource`, and raise the limit in the NIC's firmware or in the cgroup's rdma.max, \
-         or use --transport tcp. A lack of RAM fails the same way"
+        "cannot open the RDMA device: {0}; its max_pd or a cgroup's rdma.max may be used up. See \
+         what uses it with `rdma resource`, and raise the limit, or use --transport tcp on this \
+         host. A lack of RAM fails the same way"
     )]
     NoRoomToOpen(io::Error),
     /// The memory is larger than the device's largest region.
@@ -79,6 +81,12 @@ pub enum RdmaError {
     /// The connection manager could not reach the donor.
     #[error("the RDMA connection failed with {0}. Check that both ends have an active RDMA link")]
     Unreachable(&'static str),
+    /// An iWARP dial has blocked, as it does when its packets are dropped.
+    #[error(
+        "iWARP gets no answer from {0}, perhaps because of a firewall. That donor must admit TCP \
+         to the ports of its net.ipv4.ip_local_port_range"
+    )]
+    IwarpUnanswered(IpAddr),
     /// The connection was made, but does not carry a whole page.
     #[error(
         "a full-size RDMA probe failed: {0}. Check that both ends and the network share an MTU"

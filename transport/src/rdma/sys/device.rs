@@ -101,7 +101,7 @@ pub fn check_address(address: SocketAddr) -> Result<(), RdmaError> {
 }
 
 /// True if an iWARP device has `address`.
-pub(crate) fn is_iwarp_at(address: SocketAddr) -> Result<bool, RdmaError> {
+pub fn is_iwarp_at(address: SocketAddr) -> Result<bool, RdmaError> {
     check_devices()?;
     Ok(Context::at(address)?.is_iwarp())
 }

@@ -19,7 +19,7 @@ use std::ptr::NonNull;
 pub(super) use cm::{Event, Events, Id, IdKey};
 pub(super) use completion::CompletionQueue;
 pub(super) use device::Device;
-pub(crate) use device::is_iwarp_at;
+pub use device::is_iwarp_at;
 pub use device::{Limit, check_address, check_devices, check_host, max_regions};
 pub(super) use queue_pair::{QueuePair, WorkRequest};
 pub(super) use region::{Access, MemoryRegion, ProtectionDomain};
