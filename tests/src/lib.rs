@@ -60,7 +60,12 @@ fn build_programs() -> PathBuf {
 
 /// Builds the Debian package and the RPM, and returns their paths.
 pub fn packages() -> Result<(PathBuf, PathBuf)> {
-    let paths = swapmeet_lab::text_of(&mut build_tool(checkout().join("tools/package")))?;
+    // They are built only once, since another test may be reading them.
+    static BUILT: Mutex<Option<String>> = Mutex::new(None);
+    let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
+    let build = || swapmeet_lab::text_of(&mut build_tool(checkout().join("tools/package")));
+    let paths = built.clone().map_or_else(build, Ok)?;
+    *built = Some(paths.clone());
     let (deb, rpm) = paths.trim().split_once('\n').context("there are no two packages")?;
     Ok((deb.into(), rpm.into()))
 }
