@@ -33,7 +33,7 @@ fn any_member_leads_to_all_and_the_first_may_die() -> Result<()> {
     let [dead, living] = [0, 1].map(|donor| &survey.donors[donor]);
     assert_eq!((&*dead.name, &*dead.state, &dead.address), ("a", "down", &pool.donors[0].line));
     assert_eq!((&*living.zone, living.lend_bytes, living.ask), ("b", 64 * MIB, 0.0));
-    wait_for_log(&pool.donors[3], "donor a is down")
+    pool.donors[3].wait_for_log("donor a is down")
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn a_donor_that_comes_back_with_no_join_of_its_own_is_found() -> Result<()> {
     let mut pool = pool(&[64; 3])?;
     pool.donors[2].signal(Signal::TERM)?;
     assert!(pool.donors[2].wait()?.success());
-    wait_for_log(&pool.donors[0], "donor c is down")?;
+    pool.donors[0].wait_for_log("donor c is down")?;
     pool.join.clear();
     pool.add_donor("c", &format!("--lend 64M --listen {}", pool.donors[2].line))?;
     pool.join = pool.donors[3].line.clone();
@@ -54,7 +54,7 @@ fn a_frozen_donor_is_passed_over_and_is_back_when_it_thaws() -> Result<()> {
     pool.donors[2].signal(Signal::STOP)?;
     pool.run("create db --size 16M")?;
     assert_eq!(pool.survey()?.up(), "ab");
-    wait_for_log(&pool.donors[0], "donor c is down")?;
+    pool.donors[0].wait_for_log("donor c is down")?;
     pool.donors[2].signal(Signal::CONT)?;
     wait_until("the donor is back", || Ok(pool.survey()?.up() == "abc"))
 }
@@ -64,7 +64,7 @@ fn another_pools_key_gets_neither_a_place_nor_an_answer() -> Result<()> {
     let mut pool = pool(&[64])?;
     pool.run("keygen other-key")?;
     pool.add_donor("stranger", &format!("{LEND} --key-file other-key"))?;
-    wait_for_log(&pool.donors[1], "different key")?;
+    pool.donors[1].wait_for_log("different key")?;
     assert_eq!(pool.survey()?.donors.len(), 1);
     refuses(&pool, "pool --key-file other-key", &["different key", "--key-file"]);
     Ok(())
@@ -115,7 +115,7 @@ fn donors_that_start_before_their_names_resolve_become_one_pool() -> Result<()> 
     pool.make_origin("slow", 16 * MIB)?;
     let _cache = start(pool.swapmeet("cache slow --origin slow.origin --nbd slow.nbd"))?;
     pool.join = pool.donors[2].line.clone();
-    wait_for_log(&pool.donors[2], "first.test")?;
+    pool.donors[2].wait_for_log("first.test")?;
     assert_eq!(pool.survey()?.up(), "c");
 
     fs::write(&hosts, "127.0.0.1 first.test\n")?;
@@ -160,10 +160,6 @@ fn a_donor_that_is_drained_and_stopped_has_left_the_pool() -> Result<()> {
 fn knows_of_a_departure(pool: &LocalPool, donor: usize) -> Result<bool> {
     let session = block_on(access(pool, &[donor])?.open(pool.donors[donor].line.parse()?))?;
     Ok(!session.donor.forgotten.is_empty())
-}
-
-fn wait_for_log(daemon: &Daemon, words: &str) -> Result<()> {
-    wait_until(&format!("a donor logs {words:?}"), || Ok(daemon.log()?.contains(words)))
 }
 
 /// The addresses that a process has TCP connections to.

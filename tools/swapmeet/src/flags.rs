@@ -162,8 +162,8 @@ impl ServeFlags {
 }
 
 /// How many queues a volume gets without `--queues`. A packed volume's queues compress each page,
-/// so a single one would limit its writes while the host's other CPU is idle. A small host needs the
-/// memory of that second queue more.
+/// so a single one would limit its writes while the host's other CPU is idle. A small host needs
+/// the memory of that second queue more.
 fn default_queues(layout: LayoutName, cpus: u16, is_small_host: bool) -> u16 {
     let least = if layout == LayoutName::Packed && !is_small_host { cpus.clamp(1, 2) } else { 1 };
     (cpus / 2).clamp(least, DEFAULT_MAX_QUEUES)

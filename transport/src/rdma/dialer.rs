@@ -131,6 +131,7 @@ impl Dialer {
     }
 }
 
+/// Runs `work` so that the descriptors and tasks that it makes belong to `runtime`.
 fn within<T>(runtime: &Handle, work: impl FnOnce() -> T) -> T {
     let _entered = runtime.enter();
     work()
