@@ -74,6 +74,11 @@ impl Pace {
         self.donors[donor.0].in_flight
     }
 
+    /// How long `donor` has lately taken to finish its next transfer.
+    pub fn usual_wait(&self, donor: DonorIndex) -> Duration {
+        self.donors[donor.0].usual_wait
+    }
+
     /// True if `donor` has transfers in flight, and should have finished one by `now`.
     pub fn is_late(&self, donor: DonorIndex, now: Instant) -> bool {
         let donor = &self.donors[donor.0];

@@ -72,13 +72,13 @@ fn racing_writes_from_two_queues_leave_the_copies_equal((lab, pool): (&Lab, &Poo
 fn a_corrupt_copy_is_bypassed_and_repaired((lab, pool): (&Lab, &Pool)) -> Result<()> {
     let swap = pool.raw_device("--size 16M")?;
     swap.write(0..64, 1)?;
-    // One request reads all of these, so it meets bad pages whichever copy it tries first.
-    corrupt(lab, pool, 0, 4..12)?;
-    corrupt(lab, pool, 1, 12..20)?;
+    // One request reads all four, even on a small host, whose requests have only 16 KiB. So it
+    // meets bad pages whichever copy it tries first.
+    corrupt(lab, pool, 0, 4..6)?;
+    corrupt(lab, pool, 1, 6..8)?;
     swap.verify(0..64, 1)?;
 
-    let errors = swap.status()?.checksum_errors;
-    assert!(errors > 0);
+    assert!(swap.status()?.checksum_errors >= 2);
     wait_until("the bad pages that were met are repaired", || {
         Ok(pages_held(lab, pool, 0)?.len() == 64 || pages_held(lab, pool, 1)?.len() == 64)
     })?;

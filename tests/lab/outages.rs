@@ -84,7 +84,7 @@ fn an_io_timeout_gives_etimedout((lab, pool): (&Lab, &Pool)) -> Result<()> {
 
 fn reads_go_around_a_silent_donor((lab, _, swap): (&Lab, &Pool, &Served)) -> Result<()> {
     swap.write(0..64, 5)?;
-    // Reads keep to one donor, so whichever that is, one of the two cuts meets it.
+    // Cut each donor in turn, since the test cannot know which of them the reads will go to.
     for donor in lab.donors() {
         donor.cut_link();
         swap.verify(0..64, 5)?;

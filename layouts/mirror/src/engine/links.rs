@@ -32,6 +32,9 @@ pub(super) const RECONNECT_GRACE: Duration = Duration::from_secs(5);
 /// spare buffers it takes to leave a late donor.
 pub(crate) const BATCH_PAGES: Tag = DEPTH / 2;
 
+/// Reads do not keep to a donor that usually takes more than this many times as long as another.
+const SLOW_FACTOR: u32 = 4;
+
 pub(super) struct Links {
     map: Arc<Map>,
     /// The state of this queue's connection to each donor, by donor index.
@@ -85,16 +88,21 @@ impl Links {
     }
 
     /// Chooses which of `donors` to read from. A late donor is the last choice. The first is the
-    /// donor of the latest read, so that reads travel in batches, until it has [`BATCH_PAGES`] in
-    /// flight. Then it is the donor with the fewest transfers, so that a load uses every NIC.
+    /// donor of the latest read, so that reads travel in batches, unless it has [`BATCH_PAGES`] in
+    /// flight or is much slower than another. Then it is the donor with the fewest transfers, so
+    /// that a load uses every NIC, and of those the quickest.
     pub(super) fn choose_source(
         &mut self,
-        donors: impl Iterator<Item = DonorIndex>,
+        donors: impl Iterator<Item = DonorIndex> + Clone,
         now: Instant,
     ) -> Option<DonorIndex> {
+        let Self { pace, source: latest, .. } = self;
+        let quickest = donors.clone().map(|it| pace.usual_wait(it)).min()?;
+        let keeps_reads = self.pages_in_flight[latest.0] < BATCH_PAGES.into()
+            && pace.usual_wait(*latest) <= SLOW_FACTOR * quickest;
         let source = donors.min_by_key(|&it| {
-            let has_room = it == self.source && self.pages_in_flight[it.0] < BATCH_PAGES.into();
-            (self.pace.is_late(it, now), !has_room, self.pace.in_flight(it))
+            let is_first_choice = keeps_reads && it == *latest;
+            (pace.is_late(it, now), !is_first_choice, pace.in_flight(it), pace.usual_wait(it))
         })?;
         self.source = source;
         Some(source)

@@ -169,7 +169,7 @@ impl MirrorEngine {
                 && let Some(donor) = request.late_donor(&self.map, &self.links, now)
                 && self.spares.abandon(tag, donor, buffers)
             {
-                request.restart_read(&self.map);
+                request.restart();
                 self.idle.push_front(tag);
             }
         }

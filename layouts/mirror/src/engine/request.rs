@@ -47,6 +47,9 @@ pub(super) struct Request {
     piece: Range<u64>,
     stage: Stage,
     pub(super) transfers: Transfers,
+    /// The copy that `piece` was read from when it failed its checksums. `Checking` tries that copy
+    /// first, since a good page from another would leave the bad one uncounted and uncorrected.
+    suspect: CopySet,
     /// When the request began to serve the pages in `piece`. The I/O timeout counts from then.
     since: Option<Instant>,
 }
@@ -92,36 +95,28 @@ impl Request {
             piece: start..start,
             stage: Stage::New,
             transfers: Transfers::new(start),
+            suspect: NONE,
             since: None,
         }
     }
 
     /// Puts the request back to its start, without releasing any page lock. That suits a request
-    /// whose map has been replaced.
+    /// whose map has been replaced, and a read with a [`Self::late_donor`], which holds none.
     pub(super) fn restart(&mut self) {
         *self = Self::new(self.command.clone());
     }
 
     /// The donor that a front end's read is waiting for, if that donor is late or has lost its
-    /// connection, and a prompt donor has a copy that has not failed its checksum.
+    /// connection, and a prompt donor has a copy too. A read that is `Checking` stays with its
+    /// donors, because starting again would forget which copy is bad.
     pub(super) fn late_donor(&self, map: &Map, links: &Links, now: Instant) -> Option<DonorIndex> {
-        let donor = self.transfers.source().filter(|&it| !links.is_prompt(it, now))?;
-        let bad = match (self.command.op, self.stage) {
-            (MirrorOp::Read, Stage::Reading) => NONE,
-            (MirrorOp::Read, Stage::Checking { bad, .. }) => bad,
-            _ => return None,
-        };
-        let copies = map.slab(map.geometry.slab_of(self.piece.start)).copies();
-        let others = (copies.current - bad) & copies.on(|it| links.is_prompt(it, now));
-        (!others.is_empty()).then_some(donor)
-    }
-
-    /// Puts a read with a [`Self::late_donor`] back to its start, since it has another buffer now.
-    pub(super) fn restart_read(&mut self, map: &Map) {
-        if matches!(self.stage, Stage::Checking { .. }) {
-            map.page_locks.release(&self.piece);
+        if !matches!((self.command.op, self.stage), (MirrorOp::Read, Stage::Reading)) {
+            return None;
         }
-        self.restart();
+        let donor = self.transfers.source().filter(|&it| !links.is_prompt(it, now))?;
+        let copies = map.slab(map.geometry.slab_of(self.piece.start)).copies();
+        let others = copies.current & copies.on(|it| links.is_prompt(it, now));
+        (!others.is_empty()).then_some(donor)
     }
 
     /// Takes the request as far as it can go now. Once one piece (the pages being served now) has
@@ -205,7 +200,7 @@ impl Request {
     /// the request.
     fn next_piece(&mut self, cx: &mut Context<'_>) -> Flow {
         self.unlock(cx);
-        self.since = Some(cx.now);
+        (self.since, self.suspect) = (Some(cx.now), NONE);
         let start = self.piece.end;
         self.piece = start..self.command.pages.end.min((start + 1).next_multiple_of(RUN_PAGES));
         // These commands may be longer than the buffer, so each piece of the command reuses the
@@ -254,12 +249,15 @@ impl Request {
             }
             Some(written) if arrived.is_empty() => self.fetch(written, NONE, cx),
             None if self.command.op == MirrorOp::Rebuild => self.next_piece(cx),
-            _ => match (self.verify(self.piece.clone(), cx), is_gathering) {
-                (true, false) => self.next_piece(cx),
-                (true, true) => Flow::Continue(Stage::Filling),
-                (false, false) => Flow::Continue(Stage::Locking(None)),
-                (false, true) => checking(self.piece.start),
-            },
+            _ if !self.verify(self.piece.clone(), cx) => {
+                self.suspect = arrived;
+                match is_gathering {
+                    true => checking(self.piece.start),
+                    false => Flow::Continue(Stage::Locking(None)),
+                }
+            }
+            _ if is_gathering => Flow::Continue(Stage::Filling),
+            _ => self.next_piece(cx),
         }
     }
 
@@ -400,7 +398,10 @@ impl Request {
     }
 
     fn fetch(&mut self, pages: Range<u64>, bad: CopySet, cx: &mut Context<'_>) -> Flow {
-        let preferred = if let MirrorOp::Scrub { copy } = self.command.op { copy } else { NONE };
+        let preferred = match self.command.op {
+            MirrorOp::Scrub { copy } => copy,
+            _ => self.suspect,
+        };
         Flow::Break(self.transfers.fetch(pages, preferred, bad, cx))
     }
 

@@ -84,11 +84,9 @@ impl Transfers {
         self.donors.iter().all(Option::is_none)
     }
 
-    /// The donor from which a READ is in flight, if one is. `None` too while an interrupted write
-    /// has yet to be given to [`Self::note_abandoned_writes`], since a restart would forget it.
+    /// The donor from which a READ is in flight, if one is.
     pub(super) fn source(&self) -> Option<DonorIndex> {
-        let only_reads = self.direction == Direction::Read && !self.has_interrupted_write;
-        self.donors.into_iter().flatten().next().filter(|_| only_reads)
+        self.donors.into_iter().flatten().next().filter(|_| self.direction == Direction::Read)
     }
 
     /// Ends the transfer with `donor`, which succeeded if `is_done`. Returns true if there was such

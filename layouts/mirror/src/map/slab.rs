@@ -324,7 +324,10 @@ impl Copies {
     }
 
     /// Each live (current or rebuilding) copy in `copies`, as a set of one, with its location.
-    pub fn each(&self, copies: CopySet) -> impl Iterator<Item = (CopySet, Location)> + use<> {
+    pub fn each(
+        &self,
+        copies: CopySet,
+    ) -> impl Iterator<Item = (CopySet, Location)> + Clone + use<> {
         let slots = self.slots;
         (copies & self.live()).slots().map(move |slot| (CopySet::only(slot), slots[slot]))
     }
@@ -431,7 +434,7 @@ impl CopySet {
         self.0.count_ones().into()
     }
 
-    pub(crate) fn slots(self) -> impl Iterator<Item = usize> {
+    pub(crate) fn slots(self) -> impl Iterator<Item = usize> + Clone {
         let rests = iter::successors(Some(self), |&rest| Some(rest - rest.first()));
         rests.take_while(|rest| !rest.is_empty()).map(|rest| rest.0.trailing_zeros() as usize)
     }

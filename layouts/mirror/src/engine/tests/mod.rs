@@ -163,6 +163,35 @@ fn bad_pages_are_bypassed_and_corrected_whichever_copies_they_are_in() {
 }
 
 #[test]
+fn a_bad_copy_is_corrected_although_reads_have_moved_on_to_another_donor() {
+    let mut world = mirror();
+    world.corrupt(0, 3);
+    world.submit(0, 0, MirrorOp::Read, 0..8, 0);
+    (1..4).for_each(|tag| world.submit(0, tag, MirrorOp::Read, 4..8, 0));
+    assert_eq!(Vec::from_iter(world.in_flight.iter().map(|it| it.donor)), [0, 0, 0, 1]);
+    assert_eq!((world.deliver_all(), world.versions(0, 0, 0..8)), (DONE, vec![1; 8]));
+    assert_eq!((world.held(0, 3), world.map.checksum_errors()), (Some(1), 1));
+}
+
+#[test]
+fn a_bad_copy_is_corrected_and_counted_once_although_a_donor_is_late_meanwhile() {
+    for (copies, prompt_transfers) in [(2, 1), (3, 2)] {
+        let mut world = World::new(1, copies.into(), copies);
+        world.run(MirrorOp::Write, 0..1, 1);
+        world.corrupt(0, 0);
+        world.submit(0, 0, MirrorOp::Read, 0..1, 0);
+        for _ in 0..prompt_transfers {
+            world.deliver(0);
+            world.advance(0);
+        }
+        world.wait(Duration::from_millis(25));
+        world.advance(0);
+        assert_eq!((world.deliver_all(), world.versions(0, 0, 0..1)), (DONE, vec![1]));
+        assert_eq!((world.held(0, 0), world.map.checksum_errors()), (Some(1), 1));
+    }
+}
+
+#[test]
 fn a_page_fails_only_when_no_copy_of_it_can_be_right() {
     let mut world = mirror();
     (0..2).for_each(|donor| world.corrupt(donor, 3));
@@ -373,4 +402,17 @@ fn reads_keep_to_one_donor_until_it_has_a_batch() {
     let mut world = mirror();
     (0..4).for_each(|tag| world.submit(0, tag, MirrorOp::Read, 0..8, 0));
     assert_eq!(Vec::from_iter(world.in_flight.iter().map(|it| it.donor)), [0, 0, 1, 1]);
+}
+
+#[test]
+fn reads_do_not_keep_to_a_slow_donor_that_a_burst_has_reached() {
+    let mut world = mirror();
+    (0..3).for_each(|tag| world.submit(0, tag, MirrorOp::Read, 0..8, 0));
+    (0..2).for_each(|_| world.deliver(0));
+    world.advance(0);
+    assert_eq!(Vec::from_iter(world.in_flight.iter().map(|it| it.donor)), [1]);
+    world.wait(Duration::from_millis(15));
+    world.deliver_all();
+    world.submit(0, 0, MirrorOp::Read, 0..1, 0);
+    assert_eq!(world.in_flight[0].donor, 0);
 }
