@@ -15,6 +15,7 @@ fn the_device_keeps_what_is_written_without_the_donors_cpu() -> Result<()> {
         let swap = pool.raw_device("--size 64M --queues 2 --transport rdma")?;
         check!(&swap =>
             the_device_is_described_as_asked_for,
+            no_queue_is_pinned_to_a_single_cpu,
             unwritten_pages_read_as_zeros,
             requests_may_cross_slabs,
             discarded_and_zeroed_pages_read_as_zeros,
@@ -43,6 +44,15 @@ fn the_device_is_described_as_asked_for(swap: &Served) -> Result<()> {
     assert_eq!(show("ls mq")?, "0\n1\n");
     assert!(show("cat queue/scheduler")?.contains("[none]"));
     assert_eq!(show("cat queue/wbt_lat_usec")?, "1000\n");
+    Ok(())
+}
+
+fn no_queue_is_pinned_to_a_single_cpu(swap: &Served) -> Result<()> {
+    let pid = swap.status()?.worker_pid;
+    let cpus = swap.borrower.run(&format!(
+        "grep -h Cpus_allowed_list $(grep -l '^Name:.queue-' /proc/{pid}/task/*/status) | cut -f 2"
+    ))?;
+    assert_eq!(cpus, "0-1\n0-1\n");
     Ok(())
 }
 
