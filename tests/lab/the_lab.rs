@@ -1,6 +1,8 @@
 //! The lab's own faults and checks work, so the other scenarios can fail.
 
+use std::fs;
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use swapmeet_lab::{Exit, Lab, MIB, PATIENCE, Plan};
@@ -18,7 +20,9 @@ fn a_kernel_crash_fails_the_run_even_if_the_scenario_ignores_it() {
 
 #[test]
 fn without_swap_the_workload_is_killed_and_that_fails_the_run() {
+    let mut state_log = PathBuf::new();
     let outcome = in_lab(Plan::with_donors(0), |lab| {
+        state_log = lab.directory().join("borrower-state.log");
         let ram_mib = lab.borrower().memory_figure("/proc/meminfo", "MemTotal")? / MIB;
         lab.borrower().attempt(&format!("lab-guest workload {ram_mib}"))?;
         // The agent has outlived the pressure, and its children get no protection from it.
@@ -27,6 +31,9 @@ fn without_swap_the_workload_is_killed_and_that_fails_the_run() {
     });
     let error = format!("{:#}", outcome.unwrap_err());
     assert!(error.contains("Out of memory") && error.contains("(lab-guest)"), "{error}");
+    // The failure has left each thread's name and kernel stack in a log.
+    let state = fs::read_to_string(state_log).unwrap();
+    assert!(state.contains("(kswapd0) ") && state.contains("] kswapd+0x"), "{state}");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
@@ -15,6 +15,10 @@ use crate::console;
 use crate::process::{Output, PATIENCE, Process, wait_until};
 use crate::qemu::{Machine, Qemu};
 use crate::switch::Link;
+
+const STATE_SCRIPT: &str = include_str!("state.sh");
+/// How long [`STATE_SCRIPT`] may print nothing.
+const STATE_PATIENCE: Duration = Duration::from_secs(20);
 
 /// A virtual machine in the lab. Its commands run as root in `sh`, with the programs under test on
 /// their `PATH`.
@@ -116,6 +120,15 @@ impl Guest {
         self.link.set_cut(false);
     }
 
+    /// Has the guest write what its threads wait for to its `state` log, which tells one kind of
+    /// hang from another. Gives up on a guest that is dead or frozen.
+    pub(crate) fn log_state(&self) -> Result<()> {
+        let (_, events) = self.agent.start(STATE_SCRIPT, self.log("state")?)?;
+        // The channel closes when the script has ended.
+        while events.recv_timeout(STATE_PATIENCE).is_ok() {}
+        Ok(())
+    }
+
     /// The first line on the guest's console that reports a kernel crash, lockup or OOM kill.
     pub(crate) fn kernel_failure(&self, allows_oom_kills: bool) -> Result<Option<String>> {
         let printed = fs::read(self.run_directory.join(self.machine.console_file()))
@@ -124,9 +137,13 @@ impl Guest {
     }
 
     fn start(&self, script: &str, log_name: &str) -> Result<Process<'_>> {
-        let path = self.run_directory.join(format!("{}-{log_name}.log", self.name()));
-        let mut log = File::options().create(true).append(true).open(path)?;
+        let mut log = self.log(log_name)?;
         writeln!(log, "[{:.1} s] $ {script}", self.booted.elapsed().as_secs_f64())?;
         Process::start(&self.agent, self.name(), script, log)
+    }
+
+    fn log(&self, name: &str) -> Result<File> {
+        let path = self.run_directory.join(format!("{}-{name}.log", self.name()));
+        Ok(File::options().create(true).append(true).open(path)?)
     }
 }

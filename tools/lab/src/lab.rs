@@ -202,10 +202,14 @@ impl Lab {
     }
 }
 
-/// Ends the guests, and then removes the run's directory or, after a failure, prints the ends of
-/// its logs. Doing this on drop covers a scenario that panics too.
+/// Ends the guests, and removes the run's directory. After a failure it keeps the directory, logs
+/// the guests' state there, and prints the ends of the logs. Doing this on drop covers a scenario
+/// that panics too.
 impl Drop for Lab {
     fn drop(&mut self) {
+        for guest in self.guests.iter().filter(|_| !self.passed) {
+            let _fails_if_it_is_dead = guest.log_state();
+        }
         self.guests.clear();
         let tidied = if self.passed {
             fs::remove_dir_all(&self.directory).map_err(Into::into)

@@ -79,6 +79,7 @@ impl Qemu {
         let numa = if *nodes > 1 { format!(" numa=fake={nodes}") } else { String::new() };
         let kernel_options = format!(
             "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check net.ifnames=0 \
+             sysctl.kernel.hung_task_check_interval_secs=10 \
              lab_name={name} lab_ipv4={} lab_ipv6={}{numa}",
             machine.ipv4(),
             machine.ipv6(),
