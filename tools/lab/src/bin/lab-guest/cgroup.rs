@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::{fs, process};
 
 use anyhow::{Context, Result};
-use swapmeet_lab::wait_until;
+use swapmeet_lab::{PAGE, wait_until};
 
 /// A cgroup that has the memory controller.
 #[derive(Clone)]
@@ -40,7 +40,7 @@ impl Cgroup {
     /// passes, since a pass cannot free the pages that are still being written.
     pub(crate) fn reclaim_to(&self, bytes: u64) -> Result<()> {
         wait_until("the cgroup's memory is swapped out", || {
-            let excess = self.resident_bytes()?.saturating_sub(bytes);
+            let excess = bytes_to_reclaim(self.resident_bytes()?, bytes);
             match fs::write(self.0.join("memory.reclaim"), excess.to_string()) {
                 Err(error) if error.kind() != ErrorKind::WouldBlock => Err(error.into()),
                 _ => Ok(self.resident_bytes()? <= bytes),
@@ -56,5 +56,22 @@ impl Cgroup {
         let path = self.0.join(file);
         fs::write(&path, value.to_string())
             .with_context(|| format!("cannot write to {}", path.display()))
+    }
+}
+
+/// What to ask of `memory.reclaim`. The kernel rounds a request down to whole pages, so a request
+/// for the last part of a page would never reach the target.
+fn bytes_to_reclaim(resident_bytes: u64, target_bytes: u64) -> u64 {
+    resident_bytes.saturating_sub(target_bytes).next_multiple_of(PAGE as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn half_a_page_too_many_asks_for_a_whole_page() {
+        let half = 2113 * 4096 / 2;
+        assert_eq!([1056, 1057].map(|pages| bytes_to_reclaim(pages * 4096, half)), [0, 4096]);
     }
 }
